@@ -1,0 +1,1 @@
+"""An elastic worker pool."""

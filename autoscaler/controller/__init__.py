@@ -1,0 +1,1 @@
+"""The loop around the core, and its link to a resource manager."""

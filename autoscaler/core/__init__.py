@@ -1,0 +1,1 @@
+"""Every decision, as pure code: no I/O, clock, thread or global randomness."""

@@ -1,0 +1,166 @@
+"""The values that the controller and a resource manager exchange."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum
+
+
+class ExitStatus(IntEnum):
+    """YARN's `ContainerExitStatus`. Every backend maps its own exits onto these."""
+
+    SUCCESS = 0
+    ABORTED = -100
+    DISKS_FAILED = -101
+    PREEMPTED = -102
+    EXCEEDED_VIRTUAL_MEMORY = -103
+    EXCEEDED_PHYSICAL_MEMORY = -104
+    KILLED_BY_CONTROLLER = -105
+    KILLED_BY_MANAGER = -106
+    APPLICATION_ENDED = -107
+    KILLED_BY_SCHEDULER = -108
+    INVALID = -1000
+
+
+class ContainerState(IntEnum):
+    """A container only moves forward through these, so a late report is easy to tell."""
+
+    REQUESTED = 1
+    STARTING = 2
+    RUNNING = 3
+    ENDED = 4
+
+
+class Capability(StrEnum):
+    DISRUPT = "disrupt"
+    PEAK_MEMORY = "peak_memory"
+
+
+def worker_name(profile: str, index: int) -> str:
+    return f"{profile}-{index}"
+
+
+@dataclass(frozen=True, slots=True)
+class ManagerInfo:
+    kind: str
+    max_memory_mb: int = 0
+    """The largest container allowed; 0 if unknown."""
+    increment_mb: int = 1
+    capabilities: frozenset[str] = frozenset()
+    memory_enforcement: str = ""
+    log_location: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    id: str
+    memory_mb: int = 0
+    labels: Mapping[str, str] = field(default_factory=dict)
+    gone: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """What the containers of one profile have in common."""
+
+    profile: str
+    command: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    cwd: str = ""
+    cores: float = 1.0
+    heap_fraction: float = 0.8
+    grace: float = 30.0
+    worker_count: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class ContainerRequest:
+    id: int
+    launch: Launch
+    index: int
+    attempt: int
+    memory_mb: int
+    disfavored_node: str = ""
+    """To be used only if no other node has room."""
+
+    @property
+    def worker(self) -> str:
+        return worker_name(self.launch.profile, self.index)
+
+
+@dataclass(frozen=True, slots=True)
+class ContainerExit:
+    status: int
+    """An `ExitStatus` if negative; else the exit code, or 128 plus the signal."""
+    raw_code: int | None = None
+    diagnostics: str = ""
+    out_of_memory: bool | None = None
+    """The backend's verdict, which outranks the exit code; None if it cannot tell."""
+    peak_mb: int = 0
+    stderr_tail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ContainerReport:
+    """A container's latest state. It stands alone: earlier reports may never be seen."""
+
+    id: int
+    state: ContainerState
+    node: str = ""
+    memory_mb: int = 0
+    waiting_for: str = ""
+    native_id: str = ""
+    exit: ContainerExit | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What changed at the manager, or in a snapshot, everything."""
+
+    containers: Sequence[ContainerReport] = ()
+    nodes: Sequence[Node] = ()
+    snapshot: bool = False
+    last_container_id: int = 0
+    """In a snapshot, any id up to this one that is not listed does not exist and never will."""
+    cursor: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    """A batch of changes for the manager, applied in the order of the fields."""
+
+    avoided_nodes: frozenset[str] = frozenset()
+    requests: Sequence[ContainerRequest] = ()
+    releases: Sequence[int] = ()
+    forgets: Sequence[int] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Registration:
+    application_id: str
+    name: str
+    epoch: int
+    controller_id: str
+    lease: float = 0.0
+    last_container_id: int = 0
+    revive: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    application_id: str
+    epoch: int
+    incarnation: str
+
+
+@dataclass(frozen=True, slots=True)
+class LogChunk:
+    """A piece of a worker's output, which may end in mid-line."""
+
+    container_id: int
+    worker: str
+    stderr: bool
+    data: bytes
+    last: bool = False
+    """Whether the container's stream ends with this piece."""

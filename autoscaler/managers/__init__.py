@@ -1,0 +1,1 @@
+"""Resource managers: one shared gRPC front, and a backend for each kind."""

@@ -1,0 +1,26 @@
+"""Turns a granted request into a command line and an environment, the same way on every backend."""
+
+from __future__ import annotations
+
+from autoscaler.core.resources import ContainerRequest
+
+
+def command_line(request: ContainerRequest, granted_mb: int) -> list[str]:
+    heap_mb = max(1, int(granted_mb * request.launch.heap_fraction))
+    return [
+        argument.replace("{memory_mb}", str(granted_mb)).replace("{heap_mb}", str(heap_mb))
+        for argument in request.launch.command
+    ]
+
+
+def environment(request: ContainerRequest, granted_mb: int, node: str) -> dict[str, str]:
+    return {
+        **request.launch.env,
+        "AUTOSCALER_PROFILE": request.launch.profile,
+        "AUTOSCALER_WORKER_ID": request.worker,
+        "AUTOSCALER_WORKER_INDEX": str(request.index),
+        "AUTOSCALER_WORKER_COUNT": str(request.launch.worker_count),
+        "AUTOSCALER_ATTEMPT": str(request.attempt),
+        "AUTOSCALER_MEMORY_MB": str(granted_mb),
+        "AUTOSCALER_NODE": node,
+    }

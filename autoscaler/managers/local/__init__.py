@@ -1,0 +1,1 @@
+"""The backend that runs containers as processes on this machine."""

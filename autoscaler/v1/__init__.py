@@ -1,0 +1,1 @@
+"""Code generated from `proto/autoscaler/v1` by `make proto`."""
