@@ -1,0 +1,193 @@
+"""The backend itself: admits requests, has them started, and reports what becomes of them."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections import OrderedDict
+from dataclasses import replace
+from pathlib import Path
+
+from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, quoted, suggestion
+from autoscaler.core.manager_settings import LocalSettings
+from autoscaler.core.resources import (
+    Capability,
+    ContainerExit,
+    ContainerReport,
+    ContainerRequest,
+    ContainerState,
+    ExitStatus,
+    ManagerInfo,
+    Node,
+)
+from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
+from autoscaler.managers.local.host import Host
+from autoscaler.managers.local.kernel_files import MIB
+from autoscaler.managers.local.logs import Logs
+from autoscaler.managers.local.machine import machine_memory_mb
+from autoscaler.managers.local.spawn import CannotStart, Shortage, stop_passing_on_signal_state
+from autoscaler.managers.local.supervisor import Supervisor
+from autoscaler.managers.placement import Grant, Placement
+
+_ENFORCEMENTS = ("auto", "cgroup", "watch")
+_LAUNCH_SLICE = 0.01  # A large batch yields to the loop this often.
+_SHORTAGE_RETRY = 0.25
+
+
+class LocalBackend(Backend):
+    """Takes over its process: it reaps every child. `portable` forgoes what only Linux has, bar cgroups."""
+
+    _loop: asyncio.AbstractEventLoop
+    _observer: Observer
+    _logs: Logs
+
+    def __init__(self, settings: LocalSettings, run_dir: Path, *, portable: bool = False) -> None:
+        self._settings = settings
+        self._run_dir = run_dir.absolute()
+        self._portable = portable
+        self._placement = Placement()
+        self._supervisor: Supervisor | None = None
+        self._unstarted: dict[ContainerKey, ContainerRequest] = {}
+        self._launches: OrderedDict[ContainerKey, Grant] = OrderedDict()
+        self._untold_of_shortage: dict[ContainerKey, Grant] = {}
+        self._reports: dict[ContainerKey, ContainerReport] = {}
+        self._step_due: asyncio.Handle | None = None
+        self._step_timer: asyncio.TimerHandle | None = None
+
+    def open(self, observer: Observer) -> ManagerInfo:
+        settings = self._settings
+        nodes = settings.nodes or (Node("local", settings.memory_mb or machine_memory_mb()),)
+        _validate(settings.memory_enforcement, nodes)
+        self._loop = asyncio.get_running_loop()
+        self._observer = observer
+        log_dir = Path(settings.log_dir).absolute() if settings.log_dir else self._run_dir / "logs"
+        try:
+            host = Host(self._run_dir, settings.memory_enforcement, self._portable)
+            try:
+                self._logs = Logs(log_dir, self._run_dir, settings.log_limit_mb * MIB)
+            except BaseException:
+                host.close(containers_remain=False)
+                raise
+        except OSError as error:
+            message = f"cannot start the local manager in {self._run_dir}: {error}"
+            raise AutoscalerError(message, Reason.UNAVAILABLE) from error
+        self._supervisor = Supervisor(host, self._logs, observer.output_written, self._end)
+        for node in nodes:
+            self._placement.add_node(node.id, node.memory_mb)
+            observer.node_changed(node)
+        return ManagerInfo(
+            kind="local",
+            max_memory_mb=max(node.memory_mb for node in nodes),
+            capabilities=frozenset({Capability.DISRUPT, Capability.PEAK_MEMORY}),
+            memory_enforcement=host.enforcement.name,
+            log_location=str(log_dir),
+        )
+
+    def request(self, application_id: str, request: ContainerRequest) -> None:
+        key = ContainerKey(application_id, request.id)
+        self._placement.request(key, request.memory_mb, request.disfavored_node)
+        self._unstarted[key] = request
+        self._reports[key] = ContainerReport(request.id, ContainerState.REQUESTED)
+        self._step_soon()
+
+    def stop(self, key: ContainerKey, status: ExitStatus, grace: float) -> None:
+        if key in self._unstarted:
+            self._end(key, ContainerExit(status, diagnostics="cancelled before it started"))
+        elif self._supervisor:
+            self._supervisor.stop(key, status, grace)
+
+    def avoid(self, application_id: str, nodes: frozenset[str]) -> None:
+        self._placement.avoid(application_id, nodes)
+        self._step_soon()
+
+    def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
+        return self._logs.read(key, stderr, offset, limit)
+
+    def close(self) -> None:
+        supervisor, self._supervisor = self._supervisor, None
+        if supervisor:
+            supervisor.close()
+
+    def _step_soon(self) -> None:
+        """One step serves a whole batch, and starts nothing that the same batch cancels."""
+        if self._step_due is None:
+            self._step_due = self._loop.call_soon(self._step)
+
+    def _step(self) -> None:
+        self._step_due = None
+        if self._step_timer:
+            self._step_timer.cancel()
+        if self._supervisor is None:
+            return
+        for decision in self._placement.decide(self._loop.time()):
+            if decision.key not in self._unstarted:
+                continue  # The observer cancelled it on hearing of an earlier one.
+            if isinstance(decision, Grant):
+                self._launches[decision.key] = self._untold_of_shortage[decision.key] = decision
+            else:
+                self._report(decision.key, replace(self._reports[decision.key], waiting_for=decision.reason))
+        next_step = self._placement.deadline or math.inf
+        try:
+            self._launch_some(self._supervisor)
+        except Shortage as shortage:
+            self._tell_of(shortage)
+            next_step = min(next_step, self._loop.time() + _SHORTAGE_RETRY)
+        if next_step < math.inf:
+            self._step_timer = self._loop.call_at(next_step, self._step_soon)
+
+    def _launch_some(self, supervisor: Supervisor) -> None:
+        if self._launches:
+            stop_passing_on_signal_state()
+        until = self._loop.time() + _LAUNCH_SLICE
+        while self._launches:
+            if self._loop.time() > until:
+                self._step_soon()
+                return
+            key, grant = next(iter(self._launches.items()))
+            try:
+                pid = supervisor.start(grant, self._unstarted[key])
+            except CannotStart as failure:
+                self._end(key, ContainerExit(ExitStatus.INVALID, diagnostics=str(failure)))
+            else:
+                self._dequeue(key)
+                self._report(key, replace(_granted(grant), state=ContainerState.RUNNING, native_id=str(pid)))
+
+    def _tell_of(self, shortage: Shortage) -> None:
+        while self._untold_of_shortage:
+            key, grant = self._untold_of_shortage.popitem()
+            self._report(key, replace(_granted(grant), waiting_for=str(shortage)))
+
+    def _dequeue(self, key: ContainerKey) -> None:
+        for entries in (self._unstarted, self._launches, self._untold_of_shortage):
+            entries.pop(key, None)
+
+    def _report(self, key: ContainerKey, report: ContainerReport) -> None:
+        self._reports[key] = report
+        self._observer.container_changed(key.application_id, report)
+
+    def _end(self, key: ContainerKey, exit: ContainerExit) -> None:
+        last = self._reports.pop(key)
+        if grant := self._launches.get(key):
+            last = _granted(grant)
+        self._dequeue(key)
+        self._placement.release(key)
+        if self._unstarted:
+            self._step_soon()
+        ended = replace(last, state=ContainerState.ENDED, waiting_for="", exit=exit)
+        self._observer.container_changed(key.application_id, ended)
+
+
+def _granted(grant: Grant) -> ContainerReport:
+    return ContainerReport(grant.key.container_id, ContainerState.REQUESTED, grant.node, grant.memory_mb)
+
+
+def _validate(enforcement: str, nodes: tuple[Node, ...]) -> None:
+    if enforcement not in _ENFORCEMENTS:
+        raise InvalidInput(
+            f"unknown memory_enforcement {quoted(enforcement)}{suggestion(enforcement, _ENFORCEMENTS)}"
+        )
+    if len({node.id for node in nodes}) < len(nodes):
+        raise InvalidInput("two nodes have the same name; give each its own")
+    for node in nodes:
+        if node.memory_mb <= 0:
+            raise InvalidInput(f"node {quoted(node.id)} has no memory; give it some")

@@ -1,0 +1,146 @@
+"""One started container, from its first instruction until its last process has gone."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+from autoscaler.core.resources import ContainerExit, ExitStatus
+from autoscaler.managers.local.limit import Limit
+from autoscaler.managers.local.output import Output
+from autoscaler.managers.local.portable import max_resident
+from autoscaler.managers.local.processes import Processes
+from autoscaler.managers.local.reaper import Death
+from autoscaler.managers.local.spawn import late_failure
+
+# The alarm sounds before the kernel picks its victim, and also for an ancestor's shortage.
+_CHECKS_AFTER_ALARM = (0.002, 0.02, 0.1)
+
+
+class Container:
+    def __init__(
+        self,
+        serial: int,
+        command: list[str],
+        main: subprocess.Popen[bytes],
+        limit: Limit,
+        outputs: tuple[Output, Output],
+        processes: Processes,
+    ) -> None:
+        self.serial = serial
+        self.pid = main.pid
+        self.limit = limit
+        self._loop = asyncio.get_running_loop()
+        self._command = command
+        self._main = main
+        self._outputs = outputs
+        self._processes = processes
+        self._death: Death | None = None
+        self._imposed: ExitStatus | None = None
+        self._kill_at = math.inf
+        self._kill_timer: asyncio.TimerHandle | None = None
+        self._closed = False
+        if limit.alarm is not None:
+            self._loop.add_reader(limit.alarm, self._on_alarm, limit.alarm)
+
+    def stop(self, status: ExitStatus, grace: float) -> None:
+        first = self._imposed is None
+        if first:
+            self._imposed = status
+        if grace <= 0 or (first and self._death):
+            self._kill()
+            return
+        if first:
+            self._signal_group(signal.SIGTERM)
+            self._signal_group(signal.SIGCONT)  # A suspended process could not use its grace.
+        if (kill_at := self._loop.time() + grace) < self._kill_at:
+            self._kill_at = kill_at
+            if self._kill_timer:
+                self._kill_timer.cancel()
+            self._kill_timer = self._loop.call_at(kill_at, self._kill)
+
+    def sample(self) -> None:
+        if self._closed:
+            return
+        with suppress(OSError):  # The next sample may have better luck.
+            self.limit.sample()
+        if self.limit.breach:
+            self.stop(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, grace=0)
+
+    def main_died(self, death: Death) -> None:
+        self._death = death
+        self._main.returncode = death.code  # Or Popen would wait for an id that is no longer ours.
+
+    def clear_out(self) -> bool:
+        """After the main process has died, end the others. True once there are none."""
+        if self._loop.time() < self._kill_at < math.inf and self._group_exists():
+            return False  # A wrapper script dies of SIGTERM at once; the program it ran still gets its grace.
+        return not (self._processes.kill(self.serial) | self.limit.kill())
+
+    def close(self) -> None:
+        self._closed = True
+        if self._kill_timer:
+            self._kill_timer.cancel()
+        if self.limit.alarm is not None:
+            self._loop.remove_reader(self.limit.alarm)
+        for output in self._outputs:
+            output.finish()
+
+    def exit(self) -> ContainerExit:
+        """How it ended. Call this after `close`."""
+        assert self._death is not None
+        code, usage = self._death.code, self._death.usage
+        with suppress(OSError):
+            # A child's recorded peak starts from its parent's, so only a larger one is its own.
+            largest = max_resident(usage)
+            self.limit.conclude(usage, largest if largest > self._processes.own_peak() else 0)
+        raw_code = code if code >= 0 else 128 - code
+        stderr = self._outputs[1].tail
+        status, out_of_memory = raw_code, None
+        diagnostics = f"killed by {_signal_name(-code)}" if code < 0 else ""
+        if self._imposed not in (None, ExitStatus.EXCEEDED_PHYSICAL_MEMORY):
+            status, out_of_memory = self._imposed, False
+        elif self._imposed or self.limit.breach:
+            status, out_of_memory, diagnostics = ExitStatus.EXCEEDED_PHYSICAL_MEMORY, True, self.limit.breach
+        elif failure := late_failure(self._command, code, stderr):
+            return ContainerExit(ExitStatus.INVALID, diagnostics=failure)
+        elif code == -signal.SIGKILL and self.limit.rules_out_oom():
+            out_of_memory = False
+        return ContainerExit(
+            status, raw_code, diagnostics, out_of_memory, self.limit.peak_mb, stderr if status else ""
+        )
+
+    def _kill(self) -> None:
+        self._kill_at = -math.inf
+        self._signal_group(signal.SIGKILL)
+        if self._death:
+            self._processes.kill(self.serial)
+
+    def _signal_group(self, number: signal.Signals) -> None:
+        # Once the main process is reaped, its id may pass to a stranger.
+        if self._death is None:
+            with suppress(OSError):
+                os.killpg(self.pid, number)
+
+    def _group_exists(self) -> bool:
+        try:
+            return any(os.getpgid(pid) == self.pid for pid in self._processes.members(self.serial))
+        except ProcessLookupError:
+            return True  # Look again once things have settled.
+
+    def _on_alarm(self, alarm: int) -> None:
+        with suppress(BlockingIOError):
+            os.read(alarm, 8)
+        for delay in _CHECKS_AFTER_ALARM:
+            self._loop.call_later(delay, self.sample)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,67 @@
+"""Remembers which log files are whose, for the next manager. One JSON list to a line; the last one wins."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autoscaler.managers.backend import ContainerKey
+from autoscaler.managers.local.log_file import LogFile, Segment
+
+_SPARE_LINES = 1000
+
+
+@dataclass(slots=True)
+class ContainerLog:
+    key: ContainerKey
+    stem: str = ""
+    """The path of its files, less the ending; empty until there is output."""
+    streams: tuple[LogFile, LogFile] = field(default_factory=lambda: (LogFile([]), LogFile([])))
+
+    @property
+    def size(self) -> int:
+        return sum(stream.size for stream in self.streams)
+
+
+class LogIndex:
+    """A failure to write costs only the next manager's knowledge of some logs, so it is passed over."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines = 0
+
+    def load(self) -> list[ContainerLog]:
+        """Least recently changed first."""
+        logs: dict[ContainerKey, ContainerLog] = {}
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            for line in file:
+                with suppress(ValueError, TypeError):  # Torn by a crash or a full disk.
+                    application_id, container_id, *streams = json.loads(line)
+                    out, err = (LogFile([Segment(*values) for values in stream]) for stream in streams)
+                    key = ContainerKey(application_id, container_id)
+                    logs.pop(key, None)
+                    logs[key] = ContainerLog(key, streams=(out, err))
+        return list(logs.values())
+
+    def note(self, log: ContainerLog) -> None:
+        self._lines += 1
+        with suppress(OSError), self._path.open("ab", buffering=0) as file:
+            file.write(_line(log))
+
+    def is_bloated(self, count: int) -> bool:
+        return self._lines > 2 * count + _SPARE_LINES
+
+    def rewrite(self, logs: Iterable[ContainerLog]) -> None:
+        self._lines = 0
+        draft = self._path.with_suffix(".new")
+        with suppress(OSError):
+            draft.write_bytes(b"".join(_line(log) for log in logs if any(s.segments for s in log.streams)))
+            draft.replace(self._path)
+
+
+def _line(log: ContainerLog) -> bytes:
+    streams = ([(s.path, s.inode, s.start, s.size, s.sealed_at) for s in f.segments] for f in log.streams)
+    return json.dumps([*log.key, *streams]).encode() + b"\n"

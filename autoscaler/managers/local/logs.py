@@ -1,0 +1,128 @@
+"""Names, bounds and serves the containers' log files."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import secrets
+import tempfile
+from collections import OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
+
+from autoscaler.core.errors import InvalidInput
+from autoscaler.managers.backend import ContainerKey, LogPiece
+from autoscaler.managers.local.log_file import ROTATED
+from autoscaler.managers.local.log_index import ContainerLog, LogIndex
+
+logger = logging.getLogger(__name__)
+
+MAX_ENDED_LOGS = 10_000
+ENDED_LOGS_IN_LIMITS = 16
+"""Ended containers' logs together may be this many times the limit of one stream."""
+
+_ENDINGS = (".out", ".err")
+
+
+class Logs:
+    def __init__(self, folder: Path, run_dir: Path, stream_limit: int) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise InvalidInput(
+                f"cannot write logs in {folder} ({error.strerror}); set log_dir to a writable folder"
+            ) from None
+        self.folder = folder
+        self._stream_limit = stream_limit
+        self._live: dict[ContainerKey, ContainerLog] = {}
+        self._ended: OrderedDict[ContainerKey, ContainerLog] = OrderedDict()
+        self._ended_size = 0
+        self._dropping = False
+        self._index = LogIndex(run_dir / "logs.index")
+        for log in self._index.load():
+            self._retire(log)
+        self._index.rewrite(self._ended.values())
+
+    def write(self, key: ContainerKey, name: str, stderr: bool, data: bytes) -> None:
+        """Keep what the disk will take."""
+        log = self._live.get(key) or self._live.setdefault(key, ContainerLog(key))
+        stream = log.streams[stderr]
+        segment_limit = self._stream_limit // 2
+        try:
+            while data:
+                if stream.is_open and 0 < segment_limit <= stream.segments[-1].size:
+                    stream.rotate()
+                if not stream.is_open:
+                    self._begin(log, name, stderr)
+                    self._note(log)
+                room = segment_limit - stream.segments[-1].size if segment_limit else len(data)
+                data = data[stream.append(data[:room]) :]
+        except OSError as error:
+            if not self._dropping:
+                logger.warning(
+                    "dropping workers' output: cannot write in %s (%s)", self.folder, error.strerror
+                )
+            self._dropping = True
+
+    def end(self, key: ContainerKey) -> None:
+        if log := self._live.pop(key, None):
+            self._retire(log)
+            self._note(log)
+
+    def read(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
+        log = self._live.get(key) or self._ended.get(key)
+        return log.streams[stderr].read(offset, limit) if log else LogPiece(b"", offset)
+
+    def close(self) -> None:
+        for key in list(self._live):
+            self.end(key)
+
+    def _begin(self, log: ContainerLog, name: str, stderr: bool) -> None:
+        stream = log.streams[stderr]
+        if log.stem and not os.path.lexists(log.stem + _ENDINGS[stderr]):
+            stream.begin(log.stem + _ENDINGS[stderr])
+            return
+        for stem in self._stems(log.key, name):
+            path = stem + _ENDINGS[stderr]
+            relatives = {stem + ending + age for ending in _ENDINGS for age in ("", ROTATED)} - {path}
+            if any(map(os.path.lexists, relatives)):
+                continue
+            try:
+                stream.begin(path)
+            except FileExistsError:
+                continue
+            # Another run may have taken the name at the same moment, by the other stream.
+            if not os.path.lexists(stem + _ENDINGS[not stderr]):
+                log.stem = stem
+                return
+            stream.close()
+            stream.segments.pop().delete()
+
+    def _stems(self, key: ContainerKey, name: str) -> Iterator[str]:
+        stem = str(self.folder / name.replace("/", "_"))
+        yield stem
+        yield f"{stem}.{key.application_id[:12]}"
+        while True:
+            yield f"{stem}.{secrets.token_hex(4)}"
+
+    def _retire(self, log: ContainerLog) -> None:
+        for stream in log.streams:
+            stream.close()
+        if earlier := self._ended.pop(log.key, None):
+            self._ended_size -= earlier.size
+        self._ended[log.key] = log
+        self._ended_size += log.size
+        size_limit = self._stream_limit * ENDED_LOGS_IN_LIMITS
+        while len(self._ended) > MAX_ENDED_LOGS or 0 < size_limit < self._ended_size:
+            _, oldest = self._ended.popitem(last=False)
+            self._ended_size -= oldest.size
+            if self._stream_limit:
+                for stream in oldest.streams:
+                    stream.delete()
+
+    def _note(self, log: ContainerLog) -> None:
+        self._index.note(log)
+        if self._index.is_bloated(len(self._ended) + len(self._live)):
+            self._index.rewrite(itertools.chain(self._ended.values(), self._live.values()))

@@ -1,0 +1,56 @@
+"""Carries one stream of a container from its pipe to whoever keeps it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable
+
+from autoscaler.managers.local.kernel_files import KIB, MIB
+
+_READ_SIZE = 64 * KIB
+_LARGEST_PIPE = MIB
+_TAIL_SIZE = 2 * KIB
+
+
+class Output:
+    """Reads once in each turn of the loop, so a chatty worker waits on its own pipe and delays nobody."""
+
+    def __init__(self, descriptor: int, keep: Callable[[bytes], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._descriptor: int | None = descriptor
+        self._keep = keep
+        self._tail = b""
+        os.set_blocking(descriptor, False)
+        self._loop.add_reader(descriptor, self._read)
+
+    @property
+    def tail(self) -> str:
+        return self._tail.decode(errors="replace")
+
+    def finish(self) -> None:
+        """Take what is left. It need not end: the pipe may have been passed to a process elsewhere."""
+        for _ in range(_LARGEST_PIPE // _READ_SIZE):
+            if not self._read():
+                break
+        self._close()
+
+    def _read(self) -> bool:
+        if self._descriptor is None:
+            return False
+        try:
+            data = os.read(self._descriptor, _READ_SIZE)
+        except BlockingIOError:
+            return False
+        if data:
+            self._tail = (self._tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
+            self._keep(data)
+        else:
+            self._close()
+        return bool(data)
+
+    def _close(self) -> None:
+        if self._descriptor is not None:
+            self._loop.remove_reader(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = None

@@ -1,0 +1,72 @@
+"""Collects every child of this process as soon as it exits."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import resource
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+
+class Death(NamedTuple):
+    pid: int
+    code: int
+    """The exit code, or minus the signal."""
+    usage: resource.struct_rusage
+
+
+def reap() -> list[Death]:
+    deaths = []
+    with suppress(ChildProcessError):
+        while (result := os.wait4(-1, os.WNOHANG))[0]:
+            deaths.append(Death(result[0], os.waitstatus_to_exitcode(result[1]), result[2]))
+    return deaths
+
+
+class Reaper:
+    """Reaps on the loop's thread alone, so that a child's id is safe to signal until the loop hears of it.
+
+    A thread waits for exits where it can. SIGCHLD is the fallback: a few hundred at once overflow the
+    loop's wake-up socket, which then drops other signals too.
+    """
+
+    def __init__(self, on_deaths: Callable[[list[Death]], None], portable: bool) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._on_deaths = on_deaths
+        self._portable = portable
+        self._armed = threading.Event()
+        self._closed = False
+        if portable:
+            self._loop.add_signal_handler(signal.SIGCHLD, self._collect)
+        else:
+            threading.Thread(target=self._wait_for_exits, name="reaper", daemon=True).start()
+        self._loop.call_soon(self._collect)
+
+    def expect_child(self) -> None:
+        self._armed.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._armed.set()
+        if self._portable:
+            self._loop.remove_signal_handler(signal.SIGCHLD)
+
+    def _wait_for_exits(self) -> None:
+        while self._armed.wait() and not self._closed:
+            self._armed.clear()
+            with suppress(ChildProcessError, RuntimeError):  # No children, or no loop any more.
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+                self._loop.call_soon_threadsafe(self._collect)
+
+    def _collect(self) -> None:
+        if self._closed:
+            return
+        try:
+            if deaths := reap():
+                self._on_deaths(deaths)
+        finally:
+            self._armed.set()

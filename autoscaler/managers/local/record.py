@@ -1,0 +1,81 @@
+"""What a manager writes down so that others can clear up after it.
+
+The file has one JSON list to a line. The guard holds it open, so it outlasts the deletion of its folder.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+SUFFIX = ".manager"
+_SPARE_LINES = 1000
+
+
+@dataclass
+class Remains:
+    token: str = ""
+    cgroup: str = ""
+    guards: list[psutil.Process] = field(default_factory=list)
+    processes: list[psutil.Process] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, descriptor: int) -> Remains:
+        remains = cls()
+        for line in os.pread(descriptor, os.fstat(descriptor).st_size, 0).splitlines():
+            with suppress(ValueError, psutil.Error):  # A torn line, or a process that has gone.
+                match json.loads(line):
+                    case ["manager", str(token), str(cgroup)]:
+                        remains.token, remains.cgroup = token, cgroup
+                    case [str(kind), int(pid), float(created)]:
+                        if (process := psutil.Process(pid)).create_time() == created:
+                            (remains.guards if kind == "guard" else remains.processes).append(process)
+        return remains
+
+
+class Record:
+    def __init__(self, run_dir: Path, cgroup_home: Path | None) -> None:
+        self.token = secrets.token_hex(8)
+        self.cgroup = cgroup_home / f"autoscaler-{self.token}" if cgroup_home else None
+        self._path = run_dir / f"{self.token}{SUFFIX}"
+        self._header = _line("manager", self.token, str(self.cgroup or ""))
+        self._guard = b""
+        self._lines = 0
+        self.descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        os.write(self.descriptor, self._header)
+
+    def add_guard(self, process: psutil.Process) -> None:
+        self._guard = _line("guard", process.pid, process.create_time())
+        self._append(self._guard)
+
+    def add_process(self, process: psutil.Process) -> None:
+        self._append(_line("process", process.pid, process.create_time()))
+
+    def compact(self, count: int, processes: Iterable[psutil.Process]) -> None:
+        """Drop all but these processes, once that is worth the work."""
+        if self._lines > 2 * count + _SPARE_LINES:
+            os.ftruncate(self.descriptor, len(self._header))
+            self._lines = 0
+            self._append(self._guard)
+            for process in processes:
+                self.add_process(process)
+
+    def discard(self) -> None:
+        os.close(self.descriptor)
+        self._path.unlink(missing_ok=True)
+
+    def _append(self, line: bytes) -> None:
+        self._lines += 1
+        with suppress(OSError):  # On a full disk, the marks still tell.
+            os.write(self.descriptor, line)
+
+
+def _line(*values: object) -> bytes:
+    return json.dumps(values).encode() + b"\n"

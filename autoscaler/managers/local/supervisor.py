@@ -1,0 +1,171 @@
+"""Starts granted containers, and sees each through to its end."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import itertools
+import os
+import resource
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from autoscaler.core.resources import ContainerExit, ContainerRequest, ExitStatus
+from autoscaler.managers import launch
+from autoscaler.managers.backend import ContainerKey
+from autoscaler.managers.local.container import Container
+from autoscaler.managers.local.host import Host
+from autoscaler.managers.local.limit import Limit
+from autoscaler.managers.local.logs import Logs
+from autoscaler.managers.local.output import Output
+from autoscaler.managers.local.reaper import Death, Reaper
+from autoscaler.managers.local.sampler import Sampler
+from autoscaler.managers.local.spawn import explain, spawn
+from autoscaler.managers.placement import Grant
+
+_WATCH_INTERVAL = 0.05
+_CGROUP_INTERVAL = 0.25  # Only for the peak: the kernel does the enforcing.
+_RELEASE_DELAY = 0.05  # Long enough for a replacement to start first.
+_FIRST_RECHECK, _LONGEST_RECHECK = 0.002, 0.25
+_DESCRIPTORS_PER_CONTAINER = 5  # Two pipes, two log files and an alarm.
+_SPARE_DESCRIPTORS = 64  # For connections, and for files that are open only briefly.
+
+
+class Supervisor:
+    def __init__(
+        self,
+        host: Host,
+        logs: Logs,
+        on_output: Callable[[ContainerKey], None],
+        on_end: Callable[[ContainerKey, ContainerExit], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._host = host
+        self._logs = logs
+        self._on_output = on_output
+        self._on_end = on_end
+        self._serials = itertools.count(1)
+        self._containers: dict[ContainerKey, Container] = {}
+        self._main_pids: dict[int, ContainerKey] = {}
+        self._ending: dict[ContainerKey, Container] = {}
+        self._spent_limits: list[Limit] = []
+        self._recheck_timer: asyncio.TimerHandle | None = None
+        self._release_timer: asyncio.TimerHandle | None = None
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("AUTOSCALER_")}
+        self._environment = {"PYTHONUNBUFFERED": "1", **inherited}
+        if host.enforcement.by_kernel:
+            self._sampler = Sampler(_CGROUP_INTERVAL, prepare=None)
+        else:
+            self._sampler = Sampler(_WATCH_INTERVAL, prepare=host.processes.refresh)
+        self._reaper = Reaper(self._on_deaths, host.portable)
+
+    def start(self, grant: Grant, request: ContainerRequest) -> int:
+        """Returns the main process's id. Raises CannotStart or Shortage."""
+        command = launch.command_line(request, grant.memory_mb)
+        try:
+            self._check_descriptors()
+            self._host.ensure_guard()
+            container = self._launch(grant, request, command)
+        except (OSError, ValueError) as error:
+            raise explain(error, command) from None
+        self._containers[grant.key] = container
+        self._main_pids[container.pid] = grant.key
+        self._sampler.add(container.serial, container.sample)
+        self._reaper.expect_child()
+        return container.pid
+
+    def stop(self, key: ContainerKey, status: ExitStatus, grace: float) -> None:
+        if container := self._containers.get(key):
+            container.stop(status, grace)
+
+    def close(self) -> None:
+        self._reaper.close()
+        self._sampler.close()
+        for container in self._containers.values():
+            container.stop(ExitStatus.KILLED_BY_MANAGER, grace=0)
+            container.close()
+            self._spent_limits.append(container.limit)
+        for timer in (self._recheck_timer, self._release_timer):
+            if timer:
+                timer.cancel()
+        for limit in self._spent_limits:
+            limit.release()
+        self._logs.close()
+        self._host.close(containers_remain=bool(self._containers))
+
+    def _check_descriptors(self) -> None:
+        """Leave the running containers enough to write their logs and to be cleared up."""
+        needed = (len(self._containers) + 1) * _DESCRIPTORS_PER_CONTAINER + len(self._spent_limits)
+        if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < needed + _SPARE_DESCRIPTORS:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    def _launch(self, grant: Grant, request: ContainerRequest, command: list[str]) -> Container:
+        serial, processes = next(self._serials), self._host.processes
+        environment = {
+            **self._environment,
+            **launch.environment(request, grant.memory_mb, grant.node),
+            self._host.marks.variable: str(serial),
+        }
+        with ExitStack() as always, ExitStack() as on_failure:
+            limit = self._host.enforcement.limit(serial, grant.memory_mb)
+            on_failure.callback(limit.release)
+            readers, writers = [], []
+            for _ in range(2):
+                reader, writer = os.pipe()
+                on_failure.callback(os.close, reader)
+                always.callback(os.close, writer)
+                readers.append(reader)
+                writers.append(writer)
+            with processes.starting(serial):
+                main = spawn(
+                    command, environment, request.launch.cwd, (writers[0], writers[1]), limit.join_file
+                )
+            on_failure.pop_all()
+        processes.started(serial, main.pid)
+        keep = partial(self._keep_output, grant.key, f"{request.worker}.{request.attempt}")
+        outputs = Output(readers[0], partial(keep, False)), Output(readers[1], partial(keep, True))
+        return Container(serial, command, main, limit, outputs, processes)
+
+    def _keep_output(self, key: ContainerKey, name: str, stderr: bool, data: bytes) -> None:
+        self._logs.write(key, name, stderr, data)
+        self._on_output(key)
+
+    def _on_deaths(self, deaths: list[Death]) -> None:
+        for death in deaths:
+            self._host.reaped(death.pid)
+            if key := self._main_pids.pop(death.pid, None):
+                self._ending[key] = self._containers[key]
+                self._ending[key].main_died(death)
+        self._clear_out(_FIRST_RECHECK)
+
+    def _clear_out(self, recheck: float) -> None:
+        if self._recheck_timer:
+            self._recheck_timer.cancel()
+        try:
+            with suppress(OSError):  # Out of descriptors: the recheck tries again.
+                if self._ending:
+                    self._host.processes.refresh()
+                for key, container in list(self._ending.items()):
+                    if container.clear_out():
+                        self._end(key, container)
+        finally:
+            # The death of a process that is not our child tells us nothing.
+            if self._ending:
+                longer = min(2 * recheck, _LONGEST_RECHECK)
+                self._recheck_timer = self._loop.call_later(recheck, self._clear_out, longer)
+
+    def _end(self, key: ContainerKey, container: Container) -> None:
+        del self._ending[key], self._containers[key]
+        self._sampler.remove(container.serial)
+        self._host.processes.forget(container.serial)
+        container.close()
+        self._logs.end(key)
+        self._spent_limits.append(container.limit)
+        if self._release_timer is None:
+            self._release_timer = self._loop.call_later(_RELEASE_DELAY, self._release_limits)
+        self._on_end(key, container.exit())
+
+    def _release_limits(self) -> None:
+        self._spent_limits = [limit for limit in self._spent_limits if not limit.release()]
+        self._release_timer = self._loop.call_later(1, self._release_limits) if self._spent_limits else None

@@ -1,0 +1,94 @@
+"""Ends whatever one manager left running. Run as a program by its guard, with the record's descriptor."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from autoscaler.core.errors import AutoscalerError, Reason
+from autoscaler.managers.local import cgroup_tree
+from autoscaler.managers.local.marks import Marks
+from autoscaler.managers.local.portable import is_alive
+from autoscaler.managers.local.record import SUFFIX, Remains
+
+TIMEOUT = 30.0
+
+
+def sweep_predecessors(run_dir: Path) -> None:
+    for path in run_dir.glob(f"*{SUFFIX}"):
+        with path.open("rb") as file:
+            remains = Remains.read(file.fileno())
+        end_processes(remains)
+        # Last, so that the guard would have finished the job had we died too.
+        _kill_until_gone(remains.guards, list)
+        remove_cgroups(remains)
+        path.unlink()
+
+
+def end_processes(remains: Remains) -> None:
+    if remains.token:
+        search = _Search(remains)
+        _kill_until_gone(remains.processes, search.run)
+
+
+def remove_cgroups(remains: Remains) -> None:
+    if remains.token and remains.cgroup:
+        cgroup_tree.dismantle(Path(remains.cgroup))
+
+
+def _kill_until_gone(known: list[psutil.Process], search: Callable[[], list[psutil.Process]]) -> None:
+    deadline = time.monotonic() + TIMEOUT
+    pause = 0.001
+    doomed = set(known)
+    # One more search follows the last death, for whatever was forked just before it.
+    while doomed := {process for process in doomed if is_alive(process)} | set(search()):
+        if time.monotonic() > deadline:
+            pids = ", ".join(str(pid) for pid in sorted(process.pid for process in doomed)[:10])
+            raise AutoscalerError(
+                f"workers of an earlier manager did not end within {TIMEOUT:g} s of SIGKILL (pid {pids}); "
+                "end them and try again",
+                Reason.UNAVAILABLE,
+            )
+        for process in doomed:
+            with suppress(psutil.Error):
+                process.kill()  # Checks that the id has not been reused.
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)
+
+
+class _Search:
+    """Finds the processes that are marked, recorded or in the cgroup, and their descendants and sessions."""
+
+    def __init__(self, remains: Remains) -> None:
+        self._remains = remains
+        self._marks = Marks(remains.token)
+
+    def run(self) -> list[psutil.Process]:
+        # Identities are taken before the evidence, so a reused id cannot pass for one of ours.
+        table: dict[int, tuple[psutil.Process, int, int]] = {}
+        for pid in set(psutil.pids()) - {0, os.getpid()}:
+            with suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                table[pid] = (process, process.ppid(), os.getsid(pid))
+        ours = {process.pid for process in self._remains.processes if process.is_running()}
+        ours |= {pid for pid in table if self._marks.variable_of(pid) is not None}
+        if self._remains.cgroup:
+            ours.update(cgroup_tree.members(self._remains.cgroup))
+        # The stamp is no evidence for a session: a child has it just before it leaves the manager's.
+        sessions = {table[pid][2] for pid in ours if pid in table} - {0, os.getsid(0)}
+        ours |= {pid for pid in table if table[pid][2] in sessions or self._marks.stamp_of(pid) is not None}
+        while children := {pid for pid, (_, parent, _) in table.items() if parent in ours} - ours:
+            ours |= children
+        return [table[pid][0] for pid in ours if pid in table and is_alive(table[pid][0])]
+
+
+if __name__ == "__main__":
+    left = Remains.read(int(sys.argv[1]))
+    end_processes(left)
+    remove_cgroups(left)
