@@ -1,0 +1,73 @@
+"""Runs a LocalBackend in a process of its own, and obeys pickled calls. See `harness.Manager`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from autoscaler.core.errors import AutoscalerError
+from autoscaler.core.resources import ContainerReport, Node
+from autoscaler.managers.backend import ContainerKey
+from autoscaler.managers.local.backend import LocalBackend
+
+
+class Relay:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._wrote: set[ContainerKey] = set()
+
+    def _send(self, kind: str, value: object) -> None:
+        with suppress(ConnectionError):  # The test is over.
+            self._connection.send((kind, value))
+
+    def container_changed(self, application_id: str, report: ContainerReport) -> None:
+        self._send("report", (ContainerKey(application_id, report.id), report))
+
+    def node_changed(self, node: Node) -> None:
+        self._send("node", node)
+
+    def output_written(self, key: ContainerKey) -> None:
+        if key not in self._wrote:
+            self._wrote.add(key)
+            self._send("output", key)
+
+
+async def serve(connection: Connection) -> None:
+    settings, run_dir, portable, user = connection.recv()
+    if user is not None:
+        os.setgroups([])
+        os.setgid(user)
+        os.setuid(user)
+    # As under `nohup`, or a parent that left signals blocked. Workers must not inherit either.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    backend = LocalBackend(settings, run_dir, portable=portable)
+    try:
+        connection.send(("result", backend.open(Relay(connection))))
+    except AutoscalerError as error:
+        connection.send(("error", error))
+        return
+    hung_up = asyncio.Event()
+
+    def obey() -> None:
+        try:
+            name, arguments = connection.recv()
+        except (EOFError, OSError):
+            hung_up.set()
+            return
+        method: Any = resource.setrlimit if name == "setrlimit" else getattr(backend, name)
+        connection.send(("result", method(*arguments)))
+
+    asyncio.get_running_loop().add_reader(connection.fileno(), obey)
+    await hung_up.wait()
+    backend.close()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(Connection(int(sys.argv[1]))))

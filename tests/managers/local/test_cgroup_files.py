@@ -1,0 +1,94 @@
+"""The parts of cgroup handling that depend on the kernel's layout, against ordinary files laid out alike."""
+
+import resource
+from pathlib import Path
+
+import pytest
+
+from autoscaler.managers.local import cgroup_limit, cgroup_tree
+from autoscaler.managers.local.cgroup_limit import CgroupV2Limit
+from autoscaler.managers.local.machine import OwnCgroup, cgroup_limits, locate_cgroup
+
+MIB = 1 << 20
+V1_MOUNT = "40 36 0:36 / /cg/memory rw - cgroup cgroup rw,memory\n"
+V2_MOUNT = "46 36 0:42 / /cg/v\\0402 rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
+
+
+@pytest.mark.parametrize(
+    ("memberships", "mounts", "expected"),
+    [
+        ("4:memory:/a:b\n0::/c\n", V1_MOUNT + V2_MOUNT, (1, "/cg/memory/a:b")),
+        ("0::/user/app.scope\n", V2_MOUNT, (2, "/cg/v 2/user/app.scope")),
+        ("4:memory:/docker/1\n", V1_MOUNT.replace(" / ", " /docker/1 "), (1, "/cg/memory")),
+        ("0::/../outside\n", V2_MOUNT, None),
+        ("4:memory:/a\n", V2_MOUNT, None),
+    ],
+)
+def test_our_cgroup_is_located(memberships: str, mounts: str, expected: tuple[int, str] | None) -> None:
+    own = locate_cgroup(memberships, mounts)
+    assert ((own.version, str(own.folder)) if own else None) == expected
+
+
+def test_every_ancestors_limit_counts(tmp_path: Path) -> None:
+    lay_out(tmp_path, {"memory.max": "1", "cg/a/memory.max": "4096\n", "cg/a/b/memory.max": "max\n"})
+    assert cgroup_limits(OwnCgroup(2, tmp_path / "cg", tmp_path / "cg/a/b")) == [4096]
+
+
+def lay_out(folder: Path, files: dict[str, str]) -> None:
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+@pytest.fixture
+def writes(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> list[str]:
+    writes: list[str] = []
+    for module in (cgroup_tree, cgroup_limit):
+        monkeypatch.setattr(
+            module, "write", lambda path, value: writes.append(f"{Path(path).relative_to(tmp_path)} {value}")
+        )
+    return writes
+
+
+SCOPE = {
+    "cgroup.controllers": "cpu memory\n",
+    "cgroup.subtree_control": "",
+    "cgroup.type": "domain\n",
+    "cgroup.procs": "10\n11\n",
+}
+
+
+def test_v2_moves_the_driver_aside_before_it_enables_memory(tmp_path: Path, writes: list[str]) -> None:
+    lay_out(tmp_path, SCOPE)
+    cgroup_tree.build(tmp_path / "ours", 2, movable={10, 11})
+    assert writes == [
+        "autoscaler-driver/cgroup.procs 10",
+        "autoscaler-driver/cgroup.procs 11",
+        "cgroup.subtree_control +memory",
+        "ours/cgroup.subtree_control +memory",
+    ]
+    assert cgroup_tree.home_of(OwnCgroup(2, tmp_path, tmp_path / "autoscaler-driver")) == tmp_path
+
+
+def test_v2_never_moves_a_stranger(tmp_path: Path, writes: list[str]) -> None:
+    lay_out(tmp_path, SCOPE)
+    with pytest.raises(OSError, match="other programs' processes"):
+        cgroup_tree.build(tmp_path / "ours", 2, movable={10})
+    assert writes == []
+
+
+def test_v2_limits_and_reads_a_container(tmp_path: Path, writes: list[str]) -> None:
+    limit = CgroupV2Limit(str(tmp_path / "1"), 100)
+    assert writes == [f"1/memory.max {100 * MIB}", "1/memory.oom.group 1", "1/memory.swap.max 0"]
+    calm, killed = "oom 0\noom_kill 0\n", "oom 1\noom_kill 1\n"
+    stat = f"anon {5 * MIB}\nfile {62 * MIB}\nshmem {2 * MIB}\nfile_mapped 0\n"
+    lay_out(tmp_path / "1", {"memory.stat": stat, "memory.peak": str(90 * MIB), "memory.events": calm})
+    limit.conclude(resource.struct_rusage([0] * 16), largest_process=0)
+    assert (limit.peak_mb, limit.breach) == (30, "")
+
+    lay_out(tmp_path / "1", {"memory.events": killed, "memory.events.local": calm})
+    limit.sample()
+    assert limit.rules_out_oom(), "a nested pool's worker met its own limit"
+    lay_out(tmp_path / "1", {"memory.events.local": killed})
+    limit.sample()
+    assert "limit was 100 MiB" in limit.breach
