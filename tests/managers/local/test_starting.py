@@ -59,7 +59,7 @@ def test_the_environment_arrives_unchanged(manager: Manager, env: dict[str, str]
     assert seen.items() >= {**env, "FROM_MANAGER": "yes", "AUTOSCALER_WORKER_ID": "w-1"}.items()
     assert seen["PYTHONUNBUFFERED"] == os.environ.get("PYTHONUNBUFFERED", "1")
     assert "AUTOSCALER_TOKEN" not in seen
-    extra = seen.keys() - env.keys() - os.environ.keys() - {"FROM_MANAGER", "PYTHONUNBUFFERED", "_"}
+    extra = seen.keys() - env.keys() - os.environ.keys() - {"FROM_MANAGER", "PYTHONUNBUFFERED", "SHLVL"}
     assert all(name.lstrip("_").startswith("AUTOSCALER_") and "VARIABLE" not in name for name in extra)
 
 
