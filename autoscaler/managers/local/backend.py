@@ -183,9 +183,7 @@ def _granted(grant: Grant) -> ContainerReport:
 
 def _validate(enforcement: str, nodes: tuple[Node, ...]) -> None:
     if enforcement not in _ENFORCEMENTS:
-        raise InvalidInput(
-            f"unknown memory_enforcement {quoted(enforcement)}{suggestion(enforcement, _ENFORCEMENTS)}"
-        )
+        raise InvalidInput(f"unknown memory_enforcement {quoted(enforcement)}{suggestion(enforcement, _ENFORCEMENTS)}")
     if len({node.id for node in nodes}) < len(nodes):
         raise InvalidInput("two nodes have the same name; give each its own")
     for node in nodes:

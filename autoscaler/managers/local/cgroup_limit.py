@@ -38,9 +38,7 @@ class CgroupLimit(Limit):
 
     def sample(self) -> None:
         if self._oom_killed():
-            self.breach = (
-                f"the kernel killed a process for lack of memory; the limit was {self.memory_mb} MiB"
-            )
+            self.breach = f"the kernel killed a process for lack of memory; the limit was {self.memory_mb} MiB"
         charges = self._charges()
         self._peak = max(self._peak, charges.held)
         self._most_cache = max(self._most_cache, charges.cache)

@@ -110,9 +110,7 @@ class Container:
             return ContainerExit(ExitStatus.INVALID, diagnostics=failure)
         elif code == -signal.SIGKILL and self.limit.rules_out_oom():
             out_of_memory = False
-        return ContainerExit(
-            status, raw_code, diagnostics, out_of_memory, self.limit.peak_mb, stderr if status else ""
-        )
+        return ContainerExit(status, raw_code, diagnostics, out_of_memory, self.limit.peak_mb, stderr if status else "")
 
     def _kill(self) -> None:
         self._kill_at = -math.inf

@@ -48,9 +48,7 @@ class Host:
             if memory_enforcement != "watch":
                 movable = {os.getpid(), os.getppid(), self._guard.pid}
                 version, required = own.version if own else 0, memory_enforcement == "cgroup"
-                self.enforcement = (
-                    by_cgroup(self._record.cgroup, version, movable, required) or self.enforcement
-                )
+                self.enforcement = by_cgroup(self._record.cgroup, version, movable, required) or self.enforcement
             self._undo = undo.pop_all()
 
     def reaped(self, pid: int) -> None:

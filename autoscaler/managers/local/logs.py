@@ -61,9 +61,7 @@ class Logs:
                 data = data[stream.append(data[:room]) :]
         except OSError as error:
             if not self._dropping:
-                logger.warning(
-                    "dropping workers' output: cannot write in %s (%s)", self.folder, error.strerror
-                )
+                logger.warning("dropping workers' output: cannot write in %s (%s)", self.folder, error.strerror)
             self._dropping = True
 
     def end(self, key: ContainerKey) -> None:

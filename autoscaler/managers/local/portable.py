@@ -30,9 +30,7 @@ def is_alive(process: psutil.Process) -> bool:
     """False for a zombie, and for a process whose id has passed to another."""
     try:
         # A process whose first thread has exited shows as a zombie while its others run.
-        return process.is_running() and (
-            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        )
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.Error:
         return False
 
@@ -76,9 +74,7 @@ class PortableProcesses(Processes):
         self._strangers -= second_look
         for pid in self._newcomers | second_look:
             self._classify(pid)
-        self._record.compact(
-            len(self._owners), (p for group in self._members.values() for p in group.values())
-        )
+        self._record.compact(len(self._owners), (p for group in self._members.values() for p in group.values()))
 
     def members(self, serial: int) -> list[int]:
         for pid, process in list(self._members[serial].items()):

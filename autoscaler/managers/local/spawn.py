@@ -73,9 +73,7 @@ def spawn(
     join_file: str | None,
 ) -> subprocess.Popen[bytes]:
     if cwd and not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
-        raise _cannot_run(
-            command, f"the working directory {quoted(cwd, 200)} is missing or cannot be entered"
-        )
+        raise _cannot_run(command, f"the working directory {quoted(cwd, 200)} is missing or cannot be entered")
     if any(not name or "=" in name for name in environment):
         raise _cannot_run(command, 'the name of an environment variable is empty or contains "="')
     program = _find_program(command, environment, cwd)
@@ -109,9 +107,7 @@ def _cannot_run(command: list[str], cause: str) -> CannotStart:
 def _find_program(command: list[str], environment: Mapping[str, str], cwd: str) -> str:
     """The program's path, as seen from the working directory."""
     name = command[0] if command else ""
-    folders = (
-        [""] if "/" in name else [f or "." for f in environment.get("PATH", os.defpath).split(os.pathsep)]
-    )
+    folders = [""] if "/" in name else [f or "." for f in environment.get("PATH", os.defpath).split(os.pathsep)]
     cause = "no such file" if "/" in name else "not found on the PATH"
     for folder in folders if name else ():
         program = os.path.join(folder, name)

@@ -118,9 +118,7 @@ class Supervisor:
                 readers.append(reader)
                 writers.append(writer)
             with processes.starting(serial):
-                main = spawn(
-                    command, environment, request.launch.cwd, (writers[0], writers[1]), limit.join_file
-                )
+                main = spawn(command, environment, request.launch.cwd, (writers[0], writers[1]), limit.join_file)
             on_failure.pop_all()
         processes.started(serial, main.pid)
         keep = partial(self._keep_output, grant.key, f"{request.worker}.{request.attempt}")

@@ -101,9 +101,7 @@ def test_close_leaves_nothing(manager: Manager, mode: str) -> None:
     assert not list(manager.run_dir.glob("*.manager"))
 
 
-def test_a_nested_pool_ends_with_its_own_container_and_no_other(
-    manager: Manager, mode: str, tmp_path: Path
-) -> None:
+def test_a_nested_pool_ends_with_its_own_container_and_no_other(manager: Manager, mode: str, tmp_path: Path) -> None:
     # The inner workers' serials are those of the two outer containers.
     bystander = manager.request(("sleep", "600"))
     enforcement = "cgroup" if mode == "cgroup" else "watch"

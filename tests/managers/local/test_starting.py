@@ -45,9 +45,7 @@ def test_a_signal_is_named(manager: Manager) -> None:
 
 def test_arguments_arrive_unchanged(manager: Manager) -> None:
     arguments = ["", "two words", "$HOME", "*", "'\"", "a\nb", "--", "é"]
-    key = manager.request(
-        (*python("import json; print(json.dumps(sys.argv[1:]))"), *arguments, "{memory_mb}")
-    )
+    key = manager.request((*python("import json; print(json.dumps(sys.argv[1:]))"), *arguments, "{memory_mb}"))
     assert json.loads(manager.lines(key)[0]) == [*arguments, "128"]
 
 

@@ -1,0 +1,58 @@
+"""Finds the nodes on which different workers keep failing while others succeed elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from cachetools import LRUCache, TTLCache
+
+AVOID_SECONDS = 300.0
+_FAILURES_TO_AVOID = 3
+_WORKERS_TO_AVOID = 2
+_REMEMBERED = 10_000
+
+
+class NodeAvoidance:
+    def __init__(self) -> None:
+        self._now = 0.0
+        self._failed_workers: TTLCache[str, list[str], float] = self._expiring()
+        self._avoided_until: TTLCache[str, float, float] = self._expiring()
+        # Two nodes are enough to know that a profile works somewhere other than on a given one.
+        self._good_nodes: LRUCache[str, list[str]] = LRUCache(_REMEMBERED)
+
+    def _expiring(self) -> TTLCache[str, Any, float]:
+        return TTLCache(_REMEMBERED, AVOID_SECONDS, timer=lambda: self._now)
+
+    def record_running(self, profile: str, node: str) -> None:
+        good = self._good_nodes.get(profile, [])
+        if node not in good:
+            self._good_nodes[profile] = [node, *good[:1]]
+
+    def record_completed(self, node: str) -> None:
+        self._failed_workers.pop(node, None)
+
+    def record_failure(self, profile: str, worker: str, node: str, now: float) -> bool:
+        """Whether this failure makes the node an avoided one."""
+        self._now = now
+        self._good_nodes[profile] = [good for good in self._good_nodes.get(profile, []) if good != node]
+        workers = self._failed_workers[node] = [*self._failed_workers.get(node, [])[-20:], worker]
+        if (
+            node in self._avoided_until
+            or len(workers) < _FAILURES_TO_AVOID
+            or len(set(workers)) < _WORKERS_TO_AVOID
+            or all(good in self._failed_workers for good in self._good_nodes[profile])
+        ):
+            return False
+        self._avoided_until[node] = now + AVOID_SECONDS
+        return True
+
+    def avoided(self, nodes: Collection[str], now: float) -> frozenset[str]:
+        """Never all of `nodes`."""
+        self._now = now
+        avoided = frozenset(node for node in self._avoided_until if node in nodes)
+        return avoided if len(avoided) < len(nodes) else frozenset()
+
+    def next_expiry(self, now: float) -> float | None:
+        self._now = now
+        return min(self._avoided_until.values(), default=None)

@@ -1,0 +1,48 @@
+"""What callers can ask of a pool, and what they get back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from autoscaler.core.directive import Directive
+
+
+@dataclass(frozen=True, slots=True)
+class Apply:
+    directives: tuple[Directive, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Rerun:
+    profile: str
+
+
+@dataclass(frozen=True, slots=True)
+class Remove:
+    profile: str
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    worker: str
+    healthy: bool | None = None
+    busy: bool | None = None
+    attempt: int | None = None
+    """If given, a report about any other attempt is ignored."""
+
+
+Command = Apply | Rerun | Remove | Report
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Confirms a change to one profile."""
+
+    profile: str
+    set_point: int
+    timestamp: int | None = None
+    """The directive's, in epoch milliseconds."""
+    repeated: bool = False
+    """Whether it had been applied before, so that nothing changed."""
+    notes: tuple[str, ...] = ()
+    """Warnings for people."""

@@ -1,0 +1,44 @@
+"""What subscribers are told."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class EventKind(StrEnum):
+    DEFINED = "defined"
+    SCALED = "scaled"
+    RERUN = "rerun"
+    REMOVED = "removed"
+    STARTED = "started"
+    READY = "ready"
+    DRAINING = "draining"
+    STOPPING = "stopping"
+    EXITED = "exited"
+    FAILED = "failed"
+    NODE_AVOIDED = "node_avoided"
+    NOTICE = "notice"
+    GAP = "gap"
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something that happened in a pool. Fields that do not apply to its kind are None."""
+
+    sequence: int
+    time: float
+    """Epoch seconds."""
+    kind: str
+    message: str
+    profile: str | None = None
+    worker: str | None = None
+    attempt: int | None = None
+    node: str | None = None
+    memory_mb: int | None = None
+    set_point: int | None = None
+    cause: str | None = None
+    exit_status: int | None = None
+    peak_mb: int | None = None
+    next_memory_mb: int | None = None
+    """The size of the replacement, if there will be one."""

@@ -1,0 +1,14 @@
+"""Input beyond these is refused before any work is done on it."""
+
+MAX_POOL_FILE_BYTES = 1024 * 1024
+MAX_DIRECTIVE_CHARS = 64 * 1024
+MAX_DIRECTIVES_PER_CALL = 10_000
+MAX_PROFILES = 10_000
+MAX_NAME_CHARS = 100
+MAX_REQUEST_ID_CHARS = 200
+MAX_WORKERS = 1_000_000
+"""For one set point, and for the sum of them all."""
+MAX_LAUNCH_CHARS = 256 * 1024
+"""A profile's command, environment and properties together."""
+MAX_MEMORY_MB = 1024**3
+MAX_SECONDS = 10 * 365 * 86_400

@@ -1,0 +1,215 @@
+"""Profiles: as users write them, and with every default and inherited value filled in."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from autoscaler.core import values
+from autoscaler.core.errors import InvalidInput, Reason, suggestion
+from autoscaler.core.limits import MAX_LAUNCH_CHARS, MAX_PROFILES, MAX_WORKERS
+from autoscaler.core.units import format_duration, format_size, parse_duration, parse_size
+
+if TYPE_CHECKING:
+    from _typeshed import StrPath
+
+_DEFAULT_MEMORY_MB = 512
+
+SPEC_READERS: dict[str, values.Reader] = {
+    "command": values.command,
+    "env": values.environment,
+    "cwd": values.text,
+    "properties": values.text_table,
+    "memory": parse_size,
+    "max_memory": parse_size,
+    "memory_factor": values.number(above=1, at_most=1024),
+    "heap_fraction": values.number(above=0, at_most=1),
+    "oom_exit_codes": values.exit_codes,
+    "cores": values.number(above=0, at_most=65_536),
+    "max_workers": values.integer(0, MAX_WORKERS),
+    "indexed": values.boolean,
+    "restart": values.choice("on-failure", "always"),
+    "max_failures": values.integer(0, 2**31 - 1),
+    "health": values.choice("running", "report"),
+    "ready_after": parse_duration,
+    "start_timeout": values.timeout,
+    "allocation_timeout": values.timeout,
+    "grace": parse_duration,
+    "drain_timeout": parse_duration,
+}
+PROFILE_READERS = SPEC_READERS | {"basis": values.name, "workers": values.integer(0, MAX_WORKERS)}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A kind of worker. What is left out comes from `basis`, or else from the defaults.
+
+    Sizes are MiB, or text such as "1.5GiB". Durations are seconds, or text such as "5m".
+    """
+
+    command: str | Sequence[StrPath] | None = None
+    _: dataclasses.KW_ONLY
+    basis: str | None = None
+    workers: int | None = None
+    env: Mapping[str, str] | None = field(default=None, repr=False)
+    cwd: StrPath | None = None
+    properties: Mapping[str, str] | None = field(default=None, repr=False)
+    memory: int | str | None = None
+    max_memory: int | str | None = None
+    memory_factor: float | None = None
+    heap_fraction: float | None = None
+    oom_exit_codes: Sequence[int] | None = None
+    cores: float | None = None
+    max_workers: int | None = None
+    indexed: bool | None = None
+    restart: Literal["on-failure", "always"] | None = None
+    max_failures: int | None = None
+    health: Literal["running", "report"] | None = None
+    ready_after: float | str | None = None
+    start_timeout: float | str | None = None
+    allocation_timeout: float | str | None = None
+    grace: float | str | None = None
+    drain_timeout: float | str | None = None
+
+    def __post_init__(self) -> None:
+        for key, value in values.read_table(_given(self), PROFILE_READERS).items():
+            object.__setattr__(self, key, value)
+
+
+def _given(profile: Profile) -> dict[str, Any]:
+    return {key: value for key, value in vars(profile).items() if value is not None}
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """A resolved profile, in MiB and seconds."""
+
+    command: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    cwd: str = ""
+    properties: Mapping[str, str] = field(default_factory=dict, repr=False)
+    memory: int | None = None
+    max_memory: int = 64 * 1024
+    memory_factor: float = 2.0
+    heap_fraction: float = 0.8
+    oom_exit_codes: tuple[int, ...] = (137,)
+    cores: float = 1.0
+    max_workers: int = MAX_WORKERS
+    indexed: bool = False
+    restart: str = "on-failure"
+    max_failures: int = 5
+    health: str = "running"
+    ready_after: float = 0.0
+    start_timeout: float = 600.0
+    allocation_timeout: float | None = None
+    grace: float = 30.0
+    drain_timeout: float = 600.0
+
+    def initial_mb(self, cap_mb: int) -> int:
+        return min(self.memory or _DEFAULT_MEMORY_MB, cap_mb)
+
+    def derive(self, settings: Mapping[str, Any]) -> Spec:
+        """A copy with `settings` laid over it. Tables are merged key by key."""
+        tables = {key: {**getattr(self, key), **settings.get(key, {})} for key in ("env", "properties")}
+        return dataclasses.replace(self, **{**settings, **tables})
+
+    def check(self, path: str) -> None:
+        """Refuses settings that do not fit together."""
+        if not self.command:
+            raise InvalidInput(f"{path}.command: missing; give the profile a command, or a basis that has one")
+        if self.memory and self.memory > self.max_memory:
+            raise InvalidInput(
+                f"{path}.memory: {format_size(self.memory)} is above max_memory, "
+                f"{format_size(self.max_memory)}; raise max_memory or lower memory",
+                Reason.MEMORY_OVER_CAP,
+            )
+        if self.ready_after >= self.start_timeout:
+            raise InvalidInput(
+                f"{path}.ready_after: {format_duration(self.ready_after)} must be shorter than start_timeout, "
+                f"{format_duration(self.start_timeout)}"
+            )
+        texts = (*self.command, self.cwd, *self.env, *self.env.values(), *self.properties)
+        if sum(len(text) + 1 for text in (*texts, *self.properties.values())) > MAX_LAUNCH_CHARS:
+            raise InvalidInput(
+                f"{path}: command, env and properties exceed the limit of {MAX_LAUNCH_CHARS:,} characters",
+                Reason.LIMIT_EXCEEDED,
+            )
+
+    def check_fits(self, path: str, largest_container_mb: int) -> None:
+        if self.memory and 0 < largest_container_mb < self.memory:
+            raise InvalidInput(
+                f"{path}.memory: {format_size(self.memory)} is more than this machine or cluster can give "
+                f"one worker, {format_size(largest_container_mb)}; lower memory",
+                Reason.MEMORY_OVER_CAP,
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    """A profile that a pool starts with."""
+
+    spec: Spec
+    workers: int = 0
+
+
+def resolve(profiles: Mapping[str, Profile]) -> dict[str, Definition]:
+    """Follows each profile's chain of bases, and checks the result."""
+    if not isinstance(profiles, Mapping) or not profiles:
+        raise InvalidInput("profiles: at least one named profile is needed")
+    if len(profiles) > MAX_PROFILES:
+        raise InvalidInput(f"profiles: more than the limit of {MAX_PROFILES:,}", Reason.LIMIT_EXCEEDED)
+    for name, profile in profiles.items():
+        with values.located("profiles"):
+            values.name(name)
+        if not isinstance(profile, Profile):
+            raise InvalidInput(f"profiles.{name}: must be a Profile, not {type(profile).__name__}")
+
+    specs: dict[str, Spec] = {}
+    for name in profiles:
+        for link in reversed(_unresolved_chain(name, profiles, specs)):
+            settings = _given(profiles[link])
+            settings.pop("workers", None)
+            basis = settings.pop("basis", None)
+            specs[link] = (specs[basis] if basis else Spec()).derive(settings)
+            specs[link].check(f"profiles.{link}")
+
+    definitions = {name: Definition(specs[name], profile.workers or 0) for name, profile in profiles.items()}
+    _check_workers(definitions)
+    return definitions
+
+
+def _unresolved_chain(name: str, profiles: Mapping[str, Profile], specs: Mapping[str, Spec]) -> list[str]:
+    chain: dict[str, None] = {}
+    link: str | None = name
+    while link and link not in specs:
+        chain[link] = None
+        basis = profiles[link].basis
+        if basis in chain:
+            cycle = [*chain][[*chain].index(basis) :]
+            shown = cycle if len(cycle) <= 10 else [*cycle[:9], "..."]
+            raise InvalidInput(f"profiles.{link}.basis: forms a cycle, {' -> '.join([*shown, basis])}")
+        if basis and basis not in profiles:
+            raise InvalidInput(
+                f"profiles.{link}.basis: there is no profile {basis!r}{suggestion(basis, profiles)}",
+                Reason.UNKNOWN_BASIS,
+            )
+        link = basis
+    return list(chain)
+
+
+def _check_workers(definitions: Mapping[str, Definition]) -> None:
+    total = 0
+    for name, definition in definitions.items():
+        total += definition.workers
+        if definition.workers > definition.spec.max_workers:
+            raise InvalidInput(
+                f"profiles.{name}.workers: {definition.workers} is above max_workers, {definition.spec.max_workers}",
+                Reason.OVER_MAX_WORKERS,
+            )
+        if total > MAX_WORKERS:
+            raise InvalidInput(
+                f"profiles.{name}.workers: takes the pool over the limit of {MAX_WORKERS:,} workers",
+                Reason.LIMIT_EXCEEDED,
+            )

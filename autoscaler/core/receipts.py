@@ -1,0 +1,59 @@
+"""Remembers recent directives and request ids, so that a retry changes nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cachetools import FIFOCache
+
+from autoscaler.core.commands import Apply, Command, Receipt
+from autoscaler.core.directive import Directive
+
+REMEMBERED_RECEIPTS = 50_000
+
+
+class Remembered(NamedTuple):
+    digest: str
+    receipts: Sequence[Receipt] = ()
+
+
+class ReceiptBook(FIFOCache[str, Remembered]):
+    """Forgetting is safe: a directive that is repeated too late is refused as stale, not applied twice."""
+
+    def __init__(self) -> None:
+        super().__init__(REMEMBERED_RECEIPTS, getsizeof=lambda entry: len(entry.receipts) or 1)
+        self.changed: dict[str, Remembered | None] = {}
+        """What to store, with None for what was forgotten."""
+
+    def remember(self, key: str, entry: Remembered) -> None:
+        self[key] = self.changed[key] = entry
+
+    def popitem(self) -> tuple[str, Remembered]:
+        key, entry = super().popitem()
+        self.changed[key] = None
+        return key, entry
+
+
+def directive_key(profile: str, timestamp: int) -> str:
+    return f"directive {timestamp} {profile}"
+
+
+def request_key(request_id: str) -> str:
+    return f"request {request_id}"
+
+
+def directive_digest(directive: Directive) -> str:
+    return _digest(directive.set_point, directive.basis, directive.add, directive.remove, directive.ttl)
+
+
+def command_digest(command: Command) -> str:
+    if isinstance(command, Apply):
+        return _digest(*((each.profile, each.timestamp, directive_digest(each)) for each in command.directives))
+    return _digest(type(command).__name__, *dataclasses.astuple(command))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=12).hexdigest()

@@ -1,0 +1,58 @@
+"""A pool as callers see it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    name: str
+    index: int
+    state: str
+    attempt: int
+    memory_mb: int
+    failures: int = 0
+    node: str = ""
+    container_id: int = 0
+    """Its latest container, which may have ended."""
+    native_id: str = ""
+    """What the manager calls its running container: the process id, on the local one."""
+    waiting_for: str = ""
+    last_exit: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ProfileStatus:
+    name: str
+    set_point: int
+    ready: int
+    """Workers that are running and healthy, or done."""
+    memory_mb: int
+    cap_mb: int
+    states: Mapping[str, int] = field(default_factory=dict)
+    """How many workers are in each state that has any."""
+    peak_mb: int = 0
+    """The most that any ended container used."""
+    replacements: Mapping[str, int] = field(default_factory=dict)
+    """How many containers were replaced, by cause."""
+    waiting_for: str = ""
+    timestamp: int | None = None
+    """That of its last directive."""
+    expires_at: float | None = None
+    workers: Sequence[WorkerStatus] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class PoolStatus:
+    name: str
+    state: str
+    """"running", "stopping", "stopped" or "halted"."""
+    manager: str
+    memory_enforcement: str = ""
+    log_location: str = ""
+    problem: str = ""
+    """What ails the pool as a whole, such as an unreachable manager."""
+    avoided_nodes: Sequence[str] = ()
+    profiles: Mapping[str, ProfileStatus] = field(default_factory=dict)

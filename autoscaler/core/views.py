@@ -1,0 +1,148 @@
+"""Read-only questions about a workforce."""
+
+from __future__ import annotations
+
+from autoscaler.core.errors import Reason, Refused, WorkerFailed
+from autoscaler.core.ledger import Staff, Worker, WorkerState
+from autoscaler.core.lifecycle import next_memory_mb
+from autoscaler.core.status import PoolStatus, ProfileStatus, WorkerStatus
+from autoscaler.core.units import format_duration
+from autoscaler.core.workforce import Workforce
+
+_WAITING_STATES = (
+    WorkerState.PENDING,
+    WorkerState.BACKING_OFF,
+    WorkerState.STARTING,
+    WorkerState.STOPPING,
+    WorkerState.UNHEALTHY,
+    WorkerState.DRAINING,
+    WorkerState.LEAVING,
+    WorkerState.FAILED,
+)
+
+
+def is_ready(workforce: Workforce, profile: str | None) -> bool:
+    """Whether exactly the workers asked for are there. Raises if one has failed, so that they never will be."""
+    chosen = _chosen(workforce, profile)
+    for staff in chosen:
+        if staff.counts[WorkerState.FAILED]:
+            raise _failure(next(staff.lowest_first(WorkerState.FAILED)), staff.counts[WorkerState.FAILED])
+    return all(staff.ready == staff.headcount == staff.set_point and not staff.departing for staff in chosen)
+
+
+def is_done(workforce: Workforce, profile: str | None, *, fail_fast: bool = True) -> bool:
+    """Raises if a worker has failed, even one since scaled away: at once, or when the others have ended."""
+    chosen = _chosen(workforce, profile)
+    ended = all(
+        staff.counts[WorkerState.DONE] + staff.counts[WorkerState.FAILED] == staff.headcount == staff.set_point
+        and not staff.departing
+        for staff in chosen
+    )
+    failed = [staff.failed for staff in chosen if staff.failed]
+    if failed and (ended or fail_fast):
+        raise _failure(next(iter(failed[0].values())), sum(map(len, failed)))
+    return ended
+
+
+def _chosen(workforce: Workforce, profile: str | None) -> list[Staff]:
+    if workforce.fault:
+        raise type(workforce.fault)(str(workforce.fault), workforce.fault.reason)
+    if workforce.stopping:
+        raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
+    ledger = workforce.ledger
+    return ledger.all_staff() if profile is None else [ledger.find(profile) or ledger.staff(profile)]
+
+
+def _failure(worker: Worker, count: int) -> WorkerFailed:
+    return WorkerFailed(worker.failure if count == 1 else f"{count} workers have failed. {worker.failure}")
+
+
+def pool_status(workforce: Workforce, name: str, now: float, *, workers: bool, problem: str = "") -> PoolStatus:
+    manager = workforce.cluster.manager
+    if workforce.stopping:
+        state = "stopping" if workforce.ledger.owners else "stopped"
+    else:
+        state = "halted" if workforce.fault else "running"
+    return PoolStatus(
+        name=name,
+        state=state,
+        manager=manager.kind,
+        memory_enforcement=manager.memory_enforcement,
+        log_location=manager.log_location,
+        problem=str(workforce.fault or problem),
+        avoided_nodes=tuple(sorted(workforce.avoided_nodes)),
+        profiles={
+            staff.name: _profile_status(staff, workforce.cluster.cap_mb(staff.spec), now, workers=workers)
+            for staff in workforce.ledger.all_staff()
+            if not staff.removed or staff.departing
+        },
+    )
+
+
+def _profile_status(staff: Staff, cap_mb: int, now: float, *, workers: bool) -> ProfileStatus:
+    listed = [worker for worker in staff.workers if worker.hired or worker.container] if workers else []
+    return ProfileStatus(
+        name=staff.name,
+        set_point=staff.set_point,
+        ready=staff.ready,
+        memory_mb=staff.spec.initial_mb(cap_mb),
+        cap_mb=cap_mb,
+        states={
+            state.name.lower(): staff.counts[state]
+            for state in WorkerState
+            if staff.counts[state] and state is not WorkerState.VACANT
+        },
+        peak_mb=staff.peak_mb,
+        replacements=dict(staff.replacements),
+        waiting_for=_staff_waiting_for(staff, now),
+        timestamp=staff.timestamp if staff.timestamp >= 0 else None,
+        expires_at=staff.expires_at,
+        workers=tuple(worker_status(worker, cap_mb, now) for worker in listed),
+    )
+
+
+def worker_status(worker: Worker, cap_mb: int, now: float) -> WorkerStatus:
+    container = worker.container
+    return WorkerStatus(
+        name=worker.name,
+        index=worker.index,
+        state=worker.state.name.lower(),
+        attempt=worker.attempt,
+        memory_mb=container.memory_mb if container else next_memory_mb(worker, cap_mb),
+        failures=worker.failures,
+        node=container.node if container else "",
+        container_id=worker.last_container_id,
+        native_id=container.native_id if container else "",
+        waiting_for=_waiting_for(worker, now),
+        last_exit=worker.last_exit,
+    )
+
+
+def _staff_waiting_for(staff: Staff, now: float) -> str:
+    for state in _WAITING_STATES:
+        for worker in staff.lowest_first(state):
+            others = f" and {staff.counts[state] - 1} more" if staff.counts[state] > 1 else ""
+            return f"{worker.name}{others}: {_waiting_for(worker, now)}"
+    return ""
+
+
+def _waiting_for(worker: Worker, now: float) -> str:
+    container = worker.container
+    if container is None:
+        if worker.retry_at is not None:
+            return f"a retry in {format_duration(max(0, worker.retry_at - now))}; it {worker.last_exit}"
+        return f"a rerun; it {worker.last_exit}" if worker.state is WorkerState.FAILED else ""
+    match worker.state:
+        case WorkerState.PENDING:
+            return container.waiting_for or "a container from the manager"
+        case WorkerState.STARTING if container.running_at is None:
+            return container.waiting_for or "its command to start"
+        case WorkerState.STARTING if container.healthy or worker.staff.spec.health == "running":
+            return f"ready_after, {format_duration(worker.staff.spec.ready_after)}, to pass"
+        case WorkerState.STARTING | WorkerState.UNHEALTHY:
+            return "a report that it is healthy"
+        case WorkerState.DRAINING if container.drain_until is not None:
+            return f"its work to finish, for {format_duration(max(0, container.drain_until - now))} more"
+        case WorkerState.STOPPING | WorkerState.LEAVING:
+            return "its container to end"
+    return ""

@@ -1,0 +1,196 @@
+"""The core's front door: commands and facts go in with the time, and effects come out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+from autoscaler.core.cluster import Cluster
+from autoscaler.core.commands import Apply, Command, Receipt, Remove, Report, Rerun
+from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, Refused, quoted
+from autoscaler.core.events import EventKind
+from autoscaler.core.exits import Cause
+from autoscaler.core.journal import Effects, Journal
+from autoscaler.core.ledger import Ledger, StopReason
+from autoscaler.core.lifecycle import Lifecycle
+from autoscaler.core.limits import MAX_REQUEST_ID_CHARS
+from autoscaler.core.profile import Definition
+from autoscaler.core.receipts import ReceiptBook, Remembered, command_digest, request_key
+from autoscaler.core.resources import (
+    ContainerExit,
+    ContainerReport,
+    ContainerState,
+    ExitStatus,
+    ManagerInfo,
+    Update,
+)
+from autoscaler.core.roster import Roster
+
+_UNKNOWN_EXIT = ContainerExit(ExitStatus.INVALID, diagnostics="the manager gave no status")
+_VANISHED = ContainerExit(ExitStatus.ABORTED, diagnostics="the manager has no record of it")
+
+
+@dataclass(slots=True)
+class Saved:
+    """All that outlives a restart."""
+
+    ledger: Ledger = field(default_factory=Ledger)
+    book: ReceiptBook = field(default_factory=ReceiptBook)
+    last_sequence: int = 0
+
+
+class Workforce:
+    """Feed it any number of commands and facts, then call `settle`. One loop owns it, so it has no locks."""
+
+    def __init__(self, random: Random, saved: Saved | None = None) -> None:
+        saved = saved or Saved()
+        self.ledger = saved.ledger
+        self.cluster = Cluster()
+        self.synced = False
+        """Whether a snapshot has come. Until then the ledger may be stale, so nothing is decided."""
+        self.stopping = False
+        self.fault: AutoscalerError | None = None
+        """Why the pool cannot go on, if it cannot."""
+        self.avoided_nodes: frozenset[str] = frozenset()
+        self._book = saved.book
+        self._journal = Journal(saved.last_sequence)
+        self.lifecycle = Lifecycle(self.ledger, self.cluster, self._journal, random)
+        self._roster = Roster(self.ledger, self.cluster, self._journal, self.lifecycle, self._book)
+        for staff in self.ledger.all_staff():
+            self._roster.expiries.set(staff, staff.expires_at)
+            self.lifecycle.unplanned[staff] = None
+            for worker in staff.workers:
+                self.lifecycle.index(worker)
+                if worker.container:
+                    self.ledger.owners[worker.container.id] = worker
+
+    def configure(self, definitions: Mapping[str, Definition], now: float) -> None:
+        self._journal.now = now
+        self._roster.configure(definitions)
+
+    def execute(self, command: Command, now: float, request_id: str = "") -> Sequence[Receipt]:
+        """Raises, having changed nothing, if the command is refused."""
+        self._journal.now = now
+        if not request_id:
+            return self._execute(command)
+        if len(request_id) > MAX_REQUEST_ID_CHARS:
+            raise InvalidInput(f"request_id: longer than the limit of {MAX_REQUEST_ID_CHARS} characters")
+        key, digest = request_key(request_id), command_digest(command)
+        if key not in self._book:
+            self._book.remember(key, Remembered(digest, self._execute(command)))
+        elif self._book[key].digest != digest:
+            raise Refused(f"request id {quoted(request_id)} was used for a different request", Reason.REQUEST_ID_REUSED)
+        return self._book[key].receipts
+
+    def _execute(self, command: Command) -> Sequence[Receipt]:
+        if self.fault:
+            raise AutoscalerError(str(self.fault), self.fault.reason)
+        if self.stopping and not isinstance(command, Report):
+            raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
+        match command:
+            case Apply(directives):
+                return self._roster.apply(directives)
+            case Rerun(profile):
+                return [self._roster.rerun(profile)]
+            case Remove(profile):
+                return [self._roster.remove(profile)]
+            case Report(name, healthy, busy, attempt):
+                worker = self.ledger.worker(name)
+                if worker.container and attempt in (None, worker.attempt):
+                    self.lifecycle.report(worker, worker.container, healthy, busy)
+                return []
+
+    def stop(self, now: float) -> None:
+        """Stops every container and replaces none. The set points stay, for a later start."""
+        self._journal.now = now
+        self.stopping = True
+        for worker in self.ledger.owners.values():
+            self.lifecycle.stop(worker, StopReason.POOL_STOPPED)
+
+    def halt(self, fault: AutoscalerError, now: float) -> None:
+        if not self.fault:
+            self.fault = fault
+            self.notice(str(fault), now)
+
+    def notice(self, message: str, now: float) -> None:
+        self._journal.now = now
+        self._journal.announce(EventKind.NOTICE, message)
+
+    def registered(self, manager: ManagerInfo) -> None:
+        self.cluster.manager = manager
+
+    def observe(self, update: Update, now: float) -> None:
+        self._journal.now = now
+        self.cluster.update_nodes(update.nodes, complete=update.snapshot)
+        for report in update.containers:
+            self._take_report(report)
+        if update.snapshot:
+            self._reconcile(update)
+
+    def _take_report(self, report: ContainerReport) -> None:
+        worker = self.ledger.owners.get(report.id)
+        if report.state is ContainerState.ENDED:
+            self._journal.effects.forgets.append(report.id)
+        if worker is None or worker.container is None:
+            if report.state is not ContainerState.ENDED:
+                self._journal.effects.releases.append(report.id)  # A stray.
+        elif report.state is not ContainerState.ENDED:
+            self.lifecycle.progressed(worker, worker.container, report)
+        else:
+            cause = self.lifecycle.ended(worker, worker.container, report, report.exit or _UNKNOWN_EXIT)
+            # Before the first snapshot it is the earlier application that ended, and the pool restaffs.
+            if cause is Cause.APPLICATION_ENDED and self.synced:
+                self.halt(application_ended(), self._journal.now)
+
+    def _reconcile(self, snapshot: Update) -> None:
+        listed = {report.id for report in snapshot.containers}
+        for container_id, worker in list(self.ledger.owners.items()):
+            container = worker.container
+            assert container is not None
+            if container_id > snapshot.last_container_id:
+                continue  # Its request is still on the way.
+            if container_id not in listed:
+                # It may have run, so it is replaced under a new attempt number, never asked for again.
+                self.lifecycle.ended(worker, container, ContainerReport(container_id, ContainerState.ENDED), _VANISHED)
+            elif container.stop_reason:
+                self._journal.effects.releases.append(container_id)
+        self.ledger.last_container_id = max(self.ledger.last_container_id, snapshot.last_container_id)
+        self.synced = True
+
+    def settle(self, now: float) -> Effects:
+        """Acts on the deadlines that have passed, plans what has changed, and hands over the effects."""
+        self._journal.now = now
+        deciding = self.synced and not self.stopping and not self.fault
+        if deciding:
+            self._decide(now)
+        effects = self._journal.take()
+        effects.changed_receipts, self._book.changed = self._book.changed, {}
+        effects.last_container_id = self.ledger.last_container_id
+        effects.avoided_nodes = self.avoided_nodes
+        if deciding:
+            deadlines = (
+                self.lifecycle.timers.earliest(),
+                self._roster.expiries.earliest(),
+                self.lifecycle.avoidance.next_expiry(now),
+            )
+            effects.next_deadline = min((each for each in deadlines if each is not None), default=None)
+        return effects
+
+    def _decide(self, now: float) -> None:
+        for staff in self._roster.expiries.pop_due(now):
+            self._roster.expire(staff)
+        for worker in self.lifecycle.timers.pop_due(now):
+            self.lifecycle.deadline_passed(worker)
+        for staff in list(self.lifecycle.unplanned):
+            self._roster.restaff(staff)
+            self.lifecycle.launch_stopped(staff)
+        self.lifecycle.unplanned.clear()
+        self.avoided_nodes = self.lifecycle.avoidance.avoided(self.cluster.nodes, now)
+
+
+def application_ended() -> AutoscalerError:
+    return AutoscalerError(
+        "the manager has ended this pool's application, and its workers with it; start the pool again",
+        Reason.APPLICATION_ENDED,
+    )
