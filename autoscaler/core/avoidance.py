@@ -11,6 +11,8 @@ AVOID_SECONDS = 300.0
 _FAILURES_TO_AVOID = 3
 _WORKERS_TO_AVOID = 2
 _REMEMBERED = 10_000
+_GOOD_NODES = 64
+"""A worker may start on a bad node before it fails, so several bad ones must not crowd out every good one."""
 
 
 class NodeAvoidance:
@@ -18,7 +20,7 @@ class NodeAvoidance:
         self._now = 0.0
         self._failed_workers: TTLCache[str, list[str], float] = self._expiring()
         self._avoided_until: TTLCache[str, float, float] = self._expiring()
-        # Two nodes are enough to know that a profile works somewhere other than on a given one.
+        # Where each profile last started, less the nodes on which it has failed since.
         self._good_nodes: LRUCache[str, list[str]] = LRUCache(_REMEMBERED)
 
     def _expiring(self) -> TTLCache[str, Any, float]:
@@ -27,7 +29,7 @@ class NodeAvoidance:
     def record_running(self, profile: str, node: str) -> None:
         good = self._good_nodes.get(profile, [])
         if node not in good:
-            self._good_nodes[profile] = [node, *good[:1]]
+            self._good_nodes[profile] = [node, *good[: _GOOD_NODES - 1]]
 
     def record_completed(self, node: str) -> None:
         self._failed_workers.pop(node, None)

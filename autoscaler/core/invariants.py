@@ -7,6 +7,7 @@ from collections import Counter
 from autoscaler.core.journal import Effects
 from autoscaler.core.ledger import Staff, WorkerState
 from autoscaler.core.lifecycle import deadline
+from autoscaler.core.profile import Spec
 from autoscaler.core.resources import ContainerRequest, ContainerState
 from autoscaler.core.views import pool_status
 from autoscaler.core.workforce import Workforce
@@ -70,7 +71,7 @@ class Auditor:
 
     def __init__(self) -> None:
         self._last_requests: dict[str, ContainerRequest] = {}
-        self._floors_mb: dict[str, int] = {}
+        self._last_specs: dict[str, Spec] = {}
         self._ended: set[tuple[str | None, int | None]] = set()
         self._last_id = 0
 
@@ -80,8 +81,6 @@ class Auditor:
             if event.kind == "exited":
                 require((event.worker, event.attempt) not in self._ended, f"{event.worker} ended twice")
                 self._ended.add((event.worker, event.attempt))
-                if event.worker and event.memory_mb and event.next_memory_mb:
-                    self._floors_mb[event.worker] = event.next_memory_mb
         for request in effects.requests:
             self._check_request(workforce, request)
 
@@ -91,11 +90,12 @@ class Auditor:
         cap_mb = workforce.cluster.cap_mb(worker.staff.spec)
         require(request.id > self._last_id, f"container id {request.id} is reused")
         require(request.memory_mb <= cap_mb, f"{name} asks for more than its cap")
-        floor_mb = self._floors_mb.pop(name, 0)
-        if worker.last_exit:  # Otherwise it is a new worker under an old name.
-            require(request.memory_mb >= min(floor_mb, cap_mb), f"{name} shrank")
         if earlier := self._last_requests.get(name):
             require(request.attempt > earlier.attempt, f"{name} repeats an attempt number")
             require((name, earlier.attempt) in self._ended, f"{name} has two containers")
+            # With no last exit it is a new worker under an old name, and new settings may ask for less.
+            if worker.last_exit and worker.staff.spec == self._last_specs[name]:
+                require(request.memory_mb >= min(earlier.memory_mb, cap_mb), f"{name} shrank")
+        self._last_specs[name] = worker.staff.spec
         self._last_id = request.id
         self._last_requests[name] = request

@@ -36,8 +36,12 @@ def deadline(worker: Worker) -> float | None:
     return too_late if ready_at is None else min(ready_at, too_late)
 
 
+def counts_as_healthy(container: Container, staff: Staff) -> bool:
+    return container.healthy if container.healthy is not None else staff.spec.health == "running"
+
+
 def _ready_at(container: Container, staff: Staff) -> float | None:
-    healthy = container.healthy if container.healthy is not None else staff.spec.health == "running"
+    healthy = counts_as_healthy(container, staff)
     return container.running_at + staff.spec.ready_after if healthy and container.running_at is not None else None
 
 
@@ -55,6 +59,8 @@ class Lifecycle:
         self.timers: Timers[Worker] = Timers()
         self.unplanned: dict[Staff, None] = {}
         """The profiles whose staffing may have fallen out of step."""
+        self.replacing = True
+        """False once the pool is stopping or halted."""
 
     def hire(self, worker: Worker) -> None:
         worker.hired = True
@@ -100,7 +106,8 @@ class Lifecycle:
         worker.hired = False
         worker.retry_at = None
         container, drain_timeout = worker.container, worker.staff.spec.drain_timeout
-        if container and container.busy and drain_timeout and not container.stop_reason:
+        granted = container is not None and container.launched_at is not None
+        if container and granted and container.busy and drain_timeout and not container.stop_reason:
             container.drain_until = self._journal.now + drain_timeout
             self._announce(EventKind.DRAINING, worker, f"has {format_duration(drain_timeout)} to finish its work")
         else:
@@ -180,13 +187,14 @@ class Lifecycle:
         worker.last_exit = exits.describe(cause, exit, container, staff.spec)
         cap_mb = self._cluster.cap_mb(staff.spec)
         if cause is Cause.OUT_OF_MEMORY and container.memory_mb >= cap_mb:
-            worker.last_exit += ", which is its cap; " + self._cap_advice(staff, cap_mb)
+            worker.last_exit += ", which is its cap; " + self._cap_advice(staff)
 
         sequel, replacement_mb = "", None
         if worker.hired:
             verdict = exits.judge(cause, worker, container, cap_mb, self._journal.now, self._random)
             self._carry_out(verdict, worker, container, exit)
-            if not (verdict.done or verdict.gives_up or cause in (Cause.STOPPED, Cause.APPLICATION_ENDED)):
+            final = verdict.done or verdict.gives_up or cause in (Cause.STOPPED, Cause.APPLICATION_ENDED)
+            if self.replacing and not final:
                 replacement_mb = next_memory_mb(worker, cap_mb)
                 staff.replacements[cause.value] = staff.replacements.get(cause, 0) + 1
                 sequel = "; replacing it" + (f" with {format_size(replacement_mb)}" if verdict.enlarged_mb else "")
@@ -211,8 +219,9 @@ class Lifecycle:
         self._changed(worker)
         return cause
 
-    def _cap_advice(self, staff: Staff, cap_mb: int) -> str:
-        return "no node has more" if cap_mb == self._cluster.largest_container_mb else "raise max_memory"
+    def _cap_advice(self, staff: Staff) -> str:
+        cluster_limits = 0 < self._cluster.largest_container_mb <= staff.spec.max_memory
+        return "no node has more" if cluster_limits else "raise max_memory"
 
     def _carry_out(self, verdict: Verdict, worker: Worker, container: Container, exit: ContainerExit) -> None:
         worker.done = verdict.done

@@ -113,7 +113,8 @@ class _Draft:
             )
         try:
             spec = with_overlay(basis, directive.add, directive.remove, name)
-            spec.check_fits(name, self._cluster.largest_container_mb)
+            if before.spec is None:  # One that has outgrown the cluster must still be able to scale down.
+                self._cluster.check_fits(spec, name)
         except InvalidInput as error:
             raise Refused(str(error), error.reason) from None
         if before.spec is None:

@@ -36,7 +36,7 @@ class Roster:
     def configure(self, definitions: Mapping[str, Definition]) -> None:
         """Takes the profiles that a pool starts with. A stored set point or removal outranks them."""
         for name, definition in definitions.items():
-            definition.spec.check_fits(f"profiles.{name}", self._cluster.largest_container_mb)
+            self._cluster.check_fits(definition.spec, f"profiles.{name}")
             staff = self._ledger.profiles.get(name)
             if staff and staff.set_point and staff.spec.indexed != definition.spec.indexed:
                 raise InvalidInput(f"profiles.{name}.indexed: cannot change until the profile is scaled to 0")
@@ -115,6 +115,10 @@ class Roster:
         staff.spec = spec
         for worker in staff.workers:
             self._lifecycle.index(worker)
+        for worker in list(staff.failed.values()):
+            self._lifecycle.reset(worker)
+        if not staff.set_point:
+            self.restaff(staff)  # So that no worker from before is taken for a shard.
         self._journal.effects.changed_staff[staff] = None
         message = f"{staff.name}: has new settings, which apply to containers started from now on"
         self._journal.announce(EventKind.DEFINED, message, profile=staff.name)

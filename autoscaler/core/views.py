@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autoscaler.core.errors import Reason, Refused, WorkerFailed
 from autoscaler.core.ledger import Staff, Worker, WorkerState
-from autoscaler.core.lifecycle import next_memory_mb
+from autoscaler.core.lifecycle import counts_as_healthy, next_memory_mb
 from autoscaler.core.status import PoolStatus, ProfileStatus, WorkerStatus
 from autoscaler.core.units import format_duration
 from autoscaler.core.workforce import Workforce
@@ -27,7 +27,9 @@ def is_ready(workforce: Workforce, profile: str | None) -> bool:
     for staff in chosen:
         if staff.counts[WorkerState.FAILED]:
             raise _failure(next(staff.lowest_first(WorkerState.FAILED)), staff.counts[WorkerState.FAILED])
-    return all(staff.ready == staff.headcount == staff.set_point and not staff.departing for staff in chosen)
+    return workforce.synced and all(
+        staff.ready == staff.headcount == staff.set_point and not staff.departing for staff in chosen
+    )
 
 
 def is_done(workforce: Workforce, profile: str | None, *, fail_fast: bool = True) -> bool:
@@ -137,7 +139,7 @@ def _waiting_for(worker: Worker, now: float) -> str:
             return container.waiting_for or "a container from the manager"
         case WorkerState.STARTING if container.running_at is None:
             return container.waiting_for or "its command to start"
-        case WorkerState.STARTING if container.healthy or worker.staff.spec.health == "running":
+        case WorkerState.STARTING if counts_as_healthy(container, worker.staff):
             return f"ready_after, {format_duration(worker.staff.spec.ready_after)}, to pass"
         case WorkerState.STARTING | WorkerState.UNHEALTHY:
             return "a report that it is healthy"

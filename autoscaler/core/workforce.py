@@ -105,12 +105,14 @@ class Workforce:
         """Stops every container and replaces none. The set points stay, for a later start."""
         self._journal.now = now
         self.stopping = True
+        self.lifecycle.replacing = False
         for worker in self.ledger.owners.values():
             self.lifecycle.stop(worker, StopReason.POOL_STOPPED)
 
     def halt(self, fault: AutoscalerError, now: float) -> None:
         if not self.fault:
             self.fault = fault
+            self.lifecycle.replacing = False
             self.notice(str(fault), now)
 
     def notice(self, message: str, now: float) -> None:
