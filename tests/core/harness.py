@@ -1,0 +1,191 @@
+"""Drives the core on a virtual clock, and audits every step."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Iterable
+from random import Random
+
+from autoscaler.core import views
+from autoscaler.core.commands import Apply, Command, Receipt, Report
+from autoscaler.core.directive import Directive, parse_directive
+from autoscaler.core.events import Event
+from autoscaler.core.invariants import Auditor
+from autoscaler.core.journal import Effects
+from autoscaler.core.ledger import Staff, Worker
+from autoscaler.core.profile import Profile, resolve
+from autoscaler.core.resources import (
+    ContainerExit,
+    ContainerReport,
+    ContainerRequest,
+    ContainerState,
+    ExitStatus,
+    ManagerInfo,
+    Node,
+    Update,
+)
+from autoscaler.core.status import ProfileStatus, WorkerStatus
+from autoscaler.core.workforce import Saved, Workforce
+
+START = 1_800_000_000.0
+GIB = 1024
+MANAGER = ManagerInfo("test")
+NODES = tuple(Node(name, 256 * GIB) for name in "abcd")
+_DERIVED = ("staff", "workers", "states", "counts", "failed")
+
+
+def _stored(record: Staff | Worker) -> dict:
+    names = (field.name for field in dataclasses.fields(record))
+    return {name: copy.copy(getattr(record, name)) for name in names if name not in _DERIVED}
+
+
+class Store:
+    """Keeps only what the effects say has changed, so a change that they leave out is lost at a restart."""
+
+    def __init__(self) -> None:
+        self.staff, self.workers, self.receipts = {}, {}, {}
+        self.last_container_id = self.last_sequence = 0
+
+    def save(self, effects: Effects) -> None:
+        for name in effects.forgotten_profiles:
+            self.staff.pop(name, None)
+            self.workers.pop(name, None)
+        for staff in effects.changed_staff:
+            self.staff[staff.name] = _stored(staff)
+        for worker in effects.changed_workers:
+            self.workers.setdefault(worker.staff.name, {})[worker.index] = _stored(worker)
+        self.receipts.update(effects.changed_receipts)
+        self.last_container_id = effects.last_container_id
+        self.last_sequence = effects.events[-1].sequence if effects.events else self.last_sequence
+
+    def load(self) -> Saved:
+        saved = Saved(last_sequence=self.last_sequence)
+        saved.ledger.last_container_id = self.last_container_id
+        saved.book.update({key: entry for key, entry in self.receipts.items() if entry})
+        for name, fields in self.staff.items():
+            staff = Staff(**{key: copy.copy(value) for key, value in fields.items()})
+            saved.ledger.add(staff)
+            for index, worker in self.workers.get(name, {}).items():
+                for key, value in worker.items():
+                    setattr(staff.place(index), key, copy.copy(value))
+        return saved
+
+
+class Harness:
+    """A pool with one profile, `etl`, made from `settings`. The test plays the manager; workers go by index."""
+
+    def __init__(self, *, manager: ManagerInfo = MANAGER, nodes: Iterable[Node] = NODES, **settings) -> None:
+        self.now = START
+        self.manager, self.nodes = manager, tuple(nodes)
+        self.settings = {"command": ["work"], "memory": 256, **settings}
+        self.requests: list[ContainerRequest] = []
+        self.releases: list[int] = []
+        self.events: list[Event] = []
+        self.live: dict[int, ContainerReport] = {}
+        """What a snapshot would list."""
+        self.auditor, self.store = Auditor(), Store()
+        self.restart()
+
+    def restart(self, *, sync: bool = True, **settings) -> None:
+        self.settings |= settings
+        self.core = Workforce(Random(0), self.store.load())
+        self.core.registered(self.manager)
+        self.core.configure(resolve({"etl": Profile(**self.settings)}), self.now)
+        self.settle()
+        if sync:
+            self.snapshot()
+
+    def settle(self) -> Effects:
+        effects = self.effects = self.core.settle(self.now)
+        self.auditor.check(self.core, effects)
+        self.store.save(effects)
+        self.requests += effects.requests
+        self.releases += effects.releases
+        self.events += effects.events
+        self.live |= {each.id: ContainerReport(each.id, ContainerState.REQUESTED) for each in effects.requests}
+        return effects
+
+    def advance(self, seconds: float) -> None:
+        """Wakes the core only at the deadlines that it asks for."""
+        until = self.now + seconds
+        while (deadline := self.effects.next_deadline) is not None and deadline <= until:
+            assert deadline > self.now, "a deadline that has passed would make the loop spin"
+            self.now = deadline
+            self.settle()
+        self.now = until
+
+    def execute(self, command: Command, request_id: str = "") -> list[Receipt]:
+        try:
+            return list(self.core.execute(command, self.now, request_id))
+        finally:
+            self.settle()
+
+    def apply(self, *directives: str | Directive, request_id: str = "") -> list[Receipt]:
+        parsed = tuple(parse_directive(each) if isinstance(each, str) else each for each in directives)
+        return self.execute(Apply(parsed), request_id)
+
+    def scale(self, set_point: int) -> Receipt:
+        return self.apply(Directive("etl", set_point))[0]
+
+    def report(self, index: int, **facts) -> None:
+        self.execute(Report(f"etl-{index}", **facts))
+
+    def observe(self, *reports: ContainerReport, nodes: Iterable[Node] = ()) -> Effects:
+        self.core.observe(Update(reports, tuple(nodes)), self.now)
+        return self.settle()
+
+    def snapshot(self) -> Effects:
+        last_id = self.core.ledger.last_container_id
+        self.core.observe(Update(tuple(self.live.values()), self.nodes, True, last_id), self.now)
+        return self.settle()
+
+    def start(self, *indexes: int, node: str = "a", state: ContainerState = ContainerState.RUNNING) -> None:
+        for index in indexes:
+            container_id = self.request(index).id
+            self.live[container_id] = ContainerReport(container_id, state, node)
+            self.observe(self.live[container_id])
+
+    def end(self, index: int, status: int = ExitStatus.KILLED_BY_CONTROLLER, **details) -> ContainerReport:
+        last = self.live.pop(self.request(index).id)
+        report = dataclasses.replace(last, state=ContainerState.ENDED, exit=ContainerExit(status, **details))
+        self.observe(report)
+        return report
+
+    def run(self, index: int, status: int, *, seconds: float = 0, node: str = "a", **details) -> None:
+        """One whole attempt, after any backoff."""
+        self.advance(self.delay(index))
+        self.start(index, node=node)
+        self.advance(seconds)
+        self.end(index, status, **details)
+
+    def request(self, index: int) -> ContainerRequest:
+        return next(each for each in reversed(self.requests) if each.worker == f"etl-{index}")
+
+    def delay(self, index: int) -> float:
+        return (self.core.ledger.worker(f"etl-{index}").retry_at or self.now) - self.now
+
+    def status(self, profile: str = "etl") -> ProfileStatus:
+        return views.pool_status(self.core, "pool", self.now, workers=True).profiles[profile]
+
+    def worker(self, index: int) -> WorkerStatus:
+        return next(each for each in self.status().workers if each.index == index)
+
+    @property
+    def states(self) -> dict[str, int]:
+        return dict(self.status().states)
+
+    @property
+    def released(self) -> list[int]:
+        indexes = {request.id: request.index for request in self.requests}
+        return [indexes[each] for each in dict.fromkeys(self.releases)]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [request.memory_mb for request in self.requests]
+
+
+def running(workers: int, **settings) -> Harness:
+    pool = Harness(workers=workers, **settings)
+    pool.start(*range(workers))
+    return pool
