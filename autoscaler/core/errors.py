@@ -38,6 +38,10 @@ class Reason(StrEnum):
     STALE_EPOCH = auto()
     UNKNOWN_SESSION = auto()
     APPLICATION_ENDED = auto()
+    UNAUTHENTICATED = auto()
+    STATE_IN_USE = auto()
+    STATE_UNREADABLE = auto()
+    STATE_UNWRITABLE = auto()
     INTERNAL = auto()
 
 

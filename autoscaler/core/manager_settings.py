@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from autoscaler.core import values
+from autoscaler.core.errors import InvalidInput
 from autoscaler.core.resources import Node
+from autoscaler.core.units import parse_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,3 +21,89 @@ class LocalSettings:
     log_dir: str = ""
     log_limit_mb: int = 64
     """The most output kept of each stream of each container; 0 keeps everything, of every container."""
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """One end of a gRPC connection: where the server is, and this end's credentials."""
+
+    address: str
+    token: str = field(default="", repr=False)
+    token_file: str = ""
+    ca_file: str = ""
+    """Whom this end trusts. A server that has one demands client certificates."""
+    cert_file: str = ""
+    key_file: str = ""
+    tls: bool = False
+    """For a client with no `ca_file`: use TLS, and trust the usual authorities."""
+
+
+@dataclass(frozen=True, slots=True)
+class ManagerSettings:
+    backend: LocalSettings | Endpoint = LocalSettings()
+    lease: float | None = None
+
+
+def _nodes(value: object) -> tuple[Node, ...]:
+    if not isinstance(value, list | tuple):
+        raise InvalidInput("must be a list of tables; write each as [[manager.nodes]]")
+    nodes: dict[str, Node] = {}
+    for position, table in enumerate(value, start=1):
+        with values.located(f"node {position}"):
+            if not isinstance(table, Mapping):
+                raise InvalidInput("must be a table with a name and memory")
+            node = values.read_table(table, {"name": values.text, "memory": parse_size, "labels": values.text_table})
+            for key in ("name", "memory"):
+                if not node.get(key):
+                    raise InvalidInput(f"{key}: missing")
+            if node["name"] in nodes:
+                raise InvalidInput("name: another node has the same one")
+        nodes[node["name"]] = Node(node["name"], node["memory"], node.get("labels", {}))
+    return tuple(nodes.values())
+
+
+def _log_limit(value: object) -> int:
+    return 0 if str(value).strip().lower() in ("0", "none", "unlimited") else parse_size(value)
+
+
+def _lease(value: object) -> float:
+    seconds = values.timeout(value)
+    if seconds < 1:
+        raise InvalidInput("must be at least 1s")
+    return seconds
+
+
+PATH_KEYS = ("log_dir", "token_file", "ca_file", "cert_file", "key_file")
+_READERS_BY_KIND: dict[str, dict[str, values.Reader]] = {
+    "local": {
+        "memory": parse_size,
+        "nodes": _nodes,
+        "memory_enforcement": values.choice("auto", "cgroup", "watch"),
+        "log_dir": values.text,
+        "log_limit": _log_limit,
+    },
+    "grpc": {
+        **dict.fromkeys(("address", "token_file", "ca_file", "cert_file", "key_file"), values.text),
+        "tls": values.boolean,
+    },
+}
+_read_kind = values.choice(*_READERS_BY_KIND)
+
+
+def read_manager(table: object) -> ManagerSettings:
+    """Takes the table, or only its kind."""
+    if table is None or isinstance(table, str):
+        table = {"kind": table or "local"}
+    with values.located("manager.kind"):
+        kind = _read_kind(table.get("kind", "local")) if isinstance(table, Mapping) else "local"
+    settings = values.read_table(table, {"kind": _read_kind, "lease": _lease, **_READERS_BY_KIND[kind]}, "manager")
+    settings.pop("kind", None)
+    lease = settings.pop("lease", None)
+    if kind == "grpc":
+        if not settings.get("address"):
+            raise InvalidInput('manager.address: missing; give "HOST:PORT" or "unix:PATH"')
+        return ManagerSettings(Endpoint(**settings), lease)
+    if "memory" in settings and settings.get("nodes"):
+        raise InvalidInput("manager.memory: cannot be combined with manager.nodes, which have their own")
+    sizes = {f"{key}_mb": settings.pop(key) for key in ("memory", "log_limit") if key in settings}
+    return ManagerSettings(LocalSettings(**settings, **sizes), lease)

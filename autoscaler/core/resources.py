@@ -164,3 +164,4 @@ class LogChunk:
     data: bytes
     last: bool = False
     """Whether the container's stream ends with this piece."""
+    end_offset: int = 0

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from autoscaler.core.events import Event
+
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
@@ -56,3 +58,20 @@ class PoolStatus:
     """What ails the pool as a whole, such as an unreachable manager."""
     avoided_nodes: Sequence[str] = ()
     profiles: Mapping[str, ProfileStatus] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    """A worker's story so far, and what it waits for."""
+
+    worker: WorkerStatus
+    events: Sequence[Event] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class OutputLine:
+    """A line that a worker wrote, without its line end."""
+
+    worker: str
+    text: str
+    stderr: bool = False

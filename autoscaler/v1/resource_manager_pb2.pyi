@@ -729,6 +729,7 @@ class ReadLogsResponse(_message.Message):
     STDERR_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
+    END_OFFSET_FIELD_NUMBER: _builtins.int
     container_id: _builtins.int
     """The container that wrote it."""
     worker: _builtins.str
@@ -739,6 +740,8 @@ class ReadLogsResponse(_message.Message):
     """The bytes as written."""
     last: _builtins.bool
     """Whether the stream ends with this piece."""
+    end_offset: _builtins.int
+    """The stream's length up to the end of this piece, so that a reader who reconnects can skip what it has seen."""
     def __init__(
         self,
         *,
@@ -747,10 +750,11 @@ class ReadLogsResponse(_message.Message):
         stderr: _builtins.bool = ...,
         data: _builtins.bytes = ...,
         last: _builtins.bool = ...,
+        end_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["container_id", b"container_id", "data", b"data", "last", b"last", "stderr", b"stderr", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container_id", b"container_id", "data", b"data", "end_offset", b"end_offset", "last", b"last", "stderr", b"stderr", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,57 @@
+"""Checks callers' arguments on the caller's own thread, and turns them into commands."""
+
+from __future__ import annotations
+
+import math
+
+from autoscaler.core import values
+from autoscaler.core.commands import Apply, Report
+from autoscaler.core.directive import Directive, parse_directive
+from autoscaler.core.errors import InvalidInput, Reason
+from autoscaler.core.limits import MAX_DIRECTIVES_PER_CALL, MAX_SECONDS
+from autoscaler.core.units import parse_duration
+
+
+def apply(directives: tuple[Directive | str, ...]) -> Apply:
+    if len(directives) > MAX_DIRECTIVES_PER_CALL:
+        raise InvalidInput(f"more than the limit of {MAX_DIRECTIVES_PER_CALL:,} directives", Reason.LIMIT_EXCEEDED)
+    return Apply(tuple(each if isinstance(each, Directive) else parse_directive(each) for each in directives))
+
+
+def report(worker: str, healthy: bool | None, busy: bool | None, attempt: int | None) -> Report:
+    with values.located("attempt"):
+        attempt = None if attempt is None else values.integer(1, 2**32 - 1)(attempt)
+    return Report(
+        name(worker), None if healthy is None else bool(healthy), None if busy is None else bool(busy), attempt
+    )
+
+
+def name(value: object) -> str:
+    """That of a profile or a worker."""
+    if not isinstance(value, str):
+        raise InvalidInput(f"a name must be text, not {type(value).__name__}")
+    return values.text(value)
+
+
+def optional_name(value: object) -> str | None:
+    return None if value is None else name(value)
+
+
+def request_id(value: object) -> str:
+    with values.located("request_id"):
+        return "" if value is None else values.text(value)
+
+
+def timeout(value: float | str | None) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, int | float) and not math.isnan(value):
+        # A negative one is what is left of a deadline that has passed.
+        return max(0.0, value) if value < MAX_SECONDS else None
+    with values.located("timeout"):
+        return parse_duration(value)
+
+
+def cursor(value: int) -> int:
+    with values.located("after"):
+        return int(values.integer(0, 2**53)(value))

@@ -1,0 +1,110 @@
+"""The methods of `Pool` and `Client`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from typing import TypeVar
+
+from autoscaler.api import arguments
+from autoscaler.api.port import Feed, Goal, Port
+from autoscaler.core.commands import Command, Receipt, Remove, Rerun
+from autoscaler.core.directive import Directive
+from autoscaler.core.events import Event
+from autoscaler.core.status import Explanation, OutputLine, PoolStatus
+
+Item = TypeVar("Item")
+
+
+class Controls(ABC):
+    """Any thread may call any method. A call that is repeated with the same `request_id` changes nothing."""
+
+    @abstractmethod
+    def _port(self) -> Port: ...
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Ends every worker, and the pool. Returns once they are gone."""
+
+    def scale(
+        self,
+        profile: str,
+        workers: int,
+        *,
+        ttl: float | str | None = None,
+        timestamp: int | None = None,
+        request_id: str | None = None,
+    ) -> Receipt:
+        """Sets how many workers a profile has. With `ttl`, that returns to zero unless it is renewed."""
+        return self.apply(Directive(profile, workers, timestamp=timestamp, ttl=ttl), request_id=request_id)[0]
+
+    def apply(self, *directives: Directive | str, request_id: str | None = None) -> Sequence[Receipt]:
+        """Applies all the directives or none."""
+        return self._execute(arguments.apply(directives), request_id)
+
+    def rerun(self, profile: str, *, request_id: str | None = None) -> Receipt:
+        """Runs a profile's done and failed workers again."""
+        return self._execute(Rerun(arguments.name(profile)), request_id)[0]
+
+    def remove(self, profile: str, *, request_id: str | None = None) -> Receipt:
+        """Stops a profile's workers, and deletes it."""
+        return self._execute(Remove(arguments.name(profile)), request_id)[0]
+
+    def report(
+        self, worker: str, *, healthy: bool | None = None, busy: bool | None = None, attempt: int | None = None
+    ) -> None:
+        """Tells the pool how a worker is. With `attempt`, a late report about an earlier container is ignored."""
+        self._execute(arguments.report(worker, healthy, busy, attempt), None)
+
+    def wait_ready(self, profile: str | None = None, timeout: float | str | None = None) -> None:
+        """Waits until a profile, or every one, has exactly the workers asked for, each ready or done."""
+        _result(self._port().wait(Goal.READY, arguments.optional_name(profile), arguments.timeout(timeout)))
+
+    def wait_done(
+        self, profile: str | None = None, timeout: float | str | None = None, *, fail_fast: bool = True
+    ) -> None:
+        """Waits until every worker is done. A failed one raises at once, or without `fail_fast`, at the end."""
+        goal = Goal.DONE if fail_fast else Goal.ENDED
+        _result(self._port().wait(goal, arguments.optional_name(profile), arguments.timeout(timeout)))
+
+    def status(self, *, workers: bool = True) -> PoolStatus:
+        """Without `workers`, it has the counts alone, and is quick for a pool of any size."""
+        return _result(self._port().status(workers=workers))
+
+    def explain(self, worker: str) -> Explanation:
+        """A worker's story, and what it waits for."""
+        return _result(self._port().explain(arguments.name(worker)))
+
+    def events(self, after: int = 0, *, follow: bool = True) -> Iterator[Event]:
+        """The events after a sequence number, and with `follow`, those to come until the pool stops."""
+        return _items(self._port().events(arguments.cursor(after), follow=follow))
+
+    def logs(self, worker: str, *, follow: bool = False) -> Iterator[OutputLine]:
+        """The output of a worker's latest attempt, and with `follow`, the rest until that attempt ends."""
+        return _items(self._port().logs(arguments.name(worker), follow=follow))
+
+    def preempt(self, worker: str) -> None:
+        """Rehearses a preemption: the worker's container gets SIGTERM, its grace, then SIGKILL."""
+        _result(self._port().disrupt(arguments.name(worker), preempt=True))
+
+    def abort(self, worker: str) -> None:
+        """Rehearses the loss of a node: the worker's container gets SIGKILL."""
+        _result(self._port().disrupt(arguments.name(worker), preempt=False))
+
+    def _execute(self, command: Command, request_id: str | None) -> Sequence[Receipt]:
+        return _result(self._port().execute(command, arguments.request_id(request_id)))
+
+
+def _result(future: Future[Item]) -> Item:
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C, nobody waits for it.
+
+
+def _items(feed: Feed[Item]) -> Iterator[Item]:
+    with closing(feed):
+        while batch := _result(feed.next_batch()):
+            yield from batch

@@ -1,0 +1,99 @@
+"""Turns workers' output into lines."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+from cachetools import LRUCache
+
+from autoscaler.controller.manager_client import ManagerClient
+from autoscaler.core.errors import AutoscalerError
+from autoscaler.core.resources import LogChunk
+from autoscaler.core.status import OutputLine
+
+_LONGEST_LINE_BYTES = 1024 * 1024
+_REMEMBERED_STREAMS = 100_000
+_RECONNECT_DELAY = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class LineSplitter:
+    def __init__(self) -> None:
+        self._partial: dict[tuple[int, bool], tuple[str, bytes]] = {}
+
+    def add(self, chunk: LogChunk) -> list[OutputLine]:
+        key = (chunk.container_id, chunk.stderr)
+        *lines, rest = (self._partial.pop(key, ("", b""))[1] + chunk.data).split(b"\n")
+        if rest and (chunk.last or len(rest) > _LONGEST_LINE_BYTES):
+            lines.append(rest)
+        elif rest:
+            self._partial[key] = (chunk.worker, rest)
+        return [_line(chunk.worker, line, chunk.stderr) for line in lines]
+
+    def flush(self) -> list[OutputLine]:
+        partial, self._partial = self._partial, {}
+        return [_line(worker, data, stderr) for (_, stderr), (worker, data) in partial.items()]
+
+
+def _line(worker: str, data: bytes, stderr: bool) -> OutputLine:
+    return OutputLine(worker, data.removesuffix(b"\r").decode(errors="replace"), stderr)
+
+
+class OutputRelay:
+    """Hands every worker's lines to a callback, on a thread of its own, across restarts of the manager."""
+
+    def __init__(self, manager: ManagerClient, application_id: str, callback: Callable[[OutputLine], object]) -> None:
+        self._manager = manager
+        self._application_id = application_id
+        self._callback = callback
+        self._splitter = LineSplitter()
+        self._seen: LRUCache[tuple[int, bool], int] = LRUCache(_REMEMBERED_STREAMS)
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="autoscaler-output", daemon=True)
+        self._thread.start()
+
+    def drain(self) -> None:
+        """Once the application has ended, returns when its last line has been handed over."""
+        self.give_up()
+        if not self.is_current_thread():
+            self._thread.join()
+
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def give_up(self) -> None:
+        """Does not connect again."""
+        self._ending.set()
+
+    def _run(self) -> None:
+        while not self._relay() and not self._ending.wait(_RECONNECT_DELAY):
+            pass
+        self._hand_over(self._splitter.flush())
+
+    def _relay(self) -> bool:
+        """Whether the stream reached its end."""
+        try:
+            for chunk in self._manager.read_logs(self._application_id, 0, follow=True):
+                self._hand_over(self._splitter.add(self._unseen(chunk)))
+        except AutoscalerError:
+            return False
+        return True
+
+    def _unseen(self, chunk: LogChunk) -> LogChunk:
+        """A new stream begins at the start of each log."""
+        key = (chunk.container_id, chunk.stderr)
+        fresh = max(0, chunk.end_offset - self._seen.get(key, 0))
+        if fresh:
+            self._seen[key] = chunk.end_offset
+        return replace(chunk, data=chunk.data[max(0, len(chunk.data) - fresh) :])
+
+    def _hand_over(self, lines: list[OutputLine]) -> None:
+        for line in lines:
+            try:
+                self._callback(line)
+            except Exception:
+                log.exception("on_output failed")

@@ -1,0 +1,135 @@
+"""A pool that runs in the caller's own process."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Self
+
+from autoscaler.api.controls import Controls
+from autoscaler.api.local_port import LocalPort
+from autoscaler.api.output import OutputRelay
+from autoscaler.api.pool_file import read_pool_file
+from autoscaler.api.port import Port
+from autoscaler.controller.runtime import PoolConfig, Runtime
+from autoscaler.core import values
+from autoscaler.core.errors import AutoscalerError, Reason, Refused
+from autoscaler.core.manager_settings import read_manager
+from autoscaler.core.profile import Profile, resolve
+from autoscaler.core.status import OutputLine
+
+ManagerTable = str | Mapping[str, Any]
+OutputCallback = Callable[[OutputLine], object]
+
+
+class Pool(Controls):
+    """An elastic pool of workers. It starts when it is entered or first used, and stops when it is left.
+
+    `manager` is a pool file's `[manager]` table, or only its kind. Without `state_dir`, the workers end with this
+    process, however it ends. `on_output` is called with each line that a worker writes, on a thread of the pool's.
+    """
+
+    def __init__(
+        self,
+        profiles: Mapping[str, Profile],
+        *,
+        name: str = "pool",
+        manager: ManagerTable | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
+        on_output: OutputCallback | None = None,
+    ) -> None:
+        with values.located("name"):
+            values.name(name)
+        folder = None if state_dir is None else Path(state_dir).absolute()
+        self._config = PoolConfig(name, resolve(profiles), read_manager(manager), folder)
+        self._on_output = on_output
+        self._source: Path | None = None
+        self._lock = threading.RLock()
+        self._runtime: Runtime | None = None
+        self._relay: OutputRelay | None = None
+        self._owner_pid: int | None = None
+        self._closed = False
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        manager: ManagerTable | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
+        on_output: OutputCallback | None = None,
+    ) -> Self:
+        """`manager`, if given, replaces the file's table."""
+        file = read_pool_file(path)
+        manager = file.manager if manager is None else manager
+        pool = cls(file.profiles, name=file.name, manager=manager, state_dir=state_dir, on_output=on_output)
+        pool._source = file.path
+        return pool
+
+    def __enter__(self) -> Self:
+        self._port()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Ends every worker, and the manager if the pool started it. Returns once they are gone."""
+        self._close(lambda runtime: runtime.stop(self._relay.drain if self._relay else None))
+
+    def detach(self) -> None:
+        """Lets go of the pool but leaves its workers running, for the next start on its `state_dir` to adopt."""
+        if self._config.state_dir is None:
+            raise Refused("only a pool with a state_dir can leave its workers running", Reason.UNSUPPORTED)
+        self._close(Runtime.detach)
+
+    def _port(self) -> Port:
+        if self._is_forked_copy():
+            raise AutoscalerError("a pool belongs to the process that started it, not to a fork", Reason.UNSUPPORTED)
+        return LocalPort(self._runtime or self._start())
+
+    def _is_forked_copy(self) -> bool:
+        return self._owner_pid not in (None, os.getpid())
+
+    def _start(self) -> Runtime:
+        with self._lock:
+            if self._runtime:
+                return self._runtime
+            if self._closed:
+                raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
+            self._owner_pid = os.getpid()
+            with values.located(str(self._source)) if self._source else nullcontext():
+                runtime = Runtime(self._config)
+            if self._on_output:
+                self._relay = OutputRelay(runtime.manager, runtime.application_id, self._on_output)
+            atexit.register(self._at_exit)
+            self._runtime = runtime
+            return runtime
+
+    def _close(self, end: Callable[[Runtime], None]) -> None:
+        if self._is_forked_copy():
+            return
+        # A second caller waits for the first, unless it is `on_output`, for which the first may be waiting.
+        if self._closed and self._relay and self._relay.is_current_thread():
+            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            atexit.unregister(self._at_exit)
+            try:
+                if self._runtime:
+                    end(self._runtime)
+            finally:
+                if self._relay:
+                    self._relay.give_up()
+
+    def _at_exit(self) -> None:
+        if self._config.state_dir:
+            self.detach()
+        else:
+            self.stop()

@@ -1,0 +1,106 @@
+"""Reads pool files."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autoscaler.core import values
+from autoscaler.core.errors import InvalidInput, Reason
+from autoscaler.core.limits import MAX_POOL_FILE_BYTES
+from autoscaler.core.manager_settings import PATH_KEYS, read_manager
+from autoscaler.core.profile import PROFILE_READERS, Profile, resolve
+
+_SYNTAX_HINTS = (
+    ("[\u2018\u2019\u201c\u201d]", "use straight quotes, not curly ones"),
+    (r"=\s*[\d.]+\s*[A-Za-z]", 'put a value with a unit in quotes, like "512MiB"'),
+    (r"=\s*(True|False)\b", "write true or false in lower case"),
+    (r"=\s*[A-Za-z/]", "put text in quotes"),
+)
+
+
+@dataclass(frozen=True)
+class PoolFile:
+    """Checked as far as is possible without a manager."""
+
+    path: Path
+    name: str
+    profiles: Mapping[str, Profile]
+    manager: Mapping[str, Any]
+
+
+def read_pool_file(path: str | os.PathLike[str]) -> PoolFile:
+    path = Path(path)
+    with values.located(str(path)):
+        document = _parse(_decode(_read(path)))
+        values.read_table(document, {"name": values.name, "manager": _table, "profiles": _table})
+        # A path in the file means the same wherever the pool is started from.
+        folder = path.absolute().parent
+        profiles = {}
+        for name, table in document.get("profiles", {}).items():
+            with values.located("profiles"):
+                values.name(name)
+            settings = values.read_table(table, PROFILE_READERS, f"profiles.{name}")
+            profiles[name] = Profile(**_anchored(settings, ("cwd",), folder))
+        resolve(profiles)
+        manager = document.get("manager", {})
+        read_manager(manager)
+        name = document.get("name") or re.sub(r"\W+", "_", path.stem, flags=re.ASCII)[:100] or "pool"
+        return PoolFile(path, name, profiles, _anchored(manager, PATH_KEYS, folder))
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_POOL_FILE_BYTES + 1)
+    except OSError as error:
+        raise InvalidInput(f"cannot be read: {error.strerror}") from None
+    if len(content) > MAX_POOL_FILE_BYTES:
+        raise InvalidInput(f"larger than the limit of {MAX_POOL_FILE_BYTES:,} bytes", Reason.LIMIT_EXCEEDED)
+    return content
+
+
+def _decode(content: bytes) -> str:
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return re.sub(r"\r+\n|\r", "\n", content.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(f"line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InvalidInput("not valid TOML: it is nested too deeply") from None
+    except ValueError as error:
+        raise InvalidInput(f"not valid TOML: {error}{_hint(text, str(error))}") from None
+
+
+def _hint(text: str, complaint: str) -> str:
+    """Names the key but not the value, which may be a secret."""
+    position = re.search(r"at line (\d+)", complaint)
+    line = text.split("\n")[int(position[1]) - 1 if position else -1][:1000]
+    key = re.match(r"\s*([\w.-]{1,100})\s*=", line)
+    advice = next((advice for pattern, advice in _SYNTAX_HINTS if re.search(pattern, line)), None)
+    return (f"; see the key {key[1]!r}" if key else "") + (f"; {advice}" if advice else "")
+
+
+def _table(value: object) -> object:
+    if not isinstance(value, dict):
+        raise InvalidInput("must be a table, written as a [section]")
+    return value
+
+
+def _anchored(table: Mapping[str, Any], keys: tuple[str, ...], folder: Path) -> dict[str, Any]:
+    return {
+        key: str(folder / os.path.expanduser(str(value))) if key in keys and value else value
+        for key, value in table.items()
+    }

@@ -1,0 +1,78 @@
+"""What a pool offers, in process or over gRPC. Futures let blocking and asyncio callers share it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from enum import Enum, auto
+from typing import Generic, Protocol, TypeVar
+
+from autoscaler.core.commands import Command, Receipt
+from autoscaler.core.events import Event
+from autoscaler.core.status import Explanation, OutputLine, PoolStatus
+
+Item = TypeVar("Item")
+
+
+class Goal(Enum):
+    READY = auto()
+    DONE = auto()
+    ENDED = auto()
+    """Like DONE, but a failure is raised only once the other workers have ended too."""
+
+
+class Feed(Protocol[Item]):
+    def next_batch(self) -> Future[Sequence[Item]]:
+        """An empty batch is the end."""
+
+    def close(self) -> None: ...
+
+
+class Port(Protocol):
+    def execute(self, command: Command, request_id: str) -> Future[Sequence[Receipt]]: ...
+
+    def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
+        """True, or an error. Cancelling the future ends the wait."""
+
+    def status(self, *, workers: bool) -> Future[PoolStatus]: ...
+
+    def explain(self, worker: str) -> Future[Explanation]: ...
+
+    def disrupt(self, worker: str, *, preempt: bool) -> Future[None]: ...
+
+    def events(self, after: int, *, follow: bool) -> Feed[Event]: ...
+
+    def logs(self, worker: str, *, follow: bool) -> Feed[OutputLine]: ...
+
+
+def in_thread(work: Callable[[], Item]) -> Future[Item]:
+    """A thread for each call: long waits must neither use up a shared executor nor hold up the program's exit."""
+    future: Future[Item] = Future()
+
+    def run() -> None:
+        try:
+            result = work()
+        except BaseException as error:
+            if future.set_running_or_notify_cancel():
+                future.set_exception(error)
+        else:
+            if future.set_running_or_notify_cancel():
+                future.set_result(result)
+
+    threading.Thread(target=run, name="autoscaler-call", daemon=True).start()
+    return future
+
+
+class BlockingFeed(Generic[Item]):
+    """A feed over an iterator of batches that blocks until it is cancelled."""
+
+    def __init__(self, batches: Iterator[Sequence[Item]], cancel: Callable[[], None]) -> None:
+        self._batches = filter(None, batches)
+        self._cancel = cancel
+
+    def next_batch(self) -> Future[Sequence[Item]]:
+        return in_thread(lambda: next(self._batches, ()))
+
+    def close(self) -> None:
+        self._cancel()

@@ -1,0 +1,146 @@
+"""One step of the loop: inputs, then the core, then the store, and only then replies and requests.
+
+It has no threads, clock or network of its own, so a simulator runs it as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+from autoscaler.controller.history import History
+from autoscaler.controller.inputs import Call, Input, Registered, Rejected, Stop, Unreachable
+from autoscaler.controller.store import Store
+from autoscaler.core import views
+from autoscaler.core.commands import Receipt
+from autoscaler.core.errors import AutoscalerError, Reason
+from autoscaler.core.journal import Effects
+from autoscaler.core.profile import Definition
+from autoscaler.core.resources import Registration, Update
+from autoscaler.core.status import PoolStatus
+from autoscaler.core.workforce import Workforce, application_ended
+
+STORE_RETRY = 1.0
+
+
+@dataclass(slots=True)
+class Outcome:
+    replies: dict[Call, Sequence[Receipt] | AutoscalerError] = field(default_factory=dict)
+    effects: Effects | None = None
+    """Stored, and ready to be sent; None if the store has failed."""
+    wants_snapshot: bool = False
+    next_deadline: float | None = None
+
+
+class Controller:
+    def __init__(
+        self, name: str, definitions: Mapping[str, Definition], store: Store, lease: float, random: Random
+    ) -> None:
+        self.name = name
+        self._definitions = definitions
+        self._store = store
+        self._random = random
+        self.workforce = Workforce(random, store.load())
+        self.history = History(store.load_events())
+        identity = store.begin_epoch(f"{random.getrandbits(64):016x}")
+        self.registration = Registration(
+            identity.application_id,
+            name,
+            identity.epoch,
+            f"{random.getrandbits(64):016x}",
+            lease,
+            self.workforce.ledger.last_container_id,
+            revive=True,
+        )
+        self.started = False
+        """Whether the ledger has been checked against the manager, and the pool's profiles are stored."""
+        self.unreachable: AutoscalerError | None = None
+        self.store_failure: AutoscalerError | None = None
+        self._probe_at = 0.0
+
+    def step(self, inputs: Sequence[Input], now: float) -> Outcome:
+        outcome = Outcome()
+        for item in inputs:
+            if isinstance(item, Call):
+                outcome.replies[item] = self._answer(item, now)
+            else:
+                self._absorb(item, now)
+        if not self.store_failure:
+            self._commit(outcome, now)
+        elif now >= self._probe_at:
+            self._probe(outcome, now)
+        if self.store_failure:
+            outcome.next_deadline = self._probe_at
+        return outcome
+
+    def status(self, now: float, *, workers: bool) -> PoolStatus:
+        problem = str(self.store_failure or self.unreachable or "")
+        return views.pool_status(self.workforce, self.name, now, workers=workers, problem=problem)
+
+    def _answer(self, call: Call, now: float) -> Sequence[Receipt] | AutoscalerError:
+        if self.store_failure:
+            return AutoscalerError(str(self.store_failure), self.store_failure.reason)
+        try:
+            return self.workforce.execute(call.command, now, call.request_id)
+        except AutoscalerError as error:
+            return error
+
+    def _absorb(self, item: Input, now: float) -> None:
+        workforce = self.workforce
+        match item:
+            case Update():
+                if self.unreachable and self.started:
+                    workforce.notice("the manager answers again", now)
+                self.unreachable = None
+                # What is dropped here, the manager keeps, and the next snapshot brings.
+                if not self.store_failure and (workforce.synced or item.snapshot):
+                    workforce.observe(item, now)
+            case Registered(manager):
+                workforce.registered(manager)
+            case Unreachable(error):
+                if not self.unreachable and self.started:
+                    workforce.notice(f"{error}; trying again", now)
+                self.unreachable = error
+            case Rejected(error):
+                workforce.halt(application_ended() if error.reason is Reason.APPLICATION_ENDED else error, now)
+            case Stop():
+                workforce.stop(now)
+
+    def _commit(self, outcome: Outcome, now: float) -> None:
+        starting = self.workforce.synced and not self.started and not self.workforce.fault
+        if starting:
+            try:
+                self.workforce.configure(self._definitions, now)
+            except AutoscalerError as error:
+                self.workforce.halt(error, now)
+                starting = False
+        effects = self.workforce.settle(now)
+        try:
+            self._store.commit(effects)
+        except AutoscalerError as error:
+            self._roll_back(error, now)
+            outcome.replies = {call: AutoscalerError(str(error), error.reason) for call in outcome.replies}
+            return
+        self.started |= starting
+        self.history.extend(effects.events)
+        outcome.effects, outcome.next_deadline = effects, effects.next_deadline
+
+    def _roll_back(self, error: AutoscalerError, now: float) -> None:
+        """Goes back to what is stored, as a restart would. The workers are left alone."""
+        spoiled, self.workforce = self.workforce, Workforce(self._random, self._store.load())
+        self.workforce.cluster.manager = spoiled.cluster.manager
+        self.workforce.fault = spoiled.fault
+        if spoiled.stopping:
+            self.workforce.stop(now)
+        self.store_failure, self._probe_at = error, now + STORE_RETRY
+
+    def _probe(self, outcome: Outcome, now: float) -> None:
+        try:
+            self._store.probe()
+        except AutoscalerError:
+            self._probe_at = now + STORE_RETRY
+        else:
+            self.store_failure = None
+            self.workforce.notice("the state can be written again", now)
+            outcome.wants_snapshot = True

@@ -1,0 +1,109 @@
+"""Starts the local manager as a child process, starts it again if it dies, and ends it."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import tenacity
+
+from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.core.manager_settings import Endpoint, LocalSettings
+from autoscaler.wire.embedding import LOG_NAME, SOCKET_NAME, Brief, holder, remove_all_but_logs
+from autoscaler.wire.sockets import make_private_folder, socket_address
+
+# The package may be known only to the driver's own `sys.path`.
+_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from autoscaler.managers.embedded import main; main()"
+_TIME_TO_EXIT = 15.0
+_LARGEST_LOG_BYTES = 1024 * 1024
+
+
+class EmbeddedManager:
+    def __init__(self, settings: LocalSettings, run_dir: Path, *, outlives_driver: bool) -> None:
+        make_private_folder(run_dir)
+        self.endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
+        self._brief = Brief(settings, str(run_dir), 0 if outlives_driver else os.getpid())
+        self._run_dir = run_dir
+        # A successor runs workers where the first did, whatever the driver has changed since.
+        self._cwd, self._environment = os.getcwd(), dict(os.environ)
+        self._child: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        self._ended = False
+
+    def ensure_running(self) -> None:
+        with self._lock:
+            if not self._ended and holder(self._run_dir) is None:
+                try:
+                    self._start()
+                except OSError as error:
+                    raise AutoscalerError(f"cannot start the local manager: {error}", Reason.UNAVAILABLE) from None
+
+    def _start(self) -> None:
+        self._reap()
+        make_private_folder(self._run_dir)
+        log_path = self._run_dir / LOG_NAME
+        overgrown = log_path.exists() and log_path.stat().st_size > _LARGEST_LOG_BYTES
+        with open(log_path, "wb" if overgrown else "ab") as log:
+            self._child = child = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOTSTRAP, str(Path(__file__).parents[2])],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=self._cwd,
+                env=self._environment,
+                # Out of reach of the terminal's Ctrl-C, so that the driver decides how workers end.
+                start_new_session=True,
+            )
+        assert child.stdin and child.stdout
+        with child.stdout:
+            child.stdin.write(self._brief.encode())
+            answer = child.stdout.readline()
+        if not answer:
+            raise AutoscalerError(f"the local manager ended as it started; see {log_path}", Reason.UNAVAILABLE)
+        if answer.strip():
+            error = json.loads(answer)
+            reason = Reason(error["reason"])
+            raise (InvalidInput if reason is Reason.INVALID_ARGUMENT else AutoscalerError)(error["message"], reason)
+
+    def end(self) -> None:
+        """The manager ends whatever containers it still has."""
+        with self._lock:
+            self._ended = True
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if pid := holder(self._run_dir):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+            if self._wait_for_exit():
+                break
+        self._reap()
+        if self._brief.driver_pid:
+            remove_all_but_logs(self._run_dir)
+
+    def leave_running(self) -> None:
+        with self._lock:
+            self._ended = True
+        if self._child:
+            threading.Thread(target=self._reap, name="autoscaler-reaper", daemon=True).start()
+
+    def _wait_for_exit(self) -> bool:
+        """The manager may be an earlier controller's child, which cannot be waited for directly."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda gone: not gone),
+            wait=tenacity.wait_exponential(multiplier=0.002, max=0.02),
+            stop=tenacity.stop_after_delay(_TIME_TO_EXIT),
+            retry_error_callback=lambda _: False,
+        )
+        return retrying(lambda: holder(self._run_dir) is None)
+
+    def _reap(self) -> None:
+        child, self._child = self._child, None
+        if child and child.stdin:
+            child.stdin.close()
+            child.wait()

@@ -1,0 +1,218 @@
+"""The thread that owns a controller. Every other thread talks to it through futures."""
+
+from __future__ import annotations
+
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from autoscaler.controller.controller import Controller
+from autoscaler.controller.inputs import Call, Input
+from autoscaler.core.commands import Receipt
+from autoscaler.core.errors import AutoscalerError, Reason, Refused
+from autoscaler.core.events import Event, EventKind
+from autoscaler.core.journal import Effects
+
+Result = TypeVar("Result")
+
+log = logging.getLogger("autoscaler")
+
+_WARNINGS = (EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.NOTICE)
+_LONGEST_SLEEP = 3600.0
+
+
+class Outlet(Protocol):
+    def submit(self, effects: Effects) -> None: ...
+
+    def request_snapshot(self) -> None: ...
+
+
+@dataclass(slots=True)
+class _Question(Generic[Result]):
+    """Asked after every step, until the answer is not None."""
+
+    ask: Callable[[float], Result | None]
+    future: Future[Result]
+    deadline: float = math.inf
+    give_up: Callable[[float], Result] | None = None
+
+
+@dataclass(slots=True)
+class _Order:
+    call: Call
+    future: Future[Sequence[Receipt]]
+
+
+class _Close:
+    pass
+
+
+class _Clock:
+    """Wall time, since deadlines outlive the process; but it keeps going forward if the wall clock is set back."""
+
+    def __init__(self) -> None:
+        self._offset = -math.inf
+
+    def now(self) -> float:
+        wall, monotonic = time.time(), time.monotonic()
+        self._offset = max(self._offset, wall - monotonic)
+        return monotonic + self._offset
+
+
+class Loop:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._inbox: queue.SimpleQueue[Input | _Order | _Question[Any] | _Close] = queue.SimpleQueue()
+        self._questions: list[_Question[Any]] = []
+        self._orders: list[_Order] = []
+        self._clock = _Clock()
+        self._thread: threading.Thread | None = None
+        self._after_life = threading.RLock()
+        self.ended = False
+
+    def start(self, outlet: Outlet) -> None:
+        self._thread = threading.Thread(target=self._run, args=(outlet,), name="autoscaler-loop", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._inbox.put(_Close())
+        if self._thread:
+            self._thread.join()
+
+    def tell(self, item: Input) -> None:
+        self._post(item)
+
+    def execute(self, call: Call) -> Future[Sequence[Receipt]]:
+        order = _Order(call, Future())
+        self._post(order)
+        return order.future
+
+    def ask(
+        self,
+        ask: Callable[[float], Result | None],
+        timeout: float | None = None,
+        give_up: Callable[[float], Result] | None = None,
+    ) -> Future[Result]:
+        """The first answer that is not None, or at the timeout that of `give_up`. Both are given the time."""
+        deadline = math.inf if timeout is None else self._clock.now() + timeout
+        question = _Question(ask, Future(), deadline, give_up)
+        self._post(question)
+        return question.future
+
+    def _post(self, item: Input | _Order | _Question[Any]) -> None:
+        self._inbox.put(item)
+        if self.ended:
+            self._answer_after_life()
+
+    def _run(self, outlet: Outlet) -> None:
+        try:
+            deadline: float | None = None
+            closing = False
+            while not closing:
+                inputs, closing = self._sort(self._receive(deadline))
+                deadline = self._step(inputs, outlet)
+        except Exception as error:
+            log.exception("The controller failed")
+            self._controller.workforce.fault = AutoscalerError(f"the controller failed: {error!r}")
+        finally:
+            self.ended = True
+            self._answer_after_life()
+
+    def _receive(self, deadline: float | None) -> list[Any]:
+        earliest = min((question.deadline for question in self._questions), default=math.inf)
+        if deadline is not None:
+            earliest = min(earliest, deadline)
+        try:
+            first = self._inbox.get(timeout=min(max(0, earliest - self._clock.now()), _LONGEST_SLEEP))
+        except queue.Empty:
+            return []
+        return [first, *self._waiting()]
+
+    def _waiting(self) -> list[Any]:
+        return [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
+
+    def _sort(self, items: list[Any]) -> tuple[list[Input], bool]:
+        inputs: list[Input] = []
+        for item in items:
+            if isinstance(item, _Question):
+                self._questions.append(item)
+            elif isinstance(item, _Order):
+                self._orders.append(item)
+                inputs.append(item.call)
+            elif not isinstance(item, _Close):
+                inputs.append(item)
+        return inputs, any(isinstance(item, _Close) for item in items)
+
+    def _step(self, inputs: list[Input], outlet: Outlet) -> float | None:
+        now = self._clock.now()
+        was_failing = self._controller.store_failure
+        outcome = self._controller.step(inputs, now)
+        if outcome.effects:
+            outlet.submit(outcome.effects)
+        if outcome.wants_snapshot:
+            outlet.request_snapshot()
+        orders, self._orders = self._orders, []
+        for order in orders:
+            _settle(order.future, outcome.replies[order.call])
+        self._questions = [question for question in self._questions if not _try(question, now)]
+        if outcome.effects:
+            _log(outcome.effects.events)
+        elif not was_failing:
+            log.error("%s", self._controller.store_failure)
+        return outcome.next_deadline
+
+    def _answer_after_life(self) -> None:
+        """The last state can still be read, but nothing will change it."""
+        with self._after_life:
+            self._sort(self._waiting())
+            orders, questions, self._orders, self._questions = self._orders, self._questions, [], []
+            unanswered = [each.future for each in questions if not _try(each, self._clock.now())]
+            for future in (*(order.future for order in orders), *unanswered):
+                _settle(future, self._why_ended())
+
+    def _why_ended(self) -> AutoscalerError:
+        workforce = self._controller.workforce
+        if workforce.fault:
+            return AutoscalerError(str(workforce.fault), workforce.fault.reason)
+        if workforce.stopping:
+            return Refused("the pool has been stopped", Reason.POOL_STOPPED)
+        return AutoscalerError("the controller has shut down, and left its workers running", Reason.UNAVAILABLE)
+
+
+def _try(question: _Question[Any], now: float) -> bool:
+    """Whether the question is settled."""
+    if question.future.cancelled():
+        return True
+    try:
+        answer = question.ask(now)
+        if answer is None and question.give_up and now >= question.deadline:
+            answer = question.give_up(now)
+    except Exception as error:  # It is the asker's, and must not end the loop.
+        answer = error
+    if answer is not None:
+        _settle(question.future, answer)
+    return answer is not None
+
+
+def _settle(future: Future[Any], answer: object) -> None:
+    with suppress(InvalidStateError):  # The caller has cancelled it.
+        if isinstance(answer, Exception):
+            future.set_exception(answer)
+        else:
+            future.set_result(answer)
+
+
+def _log(events: Sequence[Event]) -> None:
+    everything = log.isEnabledFor(logging.INFO)
+    for event in events:
+        if event.kind in _WARNINGS:
+            log.warning("%s", event.message)
+        elif everything:
+            log.info("%s", event.message)

@@ -1,0 +1,146 @@
+"""Puts a controller together with its store, manager and threads, and takes them apart again."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+from autoscaler.controller.controller import Controller
+from autoscaler.controller.courier import Courier
+from autoscaler.controller.embedded_manager import EmbeddedManager
+from autoscaler.controller.inputs import Stop
+from autoscaler.controller.loop import Loop
+from autoscaler.controller.manager_client import ManagerClient
+from autoscaler.controller.store import NoStore, Store
+from autoscaler.core.errors import AutoscalerError, Reason
+from autoscaler.core.manager_settings import Endpoint, ManagerSettings
+from autoscaler.core.profile import Definition
+
+DEFAULT_LEASE = 600.0
+_LEASE_WITHOUT_STATE = 30.0
+_TIME_TO_CONNECT = 10.0
+_TIME_TO_DIE = 10.0
+
+
+@dataclass(frozen=True)
+class PoolConfig:
+    name: str
+    definitions: Mapping[str, Definition]
+    manager: ManagerSettings
+    state_dir: Path | None = None
+
+
+class Runtime:
+    """Once made, it is in step with its manager. End it with `stop` or `detach`."""
+
+    def __init__(self, config: PoolConfig) -> None:
+        self._embedded: EmbeddedManager | None = None
+        self._keeps_workers = config.state_dir is not None
+        with ExitStack() as cleanup:
+            store = cleanup.enter_context(closing(_open_store(config)))
+            self.controller = Controller(config.name, config.definitions, store, _lease(config), Random())
+            endpoint = self._find_manager(config)
+            cleanup.callback(self._let_go_of_manager)
+            self._revive_manager()
+            self.loop = Loop(self.controller)
+            self.manager = ManagerClient(endpoint)
+            self._courier = Courier(self.manager, self.controller.registration, self.loop.tell, self._revive_manager)
+            for step in reversed((self._courier.close, self.manager.close, self._courier.join, self.loop.close)):
+                cleanup.callback(step)
+            self.loop.start(self._courier)
+            self._courier.start()
+            self.loop.ask(self._has_started, _TIME_TO_CONNECT, self._give_up_connecting).result()
+            self._cleanup = cleanup.pop_all()
+
+    @property
+    def application_id(self) -> str:
+        return self.controller.registration.application_id
+
+    def stop(self, before_closing: Callable[[], None] | None = None) -> None:
+        """Ends every worker, then the manager if it is ours. An interruption cuts the workers' grace short."""
+        with self._cleanup:
+            self._keeps_workers = False
+            self.loop.tell(Stop())
+            patience = self.loop.ask(self._longest_grace).result() + _TIME_TO_DIE
+            try:
+                self.loop.ask(self._can_finish, patience, lambda _: False).result()
+            except BaseException:
+                with suppress(AutoscalerError):
+                    self._finish(kill=True, timeout=_TIME_TO_DIE)
+                raise
+            self._finish(kill=False, timeout=patience)
+            if before_closing:
+                before_closing()
+
+    def detach(self) -> None:
+        """Leaves the workers running, for a later start on the same state folder to adopt."""
+        self._cleanup.close()
+
+    def _find_manager(self, config: PoolConfig) -> Endpoint:
+        if isinstance(config.manager.backend, Endpoint):
+            return config.manager.backend
+        if config.state_dir:
+            run_dir = config.state_dir / "manager"
+        else:
+            run_dir = Path(tempfile.mkdtemp(prefix=f"autoscaler-{config.name[:20]}-"))
+        self._embedded = EmbeddedManager(config.manager.backend, run_dir, outlives_driver=self._keeps_workers)
+        return self._embedded.endpoint
+
+    def _revive_manager(self) -> None:
+        if self._embedded:
+            self._embedded.ensure_running()
+
+    def _let_go_of_manager(self) -> None:
+        if not self._embedded:
+            return
+        workforce = self.controller.workforce
+        taken_over = workforce.fault and workforce.fault.reason is Reason.STALE_EPOCH
+        failed_to_start_afresh = not self.controller.started and not workforce.ledger.owners
+        if taken_over or (self._keeps_workers and not failed_to_start_afresh):
+            self._embedded.leave_running()
+        else:
+            self._embedded.end()
+
+    def _has_started(self, now: float) -> bool | None:
+        if error := self.controller.workforce.fault or self.controller.store_failure:
+            raise error
+        return self.controller.started or None
+
+    def _give_up_connecting(self, now: float) -> bool:
+        if self.controller.unreachable:
+            raise self.controller.unreachable
+        raise AutoscalerError("the manager does not answer", Reason.UNAVAILABLE)
+
+    def _longest_grace(self, now: float) -> float:
+        return max((staff.spec.grace for staff in self.controller.workforce.ledger.all_staff()), default=0.0)
+
+    def _can_finish(self, now: float) -> bool | None:
+        """Once the containers are gone, or when the controller can do nothing about them."""
+        workforce = self.controller.workforce
+        return bool(not workforce.ledger.owners or workforce.fault or self.controller.store_failure) or None
+
+    def _finish(self, *, kill: bool, timeout: float) -> None:
+        session = self._courier.session
+        self._courier.close()
+        try:
+            if session:
+                self.manager.finish(session, kill=kill, timeout=timeout)
+        except AutoscalerError as error:
+            # Our own manager is about to be ended, and its containers with it.
+            if error.reason is Reason.UNAVAILABLE and not self._embedded and self.controller.workforce.ledger.owners:
+                raise AutoscalerError(f"{error}; its workers will end when the lease runs out", error.reason) from None
+
+
+def _open_store(config: PoolConfig) -> Store:
+    return NoStore()
+
+
+def _lease(config: PoolConfig) -> float:
+    if config.state_dir:
+        return config.manager.lease or DEFAULT_LEASE
+    # Our own manager watches the driver's process instead, so a driver that is paused keeps its workers.
+    return (config.manager.lease or _LEASE_WITHOUT_STATE) if isinstance(config.manager.backend, Endpoint) else 0.0

@@ -1,0 +1,82 @@
+"""The manager process that a pool starts for itself."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from autoscaler.core.errors import AutoscalerError
+from autoscaler.core.manager_settings import Endpoint
+from autoscaler.managers.front import Front
+from autoscaler.managers.local.backend import LocalBackend
+from autoscaler.managers.server import serving, stop_signal
+from autoscaler.wire.embedding import SOCKET_NAME, Brief, claim, remove_all_but_logs
+from autoscaler.wire.sockets import socket_address
+
+_PARENT_POLL = 0.25
+_PATIENCE_FOR_A_CONTROLLER = 30.0
+_TIME_TO_HEAR_OF_THE_END = 5.0
+
+
+def main() -> None:
+    line = sys.stdin.buffer.readline()
+    if not line:
+        return
+    brief = Brief.decode(line)
+    if not claim(Path(brief.run_dir)):
+        _answer("")  # The manager that holds the folder will serve.
+        return
+    try:
+        asyncio.run(_serve(brief))
+    except AutoscalerError as error:
+        _answer(json.dumps({"message": str(error), "reason": error.reason}))
+
+
+def _answer(line: str) -> None:
+    with suppress(BrokenPipeError):
+        os.write(sys.stdout.fileno(), line.encode() + b"\n")
+
+
+async def _serve(brief: Brief) -> None:
+    run_dir = Path(brief.run_dir)
+    stopped = stop_signal()
+    endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
+    async with serving(LocalBackend(brief.settings, run_dir), endpoint) as manager:
+        _answer("")
+        unneeded = asyncio.create_task(_driver_gone(brief.driver_pid) if brief.driver_pid else _idle(manager.front))
+        unneeded.add_done_callback(lambda _: stopped.set())
+        await stopped.wait()
+    if brief.driver_pid and unneeded.done():
+        remove_all_but_logs(run_dir)
+
+
+async def _driver_gone(pid: int) -> None:
+    """The pipe tells at once, even of an exec, but a child that the driver forked can hold it open."""
+    loop, gone = asyncio.get_running_loop(), asyncio.Event()
+    descriptors, poll = [sys.stdin.fileno()], None
+    try:
+        descriptors.append(os.pidfd_open(pid))
+    except (AttributeError, OSError):
+        poll = _PARENT_POLL
+    for descriptor in descriptors:
+        loop.add_reader(descriptor, gone.set)
+    try:
+        while os.getppid() == pid and not gone.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(gone.wait(), poll)
+    finally:
+        for descriptor in descriptors:
+            loop.remove_reader(descriptor)
+
+
+async def _idle(front: Front) -> None:
+    """Returns once the application has ended, as when its lease runs out, or if none ever comes."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(front.until(lambda: not front.is_idle()), _PATIENCE_FOR_A_CONTROLLER)
+    while not front.is_idle():
+        await front.until(front.is_idle)
+        await asyncio.sleep(_TIME_TO_HEAR_OF_THE_END)

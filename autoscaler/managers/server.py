@@ -1,0 +1,55 @@
+"""Serves a backend for as long as a block runs."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
+
+import grpc
+
+from autoscaler.core.manager_settings import Endpoint
+from autoscaler.managers.backend import Backend
+from autoscaler.managers.front import Front
+from autoscaler.v1.resource_manager_pb2_grpc import add_ResourceManagerServiceServicer_to_server
+from autoscaler.wire.server import create_server
+
+LONGEST_GRACE_AT_SHUTDOWN = 3.0
+_TIME_TO_DIE = 10.0
+_TIME_TO_REPORT = 0.1
+
+
+class RunningManager(NamedTuple):
+    front: Front
+    address: str
+
+
+@asynccontextmanager
+async def serving(
+    backend: Backend, endpoint: Endpoint, add_services: Callable[[grpc.aio.Server], None] | None = None
+) -> AsyncIterator[RunningManager]:
+    """Every container is ended on the way out."""
+    server, address = create_server(endpoint)
+    front = Front(backend)
+    try:
+        add_ResourceManagerServiceServicer_to_server(front, server)
+        if add_services:
+            add_services(server)
+        await server.start()
+        yield RunningManager(front, address)
+    finally:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LONGEST_GRACE_AT_SHUTDOWN + _TIME_TO_DIE):
+                await front.stop_containers(LONGEST_GRACE_AT_SHUTDOWN)
+        await server.stop(_TIME_TO_REPORT)
+        backend.close()
+
+
+def stop_signal() -> asyncio.Event:
+    """Set by SIGTERM, SIGINT or SIGHUP."""
+    received = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, received.set)
+    return received

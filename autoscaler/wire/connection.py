@@ -1,0 +1,82 @@
+"""A client's connection to either service."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.core.manager_settings import Endpoint
+from autoscaler.wire.endpoints import is_on_this_machine, read_key_pair, read_pem, read_token
+from autoscaler.wire.errors import from_rpc_error
+
+Item = TypeVar("Item")
+
+_OPTIONS = (
+    # A restarted server should be found at once, and not be held to an earlier channel's backoff.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.keepalive_time_ms", 30_000),
+)
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint, peer: str) -> None:
+        self.peer = f"{peer} at {endpoint.address}"
+        token = read_token(endpoint)
+        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self.channel = _open_channel(endpoint)
+        self._closed = False
+
+    @contextmanager
+    def translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as failure:
+            raise from_rpc_error(failure, self.peer) from None
+        except ValueError:
+            if self._closed:
+                raise AutoscalerError(f"the connection to {self.peer} is closed", Reason.POOL_STOPPED) from None
+            raise
+
+    def close(self) -> None:
+        self._closed = True
+        self.channel.close()
+
+
+class Stream(Generic[Item]):
+    """The decoded replies of a streaming call. Any thread may cancel it."""
+
+    def __init__(self, call: Any, connection: Connection, decode: Callable[[Iterator[Any]], Iterator[Item]]) -> None:
+        self._call = call
+        self._items = decode(self._replies(connection))
+        self.heard_at = time.monotonic()
+
+    def _replies(self, connection: Connection) -> Iterator[Any]:
+        with connection.translating_errors():
+            for reply in self._call:
+                self.heard_at = time.monotonic()
+                yield reply
+
+    def __iter__(self) -> Iterator[Item]:
+        return self._items
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+def _open_channel(endpoint: Endpoint) -> grpc.Channel:
+    local = is_on_this_machine(endpoint.address)
+    options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
+    key, chain = read_key_pair(endpoint) or (None, None)
+    if endpoint.tls or endpoint.ca_file or key:
+        credentials = grpc.ssl_channel_credentials(read_pem(endpoint.ca_file) or None, key, chain)
+        return grpc.secure_channel(endpoint.address, credentials, options)
+    if not local:
+        raise InvalidInput(f"{endpoint.address} is beyond loopback, so it needs TLS; give a CA file, or turn TLS on")
+    return grpc.insecure_channel(endpoint.address, options)

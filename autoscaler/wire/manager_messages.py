@@ -1,0 +1,195 @@
+"""Converts between the core's values and the resource-manager protocol's messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any, cast
+
+from autoscaler.core.errors import InvalidInput
+from autoscaler.core.resources import (
+    Allocation,
+    ContainerExit,
+    ContainerReport,
+    ContainerRequest,
+    ContainerState,
+    Launch,
+    LogChunk,
+    ManagerInfo,
+    Node,
+    Registration,
+    Session,
+    Update,
+)
+from autoscaler.v1 import resource_manager_pb2 as pb
+
+_UPDATE_PART_BYTES = 1024 * 1024
+_STATES: dict[int, ContainerState] = {state.value: state for state in ContainerState}
+
+
+def encode_registration(registration: Registration) -> pb.RegisterRequest:
+    fields = asdict(registration)
+    return pb.RegisterRequest(lease_seconds=fields.pop("lease"), **fields)
+
+
+def decode_registration(message: pb.RegisterRequest) -> Registration:
+    return Registration(
+        message.application_id,
+        message.name,
+        message.epoch,
+        message.controller_id,
+        message.lease_seconds,
+        message.last_container_id,
+        message.revive,
+    )
+
+
+def encode_session(session: Session) -> pb.Session:
+    return pb.Session(application_id=session.application_id, epoch=session.epoch, incarnation=session.incarnation)
+
+
+def decode_session(message: pb.Session) -> Session:
+    return Session(message.application_id, message.epoch, message.incarnation)
+
+
+def encode_manager(manager: ManagerInfo) -> pb.ManagerInfo:
+    fields = asdict(manager)
+    return pb.ManagerInfo(capabilities=sorted(fields.pop("capabilities")), **fields)
+
+
+def decode_manager(message: pb.ManagerInfo) -> ManagerInfo:
+    return ManagerInfo(
+        message.kind,
+        message.max_memory_mb,
+        message.increment_mb or 1,
+        frozenset(message.capabilities),
+        message.memory_enforcement,
+        message.log_location,
+    )
+
+
+def encode_allocation(session: Session, allocation: Allocation) -> pb.AllocateRequest:
+    message = pb.AllocateRequest(
+        session=encode_session(session),
+        avoided_nodes=sorted(allocation.avoided_nodes),
+        releases=allocation.releases,
+        forgets=allocation.forgets,
+    )
+    launch = None
+    for request in allocation.requests:
+        if request.launch is not launch:
+            launch = request.launch
+            fields = asdict(launch)
+            message.launches.add(grace_seconds=fields.pop("grace"), **fields)
+        message.requests.add(
+            id=request.id,
+            launch=len(message.launches) - 1,
+            index=request.index,
+            attempt=request.attempt,
+            memory_mb=request.memory_mb,
+            disfavored_node=request.disfavored_node,
+        )
+    return message
+
+
+def decode_allocation(message: pb.AllocateRequest) -> Allocation:
+    launches = [
+        Launch(
+            each.profile,
+            tuple(each.command),
+            dict(each.env),
+            each.cwd,
+            each.cores,
+            each.heap_fraction,
+            each.grace_seconds,
+            each.worker_count,
+        )
+        for each in message.launches
+    ]
+    if any(each.launch >= len(launches) for each in message.requests):
+        raise InvalidInput("requests.launch: not a position in launches")
+    requests = [
+        ContainerRequest(each.id, launches[each.launch], each.index, each.attempt, each.memory_mb, each.disfavored_node)
+        for each in message.requests
+    ]
+    return Allocation(frozenset(message.avoided_nodes), requests, list(message.releases), list(message.forgets))
+
+
+def encode_update(update: Update) -> Iterator[pb.WatchResponse]:
+    """In parts that stay well below gRPC's limit on a message."""
+    part, size = pb.WatchResponse(), 0
+    changes: list[Node | ContainerReport] = [*update.nodes, *update.containers]
+    for change in changes:
+        if size > _UPDATE_PART_BYTES:
+            part.more = True
+            yield part
+            part, size = pb.WatchResponse(), 0
+        added = part.nodes.add(**asdict(change)) if isinstance(change, Node) else _add_report(part, change)
+        size += added.ByteSize() + 4
+    part.cursor, part.snapshot, part.last_container_id = update.cursor, update.snapshot, update.last_container_id
+    yield part
+
+
+def _add_report(part: pb.WatchResponse, report: ContainerReport) -> pb.ContainerReport:
+    exit = report.exit
+    return part.containers.add(
+        id=report.id,
+        state=cast(Any, int(report.state)),
+        node=report.node,
+        memory_mb=report.memory_mb,
+        waiting_for=report.waiting_for,
+        native_id=report.native_id,
+        exit=exit
+        and pb.ContainerExit(
+            status=exit.status,
+            raw_code=exit.raw_code,
+            # A path that is not UTF-8 must not make an exit impossible to report.
+            diagnostics=exit.diagnostics.encode(errors="replace").decode(),
+            out_of_memory=exit.out_of_memory,
+            peak_mb=exit.peak_mb,
+            stderr_tail=exit.stderr_tail,
+        ),
+    )
+
+
+def decode_update(parts: Sequence[pb.WatchResponse]) -> Update:
+    return Update(
+        [_decode_report(each) for part in parts for each in part.containers],
+        [Node(each.id, each.memory_mb, dict(each.labels), each.gone) for part in parts for each in part.nodes],
+        parts[-1].snapshot,
+        parts[-1].last_container_id,
+        parts[-1].cursor,
+    )
+
+
+def _decode_report(message: pb.ContainerReport) -> ContainerReport:
+    return ContainerReport(
+        message.id,
+        _STATES.get(message.state, ContainerState.REQUESTED),
+        message.node,
+        message.memory_mb,
+        message.waiting_for,
+        message.native_id,
+        _decode_exit(message.exit) if message.HasField("exit") else None,
+    )
+
+
+def _decode_exit(message: pb.ContainerExit) -> ContainerExit:
+    return ContainerExit(
+        message.status,
+        message.raw_code if message.HasField("raw_code") else None,
+        message.diagnostics,
+        message.out_of_memory if message.HasField("out_of_memory") else None,
+        message.peak_mb,
+        message.stderr_tail,
+    )
+
+
+def encode_log_chunk(chunk: LogChunk) -> pb.ReadLogsResponse:
+    return pb.ReadLogsResponse(**asdict(chunk))
+
+
+def decode_log_chunk(message: pb.ReadLogsResponse) -> LogChunk:
+    return LogChunk(
+        message.container_id, message.worker, message.stderr, message.data, message.last, message.end_offset
+    )
