@@ -1,0 +1,59 @@
+"""The worker that both sides of a comparison start, and the pipe on which it says that it is alive."""
+
+from __future__ import annotations
+
+import os
+import select
+import sys
+import tempfile
+import time
+from typing import NamedTuple, Self
+
+TIMEOUT = 60.0
+
+# It reads the clock itself, so the time that the benchmark takes to hear of it does not count.
+_WORKER = """
+import os, sys, time
+now = time.clock_gettime(time.CLOCK_MONOTONIC)
+os.write(os.open(sys.argv[1], os.O_WRONLY), b"%10d %20.9f" % (os.getpid(), now))
+time.sleep(600)
+"""
+_RECORD_BYTES = 31
+
+
+class Sign(NamedTuple):
+    pid: int
+    time: float
+
+
+def now() -> float:
+    """The same clock in every process."""
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
+def let_settle() -> None:
+    """Keeps the tidying up after one sample out of the next."""
+    time.sleep(0.05)
+
+
+class SignsOfLife:
+    def __enter__(self) -> Self:
+        self._folder = tempfile.TemporaryDirectory(prefix="autoscaler-benchmark-")
+        path = os.path.join(self._folder.name, "alive")
+        os.mkfifo(path)
+        self._pipe = os.open(path, os.O_RDWR)  # As a writer too, so that it never reads as ended.
+        self.command = [sys.executable, "-c", _WORKER, path]
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self._pipe)
+        self._folder.cleanup()
+
+    def take(self, count: int) -> list[Sign]:
+        return [self._next() for _ in range(count)]
+
+    def _next(self) -> Sign:
+        if not select.select([self._pipe], [], [], TIMEOUT)[0]:
+            raise TimeoutError(f"no worker started within {TIMEOUT:g} s")
+        pid, moment = os.read(self._pipe, _RECORD_BYTES).split()
+        return Sign(int(pid), float(moment))
