@@ -1,0 +1,66 @@
+"""Chooses the command, and turns its errors into one message and an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from autoscaler.cli import check, run
+from autoscaler.cli.text import complain
+from autoscaler.core.errors import AutoscalerError, InvalidInput
+
+_COMMAND_MODULES = (run, check)
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *ignored: Any, **also_ignored: Any) -> None:
+        from importlib.metadata import version
+
+        print("autoscaler", version("workforce-autoscaler"))
+        parser.exit()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="autoscaler",
+        description="Runs an elastic pool of workers, and replaces those that are preempted or run out of memory.",
+        epilog="Exit codes: 0 success, 1 the work failed or was refused, 2 bad usage or a bad file, 130 interrupted.",
+    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="print the version")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMAND_MODULES:
+        module.add_commands(commands)
+    return parser
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    worker_command: list[str] | None = None
+    if argv[:1] == ["run"] and "--" in argv:
+        # Split here, so that argparse never sees the worker's own flags.
+        argv, worker_command = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
+    return _parser().parse_args(argv or ["--help"], argparse.Namespace(worker_command=worker_command))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    try:
+        return int(arguments.handle(arguments))
+    except AutoscalerError as error:
+        complain(str(error))
+        return 2 if isinstance(error, InvalidInput) else 1
+    except KeyboardInterrupt as interruption:
+        return getattr(interruption, "exit_code", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        # Otherwise Python complains again as it flushes on the way out.
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

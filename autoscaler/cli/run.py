@@ -1,0 +1,93 @@
+"""`autoscaler run`: the flags, and the pool that they describe."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from autoscaler.cli.check import check_against_machine, warn_of_missing_programs
+from autoscaler.cli.text import Commands, add_json_flag
+from autoscaler.core.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from autoscaler.api.pool_file import PoolFile
+
+_PROFILE = "worker"
+_PROFILE_FLAGS = {
+    "workers": ("N", "how many to run; each is a shard, numbered from 0 (default 1)"),
+    "memory": ("SIZE", "what each starts with (default 512MiB)"),
+    "max_memory": ("SIZE", "the most that one may grow to (default 64GiB, or all there is)"),
+    "max_failures": ("N", "failures after which a worker is given up (default 5)"),
+    "grace": ("DURATION", "the time between SIGTERM and SIGKILL (default 30s)"),
+}
+
+
+def add_commands(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run workers in the foreground until each is done or has failed",
+        usage="%(prog)s [options] POOL.toml\n       %(prog)s [options] [-n N] [--memory SIZE] -- COMMAND...",
+    )
+    parser.add_argument("pool_files", nargs="*", metavar="POOL.toml")
+    parser.add_argument("--timeout", metavar="DURATION", help="stop and fail after this long")
+    parser.add_argument("--fail-fast", action="store_true", help="stop as soon as one worker has failed")
+    add_json_flag(parser, "print the summary as JSON, and all else on stderr")
+    group = parser.add_argument_group("with a command in place of a pool file")
+    for key, (metavar, help) in _PROFILE_FLAGS.items():
+        group.add_argument(*(["-n"] if key == "workers" else []), _flag(key), metavar=metavar, help=help)
+    parser.set_defaults(handle=_run)
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from autoscaler.cli.job import Job
+    from autoscaler.core import values
+
+    with values.located("--timeout"):
+        timeout = None if arguments.timeout is None else values.timeout(arguments.timeout)
+    flags = {key: getattr(arguments, key) for key in _PROFILE_FLAGS if getattr(arguments, key) is not None}
+    if arguments.worker_command and not arguments.pool_files:
+        file = _from_flags(arguments.worker_command, flags)
+    elif len(arguments.pool_files) == 1 and not flags and arguments.worker_command is None:
+        file = _from_file(arguments.pool_files[0])
+    else:
+        raise InvalidInput(
+            "give either one pool file, or flags and a command after --, as in: autoscaler run -n 4 -- python work.py"
+        )
+    return Job(file, as_json=arguments.json).run(timeout, fail_fast=arguments.fail_fast)
+
+
+def _from_file(path: str) -> PoolFile:
+    from autoscaler.api.pool_file import read_pool_file
+
+    file = read_pool_file(path)
+    check_against_machine(file)
+    if not any(profile.workers for profile in file.profiles.values()):
+        raise InvalidInput(f"{path}: profiles.{next(iter(file.profiles))}.workers: no profile has any; set it")
+    return file
+
+
+def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
+    from pathlib import Path
+
+    from autoscaler.api.pool_file import PoolFile
+    from autoscaler.core import values
+    from autoscaler.core.profile import PROFILE_READERS, Profile, resolve
+    from autoscaler.managers.local.machine import machine_memory_mb
+
+    settings: dict[str, Any] = {"workers": 1}
+    for key, value in flags.items():
+        with values.located(_flag(key)):
+            settings[key] = PROFILE_READERS[key](value)
+    profiles = {_PROFILE: Profile(command, indexed=True, **settings)}
+    try:
+        definitions = resolve(profiles)
+        definitions[_PROFILE].spec.check_fits(f"profiles.{_PROFILE}", machine_memory_mb())
+    except InvalidInput as error:
+        message = str(error).replace(f"profiles.{_PROFILE}.", "--").replace("max_memory", "--max-memory")
+        raise InvalidInput(message, error.reason) from None
+    warn_of_missing_programs(definitions)
+    return PoolFile(Path(), "run", profiles, {})

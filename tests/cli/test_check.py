@@ -1,0 +1,52 @@
+import json
+
+from tests.support.cli import autoscaler
+
+POOL = """
+[manager]
+memory = "4GiB"
+
+[profiles.etl]
+command = ["touch", "started"]
+workers = 2
+memory = "256m"
+env = { TOKEN = "hunter2" }
+
+[profiles.big]
+basis = "etl"
+memory = "1g"
+"""
+
+
+def check(tmp_path, content, *flags):
+    (tmp_path / "pool.toml").write_text(content)
+    return autoscaler("check", "pool.toml", *flags, cwd=tmp_path)
+
+
+def test_it_prints_resolved_profiles_without_secrets_and_starts_nothing(tmp_path):
+    result = check(tmp_path, POOL)
+    assert result.returncode == 0
+    assert result.stdout.count("touch started") == result.stdout.count("TOKEN") == 2
+    assert "hunter2" not in result.stdout
+    assert not (tmp_path / "started").exists()
+
+
+def test_a_derived_profile_inherits_all_but_its_workers(tmp_path):
+    big = json.loads(check(tmp_path, POOL, "--json").stdout)["profiles"]["big"]
+    assert (big["command"], big["workers"], big["memory_mb"], big["cap_mb"]) == (["touch", "started"], 0, 1024, 4096)
+
+
+def test_memory_above_the_machine_is_refused(tmp_path):
+    result = check(tmp_path, '[profiles.etl]\ncommand = "true"\nmemory = "900TiB"\nmax_memory = "900TiB"')
+    assert result.returncode == 2
+    assert "pool.toml: profiles.etl.memory: 900TiB is more than this machine" in result.stderr
+
+
+def test_a_missing_program_is_pointed_out(tmp_path):
+    assert "no program 'no-such-thing'" in check(tmp_path, '[profiles.etl]\ncommand = "no-such-thing"').stderr
+
+
+def test_a_key_cannot_act_on_the_terminal(tmp_path):
+    result = check(tmp_path, '[profiles.etl]\n"\\u001b[2J" = 1')
+    assert result.returncode == 2
+    assert "\x1b" not in result.stderr

@@ -1,0 +1,129 @@
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.support.cli import AUTOSCALER, autoscaler
+from tests.support.waiting import PATIENCE, wait_until
+from tests.support.workers import SLEEP, python, shell
+
+pytestmark = pytest.mark.usefixtures("processes")
+
+FIRST_FAILS = shell('[ "$AUTOSCALER_WORKER_INDEX" = 0 ] && { echo broken >&2; exit 3; }; exec "$@"')
+
+
+def test_each_shard_runs_once_and_its_output_is_prefixed():
+    script = 'echo "$AUTOSCALER_WORKER_INDEX of $AUTOSCALER_WORKER_COUNT"; printf unended >&2'
+    result = autoscaler("run", "-n", 3, "--", *shell(script))
+    assert result.returncode == 0
+    for index in range(3):
+        assert result.stdout.count(f"[worker-{index}] {index} of 3\n") == 1
+        assert f"[worker-{index}] unended\n" in result.stderr
+
+
+def test_the_summary_says_what_was_replaced_what_was_needed_and_where_the_logs_are():
+    hungry = python("held = b'x' * (80 << 20); time.sleep(0.5); print('ok')")
+    result = autoscaler("run", "--memory", "64MiB", "--max-memory", "1g", "--", *hungry)
+    summary = result.stdout.partition("The job succeeded")[2]
+    assert "worker-0 ran out of memory at 64MiB" in summary
+    assert 80 <= int(re.search(r"64MiB +128MiB +(\d+)MiB", summary)[1]) < 128
+    logs = Path(re.search("Logs: (.*)", summary)[1])
+    assert [path.read_text() for path in logs.rglob("*.out")] == ["ok\n"]
+
+
+def test_a_pool_file_runs_and_json_is_alone_on_stdout(tmp_path):
+    (tmp_path / "job.toml").write_text('[profiles.a]\ncommand = "echo hi"\nworkers = 2\n[profiles.b]\nbasis = "a"')
+    result = autoscaler("run", tmp_path / "job.toml", "--json")
+    report = json.loads(result.stdout)
+    assert (report["name"], report["outcome"], report["profiles"]["a"]["done"]) == ("job", "succeeded", 2)
+    assert "[a-1] hi" in result.stderr
+
+
+def test_a_failure_lets_the_others_finish_and_exits_1():
+    result = autoscaler("run", "-n", 2, "--max-failures", 1, "--json", "--", *FIRST_FAILS, "sh", "sleep", "0.3")
+    profile = json.loads(result.stdout)["profiles"]["worker"]
+    assert (result.returncode, profile["done"], profile["failed"]) == (1, 1, 1)
+    assert re.search(r"autoscaler: worker-0 .* code 3\n.*stderr:\n +broken", result.stderr)
+
+
+def test_fail_fast_stops_the_others():
+    result = autoscaler("run", "-n", 2, "--max-failures", 1, "--fail-fast", "--", *FIRST_FAILS, "sh", *SLEEP)
+    assert result.returncode == 1
+    assert "worker-1 was stopped" in result.stdout
+
+
+def test_a_timeout_stops_the_job():
+    result = autoscaler("run", "--timeout", "200ms", "--", *SLEEP)
+    assert result.returncode == 1
+    assert "timed out after 0.2s: worker has 0 of 1 workers done" in result.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_workers_and_still_gives_a_summary(processes, number):
+    with subprocess.Popen([*AUTOSCALER, "run", "-n", "2", "--", *SLEEP], stdout=subprocess.PIPE, text=True) as run:
+        next(line for line in run.stdout if "worker-1 started" in line)
+        run.send_signal(number)
+        assert "The job was interrupted" in run.stdout.read()
+    assert run.returncode == 128 + number
+    assert not processes.workers()
+
+
+def test_a_reader_that_goes_away_stops_the_job():
+    chatty = shell("while echo more; do sleep 0.01; done")
+    with subprocess.Popen([*AUTOSCALER, "run", "--", *chatty], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+        run.stdout.readline()
+        run.stdout.close()
+        assert run.wait(PATIENCE) == 128 + signal.SIGPIPE
+        assert run.stderr.read() == b""
+
+
+def test_a_workers_arguments_arrive_unchanged_and_its_output_stays_text():
+    arguments = ["--json", "--", "$HOME", "{x}", "\x1b[2J"]
+    result = autoscaler("run", "--", "echo", *arguments)
+    assert "[worker-0] --json -- $HOME {x} \\x1b[2J\n" in result.stdout
+
+
+def test_a_terminal_gets_a_live_table(tmp_path):
+    ours, theirs = pty.openpty()
+    os.set_blocking(ours, False)
+    screen = bytearray()
+
+    def shows(text):
+        with suppress(OSError):
+            screen.extend(os.read(ours, 65536))
+        return text.encode() in screen
+
+    gate = tmp_path / "gate"
+    command = [*AUTOSCALER, "run", "-n", "2", "--", *shell(f"echo [bold]; until [ -e {gate} ]; do sleep 0.05; done")]
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env={**os.environ, "TERM": "xterm"}) as run:
+        try:
+            wait_until(lambda: shows("2 running") and shows("[worker-1] [bold]"))
+        finally:
+            gate.touch()
+        wait_until(lambda: shows("The job succeeded"))
+    os.close(ours)
+    os.close(theirs)
+    assert run.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "either one pool file"),
+        (["-n", "2", "echo", "hi"], "a command after --"),
+        (["-n", "many", "--", "true"], "--workers: 'many' is not a whole number"),
+        (["--memory", "2g", "--max-memory", "1g", "--", "true"], "--memory: 2GiB is above --max-memory"),
+        (["--timeout", "soon", "--", "true"], "--timeout: 'soon' is not a duration"),
+        (["absent.toml"], "absent.toml: cannot be read"),
+    ],
+)
+def test_bad_usage_exits_2(arguments, complaint):
+    result = autoscaler("run", *arguments)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert complaint in result.stderr

@@ -1,0 +1,16 @@
+"""Runs the `autoscaler` command as a user would."""
+
+import subprocess
+import sys
+
+from tests.support.waiting import PATIENCE
+
+AUTOSCALER = (sys.executable, "-m", "autoscaler")
+
+
+def autoscaler(*arguments, **options):
+    result = subprocess.run(
+        [*AUTOSCALER, *map(str, arguments)], capture_output=True, text=True, timeout=2 * PATIENCE, **options
+    )
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
