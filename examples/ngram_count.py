@@ -19,7 +19,7 @@ from ngram_worker import POLL_SECONDS, count_ngrams
 from autoscaler import AutoscalerError, Event, Pool, Profile, ProfileStatus, Refused
 
 PROFILE = "count"
-SHARDS = 16
+SHARDS = 8
 FIRST_WORKERS, MOST_WORKERS = 2, 4
 WORKER_SCRIPT = Path(__file__).resolve().with_name("ngram_worker.py")
 
@@ -63,7 +63,8 @@ class Job:
 def count_on_pool(job: Job, n: int, manager: str) -> Counter[str]:
     profile = Profile(
         [sys.executable, WORKER_SCRIPT, job.folder, str(n)],
-        memory="24MiB",  # Enough for a small shard. The pool finds out what the large ones need.
+        memory="16MiB",  # Enough for a small shard. The pool finds out what the large ones need.
+        memory_factor=3,  # Each OOM kill wastes the work so far, so take few steps.
         max_memory="8GiB",
         cores=0.5,
         drain_timeout=0,  # A shard can be redone, so no worker need be waited for.
@@ -115,17 +116,18 @@ def wait_until(pool: Pool, job: Job, condition: Callable[[], bool]) -> None:
 
 def rehearse_preemption(pool: Pool, job: Job) -> None:
     """Preempts a worker, in mid-shard if any is. Tries again if that worker runs out of memory first."""
+    wait_until(pool, job, lambda: bool(job.claims()) or job.all_done())
     while not profile_status(pool).replacements.get("preempted"):
         pool.wait_ready(PROFILE)
-        busy = job.claims()
-        victim = max(profile_status(pool).workers, key=lambda worker: (worker.name in busy, worker.index))
-        try:
-            pool.preempt(victim.name)
-        except Refused:
-            if pool.explain(victim.name).worker == victim and victim.state == "running":
-                raise  # It is still there, so this manager cannot preempt.
-            continue
-        wait_until(pool, job, lambda old=victim: pool.explain(old.name).worker.attempt > old.attempt)
+        with suppress(Refused):  # The victim is between two attempts.
+            preempt_one(pool, job)
+
+
+def preempt_one(pool: Pool, job: Job) -> None:
+    busy = job.claims()
+    victim = max(profile_status(pool).workers, key=lambda worker: (worker.name in busy, worker.index))
+    pool.preempt(victim.name)
+    wait_until(pool, job, lambda: pool.explain(victim.name).worker.attempt > victim.attempt)
 
 
 def release_idle_workers(pool: Pool, job: Job) -> None:

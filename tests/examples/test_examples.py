@@ -38,7 +38,7 @@ def test_the_count_is_exact_despite_oom_kills_preemption_and_scaling(tmp_path):
 
     assert (run.returncode, run.stderr) == (0, "")
     assert read_counts(tmp_path / "counts.tsv").items() == expected.items()
-    assert "ran out of memory at 24MiB; replacing it with 48MiB" in run.stdout
+    assert "ran out of memory at 16MiB; replacing it with 48MiB" in run.stdout
     assert "was preempted" in run.stdout
     assert "set point 2 -> 4" in run.stdout
     assert re.search(r"set point 4 -> [123]\n", run.stdout)
