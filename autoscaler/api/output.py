@@ -66,12 +66,14 @@ class OutputRelay:
         return threading.current_thread() is self._thread
 
     def give_up(self) -> None:
-        """Does not connect again."""
+        """Connects at most once more."""
         self._ending.set()
 
     def _run(self) -> None:
-        while not self._relay() and not self._ending.wait(_RECONNECT_DELAY):
-            pass
+        last_try = False
+        # A pool that stops during the delay still has its last lines to hand over.
+        while not self._relay() and not last_try:
+            last_try = self._ending.wait(_RECONNECT_DELAY)
         self._hand_over(self._splitter.flush())
 
     def _relay(self) -> bool:

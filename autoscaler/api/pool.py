@@ -52,7 +52,8 @@ class Pool(Controls):
         self._runtime: Runtime | None = None
         self._relay: OutputRelay | None = None
         self._owner_pid: int | None = None
-        self._closed = False
+        self._closer: threading.Thread | None = None
+        self._gone = threading.Event()
 
     @classmethod
     def from_file(
@@ -99,11 +100,14 @@ class Pool(Controls):
         with self._lock:
             if self._runtime:
                 return self._runtime
-            if self._closed:
+            if self._closer:
                 raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
             self._owner_pid = os.getpid()
             with values.located(str(self._source)) if self._source else nullcontext():
                 runtime = Runtime(self._config)
+            if self._closer:  # A signal handler stopped the pool while it was starting.
+                runtime.stop()
+                raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
             if self._on_output:
                 self._relay = OutputRelay(runtime.manager, runtime.application_id, self._on_output)
             atexit.register(self._at_exit)
@@ -113,20 +117,21 @@ class Pool(Controls):
     def _close(self, end: Callable[[Runtime], None]) -> None:
         if self._is_forked_copy():
             return
-        # A second caller waits for the first, unless it is `on_output`, for which the first may be waiting.
-        if self._closed and self._relay and self._relay.is_current_thread():
-            return
         with self._lock:
-            if self._closed:
-                return
-            self._closed = True
+            earlier, self._closer = self._closer, self._closer or threading.current_thread()
+        if earlier:
+            # A second caller waits for the first, unless it holds that one up: `on_output`, or a signal handler.
+            if earlier is not threading.current_thread() and not (self._relay and self._relay.is_current_thread()):
+                self._gone.wait()
+            return
+        try:
+            if self._runtime:
+                end(self._runtime)
+        finally:
+            self._gone.set()
             atexit.unregister(self._at_exit)
-            try:
-                if self._runtime:
-                    end(self._runtime)
-            finally:
-                if self._relay:
-                    self._relay.give_up()
+            if self._relay:
+                self._relay.give_up()
 
     def _at_exit(self) -> None:
         if self._config.state_dir:

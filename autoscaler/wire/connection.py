@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import grpc
@@ -70,7 +72,22 @@ class Stream(Generic[Item]):
         self._call.cancel()
 
 
+@cache
+def _quieten_grpc() -> None:
+    """gRPC writes a notice to stderr at every fork, unless told not to by a variable that it reads once.
+
+    The variable is taken away again, so that workers do not inherit it.
+    """
+    if "GRPC_VERBOSITY" not in os.environ:
+        os.putenv("GRPC_VERBOSITY", "ERROR")
+        try:
+            grpc.insecure_channel("unix:unused").close()  # It never connects.
+        finally:
+            os.unsetenv("GRPC_VERBOSITY")
+
+
 def _open_channel(endpoint: Endpoint) -> grpc.Channel:
+    _quieten_grpc()
     local = is_on_this_machine(endpoint.address)
     options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
     key, chain = read_key_pair(endpoint) or (None, None)

@@ -27,6 +27,11 @@ _UPDATE_PART_BYTES = 1024 * 1024
 _STATES: dict[int, ContainerState] = {state.value: state for state in ContainerState}
 
 
+def _sendable(text: str) -> str:
+    """A path that is not UTF-8 must not make a message impossible to send."""
+    return text.encode(errors="replace").decode()
+
+
 def encode_registration(registration: Registration) -> pb.RegisterRequest:
     fields = asdict(registration)
     return pb.RegisterRequest(lease_seconds=fields.pop("lease"), **fields)
@@ -54,6 +59,7 @@ def decode_session(message: pb.Session) -> Session:
 
 def encode_manager(manager: ManagerInfo) -> pb.ManagerInfo:
     fields = asdict(manager)
+    fields["log_location"] = _sendable(manager.log_location)
     return pb.ManagerInfo(capabilities=sorted(fields.pop("capabilities")), **fields)
 
 
@@ -143,8 +149,7 @@ def _add_report(part: pb.WatchResponse, report: ContainerReport) -> pb.Container
         and pb.ContainerExit(
             status=exit.status,
             raw_code=exit.raw_code,
-            # A path that is not UTF-8 must not make an exit impossible to report.
-            diagnostics=exit.diagnostics.encode(errors="replace").decode(),
+            diagnostics=_sendable(exit.diagnostics),
             out_of_memory=exit.out_of_memory,
             peak_mb=exit.peak_mb,
             stderr_tail=exit.stderr_tail,
