@@ -1,0 +1,27 @@
+"""Commands for workers, and what tests ask about them."""
+
+from __future__ import annotations
+
+import sys
+import textwrap
+
+from autoscaler import Pool, WorkerStatus
+
+SLEEP = ("sleep", "600")
+
+
+def python(source: str) -> tuple[str, ...]:
+    return (sys.executable, "-S", "-c", "import os, signal, sys, time\n" + textwrap.dedent(source))
+
+
+def shell(script: str) -> tuple[str, ...]:
+    return ("sh", "-c", script)
+
+
+def worker(pool: Pool, name: str) -> WorkerStatus:
+    return pool.explain(name).worker
+
+
+def runs_attempt(pool: Pool, name: str, attempt: int) -> bool:
+    status = worker(pool, name)
+    return status.attempt == attempt and bool(status.native_id)
