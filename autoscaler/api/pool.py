@@ -43,7 +43,7 @@ class Pool(Controls):
         on_output: OutputCallback | None = None,
     ) -> None:
         with values.located("name"):
-            values.name(name)
+            name = values.label(name)
         folder = None if state_dir is None else Path(state_dir).absolute()
         self._config = PoolConfig(name, resolve(profiles), read_manager(manager), folder)
         self._on_output = on_output

@@ -13,11 +13,12 @@ from typing import Any
 
 from autoscaler.core import values
 from autoscaler.core.errors import InvalidInput, Reason
-from autoscaler.core.limits import MAX_POOL_FILE_BYTES
+from autoscaler.core.limits import MAX_NAME_CHARS, MAX_POOL_FILE_BYTES
 from autoscaler.core.manager_settings import PATH_KEYS, read_manager
 from autoscaler.core.profile import PROFILE_READERS, Profile, resolve
 
 _SYNTAX_HINTS = (
+    ("[\u00a0\u202f]", "use an ordinary space, not a no-break one"),
     ("[\u2018\u2019\u201c\u201d]", "use straight quotes, not curly ones"),
     (r"=\s*[\d.]+\s*[A-Za-z]", 'put a value with a unit in quotes, like "512MiB"'),
     (r"=\s*(True|False)\b", "write true or false in lower case"),
@@ -39,7 +40,7 @@ def read_pool_file(path: str | os.PathLike[str]) -> PoolFile:
     path = Path(path)
     with values.located(str(path)):
         document = _parse(_decode(_read(path)))
-        values.read_table(document, {"name": values.name, "manager": _table, "profiles": _table})
+        document = values.read_table(document, {"name": values.label, "manager": _table, "profiles": _table})
         # A path in the file means the same wherever the pool is started from.
         folder = path.absolute().parent
         profiles = {}
@@ -51,7 +52,7 @@ def read_pool_file(path: str | os.PathLike[str]) -> PoolFile:
         resolve(profiles)
         manager = document.get("manager", {})
         read_manager(manager)
-        name = document.get("name") or re.sub(r"\W+", "_", path.stem, flags=re.ASCII)[:100] or "pool"
+        name = document.get("name") or re.sub(r"[^\w -]+", "_", path.stem)[:MAX_NAME_CHARS] or "pool"
         return PoolFile(path, name, profiles, _anchored(manager, PATH_KEYS, folder))
 
 

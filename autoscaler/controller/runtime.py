@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
@@ -86,7 +87,7 @@ class Runtime:
         if config.state_dir:
             run_dir = config.state_dir / "manager"
         else:
-            run_dir = Path(tempfile.mkdtemp(prefix=f"autoscaler-{config.name[:20]}-"))
+            run_dir = Path(tempfile.mkdtemp(prefix=f"autoscaler-{re.sub(r'[^A-Za-z0-9]+', '_', config.name)[:20]}-"))
         self._embedded = EmbeddedManager(config.manager.backend, run_dir, outlives_driver=self._keeps_workers)
         return self._embedded.endpoint
 

@@ -49,6 +49,13 @@ def name(value: object) -> str:
     )
 
 
+def label(value: object) -> str:
+    """A name that only people read."""
+    if not 0 < len(text(value)) <= MAX_NAME_CHARS or re.search(r"[\x00-\x1f\x7f-\x9f]", text(value)):
+        raise InvalidInput(f"{quoted(value)} must be one line of 1 to {MAX_NAME_CHARS} characters")
+    return text(value)
+
+
 def text(value: object) -> str:
     """The value stays out of these messages, since it may be a secret."""
     if hasattr(value, "__fspath__"):

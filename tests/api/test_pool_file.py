@@ -92,6 +92,11 @@ def test_a_syntax_error_does_not_repeat_the_value(tmp_path):
     assert "hunter2" not in str(refusal.value)
 
 
+def test_a_pools_name_is_free_text(tmp_path, processes):
+    with Pool.from_file(write(tmp_path, 'name = "Größe / ETL"\n' + ETL)) as pool:
+        assert pool.status().name == "Größe / ETL"
+
+
 def test_paths_are_relative_to_the_file(tmp_path):
     file = read_pool_file(write(tmp_path, ETL + "cwd = 'job'\n[manager]\nlog_dir = 'logs'"))
     assert (file.profiles["etl"].cwd, file.manager["log_dir"]) == (str(tmp_path / "job"), str(tmp_path / "logs"))
