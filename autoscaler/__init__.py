@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from autoscaler.api.async_pool import AsyncPool as AsyncPool
+    from autoscaler.api.client import AsyncClient as AsyncClient
+    from autoscaler.api.client import Client as Client
     from autoscaler.api.pool import Pool as Pool
     from autoscaler.core.commands import Receipt as Receipt
     from autoscaler.core.directive import Directive as Directive
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 # Loaded on first use: the manager's processes and the command line need few of them, and must start quickly.
 _MODULES = {
     "api.async_pool": ("AsyncPool",),
+    "api.client": ("AsyncClient", "Client"),
     "api.pool": ("Pool",),
     "core.commands": ("Receipt",),
     "core.directive": ("Directive",),

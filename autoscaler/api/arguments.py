@@ -12,9 +12,13 @@ from autoscaler.core.limits import MAX_DIRECTIVES_PER_CALL, MAX_SECONDS
 from autoscaler.core.units import parse_duration
 
 
-def apply(directives: tuple[Directive | str, ...]) -> Apply:
-    if len(directives) > MAX_DIRECTIVES_PER_CALL:
+def check_batch(size: int) -> None:
+    if size > MAX_DIRECTIVES_PER_CALL:
         raise InvalidInput(f"more than the limit of {MAX_DIRECTIVES_PER_CALL:,} directives", Reason.LIMIT_EXCEEDED)
+
+
+def apply(directives: tuple[Directive | str, ...]) -> Apply:
+    check_batch(len(directives))
     return Apply(tuple(each if isinstance(each, Directive) else parse_directive(each) for each in directives))
 
 

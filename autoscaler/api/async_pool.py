@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Self
 
 from autoscaler.api.async_controls import AsyncControls
+from autoscaler.api.local_port import LocalPort
 from autoscaler.api.pool import ManagerTable, OutputCallback, Pool
-from autoscaler.api.port import Port, in_thread
+from autoscaler.api.port import in_thread
 from autoscaler.core.profile import Profile
 
 
@@ -58,5 +59,5 @@ class AsyncPool(AsyncControls):
     async def detach(self) -> None:
         await shield(wrap_future(in_thread(self._pool.detach)))
 
-    async def _port(self) -> Port:
+    async def _port(self) -> LocalPort:
         return self._pool._port() if self._pool._runtime else await wrap_future(in_thread(self._pool._port))

@@ -54,17 +54,32 @@ class LocalPort:
 
         return self._loop.ask(ask)
 
-    def disrupt(self, worker: str, *, preempt: bool) -> Future[None]:
+    def disrupt(self, worker: str, *, preempt: bool, attempt: int | None = None) -> Future[None]:
         def container_id(now: float) -> int:
             found = self._controller.workforce.ledger.worker(worker)
+            if attempt not in (None, found.attempt):
+                return 0
             if found.container is None or found.container.launched_at is None:
                 state = found.state.name.lower()
                 raise Refused(f"{found.name} has no running container: it is {state}", Reason.UNKNOWN_WORKER)
             return found.container.id
 
-        runtime = self._runtime
-        asked = self._loop.ask(container_id)
-        return in_thread(lambda: runtime.manager.disrupt(runtime.application_id, asked.result(), preempt=preempt))
+        def disrupt() -> None:
+            if target := self._loop.ask(container_id).result():
+                self._runtime.manager.disrupt(self._runtime.application_id, target, preempt=preempt)
+
+        return in_thread(disrupt)
+
+    def until_ending(self) -> Future[bool]:
+        """True once the pool has begun to stop; an error if it cannot go on."""
+
+        def ending(now: float) -> bool | None:
+            workforce = self._controller.workforce
+            if workforce.fault and not workforce.stopping:
+                raise workforce.fault
+            return workforce.stopping or None
+
+        return self._loop.ask(ending)
 
     def events(self, after: int, *, follow: bool) -> Feed[Event]:
         return _EventFeed(self._runtime, after, follow)

@@ -14,7 +14,6 @@ from autoscaler.api.controls import Controls
 from autoscaler.api.local_port import LocalPort
 from autoscaler.api.output import OutputRelay
 from autoscaler.api.pool_file import read_pool_file
-from autoscaler.api.port import Port
 from autoscaler.controller.runtime import PoolConfig, Runtime
 from autoscaler.core import values
 from autoscaler.core.errors import AutoscalerError, Reason, Refused
@@ -88,7 +87,7 @@ class Pool(Controls):
             raise Refused("only a pool with a state_dir can leave its workers running", Reason.UNSUPPORTED)
         self._close(Runtime.detach)
 
-    def _port(self) -> Port:
+    def _port(self) -> LocalPort:
         if self._is_forked_copy():
             raise AutoscalerError("a pool belongs to the process that started it, not to a fork", Reason.UNSUPPORTED)
         return LocalPort(self._runtime or self._start())

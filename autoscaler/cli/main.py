@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from autoscaler.cli import check, run
+from autoscaler.cli import changing, check, looking, run, serve
 from autoscaler.cli.text import complain
 from autoscaler.core.errors import AutoscalerError, InvalidInput
 
-_COMMAND_MODULES = (run, check)
+_COMMAND_MODULES = (run, check, serve, changing, looking)
 
 
 class _ShowVersion(argparse.Action):

@@ -16,6 +16,7 @@ from autoscaler.controller.embedded_manager import EmbeddedManager
 from autoscaler.controller.inputs import Stop
 from autoscaler.controller.loop import Loop
 from autoscaler.controller.manager_client import ManagerClient
+from autoscaler.controller.state_folder import open_store
 from autoscaler.controller.store import NoStore, Store
 from autoscaler.core.errors import AutoscalerError, Reason
 from autoscaler.core.manager_settings import Endpoint, ManagerSettings
@@ -137,7 +138,7 @@ class Runtime:
 
 
 def _open_store(config: PoolConfig) -> Store:
-    return NoStore()
+    return open_store(config.state_dir, config.name) if config.state_dir else NoStore()
 
 
 def _lease(config: PoolConfig) -> float:

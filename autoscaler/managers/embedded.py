@@ -13,8 +13,9 @@ from autoscaler.core.errors import AutoscalerError
 from autoscaler.core.manager_settings import Endpoint
 from autoscaler.managers.front import Front
 from autoscaler.managers.local.backend import LocalBackend
-from autoscaler.managers.server import serving, stop_signal
+from autoscaler.managers.server import serving
 from autoscaler.wire.embedding import SOCKET_NAME, Brief, claim, remove_all_but_logs
+from autoscaler.wire.server import stop_signal
 from autoscaler.wire.sockets import socket_address
 
 _PARENT_POLL = 0.25
@@ -43,13 +44,12 @@ def _answer(line: str) -> None:
 
 async def _serve(brief: Brief) -> None:
     run_dir = Path(brief.run_dir)
-    stopped = stop_signal()
+    signalled = stop_signal()
     endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
     async with serving(LocalBackend(brief.settings, run_dir), endpoint) as manager:
         _answer("")
         unneeded = asyncio.create_task(_driver_gone(brief.driver_pid) if brief.driver_pid else _idle(manager.front))
-        unneeded.add_done_callback(lambda _: stopped.set())
-        await stopped.wait()
+        await asyncio.wait((unneeded, signalled), return_when=asyncio.FIRST_COMPLETED)
     if brief.driver_pid and unneeded.done():
         remove_all_but_logs(run_dir)
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
-
-import grpc
 
 from autoscaler.core.manager_settings import Endpoint
 from autoscaler.managers.backend import Backend
 from autoscaler.managers.front import Front
+from autoscaler.v1.resource_manager_pb2 import DESCRIPTOR
 from autoscaler.v1.resource_manager_pb2_grpc import add_ResourceManagerServiceServicer_to_server
 from autoscaler.wire.server import create_server
 
@@ -28,15 +26,18 @@ class RunningManager(NamedTuple):
 
 @asynccontextmanager
 async def serving(
-    backend: Backend, endpoint: Endpoint, add_services: Callable[[grpc.aio.Server], None] | None = None
+    backend: Backend, endpoint: Endpoint, *, introspection: bool = False
 ) -> AsyncIterator[RunningManager]:
     """Every container is ended on the way out."""
     server, address = create_server(endpoint)
     front = Front(backend)
     try:
         add_ResourceManagerServiceServicer_to_server(front, server)
-        if add_services:
-            add_services(server)
+        if introspection:
+            # Imported here, since a pool's own manager has no use for it and must start quickly.
+            from autoscaler.wire.introspection import add_introspection
+
+            await add_introspection(server, DESCRIPTOR.services_by_name["ResourceManagerService"].full_name)
         await server.start()
         yield RunningManager(front, address)
     finally:
@@ -45,11 +46,3 @@ async def serving(
                 await front.stop_containers(LONGEST_GRACE_AT_SHUTDOWN)
         await server.stop(_TIME_TO_REPORT)
         backend.close()
-
-
-def stop_signal() -> asyncio.Event:
-    """Set by SIGTERM, SIGINT or SIGHUP."""
-    received = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, received.set)
-    return received

@@ -13,7 +13,7 @@ import grpc
 
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.core.manager_settings import Endpoint
-from autoscaler.wire.endpoints import is_on_this_machine, read_key_pair, read_pem, read_token
+from autoscaler.wire.endpoints import MAX_MESSAGE_BYTES, is_on_this_machine, read_key_pair, read_pem, read_token
 from autoscaler.wire.errors import from_rpc_error
 
 Item = TypeVar("Item")
@@ -24,6 +24,8 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.keepalive_time_ms", 30_000),
+    # A batch's receipts, with their notes, can be larger than the batch.
+    ("grpc.max_receive_message_length", 16 * MAX_MESSAGE_BYTES),
 )
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import hmac
+import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -109,13 +111,29 @@ async def reporting_errors(context: Context) -> AsyncIterator[None]:
 class StreamLimit:
     """Keeps long calls from crowding out the short ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = MAX_OPEN_STREAMS) -> None:
+        self._most = most
         self._open = 0
 
     def __enter__(self) -> None:
-        if self._open >= MAX_OPEN_STREAMS:
-            raise AutoscalerError(f"the limit of {MAX_OPEN_STREAMS} open streams is reached", Reason.UNAVAILABLE)
+        if self._open >= self._most:
+            raise AutoscalerError(f"the limit of {self._most} open streams is reached", Reason.UNAVAILABLE)
         self._open += 1
 
     def __exit__(self, *exception: object) -> None:
         self._open -= 1
+
+
+def stop_signal() -> asyncio.Future[int]:
+    """The first of SIGTERM, SIGINT and SIGHUP to come. SIGHUP stays ignored under nohup."""
+    loop = asyncio.get_running_loop()
+    received: asyncio.Future[int] = loop.create_future()
+
+    def receive(number: int) -> None:
+        if not received.done():
+            received.set_result(number)
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+            loop.add_signal_handler(number, receive, number)
+    return received

@@ -1,0 +1,116 @@
+"""The Control service: a pool's port, over gRPC."""
+
+from __future__ import annotations
+
+from asyncio import wrap_future
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import closing
+
+from autoscaler.api import arguments
+from autoscaler.api.port import Goal, Port
+from autoscaler.core import commands
+from autoscaler.core.directive import Directive
+from autoscaler.core.errors import InvalidInput
+from autoscaler.v1 import control_pb2 as pb
+from autoscaler.v1.control_pb2_grpc import ControlServiceServicer
+from autoscaler.wire import control_messages as messages
+from autoscaler.wire.control_messages import encode, in_parts, optional
+from autoscaler.wire.server import Context, StreamLimit, reporting_errors
+
+_GOALS: dict[int, Goal] = {
+    pb.WAIT_GOAL_UNSPECIFIED: Goal.READY,
+    pb.WAIT_GOAL_READY: Goal.READY,
+    pb.WAIT_GOAL_DONE: Goal.DONE,
+    pb.WAIT_GOAL_ENDED: Goal.ENDED,
+}
+_MOST_WAITS = 2048
+# Lets a caller tell a long call that was cut off from one that never got through.
+_ACCEPTED = (("autoscaler-accepted", "true"),)
+
+
+class ControlService(ControlServiceServicer):
+    def __init__(self, port: Port, stop: Callable[[], Awaitable[None]]) -> None:
+        self._port = port
+        self._stop = stop
+        # Apart, so that watchers cannot keep a workflow from waiting.
+        self._streams = StreamLimit()
+        self._waits = StreamLimit(_MOST_WAITS)
+
+    async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.ScaleResponse:
+        async with reporting_errors(context):
+            timestamp, ttl = optional(request, "timestamp"), optional(request, "ttl_seconds")
+            directive = Directive(request.profile, request.set_point, timestamp=timestamp, ttl=ttl)
+            (receipt,) = await self._execute(commands.Apply((directive,)), request.request_id)
+        return pb.ScaleResponse(receipt=receipt)
+
+    async def Apply(self, request: pb.ApplyRequest, context: Context) -> pb.ApplyResponse:
+        async with reporting_errors(context):
+            arguments.check_batch(len(request.directives))
+            command = commands.Apply(tuple(map(messages.decode_directive, request.directives)))
+            return pb.ApplyResponse(receipts=await self._execute(command, request.request_id))
+
+    async def Rerun(self, request: pb.RerunRequest, context: Context) -> pb.RerunResponse:
+        async with reporting_errors(context):
+            (receipt,) = await self._execute(commands.Rerun(request.profile), request.request_id)
+        return pb.RerunResponse(receipt=receipt)
+
+    async def Remove(self, request: pb.RemoveRequest, context: Context) -> pb.RemoveResponse:
+        async with reporting_errors(context):
+            (receipt,) = await self._execute(commands.Remove(request.profile), request.request_id)
+        return pb.RemoveResponse(receipt=receipt)
+
+    async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
+        async with reporting_errors(context):
+            await self._execute(messages.decode(commands.Report, request), "")
+        return pb.ReportResponse()
+
+    async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
+        async with reporting_errors(context):
+            if request.goal not in _GOALS:
+                raise InvalidInput(f"goal: {request.goal} is not a WaitGoal")
+            timeout = arguments.timeout(optional(request, "timeout_seconds"))
+            with self._waits:
+                await context.send_initial_metadata(_ACCEPTED)
+                await wrap_future(self._port.wait(_GOALS[request.goal], request.profile or None, timeout))
+        return pb.WaitResponse()
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> AsyncIterator[pb.GetStatusResponse]:
+        async with reporting_errors(context):
+            for part in messages.encode_status(await wrap_future(self._port.status(workers=request.workers))):
+                yield part
+
+    async def Explain(self, request: pb.ExplainRequest, context: Context) -> pb.ExplainResponse:
+        async with reporting_errors(context):
+            return messages.encode_explanation(await wrap_future(self._port.explain(request.worker)))
+
+    async def StreamEvents(
+        self, request: pb.StreamEventsRequest, context: Context
+    ) -> AsyncIterator[pb.StreamEventsResponse]:
+        async with reporting_errors(context):
+            with self._streams, closing(self._port.events(request.after, follow=request.follow)) as feed:
+                await context.send_initial_metadata(_ACCEPTED)
+                while batch := await wrap_future(feed.next_batch()):
+                    for part in in_parts(encode(pb.Event, event) for event in batch):
+                        yield pb.StreamEventsResponse(events=part)
+
+    async def StreamLogs(self, request: pb.StreamLogsRequest, context: Context) -> AsyncIterator[pb.StreamLogsResponse]:
+        async with reporting_errors(context):
+            with self._streams, closing(self._port.logs(request.worker, follow=request.follow)) as feed:
+                while batch := await wrap_future(feed.next_batch()):
+                    for part in in_parts(encode(pb.OutputLine, line) for line in batch):
+                        yield pb.StreamLogsResponse(lines=part)
+
+    async def DisruptWorker(self, request: pb.DisruptWorkerRequest, context: Context) -> pb.DisruptWorkerResponse:
+        async with reporting_errors(context):
+            attempt = optional(request, "attempt")
+            await wrap_future(self._port.disrupt(request.worker, preempt=not request.abort, attempt=attempt))
+        return pb.DisruptWorkerResponse()
+
+    async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
+        async with reporting_errors(context):
+            await self._stop()
+        return pb.StopResponse()
+
+    async def _execute(self, command: commands.Command, request_id: str) -> list[pb.Receipt]:
+        receipts = await wrap_future(self._port.execute(command, arguments.request_id(request_id)))
+        return [encode(pb.Receipt, receipt) for receipt in receipts]

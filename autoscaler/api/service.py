@@ -1,0 +1,66 @@
+"""Serves a durable pool until it is stopped, or the process is told to leave."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import grpc
+
+from autoscaler.api.async_pool import AsyncPool
+from autoscaler.api.control_service import ControlService
+from autoscaler.api.remote_port import control_address
+from autoscaler.controller.state_folder import FolderLock
+from autoscaler.core.manager_settings import Endpoint
+from autoscaler.v1.control_pb2 import DESCRIPTOR
+from autoscaler.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
+from autoscaler.wire.introspection import add_introspection
+from autoscaler.wire.server import create_server
+
+_TIME_TO_REPLY = 1.0
+
+
+class Service:
+    def __init__(self, pool: AsyncPool) -> None:
+        self.pool = pool
+        self.addresses: list[str] = []
+        self.stopping: asyncio.Task[None] | None = None
+
+    async def stop(self) -> None:
+        """Goes on even if the caller hangs up."""
+        self.stopping = self.stopping or asyncio.create_task(self.pool.stop())
+        await asyncio.shield(self.stopping)
+
+    async def until_ended(self) -> None:
+        """Returns once the pool has been stopped, and raises if it cannot go on."""
+        await asyncio.wrap_future((await self.pool._port()).until_ending())
+        if self.stopping:
+            await asyncio.shield(self.stopping)
+
+
+@asynccontextmanager
+async def serving(pool: AsyncPool, name: str, state_dir: Path, listen: Endpoint | None) -> AsyncIterator[Service]:
+    """On the way out the workers are left running, unless the pool has been stopped."""
+    # Whatever can be refused is refused before any worker starts.
+    FolderLock(state_dir, name).close()
+    servers = [create_server(listen)] if listen else []
+    service = Service(pool)
+    async with AsyncExitStack() as cleanup:
+        cleanup.push_async_callback(pool.detach)
+        control = ControlService(await pool._port(), service.stop)
+        # Only now is the folder ours, and its socket with it.
+        servers.insert(0, create_server(Endpoint(control_address(state_dir))))
+        cleanup.push_async_callback(_stop_servers, [server for server, _ in servers], service)
+        for server, address in servers:
+            add_ControlServiceServicer_to_server(control, server)
+            await add_introspection(server, DESCRIPTOR.services_by_name["ControlService"].full_name)
+            await server.start()
+            service.addresses.append(address)
+        yield service
+
+
+async def _stop_servers(servers: list[grpc.aio.Server], service: Service) -> None:
+    # After a stop, streams send their last events. Otherwise callers are cut off at once, and try our successor.
+    await asyncio.gather(*(server.stop(_TIME_TO_REPLY if service.stopping else 0) for server in servers))

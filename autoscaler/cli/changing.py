@@ -1,0 +1,98 @@
+"""The commands that change a running service's pool, or wait for it."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from autoscaler.cli.connecting import add_client_command
+from autoscaler.cli.text import Commands, complain, print_json
+
+if TYPE_CHECKING:
+    from autoscaler.api.client import Client
+    from autoscaler.core.commands import Receipt
+
+
+def add_commands(commands: Commands) -> None:
+    scale = add_client_command(commands, "scale", "set how many workers a profile has", _scale)
+    scale.add_argument("profile", metavar="PROFILE")
+    scale.add_argument("workers", metavar="N")
+    scale.add_argument("--ttl", metavar="DURATION", help="return to zero after this long, unless scaled again")
+    scale.add_argument("--timestamp", metavar="MS", type=int, help="refuse it if the profile has a later directive")
+
+    apply = add_client_command(commands, "apply", "apply directives, all or none", _apply)
+    apply.add_argument("directives", metavar="DIRECTIVE", nargs="+", help="such as 'big=2,etl+(memory=1GiB)'")
+
+    rerun = add_client_command(commands, "rerun", "run a profile's done and failed workers again", _rerun)
+    remove = add_client_command(commands, "remove", "stop a profile's workers, and delete it", _remove)
+    for parser in (rerun, remove):
+        parser.add_argument("profile", metavar="PROFILE")
+    for parser in (scale, apply, rerun, remove):
+        parser.add_argument("--request-id", metavar="ID", help="repeating the command with this id changes nothing")
+
+    wait = add_client_command(commands, "wait", "wait until exactly the workers asked for are ready", _wait)
+    wait.add_argument("profile", metavar="PROFILE", nargs="?", help="default: every profile")
+    wait.add_argument("--timeout", metavar="DURATION", help="fail after this long")
+    wait.add_argument("--done", action="store_true", help="wait until they are done instead")
+
+    preempt = add_client_command(commands, "preempt", "preempt a worker, as a rehearsal", _preempt, prints_data=False)
+    preempt.add_argument("worker", metavar="WORKER")
+    preempt.add_argument("--abort", action="store_true", help="kill it at once, as if its node were lost")
+
+    add_client_command(commands, "stop", "end the workers, the manager and the service", _stop, prints_data=False)
+
+
+def _scale(client: Client, arguments: argparse.Namespace) -> None:
+    options = {key: getattr(arguments, key) for key in ("ttl", "timestamp", "request_id")}
+    receipt = client.scale(arguments.profile, arguments.workers, **options)
+    _confirm(arguments, receipt, _set_point(receipt))
+
+
+def _apply(client: Client, arguments: argparse.Namespace) -> None:
+    receipts = client.apply(*arguments.directives, request_id=arguments.request_id)
+    if arguments.json:
+        print_json(receipts)
+    else:
+        for receipt in receipts:
+            _confirm(arguments, receipt, _set_point(receipt))
+
+
+def _rerun(client: Client, arguments: argparse.Namespace) -> None:
+    receipt = client.rerun(arguments.profile, request_id=arguments.request_id)
+    _confirm(arguments, receipt, "nothing to run again" if receipt.notes else "running done and failed workers again")
+
+
+def _remove(client: Client, arguments: argparse.Namespace) -> None:
+    _confirm(arguments, client.remove(arguments.profile, request_id=arguments.request_id), "removed")
+
+
+def _set_point(receipt: Receipt) -> str:
+    return "already applied, so nothing changed" if receipt.repeated else f"set point {receipt.set_point}"
+
+
+def _confirm(arguments: argparse.Namespace, receipt: Receipt, what: str) -> None:
+    if arguments.json:
+        print_json(receipt)
+        return
+    print(f"{receipt.profile}: {what}")
+    for note in receipt.notes:
+        complain(f"note: {note}")
+
+
+def _wait(client: Client, arguments: argparse.Namespace) -> None:
+    goal = "done" if arguments.done else "ready"
+    (client.wait_done if arguments.done else client.wait_ready)(arguments.profile, arguments.timeout)
+    if arguments.json:
+        print_json({"profile": arguments.profile, "reached": goal})
+    else:
+        print(f"{arguments.profile or 'every profile'} is {goal}")
+
+
+def _preempt(client: Client, arguments: argparse.Namespace) -> None:
+    (client.abort if arguments.abort else client.preempt)(arguments.worker)
+    print(f"{arguments.worker}: {'aborted' if arguments.abort else 'preempted'}")
+
+
+def _stop(client: Client, arguments: argparse.Namespace) -> None:
+    client.stop()
+    print("The pool has stopped.")

@@ -1,0 +1,131 @@
+"""Converts between the core's values and the Control service's messages, whose fields have the same names."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from autoscaler.core.commands import Receipt
+from autoscaler.core.directive import Directive, parse_directive
+from autoscaler.core.errors import InvalidInput
+from autoscaler.core.events import Event
+from autoscaler.core.status import Explanation, PoolStatus, ProfileStatus, WorkerStatus
+from autoscaler.v1 import control_pb2 as pb
+
+_PART_BYTES = 1024 * 1024
+_WORKERS_IN_A_PIECE = 500
+
+Value = TypeVar("Value")
+AnyMessage = TypeVar("AnyMessage", bound=Message)
+
+
+@cache
+def _field_names(value_type: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(value_type))
+
+
+def encode(message_type: type[AnyMessage], value: Any, **instead: Any) -> AnyMessage:
+    fields = {name: getattr(value, name) for name in _field_names(value.__class__)} | instead
+    # A path need not be valid Unicode, but a message's text must.
+    return message_type(**{name: _valid(each) if isinstance(each, str) else each for name, each in fields.items()})
+
+
+def _valid(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def decode(value_type: type[Value], message: Message, **instead: Any) -> Value:
+    names = _field_names(value_type)  # type: ignore[arg-type]
+    return value_type(**{name: optional(message, name) for name in names if name not in instead}, **instead)
+
+
+def optional(message: Message, name: str) -> Any:
+    """None for an optional field that is unset."""
+    unset = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
+    return None if unset else getattr(message, name)
+
+
+def in_parts(messages: Iterable[AnyMessage]) -> Iterator[list[AnyMessage]]:
+    """Batches that stay well below gRPC's limit on a message; at least one."""
+    part: list[AnyMessage] = []
+    size = 0
+    for message in messages:
+        if part and size + message.ByteSize() > _PART_BYTES:
+            yield part
+            part, size = [], 0
+        part.append(message)
+        size += message.ByteSize() + 4
+    yield part
+
+
+def encode_directive(directive: Directive) -> pb.Directive:
+    structured = pb.StructuredDirective(
+        profile=directive.profile,
+        set_point=directive.set_point,
+        timestamp=directive.timestamp,
+        basis=directive.basis,
+        add=[pb.Setting(key=key, value=_valid(value)) for key, value in directive.add],
+        remove=directive.remove,
+        ttl_seconds=None if directive.ttl is None else float(directive.ttl),
+    )
+    return pb.Directive(structured=structured)
+
+
+def decode_directive(message: pb.Directive) -> Directive:
+    if message.HasField("text"):
+        return parse_directive(message.text)
+    if not message.HasField("structured"):
+        raise InvalidInput("directives: each needs text or structured")
+    fields = message.structured
+    add = [(setting.key, setting.value) for setting in fields.add]
+    return decode(Directive, fields, add=add, remove=list(fields.remove), ttl=optional(fields, "ttl_seconds"))
+
+
+def decode_receipt(message: pb.Receipt) -> Receipt:
+    return decode(Receipt, message, notes=tuple(message.notes))
+
+
+def encode_status(status: PoolStatus) -> Iterator[pb.GetStatusResponse]:
+    pieces = (
+        encode(pb.ProfileStatus, profile, workers=[encode(pb.WorkerStatus, each) for each in workers])
+        for profile in status.profiles.values()
+        for workers in _slices(profile.workers)
+    )
+    return (encode(pb.GetStatusResponse, status, profiles=part) for part in in_parts(pieces))
+
+
+def _slices(workers: Sequence[WorkerStatus]) -> Iterator[Sequence[WorkerStatus]]:
+    return (workers[start : start + _WORKERS_IN_A_PIECE] for start in range(0, len(workers) or 1, _WORKERS_IN_A_PIECE))
+
+
+def decode_status(parts: Sequence[pb.GetStatusResponse]) -> PoolStatus:
+    pieces: dict[str, list[pb.ProfileStatus]] = {}
+    for part in parts:
+        for piece in part.profiles:
+            pieces.setdefault(piece.name, []).append(piece)
+    profiles = {name: _decode_profile(each) for name, each in pieces.items()}
+    return decode(PoolStatus, parts[0], avoided_nodes=tuple(parts[0].avoided_nodes), profiles=profiles)
+
+
+def _decode_profile(pieces: Sequence[pb.ProfileStatus]) -> ProfileStatus:
+    first = pieces[0]
+    return decode(
+        ProfileStatus,
+        first,
+        states=dict(sorted(first.states.items())),
+        replacements=dict(sorted(first.replacements.items())),
+        workers=tuple(decode(WorkerStatus, worker) for piece in pieces for worker in piece.workers),
+    )
+
+
+def encode_explanation(explanation: Explanation) -> pb.ExplainResponse:
+    events = [encode(pb.Event, event) for event in explanation.events]
+    return pb.ExplainResponse(worker=encode(pb.WorkerStatus, explanation.worker), events=events)
+
+
+def decode_explanation(message: pb.ExplainResponse) -> Explanation:
+    return Explanation(decode(WorkerStatus, message.worker), tuple(decode(Event, event) for event in message.events))
