@@ -1,0 +1,1 @@
+"""A simulated cluster, and a deterministic simulator that runs the controller against it."""

@@ -1,0 +1,29 @@
+"""The simulated cluster in real time, to be served over gRPC like any other backend."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+from autoscaler.core.errors import InvalidInput
+from autoscaler.core.resources import Node
+from autoscaler.managers.backend import Backend
+from autoscaler.simulation.clock import Timer
+from autoscaler.simulation.cluster import SimulatedCluster
+
+
+class _RunningLoop:
+    """Looks the loop up on use, so that a backend can be made before its loop runs."""
+
+    def time(self) -> float:
+        return asyncio.get_running_loop().time()
+
+    def call_at(self, when: float, callback: Callable[[], object], /) -> Timer:
+        return asyncio.get_running_loop().call_at(when, callback)
+
+
+def simulated_backend(nodes: int, node_memory_mb: int) -> Backend:
+    """Each container behaves as the `SIMULATED_` variables in its environment say."""
+    if nodes < 1 or node_memory_mb < 1:
+        raise InvalidInput("a simulated cluster needs at least one node, and each node needs memory")
+    return SimulatedCluster(_RunningLoop(), (Node(f"node-{number}", node_memory_mb) for number in range(nodes)))
