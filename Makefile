@@ -5,14 +5,28 @@ BIN := .venv/bin
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/autoscaler/v1/*.proto
+# The user's own programs come first.
+WITH_TOOLS = PATH="$$PATH:$(CURDIR)/.tools/temporal/bin:$(CURDIR)/.tools/grpcurl/bin"
+# Installs the program $(1) from conda-forge's package $(2), unless it is there already.
+NEED = @export $(WITH_TOOLS); command -v $(1) >/dev/null || { \
+	command -v micromamba >/dev/null || \
+	{ echo "$(1) is needed. Put it on the PATH, or install micromamba so that make can fetch it." >&2; exit 1; }; \
+	echo "Installing $(2) from conda-forge into .tools/$(1)"; \
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/$(1)" --override-channels --channel conda-forge $(2); }
 
-.PHONY: demo test lint proto bench
+.PHONY: demo demo-temporal test test-integration lint proto bench need-temporal need-grpcurl
 
 demo: .venv/.runtime
 	$(BIN)/python examples/ngram_count.py
 
+demo-temporal: need-temporal .venv/.temporal
+	$(WITH_TOOLS) $(BIN)/python examples/temporal_demo.py
+
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
+
+test-integration: need-temporal need-grpcurl .venv/.dev
+	$(WITH_TOOLS) $(BIN)/python -m pytest -n 2 tests/integration
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,6 +43,12 @@ proto: .venv/.dev
 bench: .venv/.runtime
 	$(BIN)/python -m benchmarks
 
+need-temporal:
+	$(call NEED,temporal,temporalio-cli)
+
+need-grpcurl:
+	$(call NEED,grpcurl,grpcurl)
+
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed."; exit 1; }
 	$(PYTHON) -m venv .venv
@@ -37,6 +57,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+.venv/.temporal: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[temporal]'
+	touch $@ .venv/.runtime
+
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@ .venv/.runtime
+	touch $@ .venv/.runtime .venv/.temporal

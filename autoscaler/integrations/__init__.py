@@ -1,0 +1,1 @@
+"""Links to other systems. Each needs the extra of its name."""

@@ -1,0 +1,40 @@
+"""Runs Temporal's development server: in memory, on loopback, on free ports, and calling nobody."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+HOST = "127.0.0.1"
+START_SECONDS = 90
+
+
+@contextmanager
+def temporal_server(log: Path) -> Iterator[str]:
+    """Yields its address."""
+    program = shutil.which("temporal")
+    if not program:
+        raise RuntimeError("`temporal` is not on the PATH; `make demo-temporal` and `make test-integration` install it")
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [program, "server", "start-dev", "--headless", "--ip", HOST, "--port", str(port)]
+    command += ["--dynamic-config-value", "frontend.enableServerVersionCheck=false"]
+    environment = {**os.environ, "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
+    with log.open("w") as output:
+        # In its own session, so that it outlasts a Ctrl-C until its clients have closed.
+        server = subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True)
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        # It prints its address once the default namespace can be used.
+        while not any("Server:" in line and line.endswith(f":{port}") for line in log.read_text().splitlines()):
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"Temporal did not start:\n{log.read_text()}")
+            time.sleep(0.05)
+        yield f"{HOST}:{port}"
+    finally:
+        server.kill()  # It has nothing to save.
+        server.wait()
