@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from autoscaler.controller.history import History
-from autoscaler.controller.inputs import Call, Input, Registered, Rejected, Stop, Unreachable
+from autoscaler.controller.inputs import Call, Input, Registered, Rejected, Sent, Stop, Unreachable
 from autoscaler.controller.store import Store
 from autoscaler.core import views
 from autoscaler.core.commands import Receipt
@@ -56,6 +56,7 @@ class Controller:
         self.started = False
         """Whether the ledger has been checked against the manager, and the pool's profiles are stored."""
         self.unreachable: AutoscalerError | None = None
+        self._troubles: dict[bool, AutoscalerError] = {}
         self.store_failure: AutoscalerError | None = None
         self._probe_at = 0.0
 
@@ -90,22 +91,28 @@ class Controller:
         workforce = self.workforce
         match item:
             case Update():
-                if self.unreachable and self.started:
-                    workforce.notice("the manager answers again", now)
-                self.unreachable = None
+                self._mended(now, sending=False)
                 # What is dropped here, the manager keeps, and the next snapshot brings.
                 if not self.store_failure and (workforce.synced or item.snapshot):
                     workforce.observe(item, now)
             case Registered(manager):
                 workforce.registered(manager)
-            case Unreachable(error):
+            case Unreachable(error, sending):
                 if not self.unreachable and self.started:
                     workforce.notice(f"{error}; trying again", now)
-                self.unreachable = error
+                self.unreachable = self._troubles[sending] = error
+            case Sent():
+                self._mended(now, sending=True)
             case Rejected(error):
                 workforce.halt(application_ended() if error.reason is Reason.APPLICATION_ENDED else error, now)
             case Stop():
                 workforce.stop(now)
+
+    def _mended(self, now: float, *, sending: bool) -> None:
+        if self._troubles.pop(sending, None):
+            self.unreachable = self._troubles.get(not sending)
+            if not self.unreachable and self.started:
+                self.workforce.notice("the manager answers again", now)
 
     def _commit(self, outcome: Outcome, now: float) -> None:
         starting = self.workforce.synced and not self.started and not self.workforce.fault

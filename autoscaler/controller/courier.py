@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import tenacity
 
-from autoscaler.controller.inputs import Input, Registered, Rejected, Unreachable
+from autoscaler.controller.inputs import Input, Registered, Rejected, Sent, Unreachable
 from autoscaler.controller.link import Link
 from autoscaler.controller.manager_client import ManagerClient
 from autoscaler.core.errors import AutoscalerError, Reason
@@ -46,6 +46,7 @@ class Courier:
         self._watched: Session | None = None
         self._cursor = 0
         self._wants_snapshot = False
+        self._sending_fails = False
         self._threads = [
             threading.Thread(target=self._repeat, args=(step,), name=f"autoscaler-{name}", daemon=True)
             for name, step in (("sender", self._send_next), ("watcher", self._watch_session))
@@ -91,7 +92,7 @@ class Courier:
             wait=tenacity.wait_random_exponential(multiplier=0.05, max=min(2.0, self._heartbeat)),
             stop=tenacity.stop_when_event_set(self._closed),
             sleep=self._pause,
-            before_sleep=self._report_retry,
+            before_sleep=lambda state: self._report_retry(state, sending=step == self._send_next),
             reraise=True,
         )
         try:
@@ -109,10 +110,12 @@ class Courier:
     def _pause(self, seconds: float) -> None:
         self._closed.wait(seconds)
 
-    def _report_retry(self, state: tenacity.RetryCallState) -> None:
+    def _report_retry(self, state: tenacity.RetryCallState, *, sending: bool) -> None:
         error = state.outcome and state.outcome.exception()
         if isinstance(error, AutoscalerError):
-            self._deliver(Unreachable(error))
+            if sending:
+                self._sending_fails = True
+            self._deliver(Unreachable(error, sending))
 
     def _send_next(self) -> None:
         with self._lock:
@@ -131,6 +134,9 @@ class Courier:
                 self._client.allocate(session, call)
                 with self._lock:
                     self._link.acknowledged(call)
+        if self._sending_fails:
+            self._sending_fails = False
+            self._deliver(Sent())
 
     def _register(self, registration: Registration) -> None:
         self._revive_manager()

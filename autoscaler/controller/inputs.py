@@ -25,6 +25,13 @@ class Unreachable:
     """The manager does not answer, and is being tried again. The next update ends that."""
 
     error: AutoscalerError
+    sending: bool = False
+    """Whether it is a call that fails, not the watch. Then an update proves nothing, and only `Sent` ends it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sent:
+    """A call has got through, after some that failed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,4 +46,4 @@ class Stop:
     pass
 
 
-Input = Call | Registered | Update | Unreachable | Rejected | Stop
+Input = Call | Registered | Update | Unreachable | Sent | Rejected | Stop
