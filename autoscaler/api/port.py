@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -49,30 +50,42 @@ class Port(Protocol):
 def in_thread(work: Callable[[], Item]) -> Future[Item]:
     """A thread for each call: long waits must neither use up a shared executor nor hold up the program's exit."""
     future: Future[Item] = Future()
-
-    def run() -> None:
-        try:
-            result = work()
-        except BaseException as error:
-            if future.set_running_or_notify_cancel():
-                future.set_exception(error)
-        else:
-            if future.set_running_or_notify_cancel():
-                future.set_result(result)
-
-    threading.Thread(target=run, name="autoscaler-call", daemon=True).start()
+    threading.Thread(target=_fulfil, args=(future, work), name="autoscaler-call", daemon=True).start()
     return future
 
 
+def _fulfil(future: Future[Item], work: Callable[[], Item]) -> None:
+    try:
+        result = work()
+    except BaseException as error:
+        if future.set_running_or_notify_cancel():
+            future.set_exception(error)
+    else:
+        if future.set_running_or_notify_cancel():
+            future.set_result(result)
+
+
 class BlockingFeed(Generic[Item]):
-    """A feed over an iterator of batches that blocks until it is cancelled."""
+    """A feed over an iterator of batches that blocks until it is cancelled. One thread does all the iterating."""
 
     def __init__(self, batches: Iterator[Sequence[Item]], cancel: Callable[[], None]) -> None:
         self._batches = filter(None, batches)
         self._cancel = cancel
+        self._wanted: queue.SimpleQueue[Future[Sequence[Item]] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
 
     def next_batch(self) -> Future[Sequence[Item]]:
-        return in_thread(lambda: next(self._batches, ()))
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="autoscaler-feed", daemon=True)
+            self._thread.start()
+        future: Future[Sequence[Item]] = Future()
+        self._wanted.put(future)
+        return future
 
     def close(self) -> None:
         self._cancel()
+        self._wanted.put(None)
+
+    def _serve(self) -> None:
+        while future := self._wanted.get():
+            _fulfil(future, lambda: next(self._batches, ()))

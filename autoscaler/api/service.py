@@ -11,8 +11,13 @@ import grpc
 
 from autoscaler.api.async_pool import AsyncPool
 from autoscaler.api.control_service import ControlService
+from autoscaler.api.pool_file import PoolFile
 from autoscaler.api.remote_port import control_address
+from autoscaler.controller.directive_folder import DirectiveFolder
+from autoscaler.controller.metrics import MetricsServer
 from autoscaler.controller.state_folder import FolderLock
+from autoscaler.core.commands import Apply
+from autoscaler.core.errors import InvalidInput
 from autoscaler.core.manager_settings import Endpoint
 from autoscaler.v1.control_pb2 import DESCRIPTOR
 from autoscaler.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
@@ -26,6 +31,7 @@ class Service:
     def __init__(self, pool: AsyncPool) -> None:
         self.pool = pool
         self.addresses: list[str] = []
+        self.metrics_url = ""
         self.stopping: asyncio.Task[None] | None = None
 
     async def stop(self) -> None:
@@ -41,15 +47,28 @@ class Service:
 
 
 @asynccontextmanager
-async def serving(pool: AsyncPool, name: str, state_dir: Path, listen: Endpoint | None) -> AsyncIterator[Service]:
+async def serving(
+    file: PoolFile, state_dir: Path, listen: Endpoint | None, directive_dir: Path | None, metrics: Endpoint | None
+) -> AsyncIterator[Service]:
     """On the way out the workers are left running, unless the pool has been stopped."""
-    # Whatever can be refused is refused before any worker starts.
-    FolderLock(state_dir, name).close()
-    servers = [create_server(listen)] if listen else []
-    service = Service(pool)
+    service = Service(AsyncPool(file.profiles, name=file.name, manager=file.manager, state_dir=state_dir))
     async with AsyncExitStack() as cleanup:
-        cleanup.push_async_callback(pool.detach)
-        control = ControlService(await pool._port(), service.stop)
+        # Whatever can be refused is refused before any worker starts.
+        FolderLock(state_dir, file.name).close()
+        if directive_dir and directive_dir.resolve() in (state_dir.resolve(), file.path.resolve().parent):
+            raise InvalidInput(f"{directive_dir} holds other files, which would be moved; give directives their own")
+        servers = [create_server(listen)] if listen else []
+        directives = DirectiveFolder(directive_dir) if directive_dir else None
+        metrics_server = cleanup.enter_context(MetricsServer(metrics)) if metrics else None
+
+        cleanup.push_async_callback(service.pool.detach)
+        port = await service.pool._port()
+        if directives:
+            cleanup.enter_context(directives.applying(lambda each: port.execute(Apply((each,)), "").result()))
+        if metrics_server:
+            cleanup.enter_context(metrics_server.serving(lambda: port.status(workers=False).result()))
+            service.metrics_url = metrics_server.url
+        control = ControlService(port, service.stop)
         # Only now is the folder ours, and its socket with it.
         servers.insert(0, create_server(Endpoint(control_address(state_dir))))
         cleanup.push_async_callback(_stop_servers, [server for server, _ in servers], service)

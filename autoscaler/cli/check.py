@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import os
 import shlex
-import shutil
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from autoscaler.cli.text import Commands, add_json_flag, complain, inert, print_json
+from autoscaler.cli.text import Commands, add_json_flag, inert, print_json
 from autoscaler.core.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from autoscaler.api.pool_file import PoolFile
     from autoscaler.core.profile import Definition
 
 _DURATIONS = ("ready_after", "start_timeout", "allocation_timeout", "grace", "drain_timeout")
@@ -29,9 +25,11 @@ def add_commands(commands: Commands) -> None:
 
 def _check(arguments: argparse.Namespace) -> int:
     from autoscaler.api.pool_file import read_pool_file
+    from autoscaler.cli.preflight import check_against_machine
 
     file = read_pool_file(arguments.pool_file)
-    profiles = check_against_machine(file)
+    definitions, cluster = check_against_machine(file)
+    profiles = {name: _settings(each, cluster.cap_mb(each.spec)) for name, each in definitions.items()}
     if arguments.json:
         print_json({"name": file.name, "manager": file.manager.get("kind", "local"), "profiles": profiles})
         return 0
@@ -42,37 +40,6 @@ def _check(arguments: argparse.Namespace) -> int:
             if shown := _shown(key, value):
                 print(f"  {key.removesuffix('_mb'):<19}{inert(shown)}")
     return 0
-
-
-def check_against_machine(file: PoolFile) -> dict[str, dict[str, Any]]:
-    """The resolved profiles. For the local manager, raises if one cannot fit, and warns if one cannot start."""
-    from autoscaler.core.cluster import Cluster
-    from autoscaler.core.manager_settings import LocalSettings, read_manager
-    from autoscaler.core.profile import resolve
-    from autoscaler.core.resources import Node
-    from autoscaler.core.values import located
-    from autoscaler.managers.local.machine import machine_memory_mb
-
-    definitions, backend, cluster = resolve(file.profiles), read_manager(file.manager).backend, Cluster()
-    if isinstance(backend, LocalSettings):
-        cluster.update_nodes(backend.nodes or [Node("", backend.memory_mb or machine_memory_mb())], complete=True)
-        with located(str(file.path)):
-            for name, definition in definitions.items():
-                definition.spec.check_fits(f"profiles.{name}", cluster.largest_container_mb)
-        warn_of_missing_programs(definitions, f"{file.path}: ")
-    return {name: _settings(each, cluster.cap_mb(each.spec)) for name, each in definitions.items()}
-
-
-def warn_of_missing_programs(definitions: Mapping[str, Definition], source: str = "") -> None:
-    """Only a warning, since the program may be there by the time that its profile is scaled up."""
-    looked_up = set()
-    for name, definition in definitions.items():
-        spec = definition.spec
-        program = os.path.join(spec.cwd, spec.command[0]) if os.sep in spec.command[0] else spec.command[0]
-        search = (program, spec.env.get("PATH"))
-        if search not in looked_up and not shutil.which(program, path=search[1]):
-            complain(f"warning: {source}profiles.{name}.command: no program {spec.command[0]!r} can be run here")
-        looked_up.add(search)
 
 
 def _settings(definition: Definition, cap_mb: int) -> dict[str, Any]:

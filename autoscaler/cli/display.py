@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Self, TextIO
 
 from autoscaler.cli.status_view import profile_lines
@@ -87,8 +88,10 @@ class LiveDisplay(PlainDisplay):
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
-        self._tick()
-        self._live.stop()
+        with suppress(OSError):  # The terminal may have been closed.
+            self._tick()
+        with suppress(OSError):
+            self._live.stop()
 
     def wants(self, event: Event) -> bool:
         """The table shows the ordinary course of things."""

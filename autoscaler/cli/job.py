@@ -31,7 +31,7 @@ class Job:
         self._display = open_display(lambda: self._pool.status(workers=False), keep_stdout_clear=as_json)
         self._summary = Summary()
         self._as_json = as_json
-        self._broken_pipe = False
+        self._write_error: OSError | None = None
 
     def run(self, timeout: float | None, *, fail_fast: bool) -> int:
         began = time.monotonic()
@@ -44,8 +44,10 @@ class Job:
             except _Interrupted as again:
                 outcome, exit_code = "interrupted", again.exit_code
             narrator.join()
-        if self._broken_pipe:
-            raise BrokenPipeError
+        if self._write_error:
+            if outcome == "interrupted":  # As when the terminal was closed.
+                return exit_code
+            raise self._write_error
         report = self._summary.report(self._pool.status(workers=False), outcome, time.monotonic() - began, error)
         if self._as_json:
             print_json(report)
@@ -77,9 +79,9 @@ class Job:
     def _show(self, line: str, *, stderr: bool = False) -> None:
         try:
             self._display.show(line, stderr=stderr)
-        except BrokenPipeError:
-            if not self._broken_pipe:
-                self._broken_pipe = True
+        except OSError as error:
+            if not self._write_error:
+                self._write_error = error
                 threading.Thread(target=self._pool.stop, daemon=True).start()
 
 

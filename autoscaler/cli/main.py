@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from autoscaler.cli import changing, check, looking, run, serve
+from autoscaler.cli import changing, check, looking, manager, run, serve
 from autoscaler.cli.text import complain
 from autoscaler.core.errors import AutoscalerError, InvalidInput
 
-_COMMAND_MODULES = (run, check, serve, changing, looking)
+_COMMAND_MODULES = (run, check, serve, changing, looking, manager)
 
 
 class _ShowVersion(argparse.Action):
@@ -48,11 +48,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace", line_buffering=True)
-    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
+        _prepare_streams()
+        arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         return int(arguments.handle(arguments))
     except AutoscalerError as error:
         complain(str(error))
@@ -60,7 +58,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interruption:
         return getattr(interruption, "exit_code", 128 + signal.SIGINT)
     except BrokenPipeError:
-        # Otherwise Python complains again as it flushes on the way out.
-        with suppress(OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        with suppress(OSError):
+            complain(str(error))
+        return 1
+    finally:
+        _drop_unwritable_output()
+
+
+def _prepare_streams() -> None:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # It was closed before we started.
+            setattr(sys, name, open(os.devnull, "w", errors="replace"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+
+
+def _drop_unwritable_output() -> None:
+    """Otherwise Python complains again as it flushes on the way out."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from autoscaler.cli.check import check_against_machine, warn_of_missing_programs
-from autoscaler.cli.text import Commands, add_json_flag
+from autoscaler.cli.text import Commands, add_json_flag, complain
 from autoscaler.core.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -62,6 +61,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _from_file(path: str) -> PoolFile:
     from autoscaler.api.pool_file import read_pool_file
+    from autoscaler.cli.preflight import check_against_machine
 
     file = read_pool_file(path)
     check_against_machine(file)
@@ -74,20 +74,25 @@ def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
     from pathlib import Path
 
     from autoscaler.api.pool_file import PoolFile
+    from autoscaler.cli.preflight import launch_warnings
     from autoscaler.core import values
-    from autoscaler.core.profile import PROFILE_READERS, Profile, resolve
+    from autoscaler.core.limits import MAX_WORKERS
+    from autoscaler.core.profile import PROFILE_READERS, Profile, Spec, resolve
     from autoscaler.managers.local.machine import machine_memory_mb
 
+    readers = PROFILE_READERS | {"workers": values.integer(1, MAX_WORKERS)}
     settings: dict[str, Any] = {"workers": 1}
     for key, value in flags.items():
         with values.located(_flag(key)):
-            settings[key] = PROFILE_READERS[key](value)
+            settings[key] = readers[key](value)
     profiles = {_PROFILE: Profile(command, indexed=True, **settings)}
     try:
-        definitions = resolve(profiles)
-        definitions[_PROFILE].spec.check_fits(f"profiles.{_PROFILE}", machine_memory_mb())
+        # The machine comes first, since raising --max-memory cannot help with that.
+        Spec(memory=settings.get("memory")).check_fits(f"profiles.{_PROFILE}", machine_memory_mb())
+        spec = resolve(profiles)[_PROFILE].spec
     except InvalidInput as error:
         message = str(error).replace(f"profiles.{_PROFILE}.", "--").replace("max_memory", "--max-memory")
         raise InvalidInput(message, error.reason) from None
-    warn_of_missing_programs(definitions)
+    for warning in launch_warnings(spec):
+        complain(f"warning: {warning}")
     return PoolFile(Path(), "run", profiles, {})

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import logging
 import signal
+from dataclasses import replace
 from pathlib import Path
 
-from autoscaler.cli.check import check_against_machine
 from autoscaler.cli.listening import add_server_flags, listen_endpoint, start_logging
 from autoscaler.cli.text import Commands, inert
 
@@ -19,6 +19,8 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("pool_file", metavar="POOL.toml")
     parser.add_argument("--state-dir", metavar="DIR", type=Path, required=True, help="keeps the state; resumed from")
     add_server_flags(parser, "listen on HOST:PORT or unix:PATH, as well as on the private socket in DIR")
+    parser.add_argument("--directive-dir", metavar="DIR", type=Path, help="apply the directive files that appear here")
+    parser.add_argument("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics, guarded as --listen is")
     parser.set_defaults(handle=_run)
 
 
@@ -32,22 +34,26 @@ def _run(arguments: argparse.Namespace) -> int:
 async def _serve(arguments: argparse.Namespace) -> int:
     import asyncio
 
-    from autoscaler.api.async_pool import AsyncPool
     from autoscaler.api.pool_file import read_pool_file
     from autoscaler.api.service import serving
+    from autoscaler.cli.preflight import check_against_machine
+    from autoscaler.core.manager_settings import Endpoint
     from autoscaler.wire.server import stop_signal
 
     file = read_pool_file(arguments.pool_file)
     check_against_machine(file)
-    pool = AsyncPool(file.profiles, name=file.name, manager=file.manager, state_dir=arguments.state_dir)
+    listen = listen_endpoint(arguments)
+    metrics = replace(listen or Endpoint(""), address=arguments.metrics) if arguments.metrics else None
     signalled = stop_signal()
-    async with serving(pool, file.name, arguments.state_dir, listen_endpoint(arguments)) as service:
+    async with serving(file, arguments.state_dir, listen, arguments.directive_dir, metrics) as service:
         print(inert(f"Serving pool {file.name} on {' and '.join(service.addresses)}"))
+        if service.metrics_url:
+            print(f"Metrics are at {service.metrics_url}")
         ended = asyncio.create_task(service.until_ended())
         await asyncio.wait((ended, signalled), return_when=asyncio.FIRST_COMPLETED)
         if ended.done() or service.stopping:
             await ended
             return 0
         ended.cancel()
-    log.info("The workers go on until their lease runs out. Serve again to adopt them; `autoscaler stop` ends them.")
+    log.info("The workers go on until their lease runs out. Serve again to adopt them, or to stop them.")
     return 128 + signal.SIGINT if signalled.result() == signal.SIGINT else 0

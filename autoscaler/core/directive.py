@@ -10,7 +10,7 @@ from urllib.parse import unquote_plus
 
 from autoscaler.core import values
 from autoscaler.core.errors import InvalidInput, Reason, quoted
-from autoscaler.core.limits import MAX_DIRECTIVE_CHARS
+from autoscaler.core.limits import MAX_DIRECTIVE_CHARS, MAX_WORKERS
 
 _BASELINE = "baseline"
 _SPACE = " \t\n\r\f\v"
@@ -152,6 +152,14 @@ def _keys(keys: object) -> tuple[str, ...]:
     return tuple(map(_key, keys))
 
 
+def _set_point(value: object) -> int:
+    """The syntax allows 31 bits, but the limit that people need to hear of is the pool's."""
+    try:
+        return int(values.integer(0, 2**31 - 1)(value))
+    except InvalidInput:
+        raise InvalidInput(f"{quoted(value)} is not a whole number from 0 to the limit of {MAX_WORKERS:,}") from None
+
+
 def _timestamp(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**63:
         raise InvalidInput(f"{quoted(value)} is not a whole number of milliseconds since 1970")
@@ -161,7 +169,7 @@ def _timestamp(value: object) -> int:
 _REQUIRED = ("profile", "set_point", "add", "remove")
 _READERS: dict[str, values.Reader] = {
     "profile": values.name,
-    "set_point": values.integer(0, 2**31 - 1),
+    "set_point": _set_point,
     "timestamp": _timestamp,
     "basis": values.name,
     "add": _pairs,

@@ -93,4 +93,5 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
     if match := nearest(word, names):
         return f"; did you mean {match!r}?"
-    return f"; choose from {', '.join(names[:20])}" if names else ""
+    shown = names if len(names) <= 30 else [*names[:30], "..."]
+    return f"; choose from {', '.join(shown)}" if names else ""

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.support.cli import autoscaler
 
 POOL = """
@@ -42,8 +44,23 @@ def test_memory_above_the_machine_is_refused(tmp_path):
     assert "pool.toml: profiles.etl.memory: 900TiB is more than this machine" in result.stderr
 
 
-def test_a_missing_program_is_pointed_out(tmp_path):
-    assert "no program 'no-such-thing'" in check(tmp_path, '[profiles.etl]\ncommand = "no-such-thing"').stderr
+def test_a_manager_that_claims_more_memory_does_not_lift_the_machines_limit(tmp_path):
+    pool = '[manager]\nmemory = "900t"\n[profiles.etl]\ncommand = "true"\nmax_memory = "900t"\n'
+    assert "warning: pool.toml: manager.memory: shares out 900TiB" in check(tmp_path, pool).stderr
+    assert check(tmp_path, pool + 'memory = "800t"').returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "warning"),
+    [
+        ('command = "no-such-thing"', "command: no program 'no-such-thing'"),
+        ('command = "echo a > b"', "command: no shell runs it"),
+        ('command = "true"\ncwd = "absent"', "cwd: there is no folder"),
+    ],
+)
+def test_what_is_unlikely_to_work_is_pointed_out(tmp_path, keys, warning):
+    result = check(tmp_path, f"[profiles.etl]\n{keys}")
+    assert (result.returncode, f"warning: pool.toml: profiles.etl.{warning}" in result.stderr) == (0, True)
 
 
 def test_a_key_cannot_act_on_the_terminal(tmp_path):

@@ -83,6 +83,13 @@ def test_a_reader_that_goes_away_stops_the_job():
         assert run.stderr.read() == b""
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_output_that_cannot_be_written_fails_the_job_with_one_message():
+    with open("/dev/full", "w") as full:
+        run = subprocess.run([*AUTOSCALER, "run", "--", *SLEEP], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (run.returncode, run.stderr) == (1, "autoscaler: [Errno 28] No space left on device\n")
+
+
 def test_a_workers_arguments_arrive_unchanged_and_its_output_stays_text():
     arguments = ["--json", "--", "$HOME", "{x}", "\x1b[2J"]
     result = autoscaler("run", "--", "echo", *arguments)
@@ -119,6 +126,8 @@ def test_a_terminal_gets_a_live_table(tmp_path):
         (["-n", "2", "echo", "hi"], "a command after --"),
         (["-n", "many", "--", "true"], "--workers: 'many' is not a whole number"),
         (["--memory", "2g", "--max-memory", "1g", "--", "true"], "--memory: 2GiB is above --max-memory"),
+        (["-n", "0", "--", "true"], "--workers: '0' is not a whole number from 1"),
+        (["--memory", "900t", "--", "true"], "--memory: 900TiB is more than this machine"),
         (["--timeout", "soon", "--", "true"], "--timeout: 'soon' is not a duration"),
         (["absent.toml"], "absent.toml: cannot be read"),
     ],

@@ -77,7 +77,7 @@ class LocalBackend(Backend):
             observer.node_changed(node)
         return ManagerInfo(
             kind="local",
-            max_memory_mb=max(node.memory_mb for node in nodes),
+            max_memory_mb=min(max(node.memory_mb for node in nodes), machine_memory_mb()),
             capabilities=frozenset({Capability.DISRUPT, Capability.PEAK_MEMORY}),
             memory_enforcement=host.enforcement.name,
             log_location=str(log_dir),
