@@ -28,7 +28,9 @@ class Front(ResourceManagerServiceServicer):
         self._backend = backend
         self._next_change: dict[str | None, asyncio.Event] = {}
         self._feeds: dict[str, LogFeed] = {}
-        self._streams = StreamLimit()
+        # Apart, so that readers of logs cannot keep a controller from its watch.
+        self._watches = StreamLimit()
+        self._log_readers = StreamLimit()
         self._lease_timer: asyncio.TimerHandle | None = None
         self._closing = False
         self.registry = Registry(backend, self, lambda: secrets.token_hex(8))
@@ -54,7 +56,7 @@ class Front(ResourceManagerServiceServicer):
         session, cursor = messages.decode_session(request.session), request.cursor
         keepalive = max(_SHORTEST_KEEPALIVE, request.keepalive_seconds or _DEFAULT_KEEPALIVE)
         async with reporting_errors(context):
-            with self._streams:
+            with self._watches:
                 while True:
                     # Taken first, so that a change made while this update is being sent is not slept through.
                     change = self._change_of(session.application_id)
@@ -77,7 +79,7 @@ class Front(ResourceManagerServiceServicer):
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> AsyncIterator[pb.ReadLogsResponse]:
         async with reporting_errors(context):
             feed = self._feed(self.registry.find(request.application_id))
-            with self._streams:
+            with self._log_readers:
                 async with aclosing(feed.read(request.container_id, follow=request.follow)) as chunks:
                     async for chunk in chunks:
                         yield messages.encode_log_chunk(chunk)

@@ -12,7 +12,7 @@ from autoscaler.managers.backend import Backend
 from autoscaler.managers.front import Front
 from autoscaler.v1.resource_manager_pb2 import DESCRIPTOR
 from autoscaler.v1.resource_manager_pb2_grpc import add_ResourceManagerServiceServicer_to_server
-from autoscaler.wire.server import create_server
+from autoscaler.wire.server import create_server, stop_server
 
 LONGEST_GRACE_AT_SHUTDOWN = 3.0
 _TIME_TO_DIE = 10.0
@@ -44,5 +44,5 @@ async def serving(
         with suppress(TimeoutError):
             async with asyncio.timeout(LONGEST_GRACE_AT_SHUTDOWN + _TIME_TO_DIE):
                 await front.stop_containers(LONGEST_GRACE_AT_SHUTDOWN)
-        await server.stop(_TIME_TO_REPORT)
+        await stop_server(server, _TIME_TO_REPORT)
         backend.close()

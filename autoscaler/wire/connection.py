@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,8 +14,15 @@ import grpc
 
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.core.manager_settings import Endpoint
-from autoscaler.wire.endpoints import MAX_MESSAGE_BYTES, is_on_this_machine, read_key_pair, read_pem, read_token
-from autoscaler.wire.errors import from_rpc_error
+from autoscaler.wire.endpoints import (
+    MAX_MESSAGE_BYTES,
+    is_on_this_machine,
+    read_key_pair,
+    read_pem,
+    read_token,
+    socket_path,
+)
+from autoscaler.wire.errors import from_rpc_error, is_retryable
 
 Item = TypeVar("Item")
 
@@ -35,6 +43,7 @@ class Connection:
         token = read_token(endpoint)
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self.channel = _open_channel(endpoint)
+        self._endpoint = endpoint
         self._closed = False
 
     @contextmanager
@@ -42,7 +51,10 @@ class Connection:
         try:
             yield
         except grpc.RpcError as failure:
-            raise from_rpc_error(failure, self.peer) from None
+            error = from_rpc_error(failure, self.peer)
+            if is_retryable(error) and (advice := _tls_advice(self._endpoint, failure.details() or "")):
+                error = AutoscalerError(f"{self.peer} cannot be reached: {advice}\n{failure.details()}", error.reason)
+            raise error from None
         except ValueError:
             if self._closed:
                 raise AutoscalerError(f"the connection to {self.peer} is closed", Reason.POOL_STOPPED) from None
@@ -74,6 +86,26 @@ class Stream(Generic[Item]):
         self._call.cancel()
 
 
+def _uses_tls(endpoint: Endpoint) -> bool:
+    return bool(endpoint.tls or endpoint.ca_file or endpoint.cert_file)
+
+
+def _tls_advice(endpoint: Endpoint, details: str) -> str:
+    """gRPC reports a failed handshake in its TLS library's words, or only as a closed socket."""
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        return "its certificate is not trusted, or has expired; check the CA file"
+    if re.search("Hostname Verification|not in peer certificate", details):
+        return "its certificate is for another name; use the name that it was issued for"
+    if "WRONG_VERSION_NUMBER" in details:
+        return "it does not use TLS"
+    hung_up = re.search("(?i)failed to connect.*(closed|reset|broken pipe|end of tcp|handshake|ssl|unwrap)", details)
+    if not hung_up or socket_path(endpoint.address):
+        return ""
+    if _uses_tls(endpoint):
+        return "it hung up; check that it uses TLS, and whether it needs a client certificate that it trusts"
+    return "it hung up; if it uses TLS, give a CA file"
+
+
 @cache
 def _quieten_grpc() -> None:
     """gRPC writes a notice to stderr at every fork, unless told not to by a variable that it reads once.
@@ -89,13 +121,13 @@ def _quieten_grpc() -> None:
 
 
 def _open_channel(endpoint: Endpoint) -> grpc.Channel:
-    _quieten_grpc()
     local = is_on_this_machine(endpoint.address)
-    options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
     key, chain = read_key_pair(endpoint) or (None, None)
-    if endpoint.tls or endpoint.ca_file or key:
+    if not (local or _uses_tls(endpoint)):
+        raise InvalidInput(f"{endpoint.address} is beyond loopback, so it needs TLS; give a CA file, or turn TLS on")
+    _quieten_grpc()
+    options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
+    if _uses_tls(endpoint):
         credentials = grpc.ssl_channel_credentials(read_pem(endpoint.ca_file) or None, key, chain)
         return grpc.secure_channel(endpoint.address, credentials, options)
-    if not local:
-        raise InvalidInput(f"{endpoint.address} is beyond loopback, so it needs TLS; give a CA file, or turn TLS on")
     return grpc.insecure_channel(endpoint.address, options)

@@ -31,7 +31,8 @@ def is_on_this_machine(address: str) -> bool:
 
 def read_token(endpoint: Endpoint) -> str:
     token = endpoint.token
-    if content := read_credential(endpoint.token_file):
+    if endpoint.token_file:
+        content = read_credential(endpoint.token_file)
         encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
         token = content.decode(encoding, errors="replace")
     if (token or endpoint.token_file) and not re.fullmatch(r"[!-~]{1,4096}", token.strip()):

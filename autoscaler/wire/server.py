@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -24,6 +25,7 @@ from autoscaler.wire.endpoints import (
     socket_path,
 )
 from autoscaler.wire.errors import abort
+from autoscaler.wire.sockets import LONGEST_SOCKET_PATH
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -31,6 +33,8 @@ MAX_OPEN_STREAMS = 256
 _MAX_CALLS = 4096
 _SHORTEST_TOKEN = 16
 _HEALTH_METHOD = "/grpc.health.v1.Health/Check"
+_GRPC_CALL_TASK = "_schedule_rpc_coro"
+_TIME_TO_UNWIND = 2.0
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Otherwise a second server could share the port unnoticed.
@@ -71,14 +75,26 @@ def create_server(endpoint: Endpoint) -> tuple[grpc.aio.Server, str]:
     return server, endpoint.address if path else f"{endpoint.address.rpartition(':')[0]}:{port}"
 
 
+async def stop_server(server: grpc.aio.Server, grace: float) -> None:
+    """gRPC returns before the calls that it cut off have unwound, and prints a traceback for each if the loop ends."""
+    await server.stop(grace)
+    calls = [task for task in asyncio.all_tasks() if getattr(task.get_coro(), "__name__", "") == _GRPC_CALL_TASK]
+    if calls:
+        await asyncio.wait(calls, timeout=_TIME_TO_UNWIND)
+
+
 def _check_socket(path: Path, *, protected: bool) -> None:
-    if not path.parent.is_dir():
+    # gRPC reads its address as a URI, so with these it would bind a path other than the one checked here.
+    if set(str(path)) & set("%?#") or len(os.fsencode(path)) > LONGEST_SOCKET_PATH:
+        raise InvalidInput(f"cannot listen on {path}: use at most {LONGEST_SOCKET_PATH} bytes, and none of % ? #")
+    if not os.path.isdir(path.parent):
         raise InvalidInput(f"cannot listen on {path}: its folder does not exist")
-    if not protected and path.parent.stat().st_mode & 0o077:
+    folder = path.parent.stat()
+    if not protected and (folder.st_mode & 0o077 or folder.st_uid != os.geteuid()):
         raise InvalidInput(f"others can open {path.parent}; use a private folder (chmod 700), or give a token")
     # gRPC would take the name from a running server without a word.
     with socket.socket(socket.AF_UNIX) as probe:
-        if path.is_socket() and probe.connect_ex(str(path)) == 0:
+        if probe.connect_ex(str(path)) == 0:
             raise InvalidInput(f"another server already listens on {path}")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from autoscaler.core.errors import InvalidInput
 
-_LONGEST_SOCKET_PATH = 100
+LONGEST_SOCKET_PATH = 100
 
 
 def make_private_folder(folder: Path) -> None:
@@ -29,7 +29,7 @@ def socket_address(folder: Path, name: str) -> str:
     """In `folder` where that is possible; else at a private place that follows from it."""
     path = str(folder.resolve() / name)
     # The kernel limits a socket's path, and gRPC reads its address as a URI.
-    if len(path) > _LONGEST_SOCKET_PATH or not path.isascii() or set(path) & set("%?# "):
+    if len(path) > LONGEST_SOCKET_PATH or not path.isascii() or set(path) & set("%?# "):
         short = Path(f"/tmp/autoscaler-sockets-{os.geteuid()}")
         if short.is_symlink():
             raise InvalidInput(f"{short} is a symbolic link; remove it")
