@@ -1,0 +1,139 @@
+"""`autoscaler manager KIND`: serves one backend on its own, for pools with `kind = "grpc"`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autoscaler.cli.listening import add_server_flags, listen_endpoint, start_logging
+from autoscaler.cli.text import Commands, inert
+from autoscaler.core import values
+from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.core.manager_settings import Endpoint, LocalSettings, read_manager
+from autoscaler.core.units import parse_size
+
+if TYPE_CHECKING:
+    from autoscaler.managers.backend import Backend
+
+_LOCAL_FLAGS = {
+    "memory": ("SIZE", "the memory to share out (default: the machine's)"),
+    "memory_enforcement": ("HOW", "auto, cgroup or watch"),
+    "log_dir": ("DIR", "where workers' output goes (default: logs in the manager's folder)"),
+    "log_limit": ("SIZE", "the most kept of each stream of each container"),
+}
+_MOST_SIMULATED_NODES = 100_000
+
+
+def add_commands(commands: Commands) -> None:
+    parser = commands.add_parser("manager", help='serve a resource manager, for pools with kind = "grpc"')
+    kinds = parser.add_subparsers(title="kinds", metavar="KIND", dest="kind", required=True)
+
+    local = _add_kind(kinds, "local", "run containers as processes on this machine")
+    local.add_argument("--config", metavar="FILE", type=Path, help="a TOML file with a [manager] table; flags win")
+    for key, (metavar, help) in _LOCAL_FLAGS.items():
+        local.add_argument("--" + key.replace("_", "-"), metavar=metavar, help=help)
+    local.set_defaults(make_backend=_local)
+
+    simulated = _add_kind(kinds, "simulated", "pretend to run containers, for load tests")
+    simulated.add_argument("--nodes", metavar="N", type=int, default=10, help="how many nodes (default 10)")
+    simulated.add_argument("--node-memory", metavar="SIZE", default="64GiB", help="of each node (default 64GiB)")
+    simulated.set_defaults(make_backend=_simulated)
+
+
+def _add_kind(kinds: Commands, name: str, help: str) -> argparse.ArgumentParser:
+    parser = kinds.add_parser(name, help=help, description=help.capitalize() + ".")
+    parser.add_argument("--state-dir", metavar="DIR", type=Path, help="the manager's folder (default: a temporary one)")
+    add_server_flags(parser, "listen on HOST:PORT or unix:PATH, in place of the private socket in DIR")
+    parser.set_defaults(handle=_run)
+    return parser
+
+
+def _local(arguments: argparse.Namespace, folder: Path) -> Backend:
+    from autoscaler.managers.local.backend import LocalBackend
+
+    with values.located(str(arguments.config)):
+        table = _manager_table(arguments.config) if arguments.config else {}
+    flags = {key: value for key in _LOCAL_FLAGS if (value := getattr(arguments, key)) is not None}
+    settings = read_manager(table | flags).backend
+    assert isinstance(settings, LocalSettings)
+    return LocalBackend(settings, folder)
+
+
+def _manager_table(path: Path) -> dict[str, Any]:
+    """Unlike a pool file, this one needs no profiles."""
+    import tomllib
+
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig")).get("manager")
+    except OSError as error:
+        raise InvalidInput(f"cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"not valid TOML: {error}") from None
+    if not isinstance(table, dict) or table.get("kind", "local") != "local":
+        raise InvalidInput('needs a [manager] table of kind "local"')
+    read_manager(table)
+    if table.get("log_dir"):
+        table["log_dir"] = path.absolute().parent / os.path.expanduser(str(table["log_dir"]))
+    return table
+
+
+def _simulated(arguments: argparse.Namespace, folder: Path) -> Backend:
+    from autoscaler.simulation.served import simulated_backend
+
+    if not 1 <= arguments.nodes <= _MOST_SIMULATED_NODES:
+        raise InvalidInput(f"--nodes: must be from 1 to {_MOST_SIMULATED_NODES:,}")
+    with values.located("--node-memory"):
+        memory_mb = parse_size(arguments.node_memory)
+    return simulated_backend(arguments.nodes, memory_mb)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    import asyncio
+
+    start_logging(arguments)
+    return asyncio.run(_serve(arguments))
+
+
+async def _serve(arguments: argparse.Namespace) -> int:
+    from autoscaler.managers.server import serving
+    from autoscaler.wire.embedding import SOCKET_NAME
+    from autoscaler.wire.server import stop_signal
+    from autoscaler.wire.sockets import socket_address
+
+    signalled = stop_signal()
+    with _own_folder(arguments.state_dir) as folder:
+        endpoint = listen_endpoint(arguments) or Endpoint(socket_address(folder, SOCKET_NAME))
+        async with serving(arguments.make_backend(arguments, folder), endpoint, introspection=True) as manager:
+            print(inert(f"Serving the {arguments.kind} manager on {manager.address}"))
+            await signalled
+    return 128 + signal.SIGINT if signalled.result() == signal.SIGINT else 0
+
+
+@contextmanager
+def _own_folder(state_dir: Path | None) -> Iterator[Path]:
+    """A manager kills what the folder's last one left running, so it must be sure that one is dead."""
+    import tempfile
+
+    from autoscaler.wire.embedding import claim, holder, remove_all_but_logs
+    from autoscaler.wire.sockets import make_private_folder
+
+    try:
+        folder = (state_dir or Path(tempfile.mkdtemp(prefix="autoscaler-manager-"))).absolute()
+        make_private_folder(folder)
+        claimed = claim(folder, LocalSettings())  # Only a pool that starts its own manager compares the settings.
+    except OSError as error:
+        raise InvalidInput(f"cannot use the manager's folder: {error}") from None
+    if not claimed:
+        process = f" (process {pid})" if (pid := holder(folder)) else ""
+        message = f"another manager{process} already uses {folder}; stop that, or use another folder"
+        raise AutoscalerError(message, Reason.STATE_IN_USE)
+    try:
+        yield folder
+    finally:
+        if state_dir is None:
+            remove_all_but_logs(folder)
