@@ -1,0 +1,121 @@
+"""Plays a controller's part in the protocol, one call at a time."""
+
+import secrets
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import pytest
+
+from autoscaler.core.errors import AutoscalerError
+from autoscaler.core.resources import Allocation, ContainerRequest, ContainerState, Launch, Registration
+from tests.conformance.subjects import Work
+from tests.support.waiting import PATIENCE, wait_until
+
+FOR_EVER = Work()
+LONG_GRACE = 3600.0
+KEEPALIVE = 0.1
+
+
+@contextmanager
+def refused(reason, match=None):
+    with pytest.raises(AutoscalerError, match=match) as caught:
+        yield
+    assert caught.value.reason is reason, caught.value
+
+
+class Application:
+    def __init__(self, client, subject):
+        self.client, self.subject = client, subject
+        self.id = secrets.token_hex(8)
+        self.registration = Registration(self.id, "conformance", 1, "first")
+        self.reports = {}
+        self._last_id = 0
+        self._watch = None
+        self.register()
+
+    def register(self, **changes):
+        registration = replace(self.registration, **changes)
+        self.session, self.info = self.client.register(registration)
+        self.registration = registration
+        self._drop_watch()
+
+    def request(self, work=FOR_EVER, *, memory_mb=None, grace=LONG_GRACE, **fields):
+        """Makes a request, and does not send it."""
+        self._last_id += 1
+        launch = Launch("job", *self.subject.express(work), cores=0.1, grace=grace)
+        return ContainerRequest(
+            self._last_id, launch, self._last_id - 1, 1, memory_mb or self.subject.small_mb, **fields
+        )
+
+    def allocate(self, **fields):
+        self.client.allocate(self.session, Allocation(**fields))
+
+    def ask(self, work=FOR_EVER, *, avoided_nodes=frozenset(), **options):
+        request = self.request(work, **options)
+        self.allocate(requests=[request], avoided_nodes=avoided_nodes)
+        return request.id
+
+    def start(self, work=FOR_EVER, **options):
+        """Returns once the work has printed, and so has set how it takes SIGTERM."""
+        container = self.ask(replace(work, prints=work.prints or "started"), **options)
+        self.running(container)
+        wait_until(lambda: self.output(container))
+        return container
+
+    def catch_up(self):
+        """Runs a container from start to end, by when the manager has acted on all earlier calls."""
+        assert self.exit_of(self.ask(Work(exits=0))).status == 0
+
+    def running(self, container):
+        report = self.wait_for(container, lambda report: report.state >= ContainerState.RUNNING)
+        assert report.state is ContainerState.RUNNING, report
+        return report
+
+    def exit_of(self, container):
+        return self.wait_for(container, lambda report: report.state is ContainerState.ENDED).exit
+
+    def wait_for(self, container, condition):
+        self.wait_until(lambda: container in self.reports and condition(self.reports[container]))
+        return self.reports[container]
+
+    def wait_until(self, condition):
+        """Reads the watch, and checks every report on the way."""
+        self._watch = self._watch or self.client.watch(self.session, 0, KEEPALIVE)
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, self.reports
+            for report in next(iter(self._watch)).containers:
+                earlier = self.reports.get(report.id, report)
+                assert report.state >= earlier.state, "a container only moves forward"
+                assert (report.exit is not None) == (report.state is ContainerState.ENDED)
+                assert earlier.exit is None or report == earlier, "a container ends once"
+                self.reports[report.id] = report
+
+    def update(self, cursor=0):
+        """The first update of a new watch."""
+        watch = self.client.watch(self.session, cursor, KEEPALIVE)
+        try:
+            return next(iter(watch))
+        finally:
+            watch.cancel()
+
+    def snapshot(self):
+        return {report.id: report for report in self.update().containers}
+
+    def output(self, container):
+        chunks = self.client.read_logs(self.id, container, follow=False)
+        return b"".join(chunk.data for chunk in chunks if not chunk.stderr).decode()
+
+    def finish(self, *, kill=False):
+        self.client.finish(self.session, kill=kill, timeout=PATIENCE)
+
+    def close(self):
+        self._drop_watch()
+        with suppress(AutoscalerError):
+            self.finish(kill=True)
+
+    def _drop_watch(self):
+        if self._watch:
+            self._watch.cancel()
+        self._watch = None
