@@ -52,6 +52,7 @@ class Pool(Controls):
         self._relay: OutputRelay | None = None
         self._owner_pid: int | None = None
         self._closer: threading.Thread | None = None
+        self._end: Callable[[Runtime], None] = Runtime.stop
         self._gone = threading.Event()
 
     @classmethod
@@ -104,8 +105,8 @@ class Pool(Controls):
             self._owner_pid = os.getpid()
             with values.located(str(self._source)) if self._source else nullcontext():
                 runtime = Runtime(self._config)
-            if self._closer:  # A signal handler stopped the pool while it was starting.
-                runtime.stop()
+            if self._closer:  # A signal handler stopped or detached the pool while it was starting.
+                self._end(runtime)
                 raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
             if self._on_output:
                 self._relay = OutputRelay(runtime.manager, runtime.application_id, self._on_output)
@@ -118,6 +119,8 @@ class Pool(Controls):
             return
         with self._lock:
             earlier, self._closer = self._closer, self._closer or threading.current_thread()
+            if not earlier:
+                self._end = end
         if earlier:
             # A second caller waits for the first, unless it holds that one up: `on_output`, or a signal handler.
             if earlier is not threading.current_thread() and not (self._relay and self._relay.is_current_thread()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -15,13 +16,15 @@ import tenacity
 
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.core.manager_settings import Endpoint, LocalSettings
-from autoscaler.wire.embedding import LOG_NAME, SOCKET_NAME, Brief, holder, remove_all_but_logs
+from autoscaler.wire.embedding import LOG_NAME, SOCKET_NAME, Brief, has_other_settings, holder, remove_all_but_logs
 from autoscaler.wire.sockets import make_private_folder, socket_address
 
 # The package may be known only to the driver's own `sys.path`.
 _BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from autoscaler.managers.embedded import main; main()"
 _TIME_TO_EXIT = 15.0
 _LARGEST_LOG_BYTES = 1024 * 1024
+
+log = logging.getLogger(__name__)
 
 
 class EmbeddedManager:
@@ -36,6 +39,14 @@ class EmbeddedManager:
         self._lock = threading.Lock()
         self._ended = False
 
+    def take_over(self, *, state_is_new: bool) -> None:
+        """Deals with a manager that an earlier controller left running."""
+        if state_is_new:
+            # Nothing could ever adopt its workers, and ours would double them.
+            self._terminate()
+        elif has_other_settings(self._run_dir, self._brief.settings):
+            log.warning("The running manager keeps its earlier [manager] settings; stop the pool to change them")
+
     def ensure_running(self) -> None:
         with self._lock:
             if not self._ended and holder(self._run_dir) is None:
@@ -49,13 +60,13 @@ class EmbeddedManager:
         make_private_folder(self._run_dir)
         log_path = self._run_dir / LOG_NAME
         overgrown = log_path.exists() and log_path.stat().st_size > _LARGEST_LOG_BYTES
-        with open(log_path, "wb" if overgrown else "ab") as log:
+        with open(log_path, "wb" if overgrown else "ab") as log_file:
             self._child = child = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOTSTRAP, str(Path(__file__).parents[2])],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=log,
+                stderr=log_file,
                 cwd=self._cwd,
                 env=self._environment,
                 # Out of reach of the terminal's Ctrl-C, so that the driver decides how workers end.
@@ -76,15 +87,18 @@ class EmbeddedManager:
         """The manager ends whatever containers it still has."""
         with self._lock:
             self._ended = True
+        self._terminate()
+        self._reap()
+        if self._brief.driver_pid:
+            remove_all_but_logs(self._run_dir)
+
+    def _terminate(self) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):
             if pid := holder(self._run_dir):
                 with suppress(ProcessLookupError):
                     os.kill(pid, number)
             if self._wait_for_exit():
                 break
-        self._reap()
-        if self._brief.driver_pid:
-            remove_all_but_logs(self._run_dir)
 
     def leave_running(self) -> None:
         with self._lock:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -44,7 +45,8 @@ def encode_staff(staff: Staff) -> str:
 
 def decode_staff(name: str, row: str) -> Staff:
     fields = json.loads(row)
-    return Staff(name, Spec(**_with_tuples(fields.pop("spec"))), **fields)
+    spec = Spec(**_checked(Spec, fields.pop("spec")))
+    return Staff(name, spec, **_checked(Staff, fields))
 
 
 def encode_worker(worker: Worker) -> str:
@@ -55,9 +57,9 @@ def encode_worker(worker: Worker) -> str:
 
 
 def decode_worker(staff: Staff, index: int, row: str) -> Worker:
-    fields = _with_tuples(json.loads(row))
+    fields = _checked(Worker, json.loads(row))
     if "container" in fields:
-        container = fields["container"] = Container(**fields["container"])
+        container = fields["container"] = Container(**_checked(Container, fields["container"]))
         container.state = ContainerState(container.state)
         container.stop_reason = container.stop_reason and StopReason(container.stop_reason)
     return Worker(staff, index, **fields)
@@ -69,7 +71,7 @@ def encode_remembered(entry: Remembered) -> str:
 
 def decode_remembered(row: str) -> Remembered:
     fields = json.loads(row)
-    return Remembered(fields["digest"], [Receipt(**_with_tuples(each)) for each in fields["receipts"]])
+    return Remembered(fields["digest"], [Receipt(**_checked(Receipt, each)) for each in fields["receipts"]])
 
 
 def encode_event(event: Event) -> str:
@@ -77,8 +79,26 @@ def encode_event(event: Event) -> str:
 
 
 def decode_event(row: str) -> Event:
-    return Event(**json.loads(row))
+    return Event(**_checked(Event, json.loads(row)))
 
 
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+@cache
+def _plain_types(record_type: Any) -> dict[str, tuple[type, ...]]:
+    """Those of the fields that hold a number or a text. Annotations are strings here."""
+    known: dict[str, tuple[type, ...]] = {"str": (str,), "None": (type(None),)}
+    known |= dict.fromkeys(("int", "float", "bool"), (int, float))
+    unions = {field.name: str(field.type).split(" | ") for field in dataclasses.fields(record_type)}
+    return {
+        name: tuple(each for part in parts for each in known[part])
+        for name, parts in unions.items()
+        if known.keys() >= set(parts)
+    }
+
+
+def _checked(record_type: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """A value of the wrong type is refused now, since later it would end the loop."""
+    types = _plain_types(record_type)
+    for name, value in fields.items():
+        if not isinstance(value, types.get(name, object)):
+            raise TypeError(f"{name} has a value of the wrong type")
     return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

@@ -21,10 +21,14 @@ from autoscaler.controller.store import NoStore, Store
 from autoscaler.core.errors import AutoscalerError, Reason
 from autoscaler.core.manager_settings import Endpoint, ManagerSettings
 from autoscaler.core.profile import Definition
+from autoscaler.wire.embedding import holder
 
 DEFAULT_LEASE = 600.0
 _LEASE_WITHOUT_STATE = 30.0
 _TIME_TO_CONNECT = 10.0
+# Our own manager may have to end, sweep up and start again first.
+_TIME_TO_CONNECT_TO_OUR_OWN = 60.0
+_MANAGER_FOLDER = "manager"
 _TIME_TO_DIE = 10.0
 
 
@@ -55,7 +59,7 @@ class Runtime:
                 cleanup.callback(step)
             self.loop.start(self._courier)
             self._courier.start()
-            self.loop.ask(self._has_started, _TIME_TO_CONNECT, self._give_up_connecting).result()
+            self._wait_for_start(config)
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -84,13 +88,35 @@ class Runtime:
 
     def _find_manager(self, config: PoolConfig) -> Endpoint:
         if isinstance(config.manager.backend, Endpoint):
+            if config.state_dir and (pid := holder(config.state_dir / _MANAGER_FOLDER)):
+                raise AutoscalerError(
+                    f"the pool's local manager still runs, so another would double its workers; "
+                    f"end it and them with `kill {pid}`, and start again",
+                    Reason.STATE_IN_USE,
+                )
             return config.manager.backend
         if config.state_dir:
-            run_dir = config.state_dir / "manager"
+            run_dir = config.state_dir / _MANAGER_FOLDER
         else:
             run_dir = Path(tempfile.mkdtemp(prefix=f"autoscaler-{re.sub(r'[^A-Za-z0-9]+', '_', config.name)[:20]}-"))
         self._embedded = EmbeddedManager(config.manager.backend, run_dir, outlives_driver=self._keeps_workers)
+        self._embedded.take_over(state_is_new=self.controller.registration.epoch == 1)
         return self._embedded.endpoint
+
+    def _wait_for_start(self, config: PoolConfig) -> None:
+        patience = _TIME_TO_CONNECT_TO_OUR_OWN if self._embedded else _TIME_TO_CONNECT
+        try:
+            self.loop.ask(self._has_started, patience, self._give_up_connecting).result()
+        except AutoscalerError as error:
+            # We hold the folder, so it is no rival that is newer, but our own past.
+            pid = config.state_dir and holder(config.state_dir / _MANAGER_FOLDER)
+            if error.reason is Reason.STALE_EPOCH and pid:
+                raise AutoscalerError(
+                    f"the state in {config.state_dir} is older than its running manager, as a restored backup is; "
+                    f"end that and its workers with `kill {pid}`, and start again",
+                    error.reason,
+                ) from None
+            raise
 
     def _revive_manager(self) -> None:
         if self._embedded:

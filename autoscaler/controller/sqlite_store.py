@@ -12,6 +12,7 @@ from autoscaler.controller.store import Identity
 from autoscaler.core.errors import AutoscalerError, Reason
 from autoscaler.core.events import Event
 from autoscaler.core.journal import Effects
+from autoscaler.core.limits import MAX_WORKERS
 from autoscaler.core.workforce import Saved
 
 FORMAT_VERSION = 1
@@ -56,6 +57,9 @@ class SqliteStore:
                 ledger.add(rows.decode_staff(name, data))
             for name, index, data in query("SELECT profile, number, data FROM workers"):
                 staff = ledger.profiles.get(name) or ledger.removed[name]
+                # Workers that are leaving hold their indexes, so the highest can pass the limit on set points.
+                if not 0 <= index < 10 * MAX_WORKERS:
+                    raise ValueError(f"{name} has a worker numbered {index}")
                 staff.place(index)
                 staff.workers[index] = rows.decode_worker(staff, index, data)
             for key, data in query("SELECT key, data FROM receipts ORDER BY rowid"):

@@ -6,7 +6,8 @@ import fcntl
 import os
 import sqlite3
 import threading
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from autoscaler.controller.sqlite_store import FILE_KIND, FORMAT_VERSION, SCHEMA, SqliteStore, damaged, unwritable
@@ -16,6 +17,9 @@ from autoscaler.wire.sockets import make_private_folder
 DATABASE_NAME = "state.db"
 _LOCK_NAME = "controller.lock"
 _SQLITE_HEADER = b"SQLite format 3\0"
+# The log's two magic numbers, and what a power cut can leave of a log that held nothing yet.
+_LOG_HEADERS = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83", bytes(4))
+_HOLDER_BYTES = 512
 _IDENTIFYING_PRAGMAS = ("application_id", "user_version")
 _LARGEST_IDLE_WAL_BYTES = 8 * 1024 * 1024
 
@@ -32,16 +36,20 @@ class FolderLock:
         with _held_guard:
             if self._key in _held:
                 raise _in_use(folder, _held[self._key])
-            self._descriptor = _lock(folder, holder)
+            self._descriptor, self._found = _lock(folder, holder)
             _held[self._key] = holder
 
     def close(self) -> None:
         with _held_guard:
+            with suppress(OSError):  # So that a start that is refused leaves the folder as it was.
+                os.pwrite(self._descriptor, self._found, 0)
+                os.ftruncate(self._descriptor, len(self._found))
             os.close(self._descriptor)
             del _held[self._key]
 
 
-def _lock(folder: Path, holder: str) -> int:
+def _lock(folder: Path, holder: str) -> tuple[int, bytes]:
+    """The locked file, and what it held."""
     with ExitStack() as cleanup:
         try:
             descriptor = os.open(folder / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
@@ -49,13 +57,14 @@ def _lock(folder: Path, holder: str) -> int:
             try:
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
-                raise _in_use(folder, os.read(descriptor, 1024).decode(errors="replace").strip()) from None
-            # Written over in place, which works on a full disk too.
-            os.pwrite(descriptor, holder.encode().ljust(512), 0)
+                raise _in_use(folder, os.read(descriptor, _HOLDER_BYTES).decode(errors="replace").strip()) from None
+            found = os.read(descriptor, _HOLDER_BYTES)
+            with suppress(OSError):  # The name is only for a message, so a full disk need not stop us here.
+                os.pwrite(descriptor, holder.encode().ljust(_HOLDER_BYTES)[-_HOLDER_BYTES:], 0)
         except OSError as error:
             raise unwritable(str(folder), error.strerror) from None
         cleanup.pop_all()
-    return descriptor
+    return descriptor, found
 
 
 def _in_use(folder: Path, holder: str) -> AutoscalerError:
@@ -109,16 +118,37 @@ def _create(path: Path) -> None:
                 os.close(descriptor)
 
 
+def _begins_with(path: Path, *headers: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(max(map(len, headers))).startswith(headers)
+
+
+@contextmanager
+def _read_only(path: Path) -> Iterator[sqlite3.Connection]:
+    """Even a reader rebuilds the log's index, unless it is told not to; and it makes one where there is none."""
+    index = Path(f"{path}-shm")
+    with ExitStack() as cleanup:
+        if not _has_log(path):
+            options = "immutable=1"
+        elif index.exists():
+            options = "mode=ro&readonly_shm=1"
+        else:
+            options = "mode=ro"
+            cleanup.callback(index.unlink, missing_ok=True)
+        yield cleanup.enter_context(closing(sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True)))
+
+
 def _inspect(path: Path) -> None:
     """Reads all of it without writing: an ordinary connection would fold the log into a file that we then refuse."""
     name = str(path)
     if not path.is_file():
         raise damaged(name, "the database is missing")
-    with path.open("rb") as file:
-        if file.read(len(_SQLITE_HEADER)) != _SQLITE_HEADER:
-            raise damaged(name, "it is not an SQLite database")
-    uri = f"{path.absolute().as_uri()}?{'mode=ro' if _has_log(path) else 'immutable=1'}"
-    with closing(sqlite3.connect(uri, uri=True)) as database:
+    if not _begins_with(path, _SQLITE_HEADER):
+        raise damaged(name, "it is not an SQLite database")
+    # SQLite would take such a log for an empty one, and drop the commits in it without a word.
+    if _has_log(path) and not _begins_with(Path(f"{path}-wal"), *_LOG_HEADERS):
+        raise damaged(name, f"{path.name}-wal is not an SQLite log")
+    with _read_only(path) as database:
         try:
             ((kind,), (version,)) = (database.execute(f"PRAGMA {key}").fetchone() for key in _IDENTIFYING_PRAGMAS)
             if kind == FILE_KIND and version > FORMAT_VERSION:
@@ -130,8 +160,10 @@ def _inspect(path: Path) -> None:
             if (kind, version) != (FILE_KIND, FORMAT_VERSION):
                 raise damaged(name, "it is not a pool's state")
             (finding,) = database.execute("PRAGMA integrity_check(1)").fetchone()
-        except sqlite3.OperationalError:
-            raise  # A full disk or a permission, not damage.
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+                raise  # A full disk or a permission, not damage.
+            finding = str(error)
         except (sqlite3.Error, UnicodeDecodeError) as error:
             finding = str(error)
         if finding != "ok":

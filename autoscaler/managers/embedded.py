@@ -28,7 +28,7 @@ def main() -> None:
     if not line:
         return
     brief = Brief.decode(line)
-    if not claim(Path(brief.run_dir)):
+    if not claim(Path(brief.run_dir), brief.settings):
         _answer("")  # The manager that holds the folder will serve.
         return
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -38,7 +39,11 @@ class Brief:
         return cls(LocalSettings(**settings), **fields)
 
 
-def claim(run_dir: Path) -> bool:
+def _digest(settings: LocalSettings) -> bytes:
+    return hashlib.blake2b(json.dumps(asdict(settings), sort_keys=True).encode(), digest_size=8).hexdigest().encode()
+
+
+def claim(run_dir: Path, settings: LocalSettings) -> bool:
     """Makes this process the folder's one manager until it ends, unless another is."""
     descriptor = os.open(run_dir / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -46,7 +51,7 @@ def claim(run_dir: Path) -> bool:
     except BlockingIOError:
         os.close(descriptor)
         return False
-    os.pwrite(descriptor, f"{os.getpid():<20}\n".encode(), 0)
+    os.pwrite(descriptor, b"%-20d\n%s\n" % (os.getpid(), _digest(settings)), 0)
     return True
 
 
@@ -56,10 +61,15 @@ def holder(run_dir: Path) -> int | None:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return int(file.read().strip() or 0)
+            return int(file.readline().strip() or 0)
         # Unlocked by name, since a child forked just now would keep it locked past the close.
         fcntl.flock(file, fcntl.LOCK_UN)
     return None
+
+
+def has_other_settings(run_dir: Path, settings: LocalSettings) -> bool:
+    """Whether the folder's manager runs, and was started with other settings."""
+    return bool(holder(run_dir)) and _digest(settings) not in (run_dir / LOCK_NAME).read_bytes()
 
 
 def remove_all_but_logs(run_dir: Path) -> None:

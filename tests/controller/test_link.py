@@ -13,7 +13,7 @@ from autoscaler import AutoscalerError, Pool, Profile
 from autoscaler.controller import courier
 from autoscaler.controller.manager_client import ManagerClient
 from autoscaler.core.errors import Reason
-from autoscaler.core.resources import Allocation, ContainerRequest, Launch, Registration
+from autoscaler.core.resources import Allocation, ContainerRequest, ExitStatus, Launch, Registration
 from autoscaler.wire.endpoints import MAX_MESSAGE_BYTES
 from tests.controller.faulty_manager import FaultyManager
 from tests.support.waiting import PATIENCE, wait_until
@@ -69,6 +69,21 @@ def test_a_problem_is_cleared_once_the_manager_answers_again(manager: FaultyMana
         manager.front.deaf = False
         pool.wait_ready(timeout=PATIENCE)
         wait_until(lambda: not pool.status().problem)
+
+
+def test_a_problem_lasts_while_only_the_watch_works(manager: FaultyManager) -> None:
+    with Pool(PROFILES, manager=manager.table) as pool:
+        staff(pool, 1)
+        manager.front.deaf = True
+        pool.scale("w", 2)
+        wait_until(lambda: pool.status().problem)
+        manager.call(lambda: manager.backend.stop(next(iter(manager.backend.live)), ExitStatus.PREEMPTED, 0))
+        wait_until(lambda: pool.explain("w-0").worker.attempt == 2)
+        assert pool.status().problem
+        assert not any("answers again" in event.message for event in pool.events(follow=False))
+        manager.front.deaf = False
+        wait_until(lambda: not pool.status().problem)
+        assert sum("answers again" in event.message for event in pool.events(follow=False)) == 1
 
 
 def test_a_code_that_is_not_retryable_halts_the_pool(manager: FaultyManager) -> None:
