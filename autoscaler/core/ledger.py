@@ -58,6 +58,8 @@ class Container:
     waiting_for: str = ""
     launched_at: float | None = None
     running_at: float | None = None
+    resumed_at: float | None = None
+    """When a restarted controller found it not yet ready. Its `start_timeout` then runs from here."""
     became_ready: bool = False
     healthy: bool | None = None
     busy: bool | None = None
@@ -134,6 +136,8 @@ class Staff:
     directive_digest: str = ""
     expires_at: float | None = None
     removed: bool = False
+    revived: bool = False
+    """Whether a directive defined it again after its removal. Like the removal, that outranks the pool file."""
     peak_mb: int = 0
     replacements: dict[str, int] = field(default_factory=dict)
 

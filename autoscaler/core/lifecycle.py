@@ -31,7 +31,7 @@ def deadline(worker: Worker) -> float | None:
         return container.requested_at + spec.allocation_timeout if spec.allocation_timeout else None
     if container.became_ready:
         return None
-    too_late = container.launched_at + spec.start_timeout
+    too_late = (container.resumed_at or container.launched_at) + spec.start_timeout
     ready_at = _ready_at(container, worker.staff)
     return too_late if ready_at is None else min(ready_at, too_late)
 
@@ -133,6 +133,12 @@ class Lifecycle:
             self.stop(worker, StopReason.SCALED_DOWN)
         self._check_ready(worker, container)
         self._changed(worker)
+
+    def resume(self, worker: Worker, container: Container) -> None:
+        """Nobody could see it start or hear it report, so the time that it has had must not count against it."""
+        if container.launched_at is not None and not container.became_ready and not container.stop_reason:
+            container.resumed_at = self._journal.now
+            self._changed(worker)
 
     def deadline_passed(self, worker: Worker) -> None:
         container = worker.container

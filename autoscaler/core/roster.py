@@ -35,6 +35,8 @@ class Roster:
 
     def configure(self, definitions: Mapping[str, Definition]) -> None:
         """Takes the profiles that a pool starts with. A stored set point or removal outranks them."""
+        revived = {staff.name for staff in self._ledger.profiles.values() if staff.revived}
+        definitions = {name: definition for name, definition in definitions.items() if name not in revived}
         for name, definition in definitions.items():
             self._cluster.check_fits(definition.spec, f"profiles.{name}")
             staff = self._ledger.profiles.get(name)
@@ -105,7 +107,7 @@ class Roster:
 
     def _define(self, name: str, spec: Spec) -> Staff:
         staff = self._ledger.removed.pop(name, None) or Staff(name, spec)
-        staff.spec, staff.removed = spec, False
+        staff.spec, staff.revived, staff.removed = spec, staff.removed, False
         staff.peak_mb, staff.replacements = 0, {}
         self._ledger.add(staff)
         self._journal.announce(EventKind.DEFINED, f"{name}: defined", profile=name)

@@ -157,6 +157,8 @@ class Workforce:
                 self.lifecycle.ended(worker, container, ContainerReport(container_id, ContainerState.ENDED), _VANISHED)
             elif container.stop_reason:
                 self._journal.effects.releases.append(container_id)
+            elif not self.synced:
+                self.lifecycle.resume(worker, container)
         self.ledger.last_container_id = max(self.ledger.last_container_id, snapshot.last_container_id)
         self.synced = True
 
