@@ -39,21 +39,33 @@ class PoolFile:
 def read_pool_file(path: str | os.PathLike[str]) -> PoolFile:
     path = Path(path)
     with values.located(str(path)):
-        document = _parse(_decode(_read(path)))
-        document = values.read_table(document, {"name": values.label, "manager": _table, "profiles": _table})
-        # A path in the file means the same wherever the pool is started from.
-        folder = path.absolute().parent
+        document = _document(path)
         profiles = {}
         for name, table in document.get("profiles", {}).items():
             with values.located("profiles"):
                 values.name(name)
             settings = values.read_table(table, PROFILE_READERS, f"profiles.{name}")
-            profiles[name] = Profile(**_anchored(settings, ("cwd",), folder))
+            profiles[name] = Profile(**_anchored(settings, ("cwd",), path))
         resolve(profiles)
-        manager = document.get("manager", {})
-        read_manager(manager)
         name = document.get("name") or re.sub(r"[^\w -]+", "_", path.stem)[:MAX_NAME_CHARS] or "pool"
-        return PoolFile(path, name, profiles, _anchored(manager, PATH_KEYS, folder))
+        return PoolFile(path, name, profiles, _manager(document, path))
+
+
+def read_manager_table(path: Path) -> dict[str, Any]:
+    """For a manager that runs on its own, whose file needs no profiles."""
+    with values.located(str(path)):
+        return _manager(_document(path), path)
+
+
+def _document(path: Path) -> dict[str, Any]:
+    readers = {"name": values.label, "manager": _table, "profiles": _table}
+    return values.read_table(_parse(_decode(_read(path))), readers)
+
+
+def _manager(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    table = document.get("manager", {})
+    read_manager(table)
+    return _anchored(table, PATH_KEYS, path)
 
 
 def _read(path: Path) -> bytes:
@@ -100,7 +112,9 @@ def _table(value: object) -> object:
     return value
 
 
-def _anchored(table: Mapping[str, Any], keys: tuple[str, ...], folder: Path) -> dict[str, Any]:
+def _anchored(table: Mapping[str, Any], keys: tuple[str, ...], path: Path) -> dict[str, Any]:
+    """A path in the file means the same wherever the pool is started from."""
+    folder = path.absolute().parent
     return {
         key: str(folder / os.path.expanduser(str(value))) if key in keys and value else value
         for key, value in table.items()

@@ -22,7 +22,7 @@ from autoscaler.core.manager_settings import Endpoint
 from autoscaler.v1.control_pb2 import DESCRIPTOR
 from autoscaler.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 from autoscaler.wire.introspection import add_introspection
-from autoscaler.wire.server import create_server
+from autoscaler.wire.server import create_server, stop_server
 
 _TIME_TO_REPLY = 1.0
 
@@ -82,4 +82,4 @@ async def serving(
 
 async def _stop_servers(servers: list[grpc.aio.Server], service: Service) -> None:
     # After a stop, streams send their last events. Otherwise callers are cut off at once, and try our successor.
-    await asyncio.gather(*(server.stop(_TIME_TO_REPLY if service.stopping else 0) for server in servers))
+    await asyncio.gather(*(stop_server(server, _TIME_TO_REPLY if service.stopping else 0) for server in servers))

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from autoscaler.cli.listening import add_server_flags, listen_endpoint, start_logging
 from autoscaler.cli.text import Commands, inert
@@ -54,32 +53,16 @@ def _add_kind(kinds: Commands, name: str, help: str) -> argparse.ArgumentParser:
 
 
 def _local(arguments: argparse.Namespace, folder: Path) -> Backend:
+    from autoscaler.api.pool_file import read_manager_table
     from autoscaler.managers.local.backend import LocalBackend
 
-    with values.located(str(arguments.config)):
-        table = _manager_table(arguments.config) if arguments.config else {}
+    table = read_manager_table(arguments.config) if arguments.config else {}
+    if arguments.config and not (table and isinstance(read_manager(table).backend, LocalSettings)):
+        raise InvalidInput(f'{arguments.config}: needs a [manager] table of kind "local"')
     flags = {key: value for key in _LOCAL_FLAGS if (value := getattr(arguments, key)) is not None}
     settings = read_manager(table | flags).backend
     assert isinstance(settings, LocalSettings)
     return LocalBackend(settings, folder)
-
-
-def _manager_table(path: Path) -> dict[str, Any]:
-    """Unlike a pool file, this one needs no profiles."""
-    import tomllib
-
-    try:
-        table = tomllib.loads(path.read_text("utf-8-sig")).get("manager")
-    except OSError as error:
-        raise InvalidInput(f"cannot be read: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"not valid TOML: {error}") from None
-    if not isinstance(table, dict) or table.get("kind", "local") != "local":
-        raise InvalidInput('needs a [manager] table of kind "local"')
-    read_manager(table)
-    if table.get("log_dir"):
-        table["log_dir"] = path.absolute().parent / os.path.expanduser(str(table["log_dir"]))
-    return table
 
 
 def _simulated(arguments: argparse.Namespace, folder: Path) -> Backend:

@@ -78,6 +78,9 @@ def from_rpc_error(failure: grpc.RpcError, peer: str) -> AutoscalerError:
             if any(detail.Unpack(info) for detail in status.details) and info.domain == _DOMAIN:
                 reason = Reason.__members__.get(info.reason, Reason.INTERNAL)
                 return _CLASSES.get(info.metadata["kind"], AutoscalerError)(status.message, reason)
+    # An overloaded server gives the same code, but only that is worth a retry.
+    if failure.code() is _Code.RESOURCE_EXHAUSTED and "larger than max" in (failure.details() or ""):
+        return InvalidInput(f"the call is too large for {peer}: {failure.details()}", Reason.LIMIT_EXCEEDED)
     reason = _TRANSPORT_REASONS.get(failure.code(), Reason.INTERNAL)
     verb = "cannot be reached" if reason is Reason.UNAVAILABLE else "failed the call"
     return AutoscalerError(f"{peer} {verb}: {failure.details()}", reason)

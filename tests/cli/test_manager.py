@@ -74,7 +74,7 @@ def test_settings_come_from_a_file_and_flags_outrank_it(tmp_path):
         (["local", "--config", "absent.toml"], "", "absent.toml: cannot be read"),
         (["local", "--config", "m.toml"], "[manager", "m.toml: not valid TOML"),
         (["local", "--config", "m.toml"], "[manager]\nmemry = 1", "did you mean 'memory'"),
-        (["local", "--config", "m.toml"], "[manager]\nkind = 'grpc'", 'of kind "local"'),
+        (["local", "--config", "m.toml"], "[manager]\nkind = 'grpc'\naddress = 'unix:m'", 'of kind "local"'),
         (["local", "--state-dir", "m.toml"], "", "cannot use the folder"),
         (["simulated", "--nodes", "0"], "", "--nodes"),
     ],
