@@ -1,0 +1,42 @@
+"""An SQLite database in memory, whose commits may fail or be cut short by a crash."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from typing import Any
+
+from autoscaler.controller.sqlite_store import SCHEMA
+from autoscaler.core.resources import ContainerRequest
+from autoscaler.simulation.world import Fault, World
+
+
+class Crash(Exception):
+    """The controller's process dies here."""
+
+
+class Disk(sqlite3.Connection):
+    """It outlives the controllers that use it, as a file would."""
+
+    def __init__(self, world: World) -> None:
+        super().__init__(":memory:", isolation_level=None)
+        self.executescript(SCHEMA)
+        self._world = world
+        self._full_until = 0.0
+
+    def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
+        if sql == "COMMIT":
+            world = self._world
+            if world.strikes(Fault.CRASH_BEFORE_COMMIT, 0.02, "controller"):
+                raise Crash
+            if world.strikes(Fault.FAILING_STORE, 0.02, "the disk is full"):
+                self._full_until = world.clock.now + world.random.choice((0.001, 3, 15))
+            if world.clock.now < self._full_until:
+                raise sqlite3.OperationalError("database or disk is full")
+        return super().execute(sql, parameters)
+
+    def holds(self, request: ContainerRequest) -> bool:
+        """Reads the row itself, so as not to take the store's word."""
+        query = "SELECT data FROM workers WHERE profile = ? AND number = ?"
+        row = self.execute(query, (request.launch.profile, request.index)).fetchone()
+        return bool(row and json.loads(row[0]).get("container", {}).get("id") == request.id)

@@ -1,0 +1,64 @@
+"""The set points that callers were promised, worked out from the replies alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from autoscaler.controller.inputs import Call
+from autoscaler.core.commands import Apply, Receipt, Remove
+from autoscaler.core.ledger import Ledger
+from autoscaler.core.profile import Spec
+from autoscaler.simulation.scenario import Scenario
+from autoscaler.simulation.world import Violation
+
+
+class Promises:
+    def __init__(self, scenario: Scenario) -> None:
+        self.set_points = {name: definition.workers for name, definition in scenario.definitions.items()}
+        self.lowered: set[str] = set()
+        """The profiles that have a reason to dismiss workers."""
+        self._expiries: dict[str, float] = {}
+        self._specs: dict[str, Spec] = {}
+        self._timestamps: dict[str, int] = {}
+        self._receipts: dict[str, list[Receipt]] = {}
+        self._stored = False
+
+    def acknowledged(self, call: Call, receipts: Sequence[Receipt], now: float) -> None:
+        if call.request_id in self._receipts:
+            if self._receipts[call.request_id] != list(receipts):
+                raise Violation("a retry changes nothing", f"{call.request_id} got a different answer")
+            return
+        if call.request_id:
+            self._receipts[call.request_id] = list(receipts)
+        if isinstance(call.command, Remove):
+            self._set(call.command.profile, 0)
+            self._specs.pop(call.command.profile, None)
+        elif isinstance(call.command, Apply):
+            for directive, receipt in zip(call.command.directives, receipts, strict=True):
+                if not receipt.repeated:
+                    self._check_order(receipt)
+                    self._set(directive.profile, directive.set_point, now + float(directive.ttl or math.inf))
+
+    def check(self, ledger: Ledger, now: float, *, deciding: bool) -> None:
+        """A ttl runs out when the controller next decides."""
+        self._stored |= deciding
+        for name, promised in self.set_points.items():
+            if deciding and self._expiries.get(name, math.inf) <= now:
+                self._set(name, promised := 0)
+            staff = ledger.find(name)
+            found = staff.set_point if staff else None
+            if self._stored and found != promised:
+                raise Violation("no acknowledged directive is lost", f"{name} is at {found}, not {promised}")
+            if staff and not staff.removed and self._specs.setdefault(name, staff.spec) != staff.spec:
+                raise Violation("no acknowledged directive is lost", f"{name} has other settings than it was given")
+
+    def _check_order(self, receipt: Receipt) -> None:
+        if receipt.timestamp is None or receipt.timestamp <= self._timestamps.get(receipt.profile, -1):
+            raise Violation("directives apply once, in order", f"{receipt.profile} at {receipt.timestamp}")
+        self._timestamps[receipt.profile] = receipt.timestamp
+
+    def _set(self, name: str, set_point: int, expires_at: float = math.inf) -> None:
+        if set_point < self.set_points.get(name, 0):
+            self.lowered.add(name)
+        self.set_points[name], self._expiries[name] = set_point, expires_at

@@ -1,0 +1,126 @@
+"""One seed: faults, then healing and convergence, then a stop that must leave nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from autoscaler.core.invariants import InvariantBroken
+from autoscaler.core.resources import Node
+from autoscaler.simulation.callers import Callers
+from autoscaler.simulation.cluster import SimulatedCluster
+from autoscaler.simulation.convergence import shortcomings
+from autoscaler.simulation.disasters import Disasters
+from autoscaler.simulation.disk import Disk
+from autoscaler.simulation.judge import Judge
+from autoscaler.simulation.manager import Manager
+from autoscaler.simulation.scenario import pick_scenario
+from autoscaler.simulation.service import Service
+from autoscaler.simulation.truth import Truth
+from autoscaler.simulation.workload import Workload
+from autoscaler.simulation.world import Fault, Violation, World
+
+_TIME_TO_CONVERGE = 900
+_TIME_TO_STOP = 90
+
+
+@dataclass(frozen=True)
+class Result:
+    seed: int
+    fired: Counter[Fault]
+    steps: int
+    containers: int
+    violation: Violation | None
+
+    @property
+    def replay_command(self) -> str:
+        return f"python -m autoscaler.simulation --seed {self.seed}"
+
+
+def simulate(seed: int, write: Callable[[str], object] | None = None) -> Result:
+    """`write` is given each line of the trace."""
+    world = World(seed, write)
+    violation = None
+    with closing(Disk(world)) as disk:
+        run = _Run(world, disk)
+        try:
+            run.play()
+        except Violation as error:
+            violation = error
+        except Exception as error:
+            check = "the core's invariants hold" if isinstance(error, InvariantBroken) else "nothing raises"
+            violation = Violation(check, repr(error))
+            violation.__cause__ = error
+    return Result(seed, world.fired, run.judge.steps, len(run.truth.exits), violation)
+
+
+class _Run:
+    def __init__(self, world: World, disk: Disk) -> None:
+        self.world = world
+        self.scenario = scenario = pick_scenario(world.random)
+        self._introduce()
+        self.truth = Truth(world, disk)
+        self.judge = Judge(world, scenario, self.truth)
+        self.workload = Workload(world, scenario, self.truth)
+        self.manager = Manager(world, list(scenario.nodes), self._new_cluster)
+        self.service = Service(world, scenario, disk, self.manager, self.judge)
+        self.callers = Callers(world, scenario, self.service)
+        self.workload.send_report = self.callers.report
+
+    def play(self) -> None:
+        world = self.world
+        self.service.start()
+        self.callers.start()
+        Disasters(world, self.manager, self.service).schedule(self.scenario.seconds)
+        world.clock.run_for(self.scenario.seconds)
+        world.trace("simulator", "the faults stop")
+        world.healed = True
+        self._demand("the pool converges", self._unconverged, _TIME_TO_CONVERGE)
+        world.trace("simulator", "the pool has converged, and is stopped")
+        self.service.stop(for_good=True)
+        self._demand("a stop leaves nothing", self._leftovers, _TIME_TO_STOP)
+        world.trace("simulator", "the cluster is empty")
+
+    def _demand(self, check: str, complaints: Callable[[], Iterator[str]], seconds: int) -> None:
+        for _ in range(seconds // 3):
+            self.world.clock.run_for(3)
+            if not any(complaints()):
+                self.manager.cluster.placement.check()
+                return
+        raise Violation(check, "; ".join(complaints()))
+
+    def _unconverged(self) -> Iterator[str]:
+        if self.callers.unanswered:
+            yield f"{self.callers.unanswered} calls have no answer"
+        if self.manager.network.is_cut or not self.manager.registry:
+            yield "the manager is away"
+        elif any(each.ended for each in self.manager.registry.applications.values()):
+            yield "the application has ended"
+        yield from shortcomings(
+            self.service.controller, self.manager.cluster, self.truth, self.judge.promises.set_points
+        )
+
+    def _leftovers(self) -> Iterator[str]:
+        for container_id, container in self.truth.live.items():
+            yield f"container {container_id} of {container.request.worker} lives on"
+        for name in self.judge.uncounted:
+            yield f"the exit of {name} is not counted"
+
+    def _new_cluster(self, nodes: list[Node]) -> SimulatedCluster:
+        return SimulatedCluster(
+            self.world.clock,
+            nodes,
+            increment_mb=self.scenario.increment_mb,
+            behave=self.workload.behave,
+            witness=self.workload,
+        )
+
+    def _introduce(self) -> None:
+        trace, scenario = self.world.trace, self.scenario
+        sizes = [node.memory_mb for node in scenario.nodes]
+        trace("simulator", "nodes of %s MiB, increment %d MiB, lease %ds", sizes, scenario.increment_mb, scenario.lease)
+        for name, definition in scenario.definitions.items():
+            trace("simulator", "%s: %d workers of %s", name, definition.workers, definition.spec)
+        trace("simulator", "faults allowed: %s", "; ".join(self.world.allowed))

@@ -1,0 +1,86 @@
+"""What every simulated part shares: the clock, the dice, the faults that this seed allows, and the trace."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from enum import StrEnum
+from random import Random
+
+from autoscaler.simulation.clock import VirtualClock
+
+START = 1_800_000_000.0
+
+
+class Fault(StrEnum):
+    LOST_REQUEST = "lost request"
+    LOST_REPLY = "lost reply"
+    DELAYED_MESSAGE = "delayed message"
+    REPEATED_MESSAGE = "repeated message"
+    REORDERED_MESSAGE = "reordered message"
+    BROKEN_WATCH = "broken watch"
+    STALLED_WATCH = "stalled watch"
+    PARTITION = "partition"
+    LEASE_EXPIRY = "lease expiry"
+
+    OUT_OF_MEMORY = "out of memory"
+    WORKER_CRASH = "worker crash"
+    WORKER_HANG = "worker hang"
+    BAD_NODE = "bad node"
+    PREEMPTION_STORM = "preemption storm"
+    NODE_LOSS = "node loss"
+    MANAGER_RESTART = "manager restart"
+
+    FAILING_STORE = "failing store"
+    CRASH_WHILE_IDLE = "crash while idle"
+    CRASH_BEFORE_COMMIT = "crash before commit"
+    CRASH_BEFORE_SEND = "crash after commit, before send"
+    CRASH_BEFORE_REPLY = "crash after send, before reply"
+    STOP_AND_START = "stop and start"
+
+
+class Violation(AssertionError):
+    """A promise was broken. `check` names it."""
+
+    def __init__(self, check: str, detail: str) -> None:
+        super().__init__(f"{check}: {detail}")
+        self.check = check
+
+
+class World:
+    def __init__(self, seed: int, write: Callable[[str], object] | None = None) -> None:
+        self.clock = VirtualClock(START)
+        self.random = Random(seed)
+        self.healed = False
+        self.fired: Counter[Fault] = Counter()
+        self._write = write
+        # Each seed leaves some faults out, since a common one can hide what a rare one would find.
+        share = self.random.choice((0.3, 0.6, 0.9))
+        self._strength = {fault: self.random.uniform(0.3, 2) * self.chance(share) for fault in Fault}
+
+    @property
+    def allowed(self) -> list[Fault]:
+        return [fault for fault, strength in self._strength.items() if strength]
+
+    def chance(self, probability: float) -> bool:
+        return self.random.random() < probability
+
+    def tempts(self, fault: Fault, probability: float) -> bool:
+        """Whether to set a fault up. It is recorded only once it has an effect."""
+        return not self.healed and self.random.random() < probability * self._strength[fault]
+
+    def strikes(self, fault: Fault, probability: float, victim: str) -> bool:
+        if struck := self.tempts(fault, probability):
+            self.record(fault, victim)
+        return struck
+
+    def record(self, fault: Fault, victim: str) -> None:
+        self.fired[fault] += 1
+        self.trace("FAULT", "%s: %s", fault, victim)
+
+    def within(self, shortest: float, longest: float, callback: Callable[[], object]) -> None:
+        self.clock.call_later(self.random.uniform(shortest, longest), callback)
+
+    def trace(self, actor: str, message: str, *arguments: object) -> None:
+        if self._write:
+            self._write(f"{self.clock.now - START:9.3f}  {actor:<10}  {message % arguments}")

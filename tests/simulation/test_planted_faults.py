@@ -1,0 +1,128 @@
+"""The checker can fail: each test puts a bug into production code, and the simulator must find it."""
+
+from __future__ import annotations
+
+import pytest
+
+from autoscaler.controller import rows
+from autoscaler.controller.link import Link
+from autoscaler.core.ledger import StopReason
+from autoscaler.core.lifecycle import Lifecycle
+from autoscaler.core.resources import ContainerState
+from autoscaler.core.workforce import Workforce
+from autoscaler.simulation.__main__ import main
+from autoscaler.simulation.run import Result, simulate
+
+
+def count_an_exit_twice(patch: pytest.MonkeyPatch) -> None:
+    """A second report of an exit is taken for news."""
+    take_report, held = Workforce._take_report, {}
+
+    def planted(self, report):
+        if report.state is ContainerState.ENDED:
+            if worker := self.ledger.owners.get(report.id):
+                held[self, report.id] = worker, worker.container
+            elif (self, report.id) in held:
+                worker, container = held[self, report.id]
+                if worker.container is None:
+                    worker.container, self.ledger.owners[report.id] = container, worker
+        take_report(self, report)
+
+    patch.setattr(Workforce, "_take_report", planted)
+
+
+def skip_cancelling_requests(patch: pytest.MonkeyPatch) -> None:
+    """The manager is not told that a request is no longer wanted."""
+    stop = Lifecycle.stop
+
+    def planted(self, worker, reason):
+        stop(self, worker, reason)
+        releases = self._journal.effects.releases
+        if worker.container and worker.container.launched_at is None and worker.container.id in releases:
+            releases.remove(worker.container.id)
+
+    patch.setattr(Lifecycle, "stop", planted)
+
+
+def send_before_storing(patch: pytest.MonkeyPatch) -> None:
+    """The link gets a step's effects before the store does."""
+    make_link, submit, settle, links = Link.__init__, Link.submit, Workforce.settle, []
+
+    def note_link(self, registration):
+        make_link(self, registration)
+        links.append(self)
+
+    def planted(self, now):
+        effects = settle(self, now)
+        submit(links[-1], effects)
+        return effects
+
+    patch.setattr(Link, "__init__", note_link)
+    patch.setattr(Link, "submit", lambda self, effects: None)
+    patch.setattr(Workforce, "settle", planted)
+
+
+def forget_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
+    """The size is dropped at the next exit that is no OOM."""
+    carry_out = Lifecycle._carry_out
+
+    def planted(self, verdict, worker, container, exit):
+        carry_out(self, verdict, worker, container, exit)
+        worker.enlarged_mb = verdict.enlarged_mb
+
+    patch.setattr(Lifecycle, "_carry_out", planted)
+
+
+def leave_an_enlarged_size_unstored(patch: pytest.MonkeyPatch) -> None:
+    fields = rows._worker_fields
+    patch.setattr(rows, "_worker_fields", lambda worker: {**fields(worker), "enlarged_mb": 0})
+
+
+def replace_a_released_container(patch: pytest.MonkeyPatch) -> None:
+    """The end of a container that was scaled away is taken for a loss."""
+    ended = Lifecycle.ended
+
+    def planted(self, worker, container, report, exit):
+        cause = ended(self, worker, container, report, exit)
+        if container.stop_reason is StopReason.SCALED_DOWN:
+            self.hire(worker)
+            self.launch_stopped(worker.staff)
+        return cause
+
+    patch.setattr(Lifecycle, "ended", planted)
+
+
+def first_failure() -> Result:
+    failure = next((result for result in map(simulate, range(300)) if result.violation), None)
+    assert failure, "no seed caught it"
+    return failure
+
+
+@pytest.mark.parametrize(
+    ("plant", "check"),
+    [
+        (count_an_exit_twice, "each exit is counted once"),
+        (skip_cancelling_requests, "the pool converges"),
+        (send_before_storing, "nothing runs that the store does not know"),
+        (forget_an_enlarged_size, "an enlarged size is kept"),
+        (leave_an_enlarged_size_unstored, "a restart forgets nothing"),
+        (replace_a_released_container, "a released container is not replaced"),
+    ],
+)
+def test_a_planted_fault_is_caught(plant, check):
+    with pytest.MonkeyPatch.context() as patch:
+        plant(patch)
+        failure = first_failure()
+    print(f"{plant.__name__}: seed {failure.seed}: {failure.violation}")
+    assert failure.violation.check == check
+    assert simulate(failure.seed).violation is None
+
+
+def test_a_failure_prints_the_command_that_replays_it(monkeypatch, capsys):
+    replace_a_released_container(monkeypatch)
+    failure = first_failure()
+    verdict = f"seed {failure.seed} failed: {failure.violation}"
+    assert main(["--seeds", f"0-{failure.seed}"]) == 1
+    assert f"{verdict}\n  replay: python -m autoscaler.simulation --seed {failure.seed}\n" in capsys.readouterr().out
+    assert main(["--seed", str(failure.seed)]) == 1
+    assert capsys.readouterr().out.splitlines()[-1] == verdict
