@@ -28,6 +28,7 @@ _LEASE_WITHOUT_STATE = 30.0
 _TIME_TO_CONNECT = 10.0
 # Our own manager may have to end, sweep up and start again first.
 _TIME_TO_CONNECT_TO_OUR_OWN = 60.0
+_TIME_FOR_A_SNAPSHOT = 120.0
 _MANAGER_FOLDER = "manager"
 _TIME_TO_DIE = 10.0
 
@@ -106,7 +107,8 @@ class Runtime:
     def _wait_for_start(self, config: PoolConfig) -> None:
         patience = _TIME_TO_CONNECT_TO_OUR_OWN if self._embedded else _TIME_TO_CONNECT
         try:
-            self.loop.ask(self._has_started, patience, self._give_up_connecting).result()
+            self.loop.ask(self._has_registered, patience, self._give_up_connecting).result()
+            self.loop.ask(self._has_started, _TIME_FOR_A_SNAPSHOT, self._give_up_connecting).result()
         except AutoscalerError as error:
             # We hold the folder, so it is no rival that is newer, but our own past.
             pid = config.state_dir and holder(config.state_dir / _MANAGER_FOLDER)
@@ -132,6 +134,9 @@ class Runtime:
             self._embedded.leave_running()
         else:
             self._embedded.end()
+
+    def _has_registered(self, now: float) -> bool | None:
+        return self._has_started(now) or self._courier.session is not None or None
 
     def _has_started(self, now: float) -> bool | None:
         if error := self.controller.workforce.fault or self.controller.store_failure:

@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from autoscaler import AutoscalerError, Pool, Profile
-from autoscaler.controller import courier
+from autoscaler.controller import courier, runtime
 from autoscaler.controller.manager_client import ManagerClient
 from autoscaler.core.errors import Reason
 from autoscaler.core.resources import Allocation, ContainerRequest, ExitStatus, Launch, Registration
@@ -41,6 +41,24 @@ def test_a_silent_watch_is_replaced_by_a_snapshot(manager: FaultyManager, monkey
         wait_until(lambda: runs_attempt(pool, "w-0", 2))
         assert len(manager.front.cursors) > 1 and not any(manager.front.cursors)
     assert manager.backend.started == [("w-0", 1), ("w-1", 1), ("w-0", 2)]
+
+
+def test_a_start_waits_longer_for_its_snapshot_than_for_an_answer(
+    manager: FaultyManager, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    ask = runtime.Loop.ask
+
+    def ask_once_registered(loop, *arguments):
+        wait_until(lambda: manager.front.cursors)
+        return ask(loop, *arguments)
+
+    monkeypatch.setattr(runtime.Loop, "ask", ask_once_registered)
+    monkeypatch.setattr(runtime, "_TIME_TO_CONNECT", 0)
+    monkeypatch.setattr(courier, "KEEPALIVE", 0.1)
+    manager.front.next_update = "stall"
+    with Pool(PROFILES, manager=manager.table) as pool:
+        staff(pool, 1)
+    assert manager.backend.started == [("w-0", 1)]
 
 
 def test_a_broken_watch_resumes_from_its_cursor(manager: FaultyManager) -> None:
