@@ -92,6 +92,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Counts primes on Temporal workers that a workflow scales.")
     parser.add_argument("limits", metavar="LIMIT", type=int, nargs="*", default=LIMITS)
     limits = parser.parse_args().limits
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, lambda *_: signal.raise_signal(signal.SIGINT))
     try:

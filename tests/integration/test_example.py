@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, wait_until
 
 DEMO = [sys.executable, Path(__file__).parents[2] / "examples" / "temporal_demo.py"]
 
@@ -35,6 +35,17 @@ def test_a_failed_workflow_scales_to_zero_too(processes):
     assert result.returncode == 1, result.stdout + result.stderr
     assert "The workflow failed: the limit must be at least 3" in result.stdout
     assert result.stdout.endswith("Set point 0, with 0 workers left.\n")
+    assert not processes.workers()
+
+
+def test_ending_the_demo_in_mid_workflow_leaves_nothing(processes):
+    process = subprocess.Popen(DEMO, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    wait_until(processes.workers, 3 * PATIENCE)
+    process.terminate()
+    _, errors = process.communicate(timeout=2 * PATIENCE)
+
+    assert process.returncode == 130, errors
+    assert "workflow_pool.py" not in errors
     assert not processes.workers()
 
 

@@ -99,7 +99,7 @@ class WorkflowPool:
                 non_retryable=True,
             )
         asked.held, asked.ttl = True, ttl
-        left = asyncio.Event()
+        left, run = asyncio.Event(), asyncio.get_running_loop()
         try:
             await self.scale(profile, workers)
             if ttl is not None:
@@ -107,9 +107,12 @@ class WorkflowPool:
                 asyncio.create_task(self._renew(profile, ttl, left))  # noqa: RUF006  The workflow holds its tasks.
             yield
         finally:
-            left.set()
-            asked.held, asked.ttl = False, None
-            await self._release(profile)
+            # A run that its worker dropped goes on elsewhere. The garbage collector ends this copy of it, on no
+            # loop or on another workflow's, and that must not scale anything.
+            if asyncio._get_running_loop() is run:
+                left.set()
+                asked.held, asked.ttl = False, None
+                await self._release(profile)
 
     async def _renew(self, profile: str, ttl: timedelta, left: asyncio.Event) -> None:
         while True:
