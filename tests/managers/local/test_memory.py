@@ -1,4 +1,5 @@
 import os
+import resource
 import signal
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import psutil
 import pytest
 
 from autoscaler.core.resources import ContainerExit, ExitStatus
+from autoscaler.managers.local.portable import max_resident
 from tests.managers.local.harness import Manager, python, shell
 
 
@@ -83,8 +85,11 @@ def test_page_cache_is_not_part_of_the_peak(manager: Manager, tmp_path: Path) ->
     assert exit.status == 0 and 20 <= exit.peak_mb <= 40
 
 
-def test_the_peak_of_a_short_spike_is_known_and_is_not_the_managers(manager: Manager) -> None:
-    assert 70 <= manager.run(python("b'x' * (80 << 20)")).peak_mb <= 100
+def test_the_peak_of_a_short_spike_is_known_and_is_not_the_managers(manager: Manager, mode: str) -> None:
+    # The fallback trusts only a peak above the manager's recorded one, which starts from that of this process.
+    spike_mb = 80 + (max_resident(resource.getrusage(resource.RUSAGE_SELF)) >> 20 if mode == "portable" else 0)
+    peak_mb = manager.run(python(f"b'x' * ({spike_mb} << 20)"), memory_mb=2 * spike_mb).peak_mb
+    assert spike_mb - 10 <= peak_mb <= spike_mb + 20
     assert manager.run(("true",)).peak_mb <= 5
 
 
