@@ -40,7 +40,9 @@ _MODULES = {
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
-logging.getLogger(__name__).addHandler(logging.NullHandler())
+# Temporal's sandbox runs this module again for each workflow.
+if not logging.getLogger(__name__).handlers:
+    logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
