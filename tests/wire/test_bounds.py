@@ -30,7 +30,7 @@ def address(kind, tmp_path, processes):
 
 def test_an_oversized_message_is_refused(kind, address):
     with calling(kind, address) as caller:
-        with pytest.raises(AutoscalerError, match="too large.*larger than max"):
+        with pytest.raises(AutoscalerError, match=r"too large.*larger than max"):
             caller.unary("x" * MAX_MESSAGE_BYTES)
         assert caller.is_served()
 
