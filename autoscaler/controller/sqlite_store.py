@@ -149,13 +149,6 @@ def _write_events(database: sqlite3.Connection, events: list[Event]) -> None:
         database.executemany("INSERT INTO events VALUES (?, ?)", ((e.sequence, rows.encode_event(e)) for e in events))
 
 
-def in_memory() -> SqliteStore:
-    """For a simulator: it outlives the controllers that use it, as a file would."""
-    database = sqlite3.connect(":memory:", isolation_level=None)
-    database.executescript(SCHEMA)
-    return SqliteStore(database, "memory")
-
-
 def unwritable(name: str, cause: object) -> AutoscalerError:
     return AutoscalerError(
         f"cannot write the state in {name}: {cause}; free some space there. "
