@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from autoscaler.core.directive import Directive
+from autoscaler.core.profile import Definition
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +33,14 @@ class Report:
     """If given, a report about any other attempt is ignored."""
 
 
-Command = Apply | Rerun | Remove | Report
+@dataclass(frozen=True, slots=True)
+class UpdateProfiles:
+    """Rolls each profile out, or defines it if it is new. Set points stay, and other profiles are left alone."""
+
+    definitions: Mapping[str, Definition]
+
+
+Command = Apply | Rerun | Remove | Report | UpdateProfiles
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,18 @@ from autoscaler.core.receipts import Remembered
 from autoscaler.core.resources import ContainerRequest
 
 
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """To be repeated, with each change of its result given back as a `Report` for the attempt."""
+
+    worker: str
+    attempt: int
+    address: str
+    http_path: str
+    """Empty for a TCP probe."""
+    interval: float
+
+
 @dataclass(slots=True)
 class Effects:
     """Nothing here may be sent or announced until the changes are stored. Dicts serve as ordered sets."""
@@ -25,6 +37,9 @@ class Effects:
     releases: list[int] = field(default_factory=list)
     forgets: list[int] = field(default_factory=list)
     avoided_nodes: frozenset[str] = frozenset()
+
+    probes: dict[int, Probe | None] = field(default_factory=dict)
+    """By container id: probes to start, and with None, to end. A restarted core names them all again."""
 
     events: list[Event] = field(default_factory=list)
     next_deadline: float | None = None

@@ -65,6 +65,14 @@ class Container:
     busy: bool | None = None
     drain_until: float | None = None
     stop_reason: StopReason | None = None
+    attempt: int = 0
+    version: int = 1
+    placeholder: bool = False
+    health_source: str = "running"
+    """The profile's `health` at its launch, which an update does not change."""
+    health_path: str = ""
+    address: str = ""
+    unhealthy_since: float | None = None
 
 
 @dataclass(slots=True, eq=False)

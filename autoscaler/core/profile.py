@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from autoscaler.core import values
+from autoscaler.core.constraints import read_constraints
 from autoscaler.core.errors import InvalidInput, Reason, suggestion
 from autoscaler.core.limits import MAX_LAUNCH_CHARS, MAX_PROFILES, MAX_WORKERS
 from autoscaler.core.units import format_duration, format_size, parse_duration, parse_size
@@ -32,7 +33,17 @@ SPEC_READERS: dict[str, values.Reader] = {
     "indexed": values.boolean,
     "restart": values.choice("on-failure", "always"),
     "max_failures": values.integer(0, 2**31 - 1),
-    "health": values.choice("running", "report"),
+    "health": values.choice("running", "report", "tcp", "http"),
+    "health_path": values.url_path,
+    "health_interval": values.timeout,
+    "unhealthy_timeout": values.timeout,
+    "min_healthy": values.share(at_most=1),
+    "max_surge": values.share(at_most=10),
+    "on_update_failure": values.choice("pause", "rollback"),
+    "constraints": read_constraints,
+    "per_node": values.boolean,
+    "gang": values.choice("hard", "soft", "none"),
+    "gang_timeout": values.timeout,
     "ready_after": parse_duration,
     "start_timeout": values.timeout,
     "allocation_timeout": values.timeout,
@@ -66,7 +77,17 @@ class Profile:
     indexed: bool | None = None
     restart: Literal["on-failure", "always"] | None = None
     max_failures: int | None = None
-    health: Literal["running", "report"] | None = None
+    health: Literal["running", "report", "tcp", "http"] | None = None
+    health_path: str | None = None
+    health_interval: float | str | None = None
+    unhealthy_timeout: float | str | None = None
+    min_healthy: float | str | None = None
+    max_surge: float | str | None = None
+    on_update_failure: Literal["pause", "rollback"] | None = None
+    constraints: Sequence[str] | None = None
+    per_node: bool | None = None
+    gang: Literal["hard", "soft", "none"] | None = None
+    gang_timeout: float | str | None = None
     ready_after: float | str | None = None
     start_timeout: float | str | None = None
     allocation_timeout: float | str | None = None
@@ -101,6 +122,16 @@ class Spec:
     restart: str = "on-failure"
     max_failures: int = 5
     health: str = "running"
+    health_path: str = "/"
+    health_interval: float = 2.0
+    unhealthy_timeout: float = 60.0
+    min_healthy: float = 1.0
+    max_surge: float = 1.0
+    on_update_failure: str = "pause"
+    constraints: tuple[str, ...] = ()
+    per_node: bool = False
+    gang: str = "none"
+    gang_timeout: float = 900.0
     ready_after: float = 0.0
     start_timeout: float = 600.0
     allocation_timeout: float | None = None
@@ -130,6 +161,8 @@ class Spec:
                 f"{path}.ready_after: {format_duration(self.ready_after)} must be shorter than start_timeout, "
                 f"{format_duration(self.start_timeout)}"
             )
+        if self.per_node and (self.indexed or self.gang != "none"):
+            raise InvalidInput(f"{path}.per_node: cannot be combined with indexed or gang, which need a fixed count")
         texts = (*self.command, self.cwd, *self.env, *self.env.values(), *self.properties)
         if sum(len(text) + 1 for text in (*texts, *self.properties.values())) > MAX_LAUNCH_CHARS:
             raise InvalidInput(
@@ -175,7 +208,11 @@ def resolve(profiles: Mapping[str, Profile]) -> dict[str, Definition]:
             specs[link] = (specs[basis] if basis else Spec()).derive(settings)
             specs[link].check(f"profiles.{link}")
 
-    definitions = {name: Definition(specs[name], profile.workers or 0) for name, profile in profiles.items()}
+    # A per-node profile is on unless it says 0.
+    definitions = {
+        name: Definition(specs[name], int(specs[name].per_node) if profile.workers is None else profile.workers)
+        for name, profile in profiles.items()
+    }
     _check_workers(definitions)
     return definitions
 

@@ -35,6 +35,20 @@ class ContainerState(IntEnum):
 class Capability(StrEnum):
     DISRUPT = "disrupt"
     PEAK_MEMORY = "peak_memory"
+    CONSTRAINTS = "constraints"
+    """It reports its nodes, and honours constraints and pinning."""
+    PLACEHOLDERS = "placeholders"
+    PORTS = "ports"
+    OWN_NODES = "own_nodes"
+    """Its nodes are all the room there is: an operator changes them through it, and it can account for them."""
+
+
+class NodeState(StrEnum):
+    ACTIVE = "active"
+    PAUSED = "paused"
+    """Keeps its containers, and takes no new ones."""
+    DRAINING = "draining"
+    """Takes no new containers, and controllers stop those that it has."""
 
 
 def worker_name(profile: str, index: int) -> str:
@@ -58,6 +72,10 @@ class Node:
     memory_mb: int = 0
     labels: Mapping[str, str] = field(default_factory=dict)
     gone: bool = False
+    state: str = NodeState.ACTIVE.value
+    hostname: str = ""
+    role: str = ""
+    ip: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +90,9 @@ class Launch:
     heap_fraction: float = 0.8
     grace: float = 30.0
     worker_count: int = 1
+    constraints: tuple[str, ...] = ()
+    needs_port: bool = False
+    """The manager then picks a free TCP port, passes it as AUTOSCALER_PORT, and reports the address."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +104,12 @@ class ContainerRequest:
     memory_mb: int
     disfavored_node: str = ""
     """To be used only if no other node has room."""
+    node: str = ""
+    """The only node that will do, even if it is being avoided."""
+    placeholder: bool = False
+    """Holds the memory and runs nothing: once granted, it stays STARTING until it is replaced or stopped."""
+    replaces: int = 0
+    """A placeholder, which ends and hands its room to this container. Ignored if that one is not held."""
 
     @property
     def worker(self) -> str:
@@ -112,6 +139,8 @@ class ContainerReport:
     waiting_for: str = ""
     native_id: str = ""
     exit: ContainerExit | None = None
+    address: str = ""
+    """HOST:PORT, if it runs and needs a port."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autoscaler.core.events import Event
+from autoscaler.core.resources import Node
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,13 @@ class WorkerStatus:
     """What the manager calls its running container: the process id, on the local one."""
     waiting_for: str = ""
     last_exit: str = ""
+    health: str = "unknown"
+    """"healthy", "unhealthy" or "unknown"."""
+    version: int = 0
+    """That of its container; 0 if it has none."""
+    address: str = ""
+    outgoing_native_id: str = ""
+    """In a rollout, that of the old container which runs beside the new one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +52,13 @@ class ProfileStatus:
     """That of its last directive."""
     expires_at: float | None = None
     workers: Sequence[WorkerStatus] = ()
+    version: int = 1
+    rollout: str = ""
+    """"rolling", "paused" or "rolling_back" while one is under way; "rolled_back" until the next update."""
+    outdated: int = 0
+    """Containers of other versions that are still there."""
+    gang: str = ""
+    """"queued" or "reserving" until it starts; then "formed", "timed_out" (soft) or "failed" (hard)."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +73,8 @@ class PoolStatus:
     """What ails the pool as a whole, such as an unreachable manager."""
     avoided_nodes: Sequence[str] = ()
     profiles: Mapping[str, ProfileStatus] = field(default_factory=dict)
+    nodes: Sequence[Node] = ()
+    """Listed with the workers."""
 
 
 @dataclass(frozen=True, slots=True)

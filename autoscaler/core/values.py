@@ -86,6 +86,25 @@ def number(*, above: float, at_most: float) -> Reader:
     return read
 
 
+def share(*, at_most: float) -> Reader:
+    """From zero up, as a number or a percentage."""
+
+    def read(value: object) -> float:
+        percent = isinstance(value, str) and value.rstrip().endswith("%")
+        result = round(_as_float(str(value).rstrip()[:-1]) / 100, 12) if percent else _as_float(value)
+        if not 0 <= result <= at_most:
+            raise InvalidInput(f"{quoted(value)} is not a share from 0 to {at_most:g}, like 0.25 or 25%")
+        return result
+
+    return read
+
+
+def url_path(value: object) -> str:
+    if not re.fullmatch(r"/[!-~]{0,2000}", text(value)):
+        raise InvalidInput(f"{quoted(value)} is not a URL's path, like /healthz")
+    return text(value)
+
+
 def integer(least: int, most: int) -> Reader:
     def read(value: object) -> int:
         result = _as_float(value)
