@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from autoscaler.core.errors import WorkerFailed as WorkerFailed
     from autoscaler.core.events import Event as Event
     from autoscaler.core.profile import Profile as Profile
+    from autoscaler.core.resources import Node as Node
     from autoscaler.core.status import Explanation as Explanation
     from autoscaler.core.status import OutputLine as OutputLine
     from autoscaler.core.status import PoolStatus as PoolStatus
@@ -36,6 +37,7 @@ _MODULES = {
     "core.errors": ("AutoscalerError", "InvalidInput", "Refused", "WaitTimeout", "WorkerFailed"),
     "core.events": ("Event",),
     "core.profile": ("Profile",),
+    "core.resources": ("Node",),
     "core.status": ("Explanation", "OutputLine", "PoolStatus", "ProfileStatus", "WorkerStatus"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import math
+import os
+from collections.abc import Iterable, Mapping
 
+from autoscaler.api.pool_file import read_pool_file
 from autoscaler.core import values
-from autoscaler.core.commands import Apply, Report
+from autoscaler.core.commands import Apply, Report, UpdateProfiles
 from autoscaler.core.directive import Directive, parse_directive
 from autoscaler.core.errors import InvalidInput, Reason
 from autoscaler.core.limits import MAX_DIRECTIVES_PER_CALL, MAX_SECONDS
-from autoscaler.core.units import parse_duration
+from autoscaler.core.profile import Profile, resolve
+from autoscaler.core.resources import NodeChange, NodeState
+from autoscaler.core.units import parse_duration, parse_size
+
+Profiles = Mapping[str, Profile] | str | os.PathLike[str]
 
 
 def check_batch(size: int) -> None:
@@ -22,6 +29,39 @@ def apply(directives: tuple[Directive | str, ...]) -> Apply:
     return Apply(tuple(each if isinstance(each, Directive) else parse_directive(each) for each in directives))
 
 
+def update(profiles: Profiles) -> UpdateProfiles:
+    if isinstance(profiles, str | os.PathLike):
+        profiles = read_pool_file(profiles).profiles
+    return UpdateProfiles(resolve(profiles))
+
+
+def new_node(node: str, memory: int | str, labels: Mapping[str, str] | None) -> NodeChange:
+    with values.located("memory"):
+        memory_mb = parse_size(memory)
+    return NodeChange(name(node), memory_mb, _labels(labels), add=True)
+
+
+def node_change(
+    node: str, labels: Mapping[str, str] | None, remove_labels: Iterable[str], state: str | None
+) -> NodeChange:
+    with values.located("remove_labels"):
+        if isinstance(remove_labels, str) or not isinstance(remove_labels, Iterable):
+            raise InvalidInput("must be a list of names")
+        removed = tuple(map(values.text, remove_labels))
+    with values.located("state"):
+        state = None if state is None else values.choice(*NodeState)(state)
+    return NodeChange(name(node), set_labels=_labels(labels), remove_labels=removed, state=state)
+
+
+def node_removal(node: str) -> NodeChange:
+    return NodeChange(name(node), remove=True)
+
+
+def _labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    with values.located("labels"):
+        return {} if labels is None else values.text_table(labels)
+
+
 def report(worker: str, healthy: bool | None, busy: bool | None, attempt: int | None) -> Report:
     with values.located("attempt"):
         attempt = None if attempt is None else values.integer(1, 2**32 - 1)(attempt)
@@ -31,7 +71,7 @@ def report(worker: str, healthy: bool | None, busy: bool | None, attempt: int | 
 
 
 def name(value: object) -> str:
-    """That of a profile or a worker."""
+    """That of a profile, a worker or a node."""
     if not isinstance(value, str):
         raise InvalidInput(f"a name must be text, not {type(value).__name__}")
     return values.text(value)

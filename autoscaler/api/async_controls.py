@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from asyncio import wrap_future
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import closing
+from typing import Literal
 
 from autoscaler.api import arguments
-from autoscaler.api.port import Goal, Port
+from autoscaler.api.port import Goal, Port, in_thread
 from autoscaler.core.commands import Command, Receipt, Remove, Rerun
 from autoscaler.core.directive import Directive
 from autoscaler.core.events import Event
@@ -37,6 +38,9 @@ class AsyncControls(ABC):
 
     async def apply(self, *directives: Directive | str, request_id: str | None = None) -> Sequence[Receipt]:
         return await self._execute(arguments.apply(directives), request_id)
+
+    async def update(self, profiles: arguments.Profiles, *, request_id: str | None = None) -> Sequence[Receipt]:
+        return await self._execute(await wrap_future(in_thread(lambda: arguments.update(profiles))), request_id)
 
     async def rerun(self, profile: str, *, request_id: str | None = None) -> Receipt:
         return (await self._execute(Rerun(arguments.name(profile)), request_id))[0]
@@ -80,6 +84,25 @@ class AsyncControls(ABC):
 
     async def abort(self, worker: str) -> None:
         await wrap_future((await self._port()).disrupt(arguments.name(worker), preempt=False))
+
+    async def add_node(self, name: str, memory: int | str, *, labels: Mapping[str, str] | None = None) -> None:
+        await wrap_future((await self._port()).change_node(arguments.new_node(name, memory, labels)))
+
+    async def change_node(
+        self,
+        name: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        remove_labels: Iterable[str] = (),
+        state: Literal["active", "paused", "draining"] | None = None,
+    ) -> None:
+        await wrap_future((await self._port()).change_node(arguments.node_change(name, labels, remove_labels, state)))
+
+    async def remove_node(self, name: str) -> None:
+        await wrap_future((await self._port()).change_node(arguments.node_removal(name)))
+
+    async def audit(self) -> Sequence[str]:
+        return await wrap_future((await self._port()).audit())
 
     async def _execute(self, command: Command, request_id: str | None) -> Sequence[Receipt]:
         return await wrap_future((await self._port()).execute(command, arguments.request_id(request_id)))

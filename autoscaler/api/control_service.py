@@ -15,6 +15,7 @@ from autoscaler.v1 import control_pb2 as pb
 from autoscaler.v1.control_pb2_grpc import ControlServiceServicer
 from autoscaler.wire import control_messages as messages
 from autoscaler.wire.control_messages import encode, in_parts, optional
+from autoscaler.wire.profile_messages import decode_definitions
 from autoscaler.wire.server import Context, StreamLimit, reporting_errors
 
 _GOALS: dict[int, Goal] = {
@@ -48,6 +49,11 @@ class ControlService(ControlServiceServicer):
             arguments.check_batch(len(request.directives))
             command = commands.Apply(tuple(map(messages.decode_directive, request.directives)))
             return pb.ApplyResponse(receipts=await self._execute(command, request.request_id))
+
+    async def Update(self, request: pb.UpdateRequest, context: Context) -> pb.UpdateResponse:
+        async with reporting_errors(context):
+            command = commands.UpdateProfiles(decode_definitions(request.profiles))
+            return pb.UpdateResponse(receipts=await self._execute(command, request.request_id))
 
     async def Rerun(self, request: pb.RerunRequest, context: Context) -> pb.RerunResponse:
         async with reporting_errors(context):
@@ -105,6 +111,28 @@ class ControlService(ControlServiceServicer):
             attempt = optional(request, "attempt")
             await wrap_future(self._port.disrupt(request.worker, preempt=not request.abort, attempt=attempt))
         return pb.DisruptWorkerResponse()
+
+    async def AddNode(self, request: pb.AddNodeRequest, context: Context) -> pb.AddNodeResponse:
+        async with reporting_errors(context):
+            change = arguments.new_node(request.name, request.memory_mb, dict(request.labels))
+            await wrap_future(self._port.change_node(change))
+        return pb.AddNodeResponse()
+
+    async def EditNode(self, request: pb.EditNodeRequest, context: Context) -> pb.EditNodeResponse:
+        async with reporting_errors(context):
+            labels, removed = dict(request.labels), list(request.remove_labels)
+            change = arguments.node_change(request.name, labels, removed, request.state or None)
+            await wrap_future(self._port.change_node(change))
+        return pb.EditNodeResponse()
+
+    async def RemoveNode(self, request: pb.RemoveNodeRequest, context: Context) -> pb.RemoveNodeResponse:
+        async with reporting_errors(context):
+            await wrap_future(self._port.change_node(arguments.node_removal(request.name)))
+        return pb.RemoveNodeResponse()
+
+    async def Audit(self, request: pb.AuditRequest, context: Context) -> pb.AuditResponse:
+        async with reporting_errors(context):
+            return pb.AuditResponse(findings=await wrap_future(self._port.audit()))
 
     async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
         async with reporting_errors(context):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from autoscaler.api import arguments
 from autoscaler.api.port import Feed, Goal, Port
@@ -44,8 +44,12 @@ class Controls(ABC):
         """Applies all the directives or none."""
         return self._execute(arguments.apply(directives), request_id)
 
+    def update(self, profiles: arguments.Profiles, *, request_id: str | None = None) -> Sequence[Receipt]:
+        """Starts rolling out profiles, or those of a pool file. Set points stay, and other profiles are left alone."""
+        return self._execute(arguments.update(profiles), request_id)
+
     def rerun(self, profile: str, *, request_id: str | None = None) -> Receipt:
-        """Runs a profile's done and failed workers again."""
+        """Runs a profile's done and failed workers again, and resumes its rollout if that is paused."""
         return self._execute(Rerun(arguments.name(profile)), request_id)[0]
 
     def remove(self, profile: str, *, request_id: str | None = None) -> Receipt:
@@ -59,7 +63,10 @@ class Controls(ABC):
         self._execute(arguments.report(worker, healthy, busy, attempt), None)
 
     def wait_ready(self, profile: str | None = None, timeout: float | str | None = None) -> None:
-        """Waits until a profile, or every one, has exactly the workers asked for, each ready or done."""
+        """Waits until a profile, or every one, has exactly the workers asked for, each ready or done.
+
+        A rollout must have ended too; one that pauses or is rolled back raises `WorkerFailed`.
+        """
         _result(self._port().wait(Goal.READY, arguments.optional_name(profile), arguments.timeout(timeout)))
 
     def wait_done(
@@ -92,6 +99,29 @@ class Controls(ABC):
     def abort(self, worker: str) -> None:
         """Rehearses the loss of a node: the worker's container gets SIGKILL."""
         _result(self._port().disrupt(arguments.name(worker), preempt=False))
+
+    def add_node(self, name: str, memory: int | str, *, labels: Mapping[str, str] | None = None) -> None:
+        """For a manager that owns its nodes. Like the next two, it returns once the pool has seen the change."""
+        _result(self._port().change_node(arguments.new_node(name, memory, labels)))
+
+    def change_node(
+        self,
+        name: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        remove_labels: Iterable[str] = (),
+        state: Literal["active", "paused", "draining"] | None = None,
+    ) -> None:
+        """`labels` are added to those it has. A paused node takes no new workers; a draining one also loses its own."""
+        _result(self._port().change_node(arguments.node_change(name, labels, remove_labels, state)))
+
+    def remove_node(self, name: str) -> None:
+        """Whatever still runs on it is killed, so drain it first."""
+        _result(self._port().change_node(arguments.node_removal(name)))
+
+    def audit(self) -> Sequence[str]:
+        """What is wrong with the ledger, in itself or against the manager. Empty if all is well."""
+        return _result(self._port().audit())
 
     def _execute(self, command: Command, request_id: str | None) -> Sequence[Receipt]:
         return _result(self._port().execute(command, arguments.request_id(request_id)))

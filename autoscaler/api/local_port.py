@@ -8,18 +8,20 @@ from dataclasses import replace
 
 from autoscaler.api.output import LineSplitter
 from autoscaler.api.port import BlockingFeed, Feed, Goal, in_thread
+from autoscaler.controller import audit
 from autoscaler.controller.inputs import Call
 from autoscaler.controller.runtime import Runtime
 from autoscaler.core import views
 from autoscaler.core.commands import Command, Receipt
-from autoscaler.core.errors import Reason, Refused, WaitTimeout
+from autoscaler.core.errors import AutoscalerError, Reason, Refused, WaitTimeout
 from autoscaler.core.events import Event
-from autoscaler.core.resources import LogChunk
+from autoscaler.core.resources import LogChunk, Node, NodeChange
 from autoscaler.core.status import Explanation, OutputLine, PoolStatus, WorkerStatus
 from autoscaler.core.units import format_duration
 from autoscaler.wire.connection import Stream
 
 _PROFILES_IN_A_MESSAGE = 5
+_TIME_TO_SEE_A_NODE = 30.0
 
 
 class LocalPort:
@@ -70,6 +72,38 @@ class LocalPort:
 
         return in_thread(disrupt)
 
+    def change_node(self, change: NodeChange) -> Future[None]:
+        def seen(now: float) -> bool | None:
+            return _shows(self._controller.workforce.cluster.nodes.get(change.id), change) or None
+
+        def give_up(now: float) -> bool:
+            cause = self._controller.status(now, workers=False).problem or "another change may have undone it"
+            raise WaitTimeout(f"the manager has changed node {change.id}, but the pool has not seen that: {cause}")
+
+        def change_node() -> None:
+            self._loop.ask(self._is_running).result()
+            self._runtime.manager.change_node(change)
+            self._loop.ask(seen, _TIME_TO_SEE_A_NODE, give_up).result()
+
+        return in_thread(change_node)
+
+    def audit(self) -> Future[Sequence[str]]:
+        def read() -> audit.Findings:
+            self._loop.ask(self._is_running).result()
+            inventory = self._runtime.manager.inventory(self._runtime.application_id)
+            return self._loop.ask(lambda now: audit.compare(self._controller.workforce, inventory)).result()
+
+        return in_thread(lambda: audit.lasting(read))
+
+    def _is_running(self, now: float) -> bool | None:
+        """Raises if it is not. A loop that has ended does so itself, for a question with no answer."""
+        workforce = self._controller.workforce
+        if workforce.fault:
+            raise AutoscalerError(str(workforce.fault), workforce.fault.reason)
+        if workforce.stopping:
+            raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
+        return None if self._loop.ended else True
+
     def until_ending(self) -> Future[bool]:
         """True once the pool has begun to stop; an error if it cannot go on."""
 
@@ -94,12 +128,23 @@ class LocalPort:
         return views.worker_status(worker, workforce.cluster.cap_mb(worker.staff.spec), now)
 
 
+def _shows(node: Node | None, change: NodeChange) -> bool:
+    if node is None or change.remove:
+        return node is None and change.remove
+    return (
+        change.state in (None, node.state)
+        and change.set_labels.items() <= node.labels.items()
+        and node.labels.keys().isdisjoint(change.remove_labels)
+    )
+
+
 def _progress(status: PoolStatus, goal: Goal, profile: str | None) -> str:
     parts = [status.problem] if status.problem else []
     for each in status.profiles.values():
         reached = each.ready if goal is Goal.READY else each.states.get("done", 0)
-        if profile in (None, each.name) and (reached != each.set_point or each.waiting_for):
+        if profile in (None, each.name) and (reached != each.set_point or each.waiting_for or each.outdated):
             part = f"{each.name} has {reached} of {each.set_point} workers {'ready' if goal is Goal.READY else 'done'}"
+            part += f", with {each.outdated} outdated" if each.outdated else ""
             parts.append(f"{part}, and waits on {each.waiting_for}" if each.waiting_for else part)
     return "; ".join(parts[:_PROFILES_IN_A_MESSAGE])
 

@@ -11,6 +11,7 @@ from typing import Generic, Protocol, TypeVar
 
 from autoscaler.core.commands import Command, Receipt
 from autoscaler.core.events import Event
+from autoscaler.core.resources import NodeChange
 from autoscaler.core.status import Explanation, OutputLine, PoolStatus
 
 Item = TypeVar("Item")
@@ -41,6 +42,11 @@ class Port(Protocol):
     def explain(self, worker: str) -> Future[Explanation]: ...
 
     def disrupt(self, worker: str, *, preempt: bool, attempt: int | None = None) -> Future[None]: ...
+
+    def change_node(self, change: NodeChange) -> Future[None]:
+        """Done once the pool has seen the change."""
+
+    def audit(self) -> Future[Sequence[str]]: ...
 
     def events(self, after: int, *, follow: bool) -> Feed[Event]: ...
 

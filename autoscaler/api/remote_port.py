@@ -15,10 +15,11 @@ import grpc
 import tenacity
 
 from autoscaler.api.port import BlockingFeed, Feed, Goal, in_thread
-from autoscaler.core.commands import Apply, Command, Receipt, Remove, Report, Rerun
+from autoscaler.core.commands import Apply, Command, Receipt, Remove, Report, Rerun, UpdateProfiles
 from autoscaler.core.errors import InvalidInput, Reason
 from autoscaler.core.events import Event
 from autoscaler.core.manager_settings import Endpoint
+from autoscaler.core.resources import NodeChange
 from autoscaler.core.status import Explanation, OutputLine, PoolStatus
 from autoscaler.v1 import control_pb2 as pb
 from autoscaler.v1.control_pb2_grpc import ControlServiceStub
@@ -26,6 +27,7 @@ from autoscaler.wire import control_messages as messages
 from autoscaler.wire.connection import Connection
 from autoscaler.wire.endpoints import MAX_MESSAGE_BYTES
 from autoscaler.wire.errors import is_retryable
+from autoscaler.wire.profile_messages import encode_definitions
 from autoscaler.wire.sockets import socket_address
 
 Result = TypeVar("Result")
@@ -111,6 +113,10 @@ class RemotePort:
                     return list(
                         errand.ask(stub.Apply, pb.ApplyRequest(directives=batch, request_id=request_id)).receipts
                     )
+                case UpdateProfiles(definitions):
+                    request = pb.UpdateRequest(profiles=encode_definitions(definitions), request_id=request_id)
+                    by_name = {each.profile: each for each in errand.ask(stub.Update, request).receipts}
+                    return [by_name[name] for name in definitions if name in by_name]
                 case Rerun(profile):
                     return [errand.ask(stub.Rerun, pb.RerunRequest(profile=profile, request_id=request_id)).receipt]
                 case Remove(profile):
@@ -152,6 +158,23 @@ class RemotePort:
             errand.ask(self._stub.DisruptWorker, request)
 
         return self._run(disrupt)
+
+    def change_node(self, change: NodeChange) -> Future[None]:
+        def change_node(errand: _Errand) -> None:
+            stub, name, labels = self._stub, change.id, change.set_labels
+            if change.add:
+                errand.ask(stub.AddNode, pb.AddNodeRequest(name=name, memory_mb=change.memory_mb or 0, labels=labels))
+            elif change.remove:
+                errand.ask(stub.RemoveNode, pb.RemoveNodeRequest(name=name))
+            else:
+                removed, state = change.remove_labels, change.state or ""
+                request = pb.EditNodeRequest(name=name, labels=labels, remove_labels=removed, state=state)
+                errand.ask(stub.EditNode, request)
+
+        return self._run(change_node)
+
+    def audit(self) -> Future[Sequence[str]]:
+        return self._run(lambda errand: list(errand.ask(self._stub.Audit, pb.AuditRequest()).findings))
 
     def stop(self) -> Future[object]:
         return self._run(lambda errand: errand.ask(self._stub.Stop, pb.StopRequest(), None))

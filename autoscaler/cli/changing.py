@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
+import time
 from typing import TYPE_CHECKING
 
 from autoscaler.cli.connecting import add_client_command
 from autoscaler.cli.text import Commands, complain, print_json
+from autoscaler.core.errors import InvalidInput
 
 if TYPE_CHECKING:
     from autoscaler.api.client import Client
@@ -23,17 +26,26 @@ def add_commands(commands: Commands) -> None:
     apply = add_client_command(commands, "apply", "apply directives, all or none", _apply)
     apply.add_argument("directives", metavar="DIRECTIVE", nargs="+", help="such as 'big=2,etl+(memory=1GiB)'")
 
+    update = add_client_command(commands, "update", "roll out a pool file's profiles", _update)
+    update.add_argument("pool_file", metavar="POOL.toml")
+    update.add_argument("--wait", action="store_true", help="wait until the rollout ends, and fail if it does")
+    update.add_argument("--timeout", metavar="DURATION", help="wait, but fail after this long; the rollout goes on")
+
     rerun = add_client_command(commands, "rerun", "run a profile's done and failed workers again", _rerun)
     remove = add_client_command(commands, "remove", "stop a profile's workers, and delete it", _remove)
     for parser in (rerun, remove):
         parser.add_argument("profile", metavar="PROFILE")
-    for parser in (scale, apply, rerun, remove):
+    for parser in (scale, apply, update, rerun, remove):
         parser.add_argument("--request-id", metavar="ID", help="repeating the command with this id changes nothing")
 
     wait = add_client_command(commands, "wait", "wait until exactly the workers asked for are ready", _wait)
     wait.add_argument("profile", metavar="PROFILE", nargs="?", help="default: every profile")
     wait.add_argument("--timeout", metavar="DURATION", help="fail after this long")
     wait.add_argument("--done", action="store_true", help="wait until they are done instead")
+
+    report = add_client_command(commands, "report-health", "say whether a worker is healthy", _report_health)
+    report.add_argument("health", choices=("healthy", "unhealthy"))
+    report.add_argument("worker", metavar="WORKER", nargs="?", help="default: $AUTOSCALER_WORKER_ID")
 
     preempt = add_client_command(commands, "preempt", "preempt a worker, as a rehearsal", _preempt, prints_data=False)
     preempt.add_argument("worker", metavar="WORKER")
@@ -55,6 +67,25 @@ def _apply(client: Client, arguments: argparse.Namespace) -> None:
     else:
         for receipt in receipts:
             _confirm(arguments, receipt, _set_point(receipt))
+
+
+def _update(client: Client, arguments: argparse.Namespace) -> None:
+    from autoscaler.core import values
+    from autoscaler.core.units import parse_duration
+
+    with values.located("--timeout"):
+        deadline = None if arguments.timeout is None else time.monotonic() + parse_duration(arguments.timeout)
+    receipts = client.update(arguments.pool_file, request_id=arguments.request_id)
+    if arguments.json:
+        print_json(receipts)
+    else:
+        for receipt in receipts:
+            _confirm(arguments, receipt, "no change" if receipt.repeated else "update accepted")
+    if arguments.wait or deadline is not None:
+        for receipt in receipts:
+            client.wait_ready(receipt.profile, None if deadline is None else deadline - time.monotonic())
+            if not arguments.json:
+                print(f"{receipt.profile} is ready")
 
 
 def _rerun(client: Client, arguments: argparse.Namespace) -> None:
@@ -86,6 +117,21 @@ def _wait(client: Client, arguments: argparse.Namespace) -> None:
         print_json({"profile": arguments.profile, "reached": goal})
     else:
         print(f"{arguments.profile or 'every profile'} is {goal}")
+
+
+def _report_health(client: Client, arguments: argparse.Namespace) -> None:
+    worker = arguments.worker or os.environ.get("AUTOSCALER_WORKER_ID")
+    if not worker:
+        raise InvalidInput("name the worker; that can be left out only inside one")
+    # So that a late report from this container says nothing about the next.
+    attempt = None if arguments.worker else os.environ.get("AUTOSCALER_ATTEMPT", "")
+    client.report(
+        worker, healthy=arguments.health == "healthy", attempt=int(attempt) if attempt and attempt.isdecimal() else None
+    )
+    if arguments.json:
+        print_json({"worker": worker, "health": arguments.health})
+    else:
+        print(f"{worker}: {arguments.health}")
 
 
 def _preempt(client: Client, arguments: argparse.Namespace) -> None:

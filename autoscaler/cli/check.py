@@ -13,7 +13,16 @@ from autoscaler.core.units import format_duration, format_size
 if TYPE_CHECKING:
     from autoscaler.core.profile import Definition
 
-_DURATIONS = ("ready_after", "start_timeout", "allocation_timeout", "grace", "drain_timeout")
+_DURATIONS = (
+    "health_interval",
+    "unhealthy_timeout",
+    "gang_timeout",
+    "ready_after",
+    "start_timeout",
+    "allocation_timeout",
+    "grace",
+    "drain_timeout",
+)
 
 
 def add_commands(commands: Commands) -> None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from autoscaler.cli.text import Commands, add_json_flag
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 
 if TYPE_CHECKING:
     from autoscaler.api.client import Client
+
+Action: TypeAlias = "Callable[[Client, argparse.Namespace], None]"
 
 _RETRY_FOR = "3s"
 _CREDENTIAL_FLAGS = {
@@ -26,7 +28,7 @@ def add_client_command(
     commands: Commands,
     name: str,
     help: str,
-    action: Callable[[Client, argparse.Namespace], None],
+    action: Action,
     *,
     prints_data: bool = True,
 ) -> argparse.ArgumentParser:
@@ -47,7 +49,7 @@ def add_client_command(
     return parser
 
 
-def _connected(arguments: argparse.Namespace, action: Callable[[Client, argparse.Namespace], None]) -> int:
+def _connected(arguments: argparse.Namespace, action: Action) -> int:
     from autoscaler.api.client import Client
 
     address = arguments.address or os.environ.get("AUTOSCALER_ADDRESS")

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from autoscaler.cli.connecting import add_client_command
-from autoscaler.cli.text import Commands, event_line, inert, print_json
+from autoscaler.cli.text import Commands, event_line, fields, inert, print_json
+from autoscaler.core.errors import AutoscalerError
 
 if TYPE_CHECKING:
     from autoscaler.api.client import Client
@@ -21,7 +22,9 @@ _WORKERS_SHOWN_UNASKED = 50
 
 def add_commands(commands: Commands) -> None:
     status = add_client_command(commands, "status", "show the profiles and their workers", _status)
-    status.add_argument("--watch", action="store_true", help="show it again whenever it changes")
+    mode = status.add_mutually_exclusive_group()
+    mode.add_argument("--watch", action="store_true", help="show it again whenever it changes")
+    mode.add_argument("--check", action="store_true", help="audit the pool against its manager; fail on any finding")
     status.add_argument("--workers", action="store_true", help=f"list them even if over {_WORKERS_SHOWN_UNASKED}")
 
     events = add_client_command(commands, "events", "show what has happened", _events)
@@ -39,7 +42,9 @@ def add_commands(commands: Commands) -> None:
 def _status(client: Client, arguments: argparse.Namespace) -> None:
     from autoscaler.cli.status_view import status_lines
 
-    if arguments.json and not arguments.watch:
+    if arguments.check:
+        _check(client, arguments)
+    elif arguments.json and not arguments.watch:
         print_json(_read_status(client, arguments))
     elif not arguments.watch:
         print(*status_lines(_read_status(client, arguments)), sep="\n")
@@ -56,6 +61,19 @@ def _status(client: Client, arguments: argparse.Namespace) -> None:
     else:
         for status in _changes(client, arguments):
             print(*status_lines(status), "", sep="\n")
+
+
+def _check(client: Client, arguments: argparse.Namespace) -> None:
+    from autoscaler.cli.status_view import status_lines
+
+    findings, status = client.audit(), _read_status(client, arguments)
+    if arguments.json:
+        print_json(fields(status) | {"findings": findings})
+    else:
+        verdict = [inert(f"finding: {each}") for each in findings] or ["The audit found nothing wrong."]
+        print(*status_lines(status), "", *verdict, sep="\n")
+    if findings:
+        raise AutoscalerError(f"the audit has {len(findings)} finding{'s' * (len(findings) > 1)}")
 
 
 def _read_status(client: Client, arguments: argparse.Namespace) -> PoolStatus:

@@ -12,7 +12,7 @@ from autoscaler.cli.text import complain
 from autoscaler.core.cluster import Cluster
 from autoscaler.core.manager_settings import LocalSettings, read_manager
 from autoscaler.core.profile import Definition, Spec, resolve
-from autoscaler.core.resources import ManagerInfo, Node
+from autoscaler.core.resources import Capability, ManagerInfo, Node
 from autoscaler.core.units import format_size
 from autoscaler.core.values import located
 from autoscaler.managers.local.machine import machine_memory_mb
@@ -29,7 +29,7 @@ def check_against_machine(file: PoolFile) -> tuple[Mapping[str, Definition], Clu
         return definitions, cluster
     machine_mb = machine_memory_mb()
     nodes = backend.nodes or (Node("", backend.memory_mb or machine_mb),)
-    cluster.manager = ManagerInfo("local", machine_mb)
+    cluster.manager = ManagerInfo("local", machine_mb, capabilities=frozenset(Capability))
     cluster.update_nodes(nodes, complete=True)
     with located(str(file.path)):
         for name, definition in definitions.items():

@@ -64,8 +64,8 @@ def _from_file(path: str) -> PoolFile:
     from autoscaler.cli.preflight import check_against_machine
 
     file = read_pool_file(path)
-    check_against_machine(file)
-    if not any(profile.workers for profile in file.profiles.values()):
+    definitions, _ = check_against_machine(file)
+    if not any(definition.workers for definition in definitions.values()):
         raise InvalidInput(f"{path}: profiles.{next(iter(file.profiles))}.workers: no profile has any; set it")
     return file
 

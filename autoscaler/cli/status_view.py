@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from autoscaler.cli.text import event_line, inert, table
-from autoscaler.core.status import Explanation, PoolStatus, ProfileStatus
+from autoscaler.core.resources import Node, NodeState
+from autoscaler.core.status import Explanation, PoolStatus, ProfileStatus, WorkerStatus
 from autoscaler.core.units import format_size
+
+_MOST_NODES_SHOWN = 20
 
 
 def counts(by_name: Mapping[str, int]) -> str:
@@ -16,6 +20,12 @@ def counts(by_name: Mapping[str, int]) -> str:
 def profile_lines(status: PoolStatus) -> list[str]:
     rows = [_profile_row(profile) for profile in status.profiles.values()]
     lines = table(("PROFILE", "READY", "WORKERS", "MEMORY", "CAP", "PEAK", "REPLACED"), rows)
+    for each in status.profiles.values():
+        if each.rollout:
+            progress = f"version {each.version}, {each.outdated} outdated"
+            lines.append(f"rollout: {each.name}: {each.rollout.replace('_', ' ')}; {progress}")
+        if each.gang:
+            lines.append(f"gang: {each.name}: {each.gang.replace('_', ' ')}")
     lines += [inert(f"waiting: {each.waiting_for}") for each in status.profiles.values() if each.waiting_for]
     if status.avoided_nodes:
         lines.append(inert(f"avoided nodes: {', '.join(status.avoided_nodes)}"))
@@ -44,18 +54,44 @@ def status_lines(status: PoolStatus) -> list[str]:
         (
             worker.name,
             worker.state.replace("_", " "),
+            worker.health if worker.native_id else "-",
+            worker.version or "-",
             worker.attempt,
             format_size(worker.memory_mb),
             worker.node or "-",
-            worker.native_id or "-",
+            _native_ids(worker),
             worker.last_exit,
         )
         for profile in status.profiles.values()
         for worker in profile.workers
     ]
     if rows:
-        lines += ["", *table(("WORKER", "STATE", "ATTEMPT", "MEMORY", "NODE", "ID", "LAST EXIT"), rows)]
+        header = ("WORKER", "STATE", "HEALTH", "VERSION", "ATTEMPT", "MEMORY", "NODE", "ID", "LAST EXIT")
+        lines += ["", *table(header, rows)]
+    # One plain node is this machine, and a long list has its own command.
+    unusual = [node for node in status.nodes if node.state != NodeState.ACTIVE]
+    if nodes := status.nodes if 1 < len(status.nodes) <= _MOST_NODES_SHOWN else unusual:
+        lines += ["", *node_lines(nodes, status)]
     return lines
+
+
+def _native_ids(worker: WorkerStatus) -> str:
+    return (worker.native_id or "-") + (f" (old: {worker.outgoing_native_id})" if worker.outgoing_native_id else "")
+
+
+def node_lines(nodes: Sequence[Node], status: PoolStatus) -> list[str]:
+    workers = Counter(worker.node for profile in status.profiles.values() for worker in profile.workers)
+    rows = [
+        (
+            node.id,
+            node.state,
+            format_size(node.memory_mb) if node.memory_mb else "-",
+            workers[node.id],
+            ", ".join(f"{key}={value}" for key, value in sorted(node.labels.items())),
+        )
+        for node in nodes
+    ]
+    return table(("NODE", "STATE", "MEMORY", "WORKERS", "LABELS"), rows)
 
 
 def explanation_lines(explanation: Explanation) -> list[str]:
@@ -70,6 +106,12 @@ def explanation_lines(explanation: Explanation) -> list[str]:
         size = format_size(worker.memory_mb)
         standing = f"is {worker.state.replace('_', ' ')}{node}: attempt {worker.attempt}, with {size}{failures}"
     lines = [f"{worker.name} {standing}."]
+    if worker.native_id:
+        address = f" at {worker.address}" if worker.address else ""
+        health = "its health is unknown" if worker.health == "unknown" else f"is {worker.health}"
+        lines.append(f"It runs version {worker.version}{address}, and {health}.")
+    if worker.outgoing_native_id:
+        lines.append(f"Its old container, {worker.outgoing_native_id}, still runs.")
     if worker.waiting_for:
         lines.append(f"It waits for {worker.waiting_for}.")
     if worker.last_exit and not explanation.events:

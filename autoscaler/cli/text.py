@@ -44,8 +44,8 @@ def add_json_flag(parser: argparse.ArgumentParser, what: str = "print JSON") -> 
 
 
 def print_json(value: object, *, one_line: bool = False) -> None:
-    print(json.dumps(value, indent=None if one_line else 2, default=_fields))
+    print(json.dumps(value, indent=None if one_line else 2, default=fields))
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

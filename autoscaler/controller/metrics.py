@@ -31,7 +31,13 @@ _PROFILE_GAUGES = (
     ("memory_bytes", "The size that a worker starts with", "memory_mb", _MIB),
     ("memory_cap_bytes", "The most that a worker may grow to", "cap_mb", _MIB),
     ("memory_peak_bytes", "The most that any ended container used", "peak_mb", _MIB),
+    ("profile_version", "The version that workers should have", "version", 1),
+    ("outdated_containers", "Containers of other versions", "outdated", 1),
 )
+_PROFILE_PHASES = {
+    "rollout": ("rolling", "paused", "rolling_back", "rolled_back"),
+    "gang": ("queued", "reserving", "formed", "timed_out", "failed"),
+}
 
 
 log = logging.getLogger(__name__)
@@ -59,6 +65,16 @@ class _PoolCollector:
             for cause, total in profile.replacements.items():
                 replaced.add_metric([profile.name, cause], total)
         yield from (workers, replaced)
+        yield from _phase_gauges(status)
+
+
+def _phase_gauges(status: PoolStatus) -> Iterator[Metric]:
+    for field, phases in _PROFILE_PHASES.items():
+        gauge = GaugeMetricFamily(f"autoscaler_{field}", f"1 for the state of the {field}", labels=["profile", "state"])
+        for profile in status.profiles.values():
+            for phase in phases:
+                gauge.add_metric([profile.name, phase], float(getattr(profile, field) == phase))
+        yield gauge
 
 
 class MetricsServer(ThreadingHTTPServer):

@@ -12,12 +12,15 @@ from random import Random
 
 from autoscaler.controller.controller import Controller
 from autoscaler.controller.courier import Courier
+from autoscaler.controller.dispatch import Dispatch
 from autoscaler.controller.embedded_manager import EmbeddedManager
 from autoscaler.controller.inputs import Stop
 from autoscaler.controller.loop import Loop
 from autoscaler.controller.manager_client import ManagerClient
+from autoscaler.controller.probes import Prober
 from autoscaler.controller.state_folder import open_store
 from autoscaler.controller.store import NoStore, Store
+from autoscaler.controller.worker_reports import WorkerReports
 from autoscaler.core.errors import AutoscalerError, Reason
 from autoscaler.core.manager_settings import Endpoint, ManagerSettings
 from autoscaler.core.profile import Definition
@@ -46,6 +49,7 @@ class Runtime:
 
     def __init__(self, config: PoolConfig) -> None:
         self._embedded: EmbeddedManager | None = None
+        self._run_dir: Path | None = None
         self._keeps_workers = config.state_dir is not None
         with ExitStack() as cleanup:
             store = cleanup.enter_context(closing(_open_store(config)))
@@ -56,9 +60,12 @@ class Runtime:
             self.loop = Loop(self.controller)
             self.manager = ManagerClient(endpoint)
             self._courier = Courier(self.manager, self.controller.registration, self.loop.tell, self._revive_manager)
+            prober = cleanup.enter_context(closing(Prober(self.loop.execute)))
+            reports = WorkerReports(self.controller, self.loop.execute, config.state_dir, self._run_dir)
+            cleanup.callback(reports.close)
             for step in reversed((self._courier.close, self.manager.close, self._courier.join, self.loop.close)):
                 cleanup.callback(step)
-            self.loop.start(self._courier)
+            self.loop.start(Dispatch(self._courier, prober, reports))
             self._courier.start()
             self._wait_for_start(config)
             self._cleanup = cleanup.pop_all()
@@ -100,6 +107,7 @@ class Runtime:
             run_dir = config.state_dir / _MANAGER_FOLDER
         else:
             run_dir = Path(tempfile.mkdtemp(prefix=f"autoscaler-{re.sub(r'[^A-Za-z0-9]+', '_', config.name)[:20]}-"))
+        self._run_dir = run_dir
         self._embedded = EmbeddedManager(config.manager.backend, run_dir, outlives_driver=self._keeps_workers)
         self._embedded.take_over(state_is_new=self.controller.registration.epoch == 1)
         return self._embedded.endpoint

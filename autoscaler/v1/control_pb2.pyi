@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
@@ -28,7 +29,7 @@ class _WaitGoalEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WaitGoal.Val
     WAIT_GOAL_UNSPECIFIED: _WaitGoal.ValueType  # 0
     """The same as READY."""
     WAIT_GOAL_READY: _WaitGoal.ValueType  # 1
-    """Exactly the workers asked for are there, each ready or done."""
+    """Exactly the workers asked for are there, each ready or done, and any rollout has ended."""
     WAIT_GOAL_DONE: _WaitGoal.ValueType  # 2
     """Every worker is done. A failed one fails the call at once."""
     WAIT_GOAL_ENDED: _WaitGoal.ValueType  # 3
@@ -40,7 +41,7 @@ class WaitGoal(_WaitGoal, metaclass=_WaitGoalEnumTypeWrapper):
 WAIT_GOAL_UNSPECIFIED: WaitGoal.ValueType  # 0
 """The same as READY."""
 WAIT_GOAL_READY: WaitGoal.ValueType  # 1
-"""Exactly the workers asked for are there, each ready or done."""
+"""Exactly the workers asked for are there, each ready or done, and any rollout has ended."""
 WAIT_GOAL_DONE: WaitGoal.ValueType  # 2
 """Every worker is done. A failed one fails the call at once."""
 WAIT_GOAL_ENDED: WaitGoal.ValueType  # 3
@@ -284,6 +285,82 @@ class ApplyResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ApplyResponse: _TypeAlias = ApplyResponse  # noqa: Y015
+
+@_typing.final
+class UpdateRequest(_message.Message):
+    """New settings for some profiles. The others are left alone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ProfilesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _struct_pb2.Struct: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _struct_pb2.Struct | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PROFILES_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """Makes a retry safe. At most 200 characters."""
+    @_builtins.property
+    def profiles(self) -> _containers.MessageMap[_builtins.str, _struct_pb2.Struct]:
+        """By name, each with a pool file's keys, such as {"etl": {"command": ["python", "etl.py"], "memory": "1GiB"}}.
+        A key that is left out takes its default, not its present value. A `basis` must be in this request too.
+        `workers` counts only for a profile that is new.
+        """
+
+    def __init__(
+        self,
+        *,
+        profiles: _abc.Mapping[_builtins.str, _struct_pb2.Struct] | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["profiles", b"profiles", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateRequest: _TypeAlias = UpdateRequest  # noqa: Y015
+
+@_typing.final
+class UpdateResponse(_message.Message):
+    """Confirms an Update."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECEIPTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def receipts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Receipt]:
+        """One for each profile, in the order of their names."""
+
+    def __init__(
+        self,
+        *,
+        receipts: _abc.Iterable[Global___Receipt] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["receipts", b"receipts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateResponse: _TypeAlias = UpdateResponse  # noqa: Y015
 
 @_typing.final
 class Receipt(_message.Message):
@@ -574,6 +651,7 @@ class GetStatusResponse(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     AVOIDED_NODES_FIELD_NUMBER: _builtins.int
     PROFILES_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The pool's name."""
     state: _builtins.str
@@ -594,6 +672,10 @@ class GetStatusResponse(_message.Message):
     def profiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProfileStatus]:
         """A profile with many workers comes again in later parts, with more of them."""
 
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeStatus]:
+        """Listed with the workers. Each part has some of them."""
+
     def __init__(
         self,
         *,
@@ -605,14 +687,83 @@ class GetStatusResponse(_message.Message):
         problem: _builtins.str = ...,
         avoided_nodes: _abc.Iterable[_builtins.str] | None = ...,
         profiles: _abc.Iterable[Global___ProfileStatus] | None = ...,
+        nodes: _abc.Iterable[Global___NodeStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_nodes", b"avoided_nodes", "log_location", b"log_location", "manager", b"manager", "memory_enforcement", b"memory_enforcement", "name", b"name", "problem", b"problem", "profiles", b"profiles", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_nodes", b"avoided_nodes", "log_location", b"log_location", "manager", b"manager", "memory_enforcement", b"memory_enforcement", "name", b"name", "nodes", b"nodes", "problem", b"problem", "profiles", b"profiles", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class NodeStatus(_message.Message):
+    """The state of a node."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    MEMORY_MB_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    HOSTNAME_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    IP_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Its name."""
+    memory_mb: _builtins.int
+    """Its total; 0 if unknown."""
+    state: _builtins.str
+    """"active", "paused" or "draining"."""
+    hostname: _builtins.str
+    """Empty if unknown."""
+    role: _builtins.str
+    """Empty if unknown."""
+    ip: _builtins.str
+    """Empty if unknown."""
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What constraints on node.labels are matched against."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        memory_mb: _builtins.int = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        state: _builtins.str = ...,
+        hostname: _builtins.str = ...,
+        role: _builtins.str = ...,
+        ip: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hostname", b"hostname", "id", b"id", "ip", b"ip", "labels", b"labels", "memory_mb", b"memory_mb", "role", b"role", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeStatus: _TypeAlias = NodeStatus  # noqa: Y015
 
 @_typing.final
 class ProfileStatus(_message.Message):
@@ -672,6 +823,10 @@ class ProfileStatus(_message.Message):
     TIMESTAMP_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    ROLLOUT_FIELD_NUMBER: _builtins.int
+    OUTDATED_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The profile's name."""
     set_point: _builtins.int
@@ -690,6 +845,14 @@ class ProfileStatus(_message.Message):
     """That of its last directive, in epoch milliseconds."""
     expires_at: _builtins.float
     """When its ttl runs out, in epoch seconds."""
+    version: _builtins.int
+    """The version that its workers should have. The first is 1."""
+    rollout: _builtins.str
+    """"rolling", "paused" or "rolling_back" while one is under way; "rolled_back" until the next update."""
+    outdated: _builtins.int
+    """Containers of other versions that are still there."""
+    gang: _builtins.str
+    """"queued" or "reserving" until a gang starts; then "formed", "timed_out" (soft) or "failed" (hard)."""
     @_builtins.property
     def states(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """How many workers are in each state that has any."""
@@ -717,10 +880,14 @@ class ProfileStatus(_message.Message):
         timestamp: _builtins.int | None = ...,
         expires_at: _builtins.float | None = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        version: _builtins.int = ...,
+        rollout: _builtins.str = ...,
+        outdated: _builtins.int = ...,
+        gang: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at", "_timestamp", b"_timestamp", "expires_at", b"expires_at", "timestamp", b"timestamp"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at", "_timestamp", b"_timestamp", "cap_mb", b"cap_mb", "expires_at", b"expires_at", "memory_mb", b"memory_mb", "name", b"name", "peak_mb", b"peak_mb", "ready", b"ready", "replacements", b"replacements", "set_point", b"set_point", "states", b"states", "timestamp", b"timestamp", "waiting_for", b"waiting_for", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at", "_timestamp", b"_timestamp", "cap_mb", b"cap_mb", "expires_at", b"expires_at", "gang", b"gang", "memory_mb", b"memory_mb", "name", b"name", "outdated", b"outdated", "peak_mb", b"peak_mb", "ready", b"ready", "replacements", b"replacements", "rollout", b"rollout", "set_point", b"set_point", "states", b"states", "timestamp", b"timestamp", "version", b"version", "waiting_for", b"waiting_for", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expires_at: _TypeAlias = _typing.Literal["expires_at"]  # noqa: Y015
     _WhichOneofArgType__expires_at: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at"]  # noqa: Y015
@@ -750,6 +917,10 @@ class WorkerStatus(_message.Message):
     NATIVE_ID_FIELD_NUMBER: _builtins.int
     WAITING_FOR_FIELD_NUMBER: _builtins.int
     LAST_EXIT_FIELD_NUMBER: _builtins.int
+    HEALTH_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    OUTGOING_NATIVE_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Such as "etl-3"."""
     index: _builtins.int
@@ -772,6 +943,14 @@ class WorkerStatus(_message.Message):
     """Why it is not ready."""
     last_exit: _builtins.str
     """How its last container ended."""
+    health: _builtins.str
+    """"healthy", "unhealthy" or "unknown"."""
+    version: _builtins.int
+    """That of its container; 0 if it has none."""
+    address: _builtins.str
+    """HOST:PORT, if it has been given a port."""
+    outgoing_native_id: _builtins.str
+    """In a rollout, the native id of the old container that runs beside the new one."""
     def __init__(
         self,
         *,
@@ -786,10 +965,14 @@ class WorkerStatus(_message.Message):
         native_id: _builtins.str = ...,
         waiting_for: _builtins.str = ...,
         last_exit: _builtins.str = ...,
+        health: _builtins.str = ...,
+        version: _builtins.int = ...,
+        address: _builtins.str = ...,
+        outgoing_native_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "container_id", b"container_id", "failures", b"failures", "index", b"index", "last_exit", b"last_exit", "memory_mb", b"memory_mb", "name", b"name", "native_id", b"native_id", "node", b"node", "state", b"state", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attempt", b"attempt", "container_id", b"container_id", "failures", b"failures", "health", b"health", "index", b"index", "last_exit", b"last_exit", "memory_mb", b"memory_mb", "name", b"name", "native_id", b"native_id", "node", b"node", "outgoing_native_id", b"outgoing_native_id", "state", b"state", "version", b"version", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1138,6 +1321,230 @@ class DisruptWorkerResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DisruptWorkerResponse: _TypeAlias = DisruptWorkerResponse  # noqa: Y015
+
+@_typing.final
+class AddNodeRequest(_message.Message):
+    """A new node."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MEMORY_MB_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its name."""
+    memory_mb: _builtins.int
+    """Its total."""
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What constraints on node.labels are matched against."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        memory_mb: _builtins.int = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "memory_mb", b"memory_mb", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AddNodeRequest: _TypeAlias = AddNodeRequest  # noqa: Y015
+
+@_typing.final
+class AddNodeResponse(_message.Message):
+    """The pool knows of the node."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AddNodeResponse: _TypeAlias = AddNodeResponse  # noqa: Y015
+
+@_typing.final
+class EditNodeRequest(_message.Message):
+    """A change to a node. What is left out stays as it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    REMOVE_LABELS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The node's name."""
+    state: _builtins.str
+    """"active"; "paused", which keeps its workers and takes no new ones; or "draining", which also stops them."""
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Labels to set."""
+
+    @_builtins.property
+    def remove_labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of labels to remove."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        remove_labels: _abc.Iterable[_builtins.str] | None = ...,
+        state: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "name", b"name", "remove_labels", b"remove_labels", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EditNodeRequest: _TypeAlias = EditNodeRequest  # noqa: Y015
+
+@_typing.final
+class EditNodeResponse(_message.Message):
+    """The pool knows of the change. Workers may still be moving."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EditNodeResponse: _TypeAlias = EditNodeResponse  # noqa: Y015
+
+@_typing.final
+class RemoveNodeRequest(_message.Message):
+    """Chooses a node to take away."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The node's name."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveNodeRequest: _TypeAlias = RemoveNodeRequest  # noqa: Y015
+
+@_typing.final
+class RemoveNodeResponse(_message.Message):
+    """The pool knows that the node is gone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveNodeResponse: _TypeAlias = RemoveNodeResponse  # noqa: Y015
+
+@_typing.final
+class AuditRequest(_message.Message):
+    """Starts an audit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AuditRequest: _TypeAlias = AuditRequest  # noqa: Y015
+
+@_typing.final
+class AuditResponse(_message.Message):
+    """The result of an audit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINDINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def findings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What is wrong, for people. Empty if all is well."""
+
+    def __init__(
+        self,
+        *,
+        findings: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["findings", b"findings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AuditResponse: _TypeAlias = AuditResponse  # noqa: Y015
 
 @_typing.final
 class StopRequest(_message.Message):

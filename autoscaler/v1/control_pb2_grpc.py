@@ -49,6 +49,11 @@ class ControlServiceStub:
                 request_serializer=autoscaler_dot_v1_dot_control__pb2.ApplyRequest.SerializeToString,
                 response_deserializer=autoscaler_dot_v1_dot_control__pb2.ApplyResponse.FromString,
                 _registered_method=True)
+        self.Update = channel.unary_unary(
+                '/autoscaler.v1.ControlService/Update',
+                request_serializer=autoscaler_dot_v1_dot_control__pb2.UpdateRequest.SerializeToString,
+                response_deserializer=autoscaler_dot_v1_dot_control__pb2.UpdateResponse.FromString,
+                _registered_method=True)
         self.Rerun = channel.unary_unary(
                 '/autoscaler.v1.ControlService/Rerun',
                 request_serializer=autoscaler_dot_v1_dot_control__pb2.RerunRequest.SerializeToString,
@@ -94,6 +99,26 @@ class ControlServiceStub:
                 request_serializer=autoscaler_dot_v1_dot_control__pb2.DisruptWorkerRequest.SerializeToString,
                 response_deserializer=autoscaler_dot_v1_dot_control__pb2.DisruptWorkerResponse.FromString,
                 _registered_method=True)
+        self.AddNode = channel.unary_unary(
+                '/autoscaler.v1.ControlService/AddNode',
+                request_serializer=autoscaler_dot_v1_dot_control__pb2.AddNodeRequest.SerializeToString,
+                response_deserializer=autoscaler_dot_v1_dot_control__pb2.AddNodeResponse.FromString,
+                _registered_method=True)
+        self.EditNode = channel.unary_unary(
+                '/autoscaler.v1.ControlService/EditNode',
+                request_serializer=autoscaler_dot_v1_dot_control__pb2.EditNodeRequest.SerializeToString,
+                response_deserializer=autoscaler_dot_v1_dot_control__pb2.EditNodeResponse.FromString,
+                _registered_method=True)
+        self.RemoveNode = channel.unary_unary(
+                '/autoscaler.v1.ControlService/RemoveNode',
+                request_serializer=autoscaler_dot_v1_dot_control__pb2.RemoveNodeRequest.SerializeToString,
+                response_deserializer=autoscaler_dot_v1_dot_control__pb2.RemoveNodeResponse.FromString,
+                _registered_method=True)
+        self.Audit = channel.unary_unary(
+                '/autoscaler.v1.ControlService/Audit',
+                request_serializer=autoscaler_dot_v1_dot_control__pb2.AuditRequest.SerializeToString,
+                response_deserializer=autoscaler_dot_v1_dot_control__pb2.AuditResponse.FromString,
+                _registered_method=True)
         self.Stop = channel.unary_unary(
                 '/autoscaler.v1.ControlService/Stop',
                 request_serializer=autoscaler_dot_v1_dot_control__pb2.StopRequest.SerializeToString,
@@ -123,8 +148,15 @@ class ControlServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Update(self, request, context):
+        """Starts rolling out new settings, to all of the profiles given or none. Wait returns once the rollout has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Rerun(self, request, context):
-        """Runs a profile's done and failed workers again.
+        """Runs a profile's done and failed workers again, and resumes its rollout if that is paused.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -138,7 +170,7 @@ class ControlServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Report(self, request, context):
-        """Says whether a worker is healthy or busy.
+        """Says whether a worker is healthy or busy. It is the only call that a worker's own address and token allow.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -186,6 +218,34 @@ class ControlServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddNode(self, request, context):
+        """Adds a node to a manager that owns its nodes. Like the next two, it returns once the pool has seen the change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EditNode(self, request, context):
+        """Relabels, pauses, drains or resumes a node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveNode(self, request, context):
+        """Takes a node away, and ends what runs on it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Audit(self, request, context):
+        """Checks the pool's ledger against itself and against the manager.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Stop(self, request, context):
         """Ends the workers, the manager if the service started it, and the service. Returns once the workers are gone.
         """
@@ -205,6 +265,11 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     servicer.Apply,
                     request_deserializer=autoscaler_dot_v1_dot_control__pb2.ApplyRequest.FromString,
                     response_serializer=autoscaler_dot_v1_dot_control__pb2.ApplyResponse.SerializeToString,
+            ),
+            'Update': grpc.unary_unary_rpc_method_handler(
+                    servicer.Update,
+                    request_deserializer=autoscaler_dot_v1_dot_control__pb2.UpdateRequest.FromString,
+                    response_serializer=autoscaler_dot_v1_dot_control__pb2.UpdateResponse.SerializeToString,
             ),
             'Rerun': grpc.unary_unary_rpc_method_handler(
                     servicer.Rerun,
@@ -250,6 +315,26 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     servicer.DisruptWorker,
                     request_deserializer=autoscaler_dot_v1_dot_control__pb2.DisruptWorkerRequest.FromString,
                     response_serializer=autoscaler_dot_v1_dot_control__pb2.DisruptWorkerResponse.SerializeToString,
+            ),
+            'AddNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddNode,
+                    request_deserializer=autoscaler_dot_v1_dot_control__pb2.AddNodeRequest.FromString,
+                    response_serializer=autoscaler_dot_v1_dot_control__pb2.AddNodeResponse.SerializeToString,
+            ),
+            'EditNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.EditNode,
+                    request_deserializer=autoscaler_dot_v1_dot_control__pb2.EditNodeRequest.FromString,
+                    response_serializer=autoscaler_dot_v1_dot_control__pb2.EditNodeResponse.SerializeToString,
+            ),
+            'RemoveNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveNode,
+                    request_deserializer=autoscaler_dot_v1_dot_control__pb2.RemoveNodeRequest.FromString,
+                    response_serializer=autoscaler_dot_v1_dot_control__pb2.RemoveNodeResponse.SerializeToString,
+            ),
+            'Audit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Audit,
+                    request_deserializer=autoscaler_dot_v1_dot_control__pb2.AuditRequest.FromString,
+                    response_serializer=autoscaler_dot_v1_dot_control__pb2.AuditResponse.SerializeToString,
             ),
             'Stop': grpc.unary_unary_rpc_method_handler(
                     servicer.Stop,
@@ -316,6 +401,33 @@ class ControlService:
             '/autoscaler.v1.ControlService/Apply',
             autoscaler_dot_v1_dot_control__pb2.ApplyRequest.SerializeToString,
             autoscaler_dot_v1_dot_control__pb2.ApplyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Update(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/autoscaler.v1.ControlService/Update',
+            autoscaler_dot_v1_dot_control__pb2.UpdateRequest.SerializeToString,
+            autoscaler_dot_v1_dot_control__pb2.UpdateResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -559,6 +671,114 @@ class ControlService:
             '/autoscaler.v1.ControlService/DisruptWorker',
             autoscaler_dot_v1_dot_control__pb2.DisruptWorkerRequest.SerializeToString,
             autoscaler_dot_v1_dot_control__pb2.DisruptWorkerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/autoscaler.v1.ControlService/AddNode',
+            autoscaler_dot_v1_dot_control__pb2.AddNodeRequest.SerializeToString,
+            autoscaler_dot_v1_dot_control__pb2.AddNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EditNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/autoscaler.v1.ControlService/EditNode',
+            autoscaler_dot_v1_dot_control__pb2.EditNodeRequest.SerializeToString,
+            autoscaler_dot_v1_dot_control__pb2.EditNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/autoscaler.v1.ControlService/RemoveNode',
+            autoscaler_dot_v1_dot_control__pb2.RemoveNodeRequest.SerializeToString,
+            autoscaler_dot_v1_dot_control__pb2.RemoveNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Audit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/autoscaler.v1.ControlService/Audit',
+            autoscaler_dot_v1_dot_control__pb2.AuditRequest.SerializeToString,
+            autoscaler_dot_v1_dot_control__pb2.AuditResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,12 +42,14 @@ class ControlServiceStub:
     """Sets one profile's set point."""
     Apply: _grpc.UnaryUnaryMultiCallable[_control_pb2.ApplyRequest, _control_pb2.ApplyResponse]
     """Applies all of the directives or none."""
+    Update: _grpc.UnaryUnaryMultiCallable[_control_pb2.UpdateRequest, _control_pb2.UpdateResponse]
+    """Starts rolling out new settings, to all of the profiles given or none. Wait returns once the rollout has ended."""
     Rerun: _grpc.UnaryUnaryMultiCallable[_control_pb2.RerunRequest, _control_pb2.RerunResponse]
-    """Runs a profile's done and failed workers again."""
+    """Runs a profile's done and failed workers again, and resumes its rollout if that is paused."""
     Remove: _grpc.UnaryUnaryMultiCallable[_control_pb2.RemoveRequest, _control_pb2.RemoveResponse]
     """Stops a profile's workers, and deletes it."""
     Report: _grpc.UnaryUnaryMultiCallable[_control_pb2.ReportRequest, _control_pb2.ReportResponse]
-    """Says whether a worker is healthy or busy."""
+    """Says whether a worker is healthy or busy. It is the only call that a worker's own address and token allow."""
     Wait: _grpc.UnaryUnaryMultiCallable[_control_pb2.WaitRequest, _control_pb2.WaitResponse]
     """Returns once the workers are ready, or done. Fails with WORKER_FAILED or TIMED_OUT."""
     GetStatus: _grpc.UnaryStreamMultiCallable[_control_pb2.GetStatusRequest, _control_pb2.GetStatusResponse]
@@ -60,6 +62,14 @@ class ControlServiceStub:
     """The output of a worker's latest attempt."""
     DisruptWorker: _grpc.UnaryUnaryMultiCallable[_control_pb2.DisruptWorkerRequest, _control_pb2.DisruptWorkerResponse]
     """Preempts or aborts a worker's container, to rehearse a fault."""
+    AddNode: _grpc.UnaryUnaryMultiCallable[_control_pb2.AddNodeRequest, _control_pb2.AddNodeResponse]
+    """Adds a node to a manager that owns its nodes. Like the next two, it returns once the pool has seen the change."""
+    EditNode: _grpc.UnaryUnaryMultiCallable[_control_pb2.EditNodeRequest, _control_pb2.EditNodeResponse]
+    """Relabels, pauses, drains or resumes a node."""
+    RemoveNode: _grpc.UnaryUnaryMultiCallable[_control_pb2.RemoveNodeRequest, _control_pb2.RemoveNodeResponse]
+    """Takes a node away, and ends what runs on it."""
+    Audit: _grpc.UnaryUnaryMultiCallable[_control_pb2.AuditRequest, _control_pb2.AuditResponse]
+    """Checks the pool's ledger against itself and against the manager."""
     Stop: _grpc.UnaryUnaryMultiCallable[_control_pb2.StopRequest, _control_pb2.StopResponse]
     """Ends the workers, the manager if the service started it, and the service. Returns once the workers are gone."""
 
@@ -77,12 +87,14 @@ class ControlServiceAsyncStub(ControlServiceStub):
     """Sets one profile's set point."""
     Apply: _aio.UnaryUnaryMultiCallable[_control_pb2.ApplyRequest, _control_pb2.ApplyResponse]  # type: ignore[assignment]
     """Applies all of the directives or none."""
+    Update: _aio.UnaryUnaryMultiCallable[_control_pb2.UpdateRequest, _control_pb2.UpdateResponse]  # type: ignore[assignment]
+    """Starts rolling out new settings, to all of the profiles given or none. Wait returns once the rollout has ended."""
     Rerun: _aio.UnaryUnaryMultiCallable[_control_pb2.RerunRequest, _control_pb2.RerunResponse]  # type: ignore[assignment]
-    """Runs a profile's done and failed workers again."""
+    """Runs a profile's done and failed workers again, and resumes its rollout if that is paused."""
     Remove: _aio.UnaryUnaryMultiCallable[_control_pb2.RemoveRequest, _control_pb2.RemoveResponse]  # type: ignore[assignment]
     """Stops a profile's workers, and deletes it."""
     Report: _aio.UnaryUnaryMultiCallable[_control_pb2.ReportRequest, _control_pb2.ReportResponse]  # type: ignore[assignment]
-    """Says whether a worker is healthy or busy."""
+    """Says whether a worker is healthy or busy. It is the only call that a worker's own address and token allow."""
     Wait: _aio.UnaryUnaryMultiCallable[_control_pb2.WaitRequest, _control_pb2.WaitResponse]  # type: ignore[assignment]
     """Returns once the workers are ready, or done. Fails with WORKER_FAILED or TIMED_OUT."""
     GetStatus: _aio.UnaryStreamMultiCallable[_control_pb2.GetStatusRequest, _control_pb2.GetStatusResponse]  # type: ignore[assignment]
@@ -95,6 +107,14 @@ class ControlServiceAsyncStub(ControlServiceStub):
     """The output of a worker's latest attempt."""
     DisruptWorker: _aio.UnaryUnaryMultiCallable[_control_pb2.DisruptWorkerRequest, _control_pb2.DisruptWorkerResponse]  # type: ignore[assignment]
     """Preempts or aborts a worker's container, to rehearse a fault."""
+    AddNode: _aio.UnaryUnaryMultiCallable[_control_pb2.AddNodeRequest, _control_pb2.AddNodeResponse]  # type: ignore[assignment]
+    """Adds a node to a manager that owns its nodes. Like the next two, it returns once the pool has seen the change."""
+    EditNode: _aio.UnaryUnaryMultiCallable[_control_pb2.EditNodeRequest, _control_pb2.EditNodeResponse]  # type: ignore[assignment]
+    """Relabels, pauses, drains or resumes a node."""
+    RemoveNode: _aio.UnaryUnaryMultiCallable[_control_pb2.RemoveNodeRequest, _control_pb2.RemoveNodeResponse]  # type: ignore[assignment]
+    """Takes a node away, and ends what runs on it."""
+    Audit: _aio.UnaryUnaryMultiCallable[_control_pb2.AuditRequest, _control_pb2.AuditResponse]  # type: ignore[assignment]
+    """Checks the pool's ledger against itself and against the manager."""
     Stop: _aio.UnaryUnaryMultiCallable[_control_pb2.StopRequest, _control_pb2.StopResponse]  # type: ignore[assignment]
     """Ends the workers, the manager if the service started it, and the service. Returns once the workers are gone."""
 
@@ -123,12 +143,20 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         """Applies all of the directives or none."""
 
     @_abc_1.abstractmethod
+    def Update(
+        self,
+        request: _control_pb2.UpdateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.UpdateResponse, _abc.Awaitable[_control_pb2.UpdateResponse]]:
+        """Starts rolling out new settings, to all of the profiles given or none. Wait returns once the rollout has ended."""
+
+    @_abc_1.abstractmethod
     def Rerun(
         self,
         request: _control_pb2.RerunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.RerunResponse, _abc.Awaitable[_control_pb2.RerunResponse]]:
-        """Runs a profile's done and failed workers again."""
+        """Runs a profile's done and failed workers again, and resumes its rollout if that is paused."""
 
     @_abc_1.abstractmethod
     def Remove(
@@ -144,7 +172,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ReportRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.ReportResponse, _abc.Awaitable[_control_pb2.ReportResponse]]:
-        """Says whether a worker is healthy or busy."""
+        """Says whether a worker is healthy or busy. It is the only call that a worker's own address and token allow."""
 
     @_abc_1.abstractmethod
     def Wait(
@@ -193,6 +221,38 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.DisruptWorkerResponse, _abc.Awaitable[_control_pb2.DisruptWorkerResponse]]:
         """Preempts or aborts a worker's container, to rehearse a fault."""
+
+    @_abc_1.abstractmethod
+    def AddNode(
+        self,
+        request: _control_pb2.AddNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.AddNodeResponse, _abc.Awaitable[_control_pb2.AddNodeResponse]]:
+        """Adds a node to a manager that owns its nodes. Like the next two, it returns once the pool has seen the change."""
+
+    @_abc_1.abstractmethod
+    def EditNode(
+        self,
+        request: _control_pb2.EditNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.EditNodeResponse, _abc.Awaitable[_control_pb2.EditNodeResponse]]:
+        """Relabels, pauses, drains or resumes a node."""
+
+    @_abc_1.abstractmethod
+    def RemoveNode(
+        self,
+        request: _control_pb2.RemoveNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.RemoveNodeResponse, _abc.Awaitable[_control_pb2.RemoveNodeResponse]]:
+        """Takes a node away, and ends what runs on it."""
+
+    @_abc_1.abstractmethod
+    def Audit(
+        self,
+        request: _control_pb2.AuditRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.AuditResponse, _abc.Awaitable[_control_pb2.AuditResponse]]:
+        """Checks the pool's ledger against itself and against the manager."""
 
     @_abc_1.abstractmethod
     def Stop(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -13,11 +14,13 @@ from autoscaler.core.commands import Receipt
 from autoscaler.core.directive import Directive, parse_directive
 from autoscaler.core.errors import InvalidInput
 from autoscaler.core.events import Event
+from autoscaler.core.resources import Node
 from autoscaler.core.status import Explanation, PoolStatus, ProfileStatus, WorkerStatus
 from autoscaler.v1 import control_pb2 as pb
 
 _PART_BYTES = 1024 * 1024
 _WORKERS_IN_A_PIECE = 500
+_NODE_FIELDS = tuple(pb.NodeStatus.DESCRIPTOR.fields_by_name)
 
 Value = TypeVar("Value")
 AnyMessage = TypeVar("AnyMessage", bound=Message)
@@ -95,7 +98,9 @@ def encode_status(status: PoolStatus) -> Iterator[pb.GetStatusResponse]:
         for profile in status.profiles.values()
         for workers in _slices(profile.workers)
     )
-    return (encode(pb.GetStatusResponse, status, profiles=part) for part in in_parts(pieces))
+    nodes = (pb.NodeStatus(**{name: getattr(node, name) for name in _NODE_FIELDS}) for node in status.nodes)
+    for some_profiles, some_nodes in zip_longest(in_parts(pieces), in_parts(nodes)):
+        yield encode(pb.GetStatusResponse, status, profiles=some_profiles, nodes=some_nodes)
 
 
 def _slices(workers: Sequence[WorkerStatus]) -> Iterator[Sequence[WorkerStatus]]:
@@ -108,7 +113,12 @@ def decode_status(parts: Sequence[pb.GetStatusResponse]) -> PoolStatus:
         for piece in part.profiles:
             pieces.setdefault(piece.name, []).append(piece)
     profiles = {name: _decode_profile(each) for name, each in pieces.items()}
-    return decode(PoolStatus, parts[0], avoided_nodes=tuple(parts[0].avoided_nodes), profiles=profiles)
+    nodes = tuple(
+        decode(Node, node, labels=dict(sorted(node.labels.items())), gone=False)
+        for part in parts
+        for node in part.nodes
+    )
+    return decode(PoolStatus, parts[0], avoided_nodes=tuple(parts[0].avoided_nodes), profiles=profiles, nodes=nodes)
 
 
 def _decode_profile(pieces: Sequence[pb.ProfileStatus]) -> ProfileStatus:

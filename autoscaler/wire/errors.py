@@ -50,6 +50,16 @@ _TRANSPORT_REASONS = {
 
 
 async def abort(context: grpc.aio.ServicerContext[Any, Any], error: AutoscalerError) -> NoReturn:
+    await context.abort(*_ending(error))
+
+
+def abort_blocking(context: grpc.ServicerContext, error: AutoscalerError) -> NoReturn:
+    code, message, trailers = _ending(error)
+    context.set_trailing_metadata(trailers)
+    context.abort(code, message)
+
+
+def _ending(error: AutoscalerError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes]]]:
     from google.rpc import error_details_pb2, status_pb2  # Only errors need these, and they slow every start.
 
     code = _CODES.get(error.reason, _Code.FAILED_PRECONDITION)
@@ -57,7 +67,7 @@ async def abort(context: grpc.aio.ServicerContext[Any, Any], error: AutoscalerEr
     kind = next((name for name, each in _CLASSES.items() if isinstance(error, each)), AutoscalerError.__name__)
     status = status_pb2.Status(code=code.value[0], message=message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=_DOMAIN, metadata={"kind": kind}))
-    await context.abort(code, message, ((_DETAILS_KEY, status.SerializeToString()),))
+    return code, message, ((_DETAILS_KEY, status.SerializeToString()),)
 
 
 def _shortened(message: str) -> str:

@@ -1,0 +1,24 @@
+"""Hands the loop's stored effects to those who carry them out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from autoscaler.controller.courier import Courier
+from autoscaler.controller.probes import Prober
+from autoscaler.controller.worker_reports import WorkerReports
+from autoscaler.core.journal import Effects
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    courier: Courier
+    prober: Prober
+    reports: WorkerReports
+
+    def submit(self, effects: Effects) -> None:
+        self.courier.submit(self.reports.equip(effects))
+        self.prober.follow(effects.probes)
+
+    def request_snapshot(self) -> None:
+        self.courier.request_snapshot()

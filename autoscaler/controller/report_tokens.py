@@ -1,0 +1,50 @@
+"""Tokens with which one attempt of one worker can report on itself. They are signed, so none has to be stored."""
+
+from __future__ import annotations
+
+import hmac
+import logging
+import os
+import re
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+KEY_NAME = "reports.key"
+_KEY_BYTES = 32
+_FORM = re.compile(r"([\w-]+)\.([0-9]{1,10})\.[0-9a-f]+", re.ASCII)
+
+log = logging.getLogger(__name__)
+
+
+class ReportTokens:
+    def __init__(self, application_id: str, state_dir: Path | None) -> None:
+        # Attempt numbers start again in a new application, so its id is signed too.
+        self._application_id = application_id
+        self._key = _kept_key(state_dir / KEY_NAME) if state_dir else secrets.token_bytes(_KEY_BYTES)
+
+    def issue(self, worker: str, attempt: int) -> str:
+        signature = hmac.digest(self._key, f"{self._application_id} {worker} {attempt}".encode(), "sha256")
+        return f"{worker}.{attempt}.{signature.hex()}"
+
+    def bearer(self, token: str) -> tuple[str, int] | None:
+        """The worker and the attempt, if the token is one of ours."""
+        match = _FORM.fullmatch(token)
+        if match and hmac.compare_digest(token, self.issue(match[1], int(match[2]))):
+            return match[1], int(match[2])
+        return None
+
+
+def _kept_key(path: Path) -> bytes:
+    with suppress(OSError):
+        if len(key := path.read_bytes()) == _KEY_BYTES:
+            return key
+    key = secrets.token_bytes(_KEY_BYTES)
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(key)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        log.warning("Cannot write %s: %s. Workers that start now cannot report after a restart", path, error.strerror)
+    return key
