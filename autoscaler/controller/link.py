@@ -76,15 +76,15 @@ class Link:
             request = self._requests.popleft()
             if not batch or request.launch is not batch[-1].launch:
                 launch_chars += _size(request.launch)
+            launch_chars += len(request.node) + len(request.disfavored_node)
             batch.append(request)
             self._last_sent_id = request.id
         return batch
 
 
 def _size(launch: Launch) -> int:
-    return sum(
-        len(text) + 2 for text in (launch.profile, launch.cwd, *launch.command, *launch.env, *launch.env.values())
-    )
+    texts = (launch.profile, launch.cwd, *launch.command, *launch.env, *launch.env.values(), *launch.constraints)
+    return sum(len(text) + 2 for text in texts)
 
 
 def _take(queue: deque[Item]) -> list[Item]:

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autoscaler.core.manager_settings import Endpoint
-from autoscaler.core.resources import Allocation, LogChunk, ManagerInfo, Registration, Session, Update
+from autoscaler.core.resources import (
+    Allocation,
+    Inventory,
+    LogChunk,
+    ManagerInfo,
+    NodeChange,
+    Registration,
+    Session,
+    Update,
+)
 from autoscaler.v1 import resource_manager_pb2 as pb
 from autoscaler.v1.resource_manager_pb2_grpc import ResourceManagerServiceStub
 from autoscaler.wire import manager_messages as messages
@@ -46,6 +55,17 @@ class ManagerClient:
         request = pb.DisruptRequest(application_id=application_id, container_id=container_id, disruption=disruption)
         with self._connection.translating_errors():
             self._stub.Disrupt(request, timeout=CALL_DEADLINE, metadata=self._metadata)
+
+    def change_node(self, change: NodeChange) -> None:
+        request = messages.encode_node_change(change)
+        with self._connection.translating_errors():
+            self._stub.ChangeNode(request, timeout=CALL_DEADLINE, metadata=self._metadata)
+
+    def inventory(self, application_id: str) -> Inventory:
+        request = pb.ReadInventoryRequest(application_id=application_id)
+        with self._connection.translating_errors():
+            parts = self._stub.ReadInventory(request, timeout=CALL_DEADLINE, metadata=self._metadata)
+            return messages.decode_inventory(parts)
 
     def read_logs(self, application_id: str, container_id: int, *, follow: bool) -> Stream[LogChunk]:
         request = pb.ReadLogsRequest(application_id=application_id, container_id=container_id, follow=follow)

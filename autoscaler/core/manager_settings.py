@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from autoscaler.core import values
-from autoscaler.core.errors import InvalidInput
+from autoscaler.core.errors import InvalidInput, quoted
 from autoscaler.core.resources import Node
 from autoscaler.core.units import parse_size
 
@@ -44,6 +45,24 @@ class ManagerSettings:
     lease: float | None = None
 
 
+def ip_address(value: object) -> str:
+    text = values.text(value)
+    try:
+        return str(ipaddress.ip_address(text))
+    except ValueError:
+        raise InvalidInput(f"{quoted(text)} is not an IP address") from None
+
+
+_NODE_READERS: dict[str, values.Reader] = {
+    "name": values.text,
+    "memory": parse_size,
+    "labels": values.text_table,
+    "hostname": values.label,
+    "role": values.label,
+    "ip": ip_address,
+}
+
+
 def _nodes(value: object) -> tuple[Node, ...]:
     if not isinstance(value, list | tuple):
         raise InvalidInput("must be a list of tables; write each as [[manager.nodes]]")
@@ -52,13 +71,14 @@ def _nodes(value: object) -> tuple[Node, ...]:
         with values.located(f"node {position}"):
             if not isinstance(table, Mapping):
                 raise InvalidInput("must be a table with a name and memory")
-            node = values.read_table(table, {"name": values.text, "memory": parse_size, "labels": values.text_table})
+            node = values.read_table(table, _NODE_READERS)
             for key in ("name", "memory"):
                 if not node.get(key):
                     raise InvalidInput(f"{key}: missing")
             if node["name"] in nodes:
                 raise InvalidInput("name: another node has the same one")
-        nodes[node["name"]] = Node(node["name"], node["memory"], node.get("labels", {}))
+        name = node.pop("name")
+        nodes[name] = Node(name, node.pop("memory"), **node)
     return tuple(nodes.values())
 
 

@@ -79,6 +79,32 @@ class Node:
 
 
 @dataclass(frozen=True, slots=True)
+class NodeChange:
+    """An operator's change to one node. None leaves a value as it is."""
+
+    id: str
+    memory_mb: int | None = None
+    set_labels: Mapping[str, str] = field(default_factory=dict)
+    remove_labels: tuple[str, ...] = ()
+    state: str | None = None
+    hostname: str | None = None
+    role: str | None = None
+    ip: str | None = None
+    add: bool = False
+    remove: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class NodeUsage:
+    """Used and free memory are counted apart, so that an audit can compare their sum with the total."""
+
+    id: str
+    total_mb: int
+    used_mb: int
+    free_mb: int
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     """What the containers of one profile have in common."""
 
@@ -153,6 +179,15 @@ class Update:
     last_container_id: int = 0
     """In a snapshot, any id up to this one that is not listed does not exist and never will."""
     cursor: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    """One application's containers, with the ended ones not yet forgotten, and all nodes, at one instant."""
+
+    containers: Sequence[ContainerReport]
+    nodes: Sequence[NodeUsage]
+    last_container_id: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
-from autoscaler.core.resources import ContainerReport, ContainerRequest, ExitStatus, ManagerInfo, Node
+from autoscaler.core.resources import ContainerReport, ContainerRequest, ExitStatus, ManagerInfo, Node, NodeUsage
 
 
 class ContainerKey(NamedTuple):
@@ -39,7 +39,8 @@ class Backend(ABC):
     def request(self, application_id: str, request: ContainerRequest) -> None:
         """Run the container when there is room. Called once for each; report its end exactly once.
 
-        Report the end only when its processes are gone and all its output can be read.
+        Report the end only when its processes are gone and all its output can be read. The request uses
+        constraints, pinning, placeholders and ports only if the backend has those capabilities.
         """
 
     @abstractmethod
@@ -56,6 +57,14 @@ class Backend(ABC):
     @abstractmethod
     def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
         """Up to `limit` bytes from `offset`, or from the oldest byte still kept. Empty if there are none."""
+
+    def put_node(self, node: Node) -> None:
+        """With OWN_NODES: add or replace a node, and report it. If it is `gone`, kill its containers as ABORTED."""
+        raise NotImplementedError
+
+    def usage(self) -> list[NodeUsage]:
+        """With OWN_NODES: each node's memory, with what is used summed afresh from the live containers."""
+        raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None:

@@ -92,6 +92,19 @@ class Front(ResourceManagerServiceServicer):
             self.registry.disrupt(key, preempt=request.disruption == pb.DISRUPTION_PREEMPT)
         return pb.DisruptResponse()
 
+    async def ChangeNode(self, request: pb.ChangeNodeRequest, context: Context) -> pb.ChangeNodeResponse:
+        async with reporting_errors(context):
+            self._check_open()
+            self.registry.change_node(messages.decode_node_change(request))
+        return pb.ChangeNodeResponse()
+
+    async def ReadInventory(
+        self, request: pb.ReadInventoryRequest, context: Context
+    ) -> AsyncIterator[pb.ReadInventoryResponse]:
+        async with reporting_errors(context):
+            for part in messages.encode_inventory(self.registry.inventory(request.application_id)):
+                yield part
+
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._change_of(None).wait()

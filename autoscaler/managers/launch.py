@@ -13,7 +13,7 @@ def command_line(request: ContainerRequest, granted_mb: int) -> list[str]:
     ]
 
 
-def environment(request: ContainerRequest, granted_mb: int, node: str) -> dict[str, str]:
+def environment(request: ContainerRequest, granted_mb: int, node: str, port: int = 0) -> dict[str, str]:
     return {
         **request.launch.env,
         "AUTOSCALER_PROFILE": request.launch.profile,
@@ -23,4 +23,5 @@ def environment(request: ContainerRequest, granted_mb: int, node: str) -> dict[s
         "AUTOSCALER_ATTEMPT": str(request.attempt),
         "AUTOSCALER_MEMORY_MB": str(granted_mb),
         "AUTOSCALER_NODE": node,
+        **({"AUTOSCALER_PORT": str(port)} if port else {}),
     }

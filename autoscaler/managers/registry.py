@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Protocol, TypeVar
 
-from autoscaler.core import values
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.core.resources import (
     Allocation,
@@ -19,14 +18,19 @@ from autoscaler.core.resources import (
     ContainerRequest,
     ContainerState,
     ExitStatus,
+    Inventory,
     Node,
+    NodeChange,
     Registration,
     Session,
     Update,
 )
 from autoscaler.managers.backend import Backend, ContainerKey
+from autoscaler.managers.node_changes import changed_node, check_room, unknown_node
+from autoscaler.managers.validation import validate_allocation, validate_node_change
 
 _REMEMBERED_ENDED_APPLICATIONS = 100
+REMEMBERED_GONE_NODES = 1000
 _LONGEST_GRACE_AFTER_LEASE = 3.0
 
 Key = TypeVar("Key")
@@ -62,7 +66,9 @@ class Registry:
         self._listener = listener
         self._new_incarnation = new_incarnation
         self._nodes: OrderedDict[str, tuple[int, Node]] = OrderedDict()
+        self._gone_nodes: OrderedDict[str, None] = OrderedDict()
         self._version = 1
+        self._oldest_cursor = 1
         self.info = backend.open(self)
 
     def register(self, registration: Registration, now: float) -> Session:
@@ -106,7 +112,7 @@ class Registry:
         application = self.application(session)
         if application.ended:
             raise _ended()
-        _validate(allocation)
+        validate_allocation(allocation, self.info)
         _renew(application, now)
         if allocation.avoided_nodes != application.avoided_nodes:
             application.avoided_nodes = allocation.avoided_nodes
@@ -127,7 +133,7 @@ class Registry:
     def changes(self, session: Session, cursor: int) -> Update:
         """Everything if `cursor` is 0. An ended application's last exits come before the news of its end."""
         application = self.application(session)
-        snapshot = not 0 < cursor <= self._version
+        snapshot = not self._oldest_cursor <= cursor <= self._version
         since = 0 if snapshot else cursor
         containers = _since(application.reports, since)
         if application.ended and not application.live and not containers:
@@ -156,6 +162,28 @@ class Registry:
             self._stop(application, key.container_id, ExitStatus.PREEMPTED)
         else:
             self._stop(application, key.container_id, ExitStatus.ABORTED, longest_grace=0)
+
+    def change_node(self, change: NodeChange) -> None:
+        if Capability.OWN_NODES not in self.info.capabilities:
+            message = f"the {self.info.kind} manager does not own its nodes; change them with the cluster's own tools"
+            raise AutoscalerError(message, Reason.UNSUPPORTED)
+        validate_node_change(change)
+        known = self._nodes[change.id][1] if change.id in self._nodes else None
+        if known and known.gone and change.remove:
+            return
+        before = None if known is None or known.gone else known
+        if before is None and not change.add:
+            raise unknown_node(change.id, (name for name in self._nodes if name not in self._gone_nodes))
+        after = changed_node(before, change)
+        if before and after.memory_mb < before.memory_mb:
+            check_room(after, self._backend.usage())
+        if after != before:
+            self._backend.put_node(after)
+
+    def inventory(self, application_id: str) -> Inventory:
+        application = self.find(application_id)
+        nodes = self._backend.usage() if Capability.OWN_NODES in self.info.capabilities else []
+        return Inventory(_since(application.reports, 0), nodes, application.last_container_id)
 
     def expire_leases(self, now: float) -> float:
         """Returns when to call again."""
@@ -195,6 +223,12 @@ class Registry:
 
     def node_changed(self, node: Node) -> None:
         self._record(self._nodes, node.id, node)
+        self._gone_nodes.pop(node.id, None)
+        if node.gone:
+            self._gone_nodes[node.id] = None
+        if len(self._gone_nodes) > REMEMBERED_GONE_NODES:
+            # A watch that has yet to hear of this one gets a snapshot instead.
+            self._oldest_cursor, _ = self._nodes.pop(self._gone_nodes.popitem(last=False)[0])
         for application in self.applications.values():
             self._listener.changed(application)
 
@@ -216,23 +250,6 @@ def _since(table: OrderedDict[Key, tuple[int, Value]], version: int) -> list[Val
 
 def _renew(application: Application, now: float) -> None:
     application.expires_at = now + (application.lease or math.inf)
-
-
-def _validate(allocation: Allocation) -> None:
-    launch, last_id = None, 0
-    for request in allocation.requests:
-        if request.id <= last_id or not request.memory_mb:
-            raise InvalidInput("requests: ids must rise from 1, and each needs memory")
-        last_id = request.id
-        if request.launch is not launch:
-            launch = request.launch
-            with values.located("launches"):
-                values.name(launch.profile)
-                values.command(launch.command)
-                values.environment(launch.env)
-                values.text(launch.cwd)
-                if not (0 <= launch.grace < math.inf and 0 <= launch.heap_fraction <= 1):
-                    raise InvalidInput("grace_seconds or heap_fraction is out of range")
 
 
 def _stale_epoch(application: Application) -> AutoscalerError:

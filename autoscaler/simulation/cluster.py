@@ -18,6 +18,7 @@ from autoscaler.core.resources import (
     ExitStatus,
     ManagerInfo,
     Node,
+    NodeUsage,
 )
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
 from autoscaler.managers.placement import Grant, Placement
@@ -25,6 +26,16 @@ from autoscaler.simulation.behaviour import Behaviour, from_environment
 from autoscaler.simulation.clock import Scheduler, Timer
 
 _KEPT_OUTPUTS = 200_000
+_CAPABILITIES = frozenset(
+    {
+        Capability.DISRUPT,
+        Capability.PEAK_MEMORY,
+        Capability.CONSTRAINTS,
+        Capability.PLACEHOLDERS,
+        Capability.PORTS,
+        Capability.OWN_NODES,
+    }
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -79,18 +90,27 @@ class SimulatedCluster(Backend):
             self.add_node(node)
         return ManagerInfo(
             kind="simulated",
-            max_memory_mb=max((node.memory_mb for node in self.nodes.values()), default=0),
             increment_mb=self._increment_mb,
-            capabilities=frozenset({Capability.DISRUPT, Capability.PEAK_MEMORY}),
+            capabilities=_CAPABILITIES,
             memory_enforcement="simulated",
         )
 
     def request(self, application_id: str, request: ContainerRequest) -> None:
         key = ContainerKey(application_id, request.id)
         memory_mb = request.memory_mb + -request.memory_mb % self._increment_mb
-        container = self.containers[key] = SimulatedContainer(key, request, memory_mb)
+        replaced = self.containers.get(ContainerKey(application_id, request.replaces))
+        placeholder = replaced.key if replaced and replaced.request.placeholder else None
+        grant = self.placement.request(
+            key, memory_mb, request.disfavored_node, request.launch.constraints, request.node, placeholder
+        )
+        if placeholder:
+            exit = ContainerExit(ExitStatus.KILLED_BY_CONTROLLER, diagnostics="replaced by its worker")
+            self._end(self.containers[placeholder], exit)
+        container = self.containers[key] = SimulatedContainer(key, request, memory_mb, grant.node if grant else "")
         self._witness.requested(container)
-        self.placement.request(key, memory_mb, request.disfavored_node)
+        if grant:
+            # Not at once, since the same batch may cancel it.
+            self._after(0, container, partial(self._launch, container, grant.node))
         self._step_soon()
 
     def stop(self, key: ContainerKey, status: ExitStatus, grace: float) -> None:
@@ -121,9 +141,18 @@ class SimulatedCluster(Backend):
                 container.timer.cancel()
             self._witness.ended(container, ContainerExit(ExitStatus.ABORTED, diagnostics="its manager died"))
 
+    def put_node(self, node: Node) -> None:
+        if node.gone:
+            self.lose_node(node.id)
+        else:
+            self.add_node(node)
+
+    def usage(self) -> list[NodeUsage]:
+        return self.placement.usage(self.containers.values())
+
     def add_node(self, node: Node) -> None:
         self.nodes[node.id] = node
-        self.placement.add_node(node.id, node.memory_mb)
+        self.placement.put_node(node)
         self._observer.node_changed(node)
         self._step_soon()
 
@@ -158,6 +187,9 @@ class SimulatedCluster(Backend):
 
     def _launch(self, container: SimulatedContainer, node: str) -> None:
         container.node = node
+        if container.request.placeholder:
+            self._report(container, ContainerState.STARTING)
+            return
         try:
             behaviour = container.behaviour = self._behave(container.request, node)
         except ValueError as error:

@@ -26,4 +26,7 @@ def simulated_backend(nodes: int, node_memory_mb: int) -> Backend:
     """Each container behaves as the `SIMULATED_` variables in its environment say."""
     if nodes < 1 or node_memory_mb < 1:
         raise InvalidInput("a simulated cluster needs at least one node, and each node needs memory")
-    return SimulatedCluster(_RunningLoop(), (Node(f"node-{number}", node_memory_mb) for number in range(nodes)))
+    names = (f"node-{number}" for number in range(nodes))
+    return SimulatedCluster(
+        _RunningLoop(), (Node(name, node_memory_mb, hostname=name, role="worker") for name in names)
+    )

@@ -51,6 +51,34 @@ CONTAINER_STATE_ENDED: ContainerState.ValueType  # 4
 """Its processes are gone, or its node is lost."""
 Global___ContainerState: _TypeAlias = ContainerState  # noqa: Y015
 
+class _NodeState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _NodeStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NodeState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    NODE_STATE_UNSPECIFIED: _NodeState.ValueType  # 0
+    """In a node, the same as active. In a change, leaves the state as it is."""
+    NODE_STATE_ACTIVE: _NodeState.ValueType  # 1
+    """It takes new containers."""
+    NODE_STATE_PAUSED: _NodeState.ValueType  # 2
+    """It keeps its containers, and takes no new ones."""
+    NODE_STATE_DRAINING: _NodeState.ValueType  # 3
+    """It takes no new containers, and controllers stop those that it has."""
+
+class NodeState(_NodeState, metaclass=_NodeStateEnumTypeWrapper):
+    """Whether a node takes new containers."""
+
+NODE_STATE_UNSPECIFIED: NodeState.ValueType  # 0
+"""In a node, the same as active. In a change, leaves the state as it is."""
+NODE_STATE_ACTIVE: NodeState.ValueType  # 1
+"""It takes new containers."""
+NODE_STATE_PAUSED: NodeState.ValueType  # 2
+"""It keeps its containers, and takes no new ones."""
+NODE_STATE_DRAINING: NodeState.ValueType  # 3
+"""It takes no new containers, and controllers stop those that it has."""
+Global___NodeState: _TypeAlias = NodeState  # noqa: Y015
+
 class _Disruption:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -196,7 +224,7 @@ class ManagerInfo(_message.Message):
     kind: _builtins.str
     """The backend, such as "local"."""
     max_memory_mb: _builtins.int
-    """The largest container allowed. Zero means unknown."""
+    """The largest container allowed, whatever nodes there are. Zero means unknown."""
     increment_mb: _builtins.int
     """Sizes are granted in multiples of this."""
     memory_enforcement: _builtins.str
@@ -205,7 +233,7 @@ class ManagerInfo(_message.Message):
     """Where people can find the logs."""
     @_builtins.property
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Optional features, such as "disrupt"."""
+        """Optional features: "disrupt", "peak_memory", "constraints", "placeholders", "ports" and "own_nodes"."""
 
     def __init__(
         self,
@@ -259,6 +287,8 @@ class Launch(_message.Message):
     HEAP_FRACTION_FIELD_NUMBER: _builtins.int
     GRACE_SECONDS_FIELD_NUMBER: _builtins.int
     WORKER_COUNT_FIELD_NUMBER: _builtins.int
+    CONSTRAINTS_FIELD_NUMBER: _builtins.int
+    NEEDS_PORT_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """The profile's name."""
     cwd: _builtins.str
@@ -271,6 +301,8 @@ class Launch(_message.Message):
     """The time between SIGTERM and SIGKILL."""
     worker_count: _builtins.int
     """The set point when the request was made."""
+    needs_port: _builtins.bool
+    """Whether to pass a free TCP port as AUTOSCALER_PORT, and report the address. Needs the "ports" capability."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. The manager fills in `{memory_mb}` and `{heap_mb}` from the granted size."""
@@ -278,6 +310,10 @@ class Launch(_message.Message):
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Environment variables."""
+
+    @_builtins.property
+    def constraints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What a node must satisfy, such as "node.labels.disk == ssd". Needs the "constraints" capability."""
 
     def __init__(
         self,
@@ -290,10 +326,12 @@ class Launch(_message.Message):
         heap_fraction: _builtins.float = ...,
         grace_seconds: _builtins.float = ...,
         worker_count: _builtins.int = ...,
+        constraints: _abc.Iterable[_builtins.str] | None = ...,
+        needs_port: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "cores", b"cores", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "heap_fraction", b"heap_fraction", "profile", b"profile", "worker_count", b"worker_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "constraints", b"constraints", "cores", b"cores", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "heap_fraction", b"heap_fraction", "needs_port", b"needs_port", "profile", b"profile", "worker_count", b"worker_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -311,6 +349,9 @@ class ContainerRequest(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     MEMORY_MB_FIELD_NUMBER: _builtins.int
     DISFAVORED_NODE_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    PLACEHOLDER_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the caller, rising, never reused. An id no higher than an earlier one is a retry, and is ignored."""
     launch: _builtins.int
@@ -323,6 +364,17 @@ class ContainerRequest(_message.Message):
     """The memory limit."""
     disfavored_node: _builtins.str
     """A node to use only if no other has room."""
+    node: _builtins.str
+    """The only node that will do, even if it is being avoided. Needs the "constraints" capability."""
+    placeholder: _builtins.bool
+    """Holds the memory and runs nothing. Once granted, it stays STARTING until it is replaced or stopped. Needs the
+    "placeholders" capability.
+    """
+    replaces: _builtins.int
+    """An earlier placeholder, which ends with status -105 and hands its room to this container, even on a paused or
+    avoided node. This is an ordinary request if the placeholder is not held or is too small, or if its node is
+    draining or does not match.
+    """
     def __init__(
         self,
         *,
@@ -332,10 +384,13 @@ class ContainerRequest(_message.Message):
         attempt: _builtins.int = ...,
         memory_mb: _builtins.int = ...,
         disfavored_node: _builtins.str = ...,
+        node: _builtins.str = ...,
+        placeholder: _builtins.bool = ...,
+        replaces: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "disfavored_node", b"disfavored_node", "id", b"id", "index", b"index", "launch", b"launch", "memory_mb", b"memory_mb"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "disfavored_node", b"disfavored_node", "id", b"id", "index", b"index", "launch", b"launch", "memory_mb", b"memory_mb", "node", b"node", "placeholder", b"placeholder", "replaces", b"replaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -503,6 +558,7 @@ class ContainerReport(_message.Message):
     WAITING_FOR_FIELD_NUMBER: _builtins.int
     NATIVE_ID_FIELD_NUMBER: _builtins.int
     EXIT_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """From its request."""
     state: Global___ContainerState.ValueType
@@ -515,6 +571,8 @@ class ContainerReport(_message.Message):
     """Why it is not running yet."""
     native_id: _builtins.str
     """What the backend calls it: a process id, for the local one."""
+    address: _builtins.str
+    """HOST:PORT, while it runs, if it needs a port."""
     @_builtins.property
     def exit(self) -> Global___ContainerExit:
         """Set once it has ended."""
@@ -529,10 +587,11 @@ class ContainerReport(_message.Message):
         waiting_for: _builtins.str = ...,
         native_id: _builtins.str = ...,
         exit: Global___ContainerExit | None = ...,
+        address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "id", b"id", "memory_mb", b"memory_mb", "native_id", b"native_id", "node", b"node", "state", b"state", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "exit", b"exit", "id", b"id", "memory_mb", b"memory_mb", "native_id", b"native_id", "node", b"node", "state", b"state", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -617,12 +676,24 @@ class Node(_message.Message):
     MEMORY_MB_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     GONE_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    HOSTNAME_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    IP_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique within the manager."""
     memory_mb: _builtins.int
     """Its total memory for containers. Zero means unknown."""
     gone: _builtins.bool
     """Whether it has left the cluster."""
+    state: Global___NodeState.ValueType
+    """Whether it takes new containers."""
+    hostname: _builtins.str
+    """For constraints on `node.hostname`."""
+    role: _builtins.str
+    """For constraints on `node.role`."""
+    ip: _builtins.str
+    """For constraints on `node.ip`."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Set by its operator."""
@@ -634,10 +705,14 @@ class Node(_message.Message):
         memory_mb: _builtins.int = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         gone: _builtins.bool = ...,
+        state: Global___NodeState.ValueType = ...,
+        hostname: _builtins.str = ...,
+        role: _builtins.str = ...,
+        ip: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gone", b"gone", "id", b"id", "labels", b"labels", "memory_mb", b"memory_mb"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gone", b"gone", "hostname", b"hostname", "id", b"id", "ip", b"ip", "labels", b"labels", "memory_mb", b"memory_mb", "role", b"role", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -806,3 +881,207 @@ class DisruptResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DisruptResponse: _TypeAlias = DisruptResponse  # noqa: Y015
+
+@_typing.final
+class ChangeNodeRequest(_message.Message):
+    """Changes one node. What is unset stays as it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SetLabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    MEMORY_MB_FIELD_NUMBER: _builtins.int
+    SET_LABELS_FIELD_NUMBER: _builtins.int
+    REMOVE_LABELS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    HOSTNAME_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    IP_FIELD_NUMBER: _builtins.int
+    ADD_FIELD_NUMBER: _builtins.int
+    REMOVE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The node's name."""
+    memory_mb: _builtins.int
+    """Its total memory. No less than its containers hold."""
+    state: Global___NodeState.ValueType
+    """Pauses, drains or resumes it."""
+    hostname: _builtins.str
+    """For constraints on `node.hostname`."""
+    role: _builtins.str
+    """For constraints on `node.role`."""
+    ip: _builtins.str
+    """An IPv4 or IPv6 address, for constraints on `node.ip`."""
+    add: _builtins.bool
+    """Makes the node, which needs `memory_mb`. Refused if it exists with other values."""
+    remove: _builtins.bool
+    """Kills its containers, which end with status -100, and reports it as gone. Goes with no other change."""
+    @_builtins.property
+    def set_labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Labels to add or replace."""
+
+    @_builtins.property
+    def remove_labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Labels to take away, if it has them."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        memory_mb: _builtins.int | None = ...,
+        set_labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        remove_labels: _abc.Iterable[_builtins.str] | None = ...,
+        state: Global___NodeState.ValueType = ...,
+        hostname: _builtins.str | None = ...,
+        role: _builtins.str | None = ...,
+        ip: _builtins.str | None = ...,
+        add: _builtins.bool = ...,
+        remove: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_hostname", b"_hostname", "_ip", b"_ip", "_memory_mb", b"_memory_mb", "_role", b"_role", "hostname", b"hostname", "ip", b"ip", "memory_mb", b"memory_mb", "role", b"role"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hostname", b"_hostname", "_ip", b"_ip", "_memory_mb", b"_memory_mb", "_role", b"_role", "add", b"add", "hostname", b"hostname", "id", b"id", "ip", b"ip", "memory_mb", b"memory_mb", "remove", b"remove", "remove_labels", b"remove_labels", "role", b"role", "set_labels", b"set_labels", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__hostname: _TypeAlias = _typing.Literal["hostname"]  # noqa: Y015
+    _WhichOneofArgType__hostname: _TypeAlias = _typing.Literal["_hostname", b"_hostname"]  # noqa: Y015
+    _WhichOneofReturnType__ip: _TypeAlias = _typing.Literal["ip"]  # noqa: Y015
+    _WhichOneofArgType__ip: _TypeAlias = _typing.Literal["_ip", b"_ip"]  # noqa: Y015
+    _WhichOneofReturnType__memory_mb: _TypeAlias = _typing.Literal["memory_mb"]  # noqa: Y015
+    _WhichOneofArgType__memory_mb: _TypeAlias = _typing.Literal["_memory_mb", b"_memory_mb"]  # noqa: Y015
+    _WhichOneofReturnType__role: _TypeAlias = _typing.Literal["role"]  # noqa: Y015
+    _WhichOneofArgType__role: _TypeAlias = _typing.Literal["_role", b"_role"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__hostname) -> _WhichOneofReturnType__hostname | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ip) -> _WhichOneofReturnType__ip | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_mb) -> _WhichOneofReturnType__memory_mb | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__role) -> _WhichOneofReturnType__role | None: ...
+
+Global___ChangeNodeRequest: _TypeAlias = ChangeNodeRequest  # noqa: Y015
+
+@_typing.final
+class ChangeNodeResponse(_message.Message):
+    """The change is made, and arrives through Watch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChangeNodeResponse: _TypeAlias = ChangeNodeResponse  # noqa: Y015
+
+@_typing.final
+class ReadInventoryRequest(_message.Message):
+    """Chooses an application to audit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APPLICATION_ID_FIELD_NUMBER: _builtins.int
+    application_id: _builtins.str
+    """The containers' owner."""
+    def __init__(
+        self,
+        *,
+        application_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["application_id", b"application_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadInventoryRequest: _TypeAlias = ReadInventoryRequest  # noqa: Y015
+
+@_typing.final
+class ReadInventoryResponse(_message.Message):
+    """A part of an inventory. The parts together are the whole."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTAINERS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    LAST_CONTAINER_ID_FIELD_NUMBER: _builtins.int
+    last_container_id: _builtins.int
+    """In the last part: the highest id that the manager has seen."""
+    @_builtins.property
+    def containers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerReport]:
+        """Live containers, and ended ones that have not been forgotten."""
+
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeUsage]:
+        """None without the "own_nodes" capability."""
+
+    def __init__(
+        self,
+        *,
+        containers: _abc.Iterable[Global___ContainerReport] | None = ...,
+        nodes: _abc.Iterable[Global___NodeUsage] | None = ...,
+        last_container_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["containers", b"containers", "last_container_id", b"last_container_id", "nodes", b"nodes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadInventoryResponse: _TypeAlias = ReadInventoryResponse  # noqa: Y015
+
+@_typing.final
+class NodeUsage(_message.Message):
+    """A node's memory. Used and free are counted apart, and should add up to the total."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TOTAL_MB_FIELD_NUMBER: _builtins.int
+    USED_MB_FIELD_NUMBER: _builtins.int
+    FREE_MB_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The node's name."""
+    total_mb: _builtins.int
+    """Its memory for containers."""
+    used_mb: _builtins.int
+    """The sum of every application's live containers and placeholders on it."""
+    free_mb: _builtins.int
+    """What the scheduler has not granted, including what it saves up for a waiting request."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        total_mb: _builtins.int = ...,
+        used_mb: _builtins.int = ...,
+        free_mb: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_mb", b"free_mb", "id", b"id", "total_mb", b"total_mb", "used_mb", b"used_mb"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeUsage: _TypeAlias = NodeUsage  # noqa: Y015

@@ -67,6 +67,16 @@ class ResourceManagerServiceStub:
                 request_serializer=autoscaler_dot_v1_dot_resource__manager__pb2.DisruptRequest.SerializeToString,
                 response_deserializer=autoscaler_dot_v1_dot_resource__manager__pb2.DisruptResponse.FromString,
                 _registered_method=True)
+        self.ChangeNode = channel.unary_unary(
+                '/autoscaler.v1.ResourceManagerService/ChangeNode',
+                request_serializer=autoscaler_dot_v1_dot_resource__manager__pb2.ChangeNodeRequest.SerializeToString,
+                response_deserializer=autoscaler_dot_v1_dot_resource__manager__pb2.ChangeNodeResponse.FromString,
+                _registered_method=True)
+        self.ReadInventory = channel.unary_stream(
+                '/autoscaler.v1.ResourceManagerService/ReadInventory',
+                request_serializer=autoscaler_dot_v1_dot_resource__manager__pb2.ReadInventoryRequest.SerializeToString,
+                response_deserializer=autoscaler_dot_v1_dot_resource__manager__pb2.ReadInventoryResponse.FromString,
+                _registered_method=True)
 
 
 class ResourceManagerServiceServicer:
@@ -119,6 +129,20 @@ class ResourceManagerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ChangeNode(self, request, context):
+        """For operators: adds, changes or removes a node. A repeat changes nothing. Needs the "own_nodes" capability.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadInventory(self, request, context):
+        """For audits: streams an application's containers and each node's memory, as they were at one instant.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ResourceManagerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -151,6 +175,16 @@ def add_ResourceManagerServiceServicer_to_server(servicer, server):
                     servicer.Disrupt,
                     request_deserializer=autoscaler_dot_v1_dot_resource__manager__pb2.DisruptRequest.FromString,
                     response_serializer=autoscaler_dot_v1_dot_resource__manager__pb2.DisruptResponse.SerializeToString,
+            ),
+            'ChangeNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChangeNode,
+                    request_deserializer=autoscaler_dot_v1_dot_resource__manager__pb2.ChangeNodeRequest.FromString,
+                    response_serializer=autoscaler_dot_v1_dot_resource__manager__pb2.ChangeNodeResponse.SerializeToString,
+            ),
+            'ReadInventory': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadInventory,
+                    request_deserializer=autoscaler_dot_v1_dot_resource__manager__pb2.ReadInventoryRequest.FromString,
+                    response_serializer=autoscaler_dot_v1_dot_resource__manager__pb2.ReadInventoryResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -318,6 +352,60 @@ class ResourceManagerService:
             '/autoscaler.v1.ResourceManagerService/Disrupt',
             autoscaler_dot_v1_dot_resource__manager__pb2.DisruptRequest.SerializeToString,
             autoscaler_dot_v1_dot_resource__manager__pb2.DisruptResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/autoscaler.v1.ResourceManagerService/ChangeNode',
+            autoscaler_dot_v1_dot_resource__manager__pb2.ChangeNodeRequest.SerializeToString,
+            autoscaler_dot_v1_dot_resource__manager__pb2.ChangeNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadInventory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/autoscaler.v1.ResourceManagerService/ReadInventory',
+            autoscaler_dot_v1_dot_resource__manager__pb2.ReadInventoryRequest.SerializeToString,
+            autoscaler_dot_v1_dot_resource__manager__pb2.ReadInventoryResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -52,6 +52,10 @@ class ResourceManagerServiceStub:
     """Streams the output of one container, or of all."""
     Disrupt: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.DisruptRequest, _resource_manager_pb2.DisruptResponse]
     """For operators: preempts or aborts a container, to rehearse a fault."""
+    ChangeNode: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.ChangeNodeRequest, _resource_manager_pb2.ChangeNodeResponse]
+    """For operators: adds, changes or removes a node. A repeat changes nothing. Needs the "own_nodes" capability."""
+    ReadInventory: _grpc.UnaryStreamMultiCallable[_resource_manager_pb2.ReadInventoryRequest, _resource_manager_pb2.ReadInventoryResponse]
+    """For audits: streams an application's containers and each node's memory, as they were at one instant."""
 
 @_typing.type_check_only
 class ResourceManagerServiceAsyncStub(ResourceManagerServiceStub):
@@ -77,6 +81,10 @@ class ResourceManagerServiceAsyncStub(ResourceManagerServiceStub):
     """Streams the output of one container, or of all."""
     Disrupt: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.DisruptRequest, _resource_manager_pb2.DisruptResponse]  # type: ignore[assignment]
     """For operators: preempts or aborts a container, to rehearse a fault."""
+    ChangeNode: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.ChangeNodeRequest, _resource_manager_pb2.ChangeNodeResponse]  # type: ignore[assignment]
+    """For operators: adds, changes or removes a node. A repeat changes nothing. Needs the "own_nodes" capability."""
+    ReadInventory: _aio.UnaryStreamMultiCallable[_resource_manager_pb2.ReadInventoryRequest, _resource_manager_pb2.ReadInventoryResponse]  # type: ignore[assignment]
+    """For audits: streams an application's containers and each node's memory, as they were at one instant."""
 
 class ResourceManagerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Grants containers to applications, and runs their commands.
@@ -135,5 +143,21 @@ class ResourceManagerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_resource_manager_pb2.DisruptResponse, _abc.Awaitable[_resource_manager_pb2.DisruptResponse]]:
         """For operators: preempts or aborts a container, to rehearse a fault."""
+
+    @_abc_1.abstractmethod
+    def ChangeNode(
+        self,
+        request: _resource_manager_pb2.ChangeNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_resource_manager_pb2.ChangeNodeResponse, _abc.Awaitable[_resource_manager_pb2.ChangeNodeResponse]]:
+        """For operators: adds, changes or removes a node. A repeat changes nothing. Needs the "own_nodes" capability."""
+
+    @_abc_1.abstractmethod
+    def ReadInventory(
+        self,
+        request: _resource_manager_pb2.ReadInventoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_resource_manager_pb2.ReadInventoryResponse], _abc.AsyncIterator[_resource_manager_pb2.ReadInventoryResponse]]:
+        """For audits: streams an application's containers and each node's memory, as they were at one instant."""
 
 def add_ResourceManagerServiceServicer_to_server(servicer: ResourceManagerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

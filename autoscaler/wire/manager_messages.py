@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, cast
 
-from autoscaler.core.errors import InvalidInput
+from autoscaler.core.errors import InvalidInput, quoted
 from autoscaler.core.resources import (
     Allocation,
     ContainerExit,
     ContainerReport,
     ContainerRequest,
     ContainerState,
+    Inventory,
     Launch,
     LogChunk,
     ManagerInfo,
     Node,
+    NodeChange,
+    NodeState,
+    NodeUsage,
     Registration,
     Session,
     Update,
@@ -25,6 +29,12 @@ from autoscaler.v1 import resource_manager_pb2 as pb
 
 _UPDATE_PART_BYTES = 1024 * 1024
 _STATES: dict[int, ContainerState] = {state.value: state for state in ContainerState}
+_NODE_STATE_CODES = {
+    NodeState.ACTIVE.value: pb.NODE_STATE_ACTIVE,
+    NodeState.PAUSED.value: pb.NODE_STATE_PAUSED,
+    NodeState.DRAINING.value: pb.NODE_STATE_DRAINING,
+}
+_NODE_STATES = {code: state for state, code in _NODE_STATE_CODES.items()}
 
 
 def _sendable(text: str) -> str:
@@ -94,6 +104,9 @@ def encode_allocation(session: Session, allocation: Allocation) -> pb.AllocateRe
             attempt=request.attempt,
             memory_mb=request.memory_mb,
             disfavored_node=request.disfavored_node,
+            node=request.node,
+            placeholder=request.placeholder,
+            replaces=request.replaces,
         )
     return message
 
@@ -109,13 +122,25 @@ def decode_allocation(message: pb.AllocateRequest) -> Allocation:
             each.heap_fraction,
             each.grace_seconds,
             each.worker_count,
+            tuple(each.constraints),
+            each.needs_port,
         )
         for each in message.launches
     ]
     if any(each.launch >= len(launches) for each in message.requests):
         raise InvalidInput("requests.launch: not a position in launches")
     requests = [
-        ContainerRequest(each.id, launches[each.launch], each.index, each.attempt, each.memory_mb, each.disfavored_node)
+        ContainerRequest(
+            each.id,
+            launches[each.launch],
+            each.index,
+            each.attempt,
+            each.memory_mb,
+            each.disfavored_node,
+            each.node,
+            each.placeholder,
+            each.replaces,
+        )
         for each in message.requests
     ]
     return Allocation(frozenset(message.avoided_nodes), requests, list(message.releases), list(message.forgets))
@@ -130,13 +155,17 @@ def encode_update(update: Update) -> Iterator[pb.WatchResponse]:
             part.more = True
             yield part
             part, size = pb.WatchResponse(), 0
-        added = part.nodes.add(**asdict(change)) if isinstance(change, Node) else _add_report(part, change)
+        added = _add_node(part, change) if isinstance(change, Node) else _add_report(part, change)
         size += added.ByteSize() + 4
     part.cursor, part.snapshot, part.last_container_id = update.cursor, update.snapshot, update.last_container_id
     yield part
 
 
-def _add_report(part: pb.WatchResponse, report: ContainerReport) -> pb.ContainerReport:
+def _add_node(part: pb.WatchResponse, node: Node) -> pb.Node:
+    return part.nodes.add(**asdict(node) | {"state": _NODE_STATE_CODES[node.state]})
+
+
+def _add_report(part: pb.WatchResponse | pb.ReadInventoryResponse, report: ContainerReport) -> pb.ContainerReport:
     exit = report.exit
     return part.containers.add(
         id=report.id,
@@ -145,6 +174,7 @@ def _add_report(part: pb.WatchResponse, report: ContainerReport) -> pb.Container
         memory_mb=report.memory_mb,
         waiting_for=report.waiting_for,
         native_id=report.native_id,
+        address=report.address,
         exit=exit
         and pb.ContainerExit(
             status=exit.status,
@@ -160,11 +190,18 @@ def _add_report(part: pb.WatchResponse, report: ContainerReport) -> pb.Container
 def decode_update(parts: Sequence[pb.WatchResponse]) -> Update:
     return Update(
         [_decode_report(each) for part in parts for each in part.containers],
-        [Node(each.id, each.memory_mb, dict(each.labels), each.gone) for part in parts for each in part.nodes],
+        [_decode_node(each) for part in parts for each in part.nodes],
         parts[-1].snapshot,
         parts[-1].last_container_id,
         parts[-1].cursor,
     )
+
+
+def _decode_node(message: pb.Node) -> Node:
+    # A state from a newer manager is taken for the one in which we neither add nor stop anything.
+    state = _NODE_STATES.get(message.state or pb.NODE_STATE_ACTIVE, NodeState.PAUSED.value)
+    labels = dict(message.labels)
+    return Node(message.id, message.memory_mb, labels, message.gone, state, message.hostname, message.role, message.ip)
 
 
 def _decode_report(message: pb.ContainerReport) -> ContainerReport:
@@ -176,6 +213,7 @@ def _decode_report(message: pb.ContainerReport) -> ContainerReport:
         message.waiting_for,
         message.native_id,
         _decode_exit(message.exit) if message.HasField("exit") else None,
+        message.address,
     )
 
 
@@ -188,6 +226,67 @@ def _decode_exit(message: pb.ContainerExit) -> ContainerExit:
         message.peak_mb,
         message.stderr_tail,
     )
+
+
+def encode_node_change(change: NodeChange) -> pb.ChangeNodeRequest:
+    if change.state is not None and change.state not in _NODE_STATE_CODES:
+        raise InvalidInput(f"state: {quoted(change.state)} is not one of {', '.join(_NODE_STATE_CODES)}")
+    try:
+        return pb.ChangeNodeRequest(
+            id=change.id,
+            memory_mb=change.memory_mb,
+            set_labels=change.set_labels,
+            remove_labels=change.remove_labels,
+            state=_NODE_STATE_CODES.get(change.state or "", pb.NODE_STATE_UNSPECIFIED),
+            hostname=change.hostname,
+            role=change.role,
+            ip=change.ip,
+            add=change.add,
+            remove=change.remove,
+        )
+    except (TypeError, ValueError):
+        raise InvalidInput("a node's memory must be a positive whole number of MiB, and the rest text") from None
+
+
+def decode_node_change(message: pb.ChangeNodeRequest) -> NodeChange:
+    if message.state and message.state not in _NODE_STATES:
+        raise InvalidInput("state: not a NodeState")
+    return NodeChange(
+        message.id,
+        message.memory_mb if message.HasField("memory_mb") else None,
+        dict(message.set_labels),
+        tuple(message.remove_labels),
+        _NODE_STATES.get(message.state),
+        message.hostname if message.HasField("hostname") else None,
+        message.role if message.HasField("role") else None,
+        message.ip if message.HasField("ip") else None,
+        message.add,
+        message.remove,
+    )
+
+
+def encode_inventory(inventory: Inventory) -> Iterator[pb.ReadInventoryResponse]:
+    part, size = pb.ReadInventoryResponse(), 0
+    items: list[NodeUsage | ContainerReport] = [*inventory.nodes, *inventory.containers]
+    for item in items:
+        if size > _UPDATE_PART_BYTES:
+            yield part
+            part, size = pb.ReadInventoryResponse(), 0
+        added = part.nodes.add(**asdict(item)) if isinstance(item, NodeUsage) else _add_report(part, item)
+        size += added.ByteSize() + 4
+    part.last_container_id = inventory.last_container_id
+    yield part
+
+
+def decode_inventory(parts: Iterable[pb.ReadInventoryResponse]) -> Inventory:
+    containers: list[ContainerReport] = []
+    nodes: list[NodeUsage] = []
+    last_container_id = 0
+    for part in parts:
+        containers.extend(map(_decode_report, part.containers))
+        nodes.extend(NodeUsage(each.id, each.total_mb, each.used_mb, each.free_mb) for each in part.nodes)
+        last_container_id = part.last_container_id
+    return Inventory(containers, nodes, last_container_id)
 
 
 def encode_log_chunk(chunk: LogChunk) -> pb.ReadLogsResponse:

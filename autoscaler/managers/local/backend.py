@@ -19,17 +19,29 @@ from autoscaler.core.resources import (
     ExitStatus,
     ManagerInfo,
     Node,
+    NodeUsage,
 )
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
 from autoscaler.managers.local.host import Host
 from autoscaler.managers.local.kernel_files import MIB
 from autoscaler.managers.local.logs import Logs
 from autoscaler.managers.local.machine import machine_memory_mb
+from autoscaler.managers.local.node_book import NodeBook, with_defaults
 from autoscaler.managers.local.spawn import CannotStart, Shortage, stop_passing_on_signal_state
 from autoscaler.managers.local.supervisor import Supervisor
 from autoscaler.managers.placement import Grant, Placement
 
 _ENFORCEMENTS = ("auto", "cgroup", "watch")
+_CAPABILITIES = frozenset(
+    {
+        Capability.DISRUPT,
+        Capability.PEAK_MEMORY,
+        Capability.CONSTRAINTS,
+        Capability.PLACEHOLDERS,
+        Capability.PORTS,
+        Capability.OWN_NODES,
+    }
+)
 _LAUNCH_SLICE = 0.01  # A large batch yields to the loop this often.
 _SHORTAGE_RETRY = 0.25
 
@@ -40,6 +52,7 @@ class LocalBackend(Backend):
     _loop: asyncio.AbstractEventLoop
     _observer: Observer
     _logs: Logs
+    _nodes: NodeBook
 
     def __init__(self, settings: LocalSettings, run_dir: Path, *, portable: bool = False) -> None:
         self._settings = settings
@@ -48,6 +61,7 @@ class LocalBackend(Backend):
         self._placement = Placement()
         self._supervisor: Supervisor | None = None
         self._unstarted: dict[ContainerKey, ContainerRequest] = {}
+        self._placeholders: set[ContainerKey] = set()
         self._launches: OrderedDict[ContainerKey, Grant] = OrderedDict()
         self._untold_of_shortage: dict[ContainerKey, Grant] = {}
         self._reports: dict[ContainerKey, ContainerReport] = {}
@@ -58,6 +72,7 @@ class LocalBackend(Backend):
         settings = self._settings
         nodes = settings.nodes or (Node("local", settings.memory_mb or machine_memory_mb()),)
         _validate(settings.memory_enforcement, nodes)
+        self._nodes = NodeBook(self._run_dir, map(with_defaults, nodes))
         self._loop = asyncio.get_running_loop()
         self._observer = observer
         log_dir = Path(settings.log_dir).absolute() if settings.log_dir else self._run_dir / "logs"
@@ -72,22 +87,32 @@ class LocalBackend(Backend):
             message = f"cannot start the local manager in {self._run_dir}: {error}"
             raise AutoscalerError(message, Reason.UNAVAILABLE) from error
         self._supervisor = Supervisor(host, self._logs, observer.output_written, self._end)
-        for node in nodes:
-            self._placement.add_node(node.id, node.memory_mb)
+        for node in self._nodes:
+            self._placement.put_node(node)
             observer.node_changed(node)
         return ManagerInfo(
             kind="local",
-            max_memory_mb=min(max(node.memory_mb for node in nodes), machine_memory_mb()),
-            capabilities=frozenset({Capability.DISRUPT, Capability.PEAK_MEMORY}),
+            max_memory_mb=machine_memory_mb(),
+            capabilities=_CAPABILITIES,
             memory_enforcement=host.enforcement.name,
             log_location=str(log_dir),
         )
 
     def request(self, application_id: str, request: ContainerRequest) -> None:
         key = ContainerKey(application_id, request.id)
-        self._placement.request(key, request.memory_mb, request.disfavored_node)
+        replaced = ContainerKey(application_id, request.replaces)
+        placeholder = replaced if replaced in self._placeholders else None
+        grant = self._placement.request(
+            key, request.memory_mb, request.disfavored_node, request.launch.constraints, request.node, placeholder
+        )
         self._unstarted[key] = request
         self._reports[key] = ContainerReport(request.id, ContainerState.REQUESTED)
+        if request.placeholder:
+            self._placeholders.add(key)
+        if grant:
+            self._admit(grant)
+        if placeholder:
+            self._end(placeholder, ContainerExit(ExitStatus.KILLED_BY_CONTROLLER, diagnostics="replaced by its worker"))
         self._step_soon()
 
     def stop(self, key: ContainerKey, status: ExitStatus, grace: float) -> None:
@@ -102,6 +127,22 @@ class LocalBackend(Backend):
 
     def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
         return self._logs.read(key, stderr, offset, limit)
+
+    def put_node(self, node: Node) -> None:
+        node = with_defaults(node)
+        self._nodes.put(node)
+        self._observer.node_changed(node)
+        if node.gone:
+            for key in self._placement.remove_node(node.id):
+                self.stop(key, ExitStatus.ABORTED, grace=0)
+        else:
+            self._placement.put_node(node)
+        self._step_soon()
+
+    def usage(self) -> list[NodeUsage]:
+        # A grant is reported only once its launch has been tried.
+        reported = (report for key, report in self._reports.items() if key not in self._launches)
+        return self._placement.usage([*reported, *self._launches.values()])
 
     def close(self) -> None:
         supervisor, self._supervisor = self._supervisor, None
@@ -123,7 +164,7 @@ class LocalBackend(Backend):
             if decision.key not in self._unstarted:
                 continue  # The observer cancelled it on hearing of an earlier one.
             if isinstance(decision, Grant):
-                self._launches[decision.key] = self._untold_of_shortage[decision.key] = decision
+                self._admit(decision)
             else:
                 self._report(decision.key, replace(self._reports[decision.key], waiting_for=decision.reason))
         next_step = self._placement.deadline or math.inf
@@ -135,6 +176,12 @@ class LocalBackend(Backend):
         if next_step < math.inf:
             self._step_timer = self._loop.call_at(next_step, self._step_soon)
 
+    def _admit(self, grant: Grant) -> None:
+        if grant.key in self._placeholders:
+            self._report(grant.key, replace(_granted(grant), state=ContainerState.STARTING))
+        else:
+            self._launches[grant.key] = self._untold_of_shortage[grant.key] = grant
+
     def _launch_some(self, supervisor: Supervisor) -> None:
         if self._launches:
             stop_passing_on_signal_state()
@@ -145,12 +192,13 @@ class LocalBackend(Backend):
                 return
             key, grant = next(iter(self._launches.items()))
             try:
-                pid = supervisor.start(grant, self._unstarted[key])
+                pid, address = supervisor.start(grant, self._unstarted[key])
             except CannotStart as failure:
                 self._end(key, ContainerExit(ExitStatus.INVALID, diagnostics=str(failure)))
             else:
                 self._dequeue(key)
-                self._report(key, replace(_granted(grant), state=ContainerState.RUNNING, native_id=str(pid)))
+                report = replace(_granted(grant), state=ContainerState.RUNNING, native_id=str(pid), address=address)
+                self._report(key, report)
 
     def _tell_of(self, shortage: Shortage) -> None:
         while self._untold_of_shortage:
@@ -170,10 +218,11 @@ class LocalBackend(Backend):
         if grant := self._launches.get(key):
             last = _granted(grant)
         self._dequeue(key)
+        self._placeholders.discard(key)
         self._placement.release(key)
         if self._unstarted:
             self._step_soon()
-        ended = replace(last, state=ContainerState.ENDED, waiting_for="", exit=exit)
+        ended = replace(last, state=ContainerState.ENDED, waiting_for="", address="", exit=exit)
         self._observer.container_changed(key.application_id, ended)
 
 

@@ -10,6 +10,7 @@ import resource
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import NamedTuple
 
 from autoscaler.core.resources import ContainerExit, ContainerRequest, ExitStatus
 from autoscaler.managers import launch
@@ -19,6 +20,7 @@ from autoscaler.managers.local.host import Host
 from autoscaler.managers.local.limit import Limit
 from autoscaler.managers.local.logs import Logs
 from autoscaler.managers.local.output import Output
+from autoscaler.managers.local.ports import LOOPBACK, Ports
 from autoscaler.managers.local.reaper import Death, Reaper
 from autoscaler.managers.local.sampler import Sampler
 from autoscaler.managers.local.spawn import explain, spawn
@@ -30,6 +32,11 @@ _RELEASE_DELAY = 0.05  # Long enough for a replacement to start first.
 _FIRST_RECHECK, _LONGEST_RECHECK = 0.002, 0.25
 _DESCRIPTORS_PER_CONTAINER = 5  # Two pipes, two log files and an alarm.
 _SPARE_DESCRIPTORS = 64  # For connections, and for files that are open only briefly.
+
+
+class Started(NamedTuple):
+    pid: int
+    address: str
 
 
 class Supervisor:
@@ -45,6 +52,7 @@ class Supervisor:
         self._logs = logs
         self._on_output = on_output
         self._on_end = on_end
+        self._ports = Ports()
         self._serials = itertools.count(1)
         self._containers: dict[ContainerKey, Container] = {}
         self._main_pids: dict[int, ContainerKey] = {}
@@ -60,20 +68,22 @@ class Supervisor:
             self._sampler = Sampler(_WATCH_INTERVAL, prepare=host.processes.refresh)
         self._reaper = Reaper(self._on_deaths, host.portable)
 
-    def start(self, grant: Grant, request: ContainerRequest) -> int:
-        """Returns the main process's id. Raises CannotStart or Shortage."""
+    def start(self, grant: Grant, request: ContainerRequest) -> Started:
+        """Raises CannotStart or Shortage."""
         command = launch.command_line(request, grant.memory_mb)
         try:
             self._check_descriptors()
             self._host.ensure_guard()
-            container = self._launch(grant, request, command)
+            port = self._ports.take(grant.key) if request.launch.needs_port else 0
+            container = self._launch(grant, request, command, port)
         except (OSError, ValueError) as error:
+            self._ports.give_back(grant.key)
             raise explain(error, command) from None
         self._containers[grant.key] = container
         self._main_pids[container.pid] = grant.key
         self._sampler.add(container.serial, container.sample)
         self._reaper.expect_child()
-        return container.pid
+        return Started(container.pid, f"{LOOPBACK}:{port}" if port else "")
 
     def stop(self, key: ContainerKey, status: ExitStatus, grace: float) -> None:
         if container := self._containers.get(key):
@@ -100,11 +110,11 @@ class Supervisor:
         if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < needed + _SPARE_DESCRIPTORS:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
-    def _launch(self, grant: Grant, request: ContainerRequest, command: list[str]) -> Container:
+    def _launch(self, grant: Grant, request: ContainerRequest, command: list[str], port: int) -> Container:
         serial, processes = next(self._serials), self._host.processes
         environment = {
             **self._environment,
-            **launch.environment(request, grant.memory_mb, grant.node),
+            **launch.environment(request, grant.memory_mb, grant.node, port),
             self._host.marks.variable: str(serial),
         }
         with ExitStack() as always, ExitStack() as on_failure:
@@ -159,6 +169,7 @@ class Supervisor:
         self._host.processes.forget(container.serial)
         container.close()
         self._logs.end(key)
+        self._ports.give_back(key)
         self._spent_limits.append(container.limit)
         if self._release_timer is None:
             self._release_timer = self._loop.call_later(_RELEASE_DELAY, self._release_limits)
