@@ -40,10 +40,12 @@ class Application:
         self.registration = registration
         self._drop_watch()
 
-    def request(self, work=FOR_EVER, *, memory_mb=None, grace=LONG_GRACE, **fields):
+    def request(self, work=FOR_EVER, *, memory_mb=None, grace=LONG_GRACE, constraints=(), needs_port=False, **fields):
         """Makes a request, and does not send it."""
         self._last_id += 1
-        launch = Launch("job", *self.subject.express(work), cores=0.1, grace=grace)
+        launch = Launch(
+            "job", *self.subject.express(work), cores=0.1, grace=grace, constraints=constraints, needs_port=needs_port
+        )
         return ContainerRequest(
             self._last_id, launch, self._last_id - 1, 1, memory_mb or self.subject.small_mb, **fields
         )
@@ -71,6 +73,24 @@ class Application:
         report = self.wait_for(container, lambda report: report.state >= ContainerState.RUNNING)
         assert report.state is ContainerState.RUNNING, report
         return report
+
+    def hold(self, **options):
+        """Returns a placeholder's report once it is granted."""
+        report = self.wait_for(
+            self.ask(placeholder=True, **options), lambda each: each.state > ContainerState.REQUESTED
+        )
+        assert report.state is ContainerState.STARTING, report
+        return report
+
+    def waits(self, container, words):
+        report = self.wait_for(container, lambda report: words in report.waiting_for)
+        assert report.state is ContainerState.REQUESTED, report
+
+    def used_mb(self, node):
+        """Audits every node on the way."""
+        usage = {each.id: each for each in self.client.inventory(self.id).nodes}
+        assert all(each.total_mb == each.used_mb + each.free_mb for each in usage.values()), usage
+        return usage[node].used_mb
 
     def exit_of(self, container):
         return self.wait_for(container, lambda report: report.state is ContainerState.ENDED).exit

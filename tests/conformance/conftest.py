@@ -1,8 +1,10 @@
+import secrets
 from contextlib import ExitStack, closing
 
 import pytest
 
 from autoscaler.controller.manager_client import ManagerClient
+from autoscaler.core.resources import Capability, NodeChange
 from tests.conformance.application import Application
 from tests.conformance.subjects import SUBJECTS
 
@@ -34,3 +36,14 @@ def new_application(client, subject):
 @pytest.fixture
 def app(new_application):
     return new_application()
+
+
+@pytest.fixture
+def node(app, client, subject):
+    """The name of a node that is added for the test, with room for four small containers."""
+    if Capability.OWN_NODES not in app.info.capabilities:
+        pytest.skip("the manager does not own its nodes")
+    name = f"extra-{secrets.token_hex(4)}"
+    client.change_node(NodeChange(name, 4 * subject.small_mb, {"colour": "blue"}, add=True))
+    yield name
+    client.change_node(NodeChange(name, remove=True))

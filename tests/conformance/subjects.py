@@ -25,6 +25,8 @@ class Subject(ABC):
     kind: str
     small_mb = 64
     """Enough for any work that needs no memory of its own."""
+    has_addresses = True
+    """Whether its containers can really listen on a port."""
     marks = ()
     """pytest marks, such as one that keeps a real cluster out of `make test`."""
 
@@ -56,6 +58,7 @@ class Local(Subject):
 
 class Simulated(Subject):
     kind = "simulated"
+    has_addresses = False
 
     @contextmanager
     def serving(self, folder):

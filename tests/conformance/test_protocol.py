@@ -1,5 +1,6 @@
 """What every manager must do, whatever runs its containers."""
 
+import math
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -26,7 +27,7 @@ def node_names(app):
 def overfill(app):
     """Asks for one container more than fits. Returns those that run, and the one that waits."""
     nodes = app.update().nodes
-    size = app.info.max_memory_mb or max(node.memory_mb for node in nodes)
+    size = min(app.info.max_memory_mb or math.inf, max(node.memory_mb for node in nodes))
     running = [app.ask(memory_mb=size) for _ in range(sum(node.memory_mb // size for node in nodes))]
     for container in running:
         app.running(container)
@@ -40,7 +41,7 @@ class TestRegistration:
         update = app.update()
         assert (app.session.application_id, app.session.epoch, app.info.kind) == (app.id, 1, subject.kind)
         assert update.snapshot and update.nodes and not update.containers
-        assert app.info.max_memory_mb <= max(node.memory_mb for node in update.nodes)
+        assert not app.info.max_memory_mb or app.info.max_memory_mb >= subject.small_mb
 
     def test_a_retry_gets_the_same_session(self, app):
         session = app.session

@@ -8,6 +8,7 @@ import pytest
 from autoscaler.core.errors import AutoscalerError, InvalidInput
 from autoscaler.core.resources import ContainerState, ExitStatus, Node
 from autoscaler.managers.local.machine import machine_memory_mb
+from autoscaler.managers.local.node_book import with_defaults
 from tests.managers.local.harness import Manager, is_running, shell
 
 pytestmark = pytest.mark.parametrize("mode", ["watch"], indirect=True)
@@ -17,17 +18,17 @@ SLEEP = ("sleep", "600")
 
 def test_by_default_the_machine_is_one_node(start: Callable[..., Manager]) -> None:
     manager = start(memory_mb=0)
-    assert manager.nodes == [Node("local", machine_memory_mb())]
+    assert manager.nodes == [with_defaults(Node("local", machine_memory_mb()))]
     info = manager.info
     assert (info.kind, info.max_memory_mb, info.increment_mb) == ("local", machine_memory_mb(), 1)
-    assert info.capabilities == {"disrupt", "peak_memory"}
+    assert info.capabilities == {"disrupt", "peak_memory", "constraints", "placeholders", "ports", "own_nodes"}
     assert (info.memory_enforcement, info.log_location) == ("watch", str(manager.run_dir / "logs"))
 
 
 def test_nodes_are_reported_and_can_be_avoided(start: Callable[..., Manager]) -> None:
     nodes = (Node("a", 500, {"disk": "ssd"}), Node("b", 200))
     manager = start(nodes=nodes)
-    assert (tuple(manager.nodes), manager.info.max_memory_mb) == (nodes, 500)
+    assert (tuple(manager.nodes), manager.info.max_memory_mb) == (tuple(map(with_defaults, nodes)), machine_memory_mb())
     manager.call("avoid", "app", frozenset({"a"}))
     assert manager.lines(manager.request(shell("echo $AUTOSCALER_NODE"))) == ["b"]
     large = manager.request(("true",), 300)

@@ -1,0 +1,37 @@
+"""The port that a probed worker listens on."""
+
+from dataclasses import replace
+
+import pytest
+
+from autoscaler.core.resources import Capability
+from tests.support.waiting import wait_until
+from tests.support.workers import python
+
+LISTEN = """
+import os, socket
+server = socket.create_server(("127.0.0.1", int(os.environ["AUTOSCALER_PORT"])))
+print(server.getsockname()[1], flush=True)
+time.sleep(3600)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _needs_ports(app):
+    if Capability.PORTS not in app.info.capabilities:
+        pytest.skip("the manager gives no ports")
+
+
+def test_only_a_container_that_asks_has_an_address(app, subject):
+    assert not app.running(app.ask()).address
+    assert bool(app.running(app.ask(needs_port=True)).address) == subject.has_addresses
+
+
+def test_each_container_can_bind_the_port_in_its_address(app, subject):
+    if not subject.has_addresses:
+        pytest.skip("its containers cannot listen")
+    requests = [app.request(needs_port=True) for _ in range(2)]
+    app.allocate(requests=[replace(each, launch=replace(each.launch, command=python(LISTEN))) for each in requests])
+    for request in requests:
+        port = app.running(request.id).address.rpartition(":")[2]
+        wait_until(lambda request=request, port=port: app.output(request.id) == f"{port}\n")
