@@ -31,35 +31,43 @@ def _reader(record_type: Any, *, leave_out: tuple[str, ...] = ()) -> Callable[[o
     }
 
 
-_staff_fields = _reader(Staff, leave_out=("name", "spec", "workers", "states", "counts", "failed"))
-_worker_fields = _reader(Worker, leave_out=("staff", "index", "container"))
-_container_fields = _reader(Container, leave_out=("waiting_for",))
+# What a repr leaves out is derived. Health is not stored, since after a restart it is unknown.
+_DERIVED = tuple(field.name for field in dataclasses.fields(Staff) if not field.repr)
+_SPECS = ("spec", "file_spec", "stable_spec")
+_CONTAINERS = ("container", "predecessor")
+_staff_fields = _reader(Staff, leave_out=("name", *_SPECS, *_DERIVED))
+_worker_fields = _reader(Worker, leave_out=("staff", "index", *_CONTAINERS))
+_container_fields = _reader(Container, leave_out=("waiting_for", "healthy", "unhealthy_since", "overdue"))
 _event_fields = _reader(Event)
 _receipt_fields = _reader(Receipt)
 
 
 def encode_staff(staff: Staff) -> str:
     # In full, so that a stored profile keeps its meaning if a default changes.
-    return _dumps({**_staff_fields(staff), "spec": dataclasses.asdict(staff.spec)})
+    specs = {key: _spec_fields(spec) for key in _SPECS if (spec := getattr(staff, key))}
+    return _dumps({**_staff_fields(staff), **specs})
+
+
+def _spec_fields(spec: Spec) -> dict[str, Any]:
+    return {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
 
 
 def decode_staff(name: str, row: str) -> Staff:
-    fields = json.loads(row)
-    spec = Spec(**_checked(Spec, fields.pop("spec")))
-    return Staff(name, spec, **_checked(Staff, fields))
+    fields = _checked(Staff, json.loads(row))
+    for key in fields.keys() & _SPECS:
+        fields[key] = Spec(**_checked(Spec, fields[key]))
+    return Staff(name, **fields)
 
 
 def encode_worker(worker: Worker) -> str:
-    fields = _worker_fields(worker)
-    if worker.container:
-        fields["container"] = _container_fields(worker.container)
-    return _dumps(fields)
+    containers = {key: _container_fields(each) for key in _CONTAINERS if (each := getattr(worker, key))}
+    return _dumps(_worker_fields(worker) | containers)
 
 
 def decode_worker(staff: Staff, index: int, row: str) -> Worker:
     fields = _checked(Worker, json.loads(row))
-    if "container" in fields:
-        container = fields["container"] = Container(**_checked(Container, fields["container"]))
+    for key in fields.keys() & _CONTAINERS:
+        container = fields[key] = Container(**_checked(Container, fields[key]))
         container.state = ContainerState(container.state)
         container.stop_reason = container.stop_reason and StopReason(container.stop_reason)
     return Worker(staff, index, **fields)

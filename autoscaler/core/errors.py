@@ -27,6 +27,7 @@ class Reason(StrEnum):
     OVER_MAX_WORKERS = auto()
     MEMORY_OVER_CAP = auto()
     SHARD_COUNT_FIXED = auto()
+    GANG_TOO_LARGE = auto()
     REQUEST_ID_REUSED = auto()
 
     WORKER_FAILED = auto()

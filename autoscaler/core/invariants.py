@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 
+from autoscaler.core.constraints import matches
+from autoscaler.core.health import deadline
 from autoscaler.core.journal import Effects
-from autoscaler.core.ledger import Staff, WorkerState
-from autoscaler.core.lifecycle import deadline
+from autoscaler.core.ledger import Gang, Staff, WorkerState
 from autoscaler.core.profile import Spec
-from autoscaler.core.resources import ContainerRequest, ContainerState
+from autoscaler.core.resources import ContainerRequest, ContainerState, NodeState
+from autoscaler.core.rollout import bounds, frozen_workers, head_counts
 from autoscaler.core.views import pool_status
 from autoscaler.core.workforce import Workforce
 
@@ -29,12 +31,19 @@ def check(workforce: Workforce) -> None:
     for staff in ledger.all_staff():
         _check_indexes(workforce, staff)
         for worker in staff.workers:
-            if container := worker.container:
+            for container in worker.containers:
                 require(container.id not in containers, f"container {container.id} has two workers")
                 require(container.state is not ContainerState.ENDED, f"{worker.name} holds an ended container")
-                require(not (worker.done or worker.failure), f"{worker.name} has finished, yet has a container")
+                running = container is worker.container and not container.placeholder and not container.stop_reason
+                require(
+                    not (running and (worker.done or worker.failure)),
+                    f"{worker.name} has finished, yet has a container",
+                )
                 containers[container.id] = worker
     require(containers == ledger.owners, "the index of containers is wrong")
+    placed = {(each.node, each.id) for worker in containers.values() for each in worker.containers if each.node}
+    indexed = {(node, container_id) for node, ids in ledger.on_node.items() for container_id in ids}
+    require(placed == indexed, "the index of nodes is wrong")
     require(ledger.total_set_point == sum(s.set_point for s in ledger.all_staff()), "the total is wrong")
     nodes = workforce.cluster.nodes
     if workforce.synced and not workforce.stopping and not workforce.fault:
@@ -49,19 +58,27 @@ def _check_indexes(workforce: Workforce, staff: Staff) -> None:
     require(staff.counts == [counts[state] for state in WorkerState], f"{staff.name}: the counts are wrong")
     failed = {worker.index for worker in staff.workers if worker.failure}
     require(set(staff.failed) == failed, f"{staff.name}: the index of failures is wrong")
+    pinned = [(worker.node, worker) for worker in staff.workers if worker.node and (worker.hired or worker.containers)]
+    require(len(pinned) == len(staff.by_node) and dict(pinned) == staff.by_node, f"{staff.name} doubles up on a node")
     for worker in staff.workers:
+        filed = all((worker in group) == bool(belongs) for group, belongs in staff.memberships(worker))
+        require(filed, f"{worker.name}: the indexes of rollouts and health are wrong")
         require(workforce.lifecycle.timers.get(worker) == deadline(worker), f"{worker.name}: its timer is wrong")
 
 
 def _check_staffing(workforce: Workforce) -> None:
     for staff in workforce.ledger.all_staff():
         require(staff.headcount <= staff.set_point, f"{staff.name} exceeds its set point")
-        require(not staff.counts[WorkerState.STOPPED], f"{staff.name} has a forgotten worker")
+        require(
+            not staff.counts[WorkerState.STOPPED] or staff.gang == Gang.QUEUED, f"{staff.name} has a forgotten worker"
+        )
         waits_for_index = staff.spec.indexed and staff.departing
         require(staff.headcount == staff.set_point or waits_for_index, f"{staff.name} is short of workers")
         if staff.spec.indexed:
             shards = [worker.index for worker in staff.workers if worker.hired]
             require(max(shards, default=-1) < staff.set_point, f"{staff.name} has a shard out of range")
+    reserving = [staff for staff in workforce.ledger.all_staff() if staff.gang == Gang.RESERVING]
+    require(len(reserving) <= 1, "two gangs reserve at once")
     for status in pool_status(workforce, "", 0, workers=False).profiles.values():
         require(status.ready == status.set_point or status.waiting_for, f"{status.name} waits for no reason")
 
@@ -73,6 +90,7 @@ class Auditor:
         self._last_requests: dict[str, ContainerRequest] = {}
         self._last_specs: dict[str, Spec] = {}
         self._ended: set[tuple[str | None, int | None]] = set()
+        self._released: set[int] = set()
         self._last_id = 0
 
     def check(self, workforce: Workforce, effects: Effects) -> None:
@@ -83,19 +101,50 @@ class Auditor:
                 self._ended.add((event.worker, event.attempt))
         for request in effects.requests:
             self._check_request(workforce, request)
+        for container_id in effects.releases:
+            if container_id not in self._released:
+                self._released.add(container_id)
+                _check_release(workforce, container_id)
 
     def _check_request(self, workforce: Workforce, request: ContainerRequest) -> None:
         name = request.worker
         worker = workforce.ledger.worker(name)
-        cap_mb = workforce.cluster.cap_mb(worker.staff.spec)
+        spec = worker.staff.launch_spec
+        cap_mb = workforce.cluster.worker_cap_mb(spec, worker.node)
         require(request.id > self._last_id, f"container id {request.id} is reused")
+        self._last_id = request.id
         require(request.memory_mb <= cap_mb, f"{name} asks for more than its cap")
+        _check_placement(workforce, request)
+        if request.placeholder:
+            return
         if earlier := self._last_requests.get(name):
             require(request.attempt > earlier.attempt, f"{name} repeats an attempt number")
-            require((name, earlier.attempt) in self._ended, f"{name} has two containers")
+            held = any(container.attempt == earlier.attempt for container in worker.containers)
+            require(held or (name, earlier.attempt) in self._ended, f"{name} has lost track of a container")
             # With no last exit it is a new worker under an old name, and new settings may ask for less.
-            if worker.last_exit and worker.staff.spec == self._last_specs[name]:
+            if worker.last_exit and spec == self._last_specs[name]:
                 require(request.memory_mb >= min(earlier.memory_mb, cap_mb), f"{name} shrank")
-        self._last_specs[name] = worker.staff.spec
-        self._last_id = request.id
+        if worker.predecessor and not worker.predecessor.placeholder and not worker.predecessor.stop_reason:
+            require(worker.predecessor.version != worker.staff.version, f"{name} has two containers")
+        self._last_specs[name] = spec
         self._last_requests[name] = request
+
+
+def _check_placement(workforce: Workforce, request: ContainerRequest) -> None:
+    staff = workforce.ledger.worker(request.worker).staff
+    require(request.placeholder == (staff.gang == Gang.RESERVING), f"{request.worker} starts ahead of its gang")
+    if node := workforce.cluster.nodes.get(request.node):
+        suits = node.state == NodeState.ACTIVE and matches(staff.spec.constraints, node)
+        require(suits, f"{request.worker} asks for {node.id}, which cannot take it")
+
+
+def _check_release(workforce: Workforce, container_id: int) -> None:
+    worker = workforce.ledger.owners.get(container_id)
+    if worker is None or not worker.hired or worker.done:
+        return
+    container, staff = worker.holding(container_id), worker.staff
+    # A rollback that keeps the outgoing container drops its successor, whatever the count.
+    superfluous = worker.container and worker.container.id < container_id
+    if container.stop_reason == "updated" and container.became_ready and container.health and not superfluous:
+        workers, healthy = head_counts(staff, frozen_workers(staff, workforce.ledger, workforce.cluster))
+        require(healthy >= bounds(staff.spec, workers)[0], f"stopping {worker.name} leaves too few healthy")

@@ -20,17 +20,21 @@ class WorkerState(IntEnum):
     """Has no container, and gets one at the next plan unless the pool is stopping."""
     DONE = 3
     PENDING = 4
-    STOPPING = 5
+    RESERVED = 5
+    """Its gang holds room for it."""
+    STOPPING = 6
     """Its container is being stopped, but the worker stays."""
-    STARTING = 6
-    UNHEALTHY = 7
-    IDLE = 8
-    RUNNING = 9
-    BUSY = 10
+    STARTING = 7
+    UNHEALTHY = 8
+    UNKNOWN = 9
+    """It was ready, but its health has not been seen since the controller started."""
+    IDLE = 10
+    RUNNING = 11
+    BUSY = 12
 
-    DRAINING = 11
-    LEAVING = 12
-    VACANT = 13
+    DRAINING = 13
+    LEAVING = 14
+    VACANT = 15
 
 
 STAFF_STATES = tuple(state for state in WorkerState if state < WorkerState.DRAINING)
@@ -43,6 +47,26 @@ class StopReason(StrEnum):
     START_TIMEOUT = "start_timeout"
     ALLOCATION_TIMEOUT = "allocation_timeout"
     UNHEALTHY = "unhealthy"
+    UPDATED = "updated"
+    NODE_CHANGED = "node_changed"
+    GANG_TIMEOUT = "gang_timeout"
+
+
+class Rollout(StrEnum):
+    NONE = ""
+    ROLLING = "rolling"
+    PAUSED = "paused"
+    ROLLING_BACK = "rolling_back"
+    ROLLED_BACK = "rolled_back"
+
+
+class Gang(StrEnum):
+    NONE = ""
+    QUEUED = "queued"
+    RESERVING = "reserving"
+    FORMED = "formed"
+    TIMED_OUT = "timed_out"
+    FAILED = "failed"
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +97,22 @@ class Container:
     health_path: str = ""
     address: str = ""
     unhealthy_since: float | None = None
+    overdue: bool = False
+    """Whether it has been unhealthy for so long that it is to be replaced."""
+
+    @property
+    def health(self) -> bool | None:
+        """None if unknown. Where running is enough, only a report says otherwise."""
+        return True if self.healthy is None and self.health_source == "running" else self.healthy
+
+    @property
+    def serves(self) -> bool:
+        return bool(self.became_ready and self.health and not self.stop_reason)
+
+    @property
+    def ails(self) -> bool:
+        """Whether it is known not to serve."""
+        return not self.became_ready or self.healthy is False
 
 
 @dataclass(slots=True, eq=False)
@@ -95,6 +135,19 @@ class Worker:
     retry_at: float | None = None
     disfavored_node: str = ""
     last_exit: str = ""
+    predecessor: Container | None = None
+    """What its container takes over from: an old version that serves meanwhile, or a gang's placeholder."""
+    node: str = ""
+    """That of a per-node worker."""
+    healing: bool = False
+    """Whether it was stopped as unhealthy, and has not been ready since."""
+
+    @property
+    def containers(self) -> list[Container]:
+        return [each for each in (self.container, self.predecessor) if each]
+
+    def holding(self, container_id: int) -> Container:
+        return next(each for each in self.containers if each.id == container_id)
 
     @property
     def name(self) -> str:
@@ -105,7 +158,7 @@ class Worker:
         container = self.container
         if container is None:
             if not self.hired:
-                return WorkerState.VACANT
+                return WorkerState.LEAVING if self.predecessor else WorkerState.VACANT
             if self.failure:
                 return WorkerState.FAILED
             if self.done:
@@ -117,16 +170,18 @@ class Worker:
             return WorkerState.STOPPING
         if container.state is ContainerState.REQUESTED:
             return WorkerState.PENDING
+        if container.placeholder:
+            return WorkerState.RESERVED
         if not container.became_ready:
             return WorkerState.STARTING
-        if container.healthy is False:
-            return WorkerState.UNHEALTHY
+        if not container.health:
+            return WorkerState.UNKNOWN if container.healthy is None else WorkerState.UNHEALTHY
         if container.busy is None:
             return WorkerState.RUNNING
         return WorkerState.BUSY if container.busy else WorkerState.IDLE
 
     def clear_history(self) -> None:
-        self.done = False
+        self.done = self.healing = False
         self.failure = self.disfavored_node = ""
         self.failures = self.quick_exits = 0
         self.failure_times = ()
@@ -144,8 +199,20 @@ class Staff:
     directive_digest: str = ""
     expires_at: float | None = None
     removed: bool = False
-    revived: bool = False
-    """Whether a directive defined it again after its removal. Like the removal, that outranks the pool file."""
+    file_spec: Spec | None = None
+    """What the pool file last said. Only a change of that outranks what callers have made of the profile since."""
+    enabled: bool = False
+    """Whether a per-node profile is on. Its set point is then the number of its workers."""
+    version: int = 1
+    last_version: int = 1
+    stable_version: int = 1
+    """The last one that was rolled out to the end."""
+    stable_spec: Spec | None = None
+    """That version's settings, while a later one is on trial."""
+    rollout: str = Rollout.NONE
+    rollout_failure: str = ""
+    gang: str = Gang.NONE
+    gang_requested_at: float = 0.0
     peak_mb: int = 0
     replacements: dict[str, int] = field(default_factory=dict)
 
@@ -154,6 +221,27 @@ class Staff:
     states: bytearray = field(default_factory=bytearray, repr=False)
     counts: list[int] = field(default_factory=lambda: [0] * len(WorkerState), repr=False)
     failed: dict[int, Worker] = field(default_factory=dict, repr=False)
+    by_node: dict[str, Worker] = field(default_factory=dict, repr=False)
+    old: dict[Worker, None] = field(default_factory=dict, repr=False)
+    """Workers with any container of another version, even one that is being stopped."""
+    outdated: dict[Worker, None] = field(default_factory=dict, repr=False)
+    """Those whose own container has yet to be replaced."""
+    ailing: dict[Worker, None] = field(default_factory=dict, repr=False)
+    """The outdated ones that are known not to serve."""
+    doubled: dict[Worker, None] = field(default_factory=dict, repr=False)
+    overdue: dict[Worker, None] = field(default_factory=dict, repr=False)
+    healing: dict[Worker, None] = field(default_factory=dict, repr=False)
+    replacing_old: bool = field(default=False, repr=False)
+    """Whether the last plan found old containers other than on paused nodes."""
+
+    @property
+    def launch_spec(self) -> Spec:
+        """While a rollout is paused, whatever starts runs the last good version."""
+        return self.stable_spec if self.rollout == Rollout.PAUSED and self.stable_spec else self.spec
+
+    @property
+    def launch_version(self) -> int:
+        return self.stable_version if self.rollout == Rollout.PAUSED else self.version
 
     @property
     def headcount(self) -> int:
@@ -194,6 +282,29 @@ class Staff:
             self.failed[worker.index] = worker
         elif self.failed:
             self.failed.pop(worker.index, None)
+        if worker.node and state is not WorkerState.VACANT:
+            self.by_node[worker.node] = worker
+        elif self.by_node.get(worker.node) is worker:
+            del self.by_node[worker.node]
+        for group, belongs in self.memberships(worker):
+            if belongs:
+                group[worker] = None
+            elif group:
+                group.pop(worker, None)
+
+    def memberships(self, worker: Worker) -> tuple[tuple[dict[Worker, None], object], ...]:
+        container, earlier = worker.container, worker.predecessor
+        kept = container if container and worker.hired and not container.stop_reason else None
+        outdated = kept and kept.version != self.version
+        doubled = worker.hired and earlier and not earlier.placeholder
+        return (
+            (self.old, doubled or (worker.hired and container and container.version != self.version)),
+            (self.outdated, outdated),
+            (self.ailing, outdated and kept and kept.ails),
+            (self.doubled, doubled),
+            (self.overdue, kept and kept.overdue),
+            (self.healing, worker.hired and worker.healing and not worker.done),
+        )
 
 
 class Ledger:
@@ -202,6 +313,8 @@ class Ledger:
         self.removed: dict[str, Staff] = {}
         self.owners: dict[int, Worker] = {}
         """The worker of each container that has not ended."""
+        self.on_node: dict[str, dict[int, Worker]] = {}
+        """The same, by node, for those that have been granted."""
         self.last_container_id = 0
         self.total_set_point = 0
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from autoscaler.core.cluster import Cluster
 from autoscaler.core.directive import Directive
 from autoscaler.core.errors import InvalidInput, Reason, Refused, suggestion
-from autoscaler.core.ledger import Ledger, unknown_profile
+from autoscaler.core.gang import WAITING
+from autoscaler.core.ledger import Gang, Ledger, unknown_profile
 from autoscaler.core.limits import MAX_DIRECTIVES_PER_CALL, MAX_PROFILES, MAX_WORKERS
 from autoscaler.core.overlay import with_overlay
 from autoscaler.core.profile import Spec
@@ -115,6 +116,7 @@ class _Draft:
             spec = with_overlay(basis, directive.add, directive.remove, name)
             if before.spec is None:  # One that has outgrown the cluster must still be able to scale down.
                 self._cluster.check_fits(spec, name)
+                self._cluster.check_supports(spec, name)
         except InvalidInput as error:
             raise Refused(str(error), error.reason) from None
         if before.spec is None:
@@ -144,6 +146,12 @@ class _Draft:
                 f"{name}: set point {set_point} is above max_workers, {spec.max_workers}",
                 Reason.OVER_MAX_WORKERS,
             )
+        staff = self._ledger.profiles.get(name)
+        if not before.set_point or (staff and staff.gang in (*WAITING, Gang.FAILED)):
+            try:
+                self._cluster.check_gang_fits(spec, set_point, name)
+            except InvalidInput as error:
+                raise Refused(str(error), error.reason) from None
         if spec.indexed and set_point and before.set_point not in (0, set_point):
             raise Refused(
                 f"{name}: is indexed, and its work is split into {before.set_point} shards; "

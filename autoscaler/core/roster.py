@@ -1,4 +1,4 @@
-"""Defines, scales, reruns and removes profiles."""
+"""Defines, scales, updates, reruns and removes profiles."""
 
 from __future__ import annotations
 
@@ -7,16 +7,20 @@ from collections.abc import Mapping, Sequence
 from autoscaler.core.cluster import Cluster
 from autoscaler.core.commands import Receipt
 from autoscaler.core.directive import Directive
-from autoscaler.core.errors import InvalidInput
+from autoscaler.core.errors import InvalidInput, Reason, Refused
 from autoscaler.core.events import EventKind
+from autoscaler.core.gang import WAITING, Gangs
 from autoscaler.core.journal import Journal
-from autoscaler.core.ledger import Ledger, Staff, WorkerState
+from autoscaler.core.ledger import Gang, Ledger, Rollout, Staff, Worker, WorkerState
 from autoscaler.core.lifecycle import Lifecycle
+from autoscaler.core.limits import MAX_PROFILES, MAX_WORKERS
 from autoscaler.core.overlay import misspelling_warnings
+from autoscaler.core.placement import Placement
 from autoscaler.core.planner import plan
 from autoscaler.core.profile import Definition, Spec
 from autoscaler.core.receipts import ReceiptBook, Remembered, directive_key
 from autoscaler.core.review import Standing, review
+from autoscaler.core.rollout import Rollouts
 from autoscaler.core.timers import Timers
 
 REMEMBERED_REMOVED_PROFILES = 1000
@@ -32,22 +36,67 @@ class Roster:
         self._lifecycle = lifecycle
         self._book = book
         self.expiries: Timers[Staff] = Timers()
+        self.rollouts = Rollouts(ledger, cluster, journal, lifecycle)
+        self.placement = Placement(ledger, cluster, lifecycle)
+        self.gangs = Gangs(ledger, journal, lifecycle)
 
     def configure(self, definitions: Mapping[str, Definition]) -> None:
-        """Takes the profiles that a pool starts with. A stored set point or removal outranks them."""
-        revived = {staff.name for staff in self._ledger.profiles.values() if staff.revived}
-        definitions = {name: definition for name, definition in definitions.items() if name not in revived}
-        for name, definition in definitions.items():
-            self._cluster.check_fits(definition.spec, f"profiles.{name}")
-            staff = self._ledger.profiles.get(name)
-            if staff and staff.set_point and staff.spec.indexed != definition.spec.indexed:
-                raise InvalidInput(f"profiles.{name}.indexed: cannot change until the profile is scaled to 0")
-        for name, definition in definitions.items():
-            staff = self._ledger.find(name)
-            if staff is None:
-                self._set(self._define(name, definition.spec), definition.workers)
-            elif staff.spec != definition.spec and not staff.removed:
-                self._redefine(staff, definition.spec)
+        """Takes the profiles that a pool starts with. What is stored outranks all but those that were edited."""
+        edited = {
+            name: definition
+            for name, definition in definitions.items()
+            if not (staff := self._ledger.find(name)) or (staff.file_spec != definition.spec and not staff.removed)
+        }
+        for name, definition in edited.items():
+            self._check_definition(name, definition)
+        for name, definition in edited.items():
+            self._take_definition(name, definition)
+            self._ledger.profiles[name].file_spec = definition.spec
+
+    def update(self, definitions: Mapping[str, Definition]) -> list[Receipt]:
+        new = [definition for name, definition in definitions.items() if name not in self._ledger.profiles]
+        workers = self._ledger.total_set_point + sum(definition.workers for definition in new)
+        if len(self._ledger.profiles) + len(new) > MAX_PROFILES or (new and workers > MAX_WORKERS):
+            message = f"takes the pool over its limit of {MAX_PROFILES:,} profiles or {MAX_WORKERS:,} workers"
+            raise Refused(f"the update {message}", Reason.LIMIT_EXCEEDED)
+        try:
+            for name, definition in definitions.items():
+                self._check_definition(name, definition)
+        except InvalidInput as error:
+            raise Refused(str(error), error.reason) from None
+        return [self._take_definition(name, definition) for name, definition in definitions.items()]
+
+    def _check_definition(self, name: str, definition: Definition) -> None:
+        spec, staff, path = definition.spec, self._ledger.profiles.get(name), f"profiles.{name}"
+        self._cluster.check_fits(spec, path)
+        self._cluster.check_supports(spec, path)
+        if staff is None:
+            self._cluster.check_gang_fits(spec, definition.workers, path)
+            return
+        for key in ("indexed", "per_node"):
+            if (staff.set_point or staff.enabled) and getattr(staff.spec, key) != getattr(spec, key):
+                raise InvalidInput(f"{path}.{key}: cannot change until the profile is scaled to 0")
+        if staff.gang in WAITING:
+            self._cluster.check_gang_fits(spec, staff.set_point, path)
+
+    def _take_definition(self, name: str, definition: Definition) -> Receipt:
+        staff = self._ledger.profiles.get(name)
+        if staff is None:
+            staff = self._define(name, definition.spec)
+            self._set(staff, definition.workers)
+            return Receipt(name, definition.workers, notes=("is a new profile",))
+        if not staff.set_point:
+            self.restaff(staff)  # So that no worker from before is taken for a shard.
+        before = (staff.spec, staff.rollout)
+        outcome = self.rollouts.update(staff, definition.spec)
+        self._lifecycle.staff_changed(staff)
+        if staff.spec != before[0]:
+            self._lifecycle.reindex(staff)
+            self._retry(staff, list(staff.failed.values()))
+            self.placement.profile_changed(staff)
+        if (staff.spec, staff.rollout) != before:
+            self._journal.announce(EventKind.DEFINED, f"{name}: {outcome}", profile=name)
+        return Receipt(name, staff.set_point, repeated=(staff.spec, staff.rollout) == before, notes=(outcome,))
 
     def apply(self, directives: Sequence[Directive]) -> list[Receipt]:
         standings = review(directives, self._ledger, self._cluster, self._book, self._journal.now)
@@ -65,23 +114,38 @@ class Roster:
         self._book.remember(directive_key(staff.name, staff.timestamp), Remembered(standing.digest))
         notes = misspelling_warnings([*(key for key, _ in directive.add), *directive.remove])
         finished = staff.counts[WorkerState.DONE] + staff.counts[WorkerState.FAILED]
-        if finished and staff.headcount == directive.set_point:
+        if finished and staff.headcount == directive.set_point and staff.gang != Gang.FAILED:
             notes.append(
                 f"{finished} of the {staff.headcount} workers of {staff.name} are already done or failed, "
                 "so nothing is started; rerun the profile to run them again"
             )
         expires_at = None if directive.ttl is None else self._journal.now + float(directive.ttl)
         self._set(staff, directive.set_point, expires_at)
-        return Receipt(staff.name, staff.set_point, staff.timestamp, notes=tuple(notes))
+        self._forget_rollback(staff)
+        return Receipt(staff.name, directive.set_point, staff.timestamp, notes=tuple(notes))
 
     def rerun(self, name: str) -> Receipt:
         staff = self._ledger.staff(name)
         workers = [*staff.failed.values(), *staff.lowest_first(WorkerState.DONE)]
+        self._retry(staff, workers)
+        self._forget_rollback(staff)
+        resumed = self.rollouts.resume(staff)
+        message = f"{name}: running {sum(worker.hired for worker in workers)} done or failed workers again"
+        self._journal.announce(EventKind.RERUN, message + ("; the rollout goes on" if resumed else ""), profile=name)
+        notes = () if workers or resumed else (f"no worker of {name} is done or failed",)
+        return Receipt(name, staff.set_point, notes=notes)
+
+    def _retry(self, staff: Staff, workers: Sequence[Worker]) -> None:
         for worker in workers:
             self._lifecycle.reset(worker)
-        message = f"{name}: running {sum(worker.hired for worker in workers)} done or failed workers again"
-        self._journal.announce(EventKind.RERUN, message, profile=name)
-        return Receipt(name, staff.set_point, notes=() if workers else (f"no worker of {name} is done or failed",))
+        if staff.gang == Gang.FAILED:
+            self.gangs.request(staff)
+
+    def _forget_rollback(self, staff: Staff) -> None:
+        """Waiters hear of a rollback until the caller moves on."""
+        if staff.rollout == Rollout.ROLLED_BACK:
+            staff.rollout, staff.rollout_failure = Rollout.NONE, ""
+            self._lifecycle.staff_changed(staff)
 
     def remove(self, name: str) -> Receipt:
         staff = self._ledger.staff(name)
@@ -90,6 +154,8 @@ class Roster:
         for worker in list(staff.failed.values()):
             self._lifecycle.reset(worker)
         staff.removed = True
+        staff.rollout, staff.rollout_failure, staff.stable_spec = Rollout.NONE, "", None
+        staff.stable_version = staff.version
         self._ledger.removed[name] = self._ledger.profiles.pop(name)
         self._journal.announce(EventKind.REMOVED, f"{name}: removed", profile=name)
         self._forget_oldest_removed()
@@ -99,6 +165,8 @@ class Roster:
         self._set(staff, 0, why=", since its ttl ran out")
 
     def restaff(self, staff: Staff) -> None:
+        if staff.enabled:
+            return  # Its nodes decide.
         delta = plan(staff)
         for index in delta.dismiss:
             self._lifecycle.dismiss(staff.workers[index])
@@ -107,35 +175,34 @@ class Roster:
 
     def _define(self, name: str, spec: Spec) -> Staff:
         staff = self._ledger.removed.pop(name, None) or Staff(name, spec)
-        staff.spec, staff.revived, staff.removed = spec, staff.removed, False
+        staff.spec, staff.removed = spec, False
         staff.peak_mb, staff.replacements = 0, {}
         self._ledger.add(staff)
+        self._lifecycle.reindex(staff)
         self._journal.announce(EventKind.DEFINED, f"{name}: defined", profile=name)
         return staff
 
-    def _redefine(self, staff: Staff, spec: Spec) -> None:
-        staff.spec = spec
-        for worker in staff.workers:
-            self._lifecycle.index(worker)
-        for worker in list(staff.failed.values()):
-            self._lifecycle.reset(worker)
-        if not staff.set_point:
-            self.restaff(staff)  # So that no worker from before is taken for a shard.
-        self._journal.effects.changed_staff[staff] = None
-        message = f"{staff.name}: has new settings, which apply to containers started from now on"
-        self._journal.announce(EventKind.DEFINED, message, profile=staff.name)
-
     def _set(self, staff: Staff, set_point: int, expires_at: float | None = None, why: str = "") -> None:
-        if set_point != staff.set_point:
+        was_enabled, staff.enabled = staff.enabled, staff.spec.per_node and set_point > 0
+        if staff.enabled:
+            set_point = staff.headcount
+        if staff.enabled != was_enabled:
+            message = f"{staff.name}: {'one worker on each matching node' if staff.enabled else 'off'}{why}"
+            self._journal.announce(EventKind.SCALED, message, profile=staff.name, set_point=int(staff.enabled))
+            self.placement.profile_changed(staff)
+        elif set_point != staff.set_point:
             message = f"{staff.name}: set point {staff.set_point} -> {set_point}{why}"
             self._journal.announce(EventKind.SCALED, message, profile=staff.name, set_point=set_point)
+        if not set_point:
+            self.gangs.cancel(staff)
+        elif not staff.set_point or staff.gang == Gang.FAILED:
+            self.gangs.request(staff)
         self._ledger.total_set_point += set_point - staff.set_point
         staff.set_point, staff.expires_at = set_point, expires_at
         self.expiries.set(staff, expires_at)
-        self._journal.effects.changed_staff[staff] = None
-        self._lifecycle.unplanned[staff] = None
-        if staff.spec.indexed and not set_point:
-            # At once, since the next directive may split the work another way.
+        self._lifecycle.staff_changed(staff)
+        if not set_point and (staff.spec.indexed or staff.spec.per_node or staff.spec.gang != "none"):
+            # At once, since the next directive must begin anew: with other shards, or a new gang.
             self.restaff(staff)
 
     def _forget_oldest_removed(self) -> None:

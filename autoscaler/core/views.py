@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from autoscaler.core.errors import Reason, Refused, WorkerFailed
-from autoscaler.core.ledger import Staff, Worker, WorkerState
-from autoscaler.core.lifecycle import counts_as_healthy, next_memory_mb
+from autoscaler.core.ledger import READY_STATES, Gang, Rollout, Staff, Worker, WorkerState
+from autoscaler.core.lifecycle import next_memory_mb
 from autoscaler.core.status import PoolStatus, ProfileStatus, WorkerStatus
 from autoscaler.core.units import format_duration
 from autoscaler.core.workforce import Workforce
@@ -15,20 +15,26 @@ _WAITING_STATES = (
     WorkerState.STARTING,
     WorkerState.STOPPING,
     WorkerState.UNHEALTHY,
+    WorkerState.UNKNOWN,
     WorkerState.DRAINING,
     WorkerState.LEAVING,
     WorkerState.FAILED,
+    WorkerState.RESERVED,
 )
+_HEALTH = {True: "healthy", False: "unhealthy", None: "unknown"}
 
 
 def is_ready(workforce: Workforce, profile: str | None) -> bool:
     """Whether exactly the workers asked for are there. Raises if one has failed, so that they never will be."""
     chosen = _chosen(workforce, profile)
     for staff in chosen:
+        if staff.rollout in (Rollout.PAUSED, Rollout.ROLLED_BACK):
+            raise WorkerFailed(staff.rollout_failure)
         if staff.counts[WorkerState.FAILED]:
             raise _failure(next(staff.lowest_first(WorkerState.FAILED)), staff.counts[WorkerState.FAILED])
     return workforce.synced and all(
-        staff.ready == staff.headcount == staff.set_point and not staff.departing for staff in chosen
+        staff.ready == staff.headcount == staff.set_point and not (staff.departing or _rollout(staff))
+        for staff in chosen
     )
 
 
@@ -40,6 +46,7 @@ def is_done(workforce: Workforce, profile: str | None, *, fail_fast: bool = True
         and not staff.departing
         for staff in chosen
     )
+    ended = ended and not any(staff.doubled for staff in chosen if not staff.failed)
     failed = [staff.failed for staff in chosen if staff.failed]
     if failed and (ended or fail_fast):
         raise _failure(next(iter(failed[0].values())), sum(map(len, failed)))
@@ -53,6 +60,11 @@ def _chosen(workforce: Workforce, profile: str | None) -> list[Staff]:
         raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
     ledger = workforce.ledger
     return ledger.all_staff() if profile is None else [ledger.find(profile) or ledger.staff(profile)]
+
+
+def _rollout(staff: Staff) -> str:
+    """Workers on a node that was paused catch up after their rollout has ended."""
+    return str(staff.rollout or (Rollout.ROLLING if staff.replacing_old else Rollout.NONE))
 
 
 def _failure(worker: Worker, count: int) -> WorkerFailed:
@@ -78,15 +90,16 @@ def pool_status(workforce: Workforce, name: str, now: float, *, workers: bool, p
             for staff in workforce.ledger.all_staff()
             if not staff.removed or staff.departing
         },
+        nodes=tuple(workforce.cluster.nodes.values()) if workers else (),
     )
 
 
 def _profile_status(staff: Staff, cap_mb: int, now: float, *, workers: bool) -> ProfileStatus:
-    listed = [worker for worker in staff.workers if worker.hired or worker.container] if workers else []
+    listed = [worker for worker in staff.workers if worker.hired or worker.containers] if workers else []
     return ProfileStatus(
         name=staff.name,
         set_point=staff.set_point,
-        ready=staff.ready,
+        ready=staff.ready + sum(map(_is_covered, staff.doubled)),
         memory_mb=staff.spec.initial_mb(cap_mb),
         cap_mb=cap_mb,
         states={
@@ -100,7 +113,16 @@ def _profile_status(staff: Staff, cap_mb: int, now: float, *, workers: bool) -> 
         timestamp=staff.timestamp if staff.timestamp >= 0 else None,
         expires_at=staff.expires_at,
         workers=tuple(worker_status(worker, cap_mb, now) for worker in listed),
+        version=staff.version,
+        rollout=_rollout(staff),
+        outdated=len(staff.old),
+        gang=str(staff.gang),
     )
+
+
+def _is_covered(worker: Worker) -> bool:
+    """Whether it is ready only by its outgoing container."""
+    return bool(worker.predecessor and worker.predecessor.serves and worker.state not in READY_STATES)
 
 
 def worker_status(worker: Worker, cap_mb: int, now: float) -> WorkerStatus:
@@ -109,23 +131,33 @@ def worker_status(worker: Worker, cap_mb: int, now: float) -> WorkerStatus:
         name=worker.name,
         index=worker.index,
         state=worker.state.name.lower(),
-        attempt=worker.attempt,
+        attempt=container.attempt if container and container.attempt else worker.attempt,
         memory_mb=container.memory_mb if container else next_memory_mb(worker, cap_mb),
         failures=worker.failures,
-        node=container.node if container else "",
+        node=(container.node if container else "") or worker.node,
         container_id=worker.last_container_id,
         native_id=container.native_id if container else "",
         waiting_for=_waiting_for(worker, now),
         last_exit=worker.last_exit,
+        health=_HEALTH[
+            None if not container or (container.health and not container.became_ready) else container.health
+        ],
+        version=container.version if container else 0,
+        address=container.address if container else "",
+        outgoing_native_id=worker.predecessor.native_id if worker.predecessor else "",
     )
 
 
 def _staff_waiting_for(staff: Staff, now: float) -> str:
+    if staff.rollout == Rollout.PAUSED:
+        return "an update or a rerun; " + staff.rollout_failure.partition("\n")[0]
+    if staff.gang == Gang.QUEUED:
+        return f"{staff.name}: its gang's turn to reserve"
     for state in _WAITING_STATES:
         for worker in staff.lowest_first(state):
             others = f" and {staff.counts[state] - 1} more" if staff.counts[state] > 1 else ""
             return f"{worker.name}{others}: {_waiting_for(worker, now)}"
-    return ""
+    return f"{staff.name}: {len(staff.old)} old containers to end" if staff.replacing_old else ""
 
 
 def _waiting_for(worker: Worker, now: float) -> str:
@@ -133,16 +165,25 @@ def _waiting_for(worker: Worker, now: float) -> str:
     if container is None:
         if worker.retry_at is not None:
             return f"a retry in {format_duration(max(0, worker.retry_at - now))}; it {worker.last_exit}"
+        if worker.predecessor and not worker.hired:
+            return "its container to end"
+        if worker.hired and worker.staff.gang == Gang.QUEUED:
+            return "its gang's turn to reserve"
         return f"a rerun; it {worker.last_exit}" if worker.state is WorkerState.FAILED else ""
     match worker.state:
         case WorkerState.PENDING:
             return container.waiting_for or "a container from the manager"
         case WorkerState.STARTING if container.running_at is None:
             return container.waiting_for or "its command to start"
-        case WorkerState.STARTING if counts_as_healthy(container, worker.staff):
+        case WorkerState.STARTING if container.health:
             return f"ready_after, {format_duration(worker.staff.spec.ready_after)}, to pass"
-        case WorkerState.STARTING | WorkerState.UNHEALTHY:
-            return "a report that it is healthy"
+        case WorkerState.UNHEALTHY if container.overdue:
+            return "its turn to be replaced, once the earlier replacements are healthy"
+        case WorkerState.STARTING | WorkerState.UNHEALTHY | WorkerState.UNKNOWN:
+            probed = container.health_source in ("tcp", "http")
+            return f"its {container.health_source} probe to pass" if probed else "a report that it is healthy"
+        case WorkerState.RESERVED:
+            return "the rest of its gang"
         case WorkerState.DRAINING if container.drain_until is not None:
             return f"its work to finish, for {format_duration(max(0, container.drain_until - now))} more"
         case WorkerState.STOPPING | WorkerState.LEAVING:

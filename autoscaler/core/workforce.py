@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from random import Random
 
 from autoscaler.core.cluster import Cluster
-from autoscaler.core.commands import Apply, Command, Receipt, Remove, Report, Rerun
+from autoscaler.core.commands import Apply, Command, Receipt, Remove, Report, Rerun, UpdateProfiles
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, Refused, quoted
 from autoscaler.core.events import EventKind
 from autoscaler.core.exits import Cause
 from autoscaler.core.journal import Effects, Journal
+from autoscaler.core.launcher import Launcher
 from autoscaler.core.ledger import Ledger, StopReason
 from autoscaler.core.lifecycle import Lifecycle
 from autoscaler.core.limits import MAX_REQUEST_ID_CHARS
@@ -56,14 +57,13 @@ class Workforce:
         self._book = saved.book
         self._journal = Journal(saved.last_sequence)
         self.lifecycle = Lifecycle(self.ledger, self.cluster, self._journal, random)
+        self._launcher = Launcher(self.ledger, self.cluster, self._journal, self.lifecycle)
         self._roster = Roster(self.ledger, self.cluster, self._journal, self.lifecycle, self._book)
         for staff in self.ledger.all_staff():
             self._roster.expiries.set(staff, staff.expires_at)
             self.lifecycle.unplanned[staff] = None
             for worker in staff.workers:
-                self.lifecycle.index(worker)
-                if worker.container:
-                    self.ledger.owners[worker.container.id] = worker
+                self.lifecycle.restore(worker)
 
     def configure(self, definitions: Mapping[str, Definition], now: float) -> None:
         self._journal.now = now
@@ -97,17 +97,21 @@ class Workforce:
                 return [self._roster.remove(profile)]
             case Report(name, healthy, busy, attempt):
                 worker = self.ledger.worker(name)
-                if worker.container and attempt in (None, worker.attempt):
-                    self.lifecycle.report(worker, worker.container, healthy, busy)
+                for container in worker.containers:
+                    if attempt in (None, container.attempt) and not container.placeholder:
+                        self.lifecycle.report(worker, container, healthy, busy)
+                        break
                 return []
+            case UpdateProfiles(definitions):
+                return self._roster.update(definitions)
 
     def stop(self, now: float) -> None:
         """Stops every container and replaces none. The set points stay, for a later start."""
         self._journal.now = now
         self.stopping = True
         self.lifecycle.replacing = False
-        for worker in self.ledger.owners.values():
-            self.lifecycle.stop(worker, StopReason.POOL_STOPPED)
+        for container_id, worker in self.ledger.owners.items():
+            self.lifecycle.stop(worker, worker.holding(container_id), StopReason.POOL_STOPPED)
 
     def halt(self, fault: AutoscalerError, now: float) -> None:
         if not self.fault:
@@ -125,6 +129,7 @@ class Workforce:
     def observe(self, update: Update, now: float) -> None:
         self._journal.now = now
         self.cluster.update_nodes(update.nodes, complete=update.snapshot)
+        self._roster.placement.observe(update)
         for report in update.containers:
             self._take_report(report)
         if update.snapshot:
@@ -134,13 +139,13 @@ class Workforce:
         worker = self.ledger.owners.get(report.id)
         if report.state is ContainerState.ENDED:
             self._journal.effects.forgets.append(report.id)
-        if worker is None or worker.container is None:
+        if worker is None:
             if report.state is not ContainerState.ENDED:
                 self._journal.effects.releases.append(report.id)  # A stray.
         elif report.state is not ContainerState.ENDED:
-            self.lifecycle.progressed(worker, worker.container, report)
+            self.lifecycle.progressed(worker, worker.holding(report.id), report)
         else:
-            cause = self.lifecycle.ended(worker, worker.container, report, report.exit or _UNKNOWN_EXIT)
+            cause = self.lifecycle.ended(worker, worker.holding(report.id), report, report.exit or _UNKNOWN_EXIT)
             # Before the first snapshot it is the earlier application that ended, and the pool restaffs.
             if cause is Cause.APPLICATION_ENDED and self.synced:
                 self.halt(application_ended(), self._journal.now)
@@ -148,8 +153,7 @@ class Workforce:
     def _reconcile(self, snapshot: Update) -> None:
         listed = {report.id for report in snapshot.containers}
         for container_id, worker in list(self.ledger.owners.items()):
-            container = worker.container
-            assert container is not None
+            container = worker.holding(container_id)
             if container_id > snapshot.last_container_id:
                 continue  # Its request is still on the way.
             if container_id not in listed:
@@ -176,6 +180,7 @@ class Workforce:
             deadlines = (
                 self.lifecycle.timers.earliest(),
                 self._roster.expiries.earliest(),
+                self._roster.gangs.next_deadline(),
                 self.lifecycle.avoidance.next_expiry(now),
             )
             effects.next_deadline = min((each for each in deadlines if each is not None), default=None)
@@ -186,9 +191,21 @@ class Workforce:
             self._roster.expire(staff)
         for worker in self.lifecycle.timers.pop_due(now):
             self.lifecycle.deadline_passed(worker)
+        roster = self._roster
+        roster.placement.advance()
         for staff in list(self.lifecycle.unplanned):
-            self._roster.restaff(staff)
-            self.lifecycle.launch_stopped(staff)
+            roster.restaff(staff)
+            spec = staff.spec
+            roster.rollouts.advance(staff)
+            if staff.spec is not spec:  # It was rolled back.
+                roster.placement.profile_changed(staff)
+            self.lifecycle.replace_unhealthy(staff)
+            roster.gangs.regroup(staff)
+        # A rollout may have left a worker without a container on a node that can take none.
+        roster.placement.advance()
+        roster.gangs.advance()
+        for staff in list(self.lifecycle.unplanned):
+            self._launcher.launch_stopped(staff)
         self.lifecycle.unplanned.clear()
         self.avoided_nodes = self.lifecycle.avoidance.avoided(self.cluster.nodes, now)
 

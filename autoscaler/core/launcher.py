@@ -1,0 +1,73 @@
+"""Asks for a container for each worker that has none."""
+
+from __future__ import annotations
+
+import json
+
+from autoscaler.core.cluster import Cluster
+from autoscaler.core.journal import Journal
+from autoscaler.core.ledger import Container, Gang, Ledger, Staff, Worker, WorkerState
+from autoscaler.core.lifecycle import Lifecycle, next_memory_mb
+from autoscaler.core.resources import ContainerRequest, Launch
+
+
+class Launcher:
+    def __init__(self, ledger: Ledger, cluster: Cluster, journal: Journal, lifecycle: Lifecycle) -> None:
+        self._ledger = ledger
+        self._cluster = cluster
+        self._journal = journal
+        self._lifecycle = lifecycle
+
+    def launch_stopped(self, staff: Staff) -> None:
+        if staff.counts[WorkerState.STOPPED] and staff.gang not in (Gang.QUEUED, Gang.FAILED):
+            launch = _launch_of(staff)
+            for worker in staff.lowest_first(WorkerState.STOPPED):
+                self._launch(worker, launch)
+
+    def _launch(self, worker: Worker, launch: Launch) -> None:
+        staff, spec = worker.staff, worker.staff.launch_spec
+        self._ledger.last_container_id += 1
+        container = worker.container = Container(
+            self._ledger.last_container_id,
+            next_memory_mb(worker, self._cluster.worker_cap_mb(spec, worker.node)),
+            self._journal.now,
+            version=staff.launch_version,
+            placeholder=staff.gang == Gang.RESERVING,
+            health_source=spec.health,
+            health_path=spec.health_path if spec.health == "http" else "",
+        )
+        self._ledger.owners[container.id] = worker
+        if not container.placeholder:
+            worker.last_container_id = container.id
+            container.attempt = worker.attempt = worker.attempt + 1
+        held = worker.predecessor
+        self._journal.effects.requests.append(
+            ContainerRequest(
+                container.id,
+                launch,
+                worker.index,
+                container.attempt,
+                container.memory_mb,
+                worker.disfavored_node,
+                node=worker.node,
+                placeholder=container.placeholder,
+                replaces=held.id if held and held.placeholder and not held.stop_reason else 0,
+            )
+        )
+        self._lifecycle.changed(worker)
+
+
+def _launch_of(staff: Staff) -> Launch:
+    spec = staff.launch_spec
+    return Launch(
+        staff.name,
+        spec.command,
+        {**spec.env, "AUTOSCALER_PROPERTIES": json.dumps(spec.properties)},
+        spec.cwd,
+        spec.cores,
+        spec.heap_fraction,
+        spec.grace,
+        staff.set_point,
+        constraints=(staff.spec if spec.per_node else spec).constraints,
+        needs_port=spec.health in ("tcp", "http"),
+    )
