@@ -59,7 +59,7 @@ class LocalPort:
     def disrupt(self, worker: str, *, preempt: bool, attempt: int | None = None) -> Future[None]:
         def container_id(now: float) -> int:
             found = self._controller.workforce.ledger.worker(worker)
-            if attempt not in (None, found.attempt):
+            if attempt not in (None, self._worker_status(worker, now).attempt):
                 return 0
             if found.container is None or found.container.launched_at is None:
                 state = found.state.name.lower()

@@ -80,7 +80,7 @@ def _update(client: Client, arguments: argparse.Namespace) -> None:
         print_json(receipts)
     else:
         for receipt in receipts:
-            _confirm(arguments, receipt, "no change" if receipt.repeated else "update accepted")
+            print(f"{receipt.profile}: {'; '.join(receipt.notes)}")
     if arguments.wait or deadline is not None:
         for receipt in receipts:
             client.wait_ready(receipt.profile, None if deadline is None else deadline - time.monotonic())

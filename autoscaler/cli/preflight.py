@@ -10,34 +10,43 @@ from functools import cache
 from autoscaler.api.pool_file import PoolFile
 from autoscaler.cli.text import complain
 from autoscaler.core.cluster import Cluster
+from autoscaler.core.constraints import matches
 from autoscaler.core.manager_settings import LocalSettings, read_manager
 from autoscaler.core.profile import Definition, Spec, resolve
 from autoscaler.core.resources import Capability, ManagerInfo, Node
 from autoscaler.core.units import format_size
 from autoscaler.core.values import located
 from autoscaler.managers.local.machine import machine_memory_mb
+from autoscaler.managers.local.node_book import with_defaults
 
 _SHELL_OPERATORS = ("|", "||", "&&", ">", ">>", "<", "2>", "2>&1")
 
 _which = cache(shutil.which)
 
 
-def check_against_machine(file: PoolFile) -> tuple[Mapping[str, Definition], Cluster]:
-    """For the local manager, raises if a profile cannot fit, and warns of what is likely to go wrong."""
+def check_against_machine(file: PoolFile, *, resuming: bool = False) -> tuple[Mapping[str, Definition], Cluster]:
+    """For the local manager, raises if a profile cannot fit, and warns of what is likely to go wrong.
+
+    A pool that resumes may have other nodes and set points than its file's, so its controller checks the fit.
+    """
     definitions, backend, cluster = resolve(file.profiles), read_manager(file.manager).backend, Cluster()
     if not isinstance(backend, LocalSettings):
         return definitions, cluster
     machine_mb = machine_memory_mb()
-    nodes = backend.nodes or (Node("", backend.memory_mb or machine_mb),)
+    nodes = backend.nodes or (Node("local", backend.memory_mb or machine_mb),)
     cluster.manager = ManagerInfo("local", machine_mb, capabilities=frozenset(Capability))
-    cluster.update_nodes(nodes, complete=True)
-    with located(str(file.path)):
-        for name, definition in definitions.items():
-            cluster.check_fits(definition.spec, f"profiles.{name}")
+    cluster.update_nodes(tuple(map(with_defaults, nodes)), complete=True)
+    if not resuming:
+        with located(str(file.path)):
+            for name, definition in definitions.items():
+                cluster.check_fits(definition.spec, f"profiles.{name}")
+                cluster.check_gang_fits(definition.spec, definition.workers, f"profiles.{name}")
 
     warnings = list(_manager_warnings(backend, sum(node.memory_mb for node in nodes), machine_mb))
     for name, definition in definitions.items():
         warnings += [f"profiles.{name}.{warning}" for warning in launch_warnings(definition.spec)]
+        if not (resuming or any(matches(definition.spec.constraints, node) for node in cluster.nodes.values())):
+            warnings.append(f"profiles.{name}.constraints: no node matches them, so no worker starts until one does")
     for warning in warnings:
         complain(f"warning: {file.path}: {warning}")
     return definitions, cluster

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import os
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -37,11 +38,12 @@ async def _serve(arguments: argparse.Namespace) -> int:
     from autoscaler.api.pool_file import read_pool_file
     from autoscaler.api.service import serving
     from autoscaler.cli.preflight import check_against_machine
+    from autoscaler.controller.state_folder import DATABASE_NAME
     from autoscaler.core.manager_settings import Endpoint
     from autoscaler.wire.server import stop_signal
 
     file = read_pool_file(arguments.pool_file)
-    check_against_machine(file)
+    check_against_machine(file, resuming=os.path.exists(arguments.state_dir / DATABASE_NAME))
     listen = listen_endpoint(arguments)
     metrics = replace(listen or Endpoint(""), address=arguments.metrics) if arguments.metrics else None
     signalled = stop_signal()

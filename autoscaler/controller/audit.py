@@ -46,7 +46,7 @@ def _containers(workforce: Workforce, inventory: Inventory) -> Iterator[tuple[st
     reports = {report.id: report for report in inventory.containers}
     for container_id, worker in workforce.ledger.owners.items():
         report, subject = reports.pop(container_id, None), f"container {container_id}"
-        held = next((each for each in (worker.container, worker.predecessor) if each and each.id == container_id), None)
+        held = next((each for each in worker.containers if each.id == container_id), None)
         # The invariants cover the first case; in the second, the request is still on its way.
         if held is None or container_id > inventory.last_container_id:
             continue

@@ -66,8 +66,7 @@ class WorkerReports:
 
     def _reports(self, container_id: int) -> bool:
         worker = self._controller.workforce.ledger.owners.get(container_id)
-        containers = (worker.container, worker.predecessor) if worker else ()
-        return any(each and each.id == container_id and each.health_source == "report" for each in containers)
+        return worker is not None and worker.holding(container_id).health_source == "report"
 
     def _listen(self) -> ReportServer | None:
         if not self._server:

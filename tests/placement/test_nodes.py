@@ -1,0 +1,105 @@
+"""Workers follow their nodes."""
+
+import asyncio
+import json
+from contextlib import closing
+
+import pytest
+
+from autoscaler import AsyncPool, InvalidInput, Profile, Refused
+from autoscaler.controller.manager_client import ManagerClient
+from autoscaler.core.manager_settings import Endpoint
+from autoscaler.core.resources import NodeChange
+from autoscaler.wire.embedding import SOCKET_NAME
+from autoscaler.wire.sockets import socket_address
+from tests.placement.harness import placed, profile
+from tests.support.cli import autoscaler
+from tests.support.service import Service
+from tests.support.waiting import PATIENCE
+from tests.support.workers import SLEEP
+
+pytestmark = pytest.mark.usefixtures("processes")
+
+POOL = """
+[manager]
+nodes = [
+    { name = "a", memory = 256, labels = { colour = "blue" } },
+    { name = "b", memory = 256, labels = { colour = "green" } },
+]
+[profiles.agent]
+command = "sleep 600"
+memory = 32
+per_node = true
+constraints = ["node.labels.colour == blue"]
+[profiles.etl]
+command = "sleep 600"
+memory = 32
+"""
+
+
+def test_per_node_workers_follow_the_operators_changes(tmp_path, processes):
+    with Service(tmp_path, POOL) as service:
+        for arguments, expected in [
+            (("add", "c", "--memory", "256MiB", "--label", "colour=blue"), ["a", "c"]),
+            (("pause", "b"), ["a", "c"]),
+            (("label", "b", "colour=blue"), ["a", "c"]),
+            (("resume", "b"), ["a", "b", "c"]),
+            (("pause", "b"), ["a", "b", "c"]),
+            (("label", "c", "--remove", "colour"), ["a", "b"]),
+            (("drain", "b"), ["a"]),
+            (("remove", "a"), []),
+        ]:
+            result = service.cli("node", *arguments)
+            assert result.returncode == 0, result.stderr
+            service.client.wait_ready(timeout=PATIENCE)
+            assert placed(processes, "agent") == expected, arguments
+        nodes = json.loads(service.cli("node", "list", "--json").stdout)
+        assert {node["id"]: node["state"] for node in nodes} == {"b": "draining", "c": "active"}
+        assert "b     draining  256MiB  0        colour=blue" in service.cli("node", "list").stdout
+        assert service.client.audit() == []
+        assert not [event for event in service.client.events(follow=False) if event.kind == "failed"]
+
+
+def test_a_node_is_drained_while_the_service_is_down(tmp_path, processes):
+    with Service(tmp_path, POOL) as service:
+        client = service.client
+        client.change_node("b", state="paused")
+        client.scale("etl", 2)
+        client.wait_ready(timeout=PATIENCE)
+        client.change_node("b", state="active")
+        assert placed(processes, "etl") == ["a", "a"]
+        service.kill()
+        with closing(ManagerClient(Endpoint(socket_address(service.state_dir / "manager", SOCKET_NAME)))) as manager:
+            manager.change_node(NodeChange("a", state="draining"))
+        service.start()
+        client.wait_ready(timeout=PATIENCE)
+        assert (placed(processes, "agent"), placed(processes, "etl")) == ([], ["b", "b"])
+        assert [worker.failures for worker in profile(client, "etl").workers] == [0, 0]
+
+
+def test_an_async_pool_changes_nodes_and_refuses_bad_changes(processes):
+    async def drive():
+        async with AsyncPool({"agent": Profile(SLEEP, per_node=True, memory=32)}) as pool:
+            await pool.add_node("more", "64MiB", labels={"disk": "ssd"})
+            await pool.change_node("more", labels={"rack": "7"}, remove_labels=["disk"])
+            assert {node.id: node.labels for node in (await pool.status()).nodes}["more"] == {"rack": "7"}
+            await pool.wait_ready(timeout=PATIENCE)
+            assert placed(processes, "agent") == ["local", "more"]
+            with pytest.raises(Refused, match="did you mean 'more'"):
+                await pool.change_node("mroe", state="paused")
+            with pytest.raises(InvalidInput, match="state: 'asleep' is not one of"):
+                await pool.change_node("more", state="asleep")
+            await pool.remove_node("more")
+            assert await pool.audit() == []
+        with pytest.raises(Refused, match="stopped"):
+            await pool.add_node("late", 64)
+
+    asyncio.run(drive())
+
+
+def test_run_runs_a_per_node_profile_once_on_each_matching_node(tmp_path):
+    file = tmp_path / "pool.toml"
+    file.write_text(POOL.replace("sleep 600", "printenv AUTOSCALER_NODE"))
+    result = autoscaler("run", file)
+    assert result.returncode == 0, result.stderr
+    assert [line for line in result.stdout.splitlines() if line.startswith("[")] == ["[agent-0] a"]
