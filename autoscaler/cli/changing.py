@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import time
 from typing import TYPE_CHECKING
@@ -74,16 +75,17 @@ def _update(client: Client, arguments: argparse.Namespace) -> None:
     from autoscaler.core.units import parse_duration
 
     with values.located("--timeout"):
-        deadline = None if arguments.timeout is None else time.monotonic() + parse_duration(arguments.timeout)
+        timeout = math.inf if arguments.timeout is None else parse_duration(arguments.timeout)
     receipts = client.update(arguments.pool_file, request_id=arguments.request_id)
     if arguments.json:
         print_json(receipts)
     else:
         for receipt in receipts:
             print(f"{receipt.profile}: {'; '.join(receipt.notes)}")
-    if arguments.wait or deadline is not None:
+    if arguments.wait or arguments.timeout is not None:
+        deadline = time.monotonic() + timeout
         for receipt in receipts:
-            client.wait_ready(receipt.profile, None if deadline is None else deadline - time.monotonic())
+            client.wait_ready(receipt.profile, deadline - time.monotonic())
             if not arguments.json:
                 print(f"{receipt.profile} is ready")
 

@@ -40,6 +40,7 @@ def test_metrics_follow_the_pool_and_hold_no_environment_values(tmp_path):
     assert samples["autoscaler_set_point", "etl"] == samples["autoscaler_workers", "etl", "running"] == 2
     assert samples["autoscaler_replacements_total", "etl", "lost"] == 1
     assert samples["autoscaler_memory_bytes", "etl"] == 64 << 20
+    assert (samples["autoscaler_profile_version", "etl"], samples["autoscaler_rollout", "etl", "rolling"]) == (1, 0)
     assert "hunter2" not in text + service.log.read_text()
 
 
