@@ -39,7 +39,7 @@ class ControlService(ControlServiceServicer):
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.ScaleResponse:
         async with reporting_errors(context):
             timestamp, ttl = optional(request, "timestamp"), optional(request, "ttl_seconds")
-            directive = Directive(request.profile, request.set_point, timestamp=timestamp, ttl=ttl)
+            directive = Directive(request.profile, messages.set_point(request), timestamp=timestamp, ttl=ttl)
             (receipt,) = await self._execute(commands.Apply((directive,)), request.request_id)
         return pb.ScaleResponse(receipt=receipt)
 

@@ -35,7 +35,9 @@ class LocalPort:
         def reached(now: float) -> bool | None:
             workforce = self._controller.workforce
             if goal is Goal.READY:
-                return views.is_ready(workforce, profile) or None
+                # Without news from the manager, the workers that the ledger lists may be gone.
+                informed = not (self._controller.unreachable or self._controller.store_failure)
+                return (views.is_ready(workforce, profile) and informed) or None
             return views.is_done(workforce, profile, fail_fast=goal is Goal.DONE) or None
 
         def give_up(now: float) -> bool:

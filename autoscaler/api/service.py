@@ -55,7 +55,7 @@ async def serving(
     async with AsyncExitStack() as cleanup:
         # Whatever can be refused is refused before any worker starts.
         FolderLock(state_dir, file.name).close()
-        if directive_dir and directive_dir.resolve() in (state_dir.resolve(), file.path.resolve().parent):
+        if directive_dir and _holds_our_files(directive_dir.resolve(), state_dir.resolve(), file):
             raise InvalidInput(f"{directive_dir} holds other files, which would be moved; give directives their own")
         servers = [create_server(listen)] if listen else []
         directives = DirectiveFolder(directive_dir) if directive_dir else None
@@ -78,6 +78,10 @@ async def serving(
             await server.start()
             service.addresses.append(address)
         yield service
+
+
+def _holds_our_files(folder: Path, state_dir: Path, file: PoolFile) -> bool:
+    return folder in (state_dir, file.path.resolve().parent) or folder.is_relative_to(state_dir / "manager")
 
 
 async def _stop_servers(servers: list[grpc.aio.Server], service: Service) -> None:

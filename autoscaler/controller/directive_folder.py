@@ -20,6 +20,7 @@ from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, Refuse
 
 # Looked at, not watched: such folders are often network mounts, which send no notifications.
 SCAN_INTERVAL = 0.5
+QUIET_TIME_FOR_AN_OVERLAY = 3.0
 PATIENCE_FOR_A_WRITER = 10.0
 _UNFINISHED_SUFFIXES = ("._COPYING_", ".tmp", "~")
 _LONGEST_NAME_BYTES = 240
@@ -93,8 +94,9 @@ class DirectiveFolder:
     def _take(self, name: str, apply: Apply, now: float) -> bool:
         """Whether the file has been dealt with."""
         unchanged_for = now - self._seen[name].since
-        if not unchanged_for:
-            return False  # It may be half written, or copied in ahead of an earlier one.
+        # It may have been copied in ahead of an earlier one, and nothing shows whether plain text is complete.
+        if not unchanged_for or ("..." in name and unchanged_for < QUIET_TIME_FOR_AN_OVERLAY):
+            return False
         try:
             (receipt,) = apply(read_directive_file(self._folder / name))
         except (InvalidInput, Refused) as error:

@@ -165,7 +165,8 @@ class Runtime:
         except AutoscalerError as error:
             # Our own manager is about to be ended, and its containers with it.
             if error.reason is Reason.UNAVAILABLE and not self._embedded and self.controller.workforce.ledger.owners:
-                raise AutoscalerError(f"{error}; its workers will end when the lease runs out", error.reason) from None
+                message = f"{error}; its workers will end when the lease runs out"
+                raise AutoscalerError(message, Reason.WORKERS_LEFT) from None
 
 
 def _open_store(config: PoolConfig) -> Store:

@@ -34,6 +34,7 @@ class Reason(StrEnum):
     POOL_STOPPED = auto()
 
     UNAVAILABLE = auto()
+    WORKERS_LEFT = auto()
     UNSUPPORTED = auto()
     STALE_EPOCH = auto()
     UNKNOWN_SESSION = auto()

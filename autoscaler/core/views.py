@@ -52,7 +52,7 @@ def _chosen(workforce: Workforce, profile: str | None) -> list[Staff]:
     if workforce.stopping:
         raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
     ledger = workforce.ledger
-    return ledger.all_staff() if profile is None else [ledger.find(profile) or ledger.staff(profile)]
+    return ledger.all_staff() if profile is None else [ledger.staff(profile)]
 
 
 def _failure(worker: Worker, count: int) -> WorkerFailed:

@@ -61,7 +61,7 @@ class ScaleRequest(_message.Message):
     profile: _builtins.str
     """The profile's name."""
     set_point: _builtins.int
-    """How many workers it should have."""
+    """How many workers it should have. Required, so that leaving it out cannot stop them all."""
     timestamp: _builtins.int
     """Epoch milliseconds. If unset, the service picks one later than the profile's last."""
     ttl_seconds: _builtins.float
@@ -72,19 +72,23 @@ class ScaleRequest(_message.Message):
         self,
         *,
         profile: _builtins.str = ...,
-        set_point: _builtins.int = ...,
+        set_point: _builtins.int | None = ...,
         timestamp: _builtins.int | None = ...,
         ttl_seconds: _builtins.float | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_timestamp", b"_timestamp", "_ttl_seconds", b"_ttl_seconds", "timestamp", b"timestamp", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_set_point", b"_set_point", "_timestamp", b"_timestamp", "_ttl_seconds", b"_ttl_seconds", "set_point", b"set_point", "timestamp", b"timestamp", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timestamp", b"_timestamp", "_ttl_seconds", b"_ttl_seconds", "profile", b"profile", "request_id", b"request_id", "set_point", b"set_point", "timestamp", b"timestamp", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_set_point", b"_set_point", "_timestamp", b"_timestamp", "_ttl_seconds", b"_ttl_seconds", "profile", b"profile", "request_id", b"request_id", "set_point", b"set_point", "timestamp", b"timestamp", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__set_point: _TypeAlias = _typing.Literal["set_point"]  # noqa: Y015
+    _WhichOneofArgType__set_point: _TypeAlias = _typing.Literal["_set_point", b"_set_point"]  # noqa: Y015
     _WhichOneofReturnType__timestamp: _TypeAlias = _typing.Literal["timestamp"]  # noqa: Y015
     _WhichOneofArgType__timestamp: _TypeAlias = _typing.Literal["_timestamp", b"_timestamp"]  # noqa: Y015
     _WhichOneofReturnType__ttl_seconds: _TypeAlias = _typing.Literal["ttl_seconds"]  # noqa: Y015
     _WhichOneofArgType__ttl_seconds: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__set_point) -> _WhichOneofReturnType__set_point | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timestamp) -> _WhichOneofReturnType__timestamp | None: ...
     @_typing.overload
@@ -132,7 +136,7 @@ class StructuredDirective(_message.Message):
     profile: _builtins.str
     """The profile's name."""
     set_point: _builtins.int
-    """How many workers it should have."""
+    """How many workers it should have. Required, so that leaving it out cannot stop them all."""
     timestamp: _builtins.int
     """Epoch milliseconds. If unset, the service picks one later than the profile's last."""
     basis: _builtins.str
@@ -151,25 +155,29 @@ class StructuredDirective(_message.Message):
         self,
         *,
         profile: _builtins.str = ...,
-        set_point: _builtins.int = ...,
+        set_point: _builtins.int | None = ...,
         timestamp: _builtins.int | None = ...,
         basis: _builtins.str | None = ...,
         add: _abc.Iterable[Global___Setting] | None = ...,
         remove: _abc.Iterable[_builtins.str] | None = ...,
         ttl_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_basis", b"_basis", "_timestamp", b"_timestamp", "_ttl_seconds", b"_ttl_seconds", "basis", b"basis", "timestamp", b"timestamp", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_basis", b"_basis", "_set_point", b"_set_point", "_timestamp", b"_timestamp", "_ttl_seconds", b"_ttl_seconds", "basis", b"basis", "set_point", b"set_point", "timestamp", b"timestamp", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_basis", b"_basis", "_timestamp", b"_timestamp", "_ttl_seconds", b"_ttl_seconds", "add", b"add", "basis", b"basis", "profile", b"profile", "remove", b"remove", "set_point", b"set_point", "timestamp", b"timestamp", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_basis", b"_basis", "_set_point", b"_set_point", "_timestamp", b"_timestamp", "_ttl_seconds", b"_ttl_seconds", "add", b"add", "basis", b"basis", "profile", b"profile", "remove", b"remove", "set_point", b"set_point", "timestamp", b"timestamp", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__basis: _TypeAlias = _typing.Literal["basis"]  # noqa: Y015
     _WhichOneofArgType__basis: _TypeAlias = _typing.Literal["_basis", b"_basis"]  # noqa: Y015
+    _WhichOneofReturnType__set_point: _TypeAlias = _typing.Literal["set_point"]  # noqa: Y015
+    _WhichOneofArgType__set_point: _TypeAlias = _typing.Literal["_set_point", b"_set_point"]  # noqa: Y015
     _WhichOneofReturnType__timestamp: _TypeAlias = _typing.Literal["timestamp"]  # noqa: Y015
     _WhichOneofArgType__timestamp: _TypeAlias = _typing.Literal["_timestamp", b"_timestamp"]  # noqa: Y015
     _WhichOneofReturnType__ttl_seconds: _TypeAlias = _typing.Literal["ttl_seconds"]  # noqa: Y015
     _WhichOneofArgType__ttl_seconds: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__basis) -> _WhichOneofReturnType__basis | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__set_point) -> _WhichOneofReturnType__set_point | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timestamp) -> _WhichOneofReturnType__timestamp | None: ...
     @_typing.overload

@@ -82,7 +82,14 @@ def decode_directive(message: pb.Directive) -> Directive:
         raise InvalidInput("directives: each needs text or structured")
     fields = message.structured
     add = [(setting.key, setting.value) for setting in fields.add]
-    return decode(Directive, fields, add=add, remove=list(fields.remove), ttl=optional(fields, "ttl_seconds"))
+    ttl = optional(fields, "ttl_seconds")
+    return decode(Directive, fields, set_point=set_point(fields), add=add, remove=list(fields.remove), ttl=ttl)
+
+
+def set_point(message: pb.ScaleRequest | pb.StructuredDirective) -> int:
+    if not message.HasField("set_point"):
+        raise InvalidInput("set_point: missing; give it even if it is 0 or unchanged")
+    return message.set_point
 
 
 def decode_receipt(message: pb.Receipt) -> Receipt:

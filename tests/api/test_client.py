@@ -63,6 +63,8 @@ def test_a_client_has_a_pools_methods(service, processes):
     client.remove("big")
     client.wait_ready()
     assert "big" not in client.status().profiles
+    with pytest.raises(Refused, match="no profile 'big'"):
+        client.wait_done("big")
     assert len(processes.workers()) == 2
 
 
@@ -83,6 +85,7 @@ def test_refusals_have_standard_codes_and_a_machine_readable_reason(stub):
     stub.Scale(pb.ScaleRequest(profile="etl", set_point=0, timestamp=10, request_id="used"))
     cases = [
         ({"profile": "nope"}, "NOT_FOUND", "UNKNOWN_PROFILE"),
+        ({"profile": "etl", "set_point": None}, "INVALID_ARGUMENT", "INVALID_ARGUMENT"),
         ({"profile": "no name"}, "INVALID_ARGUMENT", "INVALID_ARGUMENT"),
         ({"profile": "etl", "timestamp": 9}, "FAILED_PRECONDITION", "STALE_TIMESTAMP"),
         ({"profile": "etl", "timestamp": 10, "set_point": 1}, "ALREADY_EXISTS", "CONFLICTING_TIMESTAMP"),
@@ -92,7 +95,7 @@ def test_refusals_have_standard_codes_and_a_machine_readable_reason(stub):
     ]
     for fields, code, reason in cases:
         with pytest.raises(grpc.RpcError) as failure:
-            stub.Scale(pb.ScaleRequest(**fields))
+            stub.Scale(pb.ScaleRequest(**{"set_point": 0, **fields}))
         status = status_pb2.Status.FromString(dict(failure.value.trailing_metadata())["grpc-status-details-bin"])
         info = error_details_pb2.ErrorInfo.FromString(status.details[0].value)
         assert (failure.value.code().name, info.reason) == (code, reason)

@@ -148,3 +148,16 @@ def test_a_service_on_a_copy_of_the_state_shuts_out_the_older_one(manager, proce
             assert "a newer controller" in older.log.read_text()
             assert pids(newer.client) == before and only_these_run(processes, before)
     assert not processes.workers() and manager.process.poll() is None
+
+
+def test_with_its_manager_gone_a_pool_is_not_ready_and_stop_says_what_is_left(tmp_path, manager):
+    with Service(tmp_path, pool_file(manager, 60) + "grace = 0\n") as service:
+        service.client.wait_ready()
+        manager.kill()
+        wait_until(lambda: service.client.status().problem)
+        waited = service.cli("wait", "--timeout", "0.1")
+        assert (waited.returncode, "the manager at" in waited.stderr) == (1, True)
+        stopped = service.cli("stop")
+        assert (stopped.returncode, "will end when the lease runs out" in stopped.stderr) == (1, True)
+        assert service.wait() == 1
+    manager.start()

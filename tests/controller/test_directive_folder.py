@@ -10,6 +10,7 @@ from autoscaler.core.commands import Apply
 from autoscaler.core.errors import Reason
 from autoscaler.core.profile import Profile, resolve
 from autoscaler.core.workforce import Workforce
+from tests.support.cli import autoscaler
 from tests.support.service import SLEEPERS, Service
 from tests.support.waiting import wait_until
 
@@ -32,7 +33,7 @@ class Rig:
     def drop(self, name, content=b""):
         (self.path / name).write_bytes(content)
 
-    def scan(self, times=2):
+    def scan(self, times=4):
         for _ in range(times):
             self.folder.scan(self.apply, next(self.clock))
 
@@ -94,6 +95,14 @@ def test_an_unfinished_overlay_holds_back_later_files(rig, so_far):
     rig.drop("1.big=2,etl+(...)", java_utf(OVERLAY))
     rig.scan()
     assert rig.applied == [("big", 2), ("big", 3)]
+
+
+def test_a_writer_of_plain_text_may_pause(rig):
+    rig.drop("1.big=2,etl+(...)", b"memory=1GiB\n")
+    rig.scan(3)
+    rig.drop("1.big=2,etl+(...)", b"memory=1GiB\nenv.MODE=fast\n")
+    rig.scan()
+    assert rig.workforce.ledger.staff("big").spec.env == {"MODE": "fast"}
 
 
 def test_an_overlay_that_never_comes_is_refused_in_the_end(rig):
@@ -186,3 +195,10 @@ def test_a_service_takes_files_once_across_a_crash(tmp_path, processes):
         events = service.client.events(follow=False)
         assert [event.set_point for event in events if event.kind == "scaled"] == [2, 3, 1]
         assert not (folder / "errors").exists()
+
+
+@pytest.mark.parametrize("folder", [".", "state", "state/manager", "state/manager/logs"])
+def test_a_folder_that_holds_our_own_files_is_refused(tmp_path, folder):
+    (tmp_path / "pool.toml").write_text(SLEEPERS)
+    result = autoscaler("serve", "pool.toml", "--state-dir", "state", "--directive-dir", folder, cwd=tmp_path)
+    assert (result.returncode, "holds other files" in result.stderr) == (2, True)

@@ -47,7 +47,7 @@ class ControlKind:
             yield service.addresses[-1]
 
     def unary(self, channel, padding="", **options):
-        request = control_pb2.ScaleRequest(profile="etl", request_id=padding)
+        request = control_pb2.ScaleRequest(profile="etl", set_point=0, request_id=padding)
         return control_pb2_grpc.ControlServiceStub(channel).Scale(request, **options).HasField("receipt")
 
     def stream(self, channel, **options):
