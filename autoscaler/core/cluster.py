@@ -24,9 +24,11 @@ class Cluster:
         # How many nodes of each size match a list of constraints; kept up node by node.
         self._sizes: LRUCache[tuple[str, ...], Counter[int]] = LRUCache(_REMEMBERED_CONSTRAINTS)
         self._largest_node_mb = 0
+        self._listed = False
 
     def update_nodes(self, nodes: Iterable[Node], *, complete: bool) -> None:
         if complete:
+            self._listed = True
             self.nodes.clear()
             self.paused.clear()
             self._sizes.clear()
@@ -58,6 +60,11 @@ class Cluster:
     def _largest_matching_mb(self, constraints: tuple[str, ...]) -> int:
         sizes = self._matching_sizes(constraints)
         return 0 if 0 in sizes else max(sizes, default=0)
+
+    @property
+    def knows_nodes(self) -> bool:
+        """Unless the manager owns its nodes, an empty list is more likely a hiccup than the loss of them all."""
+        return bool(self.nodes) or (self._listed and Capability.OWN_NODES in self.manager.capabilities)
 
     @property
     def largest_container_mb(self) -> int:

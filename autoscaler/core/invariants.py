@@ -119,8 +119,8 @@ class Auditor:
             return
         if earlier := self._last_requests.get(name):
             require(request.attempt > earlier.attempt, f"{name} repeats an attempt number")
-            held = any(container.attempt == earlier.attempt for container in worker.containers)
-            require(held or (name, earlier.attempt) in self._ended, f"{name} has lost track of a container")
+            outgoing = worker.predecessor and worker.predecessor.id == earlier.id
+            require(outgoing or (name, earlier.attempt) in self._ended, f"{name} has two containers")
             # With no last exit it is a new worker under an old name, and new settings may ask for less.
             if worker.last_exit and spec == self._last_specs[name]:
                 require(request.memory_mb >= min(earlier.memory_mb, cap_mb), f"{name} shrank")

@@ -35,6 +35,7 @@ class Launcher:
             placeholder=staff.gang == Gang.RESERVING,
             health_source=spec.health,
             health_path=spec.health_path if spec.health == "http" else "",
+            constraints=launch.constraints,
         )
         self._ledger.owners[container.id] = worker
         if not container.placeholder:

@@ -95,6 +95,7 @@ class Container:
     health_source: str = "running"
     """The profile's `health` at its launch, which an update does not change."""
     health_path: str = ""
+    constraints: tuple[str, ...] = ()
     address: str = ""
     unhealthy_since: float | None = None
     overdue: bool = False
@@ -113,6 +114,12 @@ class Container:
     def ails(self) -> bool:
         """Whether it is known not to serve."""
         return not self.became_ready or self.healthy is False
+
+    @property
+    def activity(self) -> WorkerState:
+        if self.busy is None:
+            return WorkerState.RUNNING
+        return WorkerState.BUSY if self.busy else WorkerState.IDLE
 
 
 @dataclass(slots=True, eq=False)
@@ -176,9 +183,7 @@ class Worker:
             return WorkerState.STARTING
         if not container.health:
             return WorkerState.UNKNOWN if container.healthy is None else WorkerState.UNHEALTHY
-        if container.busy is None:
-            return WorkerState.RUNNING
-        return WorkerState.BUSY if container.busy else WorkerState.IDLE
+        return container.activity
 
     def clear_history(self) -> None:
         self.done = self.healing = False

@@ -116,7 +116,9 @@ class Lifecycle:
         self.changed(worker)
 
     def replace_unhealthy(self, staff: Staff) -> None:
-        for worker in list(islice(staff.overdue, replacements_allowed(staff))):
+        # A per-node worker on a paused node could get no replacement.
+        replaceable = (worker for worker in staff.overdue if worker.node not in self._cluster.paused)
+        for worker in list(islice(replaceable, replacements_allowed(staff))):
             worker.healing = True
             self.stop(worker, worker.container, StopReason.UNHEALTHY)
 

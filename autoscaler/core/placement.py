@@ -31,8 +31,7 @@ class Placement:
             self._per_node.pop(staff, None)
 
     def _recheck_nodes(self, staff: Staff) -> None:
-        # An empty list is more likely a hiccup of the manager's than the loss of every node.
-        if self._cluster.nodes:
+        if self._cluster.knows_nodes:
             for node_id in (*self._cluster.nodes, *staff.by_node):
                 self._lifecycle.unplaced[staff, node_id] = None
 
@@ -75,6 +74,8 @@ class Placement:
                 lifecycle.hire(vacant or staff.place(len(staff.workers)), node_id)
         elif not worker.hired:
             pass  # The node is staffed again once this one has gone.
+        elif worker.done and not self._cluster.knows_nodes:
+            pass  # Or it would run again when the list comes back.
         elif not belongs or (state == NodeState.DRAINING and not worker.done):
             lifecycle.dismiss(worker, StopReason.NODE_CHANGED)
         elif state == NodeState.PAUSED and not (worker.done or worker.failure) and _is_unplaced(worker.container):
@@ -96,6 +97,4 @@ def _may_stay(container: Container, staff: Staff, node: Node) -> bool:
     """New constraints move an old container only as the rollout reaches it."""
     if node.state == NodeState.DRAINING:
         return False
-    if container.version != staff.version and staff.stable_spec and matches(staff.stable_spec.constraints, node):
-        return True
-    return matches(staff.spec.constraints, node)
+    return matches(container.constraints, node) or matches(staff.spec.constraints, node)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice, takewhile
 
-from autoscaler.core.ledger import STAFF_STATES, Staff, WorkerState
+from autoscaler.core.ledger import STAFF_STATES, Staff, Worker, WorkerState
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +20,7 @@ class StaffingDelta:
 def plan(staff: Staff) -> StaffingDelta:
     shortfall = staff.set_point - staff.headcount
     if shortfall < 0:
-        candidates = chain.from_iterable(map(staff.highest_first, STAFF_STATES))
-        return StaffingDelta(dismiss=[worker.index for worker in islice(candidates, -shortfall)])
+        return StaffingDelta(dismiss=[worker.index for worker in islice(_least_useful_first(staff), -shortfall)])
     if shortfall == 0:
         return StaffingDelta()
 
@@ -31,3 +30,14 @@ def plan(staff: Staff) -> StaffingDelta:
         # A shard whose index is still taken waits for it, where another worker would take the next.
         return StaffingDelta(hire=list(takewhile(lambda index: index < staff.set_point, free)))
     return StaffingDelta(hire=list(free))
+
+
+def _least_useful_first(staff: Staff) -> Iterator[Worker]:
+    """In a surge, a worker is worth as much as the better of its two containers."""
+    worth = {}
+    for worker in sorted(staff.doubled, key=lambda each: -each.index):
+        if (old := worker.predecessor) and not (old.stop_reason or old.ails):
+            worth[worker] = max(worker.state, old.activity if old.health else WorkerState.UNKNOWN)
+    for state in STAFF_STATES:
+        yield from (worker for worker, rank in worth.items() if rank is state)
+        yield from (worker for worker in staff.highest_first(state) if worker not in worth)

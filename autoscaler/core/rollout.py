@@ -33,7 +33,14 @@ def _runs_alike(one: Spec, other: Spec) -> bool:
 def frozen_workers(staff: Staff, ledger: Ledger, cluster: Cluster) -> dict[Worker, None]:
     """Outdated workers on paused nodes. A rollout leaves them alone, and out of its counts."""
     on_paused = (worker for node in cluster.paused for worker in ledger.on_node.get(node, {}).values())
-    return dict.fromkeys(worker for worker in on_paused if worker in staff.outdated and not worker.predecessor)
+    return dict.fromkeys(
+        worker
+        for worker in on_paused
+        if worker in staff.outdated
+        and (not worker.predecessor or worker.predecessor.stop_reason)
+        and worker.container
+        and worker.container.node in cluster.paused
+    )
 
 
 def head_counts(staff: Staff, frozen: dict[Worker, None]) -> tuple[int, int]:
@@ -134,9 +141,17 @@ class Rollouts:
         for worker, container in chosen:
             stop(worker, container, StopReason.UPDATED)
 
+        self._trim_surge(staff, most - workers)
         single = (worker for worker in staff.outdated if not worker.predecessor and worker not in frozen)
         for worker in list(islice(single, max(0, most - workers - len(staff.doubled)))):
             self._lifecycle.set_aside(worker)
+
+    def _trim_surge(self, staff: Staff, allowed: int) -> None:
+        """The allowance shrinks with the set point. Successors that do not serve yet make way."""
+        surging = [each for each in staff.doubled if not any(held.stop_reason for held in each.containers)]
+        unproven = [worker for worker in reversed(surging) if not worker.container or worker.container.ails]
+        for worker in unproven[: max(0, len(surging) - allowed)]:
+            self._lifecycle.keep_predecessor(worker)
 
     def _conclude(self, staff: Staff, frozen: dict[Worker, None]) -> None:
         if staff.rollout == Rollout.ROLLING_BACK:
