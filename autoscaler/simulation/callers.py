@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 
 from autoscaler.controller.inputs import Call
-from autoscaler.core.commands import Apply, Command, Receipt, Remove, Report, Rerun
+from autoscaler.core.commands import Apply, Command, Receipt, Remove, Report, Rerun, UpdateProfiles
 from autoscaler.core.directive import Directive
 from autoscaler.core.errors import AutoscalerError, Reason
+from autoscaler.core.ledger import Rollout
 from autoscaler.simulation.network import Network, Respond
-from autoscaler.simulation.scenario import MOST_WORKERS, Scenario
+from autoscaler.simulation.scenario import CRASHING, MOST_WORKERS, NEVER_HEALTHY, RELEASE, Scenario, pick_update
 from autoscaler.simulation.service import Service
-from autoscaler.simulation.world import World
+from autoscaler.simulation.world import Fault, World
 
 _PASSING = (Reason.UNAVAILABLE, Reason.STATE_UNWRITABLE, Reason.APPLICATION_ENDED, Reason.POOL_STOPPED)
 _DERIVED = "big"
+_RELEASES = {Fault.GOOD_UPDATE: "good", Fault.CRASHING_UPDATE: CRASHING, Fault.UNHEALTHY_UPDATE: NEVER_HEALTHY}
 
 
 class Callers:
@@ -26,6 +29,7 @@ class Callers:
         self._service = service
         self._network = Network(world)
         self._numbers = count(1)
+        self._given = {name: [definition] for name, definition in scenario.definitions.items()}
 
     def start(self) -> None:
         for _ in range(self._world.random.randint(2, 12)):
@@ -33,11 +37,41 @@ class Callers:
             # Some come in bursts, so that a scale-down meets requests that are not yet filled.
             for _ in range(self._world.random.choice((1, 1, 1, 3))):
                 self._world.within(when, when + 0.5, self._command)
+        for fault in (*_RELEASES, Fault.GOOD_UPDATE):
+            if self._world.tempts(fault, 0.5):
+                profile = self._world.random.choice([*self._given])
+                self._world.within(0, self._scenario.seconds, partial(self._update, profile, fault))
+
+    def resume(self, profile: str) -> None:
+        self._call(Rerun(profile), f"call-{next(self._numbers)}")
+
+    def _update(self, profile: str, fault: Fault) -> None:
+        world, given, number = self._world, self._given[profile], next(self._numbers)
+        if world.healed:
+            return
+        if fault is Fault.REVERTING_UPDATE:
+            definition = world.random.choice(given)  # The latest again resumes a paused rollout.
+        else:
+            definition = pick_update(world.random, given[0], f"{_RELEASES[fault]}-{number}")
+            given.append(definition)
+        if fault in (Fault.GOOD_UPDATE, Fault.REVERTING_UPDATE):  # The others fire when a worker suffers.
+            world.record(fault, profile)
+        controller = self._service.controller
+        staff = controller.workforce.ledger.find(profile) if controller else None
+        if staff and staff.rollout == Rollout.ROLLING:
+            world.record(Fault.SUPERSEDING_UPDATE, profile)
+        self._call(UpdateProfiles({profile: definition}), f"call-{number}")
+        if world.tempts(Fault.SUPERSEDING_UPDATE, 0.3):
+            world.within(0, 4, partial(self._update, profile, world.random.choice([*_RELEASES])))
+        elif world.tempts(Fault.REVERTING_UPDATE, 0.3):
+            world.within(0, 12, partial(self._update, profile, Fault.REVERTING_UPDATE))
 
     def report(self, report: Report, answered: Callable[[], None]) -> None:
         self._send(f"report of {report.worker}", report, "", lambda reply: answered())
 
     def _send(self, name: str, command: Command, request_id: str, answered: Callable[[object], None]) -> None:
+        awaited = not isinstance(command, Report)  # Reports never cease.
+
         def serve(respond: Respond[Sequence[Receipt]]) -> None:
             self._service.call(Call(command, request_id), respond)
 
@@ -45,10 +79,10 @@ class Callers:
             if isinstance(reply, AutoscalerError) and reply.reason in _PASSING:
                 self._world.within(0.5, 4, lambda: self._network.call(name, serve, done))
             else:
-                self.unanswered -= 1
+                self.unanswered -= awaited
                 answered(reply)
 
-        self.unanswered += 1
+        self.unanswered += awaited
         self._network.call(name, serve, done)
 
     def _command(self) -> None:
@@ -66,6 +100,10 @@ class Callers:
                 command = Rerun(self._profile())
             case _:
                 command = Remove(self._profile())
+        self._call(command, name, with_id=bool(request_id))
+
+    def _call(self, command: Command, name: str, *, with_id: bool = True) -> None:
+        world, request_id = self._world, name if with_id else ""
         world.trace("caller", "%s: %s", name, _shown(command))
         self._send(name, command, request_id, lambda reply: world.trace("caller", "%s: %s", name, _verdict(reply)))
 
@@ -83,6 +121,11 @@ class Callers:
 
 
 def _shown(command: Command) -> str:
+    if isinstance(command, UpdateProfiles):
+        specs = {name: each.spec for name, each in command.definitions.items()}
+        return "; ".join(
+            f"update {name} to {spec.env[RELEASE]} {list(spec.constraints)}" for name, spec in specs.items()
+        )
     if not isinstance(command, Apply):
         return repr(command)
     return "; ".join(

@@ -56,6 +56,8 @@ class Witness:
 
     def requested(self, container: SimulatedContainer) -> None: ...
 
+    def placed(self, container: SimulatedContainer, node: Node) -> None: ...
+
     def started(self, container: SimulatedContainer) -> None: ...
 
     def ended(self, container: SimulatedContainer, exit: ContainerExit) -> None: ...
@@ -187,6 +189,7 @@ class SimulatedCluster(Backend):
 
     def _launch(self, container: SimulatedContainer, node: str) -> None:
         container.node = node
+        self._witness.placed(container, self.nodes[node])
         if container.request.placeholder:
             self._report(container, ContainerState.STARTING)
             return

@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from autoscaler.controller.controller import Controller
-from autoscaler.core.ledger import READY_STATES, Worker, WorkerState
-from autoscaler.simulation.cluster import SimulatedCluster
+from autoscaler.core.constraints import matches
+from autoscaler.core.ledger import READY_STATES, Rollout, Staff, Worker, WorkerState
+from autoscaler.core.resources import ContainerRequest, NodeState
+from autoscaler.simulation.cluster import SimulatedCluster, SimulatedContainer
+from autoscaler.simulation.scenario import RELEASE
 from autoscaler.simulation.truth import Truth
 
 
@@ -20,14 +23,50 @@ def shortcomings(
     ledger = controller.workforce.ledger
     for container_id, container in truth.live.items():
         owner = ledger.owners.get(container_id)
-        if not owner or not owner.hired:
-            yield f"container {container_id} of {container.request.worker} is not wanted"
+        if fault := _fault_of(container, owner, cluster) if owner and owner.hired else "is not wanted":
+            yield f"container {container_id} of {container.request.worker} {fault}"
     for staff in ledger.all_staff():
-        if staff.headcount != set_points[staff.name]:
+        if staff.spec.per_node and set_points[staff.name]:
+            yield from _misstaffed_nodes(staff, cluster)
+        elif staff.headcount != set_points[staff.name]:
             yield f"{staff.name} has {staff.headcount} workers, not {set_points[staff.name]}"
+        if staff.rollout in (Rollout.ROLLING, Rollout.ROLLING_BACK) and not _lacks_room(staff):
+            yield f"{staff.name} is still {staff.rollout}"
         for worker in staff.workers:
             if not _is_settled(worker, cluster, truth):
                 yield f"{worker.name} is {worker.state.name.lower()}"
+
+
+def _fault_of(container: SimulatedContainer, owner: Worker, cluster: SimulatedCluster) -> str:
+    staff, node = owner.staff, cluster.nodes.get(container.node)
+    if container.request.placeholder:
+        return "is a placeholder"
+    if node and node.state == NodeState.DRAINING:
+        return "is on a drained node"
+    current = container.request.launch.env[RELEASE] == staff.spec.env[RELEASE]
+    if node and (current or staff.spec.per_node) and not matches(staff.spec.constraints, node):
+        return "is on a node that does not match"
+    if staff.rollout == Rollout.PAUSED or _lacks_room(staff):
+        return ""
+    if owner.predecessor:
+        return "has a double"
+    return "" if current or (node and node.state == NodeState.PAUSED) else "runs an old version"
+
+
+def _lacks_room(staff: Staff) -> bool:
+    """Whether such a worker is right to wait is judged on its own."""
+    return bool(staff.counts[WorkerState.PENDING])
+
+
+def _misstaffed_nodes(staff: Staff, cluster: SimulatedCluster) -> Iterator[str]:
+    hired = [worker for worker in staff.workers if worker.hired]
+    for node_id in dict.fromkeys((*cluster.nodes, *(worker.node for worker in hired))):
+        node, here = cluster.nodes.get(node_id), [worker for worker in hired if worker.node == node_id]
+        state = node.state if node and matches(staff.spec.constraints, node) else None
+        fewest = state == NodeState.ACTIVE
+        most = state is not None and (state != NodeState.DRAINING or all(worker.done for worker in here))
+        if not fewest <= len(here) <= most:
+            yield f"{staff.name} has {len(here)} workers on {node_id}"
 
 
 def _is_settled(worker: Worker, cluster: SimulatedCluster, truth: Truth) -> bool:
@@ -40,13 +79,24 @@ def _is_settled(worker: Worker, cluster: SimulatedCluster, truth: Truth) -> bool
     if real is None or real.stop_status:
         return False
     if worker.state is WorkerState.PENDING:
-        return bool(worker.container.waiting_for) and not real.node and real.memory_mb > _most_room_mb(cluster)
-    # A worker's last word may be a late copy of an earlier one, that it is unhealthy.
-    return real.running and worker.state in (*READY_STATES, WorkerState.UNHEALTHY)
+        no_room = real.memory_mb > _most_room_mb(cluster, real.request)
+        return bool(worker.container.waiting_for) and not real.node and no_room
+    if worker.state is WorkerState.UNHEALTHY:
+        # Its turn does not come while the last one's replacement has not got well.
+        stuck = (WorkerState.FAILED, WorkerState.PENDING)
+        return any(other.healing and other.state in stuck for other in worker.staff.workers)
+    return real.running and worker.state in READY_STATES
 
 
-def _most_room_mb(cluster: SimulatedCluster) -> int:
+def _most_room_mb(cluster: SimulatedCluster, request: ContainerRequest) -> int:
     used_mb: Counter[str] = Counter()
     for container in cluster.containers.values():
         used_mb[container.node] += container.memory_mb
-    return max((node.memory_mb - used_mb[node.id] for node in cluster.nodes.values()), default=0)
+    open_nodes = (
+        node
+        for node in cluster.nodes.values()
+        if node.state == NodeState.ACTIVE
+        and request.node in ("", node.id)
+        and matches(request.launch.constraints, node)
+    )
+    return max((node.memory_mb - used_mb[node.id] for node in open_nodes), default=0)

@@ -7,11 +7,13 @@ from functools import partial
 from autoscaler.core.resources import Node
 from autoscaler.simulation.manager import Manager
 from autoscaler.simulation.service import Service
+from autoscaler.simulation.workload import Workload
 from autoscaler.simulation.world import Fault, World
 
 
 class Disasters:
-    def __init__(self, world: World, manager: Manager, service: Service) -> None:
+    def __init__(self, world: World, manager: Manager, service: Service, workload: Workload) -> None:
+        self._workload = workload
         self._world = world
         self._manager = manager
         self._service = service
@@ -19,6 +21,8 @@ class Disasters:
     def schedule(self, seconds: float) -> None:
         for fault, likelihood, cause in (
             (Fault.PREEMPTION_STORM, 0.3, self._storm),
+            (Fault.UNHEALTHY_WORKER, 0.3, partial(self._workload.sicken, Fault.UNHEALTHY_WORKER)),
+            (Fault.UNHEALTHY_POOL, 0.15, partial(self._workload.sicken, Fault.UNHEALTHY_POOL)),
             (Fault.NODE_LOSS, 0.3, self._lose_node),
             (Fault.MANAGER_RESTART, 0.3, self._restart_manager),
             (Fault.PARTITION, 0.15, self._partition),

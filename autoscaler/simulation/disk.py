@@ -35,8 +35,10 @@ class Disk(sqlite3.Connection):
                 raise sqlite3.OperationalError("database or disk is full")
         return super().execute(sql, parameters)
 
-    def holds(self, request: ContainerRequest) -> bool:
-        """Reads the row itself, so as not to take the store's word."""
+    def stored(self, request: ContainerRequest) -> dict[str, Any] | None:
+        """Reads the container from the row itself, so as not to take the store's word."""
         query = "SELECT data FROM workers WHERE profile = ? AND number = ?"
         row = self.execute(query, (request.launch.profile, request.index)).fetchone()
-        return bool(row and json.loads(row[0]).get("container", {}).get("id") == request.id)
+        worker = json.loads(row[0]) if row else {}
+        held = (worker.get(key, {}) for key in ("container", "predecessor"))
+        return next((each for each in held if each.get("id") == request.id), None)

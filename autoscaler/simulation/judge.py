@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections import Counter
-from operator import attrgetter
 
 from autoscaler.controller.controller import Outcome
 from autoscaler.core import invariants
+from autoscaler.core.constraints import matches
 from autoscaler.core.errors import AutoscalerError
 from autoscaler.core.events import Event, EventKind
 from autoscaler.core.exits import Cause
 from autoscaler.core.journal import Effects
-from autoscaler.core.ledger import Container, StopReason, Worker
-from autoscaler.core.resources import ContainerRequest, ExitStatus
+from autoscaler.core.ledger import Gang, StopReason, Worker
+from autoscaler.core.resources import ContainerRequest, ExitStatus, NodeState
 from autoscaler.core.workforce import Workforce
+from autoscaler.simulation.pacing import Pacing
 from autoscaler.simulation.promises import Promises
 from autoscaler.simulation.scenario import Scenario
+from autoscaler.simulation.stored import records
 from autoscaler.simulation.truth import Truth
-from autoscaler.simulation.world import Violation, World
+from autoscaler.simulation.world import Fault, Violation, World
 
 _TIME_TO_REPORT = 5.0
-
-
-def _values(record_type: type, *leave_out: str) -> attrgetter[object]:
-    return attrgetter(*(field.name for field in dataclasses.fields(record_type) if field.name not in leave_out))
-
-
-_worker_values = _values(Worker, "staff", "container")
-_container_values = _values(Container, "waiting_for")
+_GANG_FAULTS: dict[str, Fault] = {
+    Gang.QUEUED: Fault.GANG_CONTENTION,
+    Gang.TIMED_OUT: Fault.GANG_TIMEOUT,
+    Gang.FAILED: Fault.GANG_TIMEOUT,
+}
 
 
 class Judge:
@@ -39,13 +37,16 @@ class Judge:
         self._world = world
         self._scenario = scenario
         self._truth = truth
+        self._pacing = Pacing(world, truth, self.promises)
+        self._gangs: dict[str, str] = {}
         self._auditor = invariants.Auditor()
         self._workforce: Workforce | None = None
         self._synced_at = math.inf
-        self._open: dict[str, ContainerRequest] = {}
-        """Each worker's stored request, until its exit is stored."""
+        self._open: dict[tuple[str, int], ContainerRequest] = {}
+        """By worker and attempt, each stored request for a process, until its exit is stored."""
         self._stopped: set[int] = set()
-        self._hired: set[str] = set()
+        self._hired: dict[str, str] = {}
+        """With the node, for a per-node worker."""
         self._failures: Counter[str] = Counter()
         self._floors_mb: dict[str, dict[str, int]] = {}
         """By profile and worker, the least that an OOM entitles it to."""
@@ -54,16 +55,17 @@ class Judge:
     @property
     def uncounted(self) -> list[str]:
         """The workers that have a container whose exit is not stored."""
-        return list(self._open)
+        return [name for name, _ in self._open]
 
     def loaded(self, workforce: Workforce) -> None:
         """After a restart, or a commit that failed."""
         self._workforce, self._synced_at = workforce, math.inf
         self.promises.check(workforce.ledger, self._world.clock.now, deciding=False)
-        for container_id, container in self._truth.live.items():
-            if container_id not in workforce.ledger.owners:
-                raise Violation("nothing runs that the store does not know", container.request.worker)
-        found = _records(workforce)
+        self._check_known(workforce)
+        for worker in workforce.ledger.owners.values():
+            if any(each.healthy is not None for each in worker.containers):
+                raise Violation("health is unknown after a restart", worker.name)
+        found = records(workforce.ledger)
         if not workforce.stopping and found != self._committed:
             lost = sorted(name for name in found | self._committed if found.get(name) != self._committed.get(name))
             raise Violation("a restart forgets nothing", ", ".join(lost))
@@ -89,7 +91,21 @@ class Judge:
         if deciding:
             self.promises.lowered.clear()
         self._auditor.check(workforce, effects)
-        self._committed = _records(workforce)
+        self._check_known(workforce)
+        self._committed = records(workforce.ledger)
+        self._note_gangs(effects)
+
+    def _check_known(self, workforce: Workforce) -> None:
+        for container_id, container in self._truth.live.items():
+            if container_id not in workforce.ledger.owners:
+                raise Violation("nothing runs that the store does not know", container.request.worker)
+
+    def _note_gangs(self, effects: Effects) -> None:
+        """Nothing causes these but a lack of room, so they are counted where they show."""
+        for staff in effects.changed_staff:
+            if staff.gang != self._gangs.get(staff.name) and staff.gang in _GANG_FAULTS:
+                self._world.record(_GANG_FAULTS[staff.gang], staff.name)
+            self._gangs[staff.name] = staff.gang
 
     def _check_effects(self, workforce: Workforce, effects: Effects) -> None:
         exited = set()
@@ -102,65 +118,66 @@ class Judge:
             if event.kind == EventKind.SCALED and event.profile and not event.set_point:
                 self._floors_mb.pop(event.profile, None)
         for worker in effects.changed_workers:
-            self._check_worker(worker, exited=worker.name in exited)
+            self._check_worker(workforce, worker, exited=worker.name in exited)
         for request in effects.requests:
-            self._check_request(workforce, request)
+            if not request.placeholder:
+                self._check_request(workforce, request)
+        self._pacing.check_requests(workforce, effects)
         for container_id in effects.releases:
             if container_id in self._truth.live and container_id not in self._stopped:
                 raise Violation("a crash restarts no worker", f"container {container_id} is released for no reason")
 
     def _check_exit(self, workforce: Workforce, event: Event) -> None:
-        request = self._open.pop(event.worker or "", None)
-        if request is None or request.attempt != event.attempt:
+        request = self._open.pop((event.worker or "", event.attempt or 0), None)
+        if request is None:
             raise Violation("each exit is counted once", f"attempt {event.attempt} of {event.worker} ends again")
         if request.id in self._truth.live:
             raise Violation("a crash restarts no worker", f"container {request.id} is written off while it lives")
         exit = self._truth.exits.get(request.id)
         if event.exit_status not in (ExitStatus.ABORTED, exit and exit.status):
             raise Violation("each exit is counted once", f"container {request.id} never had {event.exit_status}")
-        if exit and event.cause == Cause.OUT_OF_MEMORY and request.worker in self._hired:
+        outgoing = any(name == request.worker and attempt > request.attempt for name, attempt in self._open)
+        if exit and event.cause == Cause.OUT_OF_MEMORY and request.worker in self._hired and not outgoing:
             spec = workforce.ledger.worker(request.worker).staff.spec
             floor_mb = min(int(exit.peak_mb * spec.memory_factor), self._scenario.lowest_cap_mb(spec))
             self._floors_mb.setdefault(request.launch.profile, {})[request.worker] = floor_mb
 
-    def _check_worker(self, worker: Worker, *, exited: bool) -> None:
-        name, container = worker.name, worker.container
+    def _check_worker(self, workforce: Workforce, worker: Worker, *, exited: bool) -> None:
+        name = worker.name
         if worker.failures > self._failures[name] + exited:
             raise Violation("each exit is counted once", f"{name} has more failures than exits")
         self._failures[name] = worker.failures
-        if worker.hired:
-            self._hired.add(name)
-        else:
-            if name in self._hired and worker.staff.name not in self.promises.lowered:
+        if name in self._hired and not (worker.hired and worker.node == self._hired[name]):
+            node_id = self._hired.pop(name)
+            node = workforce.cluster.nodes.get(node_id)
+            suits = node and node.state == NodeState.ACTIVE and matches(worker.staff.spec.constraints, node)
+            if worker.staff.name not in self.promises.lowered and (suits or not node_id):
                 raise Violation("a crash restarts no worker", f"{name} is dismissed for no reason")
-            self._hired.discard(name)
+        if name not in self._hired:
             self._floors_mb.get(worker.staff.name, {}).pop(name, None)
-        if container and container.stop_reason and container.id not in self._stopped:
-            self._stopped.add(container.id)
-            real = self._truth.live.get(container.id)
-            just_back = self._world.clock.now - self._synced_at < _TIME_TO_REPORT
-            if container.stop_reason is StopReason.START_TIMEOUT and real and real.running and just_back:
-                raise Violation("a crash restarts no worker", f"{name} timed out while no controller could hear it")
+        if worker.hired:
+            self._hired[name] = worker.node
+        for container in worker.containers:
+            if container.stop_reason and container.id not in self._stopped:
+                self._stopped.add(container.id)
+                self._pacing.check_stop(workforce, worker, container)
+                real = self._truth.live.get(container.id)
+                just_back = self._world.clock.now - self._synced_at < _TIME_TO_REPORT
+                if container.stop_reason is StopReason.START_TIMEOUT and real and real.running and just_back:
+                    raise Violation("a crash restarts no worker", f"{name} timed out while no controller could hear it")
 
     def _check_request(self, workforce: Workforce, request: ContainerRequest) -> None:
         name, profile = request.worker, request.launch.profile
-        self._truth.specs[profile] = workforce.ledger.worker(name).staff.spec
-        self._open[name] = request
-        colleagues = sum(
-            each.launch.profile == profile and (other in self._hired or other == name)
-            for other, each in self._open.items()
-        )
-        if colleagues > self.promises.set_points[profile]:
+        staff = workforce.ledger.worker(name).staff
+        self._open[name, request.attempt] = request
+        colleagues = {
+            other
+            for (other, _), each in self._open.items()
+            if each.launch.profile == profile and (other in self._hired or other == name)
+        }
+        promised = self.promises.set_points[profile]
+        if len(colleagues) > (staff.set_point if promised and staff.spec.per_node else promised):
             raise Violation("a released container is not replaced", f"{name} takes {profile} over its set point")
-        floor_mb = self._floors_mb.get(profile, {}).get(name, 0)
+        floor_mb = min(self._floors_mb.get(profile, {}).get(name, 0), self._scenario.lowest_cap_mb(staff.launch_spec))
         if request.memory_mb + -request.memory_mb % self._scenario.increment_mb < floor_mb:
             raise Violation("an enlarged size is kept", f"{name} asks for {request.memory_mb} MiB, not {floor_mb}")
-
-
-def _records(workforce: Workforce) -> dict[str, object]:
-    return {
-        worker.name: (_worker_values(worker), worker.container and _container_values(worker.container))
-        for staff in workforce.ledger.all_staff()
-        for worker in staff.workers
-        if worker.hired or worker.attempt
-    }

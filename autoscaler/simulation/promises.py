@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from autoscaler.controller.inputs import Call
-from autoscaler.core.commands import Apply, Receipt, Remove
-from autoscaler.core.ledger import Ledger
+from autoscaler.core.commands import Apply, Receipt, Remove, UpdateProfiles
+from autoscaler.core.ledger import Ledger, Rollout, Staff
 from autoscaler.core.profile import Spec
 from autoscaler.simulation.scenario import Scenario
 from autoscaler.simulation.world import Violation
@@ -18,6 +18,8 @@ class Promises:
         self.set_points = {name: definition.workers for name, definition in scenario.definitions.items()}
         self.lowered: set[str] = set()
         """The profiles that have a reason to dismiss workers."""
+        self.updated: set[str] = set()
+        self._removed: set[str] = set()
         self._expiries: dict[str, float] = {}
         self._specs: dict[str, Spec] = {}
         self._timestamps: dict[str, int] = {}
@@ -34,10 +36,19 @@ class Promises:
         if isinstance(call.command, Remove):
             self._set(call.command.profile, 0)
             self._specs.pop(call.command.profile, None)
+            self._removed.add(call.command.profile)
+        elif isinstance(call.command, UpdateProfiles):
+            for name, definition in call.command.definitions.items():
+                if name in self._removed:
+                    self._removed.remove(name)
+                    self._set(name, definition.workers)
+                self._specs[name] = definition.spec
+                self.updated.add(name)
         elif isinstance(call.command, Apply):
             for directive, receipt in zip(call.command.directives, receipts, strict=True):
                 if not receipt.repeated:
                     self._check_order(receipt)
+                    self._removed.discard(directive.profile)
                     self._set(directive.profile, directive.set_point, now + float(directive.ttl or math.inf))
 
     def check(self, ledger: Ledger, now: float, *, deciding: bool) -> None:
@@ -48,10 +59,22 @@ class Promises:
                 self._set(name, promised := 0)
             staff = ledger.find(name)
             found = staff.set_point if staff else None
+            if staff and staff.spec.per_node:
+                found, promised = staff.enabled, promised > 0
             if self._stored and found != promised:
                 raise Violation("no acknowledged directive is lost", f"{name} is at {found}, not {promised}")
-            if staff and not staff.removed and self._specs.setdefault(name, staff.spec) != staff.spec:
-                raise Violation("no acknowledged directive is lost", f"{name} has other settings than it was given")
+            if staff and not staff.removed:
+                self._check_settings(staff)
+
+    def _check_settings(self, staff: Staff) -> None:
+        given = self._specs.setdefault(staff.name, staff.spec)
+        if given != staff.spec:
+            rolled_back = staff.rollout in (Rollout.ROLLING_BACK, Rollout.ROLLED_BACK) and staff.rollout_failure
+            if not (rolled_back and given.on_update_failure == "rollback"):
+                raise Violation(
+                    "no acknowledged directive is lost", f"{staff.name} has other settings than it was given"
+                )
+            self._specs[staff.name] = staff.spec
 
     def _check_order(self, receipt: Receipt) -> None:
         if receipt.timestamp is None or receipt.timestamp <= self._timestamps.get(receipt.profile, -1):

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from autoscaler.core.invariants import InvariantBroken
+from autoscaler.core.ledger import Rollout
 from autoscaler.core.resources import Node
 from autoscaler.simulation.callers import Callers
 from autoscaler.simulation.cluster import SimulatedCluster
@@ -16,6 +17,7 @@ from autoscaler.simulation.disasters import Disasters
 from autoscaler.simulation.disk import Disk
 from autoscaler.simulation.judge import Judge
 from autoscaler.simulation.manager import Manager
+from autoscaler.simulation.node_operator import NodeOperator
 from autoscaler.simulation.scenario import pick_scenario
 from autoscaler.simulation.service import Service
 from autoscaler.simulation.truth import Truth
@@ -73,11 +75,17 @@ class _Run:
         world = self.world
         self.service.start()
         self.callers.start()
-        Disasters(world, self.manager, self.service).schedule(self.scenario.seconds)
+        Disasters(world, self.manager, self.service, self.workload).schedule(self.scenario.seconds)
+        NodeOperator(world, self.scenario, self.manager, self.service).schedule()
         world.clock.run_for(self.scenario.seconds)
         world.trace("simulator", "the faults stop")
         world.healed = True
+        self._check_accounts()
         self._demand("the pool converges", self._unconverged, _TIME_TO_CONVERGE)
+        if paused := self._paused_rollouts():
+            for name in paused:
+                self.callers.resume(name)
+            self._demand("the pool converges", self._unconverged, _TIME_TO_CONVERGE)
         world.trace("simulator", "the pool has converged, and is stopped")
         self.service.stop(for_good=True)
         self._demand("a stop leaves nothing", self._leftovers, _TIME_TO_STOP)
@@ -87,9 +95,23 @@ class _Run:
         for _ in range(seconds // 3):
             self.world.clock.run_for(3)
             if not any(complaints()):
-                self.manager.cluster.placement.check()
+                self._check_accounts()
                 return
         raise Violation(check, "; ".join(complaints()))
+
+    def _paused_rollouts(self) -> list[str]:
+        assert self.service.controller
+        profiles = self.service.controller.workforce.ledger.profiles
+        return [name for name, staff in profiles.items() if staff.rollout == Rollout.PAUSED]
+
+    def _check_accounts(self) -> None:
+        if not self.manager.registry:
+            return
+        self.manager.cluster.placement.check()
+        for node in self.manager.cluster.usage():
+            used_mb = sum(each.memory_mb for each in self.truth.live.values() if each.node == node.id)
+            if (node.used_mb, node.free_mb) != (used_mb, node.total_mb - used_mb):
+                raise Violation("each node's memory adds up", f"{node}, with {used_mb} MiB in containers")
 
     def _unconverged(self) -> Iterator[str]:
         if self.callers.unanswered:
@@ -119,8 +141,8 @@ class _Run:
 
     def _introduce(self) -> None:
         trace, scenario = self.world.trace, self.scenario
-        sizes = [node.memory_mb for node in scenario.nodes]
-        trace("simulator", "nodes of %s MiB, increment %d MiB, lease %ds", sizes, scenario.increment_mb, scenario.lease)
+        sizes = [(node.memory_mb, *node.labels.values()) for node in scenario.nodes]
+        trace("simulator", "nodes %s, increment %d MiB, lease %ds", sizes, scenario.increment_mb, scenario.lease)
         for name, definition in scenario.definitions.items():
             trace("simulator", "%s: %d workers of %s", name, definition.workers, definition.spec)
         trace("simulator", "faults allowed: %s", "; ".join(self.world.allowed))

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from autoscaler.core.profile import Definition, Profile, Spec, resolve
 from autoscaler.core.resources import Node
 
 MOST_WORKERS = 6
+COLOURS = ("blue", "green")
+RELEASE, HEALTH = "RELEASE", "HEALTH"
+"""Variables by which a process knows which software it is, and whether it must report."""
+CRASHING, NEVER_HEALTHY = "crashing", "never-healthy"
+
+_SMALLEST_NODE_MB = 2048
+_CONSTRAINTS = (("node.labels.colour == blue",), ("node.labels.colour != blue",), ("node.id != node-0",))
 
 
 @dataclass(frozen=True)
@@ -29,18 +36,53 @@ class Scenario:
 
 def pick_scenario(random: Random) -> Scenario:
     names = ("etl", "web", "ml")[: random.choice((1, 1, 2, 3))]
+    # Gangs come together, so that they compete.
+    kinds = random.choice((("counted",), ("counted", "per-node"), ("counted", "per-node", "gang"), ("gang",)))
     return Scenario(
-        definitions=resolve({name: _pick_profile(random) for name in names}),
-        nodes=[Node(f"node-{number}", random.choice((2048, 3000, 8192))) for number in range(random.randint(1, 4))],
+        definitions=resolve({name: _pick_profile(random, random.choice(kinds)) for name in names}),
+        nodes=[
+            Node(f"node-{number}", random.choice((_SMALLEST_NODE_MB, 3000, 8192)), {"colour": random.choice(COLOURS)})
+            for number in range(random.randint(1, 4))
+        ],
         increment_mb=random.choice((1, 128, 512)),
         lease=random.choice((0, 20, 20, 600)),
         seconds=random.uniform(20, 80),
     )
 
 
-def _pick_profile(random: Random) -> Profile:
+def pick_update(random: Random, definition: Definition, release: str) -> Definition:
+    spec = definition.spec
+    spec = replace(spec, env={**spec.env, RELEASE: release})
+    if random.random() < 0.25:
+        spec = replace(spec, constraints=random.choice(((), *_CONSTRAINTS)))
+    if random.random() < 0.25:
+        spec = replace(spec, memory=random.choice((200, 512)), max_surge=random.choice((0, 1)))
+    return replace(definition, spec=spec)
+
+
+def _pick_profile(random: Random, kind: str) -> Profile:
+    profile = _pick_counted_profile(random)
+    if kind == "per-node":
+        return replace(profile, per_node=True, indexed=False)
+    if kind == "counted":
+        return profile
+    memory = random.choice((256, 512, 1000))
+    return replace(
+        profile,
+        gang=random.choice(("hard", "soft")),
+        gang_timeout=random.choice((5, 15, 40)),
+        memory=memory,
+        max_memory=2048,
+        # A pool refuses to start with a gang that cannot fit.
+        workers=0 if profile.constraints else random.randint(1, min(MOST_WORKERS, _SMALLEST_NODE_MB // memory)),
+    )
+
+
+def _pick_counted_profile(random: Random) -> Profile:
+    reports = random.random() < 0.4
     return Profile(
         ["work"],
+        env={RELEASE: "first", HEALTH: "report" if reports else "running"},
         workers=random.randint(0, MOST_WORKERS),
         memory=random.choice((200, 256, 512)),
         max_memory=random.choice((600, 2048, 65_536)),
@@ -48,7 +90,12 @@ def _pick_profile(random: Random) -> Profile:
         indexed=random.random() < 0.3,
         restart="always" if random.random() < 0.4 else "on-failure",
         max_failures=random.choice((1, 3, 10)),
-        health="report" if random.random() < 0.3 else "running",
+        health="report" if reports else "running",
+        unhealthy_timeout=random.choice((3, 20)),
+        min_healthy=random.choice((0, 0.6, 1)),
+        max_surge=random.choice((0, 0.34, 1)),
+        on_update_failure="rollback" if random.random() < 0.5 else "pause",
+        constraints=random.choice(_CONSTRAINTS) if random.random() < 0.3 else (),
         ready_after=random.choice((0, 0, 2)),
         start_timeout=random.choice((10, 30)),
         allocation_timeout=random.choice((None, None, 15)),

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from autoscaler.core.commands import Report
-from autoscaler.core.resources import ContainerExit, ContainerRequest, ExitStatus
+from autoscaler.core.resources import ContainerExit, ContainerRequest, ExitStatus, Node
 from autoscaler.simulation.behaviour import Behaviour
 from autoscaler.simulation.cluster import SimulatedContainer, Witness
-from autoscaler.simulation.scenario import Scenario
+from autoscaler.simulation.scenario import CRASHING, HEALTH, NEVER_HEALTHY, RELEASE, Scenario
 from autoscaler.simulation.truth import Truth
 from autoscaler.simulation.world import Fault, World
 
-_CRASHED, _ON_BAD_NODE = 1, 2
+_CRASHED, _ON_BAD_NODE, _BAD_RELEASE = 1, 2, 3
 
 
 class Workload(Witness):
@@ -29,6 +29,8 @@ class Workload(Witness):
         self._bad_node = scenario.nodes[0].id if world.tempts(Fault.BAD_NODE, 0.4) else ""
         self._finishing = world.random.choice((0, 0.2, 0.7))
         self._chatty = world.random.choice((0, 0.5))
+        self._ill_until: dict[int, float] = {}
+        self._reporting: set[int] = set()
 
     def behave(self, request: ContainerRequest, node: str) -> Behaviour:
         world, random = self._world, self._world.random
@@ -45,6 +47,8 @@ class Workload(Witness):
             seconds_to_fill_memory=random.uniform(0, 5),
             seconds_to_stop=random.choice((0, 1)),
         )
+        if request.launch.env[RELEASE].startswith(CRASHING):
+            return replace(behaviour, seconds=random.uniform(0, 3), exit_code=_BAD_RELEASE)
         if node == self._bad_node:
             return replace(behaviour, seconds=random.uniform(0, 1), exit_code=_ON_BAD_NODE)
         if world.tempts(Fault.WORKER_CRASH, 0.2):
@@ -56,32 +60,58 @@ class Workload(Witness):
     def requested(self, container: SimulatedContainer) -> None:
         self._truth.requested(container)
 
+    def placed(self, container: SimulatedContainer, node: Node) -> None:
+        self._truth.placed(container, node)
+
     def started(self, container: SimulatedContainer) -> None:
         self._truth.started(container)
-        chatty = self._world.chance(self._chatty)
-        if chatty or self._truth.specs[container.request.launch.profile].health == "report":
-            self._world.within(0, 1, lambda: self._report(container, chatty))
+        world, env = self._world, container.request.launch.env
+        chatty = world.chance(self._chatty)
+        if env[RELEASE].startswith(NEVER_HEALTHY) and not world.healed:
+            world.record(Fault.UNHEALTHY_UPDATE, container.request.worker)
+            self._ill_until[container.request.id] = math.inf
+        if chatty or env[HEALTH] == "report" or container.request.id in self._ill_until:
+            self._start_reporting(container, chatty)
+
+    def sicken(self, fault: Fault) -> None:
+        """Makes one running worker unhealthy, or all; for a while, or until it is replaced."""
+        world = self._world
+        victims = [each for each in self._truth.live.values() if each.running]
+        if victims and fault is Fault.UNHEALTHY_WORKER:
+            victims = [world.random.choice(victims)]
+        until = world.clock.now + world.random.choice((10, 30, math.inf))
+        for container in victims:
+            world.record(fault, container.request.worker)
+            self._ill_until[container.request.id] = until
+            self._start_reporting(container, chatty=False)
 
     def ended(self, container: SimulatedContainer, exit: ContainerExit) -> None:
         faults = {
             ExitStatus.EXCEEDED_PHYSICAL_MEMORY: Fault.OUT_OF_MEMORY,
             _CRASHED: Fault.WORKER_CRASH,
             _ON_BAD_NODE: Fault.BAD_NODE,
+            _BAD_RELEASE: Fault.CRASHING_UPDATE,
         }
         if exit.status in faults:
             self._world.record(faults[exit.status], container.request.worker)
         self._truth.ended(container, exit)
 
+    def _start_reporting(self, container: SimulatedContainer, chatty: bool) -> None:
+        if container.request.id not in self._reporting:
+            self._reporting.add(container.request.id)
+            self._world.within(0, 1, lambda: self._report(container, chatty))
+
     def _report(self, container: SimulatedContainer, chatty: bool) -> None:
+        """Again and again, since a controller that restarts has forgotten."""
         world, request = self._world, container.request
         if request.id not in self._truth.live:
             return
         chatty = chatty and not world.healed
-        healthy, busy = not (chatty and world.chance(0.1)), chatty and world.chance(0.7)
-        world.trace("worker", "%s reports healthy=%s, busy=%s", request.worker, healthy, busy)
-
-        def go_on() -> None:
-            if chatty:
-                world.within(5, 25, lambda: self._report(container, chatty))
-
-        self.send_report(Report(request.worker, healthy, busy, request.attempt), go_on)
+        ill = world.clock.now < self._ill_until.get(request.id, 0) or (chatty and world.chance(0.1))
+        busy = chatty and world.chance(0.7)
+        world.trace(
+            "worker", "%s, attempt %d, reports healthy=%s, busy=%s", request.worker, request.attempt, not ill, busy
+        )
+        self._truth.reported(container, not ill)
+        report = Report(request.worker, not ill, busy, request.attempt)
+        self.send_report(report, lambda: world.within(5, 25, lambda: self._report(container, chatty)))

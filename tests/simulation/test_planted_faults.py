@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import pytest
 
 from autoscaler.controller import rows
 from autoscaler.controller.link import Link
-from autoscaler.core.ledger import StopReason
+from autoscaler.core import gang, placement, rollout
+from autoscaler.core.launcher import Launcher
+from autoscaler.core.ledger import StopReason, WorkerState
 from autoscaler.core.lifecycle import Lifecycle
-from autoscaler.core.resources import ContainerState
+from autoscaler.core.resources import ContainerState, NodeState
 from autoscaler.core.workforce import Workforce
 from autoscaler.simulation.__main__ import main
 from autoscaler.simulation.run import Result, simulate
@@ -21,7 +25,7 @@ def count_an_exit_twice(patch: pytest.MonkeyPatch) -> None:
     def planted(self, report):
         if report.state is ContainerState.ENDED:
             if worker := self.ledger.owners.get(report.id):
-                held[self, report.id] = worker, worker.container
+                held[self, report.id] = worker, worker.holding(report.id)
             elif (self, report.id) in held:
                 worker, container = held[self, report.id]
                 if worker.container is None:
@@ -35,11 +39,11 @@ def skip_cancelling_requests(patch: pytest.MonkeyPatch) -> None:
     """The manager is not told that a request is no longer wanted."""
     stop = Lifecycle.stop
 
-    def planted(self, worker, reason):
-        stop(self, worker, reason)
+    def planted(self, worker, container, reason):
+        stop(self, worker, container, reason)
         releases = self._journal.effects.releases
-        if worker.container and worker.container.launched_at is None and worker.container.id in releases:
-            releases.remove(worker.container.id)
+        if container and container.launched_at is None and container.id in releases:
+            releases.remove(container.id)
 
     patch.setattr(Lifecycle, "stop", planted)
 
@@ -86,10 +90,29 @@ def replace_a_released_container(patch: pytest.MonkeyPatch) -> None:
         cause = ended(self, worker, container, report, exit)
         if container.stop_reason is StopReason.SCALED_DOWN:
             self.hire(worker)
-            self.launch_stopped(worker.staff)
+            Launcher(self._ledger, self._cluster, self._journal, self).launch_stopped(worker.staff)
         return cause
 
     patch.setattr(Lifecycle, "ended", planted)
+
+
+def ignore_the_healthy_minimum(patch: pytest.MonkeyPatch) -> None:
+    bounds = rollout.bounds
+    patch.setattr(rollout, "bounds", lambda spec, workers: (0, bounds(spec, workers)[1]))
+
+
+def start_a_gang_early(patch: pytest.MonkeyPatch) -> None:
+    """One placeholder is taken for all."""
+    patch.setattr(gang, "_holds_everything", lambda staff: staff.counts[WorkerState.RESERVED] > 0)
+
+
+def ignore_a_drain(patch: pytest.MonkeyPatch) -> None:
+    may_stay = placement._may_stay
+
+    def planted(container, staff, node):
+        return may_stay(container, staff, replace(node, state=NodeState.ACTIVE))
+
+    patch.setattr(placement, "_may_stay", planted)
 
 
 def first_failure() -> Result:
@@ -107,6 +130,9 @@ def first_failure() -> Result:
         (forget_an_enlarged_size, "an enlarged size is kept"),
         (leave_an_enlarged_size_unstored, "a restart forgets nothing"),
         (replace_a_released_container, "a released container is not replaced"),
+        (ignore_the_healthy_minimum, "a rollout keeps its minimum"),
+        (start_a_gang_early, "a gang starts only with all its room"),
+        (ignore_a_drain, "the pool converges"),
     ],
 )
 def test_a_planted_fault_is_caught(plant, check):
