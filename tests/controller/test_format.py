@@ -16,7 +16,7 @@ from autoscaler.controller.state_folder import open_store
 from autoscaler.core import receipts
 from autoscaler.core.commands import Apply, Receipt, Remove, Rerun
 from autoscaler.core.events import Event
-from autoscaler.core.ledger import Container, Staff, StopReason, Worker
+from autoscaler.core.ledger import Container, Gang, Rollout, Staff, StopReason, Worker
 from autoscaler.core.profile import Spec
 from autoscaler.core.resources import ContainerState
 
@@ -34,18 +34,22 @@ SPEC = json.loads("""{
     "command": ["work"], "env": {"A": "b"}, "cwd": "/", "properties": {"c": "d"}, "memory": 64, "max_memory": 512,
     "memory_factor": 1.5, "heap_fraction": 0.5, "oom_exit_codes": [9], "cores": 2, "max_workers": 5, "indexed": true,
     "restart": "always", "max_failures": 3, "health": "running", "ready_after": 1, "start_timeout": 20,
-    "allocation_timeout": 30, "grace": 4, "drain_timeout": 50}""")
+    "allocation_timeout": 30, "grace": 4, "drain_timeout": 50, "health_path": "/up", "health_interval": 3,
+    "unhealthy_timeout": 9, "min_healthy": 0.28, "max_surge": 0.5, "on_update_failure": "rollback",
+    "constraints": ["node.id == a"], "per_node": true, "gang": "soft", "gang_timeout": 70}""")
 STAFF = json.loads("""{
     "set_point": 1, "timestamp": 1000, "directive_digest": "ab", "expires_at": 99.5, "removed": true, "peak_mb": 70,
-    "replacements": {"out_of_memory": 1}}""")
+    "replacements": {"out_of_memory": 1}, "enabled": true, "version": 3, "last_version": 4, "stable_version": 2,
+    "rollout": "paused", "rollout_failure": "why", "gang": "reserving", "gang_requested_at": 4.5}""")
 CONTAINER = json.loads("""{
     "id": 9, "memory_mb": 128, "requested_at": 1.5, "state": 2, "node": "a", "native_id": "77", "launched_at": 2.5,
-    "running_at": 3.5, "became_ready": true, "healthy": true, "busy": true, "drain_until": 60.5,
-    "stop_reason": "scaled_down"}""")
+    "running_at": 3.5, "became_ready": true, "busy": true, "drain_until": 60.5,
+    "stop_reason": "scaled_down", "attempt": 3, "version": 2, "placeholder": true, "health_source": "http",
+    "health_path": "/up", "address": "a:80", "constraints": ["node.id == a"]}""")
 WORKER = json.loads("""{
     "hired": true, "attempt": 3, "last_container_id": 9, "enlarged_mb": 128, "done": true, "failure": "why",
     "failures": 2, "failure_times": [1.5], "quick_exits": 1, "retry_at": 8.5, "disfavored_node": "b",
-    "last_exit": "how"}""")
+    "last_exit": "how", "node": "a", "healing": true}""")
 RECEIPT = {"profile": "etl", "set_point": 1, "timestamp": 1000, "repeated": True, "notes": ["note"]}
 EVENT = json.loads("""{
     "sequence": 5, "time": 1.5, "kind": "exited", "message": "text", "profile": "etl", "worker": "etl-0", "attempt": 2,
@@ -54,10 +58,12 @@ EVENT = json.loads("""{
 
 
 def test_a_store_of_format_1_is_read_with_nothing_lost(tmp_path):
-    worker_row, receipt_row = {**WORKER, "container": CONTAINER}, {"digest": "cd", "receipts": [RECEIPT]}
+    worker_row = {**WORKER, "container": CONTAINER, "predecessor": {**CONTAINER, "id": 8}}
+    receipt_row = {"digest": "cd", "receipts": [RECEIPT]}
+    specs = dict.fromkeys(("spec", "file_spec", "stable_spec"), SPEC)
     with closing(sqlite3.connect(tmp_path / "state.db", isolation_level=None)) as database:
         database.executescript(SCHEMA)
-        database.execute("INSERT INTO profiles VALUES ('etl', ?)", [json.dumps({**STAFF, "spec": SPEC})])
+        database.execute("INSERT INTO profiles VALUES ('etl', ?)", [json.dumps(STAFF | specs)])
         database.execute("INSERT INTO workers VALUES ('etl', 0, ?)", [json.dumps(worker_row)])
         database.execute("INSERT INTO receipts VALUES ('request first', ?)", [json.dumps(receipt_row)])
         database.execute("INSERT INTO events VALUES (5, ?)", [json.dumps(EVENT)])
@@ -67,7 +73,8 @@ def test_a_store_of_format_1_is_read_with_nothing_lost(tmp_path):
 
     staff = saved.ledger.find("etl")
     written = json.loads(rows.encode_staff(staff))
-    assert written.pop("spec").items() >= SPEC.items()
+    for key in specs:
+        assert written.pop(key).items() >= SPEC.items()
     assert written == STAFF
     assert json.loads(rows.encode_worker(staff.workers[0])) == worker_row
     assert json.loads(rows.encode_remembered(saved.book[receipts.request_key("first")])) == receipt_row
@@ -78,9 +85,13 @@ def test_a_store_of_format_1_is_read_with_nothing_lost(tmp_path):
 @pytest.mark.parametrize(
     ("record", "stored", "defaults"),
     [
-        (Staff("etl", Spec()), STAFF, [0, -1, "", None, False, 0, {}]),
-        (Worker(None, 0), WORKER, [False, 0, 0, 0, False, "", 0, (), 0, None, "", ""]),
-        (Container(1, 2, 3), CONTAINER, [1, 2, 3, 1, "", "", None, None, False, None, None, None, None]),
+        (Staff("etl", Spec()), STAFF, [0, -1, "", None, False, 0, {}, False, 1, 1, 1, "", "", "", 0]),
+        (Worker(None, 0), WORKER, [False, 0, 0, 0, False, "", 0, (), 0, None, "", "", "", False]),
+        (
+            Container(1, 2, 3),
+            CONTAINER,
+            [1, 2, 3, 1, "", "", None, None, False, None, None, None, 0, 1, False, "running", "", "", ()],
+        ),
         (Receipt("etl", 1), RECEIPT, ["etl", 1, None, False, ()]),
         (Event(1, 2, "kind", "text"), EVENT, [1, 2, "kind", "text", *[None] * 10]),
     ],
@@ -93,6 +104,9 @@ def test_a_field_that_is_left_out_keeps_its_meaning(record, stored, defaults):
 def test_stored_codes_keep_their_meaning():
     assert [ContainerState(number).name for number in (1, 2, 3)] == ["REQUESTED", "STARTING", "RUNNING"]
     assert set(StopReason) >= {"scaled_down", "pool_stopped", "start_timeout", "allocation_timeout", "unhealthy"}
+    assert set(StopReason) >= {"updated", "node_changed", "gang_timeout"}
+    assert set(Rollout) >= {"", "rolling", "paused", "rolling_back", "rolled_back"}
+    assert set(Gang) >= {"", "queued", "reserving", "formed", "timed_out", "failed"}
 
 
 def test_a_retry_is_still_known_for_one_after_an_upgrade():

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Iterable
 from random import Random
 
+from autoscaler.controller import rows
 from autoscaler.core import views
 from autoscaler.core.commands import Apply, Command, Receipt, Report
 from autoscaler.core.directive import Directive, parse_directive
 from autoscaler.core.events import Event
 from autoscaler.core.invariants import Auditor
 from autoscaler.core.journal import Effects
-from autoscaler.core.ledger import Staff, Worker
 from autoscaler.core.profile import Profile, resolve
 from autoscaler.core.resources import (
     ContainerExit,
@@ -32,12 +31,6 @@ START = 1_800_000_000.0
 GIB = 1024
 MANAGER = ManagerInfo("test")
 NODES = tuple(Node(name, 256 * GIB) for name in "abcd")
-_DERIVED = ("staff", "workers", "states", "counts", "failed")
-
-
-def _stored(record: Staff | Worker) -> dict:
-    names = (field.name for field in dataclasses.fields(record))
-    return {name: copy.copy(getattr(record, name)) for name in names if name not in _DERIVED}
 
 
 class Store:
@@ -52,9 +45,9 @@ class Store:
             self.staff.pop(name, None)
             self.workers.pop(name, None)
         for staff in effects.changed_staff:
-            self.staff[staff.name] = _stored(staff)
+            self.staff[staff.name] = rows.encode_staff(staff)
         for worker in effects.changed_workers:
-            self.workers.setdefault(worker.staff.name, {})[worker.index] = _stored(worker)
+            self.workers.setdefault(worker.staff.name, {})[worker.index] = rows.encode_worker(worker)
         self.receipts.update(effects.changed_receipts)
         self.last_container_id = effects.last_container_id
         self.last_sequence = effects.events[-1].sequence if effects.events else self.last_sequence
@@ -63,12 +56,12 @@ class Store:
         saved = Saved(last_sequence=self.last_sequence)
         saved.ledger.last_container_id = self.last_container_id
         saved.book.update({key: entry for key, entry in self.receipts.items() if entry})
-        for name, fields in self.staff.items():
-            staff = Staff(**{key: copy.copy(value) for key, value in fields.items()})
+        for name, staff_row in self.staff.items():
+            staff = rows.decode_staff(name, staff_row)
             saved.ledger.add(staff)
-            for index, worker in self.workers.get(name, {}).items():
-                for key, value in worker.items():
-                    setattr(staff.place(index), key, copy.copy(value))
+            for index, row in self.workers.get(name, {}).items():
+                staff.place(index)
+                staff.workers[index] = rows.decode_worker(staff, index, row)
         return saved
 
 
@@ -91,10 +84,10 @@ class Harness:
         self.settings |= settings
         self.core = Workforce(Random(0), self.store.load())
         self.core.registered(self.manager)
+        if sync:  # As in the controller, the first snapshot and the pool file are one step.
+            self._show_snapshot()
         self.core.configure(resolve({"etl": Profile(**self.settings)}), self.now)
         self.settle()
-        if sync:
-            self.snapshot()
 
     def settle(self) -> Effects:
         effects = self.effects = self.core.settle(self.now)
@@ -136,9 +129,12 @@ class Harness:
         return self.settle()
 
     def snapshot(self) -> Effects:
+        self._show_snapshot()
+        return self.settle()
+
+    def _show_snapshot(self) -> None:
         last_id = self.core.ledger.last_container_id
         self.core.observe(Update(tuple(self.live.values()), self.nodes, True, last_id), self.now)
-        return self.settle()
 
     def start(self, *indexes: int, node: str = "a", state: ContainerState = ContainerState.RUNNING) -> None:
         for index in indexes:

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from autoscaler.core import lifecycle, roster
+from autoscaler.core import launcher, roster
 from autoscaler.core.invariants import InvariantBroken, check
 from autoscaler.core.journal import Effects
 from autoscaler.core.planner import StaffingDelta
@@ -40,7 +40,7 @@ def test_a_planner_that_does_nothing_is_caught(monkeypatch, set_point, message):
 @pytest.mark.parametrize(("size", "message"), [(128, "shrank"), (2048, "more than its cap")])
 def test_a_wrongly_sized_replacement_is_caught(monkeypatch, size, message):
     pool = running(1, max_memory=1024)
-    monkeypatch.setattr(lifecycle, "next_memory_mb", lambda worker, cap_mb: size)
+    monkeypatch.setattr(launcher, "next_memory_mb", lambda worker, cap_mb: size)
     with pytest.raises(InvariantBroken, match=message):
         pool.end(0, 1)
 

@@ -109,6 +109,9 @@ class PoolMachine(RuleBasedStateMachine):
     def reconnect(self, restart):
         self.in_flight.clear()
         if restart:
+            for worker in self.pool.core.ledger.owners.values():  # Health alone is meant to be forgotten.
+                worker.container.healthy, worker.container.overdue = None, False
+                worker.staff.recount(worker)
             before = self.pool.status()
             self.pool.restart(sync=False)
             assert self.pool.status() == before, "the effects left out a change"
@@ -137,7 +140,7 @@ class PoolMachine(RuleBasedStateMachine):
     def stopped_before_exit(self):
         """A late report also draws a release, so only the first word on each container counts."""
         ids = {(each.worker, each.attempt): each.id for each in self.pool.requests}
-        stopped = ("stopped", "start_timeout")
+        stopped = ("stopped", "start_timeout", "unhealthy")
         return {ids[each.worker, each.attempt] for each in self.pool.events if each.cause in stopped}
 
     def teardown(self):
@@ -168,8 +171,8 @@ TestPoolMachine.settings = SETTINGS
 def never_release(monkeypatch):
     stop = Lifecycle.stop
 
-    def silent_stop(self, worker, reason):
-        stop(self, worker, reason)
+    def silent_stop(self, *arguments):
+        stop(self, *arguments)
         self._journal.effects.releases.clear()
 
     monkeypatch.setattr(Lifecycle, "stop", silent_stop)
