@@ -13,7 +13,7 @@ from autoscaler.core.events import EventKind
 from autoscaler.core.exits import Cause
 from autoscaler.core.journal import Effects, Journal
 from autoscaler.core.launcher import Launcher
-from autoscaler.core.ledger import Ledger, StopReason
+from autoscaler.core.ledger import Ledger, Staff, StopReason
 from autoscaler.core.lifecycle import Lifecycle
 from autoscaler.core.limits import MAX_REQUEST_ID_CHARS
 from autoscaler.core.profile import Definition
@@ -191,23 +191,33 @@ class Workforce:
             self._roster.expire(staff)
         for worker in self.lifecycle.timers.pop_due(now):
             self.lifecycle.deadline_passed(worker)
-        roster = self._roster
+        roster, unplanned = self._roster, self.lifecycle.unplanned
         roster.placement.advance()
-        for staff in list(self.lifecycle.unplanned):
-            roster.restaff(staff)
-            spec = staff.spec
-            roster.rollouts.advance(staff)
-            if staff.spec is not spec:  # It was rolled back.
-                roster.placement.profile_changed(staff)
-            self.lifecycle.replace_unhealthy(staff)
-            roster.gangs.regroup(staff)
-        # A rollout may have left a worker without a container on a node that can take none.
-        roster.placement.advance()
-        roster.gangs.advance()
-        for staff in list(self.lifecycle.unplanned):
+        planned: dict[Staff, None] = {}
+        while True:
+            for staff in list(unplanned):
+                self._plan(staff)
+            planned |= unplanned
+            unplanned.clear()
+            # A rollout may have left a worker without a container on a node that can take none.
+            roster.placement.advance()
+            roster.gangs.advance()
+            # What these two change may let a rollout go on, and no later event need come to wake it.
+            if not unplanned:
+                break
+        for staff in planned:
             self._launcher.launch_stopped(staff)
-        self.lifecycle.unplanned.clear()
+        unplanned.clear()
         self.avoided_nodes = self.lifecycle.avoidance.avoided(self.cluster.nodes, now)
+
+    def _plan(self, staff: Staff) -> None:
+        roster, spec = self._roster, staff.spec
+        roster.restaff(staff)
+        roster.rollouts.advance(staff)
+        if staff.spec is not spec:  # It was rolled back.
+            roster.placement.profile_changed(staff)
+        self.lifecycle.replace_unhealthy(staff)
+        roster.gangs.regroup(staff)
 
 
 def application_ended() -> AutoscalerError:

@@ -185,3 +185,12 @@ def test_a_gang_can_be_updated_at_any_step(steps, crashing):
     pool.update("v2", memory=128)
     assert [(each.placeholder, each.memory_mb) for each in pool.converge().existing()] == [(False, 128)] * 3
     assert pool.is_ready()
+
+
+def test_a_rollout_ends_when_its_gang_times_out_in_the_queue():
+    pool = gang()
+    pool.update(profile="second", gang_timeout=5)
+    pool.update("v2", profile="second", gang_timeout=5)
+    assert pool.core.ledger.staff("second").rollout == "rolling"
+    pool.advance(5)
+    assert (pool.status("second").gang, pool.core.ledger.staff("second").rollout) == ("failed", "")
