@@ -119,9 +119,7 @@ def judge(cause: Cause, worker: Worker, container: Container, cap_mb: int, now: 
         delay = backoff(quick_exits - FREE_QUICK_INTERRUPTIONS, random)
         return Verdict(delay=delay, quick_exits=quick_exits, failure_times=recent)
     if cause is Cause.OUT_OF_MEMORY and container.memory_mb < cap_mb:
-        # Rounding first keeps 100 x 1.1 at 110.
-        grown = math.ceil(round(container.memory_mb * spec.memory_factor, 6))
-        return Verdict(enlarged_mb=min(max(grown, container.memory_mb + 1), cap_mb), failure_times=recent)
+        return Verdict(enlarged_mb=grown_mb(container, spec, cap_mb), failure_times=recent)
     if cause is Cause.COMPLETED and spec.restart == "always":
         return Verdict(delay=backoff(quick_exits - 1, random), quick_exits=quick_exits, failure_times=recent)
     if cause is Cause.COMPLETED:
@@ -132,6 +130,12 @@ def judge(cause: Cause, worker: Worker, container: Container, cap_mb: int, now: 
     if failures >= spec.max_failures or cause is Cause.ALLOCATION_TIMEOUT:
         return Verdict(failure=True, gives_up=True, failure_times=failure_times)
     return Verdict(failure=True, delay=backoff(failures - 1, random), failure_times=failure_times)
+
+
+def grown_mb(container: Container, spec: Spec, cap_mb: int) -> int:
+    """The size that running out of memory earns."""
+    grown = math.ceil(round(container.memory_mb * spec.memory_factor, 6))  # Rounding first keeps 100 x 1.1 at 110.
+    return min(max(grown, container.memory_mb + 1), cap_mb)
 
 
 def backoff(step: int, random: Random) -> float:

@@ -9,6 +9,7 @@ from autoscaler.core.lifecycle import Lifecycle
 from autoscaler.core.units import format_duration
 
 WAITING = (Gang.QUEUED, Gang.RESERVING)
+_NOT_STARTED = "was not started, since its gang timed out"
 
 
 class Gangs:
@@ -30,6 +31,12 @@ class Gangs:
 
     def cancel(self, staff: Staff) -> None:
         self._move(staff, Gang.NONE)
+
+    def fail_latecomers(self, staff: Staff) -> None:
+        """A shard whose index was still taken at the timeout is hired after it, and shares its gang's fate."""
+        if staff.gang == Gang.FAILED:
+            for worker in staff.lowest_first(WorkerState.STOPPED):
+                self._lifecycle.fail(worker, f"the gang {staff.name} got too little room in gang_timeout", _NOT_STARTED)
 
     def regroup(self, staff: Staff) -> None:
         """One lost member is replaced singly, but a gang that has nothing left running must form again."""
@@ -65,7 +72,7 @@ class Gangs:
         for worker in staff.workers:
             if worker.hired and not worker.done:
                 self._lifecycle.stop(worker, worker.container, StopReason.GANG_TIMEOUT)
-                self._lifecycle.fail(worker, message, "was not started, since its gang timed out")
+                self._lifecycle.fail(worker, message, _NOT_STARTED)
         self._move(staff, Gang.FAILED)
         self._journal.announce(EventKind.FAILED, message, profile=staff.name)
 

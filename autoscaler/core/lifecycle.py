@@ -210,6 +210,9 @@ class Lifecycle:
         cap_mb = self._cluster.worker_cap_mb(staff.launch_spec, worker.node)
         if cause is Cause.OUT_OF_MEMORY and container.memory_mb >= cap_mb:
             what += ", which is its cap; " + self._cap_advice(staff, cap_mb)
+        if cause is Cause.OUT_OF_MEMORY and worker.hired:
+            # Also for an outgoing container, and at the cap: the next version may begin with less.
+            worker.enlarged_mb = max(worker.enlarged_mb, exits.grown_mb(container, staff.spec, cap_mb))
 
         sequel, replacement_mb, gives_up = "", None, False
         # An outgoing container's replacement is already on its way.

@@ -120,6 +120,9 @@ class Rollouts:
             abandoned = staff.rollout == Rollout.PAUSED and worker.container is None
             if abandoned or old.version == staff.version:
                 self._lifecycle.keep_predecessor(worker)
+        elif old and old.version == staff.launch_version and worker.state is WorkerState.STOPPED:
+            # Too late to keep it, but only a new version may run beside it, so the worker waits for its end.
+            self._lifecycle.keep_predecessor(worker)
 
     def _replace(self, staff: Staff, frozen: dict[Worker, None]) -> None:
         stop = self._lifecycle.stop

@@ -213,6 +213,7 @@ class Workforce:
     def _plan(self, staff: Staff) -> None:
         roster, spec = self._roster, staff.spec
         roster.restaff(staff)
+        roster.gangs.fail_latecomers(staff)
         roster.rollouts.advance(staff)
         if staff.spec is not spec:  # It was rolled back.
             roster.placement.profile_changed(staff)

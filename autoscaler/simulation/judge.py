@@ -136,8 +136,7 @@ class Judge:
         exit = self._truth.exits.get(request.id)
         if event.exit_status not in (ExitStatus.ABORTED, exit and exit.status):
             raise Violation("each exit is counted once", f"container {request.id} never had {event.exit_status}")
-        outgoing = any(name == request.worker and attempt > request.attempt for name, attempt in self._open)
-        if exit and event.cause == Cause.OUT_OF_MEMORY and request.worker in self._hired and not outgoing:
+        if exit and event.cause == Cause.OUT_OF_MEMORY and request.worker in self._hired:
             spec = workforce.ledger.worker(request.worker).staff.spec
             floor_mb = min(int(exit.peak_mb * spec.memory_factor), self._scenario.lowest_cap_mb(spec))
             self._floors_mb.setdefault(request.launch.profile, {})[request.worker] = floor_mb

@@ -194,3 +194,15 @@ def test_a_rollout_ends_when_its_gang_times_out_in_the_queue():
     assert pool.core.ledger.staff("second").rollout == "rolling"
     pool.advance(5)
     assert (pool.status("second").gang, pool.core.ledger.staff("second").rollout) == ("failed", "")
+
+
+@crashes
+def test_a_shard_whose_index_is_freed_after_its_gang_has_failed_fails_too(crashing):
+    pool = gang(2, indexed=True, gang_timeout=5, crashing=crashing).converge()
+    pool.scale(0)
+    pool.scale(2)
+    pool.finish(pool.stopping()[0])
+    pool.advance(5)
+    assert (pool.converge().existing(), pool.states) == ([], {"failed": 2})
+    pool.execute(Rerun("etl"))
+    assert pool.converge().is_ready()

@@ -273,3 +273,29 @@ def test_an_unedited_pool_file_does_not_undo_an_update():
     pool.update("v2")
     pool.converge().restart()
     assert (pool.converge().versions(), len(pool.requests)) == (["v2"] * 2, 4)
+
+
+@crashes
+@pytest.mark.parametrize("on_update_failure", ["pause", "rollback"])
+def test_the_old_version_is_not_started_beside_its_own_stopping_container(on_update_failure, crashing):
+    pool = serving(1, on_update_failure=on_update_failure, crashing=crashing)
+    pool.update("v2")
+    pool.serve(*pool.pending())
+    pool.finish(*pool.kept("v2"), status=1)
+    assert (pool.versions(), pool.kept()) == (["v1"], [])
+    assert [(each.launch.command, each.attempt) for each in pool.converge().kept()] == [(("v1",), 3)]
+
+
+def test_an_outgoing_container_that_runs_out_of_memory_enlarges_its_worker():
+    pool = serving(1)
+    pool.update("v2")
+    pool.finish(*pool.kept("v1"), status=137)
+    pool.update("v3")
+    assert [each.memory_mb for each in pool.converge().kept()] == [512]
+
+
+def test_a_worker_that_ran_out_of_memory_at_the_cap_is_not_shrunk_by_an_update():
+    pool = serving(1, memory=512, max_memory=512)
+    pool.finish(*pool.kept(), status=137)
+    pool.update("v2", memory=256)
+    assert [each.memory_mb for each in pool.converge().kept()] == [512]
