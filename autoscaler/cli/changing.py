@@ -6,6 +6,7 @@ import argparse
 import math
 import os
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from autoscaler.cli.connecting import add_client_command
@@ -14,6 +15,7 @@ from autoscaler.core.errors import InvalidInput
 
 if TYPE_CHECKING:
     from autoscaler.api.client import Client
+    from autoscaler.api.pool_file import PoolFile
     from autoscaler.core.commands import Receipt
 
 
@@ -71,23 +73,43 @@ def _apply(client: Client, arguments: argparse.Namespace) -> None:
 
 
 def _update(client: Client, arguments: argparse.Namespace) -> None:
+    from autoscaler.api.pool_file import read_pool_file
     from autoscaler.core import values
     from autoscaler.core.units import parse_duration
 
     with values.located("--timeout"):
         timeout = math.inf if arguments.timeout is None else parse_duration(arguments.timeout)
-    receipts = client.update(arguments.pool_file, request_id=arguments.request_id)
+    file = read_pool_file(arguments.pool_file)
+    receipts = client.update(file.profiles, request_id=arguments.request_id)
     if arguments.json:
         print_json(receipts)
     else:
         for receipt in receipts:
             print(f"{receipt.profile}: {'; '.join(receipt.notes)}")
+    _point_out_unapplied(file, receipts)
     if arguments.wait or arguments.timeout is not None:
         deadline = time.monotonic() + timeout
         for receipt in receipts:
             client.wait_ready(receipt.profile, deadline - time.monotonic())
             if not arguments.json:
                 print(f"{receipt.profile} is ready")
+
+
+def _point_out_unapplied(file: PoolFile, receipts: Sequence[Receipt]) -> None:
+    from autoscaler.cli.preflight import idle_keys
+    from autoscaler.core.profile import resolve
+
+    definitions = resolve(file.profiles)
+    for receipt in receipts:
+        name = receipt.profile
+        if name not in definitions:  # A repeated request id gets the receipts of its first use.
+            continue
+        profile, spec = file.profiles[name], definitions[name].spec
+        for warning in idle_keys(profile, spec):
+            complain(f"warning: {file.path}: profiles.{name}.{warning}")
+        if not spec.per_node and profile.workers not in (None, receipt.set_point):
+            advice = f"for the file's number, run `autoscaler scale {name} {profile.workers}`"
+            complain(f"note: {name} keeps its set point of {receipt.set_point}; {advice}")
 
 
 def _rerun(client: Client, arguments: argparse.Namespace) -> None:

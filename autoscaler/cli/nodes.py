@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from autoscaler.cli.connecting import add_client_command
-from autoscaler.cli.text import Commands, inert, print_json
+from autoscaler.cli.text import Commands, complain, inert, print_json
 from autoscaler.core.errors import InvalidInput, quoted
 
 if TYPE_CHECKING:
     from autoscaler.api.client import Client
 
+_CONSTRAINT_PREFIX = "node.labels."
 _STATE_COMMANDS = {
     "pause": ("paused", "keep a node's workers, but give it no new ones"),
     "resume": ("active", "put a paused or drained node back to work"),
@@ -62,7 +64,13 @@ def _add(client: Client, arguments: argparse.Namespace) -> None:
 def _label(client: Client, arguments: argparse.Namespace) -> None:
     if not (arguments.labels or arguments.remove):
         raise InvalidInput("give labels to set, as KEY=VALUE, or to take away, as --remove KEY")
-    client.change_node(arguments.name, labels=_labels(arguments.labels), remove_labels=arguments.remove)
+    labels, removed = _labels(arguments.labels), [_label_key(key) for key in arguments.remove]
+    nodes = {node.id: node for node in client.status().nodes} if removed else {}
+    client.change_node(arguments.name, labels=labels, remove_labels=removed)
+    if before := nodes.get(arguments.name):
+        for key in removed:
+            if key not in before.labels:
+                complain(f"note: {arguments.name} had no label {quoted(key)}")
     _confirm(arguments, "relabelled")
 
 
@@ -80,10 +88,19 @@ def _labels(pairs: Iterable[str]) -> dict[str, str]:
     labels = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
-        if not (key and equals):
+        # Taken literally, these slips would stop the workers that need the label.
+        if not (key and equals) or value.startswith("="):
             raise InvalidInput(f"{quoted(pair)} is not a label; write it like disk=ssd")
-        labels[key] = value
+        if re.search(r"[,\s][^,\s=]++=", value):
+            raise InvalidInput(f"{quoted(pair)} holds several labels; give each as an argument of its own")
+        labels[_label_key(key)] = value
     return labels
+
+
+def _label_key(key: str) -> str:
+    if key.startswith(_CONSTRAINT_PREFIX):
+        raise InvalidInput(f"{quoted(key)} is how a constraint names a label; leave out {quoted(_CONSTRAINT_PREFIX)}")
+    return key
 
 
 def _confirm(arguments: argparse.Namespace, result: str) -> None:

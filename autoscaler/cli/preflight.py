@@ -12,7 +12,7 @@ from autoscaler.cli.text import complain
 from autoscaler.core.cluster import Cluster
 from autoscaler.core.constraints import matches
 from autoscaler.core.manager_settings import LocalSettings, read_manager
-from autoscaler.core.profile import Definition, Spec, resolve
+from autoscaler.core.profile import Definition, Profile, Spec, resolve
 from autoscaler.core.resources import Capability, ManagerInfo, Node
 from autoscaler.core.units import format_size
 from autoscaler.core.values import located
@@ -45,6 +45,7 @@ def check_against_machine(file: PoolFile, *, resuming: bool = False) -> tuple[Ma
     warnings = list(_manager_warnings(backend, sum(node.memory_mb for node in nodes), machine_mb))
     for name, definition in definitions.items():
         warnings += [f"profiles.{name}.{warning}" for warning in launch_warnings(definition.spec)]
+        warnings += [f"profiles.{name}.{warning}" for warning in idle_keys(file.profiles[name], definition.spec)]
         if not (resuming or any(matches(definition.spec.constraints, node) for node in cluster.nodes.values())):
             warnings.append(f"profiles.{name}.constraints: no node matches them, so no worker starts until one does")
     for warning in warnings:
@@ -58,6 +59,16 @@ def _manager_warnings(settings: LocalSettings, shared_out_mb: int, machine_mb: i
         yield f"manager.{key}: shares out {format_size(shared_out_mb)}, but this machine has {format_size(machine_mb)}"
     if os.path.isfile(settings.log_dir):
         yield f"manager.log_dir: {settings.log_dir} is a file, not a folder"
+
+
+def idle_keys(profile: Profile, spec: Spec) -> Iterator[str]:
+    """Only warnings: a derived profile may put these keys to use."""
+    if profile.health_path is not None and spec.health != "http":
+        yield 'health_path: has no effect without health = "http"'
+    if profile.gang_timeout is not None and spec.gang == "none":
+        yield 'gang_timeout: has no effect without gang = "hard" or "soft"'
+    if spec.per_node and (profile.workers or 0) > 1:
+        yield "workers: a per-node profile runs one on each matching node, whatever the number"
 
 
 def launch_warnings(spec: Spec) -> Iterator[str]:

@@ -24,6 +24,8 @@ def profile_lines(status: PoolStatus) -> list[str]:
         if each.rollout:
             progress = f"version {each.version}, {each.outdated} outdated"
             lines.append(f"rollout: {each.name}: {each.rollout.replace('_', ' ')}; {progress}")
+        elif each.outdated:
+            lines.append(f"rollout: {each.name}: ended; version {each.version}, {each.outdated} outdated")
         if each.gang:
             lines.append(f"gang: {each.name}: {each.gang.replace('_', ' ')}")
     lines += [inert(f"waiting: {each.waiting_for}") for each in status.profiles.values() if each.waiting_for]
@@ -89,7 +91,7 @@ def node_lines(nodes: Sequence[Node], status: PoolStatus) -> list[str]:
             workers[node.id],
             ", ".join(f"{key}={value}" for key, value in sorted(node.labels.items())),
         )
-        for node in nodes
+        for node in sorted(nodes, key=lambda node: node.id)
     ]
     return table(("NODE", "STATE", "MEMORY", "WORKERS", "LABELS"), rows)
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 from contextlib import closing
 
+import psutil
 import pytest
 
 from autoscaler import AsyncPool, InvalidInput, Profile, Refused
@@ -12,10 +13,10 @@ from autoscaler.core.manager_settings import Endpoint
 from autoscaler.core.resources import NodeChange
 from autoscaler.wire.embedding import SOCKET_NAME
 from autoscaler.wire.sockets import socket_address
-from tests.placement.harness import placed, profile
+from tests.placement.harness import pids, placed, profile
 from tests.support.cli import autoscaler
 from tests.support.service import Service
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, wait_until
 from tests.support.workers import SLEEP
 
 pytestmark = pytest.mark.usefixtures("processes")
@@ -103,3 +104,64 @@ def test_run_runs_a_per_node_profile_once_on_each_matching_node(tmp_path):
     result = autoscaler("run", file)
     assert result.returncode == 0, result.stderr
     assert [line for line in result.stdout.splitlines() if line.startswith("[")] == ["[agent-0] a"]
+
+
+def test_a_slip_in_a_label_is_refused_and_stops_no_worker(tmp_path, processes):
+    with Service(tmp_path, POOL) as service:
+        for arguments, complaint in [
+            (("label", "a", "colour==blue"), "write it like disk=ssd"),
+            (("label", "a", "colour=blue,rack=7"), "holds several labels"),
+            (("label", "a", "--remove", "node.labels.colour"), "leave out 'node.labels.'"),
+            (("add", "c", "--memory", "64", "--label", "colour=blue rack=7"), "holds several labels"),
+            (("add", "c", "--memory", "64", "--label", "node.labels.colour=blue"), "leave out 'node.labels.'"),
+        ]:
+            result = service.cli("node", *arguments)
+            assert (result.returncode, complaint in result.stderr) == (2, True), result.stderr
+        result = service.cli("node", "label", "a", "zones=1,2", "key=YQ==", "--remove", "color")
+        assert (result.returncode, "a had no label 'color'" in result.stderr) == (0, True)
+        service.client.wait_ready(timeout=PATIENCE)
+        assert placed(processes, "agent") == ["a"]
+        assert {node.id: node.labels for node in service.client.status().nodes} == {
+            "a": {"colour": "blue", "zones": "1,2", "key": "YQ=="},
+            "b": {"colour": "green"},
+        }
+
+
+def test_node_changes_outlast_a_kill_of_the_manager(tmp_path, processes):
+    with Service(tmp_path, POOL) as service:
+        client = service.client
+        client.add_node("c", 256, labels={"colour": "blue"})
+        client.change_node("b", labels={"colour": "blue"})
+        client.change_node("a", state="draining")
+        client.wait_ready(timeout=PATIENCE)
+        before = set(pids(client, "agent").values())
+        psutil.Process(int(min(before))).parent().kill()
+        wait_until(lambda: before.isdisjoint(pids(client, "agent").values()))
+        client.wait_ready(timeout=PATIENCE)
+        assert placed(processes, "agent") == ["b", "c"]
+        rows = [line.split()[:2] for line in service.cli("node", "list").stdout.splitlines()[1:]]
+        assert rows == [["a", "draining"], ["b", "active"], ["c", "active"]]
+        assert client.audit() == []
+
+
+def test_an_update_says_what_it_left_as_it_was(tmp_path):
+    newer = tmp_path / "newer.toml"
+    newer.write_text(POOL.replace("sleep 600", "sleep 601") + 'workers = 2\nhealth_path = "/up"')
+    with Service(tmp_path, POOL) as service:
+        service.client.wait_ready(timeout=PATIENCE)
+        service.client.change_node("a", state="paused")
+        result = service.cli("update", newer, "--wait")
+        assert result.returncode == 0, result.stderr
+        assert "etl keeps its set point of 0; for the file's number, run `autoscaler scale etl 2`" in result.stderr
+        assert "profiles.etl.health_path: has no effect" in result.stderr
+        assert "agent" not in result.stderr
+        assert "rollout: agent: ended; version 2, 1 outdated" in service.cli("status").stdout
+
+
+@pytest.mark.parametrize("keys", ['health_path = "/up"', 'gang_timeout = "1m"', "workers = 3\nper_node = true"])
+def test_check_points_out_a_key_that_has_no_effect(tmp_path, keys):
+    file = tmp_path / "pool.toml"
+    file.write_text(POOL + keys)
+    result = autoscaler("check", file)
+    assert (result.returncode, result.stderr.count("warning:")) == (0, 1)
+    assert f"profiles.etl.{keys.split()[0]}: " in result.stderr
