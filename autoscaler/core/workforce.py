@@ -189,8 +189,7 @@ class Workforce:
     def _decide(self, now: float) -> None:
         for staff in self._roster.expiries.pop_due(now):
             self._roster.expire(staff)
-        for worker in self.lifecycle.timers.pop_due(now):
-            self.lifecycle.deadline_passed(worker)
+        self._meet_deadlines(now)
         roster, unplanned = self._roster, self.lifecycle.unplanned
         roster.placement.advance()
         planned: dict[Staff, None] = {}
@@ -202,13 +201,19 @@ class Workforce:
             # A rollout may have left a worker without a container on a node that can take none.
             roster.placement.advance()
             roster.gangs.advance()
-            # What these two change may let a rollout go on, and no later event need come to wake it.
+            # An outgoing container has no timer, so one that was kept after all may be overdue.
+            self._meet_deadlines(now)
+            # What these change may let a rollout go on, and no later event need come to wake it.
             if not unplanned:
                 break
         for staff in planned:
             self._launcher.launch_stopped(staff)
         unplanned.clear()
         self.avoided_nodes = self.lifecycle.avoidance.avoided(self.cluster.nodes, now)
+
+    def _meet_deadlines(self, now: float) -> None:
+        for worker in self.lifecycle.timers.pop_due(now):
+            self.lifecycle.deadline_passed(worker)
 
     def _plan(self, staff: Staff) -> None:
         roster, spec = self._roster, staff.spec

@@ -90,6 +90,7 @@ class Judge:
         self._check_effects(workforce, effects)
         if deciding:
             self.promises.lowered.clear()
+            _check_drains(workforce)
         self._auditor.check(workforce, effects)
         self._check_known(workforce)
         self._committed = records(workforce.ledger)
@@ -180,3 +181,13 @@ class Judge:
         floor_mb = min(self._floors_mb.get(profile, {}).get(name, 0), self._scenario.lowest_cap_mb(staff.launch_spec))
         if request.memory_mb + -request.memory_mb % self._scenario.increment_mb < floor_mb:
             raise Violation("an enlarged size is kept", f"{name} asks for {request.memory_mb} MiB, not {floor_mb}")
+
+
+def _check_drains(workforce: Workforce) -> None:
+    """At each step, since most drains are over before the pool converges."""
+    draining = [node.id for node in workforce.cluster.nodes.values() if node.state == NodeState.DRAINING]
+    for node_id in draining:
+        for container_id, worker in workforce.ledger.on_node.get(node_id, {}).items():
+            container = worker.holding(container_id)
+            if not container.stop_reason and container.drain_until is None:
+                raise Violation("a drained node's workers go", f"{worker.name} stays on {node_id}")

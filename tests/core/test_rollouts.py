@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from autoscaler.core.commands import Rerun
+from autoscaler.core.commands import Report, Rerun
 from autoscaler.core.errors import Refused, WorkerFailed
 from autoscaler.core.profile import Spec
 from autoscaler.core.rollout import bounds
@@ -299,3 +299,15 @@ def test_a_worker_that_ran_out_of_memory_at_the_cap_is_not_shrunk_by_an_update()
     pool.finish(*pool.kept(), status=137)
     pool.update("v2", memory=256)
     assert [each.memory_mb for each in pool.converge().kept()] == [512]
+
+
+def test_a_kept_container_whose_time_ran_out_while_it_was_outgoing_is_dealt_with_in_the_same_step():
+    pool = serving(1, unhealthy_timeout=5)
+    old = pool.kept()[0]
+    pool.update("v2")
+    pool.finish(*pool.kept("v2"), status=1)
+    pool.execute(Rerun("etl"))
+    pool.core.execute(Report(old.worker, False, attempt=old.attempt), pool.now)
+    pool.now += 6
+    pool.finish(*pool.kept("v2"), status=1)
+    assert (pool.stopping(), pool.effects.next_deadline) == ([old], None)

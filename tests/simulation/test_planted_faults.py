@@ -30,6 +30,8 @@ def count_an_exit_twice(patch: pytest.MonkeyPatch) -> None:
                 worker, container = held[self, report.id]
                 if worker.container is None:
                     worker.container, self.ledger.owners[report.id] = container, worker
+                    if container.node:
+                        self.ledger.on_node.setdefault(container.node, {})[report.id] = worker
         take_report(self, report)
 
     patch.setattr(Workforce, "_take_report", planted)
@@ -125,14 +127,14 @@ def first_failure() -> Result:
     ("plant", "check"),
     [
         (count_an_exit_twice, "each exit is counted once"),
-        (skip_cancelling_requests, "the pool converges"),
+        (skip_cancelling_requests, "a stop leaves nothing"),
         (send_before_storing, "nothing runs that the store does not know"),
         (forget_an_enlarged_size, "an enlarged size is kept"),
         (leave_an_enlarged_size_unstored, "a restart forgets nothing"),
         (replace_a_released_container, "a released container is not replaced"),
         (ignore_the_healthy_minimum, "a rollout keeps its minimum"),
         (start_a_gang_early, "a gang starts only with all its room"),
-        (ignore_a_drain, "the pool converges"),
+        (ignore_a_drain, "a drained node's workers go"),
     ],
 )
 def test_a_planted_fault_is_caught(plant, check):
