@@ -99,6 +99,10 @@ class Auditor:
             if event.kind == "exited":
                 require((event.worker, event.attempt) not in self._ended, f"{event.worker} ended twice")
                 self._ended.add((event.worker, event.attempt))
+        for worker in effects.changed_workers:
+            # What is hired next under its name is a new worker, even if a gang's timeout gives that a last exit.
+            if not worker.hired or not (worker.last_exit or any(not each.placeholder for each in worker.containers)):
+                self._last_specs.pop(worker.name, None)
         for request in effects.requests:
             self._check_request(workforce, request)
         for container_id in effects.releases:
@@ -122,7 +126,7 @@ class Auditor:
             outgoing = worker.predecessor and worker.predecessor.id == earlier.id
             require(outgoing or (name, earlier.attempt) in self._ended, f"{name} has two containers")
             # With no last exit it is a new worker under an old name, and new settings may ask for less.
-            if worker.last_exit and spec == self._last_specs[name]:
+            if worker.last_exit and spec == self._last_specs.get(name):
                 require(request.memory_mb >= min(earlier.memory_mb, cap_mb), f"{name} shrank")
         if worker.predecessor and not worker.predecessor.placeholder and not worker.predecessor.stop_reason:
             require(worker.predecessor.version != worker.staff.version, f"{name} has two containers")

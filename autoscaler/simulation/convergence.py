@@ -82,6 +82,8 @@ def _is_settled(worker: Worker, cluster: SimulatedCluster, truth: Truth) -> bool
         no_room = real.memory_mb > _most_room_mb(cluster, real.request)
         return bool(worker.container.waiting_for) and not real.node and no_room
     if worker.state is WorkerState.UNHEALTHY:
+        if worker.node in cluster.nodes and cluster.nodes[worker.node].state == NodeState.PAUSED:
+            return True  # A paused node keeps its workers, and a per-node one can be replaced nowhere else.
         # Its turn does not come while the last one's replacement has not got well.
         stuck = (WorkerState.FAILED, WorkerState.PENDING)
         return any(other.healing and other.state in stuck for other in worker.staff.workers)

@@ -206,3 +206,14 @@ def test_a_shard_whose_index_is_freed_after_its_gang_has_failed_fails_too(crashi
     assert (pool.converge().existing(), pool.states) == ([], {"failed": 2})
     pool.execute(Rerun("etl"))
     assert pool.converge().is_ready()
+
+
+def test_a_new_worker_whose_gang_timed_out_does_not_inherit_the_size_of_an_earlier_one():
+    pool = gang(1, gang_timeout=5).converge()
+    pool.finish(*pool.kept(), status=137)
+    pool.scale(0)
+    pool.converge().scale(1)
+    pool.advance(5)
+    pool.converge().execute(Rerun("etl"))
+    pool.converge()
+    assert [each.memory_mb for each in commands(pool)] == [256, 512, 256]
