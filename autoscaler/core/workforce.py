@@ -10,6 +10,7 @@ from autoscaler.core.cluster import Cluster
 from autoscaler.core.commands import Apply, Command, Receipt, Remove, Report, Rerun, UpdateProfiles
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, Refused, quoted
 from autoscaler.core.events import EventKind
+from autoscaler.core.exit_handler import ExitHandler
 from autoscaler.core.exits import Cause
 from autoscaler.core.journal import Effects, Journal
 from autoscaler.core.launcher import Launcher
@@ -56,7 +57,8 @@ class Workforce:
         self.avoided_nodes: frozenset[str] = frozenset()
         self._book = saved.book
         self._journal = Journal(saved.last_sequence)
-        self.lifecycle = Lifecycle(self.ledger, self.cluster, self._journal, random)
+        self.lifecycle = Lifecycle(self.ledger, self.cluster, self._journal)
+        self._exits = ExitHandler(self.ledger, self.cluster, self._journal, self.lifecycle, random)
         self._launcher = Launcher(self.ledger, self.cluster, self._journal, self.lifecycle)
         self._roster = Roster(self.ledger, self.cluster, self._journal, self.lifecycle, self._book)
         for staff in self.ledger.all_staff():
@@ -145,7 +147,7 @@ class Workforce:
         elif report.state is not ContainerState.ENDED:
             self.lifecycle.progressed(worker, worker.holding(report.id), report)
         else:
-            cause = self.lifecycle.ended(worker, worker.holding(report.id), report, report.exit or _UNKNOWN_EXIT)
+            cause = self._exits.ended(worker, worker.holding(report.id), report, report.exit or _UNKNOWN_EXIT)
             # Before the first snapshot it is the earlier application that ended, and the pool restaffs.
             if cause is Cause.APPLICATION_ENDED and self.synced:
                 self.halt(application_ended(), self._journal.now)
@@ -158,7 +160,7 @@ class Workforce:
                 continue  # Its request is still on the way.
             if container_id not in listed:
                 # It may have run, so it is replaced under a new attempt number, never asked for again.
-                self.lifecycle.ended(worker, container, ContainerReport(container_id, ContainerState.ENDED), _VANISHED)
+                self._exits.ended(worker, container, ContainerReport(container_id, ContainerState.ENDED), _VANISHED)
             elif container.stop_reason:
                 self._journal.effects.releases.append(container_id)
             elif not self.synced:

@@ -9,6 +9,7 @@ import pytest
 from autoscaler.controller import rows
 from autoscaler.controller.link import Link
 from autoscaler.core import gang, placement, rollout
+from autoscaler.core.exit_handler import ExitHandler
 from autoscaler.core.launcher import Launcher
 from autoscaler.core.ledger import StopReason, WorkerState
 from autoscaler.core.lifecycle import Lifecycle
@@ -70,13 +71,13 @@ def send_before_storing(patch: pytest.MonkeyPatch) -> None:
 
 def forget_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
     """The size is dropped at the next exit that is no OOM."""
-    carry_out = Lifecycle._carry_out
+    carry_out = ExitHandler._carry_out
 
     def planted(self, verdict, worker, container, exit):
         carry_out(self, verdict, worker, container, exit)
         worker.enlarged_mb = verdict.enlarged_mb
 
-    patch.setattr(Lifecycle, "_carry_out", planted)
+    patch.setattr(ExitHandler, "_carry_out", planted)
 
 
 def leave_an_enlarged_size_unstored(patch: pytest.MonkeyPatch) -> None:
@@ -86,16 +87,16 @@ def leave_an_enlarged_size_unstored(patch: pytest.MonkeyPatch) -> None:
 
 def replace_a_released_container(patch: pytest.MonkeyPatch) -> None:
     """The end of a container that was scaled away is taken for a loss."""
-    ended = Lifecycle.ended
+    ended = ExitHandler.ended
 
     def planted(self, worker, container, report, exit):
         cause = ended(self, worker, container, report, exit)
         if container.stop_reason is StopReason.SCALED_DOWN:
-            self.hire(worker)
-            Launcher(self._ledger, self._cluster, self._journal, self).launch_stopped(worker.staff)
+            self._lifecycle.hire(worker)
+            Launcher(self._ledger, self._cluster, self._journal, self._lifecycle).launch_stopped(worker.staff)
         return cause
 
-    patch.setattr(Lifecycle, "ended", planted)
+    patch.setattr(ExitHandler, "ended", planted)
 
 
 def ignore_the_healthy_minimum(patch: pytest.MonkeyPatch) -> None:
