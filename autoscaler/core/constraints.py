@@ -45,6 +45,8 @@ def parse_constraint(text: str) -> Constraint:
     match = _FORM.fullmatch(text) if len(text) <= _LONGEST else None
     if not match:
         raise InvalidInput(f"{quoted(text)} is not a constraint; write it like node.labels.disk == ssd")
+    if re.search("==|!=", match[3]) and not re.fullmatch(r"""["][^"]*"|'[^']*'""", match[3].strip()):
+        raise InvalidInput(f"{quoted(text)} joins several constraints; give each as an item of its own, and all hold")
     key, value = match[1], re.sub(r"""^(["'])(.*)\1$""", r"\2", match[3].strip())
     if key not in _ATTRIBUTES and not (key.startswith(_LABEL_PREFIX) and key != _LABEL_PREFIX):
         raise InvalidInput(f"unknown key {quoted(key)}{suggestion(key, (*_ATTRIBUTES, _LABEL_PREFIX + 'NAME'))}")

@@ -48,6 +48,8 @@ def test_every_constraint_must_hold():
         ("node.id ==", "not a constraint"),
         ("node.id == ", "not a constraint"),
         ("node.ip == 10.0.0.300", "not an IP address"),
+        ("node.id == a && node.role == b", "joins several constraints"),
+        ("node.id != a, node.id != b", "joins several constraints"),
     ],
 )
 def test_a_bad_constraint_is_an_error_when_the_profile_is_defined(text, message):
