@@ -13,17 +13,20 @@ from autoscaler.cli.listening import add_server_flags, listen_endpoint, start_lo
 from autoscaler.cli.text import Commands, inert
 from autoscaler.core import values
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
-from autoscaler.core.manager_settings import Endpoint, LocalSettings, read_manager
+from autoscaler.core.manager_settings import CLUSTER_KINDS, Endpoint, LocalSettings, read_manager
 from autoscaler.core.units import parse_size
 
 if TYPE_CHECKING:
     from autoscaler.managers.backend import Backend
 
+_LOG_FLAGS = {
+    "log_dir": ("DIR", "where workers' output goes (default: logs in the manager's folder)"),
+    "log_limit": ("SIZE", "the most kept of each stream of each container"),
+}
 _LOCAL_FLAGS = {
     "memory": ("SIZE", "the memory to share out (default: the machine's)"),
     "memory_enforcement": ("HOW", "auto, cgroup or watch"),
-    "log_dir": ("DIR", "where workers' output goes (default: logs in the manager's folder)"),
-    "log_limit": ("SIZE", "the most kept of each stream of each container"),
+    **_LOG_FLAGS,
 }
 _MOST_SIMULATED_NODES = 100_000
 
@@ -32,11 +35,13 @@ def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("manager", help='serve a resource manager, for pools with kind = "grpc"')
     kinds = parser.add_subparsers(title="kinds", metavar="KIND", dest="kind", required=True)
 
-    local = _add_kind(kinds, "local", "run containers as processes on this machine")
-    local.add_argument("--config", metavar="FILE", type=Path, help="a TOML file with a [manager] table; flags win")
-    for key, (metavar, help) in _LOCAL_FLAGS.items():
-        local.add_argument("--" + key.replace("_", "-"), metavar=metavar, help=help)
-    local.set_defaults(make_backend=_local)
+    for kind in ("local", *CLUSTER_KINDS):
+        where = "as processes on this machine" if kind == "local" else f"on a {kind} cluster"
+        real = _add_kind(kinds, kind, f"run containers {where}")
+        real.add_argument("--config", metavar="FILE", type=Path, help="a TOML file with a [manager] table; flags win")
+        for key, (metavar, help) in (_LOCAL_FLAGS if kind == "local" else _LOG_FLAGS).items():
+            real.add_argument("--" + key.replace("_", "-"), metavar=metavar, help=help)
+        real.set_defaults(make_backend=_real)
 
     simulated = _add_kind(kinds, "simulated", "pretend to run containers, for load tests")
     simulated.add_argument("--nodes", metavar="N", type=int, default=10, help="how many nodes (default 10)")
@@ -52,17 +57,17 @@ def _add_kind(kinds: Commands, name: str, help: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _local(arguments: argparse.Namespace, folder: Path) -> Backend:
+def _real(arguments: argparse.Namespace, folder: Path) -> Backend:
     from autoscaler.api.pool_file import read_manager_table
-    from autoscaler.managers.local.backend import LocalBackend
+    from autoscaler.managers.kinds import make_backend
 
     table = read_manager_table(arguments.config) if arguments.config else {}
-    if arguments.config and not (table and isinstance(read_manager(table).backend, LocalSettings)):
-        raise InvalidInput(f'{arguments.config}: needs a [manager] table of kind "local"')
-    flags = {key: value for key in _LOCAL_FLAGS if (value := getattr(arguments, key)) is not None}
-    settings = read_manager(table | flags).backend
-    assert isinstance(settings, LocalSettings)
-    return LocalBackend(settings, folder)
+    if arguments.config and not (table and table.get("kind", "local") == arguments.kind):
+        raise InvalidInput(f'{arguments.config}: needs a [manager] table of kind "{arguments.kind}"')
+    flags = {key: value for key in _LOCAL_FLAGS if (value := getattr(arguments, key, None)) is not None}
+    settings = read_manager(table | flags | {"kind": arguments.kind}).backend
+    assert not isinstance(settings, Endpoint)
+    return make_backend(settings, folder)
 
 
 def _simulated(arguments: argparse.Namespace, folder: Path) -> Backend:
@@ -91,7 +96,8 @@ async def _serve(arguments: argparse.Namespace) -> int:
     signalled = stop_signal()
     with _own_folder(arguments.state_dir) as folder:
         endpoint = listen_endpoint(arguments) or Endpoint(socket_address(folder, SOCKET_NAME))
-        async with serving(arguments.make_backend(arguments, folder), endpoint, introspection=True) as manager:
+        backend = arguments.make_backend(arguments, folder)
+        async with serving(backend, endpoint, introspection=True, has_successor=bool(arguments.state_dir)) as manager:
             print(inert(f"Serving the {arguments.kind} manager on {manager.address}"))
             await signalled
     return 128 + signal.SIGINT if signalled.result() == signal.SIGINT else 0

@@ -1,4 +1,4 @@
-"""Starts the local manager as a child process, starts it again if it dies, and ends it."""
+"""Starts a pool's own manager as a child process, starts it again if it dies, and ends it."""
 
 from __future__ import annotations
 
@@ -15,23 +15,31 @@ from pathlib import Path
 import tenacity
 
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
-from autoscaler.core.manager_settings import Endpoint, LocalSettings
-from autoscaler.wire.embedding import LOG_NAME, SOCKET_NAME, Brief, has_other_settings, holder, remove_all_but_logs
+from autoscaler.core.manager_settings import Endpoint
+from autoscaler.wire.embedding import (
+    LOG_NAME,
+    SOCKET_NAME,
+    Brief,
+    OwnSettings,
+    has_other_settings,
+    holder,
+    remove_all_but_logs,
+)
 from autoscaler.wire.sockets import make_private_folder, socket_address
 
 # The package may be known only to the driver's own `sys.path`.
 _BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from autoscaler.managers.embedded import main; main()"
-_TIME_TO_EXIT = 15.0
+_TIME_TO_EXIT = 30.0
 _LARGEST_LOG_BYTES = 1024 * 1024
 
 log = logging.getLogger(__name__)
 
 
 class EmbeddedManager:
-    def __init__(self, settings: LocalSettings, run_dir: Path, *, outlives_driver: bool) -> None:
+    def __init__(self, settings: OwnSettings, application_id: str, run_dir: Path, *, outlives_driver: bool) -> None:
         make_private_folder(run_dir)
         self.endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
-        self._brief = Brief(settings, str(run_dir), 0 if outlives_driver else os.getpid())
+        self._brief = Brief(settings, application_id, str(run_dir), 0 if outlives_driver else os.getpid())
         self._run_dir = run_dir
         # A successor runs workers where the first did, whatever the driver has changed since.
         self._cwd, self._environment = os.getcwd(), dict(os.environ)
@@ -53,7 +61,8 @@ class EmbeddedManager:
                 try:
                     self._start()
                 except OSError as error:
-                    raise AutoscalerError(f"cannot start the local manager: {error}", Reason.UNAVAILABLE) from None
+                    message = f"cannot start the {self._brief.settings.kind} manager: {error}"
+                    raise AutoscalerError(message, Reason.UNAVAILABLE) from None
 
     def _start(self) -> None:
         self._reap()
@@ -77,7 +86,8 @@ class EmbeddedManager:
             child.stdin.write(self._brief.encode())
             answer = child.stdout.readline()
         if not answer:
-            raise AutoscalerError(f"the local manager ended as it started; see {log_path}", Reason.UNAVAILABLE)
+            message = f"the {self._brief.settings.kind} manager ended as it started; see {log_path}"
+            raise AutoscalerError(message, Reason.UNAVAILABLE)
         if answer.strip():
             error = json.loads(answer)
             reason = Reason(error["reason"])

@@ -11,6 +11,7 @@ from autoscaler.core.resources import (
     LogChunk,
     ManagerInfo,
     NodeChange,
+    Outcome,
     Registration,
     Session,
     Update,
@@ -45,9 +46,11 @@ class ManagerClient:
         with self._connection.translating_errors():
             return Stream(self._stub.Watch(request, metadata=self._metadata), self._connection, _whole_updates)
 
-    def finish(self, session: Session, *, kill: bool, timeout: float) -> None:
+    def finish(self, session: Session, *, kill: bool, timeout: float, outcome: Outcome = Outcome.KILLED) -> None:
         with self._connection.translating_errors():
-            request = pb.FinishRequest(session=messages.encode_session(session), kill=kill)
+            request = pb.FinishRequest(
+                session=messages.encode_session(session), kill=kill, outcome=messages.encode_outcome(outcome)
+            )
             self._stub.Finish(request, timeout=timeout, metadata=self._metadata)
 
     def disrupt(self, application_id: str, container_id: int, *, preempt: bool) -> None:

@@ -98,7 +98,7 @@ class Runtime:
         if isinstance(config.manager.backend, Endpoint):
             if config.state_dir and (pid := holder(config.state_dir / _MANAGER_FOLDER)):
                 raise AutoscalerError(
-                    f"the pool's local manager still runs, so another would double its workers; "
+                    f"the pool's own manager still runs, so another would double its workers; "
                     f"end it and them with `kill {pid}`, and start again",
                     Reason.STATE_IN_USE,
                 )
@@ -108,7 +108,9 @@ class Runtime:
         else:
             run_dir = Path(tempfile.mkdtemp(prefix=f"autoscaler-{re.sub(r'[^A-Za-z0-9]+', '_', config.name)[:20]}-"))
         self._run_dir = run_dir
-        self._embedded = EmbeddedManager(config.manager.backend, run_dir, outlives_driver=self._keeps_workers)
+        self._embedded = EmbeddedManager(
+            config.manager.backend, self.application_id, run_dir, outlives_driver=self._keeps_workers
+        )
         self._embedded.take_over(state_is_new=self.controller.registration.epoch == 1)
         return self._embedded.endpoint
 

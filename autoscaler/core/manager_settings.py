@@ -5,8 +5,10 @@ from __future__ import annotations
 import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from autoscaler.core import values
+from autoscaler.core.cluster_keys import CLUSTER_PATH_KEYS, CLUSTER_READERS
 from autoscaler.core.errors import InvalidInput, quoted
 from autoscaler.core.resources import Node
 from autoscaler.core.units import parse_size
@@ -22,6 +24,16 @@ class LocalSettings:
     log_dir: str = ""
     log_limit_mb: int = 64
     """The most output kept of each stream of each container; 0 keeps everything, of every container."""
+    kind: str = "local"
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterSettings:
+    kind: str
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The keys of its kind that were given, as values that JSON can hold."""
+    log_dir: str = ""
+    log_limit_mb: int = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +53,7 @@ class Endpoint:
 
 @dataclass(frozen=True, slots=True)
 class ManagerSettings:
-    backend: LocalSettings | Endpoint = LocalSettings()
+    backend: LocalSettings | ClusterSettings | Endpoint = LocalSettings()
     lease: float | None = None
 
 
@@ -93,15 +105,17 @@ def _lease(value: object) -> float:
     return seconds
 
 
-PATH_KEYS = ("log_dir", "token_file", "ca_file", "cert_file", "key_file")
+PATH_KEYS = ("log_dir", "token_file", "ca_file", "cert_file", "key_file", *CLUSTER_PATH_KEYS)
+CLUSTER_KINDS = tuple(CLUSTER_READERS)
+_LOG_READERS: dict[str, values.Reader] = {"log_dir": values.text, "log_limit": _log_limit}
 _READERS_BY_KIND: dict[str, dict[str, values.Reader]] = {
     "local": {
         "memory": parse_size,
         "nodes": _nodes,
         "memory_enforcement": values.choice("auto", "cgroup", "watch"),
-        "log_dir": values.text,
-        "log_limit": _log_limit,
+        **_LOG_READERS,
     },
+    **{kind: readers | _LOG_READERS for kind, readers in CLUSTER_READERS.items()},
     "grpc": {
         **dict.fromkeys(("address", "token_file", "ca_file", "cert_file", "key_file"), values.text),
         "tls": values.boolean,
@@ -123,6 +137,10 @@ def read_manager(table: object) -> ManagerSettings:
         if not settings.get("address"):
             raise InvalidInput('manager.address: missing; give "HOST:PORT" or "unix:PATH"')
         return ManagerSettings(Endpoint(**settings), lease)
+    if kind in CLUSTER_KINDS:
+        names = {"log_dir": "log_dir", "log_limit": "log_limit_mb"}
+        logs = {name: settings.pop(key) for key, name in names.items() if key in settings}
+        return ManagerSettings(ClusterSettings(kind, settings, **logs), lease)
     if "memory" in settings and settings.get("nodes"):
         raise InvalidInput("manager.memory: cannot be combined with manager.nodes, which have their own")
     sizes = {f"{key}_mb": settings.pop(key) for key in ("memory", "log_limit") if key in settings}

@@ -51,6 +51,14 @@ class NodeState(StrEnum):
     """Takes no new containers, and controllers stop those that it has."""
 
 
+class Outcome(StrEnum):
+    """How an application ended, for a cluster that keeps a final status."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    KILLED = "killed"
+
+
 def worker_name(profile: str, index: int) -> str:
     return f"{profile}-{index}"
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from autoscaler.core.errors import AutoscalerError
 from autoscaler.core.manager_settings import Endpoint
 from autoscaler.managers.front import Front
-from autoscaler.managers.local.backend import LocalBackend
+from autoscaler.managers.kinds import make_backend
 from autoscaler.managers.server import serving
 from autoscaler.wire.embedding import SOCKET_NAME, Brief, claim, remove_all_but_logs
 from autoscaler.wire.server import stop_signal
@@ -46,7 +46,11 @@ async def _serve(brief: Brief) -> None:
     run_dir = Path(brief.run_dir)
     signalled = stop_signal()
     endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
-    async with serving(LocalBackend(brief.settings, run_dir), endpoint) as manager:
+    async with serving(make_backend(brief.settings, run_dir), endpoint) as manager:
+        for application in manager.front.registry.applications.values():
+            if application.id != brief.application_id:
+                # Left by a pool whose state is gone, so nothing could adopt its workers, and ours would double them.
+                manager.front.registry.finish(application, longest_grace=0)
         _answer("")
         unneeded = asyncio.create_task(_driver_gone(brief.driver_pid) if brief.driver_pid else _idle(manager.front))
         await asyncio.wait((unneeded, signalled), return_when=asyncio.FIRST_COMPLETED)

@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
-from autoscaler.core.resources import ContainerRequest, ExitStatus
+from autoscaler.core.resources import ContainerRequest, ExitStatus, Outcome
 from autoscaler.managers.backend import Backend, ContainerKey
-from autoscaler.managers.log_feed import LogFeed
+from autoscaler.managers.logs.feed import LogFeed
 from autoscaler.managers.registry import Application, Registry
 from autoscaler.v1 import resource_manager_pb2 as pb
 from autoscaler.v1.resource_manager_pb2_grpc import ResourceManagerServiceServicer
@@ -34,13 +34,25 @@ class Front(ResourceManagerServiceServicer):
         self._lease_timer: asyncio.TimerHandle | None = None
         self._closing = False
         self.registry = Registry(backend, self, lambda: secrets.token_hex(8))
+        self.registry.renew_leases(self._loop.time())
+        self._expire_leases()
 
     async def Register(self, request: pb.RegisterRequest, context: Context) -> pb.RegisterResponse:
         async with reporting_errors(context):
             self._check_open()
-            session = self.registry.register(messages.decode_registration(request), self._loop.time())
-        self._feeds = {key: feed for key, feed in self._feeds.items() if key in self.registry.applications}
-        self._expire_leases()
+            registration = messages.decode_registration(request)
+            session = self.registry.register(registration, self._loop.time())
+            application = self.registry.application(session)
+            self._feeds = {key: feed for key, feed in self._feeds.items() if key in self.registry.applications}
+            try:
+                await self._backend.attach(registration)
+                if not application.ended:
+                    # Attaching may have taken longer than the lease.
+                    self.registry.register(registration, self._loop.time())
+            finally:
+                if application.ended:
+                    self._backend.finish(application.id, Outcome.KILLED)
+                self._expire_leases()
         return pb.RegisterResponse(
             session=messages.encode_session(session), manager=messages.encode_manager(self.registry.info)
         )
@@ -72,8 +84,9 @@ class Front(ResourceManagerServiceServicer):
     async def Finish(self, request: pb.FinishRequest, context: Context) -> pb.FinishResponse:
         async with reporting_errors(context):
             application = self.registry.application(messages.decode_session(request.session))
-        self.registry.finish(application, 0 if request.kill else math.inf)
+        self.registry.finish(application, 0 if request.kill else math.inf, messages.decode_outcome(request.outcome))
         await self.until(lambda: not application.live)
+        await self._backend.finished(application.id)
         return pb.FinishResponse()
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> AsyncIterator[pb.ReadLogsResponse]:

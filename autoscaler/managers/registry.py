@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Protocol, TypeVar
@@ -21,6 +21,7 @@ from autoscaler.core.resources import (
     Inventory,
     Node,
     NodeChange,
+    Outcome,
     Registration,
     Session,
     Update,
@@ -129,6 +130,7 @@ class Registry:
         for container_id in allocation.forgets:
             if container_id not in application.live:
                 application.reports.pop(container_id, None)
+                self._backend.forget(ContainerKey(application.id, container_id))
 
     def changes(self, session: Session, cursor: int) -> Update:
         """Everything if `cursor` is 0. An ended application's last exits come before the news of its end."""
@@ -141,12 +143,15 @@ class Registry:
         nodes = [node for node in _since(self._nodes, since) if not (snapshot and node.gone)]
         return Update(containers, nodes, snapshot, application.last_container_id, self._version)
 
-    def finish(self, application: Application, longest_grace: float = math.inf) -> None:
+    def finish(
+        self, application: Application, longest_grace: float = math.inf, outcome: Outcome = Outcome.KILLED
+    ) -> None:
         application.ended = True
         application.expires_at = math.inf
         application.avoided_nodes = frozenset()
         self.stop_all(application, ExitStatus.APPLICATION_ENDED, longest_grace)
         self._backend.avoid(application.id, application.avoided_nodes)
+        self._backend.finish(application.id, outcome)
         self._listener.changed(application)
 
     def stop_all(self, application: Application, status: ExitStatus, longest_grace: float) -> None:
@@ -211,6 +216,32 @@ class Registry:
         if request := application.live.get(container_id):
             grace = min(request.launch.grace, longest_grace)
             self._backend.stop(ContainerKey(application.id, container_id), status, grace)
+
+    def adopted(
+        self, registration: Registration, containers: Sequence[tuple[ContainerRequest, ContainerReport]]
+    ) -> None:
+        application = self.applications[registration.application_id] = Application(
+            registration.application_id,
+            self._new_incarnation(),
+            registration.epoch,
+            registration.controller_id,
+            registration.lease,
+            last_container_id=max([registration.last_container_id, *(request.id for request, _ in containers)]),
+        )
+        for request, report in containers:
+            self._record(application.reports, report.id, report)
+            if report.state is not ContainerState.ENDED:
+                application.live[request.id] = request
+
+    def renew_leases(self, now: float) -> None:
+        """Adopted applications get a whole lease, since their controllers had nobody to renew it with."""
+        for application in self.applications.values():
+            if not application.ended:
+                _renew(application, now)
+
+    def application_ended(self, application_id: str) -> None:
+        if (application := self.applications.get(application_id)) and not application.ended:
+            self.finish(application)
 
     def container_changed(self, application_id: str, report: ContainerReport) -> None:
         application = self.applications.get(application_id)

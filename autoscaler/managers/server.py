@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NamedTuple
 
 from autoscaler.core.manager_settings import Endpoint
@@ -26,23 +26,29 @@ class RunningManager(NamedTuple):
 
 @asynccontextmanager
 async def serving(
-    backend: Backend, endpoint: Endpoint, *, introspection: bool = False
+    backend: Backend, endpoint: Endpoint, *, introspection: bool = False, has_successor: bool = False
 ) -> AsyncIterator[RunningManager]:
-    """Every container is ended on the way out."""
-    server, address = create_server(endpoint)
-    front = Front(backend)
-    try:
-        add_ResourceManagerServiceServicer_to_server(front, server)
-        if introspection:
-            # Imported here, since a pool's own manager has no use for it and must start quickly.
-            from autoscaler.wire.introspection import add_introspection
+    """Every container is ended on the way out, unless there will be a successor, and it can adopt them."""
+    async with AsyncExitStack() as cleanup:
+        server, address = create_server(endpoint)
+        vacate = False  # A start that fails leaves adopted containers as they are.
+        cleanup.callback(backend.close)
+        cleanup.push_async_callback(lambda: backend.disconnect(vacate=vacate))
+        await backend.connect()
+        front = Front(backend)
+        try:
+            add_ResourceManagerServiceServicer_to_server(front, server)
+            if introspection:
+                # Imported here, since a pool's own manager has no use for it and must start quickly.
+                from autoscaler.wire.introspection import add_introspection
 
-            await add_introspection(server, DESCRIPTOR.services_by_name["ResourceManagerService"].full_name)
-        await server.start()
-        yield RunningManager(front, address)
-    finally:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LONGEST_GRACE_AT_SHUTDOWN + _TIME_TO_DIE):
-                await front.stop_containers(LONGEST_GRACE_AT_SHUTDOWN)
-        await stop_server(server, _TIME_TO_REPORT)
-        backend.close()
+                await add_introspection(server, DESCRIPTOR.services_by_name["ResourceManagerService"].full_name)
+            await server.start()
+            vacate = not (has_successor and backend.adopts)
+            yield RunningManager(front, address)
+        finally:
+            if vacate:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LONGEST_GRACE_AT_SHUTDOWN + _TIME_TO_DIE):
+                        await front.stop_containers(LONGEST_GRACE_AT_SHUTDOWN)
+            await stop_server(server, _TIME_TO_REPORT)

@@ -79,6 +79,34 @@ NODE_STATE_DRAINING: NodeState.ValueType  # 3
 """It takes no new containers, and controllers stop those that it has."""
 Global___NodeState: _TypeAlias = NodeState  # noqa: Y015
 
+class _Outcome:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    OUTCOME_UNSPECIFIED: _Outcome.ValueType  # 0
+    """Taken as OUTCOME_KILLED."""
+    OUTCOME_SUCCEEDED: _Outcome.ValueType  # 1
+    """No worker failed."""
+    OUTCOME_FAILED: _Outcome.ValueType  # 2
+    """A worker failed, or the driver did."""
+    OUTCOME_KILLED: _Outcome.ValueType  # 3
+    """It was cut short."""
+
+class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
+    """How an application ended."""
+
+OUTCOME_UNSPECIFIED: Outcome.ValueType  # 0
+"""Taken as OUTCOME_KILLED."""
+OUTCOME_SUCCEEDED: Outcome.ValueType  # 1
+"""No worker failed."""
+OUTCOME_FAILED: Outcome.ValueType  # 2
+"""A worker failed, or the driver did."""
+OUTCOME_KILLED: Outcome.ValueType  # 3
+"""It was cut short."""
+Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
+
 class _Disruption:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -726,8 +754,11 @@ class FinishRequest(_message.Message):
 
     SESSION_FIELD_NUMBER: _builtins.int
     KILL_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
     kill: _builtins.bool
     """Whether to skip each container's grace."""
+    outcome: Global___Outcome.ValueType
+    """For a cluster that keeps a final status."""
     @_builtins.property
     def session(self) -> Global___Session:
         """From Register."""
@@ -737,10 +768,11 @@ class FinishRequest(_message.Message):
         *,
         session: Global___Session | None = ...,
         kill: _builtins.bool = ...,
+        outcome: Global___Outcome.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kill", b"kill", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kill", b"kill", "outcome", b"outcome", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

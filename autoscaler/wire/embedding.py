@@ -11,19 +11,22 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from autoscaler.core.manager_settings import LocalSettings
+from autoscaler.core.manager_settings import ClusterSettings, LocalSettings
 from autoscaler.core.resources import Node
 
 LOCK_NAME = "manager.lock"
 SOCKET_NAME = "manager.sock"
 LOG_NAME = "manager.log"
 
+OwnSettings = LocalSettings | ClusterSettings
+
 
 @dataclass(frozen=True)
 class Brief:
     """The first line of the manager's standard input. It answers with one: empty, or its error as JSON."""
 
-    settings: LocalSettings
+    settings: OwnSettings
+    application_id: str
     run_dir: str
     driver_pid: int
     """The process with which the workers end; 0 if they last for the lease instead."""
@@ -35,15 +38,22 @@ class Brief:
     def decode(cls, line: bytes) -> Brief:
         fields = json.loads(line)
         settings = fields.pop("settings")
+        if settings["kind"] != "local":
+            return cls(ClusterSettings(**settings), **fields)
         settings["nodes"] = tuple(Node(**node) for node in settings["nodes"])
         return cls(LocalSettings(**settings), **fields)
 
 
-def _digest(settings: LocalSettings) -> bytes:
+def _digest(settings: OwnSettings) -> bytes:
     return hashlib.blake2b(json.dumps(asdict(settings), sort_keys=True).encode(), digest_size=8).hexdigest().encode()
 
 
-def claim(run_dir: Path, settings: LocalSettings) -> bool:
+def records_path(run_dir: Path, kind: str) -> Path:
+    """It exists while the folder's manager may have anything on that cluster."""
+    return run_dir / f"{kind}.sqlite"
+
+
+def claim(run_dir: Path, settings: OwnSettings) -> bool:
     """Makes this process the folder's one manager until it ends, unless another is."""
     descriptor = os.open(run_dir / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -67,7 +77,7 @@ def holder(run_dir: Path) -> int | None:
     return None
 
 
-def has_other_settings(run_dir: Path, settings: LocalSettings) -> bool:
+def has_other_settings(run_dir: Path, settings: OwnSettings) -> bool:
     """Whether the folder's manager runs, and was started with other settings."""
     return bool(holder(run_dir)) and _digest(settings) not in (run_dir / LOCK_NAME).read_bytes()
 

@@ -21,6 +21,7 @@ from autoscaler.core.resources import (
     NodeChange,
     NodeState,
     NodeUsage,
+    Outcome,
     Registration,
     Session,
     Update,
@@ -57,6 +58,14 @@ def decode_registration(message: pb.RegisterRequest) -> Registration:
         message.last_container_id,
         message.revive,
     )
+
+
+def encode_outcome(outcome: Outcome) -> pb.Outcome.ValueType:
+    return pb.Outcome.Value(f"OUTCOME_{outcome.name}")
+
+
+def decode_outcome(number: int) -> Outcome:
+    return next((each for each in Outcome if encode_outcome(each) == number), Outcome.KILLED)
 
 
 def encode_session(session: Session) -> pb.Session:

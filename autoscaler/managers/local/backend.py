@@ -23,12 +23,11 @@ from autoscaler.core.resources import (
 )
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
 from autoscaler.managers.local.host import Host
-from autoscaler.managers.local.kernel_files import MIB
-from autoscaler.managers.local.logs import Logs
 from autoscaler.managers.local.machine import machine_memory_mb
 from autoscaler.managers.local.node_book import NodeBook, with_defaults
 from autoscaler.managers.local.spawn import CannotStart, Shortage, stop_passing_on_signal_state
 from autoscaler.managers.local.supervisor import Supervisor
+from autoscaler.managers.logs.store import Logs, open_logs
 from autoscaler.managers.placement import Grant, Placement
 
 _ENFORCEMENTS = ("auto", "cgroup", "watch")
@@ -75,11 +74,10 @@ class LocalBackend(Backend):
         self._nodes = NodeBook(self._run_dir, map(with_defaults, nodes))
         self._loop = asyncio.get_running_loop()
         self._observer = observer
-        log_dir = Path(settings.log_dir).absolute() if settings.log_dir else self._run_dir / "logs"
         try:
             host = Host(self._run_dir, settings.memory_enforcement, self._portable)
             try:
-                self._logs = Logs(log_dir, self._run_dir, settings.log_limit_mb * MIB)
+                self._logs = open_logs(settings.log_dir, self._run_dir, settings.log_limit_mb)
             except BaseException:
                 host.close(containers_remain=False)
                 raise
@@ -95,7 +93,7 @@ class LocalBackend(Backend):
             max_memory_mb=machine_memory_mb(),
             capabilities=_CAPABILITIES,
             memory_enforcement=host.enforcement.name,
-            log_location=str(log_dir),
+            log_location=str(self._logs.folder),
         )
 
     def request(self, application_id: str, request: ContainerRequest) -> None:

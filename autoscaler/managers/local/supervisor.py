@@ -18,12 +18,12 @@ from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.local.container import Container
 from autoscaler.managers.local.host import Host
 from autoscaler.managers.local.limit import Limit
-from autoscaler.managers.local.logs import Logs
 from autoscaler.managers.local.output import Output
 from autoscaler.managers.local.ports import LOOPBACK, Ports
 from autoscaler.managers.local.reaper import Death, Reaper
 from autoscaler.managers.local.sampler import Sampler
 from autoscaler.managers.local.spawn import explain, spawn
+from autoscaler.managers.logs.store import Logs
 from autoscaler.managers.placement import Grant
 
 _WATCH_INTERVAL = 0.05

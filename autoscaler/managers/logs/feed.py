@@ -56,12 +56,15 @@ class LogFeed:
 
     async def read(self, container_id: int, *, follow: bool) -> AsyncGenerator[LogChunk, None]:
         """Container 0 stands for all of them."""
+        key = ContainerKey(self._application.id, container_id)
+        await self._backend.fetch_output(key)
         reader = _Reader(container_id)
         if container_id:
             known = self._writing.get(container_id) or self._ended.get(container_id)
             reader.unread[container_id] = known or _Source("", ended=container_id not in self._application.live)
         else:
             reader.unread = dict(sorted({**self._ended, **self._writing}.items()))
+        following = asyncio.create_task(self._backend.follow_output(key)) if follow else None
         if follow:
             self._readers.add(reader)
         try:
@@ -75,6 +78,8 @@ class LogFeed:
                 await reader.wake.wait()
         finally:
             self._readers.discard(reader)
+            if following:
+                following.cancel()
 
     def _is_over(self, container_id: int) -> bool:
         live = self._application.live

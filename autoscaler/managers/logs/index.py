@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autoscaler.managers.backend import ContainerKey
-from autoscaler.managers.local.log_file import LogFile, Segment
+from autoscaler.managers.logs.file import LogFile, Segment
 
 _SPARE_LINES = 1000
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from autoscaler.core.errors import InvalidInput
 from autoscaler.managers.backend import ContainerKey, LogPiece
-from autoscaler.managers.local.log_file import ROTATED
-from autoscaler.managers.local.log_index import ContainerLog, LogIndex
+from autoscaler.managers.logs.file import ROTATED
+from autoscaler.managers.logs.index import ContainerLog, LogIndex
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +23,10 @@ ENDED_LOGS_IN_LIMITS = 16
 """Ended containers' logs together may be this many times the limit of one stream."""
 
 _ENDINGS = (".out", ".err")
+
+
+def open_logs(log_dir: str, run_dir: Path, limit_mb: int) -> Logs:
+    return Logs(Path(log_dir).absolute() if log_dir else run_dir.absolute() / "logs", run_dir, limit_mb << 20)
 
 
 class Logs:
@@ -47,7 +51,7 @@ class Logs:
 
     def write(self, key: ContainerKey, name: str, stderr: bool, data: bytes) -> None:
         """Keep what the disk will take."""
-        log = self._live.get(key) or self._live.setdefault(key, ContainerLog(key))
+        log = self._live.get(key) or self._start(key)
         stream = log.streams[stderr]
         segment_limit = self._stream_limit // 2
         try:
@@ -76,6 +80,14 @@ class Logs:
     def close(self) -> None:
         for key in list(self._live):
             self.end(key)
+
+    def _start(self, key: ContainerKey) -> ContainerLog:
+        # An adopted container's output is copied again from its beginning.
+        if earlier := self._ended.pop(key, None):
+            self._ended_size -= earlier.size
+            for stream in earlier.streams:
+                stream.delete()
+        return self._live.setdefault(key, ContainerLog(key))
 
     def _begin(self, log: ContainerLog, name: str, stderr: bool) -> None:
         stream = log.streams[stderr]

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from autoscaler.managers.backend import ContainerKey, LogPiece
-from autoscaler.managers.local import logs as logs_module
-from autoscaler.managers.local.logs import ENDED_LOGS_IN_LIMITS, Logs
+from autoscaler.managers.logs import store as logs_module
+from autoscaler.managers.logs.store import ENDED_LOGS_IN_LIMITS, Logs
 
 KEY = ContainerKey("app", 1)
 

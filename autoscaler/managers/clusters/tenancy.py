@@ -1,0 +1,216 @@
+"""Sees one application through, from its attachment to its end."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from autoscaler.core.resources import (
+    ContainerExit,
+    ContainerReport,
+    ContainerRequest,
+    ContainerState,
+    ExitStatus,
+    Outcome,
+)
+from autoscaler.managers.backend import Observer
+from autoscaler.managers.clusters.driver import Attachment, ClusterBusy, Driver, NotNow
+from autoscaler.managers.clusters.errand import Errand
+from autoscaler.managers.clusters.mirror import Mirror
+from autoscaler.managers.clusters.nodes import Nodes, Target
+from autoscaler.managers.clusters.pacing import Pacer
+from autoscaler.managers.clusters.records import Records
+from autoscaler.managers.clusters.slot import Slot, Tenant
+from autoscaler.managers.logs.store import Logs
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Services:
+    driver: Driver
+    nodes: Nodes
+    records: Records
+    logs: Logs
+    pacer: Pacer
+    observer: Observer | None = None
+    """None until the front is there to be told."""
+
+
+class Tenancy:
+    def __init__(self, services: Services, tenant: Tenant, slots: Iterable[Slot] = ()) -> None:
+        self.tenant = tenant
+        self.containers: dict[int, Slot] = {}
+        """By the id that the controller knows, until it has forgotten them."""
+        self._services = services
+        self._avoided: frozenset[str] = frozenset()
+        self._attachment: Attachment | None = None
+        self._errands: dict[Slot, Errand] = {}
+        self._unplaced: dict[Slot, None] = {}
+        self._told: dict[Slot, ContainerReport] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._progress = asyncio.Event()
+        tenant.changed = self._tenant_changed
+        for slot in slots:
+            self._admit(slot)
+        self.attached: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.life = asyncio.create_task(self._live())
+
+    def request(self, request: ContainerRequest) -> None:
+        held = self.containers.get(request.replaces)
+        if held and held.request.placeholder and held.exit is None and held.stop_status is None:
+            granted = held.report.state is ContainerState.STARTING and request.memory_mb <= held.report.memory_mb
+            if granted and self._services.nodes.keeps(held.report.node, request) and _same_room(held.request, request):
+                self._swap(held, request)
+                return
+            self.stop(request.replaces, ExitStatus.KILLED_BY_CONTROLLER, 0.0)
+        slot = Slot(request.id, request, ContainerReport(request.id, ContainerState.REQUESTED))
+        self._admit(slot)
+        self._begin(slot)
+
+    def stop(self, container_id: int, status: ExitStatus, grace: float) -> None:
+        slot = self.containers[container_id]
+        kill_at = time.time() + (0.0 if slot.request.placeholder else grace)
+        if slot.exit is None and (slot.stop_status is None or kill_at < slot.kill_at):
+            slot.stop_status, slot.kill_at = slot.stop_status or status, kill_at
+            slot.changed()
+
+    def forget(self, container_id: int) -> None:
+        slot = self.containers.pop(container_id, None)
+        if slot and slot.removed:
+            self._services.records.drop_slot(self.tenant, slot)
+
+    def avoid(self, nodes: frozenset[str]) -> None:
+        self._avoided = nodes
+        self.reconsider()
+
+    def reconsider(self) -> None:
+        for slot in self._unplaced:
+            if errand := self._errands.get(slot):
+                errand.wake()
+
+    def end(self, outcome: Outcome) -> None:
+        if self.tenant.outcome is None:
+            self.tenant.outcome = outcome
+            self._tenant_changed()
+
+    async def fetch_output(self, container_id: int, due_by: float) -> None:
+        """Container 0 stands for all of them."""
+        slots = [self.containers.get(container_id)] if container_id else list(self._errands)
+        mirrors = [self._errands[slot].mirror for slot in slots if slot in self._errands]
+        if self._attachment:
+            await asyncio.gather(*(each.fetch(self._attachment) for each in mirrors if each.due_at <= due_by))
+
+    def target(self, request: ContainerRequest) -> Target:
+        return self._services.nodes.target(request, self._avoided)
+
+    def store(self, slot: Slot) -> None:
+        if not self._services.records.put_slot(self.tenant, slot):
+            raise NotNow(self._services.records.failure)
+
+    async def _live(self) -> None:
+        try:
+            self._attachment = attachment = await self._services.driver.attach(self.tenant)
+        except Exception as error:
+            self.attached.set_exception(error)
+            return
+        try:
+            self.attached.set_result(None)
+            for slot in list(self.tenant.slots.values()):
+                self._begin(slot)
+            while self.tenant.outcome is None or self.tenant.slots:
+                self._progress.clear()
+                await self._progress.wait()
+            await self._finish(attachment, self.tenant.outcome)
+            self._services.records.drop_tenant(self.tenant)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await attachment.close()
+
+    async def _finish(self, attachment: Attachment, outcome: Outcome) -> None:
+        while True:
+            try:
+                async with self._services.pacer.turn("finish"):
+                    return await attachment.finish(outcome)
+            except (ClusterBusy, NotNow) as error:
+                log.warning("Cannot end the application %s yet: %s", self.tenant.id, error)
+
+    def _admit(self, slot: Slot) -> None:
+        self.containers[slot.request.id] = slot
+        if not slot.removed:
+            self.tenant.slots[slot.id] = slot
+            slot.changed = partial(self._slot_changed, slot)
+            self._told[slot] = slot.report
+            if slot.report.state is ContainerState.REQUESTED:
+                self._unplaced[slot] = None
+
+    def _begin(self, slot: Slot) -> None:
+        if not self._attachment:
+            return
+        services = self._services
+        mirror = Mirror(
+            self.tenant.id,
+            slot,
+            services.logs,
+            services.pacer,
+            lambda key: self._tell(lambda observer: observer.output_written(key)),
+        )
+        self._errands[slot] = Errand(slot, self._attachment, self, services.pacer, mirror)
+        task = asyncio.create_task(self._run(slot))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _run(self, slot: Slot) -> None:
+        await self._errands[slot].run()
+        slot.removed = True
+        del self._errands[slot], self._told[slot], self.tenant.slots[slot.id]
+        if slot.request.id in self.containers:
+            self._services.records.put_slot(self.tenant, slot)
+        else:
+            self._services.records.drop_slot(self.tenant, slot)
+        self._progress.set()
+
+    def _swap(self, slot: Slot, request: ContainerRequest) -> None:
+        exit = ContainerExit(ExitStatus.KILLED_BY_CONTROLLER, diagnostics="replaced by its worker")
+        ended = replace(slot.report, state=ContainerState.ENDED, waiting_for="", exit=exit)
+        self.containers[request.id] = self.containers.pop(slot.request.id)
+        slot.request, slot.report, slot.start_due = request, replace(slot.report, id=request.id), True
+        slot.changed()
+        self._tell(lambda observer: observer.container_changed(self.tenant.id, ended))
+
+    def _slot_changed(self, slot: Slot) -> None:
+        if slot.removed:
+            return
+        # Until it is first sent, a slot has nothing on the cluster to be adopted.
+        if slot.attempted:
+            self._services.records.put_slot(self.tenant, slot)
+        if slot.report.state is not ContainerState.REQUESTED:
+            self._unplaced.pop(slot, None)
+        if errand := self._errands.get(slot):
+            errand.interrupt() if slot.exit or slot.stop_status is not None else errand.wake()
+        if slot.report != self._told[slot]:
+            self._told[slot] = slot.report
+            self._tell(lambda observer: observer.container_changed(self.tenant.id, slot.report))
+
+    def _tenant_changed(self) -> None:
+        self._services.records.put_tenant(self.tenant)
+        self._progress.set()
+        if self.tenant.outcome:
+            self._tell(lambda observer: observer.application_ended(self.tenant.id))
+
+    def _tell(self, news: Callable[[Observer], None]) -> None:
+        if self._services.observer:
+            news(self._services.observer)
+
+
+def _same_room(placeholder: ContainerRequest, worker: ContainerRequest) -> bool:
+    """What the cluster has fixed by the time that it grants a placeholder."""
+    return all(
+        getattr(placeholder.launch, name) == getattr(worker.launch, name) for name in ("profile", "cores", "needs_port")
+    )

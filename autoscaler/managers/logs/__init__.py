@@ -1,0 +1,1 @@
+"""Workers' output: kept in bounded files, and streamed to readers."""
