@@ -39,6 +39,8 @@ class Capability(StrEnum):
     """It reports its nodes, and honours constraints and pinning."""
     PLACEHOLDERS = "placeholders"
     PORTS = "ports"
+    SHIPMENTS = "shipments"
+    """It brings files and archives to a folder of the worker's own."""
     OWN_NODES = "own_nodes"
     """Its nodes are all the room there is: an operator changes them through it, and it can account for them."""
 
@@ -113,6 +115,18 @@ class NodeUsage:
 
 
 @dataclass(frozen=True, slots=True)
+class Shipment:
+    """Something that a worker finds in its working folder."""
+
+    source: str
+    """An absolute path on the manager's machine, or a URL that its cluster can fetch."""
+    name: str
+    """One path component."""
+    archive: bool
+    """Whether `source`, a .zip, .tar, .tar.gz or .tgz, is unpacked into a folder called `name`."""
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     """What the containers of one profile have in common."""
 
@@ -127,6 +141,8 @@ class Launch:
     constraints: tuple[str, ...] = ()
     needs_port: bool = False
     """The manager then picks a free TCP port, passes it as AUTOSCALER_PORT, and reports the address."""
+    shipments: tuple[Shipment, ...] = ()
+    """With any, `cwd` is empty, and the worker starts in a folder of its own that holds them."""
 
 
 @dataclass(frozen=True, slots=True)

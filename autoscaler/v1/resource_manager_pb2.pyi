@@ -261,7 +261,7 @@ class ManagerInfo(_message.Message):
     """Where people can find the logs."""
     @_builtins.property
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Optional features: "disrupt", "peak_memory", "constraints", "placeholders", "ports" and "own_nodes"."""
+        """Optional features: "disrupt", "peak_memory", "constraints", "placeholders", "ports", "shipments" and "own_nodes"."""
 
     def __init__(
         self,
@@ -317,10 +317,11 @@ class Launch(_message.Message):
     WORKER_COUNT_FIELD_NUMBER: _builtins.int
     CONSTRAINTS_FIELD_NUMBER: _builtins.int
     NEEDS_PORT_FIELD_NUMBER: _builtins.int
+    SHIPMENTS_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """The profile's name."""
     cwd: _builtins.str
-    """The working directory. Empty means the manager's."""
+    """The working directory. Empty means the manager's. On a cluster's node that lacks it, the container's own is used."""
     cores: _builtins.float
     """Processor cores for each container."""
     heap_fraction: _builtins.float
@@ -343,6 +344,12 @@ class Launch(_message.Message):
     def constraints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What a node must satisfy, such as "node.labels.disk == ssd". Needs the "constraints" capability."""
 
+    @_builtins.property
+    def shipments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shipment]:
+        """With any, `cwd` must be empty, and the worker starts in a folder of its own that holds them. Needs the
+        "shipments" capability.
+        """
+
     def __init__(
         self,
         *,
@@ -356,14 +363,45 @@ class Launch(_message.Message):
         worker_count: _builtins.int = ...,
         constraints: _abc.Iterable[_builtins.str] | None = ...,
         needs_port: _builtins.bool = ...,
+        shipments: _abc.Iterable[Global___Shipment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "constraints", b"constraints", "cores", b"cores", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "heap_fraction", b"heap_fraction", "needs_port", b"needs_port", "profile", b"profile", "worker_count", b"worker_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "constraints", b"constraints", "cores", b"cores", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "heap_fraction", b"heap_fraction", "needs_port", b"needs_port", "profile", b"profile", "shipments", b"shipments", "worker_count", b"worker_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Launch: _TypeAlias = Launch  # noqa: Y015
+
+@_typing.final
+class Shipment(_message.Message):
+    """A file or an archive that a worker finds in its working folder."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ARCHIVE_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """An absolute path on the manager's machine, or a URL that its cluster can fetch."""
+    name: _builtins.str
+    """Its name in the folder: one path component."""
+    archive: _builtins.bool
+    """Whether the source, a .zip, .tar, .tar.gz or .tgz, is unpacked into a folder of that name."""
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        name: _builtins.str = ...,
+        archive: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "name", b"name", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shipment: _TypeAlias = Shipment  # noqa: Y015
 
 @_typing.final
 class ContainerRequest(_message.Message):

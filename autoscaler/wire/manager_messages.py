@@ -24,6 +24,7 @@ from autoscaler.core.resources import (
     Outcome,
     Registration,
     Session,
+    Shipment,
     Update,
 )
 from autoscaler.v1 import resource_manager_pb2 as pb
@@ -133,6 +134,7 @@ def decode_allocation(message: pb.AllocateRequest) -> Allocation:
             each.worker_count,
             tuple(each.constraints),
             each.needs_port,
+            tuple(Shipment(item.source, item.name, item.archive) for item in each.shipments),
         )
         for each in message.launches
     ]
