@@ -14,7 +14,8 @@ NEED = @export $(WITH_TOOLS); command -v $(1) >/dev/null || { \
 	echo "Installing $(2) from conda-forge into .tools/$(1)"; \
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/$(1)" --override-channels --channel conda-forge $(2); }
 
-.PHONY: demo demo-temporal test test-integration lint proto bench need-temporal need-grpcurl
+.PHONY: demo demo-temporal demo-yarn test test-integration test-yarn lint proto bench
+.PHONY: need-temporal need-grpcurl need-hadoop
 
 demo: .venv/.runtime
 	$(BIN)/python examples/ngram_count.py
@@ -48,6 +49,16 @@ need-temporal:
 
 need-grpcurl:
 	$(call NEED,grpcurl,grpcurl)
+
+need-hadoop: .tools/hadoop/.fetched
+
+.tools/hadoop/.fetched: examples/yarn_cluster.pom.xml
+	@command -v mvn >/dev/null || { echo "Java 17 and Maven are needed to fetch and run Hadoop." >&2; exit 1; }
+	@echo "Fetching Hadoop's jars with Maven into $(@D)"
+	rm -rf $(@D)
+	mvn --batch-mode --quiet --file $< org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies \
+		-DincludeScope=runtime -DoutputDirectory="$(CURDIR)/$(@D)"
+	touch $@
 
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed."; exit 1; }
