@@ -190,8 +190,7 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def main() -> int:
-    arguments = parse_arguments()
+def run(arguments: argparse.Namespace) -> int:
     folder = (arguments.folder or Path(sysconfig.get_path("stdlib"))).resolve()
     found = sorted(find_files(folder, library=arguments.folder is None))
     files = [file for file in found if is_text(file)]
@@ -224,7 +223,7 @@ def main() -> int:
 
 if __name__ == "__main__":
     try:
-        sys.exit(main())
+        sys.exit(run(parse_arguments()))
     except (AutoscalerError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -19,14 +19,14 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
-if __package__:
+if TYPE_CHECKING or not __package__:
+    import yarn_config
+else:  # Tests import this file as part of a package.
     from . import yarn_config
-else:
-    import yarn_config  # type: ignore[no-redef]
 
 JARS = Path(__file__).resolve().parents[1] / ".tools/hadoop"
 MASTER = "127.0.0.1"
@@ -201,12 +201,15 @@ def end_on_any_signal() -> None:
 
 def main() -> None:
     end_on_any_signal()
-    with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="yarn-") as folder:
-        with yarn_cluster(Path(folder)) as cluster:
-            for name, value in cluster.environment.items():
-                print(f"export {name}={shlex.quote(value)}")
-            print(f"# YARN is at {cluster.url}, with its logs in {folder}. Ctrl-C ends it.", flush=True)
-            signal.pause()
+    with (
+        suppress(KeyboardInterrupt),
+        tempfile.TemporaryDirectory(prefix="yarn-") as folder,
+        yarn_cluster(Path(folder)) as cluster,
+    ):
+        for name, value in cluster.environment.items():
+            print(f"export {name}={shlex.quote(value)}")
+        print(f"# YARN is at {cluster.url}, with its logs in {folder}. Ctrl-C ends it.", flush=True)
+        signal.pause()
 
 
 if __name__ == "__main__":
