@@ -7,12 +7,13 @@ import os
 from collections.abc import Iterable, Mapping
 
 from autoscaler.api.pool_file import read_pool_file
+from autoscaler.api.shipments import resolve_here
 from autoscaler.core import values
 from autoscaler.core.commands import Apply, Report, UpdateProfiles
 from autoscaler.core.directive import Directive, parse_directive
 from autoscaler.core.errors import InvalidInput, Reason
 from autoscaler.core.limits import MAX_DIRECTIVES_PER_CALL, MAX_SECONDS
-from autoscaler.core.profile import Profile, resolve
+from autoscaler.core.profile import Profile
 from autoscaler.core.resources import NodeChange, NodeState
 from autoscaler.core.units import parse_duration, parse_size
 
@@ -32,7 +33,7 @@ def apply(directives: tuple[Directive | str, ...]) -> Apply:
 def update(profiles: Profiles) -> UpdateProfiles:
     if isinstance(profiles, str | os.PathLike):
         profiles = read_pool_file(profiles).profiles
-    return UpdateProfiles(resolve(profiles))
+    return UpdateProfiles(resolve_here(profiles))
 
 
 def new_node(node: str, memory: int | str, labels: Mapping[str, str] | None) -> NodeChange:

@@ -9,7 +9,7 @@ from typing import Self
 
 from autoscaler.api.async_controls import AsyncControls
 from autoscaler.api.local_port import LocalPort
-from autoscaler.api.pool import ManagerTable, OutputCallback, Pool
+from autoscaler.api.pool import ManagerTable, OutputCallback, Pool, outcome_of
 from autoscaler.api.port import in_thread
 from autoscaler.core.profile import Profile
 
@@ -44,14 +44,14 @@ class AsyncPool(AsyncControls):
     async def __aenter__(self) -> Self:
         try:
             await self._port()
-        except BaseException:
+        except BaseException as error:
             # If this task was cancelled, the start goes on in its thread, and must be undone.
-            await self.stop()
+            await self.__aexit__(type(error), error, None)
             raise
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self.stop()
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await shield(wrap_future(in_thread(lambda: self._pool._stop(outcome_of(error)))))
 
     async def stop(self) -> None:
         await shield(wrap_future(in_thread(self._pool.stop)))

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from autoscaler.api.output import LineSplitter
 from autoscaler.api.port import BlockingFeed, Feed, Goal, in_thread
+from autoscaler.api.shipments import check_sources
 from autoscaler.controller import audit
 from autoscaler.controller.inputs import Call
 from autoscaler.controller.runtime import Runtime
 from autoscaler.core import views
-from autoscaler.core.commands import Command, Receipt
+from autoscaler.core.commands import Command, Receipt, UpdateProfiles
 from autoscaler.core.errors import AutoscalerError, Reason, Refused, WaitTimeout
 from autoscaler.core.events import Event
 from autoscaler.core.resources import LogChunk, Node, NodeChange
@@ -31,6 +32,8 @@ class LocalPort:
         self._controller = runtime.controller
 
     def execute(self, command: Command, request_id: str) -> Future[Sequence[Receipt]]:
+        if isinstance(command, UpdateProfiles):
+            check_sources(command.definitions, self._runtime.config.manager)
         return self._loop.execute(Call(command, request_id))
 
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:

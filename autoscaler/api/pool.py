@@ -14,15 +14,26 @@ from autoscaler.api.controls import Controls
 from autoscaler.api.local_port import LocalPort
 from autoscaler.api.output import OutputRelay
 from autoscaler.api.pool_file import read_pool_file
+from autoscaler.api.shipments import check_sources, resolve_here
 from autoscaler.controller.runtime import PoolConfig, Runtime
 from autoscaler.core import values
 from autoscaler.core.errors import AutoscalerError, Reason, Refused
 from autoscaler.core.manager_settings import read_manager
-from autoscaler.core.profile import Profile, resolve
+from autoscaler.core.profile import Profile
+from autoscaler.core.resources import Outcome
 from autoscaler.core.status import OutputLine
 
 ManagerTable = str | Mapping[str, Any]
 OutputCallback = Callable[[OutputLine], object]
+
+
+def outcome_of(error: BaseException | None) -> Outcome:
+    """Of a block that was left with this error."""
+    if isinstance(error, SystemExit):
+        return Outcome.FAILED if error.code else Outcome.SUCCEEDED
+    if error is None or isinstance(error, GeneratorExit):
+        return Outcome.SUCCEEDED
+    return Outcome.FAILED if isinstance(error, Exception) else Outcome.KILLED
 
 
 class Pool(Controls):
@@ -44,7 +55,7 @@ class Pool(Controls):
         with values.located("name"):
             name = values.label(name)
         folder = None if state_dir is None else Path(state_dir).absolute()
-        self._config = PoolConfig(name, resolve(profiles), read_manager(manager), folder)
+        self._config = PoolConfig(name, resolve_here(profiles), read_manager(manager), folder)
         self._on_output = on_output
         self._source: Path | None = None
         self._lock = threading.RLock()
@@ -75,18 +86,21 @@ class Pool(Controls):
         self._port()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.stop()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._stop(outcome_of(error))
 
     def stop(self) -> None:
         """Ends every worker, and the manager if the pool started it. Returns once they are gone."""
-        self._close(lambda runtime: runtime.stop(self._relay.drain if self._relay else None))
+        self._stop(Outcome.SUCCEEDED)
 
     def detach(self) -> None:
         """Lets go of the pool but leaves its workers running, for the next start on its `state_dir` to adopt."""
         if self._config.state_dir is None:
             raise Refused("only a pool with a state_dir can leave its workers running", Reason.UNSUPPORTED)
         self._close(Runtime.detach)
+
+    def _stop(self, outcome: Outcome) -> None:
+        self._close(lambda runtime: runtime.stop(self._relay.drain if self._relay else None, outcome))
 
     def _port(self) -> LocalPort:
         if self._is_forked_copy():
@@ -104,6 +118,8 @@ class Pool(Controls):
                 raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
             self._owner_pid = os.getpid()
             with values.located(str(self._source)) if self._source else nullcontext():
+                if not self._config.resumes:  # A source that has gone must not keep workers from being adopted.
+                    check_sources(self._config.definitions, self._config.manager)
                 runtime = Runtime(self._config)
             if self._closer:  # A signal handler stopped or detached the pool while it was starting.
                 self._end(runtime)

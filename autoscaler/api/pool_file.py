@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autoscaler.api.shipments import anchored
 from autoscaler.core import values
 from autoscaler.core.errors import InvalidInput, Reason
 from autoscaler.core.limits import MAX_NAME_CHARS, MAX_POOL_FILE_BYTES
@@ -45,7 +46,7 @@ def read_pool_file(path: str | os.PathLike[str]) -> PoolFile:
             with values.located("profiles"):
                 values.name(name)
             settings = values.read_table(table, PROFILE_READERS, f"profiles.{name}")
-            profiles[name] = Profile(**_anchored(settings, ("cwd",), path))
+            profiles[name] = anchored(Profile(**_anchored(settings, ("cwd",), path)), path.parent)
         resolve(profiles)
         name = document.get("name") or re.sub(r"[^\w -]+", "_", path.stem)[:MAX_NAME_CHARS] or "pool"
         return PoolFile(path, name, profiles, _manager(document, path))

@@ -14,7 +14,10 @@ from autoscaler.cli.display import open_display
 from autoscaler.cli.summary import Summary
 from autoscaler.cli.text import complain, event_line, inert, print_json
 from autoscaler.core.errors import AutoscalerError, WaitTimeout
+from autoscaler.core.resources import Outcome
 from autoscaler.core.status import OutputLine
+
+_FINAL_STATUS = {"succeeded": Outcome.SUCCEEDED, "interrupted": Outcome.KILLED}
 
 
 class _Interrupted(KeyboardInterrupt):
@@ -40,7 +43,7 @@ class Job:
             narrator.start()
             outcome, exit_code, error = self._wait(timeout, fail_fast)
             try:
-                self._pool.stop()
+                self._pool._stop(_FINAL_STATUS.get(outcome, Outcome.FAILED))
             except _Interrupted as again:
                 outcome, exit_code = "interrupted", again.exit_code
             narrator.join()
@@ -82,7 +85,7 @@ class Job:
         except OSError as error:
             if not self._write_error:
                 self._write_error = error
-                threading.Thread(target=self._pool.stop, daemon=True).start()
+                threading.Thread(target=self._pool._stop, args=(Outcome.FAILED,), daemon=True).start()
 
 
 @contextmanager

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 
 from autoscaler.api.pool_file import PoolFile
+from autoscaler.api.shipments import check_sources
 from autoscaler.cli.text import complain
 from autoscaler.core.cluster import Cluster
 from autoscaler.core.constraints import matches
-from autoscaler.core.manager_settings import LocalSettings, read_manager
+from autoscaler.core.manager_settings import ClusterSettings, LocalSettings, read_manager
 from autoscaler.core.profile import Definition, Profile, Spec, resolve
 from autoscaler.core.resources import Capability, ManagerInfo, Node
 from autoscaler.core.units import format_size
@@ -25,13 +26,31 @@ _which = cache(shutil.which)
 
 
 def check_against_machine(file: PoolFile, *, resuming: bool = False) -> tuple[Mapping[str, Definition], Cluster]:
-    """For the local manager, raises if a profile cannot fit, and warns of what is likely to go wrong.
+    """Raises if a source is missing, or a profile cannot fit the local manager. Warns of what is likely to go wrong.
 
     A pool that resumes may have other nodes and set points than its file's, so its controller checks the fit.
     """
-    definitions, backend, cluster = resolve(file.profiles), read_manager(file.manager).backend, Cluster()
-    if not isinstance(backend, LocalSettings):
-        return definitions, cluster
+    definitions, manager, cluster = resolve(file.profiles), read_manager(file.manager), Cluster()
+    if not resuming:
+        with located(str(file.path)):
+            check_sources(definitions, manager)
+    local = manager.backend if isinstance(manager.backend, LocalSettings) else None
+    warnings = _check_nodes(file, definitions, local, cluster, resuming) if local else []
+    for name, definition in definitions.items():
+        found = (*launch_warnings(definition.spec, here=bool(local)), *idle_keys(file.profiles[name], definition.spec))
+        warnings += [f"profiles.{name}.{warning}" for warning in found]
+        reports_here = definition.spec.health == "report" and "AUTOSCALER_ADDRESS" not in definition.spec.env
+        if reports_here and isinstance(manager.backend, ClusterSettings):
+            warnings.append(f"profiles.{name}.health: workers on other machines need env.AUTOSCALER_ADDRESS to report")
+    for warning in warnings:
+        complain(f"warning: {file.path}: {warning}")
+    return definitions, cluster
+
+
+def _check_nodes(
+    file: PoolFile, definitions: Mapping[str, Definition], backend: LocalSettings, cluster: Cluster, resuming: bool
+) -> list[str]:
+    """Tells `cluster` of the local manager's nodes, and returns warnings."""
     machine_mb = machine_memory_mb()
     nodes = backend.nodes or (Node("local", backend.memory_mb or machine_mb),)
     cluster.manager = ManagerInfo("local", machine_mb, capabilities=frozenset(Capability))
@@ -44,13 +63,9 @@ def check_against_machine(file: PoolFile, *, resuming: bool = False) -> tuple[Ma
 
     warnings = list(_manager_warnings(backend, sum(node.memory_mb for node in nodes), machine_mb))
     for name, definition in definitions.items():
-        warnings += [f"profiles.{name}.{warning}" for warning in launch_warnings(definition.spec)]
-        warnings += [f"profiles.{name}.{warning}" for warning in idle_keys(file.profiles[name], definition.spec)]
         if not (resuming or any(matches(definition.spec.constraints, node) for node in cluster.nodes.values())):
             warnings.append(f"profiles.{name}.constraints: no node matches them, so no worker starts until one does")
-    for warning in warnings:
-        complain(f"warning: {file.path}: {warning}")
-    return definitions, cluster
+    return warnings
 
 
 def _manager_warnings(settings: LocalSettings, shared_out_mb: int, machine_mb: int) -> Iterator[str]:
@@ -71,12 +86,18 @@ def idle_keys(profile: Profile, spec: Spec) -> Iterator[str]:
         yield "workers: a per-node profile runs one on each matching node, whatever the number"
 
 
-def launch_warnings(spec: Spec) -> Iterator[str]:
+def launch_warnings(spec: Spec, *, here: bool) -> Iterator[str]:
     """Only warnings: a program or folder may be there by the time that its profile is scaled up."""
     program = spec.command[0]
+    may_be_shipped = spec.shipments() and not os.path.isabs(program) and (os.sep in program or "PATH" in spec.env)
+    if here and not may_be_shipped:
+        yield from _missing_here(spec, program)
+    if operator := next((each for each in spec.command if each in _SHELL_OPERATORS), None):
+        yield f'command: no shell runs it, so {operator} is a plain argument; for a shell, use ["sh", "-c", "..."]'
+
+
+def _missing_here(spec: Spec, program: str) -> Iterator[str]:
     if spec.cwd and not os.path.isdir(spec.cwd):
         yield f"cwd: there is no folder {spec.cwd}"
     elif not _which(os.path.join(spec.cwd, program) if os.sep in program else program, path=spec.env.get("PATH")):
         yield f"command: no program {program!r} can be run here"
-    if operator := next((each for each in spec.command if each in _SHELL_OPERATORS), None):
-        yield f'command: no shell runs it, so {operator} is a plain argument; for a shell, use ["sh", "-c", "..."]'

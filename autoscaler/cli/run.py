@@ -19,6 +19,10 @@ _PROFILE_FLAGS = {
     "max_failures": ("N", "failures after which a worker is given up (default 5)"),
     "grace": ("DURATION", "the time between SIGTERM and SIGKILL (default 30s)"),
 }
+_SHIPMENT_FLAGS = {
+    "files": ("--file", "put this file in each worker's folder; may be repeated"),
+    "archives": ("--archive", "unpack this .zip, .tar, .tar.gz or .tgz there; may be repeated"),
+}
 
 
 def add_commands(commands: Commands) -> None:
@@ -34,11 +38,14 @@ def add_commands(commands: Commands) -> None:
     group = parser.add_argument_group("with a command in place of a pool file")
     for key, (metavar, help) in _PROFILE_FLAGS.items():
         group.add_argument(*(["-n"] if key == "workers" else []), _flag(key), metavar=metavar, help=help)
+    for key, (flag, help) in _SHIPMENT_FLAGS.items():
+        group.add_argument(flag, dest=key, action="append", metavar="PATH[#NAME]", help=help)
+    group.add_argument("--manager", metavar="KIND", help="where to run: local (the default), or a cluster such as yarn")
     parser.set_defaults(handle=_run)
 
 
 def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
+    return _SHIPMENT_FLAGS[key][0] if key in _SHIPMENT_FLAGS else "--" + key.replace("_", "-")
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -47,7 +54,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
     with values.located("--timeout"):
         timeout = None if arguments.timeout is None else values.timeout(arguments.timeout)
-    flags = {key: getattr(arguments, key) for key in _PROFILE_FLAGS if getattr(arguments, key) is not None}
+    keys = (*_PROFILE_FLAGS, *_SHIPMENT_FLAGS, "manager")
+    flags = {key: getattr(arguments, key) for key in keys if getattr(arguments, key) is not None}
     if arguments.worker_command and not arguments.pool_files:
         file = _from_flags(arguments.worker_command, flags)
     elif len(arguments.pool_files) == 1 and not flags and arguments.worker_command is None:
@@ -74,25 +82,35 @@ def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
     from pathlib import Path
 
     from autoscaler.api.pool_file import PoolFile
+    from autoscaler.api.shipments import anchored, check_sources
     from autoscaler.cli.preflight import launch_warnings
     from autoscaler.core import values
     from autoscaler.core.limits import MAX_WORKERS
+    from autoscaler.core.manager_settings import CLUSTER_KINDS, read_manager
     from autoscaler.core.profile import PROFILE_READERS, Profile, Spec, resolve
     from autoscaler.managers.local.machine import machine_memory_mb
 
-    readers = PROFILE_READERS | {"workers": values.integer(1, MAX_WORKERS)}
+    readers = PROFILE_READERS | {
+        "workers": values.integer(1, MAX_WORKERS),
+        "manager": values.choice("local", *CLUSTER_KINDS),
+    }
     settings: dict[str, Any] = {"workers": 1}
     for key, value in flags.items():
         with values.located(_flag(key)):
             settings[key] = readers[key](value)
-    profiles = {_PROFILE: Profile(command, indexed=True, **settings)}
+    kind = settings.pop("manager", "local")
+    profiles = {_PROFILE: anchored(Profile(command, indexed=True, **settings), Path())}
     try:
-        # The machine comes first, since raising --max-memory cannot help with that.
-        Spec(memory=settings.get("memory")).check_fits(f"profiles.{_PROFILE}", machine_memory_mb())
-        spec = resolve(profiles)[_PROFILE].spec
+        if kind == "local":  # The machine comes first, since raising --max-memory cannot help with that.
+            Spec(memory=settings.get("memory")).check_fits(f"profiles.{_PROFILE}", machine_memory_mb())
+        definitions = resolve(profiles)
+        check_sources(definitions, read_manager(kind))
     except InvalidInput as error:
-        message = str(error).replace(f"profiles.{_PROFILE}.", "--").replace("max_memory", "--max-memory")
+        key, _, cause = str(error).removeprefix(f"profiles.{_PROFILE}.").partition(":")
+        if key not in _SHIPMENT_FLAGS:
+            cause = cause.replace("max_memory", "--max-memory")
+        message = f"{_flag(key) if key in readers else key}:{cause}"
         raise InvalidInput(message, error.reason) from None
-    for warning in launch_warnings(spec):
+    for warning in launch_warnings(definitions[_PROFILE].spec, here=kind == "local"):
         complain(f"warning: {warning}")
-    return PoolFile(Path(), "run", profiles, {})
+    return PoolFile(Path(), "run", profiles, {"kind": kind})

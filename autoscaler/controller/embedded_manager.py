@@ -23,6 +23,7 @@ from autoscaler.wire.embedding import (
     OwnSettings,
     has_other_settings,
     holder,
+    records_path,
     remove_all_but_logs,
 )
 from autoscaler.wire.sockets import make_private_folder, socket_address
@@ -55,9 +56,12 @@ class EmbeddedManager:
         elif has_other_settings(self._run_dir, self._brief.settings):
             log.warning("The running manager keeps its earlier [manager] settings; stop the pool to change them")
 
+    def is_running(self) -> bool:
+        return holder(self._run_dir) is not None
+
     def ensure_running(self) -> None:
         with self._lock:
-            if not self._ended and holder(self._run_dir) is None:
+            if not self._ended and not self.is_running():
                 try:
                     self._start()
                 except OSError as error:
@@ -93,14 +97,16 @@ class EmbeddedManager:
             reason = Reason(error["reason"])
             raise (InvalidInput if reason is Reason.INVALID_ARGUMENT else AutoscalerError)(error["message"], reason)
 
-    def end(self) -> None:
-        """The manager ends whatever containers it still has."""
+    def end(self) -> bool:
+        """The manager ends whatever containers it still has. False if it has left any on its cluster."""
         with self._lock:
             self._ended = True
         self._terminate()
         self._reap()
+        vacated = not records_path(self._run_dir, self._brief.settings.kind).exists()
         if self._brief.driver_pid:
             remove_all_but_logs(self._run_dir)
+        return vacated
 
     def _terminate(self) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):

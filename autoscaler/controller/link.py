@@ -84,7 +84,8 @@ class Link:
 
 def _size(launch: Launch) -> int:
     texts = (launch.profile, launch.cwd, *launch.command, *launch.env, *launch.env.values(), *launch.constraints)
-    return sum(len(text) + 2 for text in texts)
+    shipped = sum(len(each.source) + len(each.name) + 4 for each in launch.shipments)
+    return sum(len(text) + 2 for text in texts) + shipped
 
 
 def _take(queue: deque[Item]) -> list[Item]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
+
+import tenacity
 
 from autoscaler.controller.controller import Controller
 from autoscaler.controller.courier import Courier
@@ -18,22 +21,25 @@ from autoscaler.controller.inputs import Stop
 from autoscaler.controller.loop import Loop
 from autoscaler.controller.manager_client import ManagerClient
 from autoscaler.controller.probes import Prober
-from autoscaler.controller.state_folder import open_store
+from autoscaler.controller.state_folder import DATABASE_NAME, open_store
 from autoscaler.controller.store import NoStore, Store
 from autoscaler.controller.worker_reports import WorkerReports
 from autoscaler.core.errors import AutoscalerError, Reason
-from autoscaler.core.manager_settings import Endpoint, ManagerSettings
+from autoscaler.core.manager_settings import CLUSTER_KINDS, Endpoint, ManagerSettings
 from autoscaler.core.profile import Definition
+from autoscaler.core.resources import Outcome, Session
 from autoscaler.wire.embedding import holder
+from autoscaler.wire.errors import is_retryable
 
 DEFAULT_LEASE = 600.0
 _LEASE_WITHOUT_STATE = 30.0
 _TIME_TO_CONNECT = 10.0
-# Our own manager may have to end, sweep up and start again first.
-_TIME_TO_CONNECT_TO_OUR_OWN = 60.0
+# Our own manager may have to end, sweep up and start again first, and a cluster must accept the application.
+_TIME_TO_REGISTER = 60.0
 _TIME_FOR_A_SNAPSHOT = 120.0
 _MANAGER_FOLDER = "manager"
 _TIME_TO_DIE = 10.0
+_TIME_TO_RECONNECT = 5.0
 
 
 @dataclass(frozen=True)
@@ -43,11 +49,16 @@ class PoolConfig:
     manager: ManagerSettings
     state_dir: Path | None = None
 
+    @property
+    def resumes(self) -> bool:
+        return self.state_dir is not None and os.path.exists(self.state_dir / DATABASE_NAME)
+
 
 class Runtime:
     """Once made, it is in step with its manager. End it with `stop` or `detach`."""
 
     def __init__(self, config: PoolConfig) -> None:
+        self.config = config
         self._embedded: EmbeddedManager | None = None
         self._run_dir: Path | None = None
         self._keeps_workers = config.state_dir is not None
@@ -74,19 +85,25 @@ class Runtime:
     def application_id(self) -> str:
         return self.controller.registration.application_id
 
-    def stop(self, before_closing: Callable[[], None] | None = None) -> None:
-        """Ends every worker, then the manager if it is ours. An interruption cuts the workers' grace short."""
+    def stop(self, before_closing: Callable[[], None] | None = None, outcome: Outcome = Outcome.SUCCEEDED) -> None:
+        """Ends every worker, then the manager if it is ours. An interruption cuts the workers' grace short.
+
+        `outcome` is the driver's own. A failed worker turns its success into a failure.
+        """
         with self._cleanup:
             self._keeps_workers = False
+            has_failed = self.loop.ask(self._has_failed)
             self.loop.tell(Stop())
             patience = self.loop.ask(self._longest_grace).result() + _TIME_TO_DIE
             try:
+                if has_failed.result() and outcome is Outcome.SUCCEEDED:
+                    outcome = Outcome.FAILED
                 self.loop.ask(self._can_finish, patience, lambda _: False).result()
             except BaseException:
                 with suppress(AutoscalerError):
-                    self._finish(kill=True, timeout=_TIME_TO_DIE)
+                    self._finish(Outcome.KILLED, kill=True, timeout=_TIME_TO_DIE)
                 raise
-            self._finish(kill=False, timeout=patience)
+            self._finish(outcome, kill=False, timeout=patience)
             if before_closing:
                 before_closing()
 
@@ -115,9 +132,10 @@ class Runtime:
         return self._embedded.endpoint
 
     def _wait_for_start(self, config: PoolConfig) -> None:
-        patience = _TIME_TO_CONNECT_TO_OUR_OWN if self._embedded else _TIME_TO_CONNECT
         try:
-            self.loop.ask(self._has_registered, patience, self._give_up_connecting).result()
+            if not self._embedded:
+                self.loop.ask(self._has_registered, _TIME_TO_CONNECT, self._give_up_if_unreachable).result()
+            self.loop.ask(self._has_registered, _TIME_TO_REGISTER, self._give_up_connecting).result()
             self.loop.ask(self._has_started, _TIME_FOR_A_SNAPSHOT, self._give_up_connecting).result()
         except AutoscalerError as error:
             # We hold the folder, so it is no rival that is newer, but our own past.
@@ -153,10 +171,18 @@ class Runtime:
             raise error
         return self.controller.started or None
 
-    def _give_up_connecting(self, now: float) -> bool:
+    def _give_up_if_unreachable(self, now: float) -> bool:
         if self.controller.unreachable:
             raise self.controller.unreachable
+        return False
+
+    def _give_up_connecting(self, now: float) -> bool:
+        self._give_up_if_unreachable(now)
         raise AutoscalerError("the manager does not answer", Reason.UNAVAILABLE)
+
+    def _has_failed(self, now: float) -> bool:
+        workforce = self.controller.workforce
+        return bool(workforce.fault) or any(staff.failed for staff in workforce.ledger.all_staff())
 
     def _longest_grace(self, now: float) -> float:
         return max((staff.spec.grace for staff in self.controller.workforce.ledger.all_staff()), default=0.0)
@@ -166,17 +192,51 @@ class Runtime:
         workforce = self.controller.workforce
         return bool(not workforce.ledger.owners or workforce.fault or self.controller.store_failure) or None
 
-    def _finish(self, *, kill: bool, timeout: float) -> None:
+    def _finish(self, outcome: Outcome, *, kill: bool, timeout: float) -> None:
+        def finish(session: Session | None) -> None:
+            self.manager.finish(session or self._register_again(), kill=kill, timeout=timeout, outcome=outcome)
+
+        # A cluster's containers outlive their manager, so a successor must be told to end them.
+        on_cluster = self.controller.workforce.cluster.manager.kind in CLUSTER_KINDS
         session = self._courier.session
         self._courier.close()
         try:
-            if session:
-                self.manager.finish(session, kill=kill, timeout=timeout)
+            try:
+                if session or on_cluster:
+                    finish(session)
+            except AutoscalerError as error:
+                has_died = self._embedded and not self._embedded.is_running()
+                if not (on_cluster and (has_died or error.reason is Reason.UNKNOWN_SESSION)):
+                    raise
+                finish(None)
         except AutoscalerError as error:
-            # Our own manager is about to be ended, and its containers with it.
-            if error.reason is Reason.UNAVAILABLE and not self._embedded and self.controller.workforce.ledger.owners:
+            self._report_workers_left(error, on_cluster)
+
+    def _register_again(self) -> Session:
+        self._revive_manager()
+        last_id = self.controller.workforce.ledger.last_container_id
+        registration = replace(self.controller.registration, last_container_id=last_id, revive=False)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(is_retryable),
+            wait=tenacity.wait_fixed(0.1),
+            stop=tenacity.stop_after_delay(_TIME_TO_RECONNECT),
+            reraise=True,
+        )
+        return retrying(self.manager.register, registration)[0]
+
+    def _report_workers_left(self, error: AutoscalerError, on_cluster: bool) -> None:
+        if not self.controller.workforce.ledger.owners or error.reason is Reason.STALE_EPOCH:
+            return
+        if not self._embedded:
+            if error.reason is Reason.UNAVAILABLE or (on_cluster and error.reason is not Reason.APPLICATION_ENDED):
                 message = f"{error}; its workers will end when the lease runs out"
                 raise AutoscalerError(message, Reason.WORKERS_LEFT) from None
+        # Our own manager ends its containers as it goes, which only on a cluster can fail.
+        elif on_cluster and not self._embedded.end():
+            kind = self.controller.workforce.cluster.manager.kind
+            remedy = "start the pool again and stop it" if self.config.state_dir else "end them with its own tools"
+            message = f"{error}; workers of {self.config.name} may still run on {kind}; once it answers, {remedy}"
+            raise AutoscalerError(message, Reason.WORKERS_LEFT) from None
 
 
 def _open_store(config: PoolConfig) -> Store:

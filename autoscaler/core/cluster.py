@@ -93,6 +93,8 @@ class Cluster:
             ("per_node", spec.per_node, Capability.CONSTRAINTS),
             ("gang", spec.gang != "none", Capability.PLACEHOLDERS),
             ("health", spec.health in ("tcp", "http"), Capability.PORTS),
+            ("files", spec.files, Capability.SHIPMENTS),
+            ("archives", spec.archives, Capability.SHIPMENTS),
         ):
             if used and capability not in self.manager.capabilities:
                 raise InvalidInput(

@@ -71,4 +71,5 @@ def _launch_of(staff: Staff) -> Launch:
         staff.set_point,
         constraints=(staff.spec if spec.per_node else spec).constraints,
         needs_port=spec.health in ("tcp", "http"),
+        shipments=spec.shipments(),
     )

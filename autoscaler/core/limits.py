@@ -9,6 +9,8 @@ MAX_REQUEST_ID_CHARS = 200
 MAX_WORKERS = 1_000_000
 """For one set point, and for the sum of them all."""
 MAX_LAUNCH_CHARS = 256 * 1024
-"""A profile's command, environment and properties together."""
+"""A profile's command, environment, properties, files and archives together."""
+MAX_SHIPMENTS = 1000
+"""For a profile's files, and for its archives."""
 MAX_MEMORY_MB = 1024**3
 MAX_SECONDS = 10 * 365 * 86_400

@@ -11,6 +11,8 @@ from autoscaler.core import values
 from autoscaler.core.constraints import read_constraints
 from autoscaler.core.errors import InvalidInput, Reason, suggestion
 from autoscaler.core.limits import MAX_LAUNCH_CHARS, MAX_PROFILES, MAX_WORKERS
+from autoscaler.core.resources import Shipment
+from autoscaler.core.shipments import check_together, parse_shipment, read_archives, read_files
 from autoscaler.core.units import format_duration, format_size, parse_duration, parse_size
 
 if TYPE_CHECKING:
@@ -22,6 +24,8 @@ SPEC_READERS: dict[str, values.Reader] = {
     "command": values.command,
     "env": values.environment,
     "cwd": values.text,
+    "files": read_files,
+    "archives": read_archives,
     "properties": values.text_table,
     "memory": parse_size,
     "max_memory": parse_size,
@@ -66,6 +70,8 @@ class Profile:
     workers: int | None = None
     env: Mapping[str, str] | None = field(default=None, repr=False)
     cwd: StrPath | None = None
+    files: Sequence[StrPath] | None = None
+    archives: Sequence[StrPath] | None = None
     properties: Mapping[str, str] | None = field(default=None, repr=False)
     memory: int | str | None = None
     max_memory: int | str | None = None
@@ -110,6 +116,8 @@ class Spec:
     command: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     cwd: str = ""
+    files: tuple[str, ...] = ()
+    archives: tuple[str, ...] = ()
     properties: Mapping[str, str] = field(default_factory=dict, repr=False)
     memory: int | None = None
     max_memory: int = 64 * 1024
@@ -141,6 +149,10 @@ class Spec:
     def initial_mb(self, cap_mb: int) -> int:
         return min(self.memory or _DEFAULT_MEMORY_MB, cap_mb)
 
+    def shipments(self) -> tuple[Shipment, ...]:
+        files = (parse_shipment(each, archive=False) for each in self.files)
+        return (*files, *(parse_shipment(each, archive=True) for each in self.archives))
+
     def derive(self, settings: Mapping[str, Any]) -> Spec:
         """A copy with `settings` laid over it. Tables are merged key by key."""
         tables = {key: {**getattr(self, key), **settings.get(key, {})} for key in ("env", "properties")}
@@ -163,10 +175,12 @@ class Spec:
             )
         if self.per_node and (self.indexed or self.gang != "none"):
             raise InvalidInput(f"{path}.per_node: cannot be combined with indexed or gang, which need a fixed count")
-        texts = (*self.command, self.cwd, *self.env, *self.env.values(), *self.properties)
+        check_together(self.shipments(), self.cwd, f"{path}.")
+        texts = (*self.command, self.cwd, *self.files, *self.archives, *self.env, *self.env.values(), *self.properties)
         if sum(len(text) + 1 for text in (*texts, *self.properties.values())) > MAX_LAUNCH_CHARS:
             raise InvalidInput(
-                f"{path}: command, env and properties exceed the limit of {MAX_LAUNCH_CHARS:,} characters",
+                f"{path}: command, env, properties, files and archives exceed the limit of "
+                f"{MAX_LAUNCH_CHARS:,} characters",
                 Reason.LIMIT_EXCEEDED,
             )
 

@@ -15,7 +15,19 @@ from autoscaler.core.lifecycle import Lifecycle
 from autoscaler.core.profile import Spec
 
 # What a running container cannot take on. Any other setting applies at once, and restarts nothing.
-_LAUNCH_KEYS = ("command", "env", "cwd", "properties", "memory", "cores", "heap_fraction", "health", "health_path")
+_LAUNCH_KEYS = (
+    "command",
+    "env",
+    "cwd",
+    "files",
+    "archives",
+    "properties",
+    "memory",
+    "cores",
+    "heap_fraction",
+    "health",
+    "health_path",
+)
 
 
 def bounds(spec: Spec, workers: int) -> tuple[int, int]:

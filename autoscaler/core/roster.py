@@ -114,7 +114,9 @@ class Roster:
         self._book.remember(directive_key(staff.name, staff.timestamp), Remembered(standing.digest))
         notes = misspelling_warnings([*(key for key, _ in directive.add), *directive.remove])
         finished = staff.counts[WorkerState.DONE] + staff.counts[WorkerState.FAILED]
-        if finished and staff.headcount == directive.set_point and staff.gang != Gang.FAILED:
+        if staff.spec.per_node and directive.set_point > 1:
+            notes.append(f"{staff.name} runs one worker on each matching node; the number only switches it on")
+        elif finished and staff.headcount == directive.set_point and staff.gang != Gang.FAILED:
             notes.append(
                 f"{finished} of the {staff.headcount} workers of {staff.name} are already done or failed, "
                 "so nothing is started; rerun the profile to run them again"

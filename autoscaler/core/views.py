@@ -68,7 +68,7 @@ def _rollout(staff: Staff) -> str:
 
 
 def _failure(worker: Worker, count: int) -> WorkerFailed:
-    return WorkerFailed(worker.failure if count == 1 else f"{count} workers have failed. {worker.failure}")
+    return WorkerFailed(worker.failure if count == 1 else f"{count} workers have failed; {worker.failure}")
 
 
 def pool_status(workforce: Workforce, name: str, now: float, *, workers: bool, problem: str = "") -> PoolStatus:

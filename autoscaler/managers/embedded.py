@@ -6,7 +6,10 @@ import asyncio
 import json
 import os
 import sys
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from autoscaler.core.errors import AutoscalerError
@@ -28,21 +31,36 @@ def main() -> None:
     if not line:
         return
     brief = Brief.decode(line)
+    # Whatever a cluster's libraries print must go to the log, and not be taken for the answer.
+    answer = partial(_write_line, os.dup(sys.stdout.fileno()))
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     if not claim(Path(brief.run_dir), brief.settings):
-        _answer("")  # The manager that holds the folder will serve.
+        answer("")  # The manager that holds the folder will serve.
         return
     try:
-        asyncio.run(_serve(brief))
+        asyncio.run(_serve(brief, answer))
     except AutoscalerError as error:
-        _answer(json.dumps({"message": str(error), "reason": error.reason}))
+        answer(json.dumps({"message": str(error), "reason": error.reason}))
+    except Exception:
+        traceback.print_exc()
+        _leave(1)
+    if brief.settings.kind != "local":
+        _leave(0)
 
 
-def _answer(line: str) -> None:
+def _leave(code: int) -> None:
+    """At an ordinary exit a JVM waits for its threads, while we hold the folder and the pool waits for us."""
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)
+
+
+def _write_line(descriptor: int, line: str) -> None:
     with suppress(BrokenPipeError):
-        os.write(sys.stdout.fileno(), line.encode() + b"\n")
+        os.write(descriptor, line.encode() + b"\n")
 
 
-async def _serve(brief: Brief) -> None:
+async def _serve(brief: Brief, answer: Callable[[str], None]) -> None:
     run_dir = Path(brief.run_dir)
     signalled = stop_signal()
     endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
@@ -51,7 +69,7 @@ async def _serve(brief: Brief) -> None:
             if application.id != brief.application_id:
                 # Left by a pool whose state is gone, so nothing could adopt its workers, and ours would double them.
                 manager.front.registry.finish(application, longest_grace=0)
-        _answer("")
+        answer("")
         unneeded = asyncio.create_task(_driver_gone(brief.driver_pid) if brief.driver_pid else _idle(manager.front))
         await asyncio.wait((unneeded, signalled), return_when=asyncio.FIRST_COMPLETED)
     if brief.driver_pid and unneeded.done():

@@ -10,6 +10,7 @@ from autoscaler.core.constraints import parse_constraint, read_constraints
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, quoted
 from autoscaler.core.manager_settings import ip_address
 from autoscaler.core.resources import Allocation, Capability, Launch, ManagerInfo, NodeChange, NodeState
+from autoscaler.core.shipments import check_together
 
 _MOST_NODE_MEMORY_MB = 2**40
 _LONGEST_LABEL = 256
@@ -48,6 +49,9 @@ def _validate_launch(launch: Launch, manager: ManagerInfo) -> None:
                 parse_constraint(text)  # As placement will see it, untrimmed.
     if launch.needs_port:
         _require(manager, Capability.PORTS)
+    if launch.shipments:
+        _require(manager, Capability.SHIPMENTS)
+        check_together(launch.shipments, launch.cwd, "")
 
 
 def _require(manager: ManagerInfo, capability: Capability) -> None:

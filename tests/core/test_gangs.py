@@ -51,7 +51,9 @@ def test_a_hard_gang_releases_everything_and_fails_15_minutes_after_its_request(
     assert pool.releases == []
     pool.advance(1)
     assert (pool.converge().existing(), commands(pool), pool.states) == ([], [], {"failed": 3})
-    with pytest.raises(WorkerFailed, match=f"only {granted} of 3 workers within gang_timeout"):
+    with pytest.raises(
+        WorkerFailed, match=f"^3 workers have failed; the gang .* only {granted} of 3 workers within gang_timeout"
+    ):
         pool.is_ready()
 
 

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from autoscaler.core.commands import Remove
+from autoscaler.core.commands import Apply, Remove
+from autoscaler.core.directive import Directive
 from autoscaler.core.resources import ExitStatus, Node, Update
 from tests.core.stage import FIXED, Stage, serving
 
@@ -32,6 +33,12 @@ def two_colours(each: int) -> Stage:
 def test_a_per_node_profile_runs_one_worker_on_each_matching_node_and_asks_for_no_other():
     pool = agents()
     assert ([each.node for each in pool.requests], pool.status().set_point, pool.is_ready()) == (["a", "b"], 2, True)
+
+
+def test_a_number_above_one_is_said_to_only_switch_a_per_node_profile_on():
+    pool = agents()
+    notes = [pool.execute(Apply((Directive.parse(f"etl={number}"),)))[0].notes for number in (7, 1, 0)]
+    assert notes == [("etl runs one worker on each matching node; the number only switches it on",), (), ()]
 
 
 def test_a_per_node_profile_is_off_at_zero_and_on_at_any_other_scale():

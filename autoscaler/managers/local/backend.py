@@ -22,6 +22,7 @@ from autoscaler.core.resources import (
     NodeUsage,
 )
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
+from autoscaler.managers.local.depot import Depot
 from autoscaler.managers.local.host import Host
 from autoscaler.managers.local.machine import machine_memory_mb
 from autoscaler.managers.local.node_book import NodeBook, with_defaults
@@ -38,6 +39,7 @@ _CAPABILITIES = frozenset(
         Capability.CONSTRAINTS,
         Capability.PLACEHOLDERS,
         Capability.PORTS,
+        Capability.SHIPMENTS,
         Capability.OWN_NODES,
     }
 )
@@ -52,6 +54,7 @@ class LocalBackend(Backend):
     _observer: Observer
     _logs: Logs
     _nodes: NodeBook
+    _depot: Depot
 
     def __init__(self, settings: LocalSettings, run_dir: Path, *, portable: bool = False) -> None:
         self._settings = settings
@@ -61,6 +64,7 @@ class LocalBackend(Backend):
         self._supervisor: Supervisor | None = None
         self._unstarted: dict[ContainerKey, ContainerRequest] = {}
         self._placeholders: set[ContainerKey] = set()
+        self._furnishing: dict[ContainerKey, asyncio.Task[None]] = {}
         self._launches: OrderedDict[ContainerKey, Grant] = OrderedDict()
         self._untold_of_shortage: dict[ContainerKey, Grant] = {}
         self._reports: dict[ContainerKey, ContainerReport] = {}
@@ -85,6 +89,7 @@ class LocalBackend(Backend):
             message = f"cannot start the local manager in {self._run_dir}: {error}"
             raise AutoscalerError(message, Reason.UNAVAILABLE) from error
         self._supervisor = Supervisor(host, self._logs, observer.output_written, self._end)
+        self._depot = Depot(self._run_dir / "shipments")
         for node in self._nodes:
             self._placement.put_node(node)
             observer.node_changed(node)
@@ -145,7 +150,10 @@ class LocalBackend(Backend):
     def close(self) -> None:
         supervisor, self._supervisor = self._supervisor, None
         if supervisor:
+            for task in self._furnishing.values():
+                task.cancel()
             supervisor.close()
+            self._depot.close()
 
     def _step_soon(self) -> None:
         """One step serves a whole batch, and starts nothing that the same batch cancels."""
@@ -177,8 +185,20 @@ class LocalBackend(Backend):
     def _admit(self, grant: Grant) -> None:
         if grant.key in self._placeholders:
             self._report(grant.key, replace(_granted(grant), state=ContainerState.STARTING))
+        elif self._unstarted[grant.key].launch.shipments:
+            self._furnishing[grant.key] = self._loop.create_task(self._furnish(grant))
+            self._report(grant.key, replace(_granted(grant), state=ContainerState.STARTING))
         else:
             self._launches[grant.key] = self._untold_of_shortage[grant.key] = grant
+
+    async def _furnish(self, grant: Grant) -> None:
+        try:
+            await self._depot.furnish(grant.key, self._unstarted[grant.key].launch.shipments)
+        except CannotStart as failure:
+            self._end(grant.key, ContainerExit(ExitStatus.INVALID, diagnostics=str(failure)))
+        else:
+            self._launches[grant.key] = self._untold_of_shortage[grant.key] = grant
+            self._step_soon()
 
     def _launch_some(self, supervisor: Supervisor) -> None:
         if self._launches:
@@ -189,8 +209,9 @@ class LocalBackend(Backend):
                 self._step_soon()
                 return
             key, grant = next(iter(self._launches.items()))
+            request = self._unstarted[key]
             try:
-                pid, address = supervisor.start(grant, self._unstarted[key])
+                pid, address = supervisor.start(grant, request, self._depot.folder_of(key) or request.launch.cwd)
             except CannotStart as failure:
                 self._end(key, ContainerExit(ExitStatus.INVALID, diagnostics=str(failure)))
             else:
@@ -201,11 +222,13 @@ class LocalBackend(Backend):
     def _tell_of(self, shortage: Shortage) -> None:
         while self._untold_of_shortage:
             key, grant = self._untold_of_shortage.popitem()
-            self._report(key, replace(_granted(grant), waiting_for=str(shortage)))
+            self._report(key, replace(_granted(grant), state=self._reports[key].state, waiting_for=str(shortage)))
 
     def _dequeue(self, key: ContainerKey) -> None:
         for entries in (self._unstarted, self._launches, self._untold_of_shortage):
             entries.pop(key, None)
+        if task := self._furnishing.pop(key, None):
+            task.cancel()
 
     def _report(self, key: ContainerKey, report: ContainerReport) -> None:
         self._reports[key] = report
@@ -216,6 +239,7 @@ class LocalBackend(Backend):
         if grant := self._launches.get(key):
             last = _granted(grant)
         self._dequeue(key)
+        self._depot.vacate(key)
         self._placeholders.discard(key)
         self._placement.release(key)
         if self._unstarted:

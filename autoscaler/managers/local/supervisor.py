@@ -68,14 +68,14 @@ class Supervisor:
             self._sampler = Sampler(_WATCH_INTERVAL, prepare=host.processes.refresh)
         self._reaper = Reaper(self._on_deaths, host.portable)
 
-    def start(self, grant: Grant, request: ContainerRequest) -> Started:
+    def start(self, grant: Grant, request: ContainerRequest, cwd: str) -> Started:
         """Raises CannotStart or Shortage."""
         command = launch.command_line(request, grant.memory_mb)
         try:
             self._check_descriptors()
             self._host.ensure_guard()
             port = self._ports.take(grant.key) if request.launch.needs_port else 0
-            container = self._launch(grant, request, command, port)
+            container = self._launch(grant, request, command, port, cwd)
         except (OSError, ValueError) as error:
             self._ports.give_back(grant.key)
             raise explain(error, command) from None
@@ -110,7 +110,7 @@ class Supervisor:
         if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < needed + _SPARE_DESCRIPTORS:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
-    def _launch(self, grant: Grant, request: ContainerRequest, command: list[str], port: int) -> Container:
+    def _launch(self, grant: Grant, request: ContainerRequest, command: list[str], port: int, cwd: str) -> Container:
         serial, processes = next(self._serials), self._host.processes
         environment = {
             **self._environment,
@@ -128,7 +128,7 @@ class Supervisor:
                 readers.append(reader)
                 writers.append(writer)
             with processes.starting(serial):
-                main = spawn(command, environment, request.launch.cwd, (writers[0], writers[1]), limit.join_file)
+                main = spawn(command, environment, cwd, (writers[0], writers[1]), limit.join_file)
             on_failure.pop_all()
         processes.started(serial, main.pid)
         keep = partial(self._keep_output, grant.key, f"{request.worker}.{request.attempt}")

@@ -1,0 +1,73 @@
+"""A cluster that is only a folder, so that it outlives its manager. Each container is a file in it."""
+
+import asyncio
+import os
+import threading
+from pathlib import Path
+
+from autoscaler.core.errors import InvalidInput
+from autoscaler.core.resources import ContainerExit, ManagerInfo, Node
+from autoscaler.managers.clusters.driver import Attachment, Driver, Output
+
+VARIABLE = "STAND_IN_CLUSTER"
+SITE_CUSTOMIZE = """
+import importlib, sys, types
+module = sys.modules["autoscaler.managers.yarn.driver"] = types.ModuleType("driver")
+module.make_driver = lambda options: importlib.import_module("tests.api.stand_in_cluster").FolderDriver()
+"""
+MEMORY_MB = 1024**2
+
+
+class FolderDriver(Driver):
+    async def connect(self, nodes):
+        folder = Path(os.environ[VARIABLE])
+        # As a JVM does: it prints, and has a thread that would hold up the exit.
+        os.write(1, b"log4j:WARN No appenders could be found\n")
+        threading.Thread(target=threading.Event().wait).start()
+        (folder / "manager").write_text(str(os.getpid()))
+        while (folder / "slow").exists():
+            await asyncio.sleep(0.01)
+        if (folder / "broken").exists():
+            raise InvalidInput("manager.queue: there is no queue 'nope'")
+        nodes.put(Node("a", MEMORY_MB))
+        return ManagerInfo("yarn", MEMORY_MB)
+
+    async def attach(self, tenant):
+        return FolderAttachment(Path(os.environ[VARIABLE]))
+
+    async def close(self):
+        pass
+
+
+class FolderAttachment(Attachment):
+    def __init__(self, folder):
+        self._folder = folder
+
+    async def submit(self, slot, target):
+        slot.runs("a", slot.request.memory_mb, str(slot.id))
+        if slot.request.launch.command[0] in ("true", "false"):
+            slot.ends(ContainerExit(int(slot.request.launch.command[0] == "false")))
+        else:
+            (self._folder / f"container-{slot.id}").touch()
+
+    async def stop(self, slot, grace):
+        (self._folder / f"container-{slot.id}").unlink(missing_ok=True)
+        slot.ends(ContainerExit(143))
+
+    async def finish(self, outcome):
+        (self._folder / "outcome").write_text(outcome)
+
+    async def read_output(self, slot, stderr, cursor, most):
+        return Output(b"", cursor)
+
+    async def retarget(self, slot, target):
+        pass
+
+    async def start_held(self, slot):
+        pass
+
+    async def remove(self, slot):
+        pass
+
+    async def close(self):
+        pass
