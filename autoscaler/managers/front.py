@@ -44,14 +44,14 @@ class Front(ResourceManagerServiceServicer):
             session = self.registry.register(registration, self._loop.time())
             application = self.registry.application(session)
             self._feeds = {key: feed for key, feed in self._feeds.items() if key in self.registry.applications}
+            application.expires_at = math.inf  # Attaching may take longer than the lease.
             try:
                 await self._backend.attach(registration)
-                if not application.ended:
-                    # Attaching may have taken longer than the lease.
-                    self.registry.register(registration, self._loop.time())
             finally:
                 if application.ended:
                     self._backend.finish(application.id, Outcome.KILLED)
+                else:
+                    application.renew(self._loop.time())
                 self._expire_leases()
         return pb.RegisterResponse(
             session=messages.encode_session(session), manager=messages.encode_manager(self.registry.info)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def make_backend(settings: LocalSettings | ClusterSettings, folder: Path) -> Backend:
     for kind in CLUSTER_KINDS:
-        if kind != settings.kind and records_path(folder, kind).exists():
+        if kind != settings.kind and _records_anything(records_path(folder, kind)):
             raise AutoscalerError(
                 f'workers may still run on {kind}, and would be doubled; start again with kind = "{kind}" and stop '
                 f"the pool, or if they are gone, delete {records_path(folder, kind)}",
@@ -30,6 +30,14 @@ def make_backend(settings: LocalSettings | ClusterSettings, folder: Path) -> Bac
     from autoscaler.managers.clusters.backend import ClusterBackend
 
     return ClusterBackend(make_driver(settings), settings, folder)
+
+
+def _records_anything(path: Path) -> bool:
+    if path.exists():
+        from autoscaler.managers.clusters.records import Records
+
+        Records(path).close()  # Deletes an empty one, as a manager that was killed while idle leaves.
+    return path.exists()
 
 
 def make_driver(settings: ClusterSettings) -> Driver:

@@ -53,6 +53,9 @@ class Application:
     reports: OrderedDict[int, tuple[int, ContainerReport]] = field(default_factory=OrderedDict)
     """Each container's latest report and its version, oldest first. This is all the history a watch needs."""
 
+    def renew(self, now: float) -> None:
+        self.expires_at = now + (self.lease or math.inf)
+
 
 class Listener(Protocol):
     def changed(self, application: Application) -> None: ...
@@ -92,7 +95,7 @@ class Registry:
         application.epoch, application.controller_id = registration.epoch, registration.controller_id
         application.last_container_id = max(application.last_container_id, registration.last_container_id)
         application.lease = registration.lease
-        _renew(application, now)
+        application.renew(now)
         self._listener.changed(application)
         return Session(application.id, application.epoch, application.incarnation)
 
@@ -114,7 +117,7 @@ class Registry:
         if application.ended:
             raise _ended()
         validate_allocation(allocation, self.info)
-        _renew(application, now)
+        application.renew(now)
         if allocation.avoided_nodes != application.avoided_nodes:
             application.avoided_nodes = allocation.avoided_nodes
             self._backend.avoid(application.id, allocation.avoided_nodes)
@@ -237,7 +240,7 @@ class Registry:
         """Adopted applications get a whole lease, since their controllers had nobody to renew it with."""
         for application in self.applications.values():
             if not application.ended:
-                _renew(application, now)
+                application.renew(now)
 
     def application_ended(self, application_id: str) -> None:
         if (application := self.applications.get(application_id)) and not application.ended:
@@ -277,10 +280,6 @@ class Registry:
 def _since(table: OrderedDict[Key, tuple[int, Value]], version: int) -> list[Value]:
     newest_first: Iterator[tuple[int, Value]] = takewhile(lambda entry: entry[0] > version, reversed(table.values()))
     return [value for _, value in newest_first][::-1]
-
-
-def _renew(application: Application, now: float) -> None:
-    application.expires_at = now + (application.lease or math.inf)
 
 
 def _stale_epoch(application: Application) -> AutoscalerError:

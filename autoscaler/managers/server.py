@@ -30,11 +30,11 @@ async def serving(
 ) -> AsyncIterator[RunningManager]:
     """Every container is ended on the way out, unless there will be a successor, and it can adopt them."""
     async with AsyncExitStack() as cleanup:
-        server, address = create_server(endpoint)
         vacate = False  # A start that fails leaves adopted containers as they are.
         cleanup.callback(backend.close)
         cleanup.push_async_callback(lambda: backend.disconnect(vacate=vacate))
         await backend.connect()
+        server, address = create_server(endpoint)
         front = Front(backend)
         try:
             add_ResourceManagerServiceServicer_to_server(front, server)

@@ -25,14 +25,15 @@ def refused(reason, match=None):
 
 
 class Application:
-    def __init__(self, client, subject):
+    def __init__(self, client, subject, *, register=True):
         self.client, self.subject = client, subject
         self.id = secrets.token_hex(8)
         self.registration = Registration(self.id, "conformance", 1, "first")
         self.reports = {}
         self._last_id = 0
         self._watch = None
-        self.register()
+        if register:
+            self.register()
 
     def register(self, **changes):
         registration = replace(self.registration, **changes)

@@ -1,10 +1,11 @@
 """The backends under test. To add one, write a `Subject` and list it in `SUBJECTS`."""
 
 from abc import ABC, abstractmethod
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from autoscaler.core.manager_settings import Endpoint
+from tests.managers.clusters.bench import Bench
 from tests.support.manager import Manager
 from tests.support.workers import python
 
@@ -76,4 +77,16 @@ class Simulated(Subject):
         return ("simulated",), {name: value for name, value in settings.items() if value}
 
 
-SUBJECTS = (Local(), Simulated())
+class InMemory(Simulated):
+    """The layer that all real clusters share, over a cluster in memory."""
+
+    kind = "memory"
+
+    @contextmanager
+    def serving(self, folder):
+        with closing(Bench(folder / "state")) as bench:
+            bench.start(has_successor=False)
+            yield bench.endpoint
+
+
+SUBJECTS = (Local(), Simulated(), InMemory())

@@ -69,11 +69,7 @@ class ClusterBackend(Backend):
         if not services.records.put_tenant(tenant):
             raise AutoscalerError(services.records.failure, Reason.STATE_UNWRITABLE)
         tenancy = self._tenancies[application_id] = tenancy or Tenancy(services, tenant)
-        try:
-            await asyncio.shield(tenancy.attached)
-        except Exception:
-            services.records.drop_tenant(tenant)
-            raise
+        await asyncio.shield(tenancy.attached)
 
     def request(self, application_id: str, request: ContainerRequest) -> None:
         self._tenancies[application_id].request(request)

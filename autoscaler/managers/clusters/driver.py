@@ -35,7 +35,8 @@ class Attachment(ABC):
     """One application's hold on the cluster. It tells each `Slot` what becomes of it, on the event loop.
 
     Calls for one slot never overlap, bar `read_output`. A call that raises, or that a crash cuts short, may have taken
-    effect and may be made again. Text in errors reaches users, so it must hold no environment values.
+    effect and may be made again. Each needs a time limit of its own, since only a few run at once. Text in errors
+    reaches users, so it must hold no environment values.
     """
 
     @abstractmethod
@@ -44,7 +45,7 @@ class Attachment(ABC):
 
     @abstractmethod
     async def retarget(self, slot: Slot, target: Target) -> None:
-        """Other nodes now suit a slot that is not yet granted. If it cannot move, end it as KILLED_BY_MANAGER."""
+        """Aim an ungranted slot at `target`, unless it is. If it cannot move, end it: KILLED_BY_MANAGER."""
 
     @abstractmethod
     async def start_held(self, slot: Slot) -> None:
@@ -77,6 +78,9 @@ class Attachment(ABC):
 class Driver(ABC):
     """Its coroutines run on the server's event loop, so blocking calls belong on other threads."""
 
+    fixed_by_placeholder: tuple[str, ...] = ("profile", "cores", "needs_port")
+    """The fields of `Launch` that cannot change once room is granted. A worker that differs is asked for anew."""
+
     @abstractmethod
     async def connect(self, nodes: Nodes) -> ManagerInfo:
         """List the nodes, and keep the list current. Any fault raises an `AutoscalerError` within seconds."""
@@ -86,7 +90,7 @@ class Driver(ABC):
         """Begin the application, or take it up again after a manager's crash. Raise as `connect` does.
 
         From then on, end each slot that the cluster should have (`slot.submitted`) and has not, and remove each of the
-        application's containers that has no slot.
+        application's containers that has no slot. If beginning it fails, leave nothing on the cluster.
         """
 
     @abstractmethod

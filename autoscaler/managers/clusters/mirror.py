@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from autoscaler.core.resources import ContainerState
 from autoscaler.managers.backend import ContainerKey
-from autoscaler.managers.clusters.driver import Attachment, ClusterBusy, NotNow
+from autoscaler.managers.clusters.driver import Attachment, ClusterBusy
 from autoscaler.managers.clusters.pacing import Pacer
 from autoscaler.managers.clusters.slot import Slot
 from autoscaler.managers.logs.store import Logs
@@ -19,7 +19,7 @@ SHORTEST_POLL = 0.5
 _LONGEST_POLL = 8.0
 _MOST_BYTES = 32 * 1024 * 1024
 _TAIL_BYTES = 2048
-_TIME_TO_READ = 10.0
+_TIME_TO_READ = 15.0
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +47,16 @@ class Mirror:
     async def fetch(self, attachment: Attachment, *, last: bool = False) -> None:
         """Output is not worth holding up an exit for, so what cannot be read in time is passed over."""
         slot = self._slot
-        if slot.request.placeholder or slot.report.state is ContainerState.REQUESTED:
+        if slot.request.placeholder or slot.report.state in (ContainerState.REQUESTED, ContainerState.ENDED):
             return
         async with self._lock:
             if self.due_at == math.inf:
                 return
             self._poll = min(2 * self._poll, _LONGEST_POLL)
-            with suppress(TimeoutError, ClusterBusy, NotNow):
-                async with self._pacer.turn("output"), asyncio.timeout(_TIME_TO_READ):
-                    for stderr in (True, False):
-                        await self._copy(attachment, stderr)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TIME_TO_READ), self._pacer.reads:
+                    while not await self._copy_both(attachment) and last:
+                        pass
             self.due_at = math.inf if last else asyncio.get_running_loop().time() + self._poll
             if last:
                 self._logs.end(self._key)
@@ -64,6 +64,15 @@ class Mirror:
     @property
     def _key(self) -> ContainerKey:
         return ContainerKey(self._application_id, self._slot.request.id)
+
+    async def _copy_both(self, attachment: Attachment) -> bool:
+        try:
+            async with self._pacer.turn("output"):
+                for stderr in (True, False):
+                    await self._copy(attachment, stderr)
+        except ClusterBusy:
+            return False
+        return True
 
     async def _copy(self, attachment: Attachment, stderr: bool) -> None:
         request = self._slot.request

@@ -6,6 +6,7 @@ import json
 import logging
 import sqlite3
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from autoscaler.core.resources import (
     Launch,
     Outcome,
     Registration,
+    Shipment,
 )
 from autoscaler.managers.clusters.slot import Slot, Tenant
 
@@ -59,7 +61,7 @@ class Records:
             for tenant_id, data in self._db.execute("SELECT id, data FROM tenants").fetchall():
                 rows = self._db.execute("SELECT id, data FROM slots WHERE tenant = ? ORDER BY id", (tenant_id,))
                 yield _tenant(json.loads(data)), [_slot(slot_id, json.loads(text)) for slot_id, text in rows]
-        except (sqlite3.Error, ValueError, TypeError, KeyError) as error:
+        except (sqlite3.Error, ValueError, TypeError, KeyError, AttributeError) as error:
             raise self._unreadable(error) from None
 
     def put_tenant(self, tenant: Tenant) -> bool:
@@ -80,7 +82,9 @@ class Records:
 
     def close(self) -> None:
         """The file stays only while it records something."""
-        is_empty = not self._db.execute("SELECT 1 FROM tenants").fetchone()
+        is_empty = False
+        with suppress(sqlite3.Error):
+            is_empty = not self._db.execute("SELECT 1 FROM tenants").fetchone()
         self._db.close()
         if is_empty:
             self._path.unlink(missing_ok=True)
@@ -98,7 +102,11 @@ class Records:
         return not self.failure
 
     def _unreadable(self, error: Exception) -> AutoscalerError:
-        return AutoscalerError(f"cannot read the manager's records in {self._path}: {error}", Reason.STATE_UNREADABLE)
+        return AutoscalerError(
+            f"cannot read the manager's records in {self._path} ({error}); "
+            "if the file is damaged, end its applications with the cluster's own tools, and delete it",
+            Reason.STATE_UNREADABLE,
+        )
 
 
 def _plain(value: Any) -> dict[str, Any]:
@@ -116,6 +124,7 @@ def _slot(slot_id: int, data: dict[str, Any]) -> Slot:
     launch: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in request["launch"].items()
     }
+    launch["shipments"] = tuple(Shipment(**each) for each in launch["shipments"])
     return Slot(
         slot_id,
         ContainerRequest(**request | {"launch": Launch(**launch)}),

@@ -32,7 +32,7 @@ class Slot:
     request: ContainerRequest
     report: ContainerReport
     submitted: bool = False
-    """Whether the cluster should know it: `submit` has returned, or an earlier manager had begun one."""
+    """Whether the cluster should know it: `submit` has returned, it was granted, or an earlier manager began one."""
     notes: dict[str, str] = field(default_factory=dict)
     exit: ContainerExit | None = None
     stop_status: int | None = None
@@ -80,6 +80,7 @@ class Slot:
     def _advance(self, report: ContainerReport) -> None:
         if self.exit is None and report != self.report:
             self.report = report
+            self.submitted |= report.state is not ContainerState.REQUESTED
             self.changed()
 
 

@@ -6,9 +6,11 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from autoscaler.core.errors import AutoscalerError, Reason
 from autoscaler.core.resources import (
     ContainerExit,
     ContainerReport,
@@ -22,7 +24,7 @@ from autoscaler.managers.clusters.driver import Attachment, ClusterBusy, Driver,
 from autoscaler.managers.clusters.errand import Errand
 from autoscaler.managers.clusters.mirror import Mirror
 from autoscaler.managers.clusters.nodes import Nodes, Target
-from autoscaler.managers.clusters.pacing import Pacer
+from autoscaler.managers.clusters.pacing import Pacer, faults_as_refusals
 from autoscaler.managers.clusters.records import Records
 from autoscaler.managers.clusters.slot import Slot, Tenant
 from autoscaler.managers.logs.store import Logs
@@ -42,7 +44,7 @@ class Services:
 
 
 class Tenancy:
-    def __init__(self, services: Services, tenant: Tenant, slots: Iterable[Slot] = ()) -> None:
+    def __init__(self, services: Services, tenant: Tenant, adopted: Iterable[Slot] | None = None) -> None:
         self.tenant = tenant
         self.containers: dict[int, Slot] = {}
         """By the id that the controller knows, until it has forgotten them."""
@@ -54,8 +56,11 @@ class Tenancy:
         self._told: dict[Slot, ContainerReport] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._progress = asyncio.Event()
+        self._is_new = adopted is None
+        self._end_told = tenant.outcome is not None
+        self._dropped = False
         tenant.changed = self._tenant_changed
-        for slot in slots:
+        for slot in adopted or ():
             self._admit(slot)
         self.attached: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.life = asyncio.create_task(self._live())
@@ -63,8 +68,7 @@ class Tenancy:
     def request(self, request: ContainerRequest) -> None:
         held = self.containers.get(request.replaces)
         if held and held.request.placeholder and held.exit is None and held.stop_status is None:
-            granted = held.report.state is ContainerState.STARTING and request.memory_mb <= held.report.memory_mb
-            if granted and self._services.nodes.keeps(held.report.node, request) and _same_room(held.request, request):
+            if self._can_take_over(request, held):
                 self._swap(held, request)
                 return
             self.stop(request.replaces, ExitStatus.KILLED_BY_CONTROLLER, 0.0)
@@ -74,7 +78,8 @@ class Tenancy:
 
     def stop(self, container_id: int, status: ExitStatus, grace: float) -> None:
         slot = self.containers[container_id]
-        kill_at = time.time() + (0.0 if slot.request.placeholder else grace)
+        only_room = slot.request.placeholder or (slot.start_due and slot.report.state is ContainerState.STARTING)
+        kill_at = time.time() + (0.0 if only_room else grace)
         if slot.exit is None and (slot.stop_status is None or kill_at < slot.kill_at):
             slot.stop_status, slot.kill_at = slot.stop_status or status, kill_at
             slot.changed()
@@ -109,14 +114,18 @@ class Tenancy:
         return self._services.nodes.target(request, self._avoided)
 
     def store(self, slot: Slot) -> None:
-        if not self._services.records.put_slot(self.tenant, slot):
+        # A full disk must not keep an application from ending.
+        if not self._services.records.put_slot(self.tenant, slot) and self.tenant.outcome is None:
             raise NotNow(self._services.records.failure)
 
     async def _live(self) -> None:
         try:
             self._attachment = attachment = await self._services.driver.attach(self.tenant)
         except Exception as error:
-            self.attached.set_exception(error)
+            if self._is_new:
+                self._drop()
+            busy = isinstance(error, ClusterBusy | NotNow)
+            self.attached.set_exception(AutoscalerError(str(error), Reason.UNAVAILABLE) if busy else error)
             return
         try:
             self.attached.set_result(None)
@@ -126,18 +135,24 @@ class Tenancy:
                 self._progress.clear()
                 await self._progress.wait()
             await self._finish(attachment, self.tenant.outcome)
-            self._services.records.drop_tenant(self.tenant)
+            self._drop()
         finally:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
-            await attachment.close()
+            with suppress(ClusterBusy, NotNow), faults_as_refusals(self.tenant.id):
+                await attachment.close()
+
+    def _drop(self) -> None:
+        self._dropped = True
+        self._services.records.drop_tenant(self.tenant)
 
     async def _finish(self, attachment: Attachment, outcome: Outcome) -> None:
         while True:
             try:
                 async with self._services.pacer.turn("finish"):
-                    return await attachment.finish(outcome)
+                    with faults_as_refusals(self.tenant.id):
+                        return await attachment.finish(outcome)
             except (ClusterBusy, NotNow) as error:
                 log.warning("Cannot end the application %s yet: %s", self.tenant.id, error)
 
@@ -176,6 +191,15 @@ class Tenancy:
             self._services.records.drop_slot(self.tenant, slot)
         self._progress.set()
 
+    def _can_take_over(self, worker: ContainerRequest, held: Slot) -> bool:
+        fixed = self._services.driver.fixed_by_placeholder
+        return (
+            held.report.state is ContainerState.STARTING
+            and worker.memory_mb <= held.report.memory_mb
+            and self._services.nodes.keeps(held.report.node, worker)
+            and all(getattr(held.request.launch, name) == getattr(worker.launch, name) for name in fixed)
+        )
+
     def _swap(self, slot: Slot, request: ContainerRequest) -> None:
         exit = ContainerExit(ExitStatus.KILLED_BY_CONTROLLER, diagnostics="replaced by its worker")
         ended = replace(slot.report, state=ContainerState.ENDED, waiting_for="", exit=exit)
@@ -193,24 +217,21 @@ class Tenancy:
         if slot.report.state is not ContainerState.REQUESTED:
             self._unplaced.pop(slot, None)
         if errand := self._errands.get(slot):
-            errand.interrupt() if slot.exit or slot.stop_status is not None else errand.wake()
+            errand.wake()
         if slot.report != self._told[slot]:
             self._told[slot] = slot.report
             self._tell(lambda observer: observer.container_changed(self.tenant.id, slot.report))
 
     def _tenant_changed(self) -> None:
+        if self._dropped:
+            return
         self._services.records.put_tenant(self.tenant)
         self._progress.set()
-        if self.tenant.outcome:
+        # Told again, it could end the application that has been revived under the same id.
+        if self.tenant.outcome and not self._end_told:
+            self._end_told = True
             self._tell(lambda observer: observer.application_ended(self.tenant.id))
 
     def _tell(self, news: Callable[[Observer], None]) -> None:
         if self._services.observer:
             news(self._services.observer)
-
-
-def _same_room(placeholder: ContainerRequest, worker: ContainerRequest) -> bool:
-    """What the cluster has fixed by the time that it grants a placeholder."""
-    return all(
-        getattr(placeholder.launch, name) == getattr(worker.launch, name) for name in ("profile", "cores", "needs_port")
-    )
