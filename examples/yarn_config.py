@@ -102,6 +102,8 @@ def node_manager(addresses: Mapping[str, str], data: Path) -> Settings:
         "resource.cpu-vcores": 8,
         "container-monitor.interval-ms": 250,
         "pmem-check-enabled": "true",
+        # By default the check is left to cgroups, even where the node makes none.
+        "resource.memory.enforced": "false",
         # Threads alone reserve many times what these small containers may use.
         "vmem-check-enabled": "false",
         "disk-health-checker.max-disk-utilization-per-disk-percentage": 100,
