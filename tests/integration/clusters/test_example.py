@@ -1,0 +1,36 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+from random import Random
+
+from tests.integration.clusters.trial import eventually
+
+EXAMPLE = Path(__file__).parents[3] / "examples/ngram_count.py"
+
+
+def count(folder, manager):
+    output = folder / f"{manager}.tsv"
+    command = [sys.executable, EXAMPLE, folder / "in", "--manager", manager, "--work-dir", folder, "--output", output]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=150)
+    assert (run.returncode, run.stderr) == (0, ""), run.stdout
+    return run.stdout, output.read_bytes()
+
+
+def test_the_example_gives_the_same_result_as_locally_through_a_memory_kill(lab, name):
+    folder, random = lab.shared / name, Random(0)
+    (folder / "in/large").mkdir(parents=True)
+    vocabulary = [f"wörd{number}" for number in range(100)]
+    sizes = {f"large/{number}.txt": 20_000 for number in range(40)} | {f"{number}.txt": 2_000 for number in range(30)}
+    for file, size in sizes.items():
+        (folder / "in" / file).write_text(" ".join(random.choices(vocabulary, k=size)), encoding="utf-8")
+
+    story, counts = count(folder, lab.kind)
+
+    same = counts == count(folder, "local")[1]  # Too large for pytest to explain.
+    assert same
+    # With no exit code in the message, the verdict was the cluster's own.
+    growth = re.search(r"ran out of memory at (\d+)MiB; replacing it with (\d+)MiB", story)
+    assert growth, story
+    assert int(growth[2]) == 3 * int(growth[1])
+    eventually(lambda: lab.leftovers("ngrams"), [])

@@ -1,0 +1,85 @@
+"""A service on a real cluster, seen from three sides: the pool's, the cluster's and the workers' own."""
+
+import json
+import shutil
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.integration.clusters.lab import PATIENCE
+from tests.support.service import Service
+
+
+def eventually(observe, expected):
+    """Asks a cluster less often than `wait_until` would, and shows the last answer if it fails."""
+    deadline = time.monotonic() + PATIENCE
+    while (seen := observe()) != expected:
+        assert time.monotonic() < deadline, f"expected {expected}, but saw {seen}"
+        time.sleep(0.1)
+
+
+class Trial:
+    """`profiles` has each one's settings. They all run worker.py, followed by their `arguments`."""
+
+    def __init__(self, lab, folder, name, profiles):
+        self.lab, self.name = lab, name
+        self._evidence = lab.shared / name
+        self._evidence.mkdir()
+        command = [sys.executable, "-S", "-I", shutil.copy(Path(__file__).with_name("worker.py"), self._evidence)]
+
+        def table(arguments=(), **settings):
+            return lab.profile([*command, str(self._evidence), *arguments], **{"workers": 0, **settings})
+
+        self.service = Service(folder, lab.pool_file(name, {key: table(**each) for key, each in profiles.items()}))
+        self.pool = self.service.client
+
+    def __enter__(self):
+        self.service.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.service.__exit__(*exception)
+        eventually(lambda: self.lab.leftovers(self.name), [])
+
+    @contextmanager
+    def running(self, profile, workers):
+        """Gives the workers, and scales them away afterwards."""
+        try:
+            yield self.scale(profile, workers)
+        finally:
+            self.scale(profile, 0)
+
+    def scale(self, profile, workers):
+        self.pool.scale(profile, workers)
+        return self.settled(profile)
+
+    def settled(self, profile):
+        """Waits until the cluster has the profile's workers and nothing else, and gives those that run, by name."""
+        self.pool.wait_ready(profile, PATIENCE)
+        workers = {each.name: each for each in self.status(profile).workers if each.native_id}
+        containers = {each.native_id: (each.node, each.memory_mb) for each in workers.values()}
+        eventually(lambda: (self.lab.containers(self.name), self.lab.pending(self.name)), (containers, 0))
+        eventually(lambda: [each.name for each in workers.values() if each.attempt not in self.starts(each.name)], [])
+        assert not self.pool.audit()
+        return workers
+
+    def status(self, profile):
+        return self.pool.status().profiles[profile]
+
+    def exits(self, profile):
+        return [each for each in self.pool.events(follow=False) if each.kind == "exited" and each.profile == profile]
+
+    def starts(self, worker):
+        """What each attempt was given, by its number."""
+        files = list(self._evidence.glob(f"{worker}.*.start"))
+        starts = {int(file.name.split(".")[1]): json.loads(file.read_text()) for file in files}
+        assert len(starts) == len(files), f"an attempt of {worker} ran twice"
+        return starts
+
+    def order(self, worker, **order):
+        """Returns once the worker has read it."""
+        draft, file = self._evidence / "draft", self._evidence / f"{worker}.order"
+        draft.write_text(json.dumps(order))
+        draft.rename(file)
+        eventually(file.exists, False)
