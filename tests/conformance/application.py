@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from autoscaler.core.errors import AutoscalerError
-from autoscaler.core.resources import Allocation, ContainerRequest, ContainerState, Launch, Registration
-from tests.conformance.subjects import Work
+from autoscaler.core.resources import Allocation, Capability, ContainerRequest, ContainerState, Launch, Registration
+from tests.conformance.subjects import POOL_NAME, Work
 from tests.support.waiting import PATIENCE, wait_until
 
 FOR_EVER = Work()
@@ -28,7 +28,7 @@ class Application:
     def __init__(self, client, subject, *, register=True):
         self.client, self.subject = client, subject
         self.id = secrets.token_hex(8)
-        self.registration = Registration(self.id, "conformance", 1, "first")
+        self.registration = Registration(self.id, POOL_NAME, 1, "first")
         self.reports = {}
         self._last_id = 0
         self._watch = None
@@ -83,8 +83,8 @@ class Application:
         assert report.state is ContainerState.STARTING, report
         return report
 
-    def waits(self, container, words):
-        report = self.wait_for(container, lambda report: words in report.waiting_for)
+    def waits(self, container, words=""):
+        report = self.wait_for(container, lambda report: report.waiting_for and words in report.waiting_for)
         assert report.state is ContainerState.REQUESTED, report
 
     def used_mb(self, node):
@@ -92,6 +92,15 @@ class Application:
         usage = {each.id: each for each in self.client.inventory(self.id).nodes}
         assert all(each.total_mb == each.used_mb + each.free_mb for each in usage.values()), usage
         return usage[node].used_mb
+
+    def check_holds_only(self, node, memory_mb):
+        """Where the manager keeps no accounts, the proof is that the rest of the node can be had."""
+        if Capability.OWN_NODES in self.info.capabilities:
+            assert self.used_mb(node.id) == memory_mb
+        else:
+            rest = self.hold(node=node.id, memory_mb=node.memory_mb - memory_mb)
+            self.allocate(releases=[rest.id])
+            self.exit_of(rest.id)
 
     def exit_of(self, container):
         return self.wait_for(container, lambda report: report.state is ContainerState.ENDED).exit

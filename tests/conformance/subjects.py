@@ -1,4 +1,4 @@
-"""The backends under test. To add one, write a `Subject` and list it in `SUBJECTS`."""
+"""The backends under test. To add one, list its `Subject` in `SUBJECTS`; a real cluster needs only its `Lab`."""
 
 from abc import ABC, abstractmethod
 from contextlib import closing, contextmanager
@@ -8,6 +8,8 @@ from autoscaler.core.manager_settings import Endpoint
 from tests.managers.clusters.bench import Bench
 from tests.support.manager import Manager
 from tests.support.workers import python
+
+POOL_NAME = "conformance"
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,6 @@ class Subject(ABC):
     """Enough for any work that needs no memory of its own."""
     has_addresses = True
     """Whether its containers can really listen on a port."""
-    marks = ()
-    """pytest marks, such as one that keeps a real cluster out of `make test`."""
 
     @abstractmethod
     def serving(self, folder):

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from autoscaler.core.resources import Capability
 from tests.support.waiting import wait_until
 from tests.support.workers import python
 
@@ -16,17 +15,13 @@ time.sleep(3600)
 """
 
 
-@pytest.fixture(autouse=True)
-def _needs_ports(app):
-    if Capability.PORTS not in app.info.capabilities:
-        pytest.skip("the manager gives no ports")
-
-
+@pytest.mark.usefixtures("needs_ports")
 def test_only_a_container_that_asks_has_an_address(app, subject):
     assert not app.running(app.ask()).address
     assert bool(app.running(app.ask(needs_port=True)).address) == subject.has_addresses
 
 
+@pytest.mark.usefixtures("needs_ports")
 def test_each_container_can_bind_the_port_in_its_address(app, subject):
     if not subject.has_addresses:
         pytest.skip("its containers cannot listen")

@@ -340,6 +340,16 @@ def test_disrupt_works_as_the_capabilities_say(app, client, work, preempt, statu
     assert app.snapshot()[container].exit == exit
 
 
+def test_the_inventory_lists_the_applications_own_containers(app, new_application, client):
+    new_application().ask()
+    container = app.start()
+    inventory = client.inventory(app.id)
+    assert [(each.id, each.state) for each in inventory.containers] == [(container, ContainerState.RUNNING)]
+    assert inventory.last_container_id == container
+    with refused(Reason.UNKNOWN_SESSION):
+        client.inventory("stranger")
+
+
 class TestInvalidRequests:
     @pytest.mark.parametrize(
         "change",
@@ -361,7 +371,7 @@ class TestInvalidRequests:
             app.allocate(requests=[good, replace(bad, launch=replace(bad.launch, **change))])
         assert not app.snapshot()
 
-    @pytest.mark.parametrize("change", [{"id": 0}, {"id": 1}, {"memory_mb": 0}], ids=repr)
+    @pytest.mark.parametrize("change", [{"id": 0}, {"id": 1}, {"memory_mb": 0}, {"replaces": 99}], ids=repr)
     def test_so_does_a_bad_request(self, app, change):
         with refused(Reason.INVALID_ARGUMENT):
             app.allocate(requests=[app.request(), replace(app.request(), **change)])

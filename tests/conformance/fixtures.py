@@ -1,0 +1,71 @@
+"""The suite's fixtures, for whoever supplies a `subject`."""
+
+import secrets
+from contextlib import ExitStack, closing
+
+import pytest
+
+from autoscaler.controller.manager_client import ManagerClient
+from autoscaler.core.resources import Capability, NodeChange
+from tests.conformance.application import Application
+
+
+@pytest.fixture(scope="module")
+def endpoint(subject, tmp_path_factory):
+    with subject.serving(tmp_path_factory.mktemp(subject.kind)) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="module")
+def capabilities(endpoint, subject):
+    with closing(ManagerClient(endpoint)) as client, closing(Application(client, subject)) as app:
+        return app.info.capabilities
+
+
+def _needs(capability):
+    @pytest.fixture
+    def skip_unless_claimed(capabilities):
+        if capability not in capabilities:
+            pytest.skip(f"the manager does not claim {capability}")
+
+    return skip_unless_claimed
+
+
+needs_constraints = _needs(Capability.CONSTRAINTS)
+needs_disrupt = _needs(Capability.DISRUPT)
+needs_own_nodes = _needs(Capability.OWN_NODES)
+needs_placeholders = _needs(Capability.PLACEHOLDERS)
+needs_ports = _needs(Capability.PORTS)
+
+
+@pytest.fixture
+def client(endpoint):
+    with closing(ManagerClient(endpoint)) as client:
+        yield client
+
+
+@pytest.fixture
+def new_application(client, subject):
+    """Tests share a manager, so each leaves it empty."""
+    with ExitStack() as cleanup:
+        yield lambda: cleanup.enter_context(closing(Application(client, subject)))
+
+
+@pytest.fixture
+def app(new_application):
+    return new_application()
+
+
+@pytest.fixture
+def node(app):
+    """One of the manager's nodes, which may be its only one."""
+    return max(app.update().nodes, key=lambda node: node.id)
+
+
+@pytest.fixture
+def own_node(needs_own_nodes, app, client, subject):
+    """The name of a node that is added for the test, with room for four small containers."""
+    name = f"extra-{secrets.token_hex(4)}"
+    client.change_node(NodeChange(name, 4 * subject.small_mb, {"colour": "blue"}, add=True))
+    yield name
+    client.change_node(NodeChange(name, remove=True))
