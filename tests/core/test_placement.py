@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from autoscaler.core.commands import Apply, Remove
-from autoscaler.core.directive import Directive
+from autoscaler.core.directive import parse_directive
 from autoscaler.core.resources import ExitStatus, Node, Update
 from tests.core.stage import FIXED, Stage, serving
 
@@ -37,7 +37,7 @@ def test_a_per_node_profile_runs_one_worker_on_each_matching_node_and_asks_for_n
 
 def test_a_number_above_one_is_said_to_only_switch_a_per_node_profile_on():
     pool = agents()
-    notes = [pool.execute(Apply((Directive.parse(f"etl={number}"),)))[0].notes for number in (7, 1, 0)]
+    notes = [pool.execute(Apply((parse_directive(f"etl={number}"),)))[0].notes for number in (7, 1, 0)]
     assert notes == [("etl runs one worker on each matching node; the number only switches it on",), (), ()]
 
 
