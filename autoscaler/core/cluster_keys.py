@@ -3,8 +3,26 @@
 from __future__ import annotations
 
 from autoscaler.core import values
+from autoscaler.core.errors import InvalidInput, quoted
+
+
+def _yarn_tags(value: object) -> list[str]:
+    """A list, or text with commas between them."""
+    items = [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple):
+        raise InvalidInput(f"must be a list of tags, not {type(value).__name__}")
+    tags = [values.label(values.text(each).strip()) for each in items]
+    for tag in tags:
+        if not tag.isascii():
+            raise InvalidInput(f"{quoted(tag)} is not ASCII, as YARN's tags must be")
+    return tags
+
 
 CLUSTER_READERS: dict[str, dict[str, values.Reader]] = {
-    "yarn": {"queue": values.label},
+    "yarn": {
+        **dict.fromkeys(("application_name", "node_label"), values.label),
+        **dict.fromkeys(("queue", "staging_dir", "principal", "keytab"), values.text),
+        "tags": _yarn_tags,
+    },
 }
-CLUSTER_PATH_KEYS: tuple[str, ...] = ()
+CLUSTER_PATH_KEYS: tuple[str, ...] = ("keytab",)

@@ -1,0 +1,1 @@
+"""Runs containers on Hadoop YARN, as an unmanaged application master."""

@@ -1,0 +1,80 @@
+"""Requests that YARN has yet to grant, and the nodes that they keep off."""
+
+from __future__ import annotations
+
+import json
+import math
+import random
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from autoscaler.core.resources import ContainerRequest
+from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.clusters.slot import Slot
+
+_MOST_PREFERRED_NODES = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    id: int
+    """YARN's allocation request id. Each ask has its own, so a grant for one that was withdrawn is easy to tell."""
+    memory_mb: int
+    cores: int
+    target: Target
+    preferred: tuple[str, ...] = ()
+
+    def encode(self) -> str:
+        only = None if self.target.only is None else sorted(self.target.only)
+        return json.dumps([self.id, self.memory_mb, self.cores, only, sorted(self.target.avoided), self.preferred])
+
+    @staticmethod
+    def decode(text: str) -> Ask:
+        ask_id, memory_mb, cores, only, avoided, preferred = json.loads(text)
+        target = Target(None if only is None else frozenset(only), frozenset(avoided))
+        return Ask(ask_id, memory_mb, cores, target, tuple(preferred))
+
+
+class Asks:
+    def __init__(self) -> None:
+        self.waiting: dict[Slot, Ask] = {}
+        self._slots: dict[int, Slot] = {}
+        self._last_id = 0
+
+    def restore(self, slot: Slot) -> None:
+        """The ResourceManager may still hold it. Sending it again under the same id replaces that one."""
+        if "ask" in slot.notes:
+            self._put(slot, Ask.decode(slot.notes["ask"]))
+
+    def add(self, slot: Slot, target: Target, nodes: Collection[str]) -> None:
+        self.withdraw(slot)
+        # By the clock, so that no earlier manager has used it. The scheduler serves lower ids first.
+        ask = _ask(max(self._last_id + 1, time.time_ns() // 1000), slot.request, target, nodes)
+        slot.note(ask=ask.encode())
+        self._put(slot, ask)
+
+    def withdraw(self, slot: Slot) -> None:
+        if ask := self.waiting.pop(slot, None):
+            del self._slots[ask.id]
+
+    def slot_for(self, ask_id: int) -> Slot | None:
+        return self._slots.get(ask_id)
+
+    def blacklist(self) -> set[str]:
+        """YARN has one for the whole application, so a node that some ask names must stay off it."""
+        targets = {ask.target for ask in self.waiting.values()}
+        avoided = {node for target in targets for node in target.avoided}
+        return avoided.difference(*(target.only for target in targets if target.only))
+
+    def _put(self, slot: Slot, ask: Ask) -> None:
+        self.waiting[slot], self._slots[ask.id] = ask, slot
+        self._last_id = max(self._last_id, ask.id)
+
+
+def _ask(ask_id: int, request: ContainerRequest, target: Target, nodes: Collection[str]) -> Ask:
+    preferred: list[str] = []
+    if target.disfavored and target.only is None:
+        others = [node for node in nodes if node != target.disfavored and target.allows(node)]
+        preferred = random.sample(others, min(len(others), _MOST_PREFERRED_NODES))
+    return Ask(ask_id, request.memory_mb, max(1, math.ceil(request.launch.cores)), target, tuple(preferred))

@@ -1,0 +1,188 @@
+"""The containers that an application has been granted: starting them, stopping them and giving them back."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from autoscaler.core.resources import ContainerExit, ContainerState, ExitStatus
+from autoscaler.managers import launch
+from autoscaler.managers.clusters.driver import CannotLaunch, ClusterBusy
+from autoscaler.managers.clusters.slot import Slot
+from autoscaler.managers.yarn import script
+from autoscaler.managers.yarn.jvm import HadoopError, call
+from autoscaler.managers.yarn.master import Grant
+from autoscaler.managers.yarn.node_managers import NodeManagers
+from autoscaler.managers.yarn.resource_manager import ResourceManager
+from autoscaler.managers.yarn.staging import Staging
+
+# YARN hands out no ports. These lie below the range from which Linux picks for outgoing connections.
+_PORTS = range(20_000, 32_768)
+_MOST_CALLS_AT_ONCE = 16
+_FIRST_POLL, _LONGEST_POLL = 0.05, 1.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Held:
+    slot: Slot
+    grant: Grant
+    launching: asyncio.Task[None] | None = None
+    sending: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def sent(self) -> bool:
+        """Whether its node may have been told to start it."""
+        return "port" in self.slot.notes
+
+
+def noted_grant(slot: Slot) -> Grant | None:
+    notes = slot.notes
+    if "container" not in notes:
+        return None
+    return Grant(notes["container"], notes["node"], notes["address"], notes["web"], int(notes["mb"]))
+
+
+class Containers:
+    def __init__(
+        self, manager: ResourceManager, node_managers: NodeManagers, staging: Staging, hurry: Callable[[], None]
+    ) -> None:
+        self.held: dict[str, Held] = {}
+        self.releases: set[str] = set()
+        """For the next heartbeat."""
+        self._manager = manager
+        self._node_managers = node_managers
+        self._staging = staging
+        self._hurry = hurry
+        self._calls = asyncio.Semaphore(_MOST_CALLS_AT_ONCE)
+
+    def of(self, slot: Slot) -> Held | None:
+        return self.held.get(slot.notes.get("container", ""))
+
+    def take(self, slot: Slot, grant: Grant) -> None:
+        self.held[grant.id] = held = Held(slot, grant)
+        slot.note(
+            container=grant.id, node=grant.node, address=grant.address, web=grant.web_address, mb=str(grant.memory_mb)
+        )
+        slot.granted(grant.node, grant.memory_mb, grant.id)
+        self.start(held)
+
+    def start(self, held: Held) -> None:
+        slot = held.slot
+        if not (held.launching or slot.request.placeholder or slot.report.state is ContainerState.RUNNING):
+            held.launching = asyncio.create_task(self._launch(held))
+
+    async def stop(self, held: Held, grace: float) -> None:
+        async with held.sending:
+            if not held.sent:
+                self.give_up(held, ContainerExit(ExitStatus.ABORTED, diagnostics="cancelled before it started"))
+                return
+        running = held.slot.report.state is ContainerState.RUNNING
+        if grace and (running or await self._state(held) is ContainerState.RUNNING):
+            try:
+                await call(self._manager.terminate, held.grant.id)
+            except HadoopError as error:
+                # Unless it has just ended, the ResourceManager has restarted and not yet heard from the node.
+                if not error.is_a("ContainerNotFoundException", "ApplicationNotFoundException"):
+                    raise ClusterBusy(f"cannot signal it through YARN's ResourceManager: {error}") from None
+        else:
+            try:
+                await call(self._node_managers.kill, held.grant)
+            except HadoopError as error:
+                # A release is the second choice: it is reported as the end before the processes are gone.
+                log.info("Cannot stop %s through its node, so it is released: %s", held.grant.id, error)
+                self.release(held.grant.id)
+        self._hurry()
+
+    def ended(self, container_id: str, exit: ContainerExit) -> None:
+        if held := self.held.pop(container_id, None):
+            if held.launching:
+                held.launching.cancel()
+            held.slot.ends(exit)
+
+    def give_up(self, held: Held, exit: ContainerExit) -> None:
+        self.release(held.grant.id)
+        self.ended(held.grant.id, exit)
+
+    def release(self, container_id: str) -> None:
+        self.releases.add(container_id)
+        self._hurry()
+
+    async def last_word(self, held: Held) -> ContainerExit | None:
+        """A node remembers an exit for a little while."""
+        with suppress(HadoopError):
+            async with self._calls:
+                return await call(self._node_managers.exit, held.grant)
+        return None
+
+    async def close(self) -> None:
+        launches = [held.launching for held in self.held.values() if held.launching]
+        for task in launches:
+            task.cancel()
+        await asyncio.gather(*launches, return_exceptions=True)
+
+    async def _launch(self, held: Held) -> None:
+        try:
+            if not held.sent or await self._state(held) is None:
+                await self._send(held)
+            if held.sent:
+                await self._await_running(held)
+        except CannotLaunch as error:
+            self.give_up(held, ContainerExit(ExitStatus.INVALID, diagnostics=str(error)))
+        except HadoopError as error:
+            not_its_fault = error.is_network_fault or error.is_a("InvalidToken", "InvalidContainerException")
+            status = ExitStatus.ABORTED if not_its_fault else ExitStatus.INVALID
+            self.give_up(held, ContainerExit(status, diagnostics=f"cannot start it on {held.grant.node}: {error}"))
+        except Exception as error:
+            log.exception("Cannot start %s", held.slot.request.worker)
+            why = f"the manager met an error ({type(error).__name__}); see its log"
+            self.give_up(held, ContainerExit(ExitStatus.INVALID, diagnostics=why))
+
+    async def _send(self, held: Held) -> None:
+        slot, grant, request = held.slot, held.grant, held.slot.request
+        if grant.container is None:
+            return  # The ResourceManager has lost it, as the audit will find.
+        resources = [await self._staging.resource(shipment) for shipment in request.launch.shipments]
+        async with self._calls, held.sending:
+            if slot.stop_status is not None:
+                return
+            port = int(slot.notes.get("port", 0)) or (self._pick_port(grant) if request.launch.needs_port else 0)
+            command = launch.command_line(request, grant.memory_mb)
+            environment = launch.environment(request, grant.memory_mb, grant.node, port)
+            slot.note(port=str(port))
+            secret = script.secret(request.launch, command, environment, port)
+            try:
+                await call(self._node_managers.start, grant, secret, resources)
+                return
+            except HadoopError as error:
+                failure = error
+        # A node refuses a second start, so a start whose answer was lost ends up here too.
+        if await self._state(held) is None:
+            raise failure
+
+    async def _await_running(self, held: Held) -> None:
+        """Its node first fetches the shipments. The heartbeat tells of any end."""
+        pause, grant = _FIRST_POLL, held.grant
+        while (state := await self._state(held)) in (None, ContainerState.STARTING):
+            await asyncio.sleep(pause)
+            pause = min(1.5 * pause, _LONGEST_POLL)
+        if state is ContainerState.RUNNING:
+            port = int(held.slot.notes["port"])
+            held.slot.runs(grant.node, grant.memory_mb, grant.id, f"{grant.host}:{port}" if port else "")
+        self._hurry()
+
+    async def _state(self, held: Held) -> ContainerState | None:
+        """None if its node does not know it, or does not answer."""
+        with suppress(HadoopError):
+            async with self._calls:
+                return await call(self._node_managers.state, held.grant)
+        return None
+
+    def _pick_port(self, grant: Grant) -> int:
+        taken = {each.slot.notes.get("port") for each in self.held.values() if each.grant.host == grant.host}
+        return next(port for port in random.sample(_PORTS, len(taken) + 1) if str(port) not in taken)

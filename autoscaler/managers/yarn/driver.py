@@ -1,0 +1,81 @@
+"""The driver for YARN: Hadoop's own clients, in a Java virtual machine inside the manager's process."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import Any
+
+from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.core.resources import Capability, ManagerInfo
+from autoscaler.managers.clusters.driver import Attachment, Driver
+from autoscaler.managers.clusters.nodes import Nodes
+from autoscaler.managers.clusters.slot import Tenant
+from autoscaler.managers.yarn import jvm
+from autoscaler.managers.yarn.attachment import attach
+from autoscaler.managers.yarn.installation import find_installation
+from autoscaler.managers.yarn.jvm import HadoopError, call
+from autoscaler.managers.yarn.login import Login
+from autoscaler.managers.yarn.node_watch import NodeWatch
+from autoscaler.managers.yarn.options import Options
+from autoscaler.managers.yarn.output import OutputReader
+from autoscaler.managers.yarn.resource_manager import ResourceManager, load_configuration
+
+_CAPABILITIES = frozenset({Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.SHIPMENTS})
+_TIME_TO_ANSWER = 15.0
+
+
+def make_driver(options: Mapping[str, Any]) -> Driver:
+    if bool(options.get("principal")) != bool(options.get("keytab")):
+        raise InvalidInput("manager.principal and manager.keytab go together; give neither to use the kinit ticket")
+    return YarnDriver(Options(**options))
+
+
+class YarnDriver(Driver):
+    _manager: ResourceManager
+    _watch: NodeWatch
+    _reader: OutputReader
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._opened = AsyncExitStack()
+
+    async def connect(self, nodes: Nodes) -> ManagerInfo:
+        await call(lambda: jvm.start(find_installation(os.environ)))
+        self._manager = manager = await self._open()
+        self._opened.push_async_callback(call, manager.close)
+        self._reader = await call(OutputReader, manager)
+        self._opened.push_async_callback(call, self._reader.close)
+        self._watch = NodeWatch(manager, nodes)
+        try:
+            async with asyncio.timeout(_TIME_TO_ANSWER):
+                largest_mb = await call(manager.largest_container_mb)
+            await call(manager.choose_partition)
+            await self._watch.look()
+        except TimeoutError:
+            raise manager.unreachable(f"no answer in {_TIME_TO_ANSWER:g}s") from None
+        except HadoopError as error:
+            raise manager.explain(error) from None
+        self._opened.callback(asyncio.create_task(self._watch.run()).cancel)
+        return ManagerInfo("yarn", largest_mb, manager.increment_mb, _CAPABILITIES, memory_enforcement="yarn")
+
+    async def attach(self, tenant: Tenant) -> Attachment:
+        try:
+            return await attach(self._manager, self._watch, self._reader, tenant)
+        except HadoopError as error:
+            raise self._manager.explain(error) from None
+
+    async def close(self) -> None:
+        await self._opened.aclose()
+
+    async def _open(self) -> ResourceManager:
+        try:
+            configuration = await call(load_configuration)
+            login = await call(Login, configuration, self._options)
+            return await call(ResourceManager, configuration, login, self._options)
+        except HadoopError as error:
+            if error.is_a("KerberosAuthException", "LoginException"):
+                raise AutoscalerError(f"cannot log in to Hadoop: {error}", Reason.UNAUTHENTICATED) from None
+            raise AutoscalerError(f"cannot use Hadoop's configuration: {error}", Reason.INVALID_ARGUMENT) from None

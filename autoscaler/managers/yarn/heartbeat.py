@@ -1,0 +1,187 @@
+"""The one loop that tells the ResourceManager what an application wants, and hands out what comes back."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from autoscaler.core.errors import quoted
+from autoscaler.core.resources import ContainerExit, ExitStatus
+from autoscaler.core.units import format_size
+from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.clusters.slot import Slot, Tenant
+from autoscaler.managers.yarn.asks import Ask, Asks
+from autoscaler.managers.yarn.audit import Audit
+from autoscaler.managers.yarn.containers import Containers, noted_grant
+from autoscaler.managers.yarn.jvm import HadoopError, call
+from autoscaler.managers.yarn.master import Grant, Master
+from autoscaler.managers.yarn.node_managers import NodeManagers
+from autoscaler.managers.yarn.node_watch import NodeWatch
+from autoscaler.managers.yarn.resource_manager import ResourceManager
+from autoscaler.managers.yarn.staging import Staging
+
+# YARN answers only when asked. It is asked often after a change, and then less and less.
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _SLOWING = 0.05, 1.0, 1.25
+
+log = logging.getLogger(__name__)
+
+
+class Heartbeat:
+    def __init__(
+        self, manager: ResourceManager, master: Master, watch: NodeWatch, tenant: Tenant, staging: Staging
+    ) -> None:
+        self.asks = Asks()
+        self.containers = Containers(manager, NodeManagers(manager, master.node_tokens), staging, self.hurry)
+        self._manager = manager
+        self._master = master
+        self._watch = watch
+        self._tenant = tenant
+        self._application_id = tenant.notes["application"]
+        self._audit = Audit(manager, self._application_id, self.containers, watch)
+        self._woken = asyncio.Event()
+        self._pause = _SHORTEST_PAUSE
+        self._trouble = ""
+        self._must_register = False
+        self._stopping = False
+
+    async def join(self) -> None:
+        """Registers, and adopts whatever an earlier manager left."""
+        live = {grant.id: grant for grant in await call(self._master.register)}
+        for slot in self._tenant.slots.values():
+            if slot.exit or not slot.submitted:
+                continue
+            if noted := noted_grant(slot):
+                self.containers.take(slot, replace(noted, container=live.pop(noted.id, noted).container))
+            elif "ask" in slot.notes:
+                self.asks.restore(slot)
+            else:
+                slot.vanished("the manager stopped before it had asked YARN for it")
+        self._take_unclaimed(list(live.values()))
+
+    def ask(self, slot: Slot, target: Target) -> None:
+        self.asks.add(slot, target, self._watch.nodes.known)
+        slot.waits(self._waiting_reason())
+        self.hurry()
+
+    def hurry(self) -> None:
+        self._pause = _SHORTEST_PAUSE
+        self._woken.set()
+
+    def stop(self) -> None:
+        """`run` returns after the call that is under way."""
+        self._stopping = True
+        self._woken.set()
+
+    async def run(self) -> None:
+        while not self._stopping:
+            self._woken.clear()
+            try:
+                await self._beat()
+                self._set_trouble("")
+            except HadoopError as error:
+                if await self._has_ended(error):
+                    return
+                self._recover(error)
+                await asyncio.sleep(_LONGEST_PAUSE)
+            except Exception:
+                log.exception("A heartbeat of %s failed", self._application_id)
+                await asyncio.sleep(_LONGEST_PAUSE)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._pause):
+                    await self._woken.wait()
+            self._pause = min(_SLOWING * self._pause, _LONGEST_PAUSE)
+
+    async def _beat(self) -> None:
+        master, containers = self._master, self.containers
+        # The maximum can change, and only registering tells it.
+        if self._must_register or (not master.unanswered and any(map(self._excess, self.asks.waiting.values()))):
+            await self._register_again()
+        if not master.unanswered:
+            # One ask that is too large would fail the whole heartbeat.
+            asks = [ask for ask in self.asks.waiting.values() if not self._excess(ask)]
+            releases, containers.releases = containers.releases, set()
+            await call(master.prepare, asks, releases, self.asks.blacklist())
+        news = await call(master.heartbeat)
+        if news.new_token:
+            self._tenant.note(token=news.new_token)
+        if news.nodes_changed:
+            self._watch.look_soon()
+        for grant in news.grants:
+            self._take(grant)
+        for container_id, exit in news.exits.items():
+            containers.ended(container_id, exit)
+        if time.monotonic() >= self._audit.due_at:
+            await self._audit.run()
+
+    async def _register_again(self) -> None:
+        self._must_register = True
+        self._take_unclaimed(await call(self._master.register))
+        self._must_register, self._audit.due_at = False, 0.0
+        for slot, ask in list(self.asks.waiting.items()):
+            if excess := self._excess(ask):
+                self._refuse(slot, excess)
+
+    def _take_unclaimed(self, grants: list[Grant]) -> None:
+        """One with no token has yet to come in a heartbeat, or is a stray for the audit."""
+        for grant in grants:
+            if grant.container is not None:
+                self._take(grant)
+
+    def _take(self, grant: Grant) -> None:
+        if grant.id in self.containers.held:
+            return
+        slot = self.asks.slot_for(grant.ask_id)
+        if slot is None:
+            self.containers.release(grant.id)
+        elif (target := self.asks.waiting[slot].target).allows(grant.node):
+            self.asks.withdraw(slot)
+            self.containers.take(slot, grant)
+            self.hurry()
+        else:
+            self.containers.release(grant.id)
+            self.ask(slot, target)
+
+    def _excess(self, ask: Ask) -> str:
+        master = self._master
+        if ask.memory_mb > master.largest_mb:
+            return f"it needs {format_size(ask.memory_mb)}, and YARN's maximum is {format_size(master.largest_mb)}"
+        if ask.cores > master.most_cores:
+            return f"it needs {ask.cores} cores, and YARN's maximum is {master.most_cores}"
+        return ""
+
+    def _refuse(self, slot: Slot, why: str) -> None:
+        self.asks.withdraw(slot)
+        slot.ends(ContainerExit(ExitStatus.INVALID, diagnostics=why))
+
+    async def _has_ended(self, error: HadoopError) -> bool:
+        with suppress(HadoopError):
+            if not error.is_network_fault and (ending := await call(self._manager.ending, self._application_id)):
+                self._tenant.lost(ending)
+                return True
+        return False
+
+    def _recover(self, error: HadoopError) -> None:
+        self._audit.due_at = 0.0
+        self._set_trouble(f"YARN's ResourceManager at {self._manager.address}: {error}")
+        # The client would repeat what was refused for ever, even an ask that has been withdrawn.
+        if error.is_a("InvalidResourceRequestException", "InvalidApplicationMasterRequestException"):
+            self._must_register = True
+        if error.is_a("InvalidLabelResourceRequestException"):
+            for slot in list(self.asks.waiting):
+                self._refuse(slot, str(error))
+
+    def _set_trouble(self, trouble: str) -> None:
+        if trouble == self._trouble:
+            return
+        if not self._trouble:
+            log.warning("Waiting for %s", trouble)
+        self._trouble = trouble
+        self._watch.look_soon()
+        for slot in self.asks.waiting:
+            slot.waits(self._waiting_reason())
+
+    def _waiting_reason(self) -> str:
+        return self._trouble or f"YARN has yet to find room for it in the queue {quoted(self._manager.options.queue)}"

@@ -1,0 +1,55 @@
+"""Keeps the list of nodes current."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from autoscaler.core.resources import Node
+from autoscaler.managers.clusters.nodes import Nodes
+from autoscaler.managers.yarn.jvm import HadoopError, call
+from autoscaler.managers.yarn.resource_manager import ResourceManager
+
+TIME_TO_REJOIN = 60.0
+"""A restarted ResourceManager knows no node until that node's next heartbeat."""
+_POLL = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class NodeWatch:
+    def __init__(self, manager: ResourceManager, nodes: Nodes) -> None:
+        self.nodes = nodes
+        self.listed: set[str] = set()
+        """Every node that the ResourceManager knew at the last look, in any state."""
+        self._manager = manager
+        self._unlisted_since: dict[str, float] = {}
+        self._due = asyncio.Event()
+        self._lock = asyncio.Lock()
+
+    def look_soon(self) -> None:
+        self._due.set()
+
+    async def look(self) -> None:
+        async with self._lock:
+            self.take(await call(self._manager.nodes), time.monotonic())
+
+    def take(self, listing: list[Node], now: float) -> None:
+        self.listed = {node.id for node in listing}
+        unlisted = self.nodes.known.keys() - self.listed
+        self._unlisted_since = {node_id: self._unlisted_since.get(node_id, now) for node_id in unlisted}
+        awaited = [self.nodes.known[each] for each in unlisted if now - self._unlisted_since[each] < TIME_TO_REJOIN]
+        self.nodes.put_all([*awaited, *(node for node in listing if not node.gone)])
+
+    async def run(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL):
+                    await self._due.wait()
+            self._due.clear()
+            try:
+                await self.look()
+            except HadoopError as error:
+                log.debug("Cannot list the nodes: %s", error)

@@ -1,0 +1,98 @@
+"""Reads a container's output from its NodeManager's web service."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+from urllib.parse import urlencode
+
+from autoscaler.managers.clusters.driver import Output
+from autoscaler.managers.yarn.jvm import Java, hadoop, implement, java
+from autoscaler.managers.yarn.master import Grant
+from autoscaler.managers.yarn.resource_manager import ResourceManager
+
+_FIRST_GUESS = 64 * 1024
+_TIMEOUT_MS = 4000
+_HEADER = re.compile(rb"^LogLength: ?(\d+)\nLogContents:\n", re.MULTILINE)
+
+
+class Tail(NamedTuple):
+    data: bytes
+    file_length: int
+
+
+def parse_tail(body: bytes, size: int) -> Tail:
+    """The service wraps the last `size` bytes of the file in a header and a footer."""
+    header = _HEADER.search(body)
+    if not header:
+        raise OSError("its NodeManager's answer holds no log")
+    length = int(header[1])
+    return Tail(body[header.end() : header.end() + min(size, length)], length)
+
+
+def read_from(offset: int, most: int, tail: Callable[[int], Tail]) -> Output:
+    """The service counts only from the end of a file, which may be growing."""
+    size = min(_FIRST_GUESS, most)
+    while True:
+        data, length = tail(size)
+        new = length - offset
+        if new <= 0:
+            return Output(b"", str(offset))
+        if new <= size or size == most:
+            return Output(data[-new:], str(length))
+        size = min(2 * new, most)
+
+
+class OutputReader:
+    """Its methods block."""
+
+    def __init__(self, manager: ResourceManager) -> None:
+        self._manager = manager
+        self._uses_tls = bool(hadoop("yarn.conf.YarnConfiguration").useHttps(manager.configuration))
+        self._tls: Java = None
+        self._lock = threading.Lock()
+
+    def read(self, grant: Grant, stderr: bool, cursor: str, most: int) -> Output:
+        return read_from(int(cursor or 0), most, lambda size: self._tail(grant, stderr, size))
+
+    def close(self) -> None:
+        if self._tls is not None:
+            self._tls.destroy()
+
+    def _tail(self, grant: Grant, stderr: bool, size: int) -> Tail:
+        path = f"ws/v1/node/containers/{grant.id}/logs/{'stderr' if stderr else 'stdout'}"
+        query = urlencode({"size": -size, "user.name": self._manager.login.name})
+        url = java("net.URL")(f"{'https' if self._uses_tls else 'http'}://{grant.web_address}/{path}?{query}")
+        connection = self._open(url)
+        try:
+            status = connection.getResponseCode()
+            if status == 404:  # It has not begun to write, or never started.
+                return Tail(b"", 0)
+            if status != 200:
+                raise OSError(f"its NodeManager at {grant.web_address} answered HTTP {status}")
+            return parse_tail(bytes(connection.getInputStream().readAllBytes()), size)
+        finally:
+            connection.disconnect()
+
+    def _open(self, url: Java) -> Java:
+        if not self._manager.login.uses_kerberos:
+            return self._configure(url.openConnection())
+        package = "security.authentication.client"
+        configurator = implement(hadoop(f"{package}.ConnectionConfigurator"), configure=self._configure)
+        opener = hadoop(f"{package}.AuthenticatedURL")(None, configurator)
+        return opener.openConnection(url, hadoop(f"{package}.AuthenticatedURL$Token")())
+
+    def _configure(self, connection: Java) -> Java:
+        connection.setConnectTimeout(_TIMEOUT_MS)
+        connection.setReadTimeout(_TIMEOUT_MS)
+        if not self._uses_tls:
+            return connection
+        with self._lock:
+            if self._tls is None:
+                factory = hadoop("security.ssl.SSLFactory")
+                tls = factory(factory.Mode.CLIENT, self._manager.configuration)
+                tls.init()
+                self._tls = tls
+        return self._tls.configure(connection)

@@ -1,0 +1,203 @@
+"""The ResourceManager, as any client sees it. Every call here blocks."""
+
+from __future__ import annotations
+
+import socket
+import time
+from functools import lru_cache
+
+from autoscaler.core.errors import AutoscalerError, Reason, quoted
+from autoscaler.core.resources import Node, NodeState
+from autoscaler.managers.yarn.jvm import HadoopError, Java, hadoop, java, record
+from autoscaler.managers.yarn.login import Login, serialized
+from autoscaler.managers.yarn.options import Options
+
+_APPLICATION_TYPE = "autoscaler"
+_TIME_TO_BE_ACCEPTED = 20.0
+_NODE_STATES = {"RUNNING": NodeState.ACTIVE, "DECOMMISSIONING": NodeState.DRAINING}
+_FINAL_STATES = ("FINISHED", "FAILED", "KILLED")
+
+# Hadoop retries in silence for up to 15 minutes. Our callers retry, and say what they are waiting for.
+_OVERRIDES = {
+    "yarn.resourcemanager.connect.max-wait.ms": 1000,
+    "yarn.resourcemanager.connect.retry-interval.ms": 500,
+    "yarn.client.failover-max-attempts": 6,
+    "yarn.client.failover-sleep-base-ms": 100,
+    "yarn.client.failover-sleep-max-ms": 500,
+    "yarn.client.nodemanager-connect.max-wait-ms": 1000,
+    "yarn.client.nodemanager-connect.retry-interval-ms": 500,
+    "yarn.client.application-client-protocol.poll-interval-ms": 50,
+    "ipc.client.connect.max.retries": 0,
+    "ipc.client.connect.max.retries.on.timeouts": 0,
+    "ipc.client.connect.timeout": 3000,
+    "ipc.client.rpc-timeout.ms": 20_000,
+    "yarn.timeline-service.enabled": "false",
+    "yarn.timeline-service.generic-application-history.enabled": "false",
+}
+
+
+def load_configuration() -> Java:
+    configuration = hadoop("yarn.conf.YarnConfiguration")()
+    for key, value in _OVERRIDES.items():
+        configuration.set(key, str(value))
+    configuration.size()  # The files are read at first use.
+    return configuration
+
+
+class ResourceManager:
+    def __init__(self, configuration: Java, login: Login, options: Options) -> None:
+        self.configuration = configuration
+        self.login = login
+        self.options = options
+        self._partition = options.node_label
+        self._names_ports = bool(configuration.getBoolean("yarn.scheduler.include-port-in-node-name", False))
+        self.address = _address(configuration)
+        self.increment_mb = _increment_mb(configuration)
+        self._client = hadoop("yarn.client.api.YarnClient").createYarnClient()
+        self._client.init(configuration)
+        self._client.start()
+
+    def largest_container_mb(self) -> int:
+        offer = self._client.createApplication().getNewApplicationResponse()
+        return int(offer.getMaximumResourceCapability().getMemorySize())
+
+    def choose_partition(self) -> None:
+        if self._partition:
+            known = sorted(str(label.getName()) for label in self._client.getClusterNodeLabels())
+            if self._partition not in known:
+                raise AutoscalerError(
+                    f"manager.node_label: the cluster has no label {quoted(self._partition)}; "
+                    f"it has {', '.join(known) or 'none'}",
+                    Reason.INVALID_ARGUMENT,
+                )
+            return
+        # A scheduler may make the queue on demand, so only a submission can tell that it is wrong.
+        queue = self._client.getQueueInfo(self.options.queue)
+        default = queue.getDefaultNodeLabelExpression() if queue is not None else None
+        self._partition = "" if default in (None, "<DEFAULT_PARTITION>") else default.strip()
+
+    def nodes(self) -> list[Node]:
+        """Those that have left, are unhealthy, or are in another partition are `gone`."""
+        return [self._node(report) for report in self._client.getNodeReports()]
+
+    def node_name(self, node: Java) -> str:
+        """The scheduler's name for a NodeManager, which serves as our id: requests can tell nodes apart by no other."""
+        return str(node if self._names_ports else node.getHost())
+
+    def new_application_id(self) -> str:
+        return str(self._client.createApplication().getNewApplicationResponse().getApplicationId())
+
+    def submit(self, application_id: str, pool_name: str) -> str:
+        """Returns the token of its master, which YARN gives out only until that registers."""
+        options, native_id = self.options, _application(application_id)
+        context = hadoop("yarn.util.Records").newRecord(record("ApplicationSubmissionContext"))
+        context.setApplicationId(native_id)
+        context.setApplicationName(options.application_name or pool_name)
+        context.setApplicationType(_APPLICATION_TYPE)
+        context.setApplicationTags(java("util.HashSet")(list(options.tags)))
+        context.setQueue(options.queue)
+        context.setNodeLabelExpression(options.node_label or None)
+        context.setUnmanagedAM(True)
+        context.setKeepContainersAcrossApplicationAttempts(True)
+        context.setMaxAppAttempts(1)
+        # Nodes need these tokens to aggregate logs. Containers may share them, so they must outlast the application.
+        tokens = serialized(self.login.credentials())
+        context.setAMContainerSpec(record("ContainerLaunchContext").newInstance(None, None, None, None, tokens, None))
+        context.setCancelTokensWhenComplete(False)
+        self._client.submitApplication(context)
+        deadline = time.monotonic() + _TIME_TO_BE_ACCEPTED
+        while (token := self._client.getAMRMToken(native_id)) is None:
+            if (ending := self.ending(application_id)) or time.monotonic() > deadline:
+                why = ending or f"YARN has not accepted {application_id} in {_TIME_TO_BE_ACCEPTED:g}s"
+                raise AutoscalerError(f"cannot start in the queue {quoted(options.queue)}: {why}", Reason.UNSUPPORTED)
+            time.sleep(0.05)
+        return str(token.encodeToUrlString())
+
+    def ending(self, application_id: str) -> str:
+        """How the application ended; empty if it has not."""
+        try:
+            report = self._client.getApplicationReport(_application(application_id))
+        except hadoop("yarn.exceptions.ApplicationNotFoundException"):
+            return f"YARN no longer knows {application_id}"
+        state = str(report.getYarnApplicationState())
+        if state not in _FINAL_STATES:
+            return ""
+        return f"{application_id} is {state.lower()}: {(report.getDiagnostics() or '').strip()}".rstrip(": ")
+
+    def kill(self, application_id: str) -> None:
+        if not self.ending(application_id):
+            self._client.killApplication(_application(application_id))
+
+    def live_containers(self, application_id: str) -> set[str]:
+        attempt = record("ApplicationAttemptId").newInstance(_application(application_id), 1)
+        return {str(report.getContainerId()) for report in self._client.getContainers(attempt)}
+
+    def terminate(self, container_id: str) -> None:
+        """Its node sends SIGTERM to its process group, at the node's next heartbeat."""
+        command = record("SignalContainerCommand").GRACEFUL_SHUTDOWN
+        self._client.signalToContainer(record("ContainerId").fromString(container_id), command)
+
+    def close(self) -> None:
+        self._client.stop()
+
+    def explain(self, error: HadoopError) -> AutoscalerError:
+        if error.is_network_fault:
+            return self.unreachable(str(error))
+        denied = error.is_a("AccessControlException", "SaslException", "InvalidToken")
+        return AutoscalerError(
+            f"YARN refused the pool (queue {quoted(self.options.queue)}, user {quoted(self.login.name)}): {error}",
+            Reason.UNAUTHENTICATED if denied else Reason.INVALID_ARGUMENT,
+        )
+
+    def unreachable(self, why: str) -> AutoscalerError:
+        return AutoscalerError(
+            f"cannot reach YARN's ResourceManager at {self.address}; check that it runs, and yarn-site.xml ({why})",
+            Reason.UNAVAILABLE,
+        )
+
+    def _node(self, report: Java) -> Node:
+        node_id = self.node_name(report.getNodeId())
+        state = _NODE_STATES.get(str(report.getNodeState()))
+        partition = next(iter(report.getNodeLabels() or ()), "")
+        if state is None or partition != self._partition:
+            return Node(node_id, gone=True)
+        labels = {each.getAttributeKey().getAttributeName(): each.getAttributeValue() for each in _attributes(report)}
+        labels |= {"rack": report.getRackName()} | ({"partition": partition} if partition else {})
+        host, memory_mb = report.getNodeId().getHost(), int(report.getCapability().getMemorySize())
+        return Node(node_id, memory_mb, labels, state=state.value, hostname=host, ip=_ip(host))
+
+
+def _application(application_id: str) -> Java:
+    return record("ApplicationId").fromString(application_id)
+
+
+def _attributes(report: Java) -> list[Java]:
+    """Hadoop has had them since 3.2."""
+    return list(report.getNodeAttributes() or ()) if hasattr(report, "getNodeAttributes") else []
+
+
+@lru_cache(maxsize=65536)
+def _ip(host: str) -> str:
+    try:
+        return socket.gethostbyname(host)
+    except OSError:
+        return ""
+
+
+def _address(configuration: Java) -> str:
+    prefix = "yarn.resourcemanager"
+    if not configuration.getBoolean(f"{prefix}.ha.enabled", False):
+        return str(configuration.get(f"{prefix}.address"))
+    return " or ".join(
+        str(configuration.get(f"{prefix}.address.{each}") or configuration.get(f"{prefix}.hostname.{each}"))
+        for each in configuration.getTrimmedStrings(f"{prefix}.ha.rm-ids")
+    )
+
+
+def _increment_mb(configuration: Java) -> int:
+    """The ResourceManager does not tell it. If our copy of the configuration differs, the granted size still holds."""
+    if "FairScheduler" not in configuration.get("yarn.resourcemanager.scheduler.class", ""):
+        return max(1, int(configuration.getInt("yarn.scheduler.minimum-allocation-mb", 1024)))
+    newer = configuration.getTrimmed("yarn.resource-types.memory-mb.increment-allocation", "")
+    older = configuration.getInt("yarn.scheduler.increment-allocation-mb", 1024)
+    return max(1, int(newer if newer.isdigit() else older))

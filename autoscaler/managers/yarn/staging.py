@@ -1,0 +1,96 @@
+"""Puts shipments on the cluster's file system, where nodes fetch them as local resources."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import os
+from contextlib import suppress
+
+from autoscaler.core.errors import quoted
+from autoscaler.core.resources import Shipment
+from autoscaler.managers.clusters.driver import CannotLaunch
+from autoscaler.managers.clusters.slot import Tenant
+from autoscaler.managers.yarn.jvm import HadoopError, Java, call, hadoop, java, record
+from autoscaler.managers.yarn.resource_manager import ResourceManager
+
+_ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".zip")
+
+
+class Staging:
+    def __init__(self, manager: ResourceManager, tenant: Tenant) -> None:
+        self._configuration = manager.configuration
+        self._parent = manager.options.staging_dir
+        self._tenant = tenant
+        self._lock = asyncio.Lock()
+
+    async def resource(self, shipment: Shipment) -> Java:
+        try:
+            if not os.path.isabs(shipment.source):
+                return await call(lambda: self._resource(hadoop("fs.Path")(shipment.source), shipment))
+            # An upload outlives the worker that began it, since others wait for it.
+            return await asyncio.shield(self._staged(shipment))
+        except (HadoopError, OSError) as error:
+            why = error.strerror if isinstance(error, OSError) else error
+            raise CannotLaunch(f"cannot ship {quoted(shipment.source, 200)}: {why}") from None
+
+    async def clear(self) -> None:
+        async with self._lock:
+            if folder := self._tenant.notes.get("staging"):
+                await call(self._delete, folder)
+
+    async def _staged(self, shipment: Shipment) -> Java:
+        async with self._lock:
+            if "staging" not in self._tenant.notes:
+                self._tenant.note(staging=await call(self._choose_folder))
+            key = f"staged {shipment.archive} {shipment.source}"
+            # If the source has been deleted since, its last copy serves.
+            with suppress(*([FileNotFoundError] if key in self._tenant.notes else [])):
+                name = await asyncio.to_thread(_staged_name, shipment)
+                if self._tenant.notes.get(key) != name:
+                    await call(self._upload, shipment.source, name)
+                    self._tenant.note(**{key: name})
+        return await call(lambda: self._resource(self._path(self._tenant.notes[key]), shipment))
+
+    def _choose_folder(self) -> str:
+        path = hadoop("fs.Path")
+        parent = self._parent or hadoop("fs.FileSystem").get(self._configuration).getHomeDirectory()
+        folder = path(parent, f".autoscaler-{self._tenant.notes['application']}")
+        return str(folder.getFileSystem(self._configuration).makeQualified(folder))
+
+    def _path(self, name: str) -> Java:
+        return hadoop("fs.Path")(self._tenant.notes["staging"], name)
+
+    def _upload(self, source: str, name: str) -> None:
+        path, partial = self._path(name), self._path(f"{name}.part")
+        system = path.getFileSystem(self._configuration)
+        if system.exists(path):
+            return
+        hadoop("fs.FileSystem").mkdirs(system, path.getParent(), hadoop("fs.permission.FsPermission")("700"))
+        system.delete(partial, True)
+        hadoop("fs.FileUtil").copy(java("io.File")(source), system, partial, False, self._configuration)
+        if not system.rename(partial, path):
+            raise CannotLaunch(f"cannot ship {quoted(source, 200)}: cannot rename {partial}")
+
+    def _resource(self, path: Java, shipment: Shipment) -> Java:
+        status = path.getFileSystem(self._configuration).getFileStatus(path)
+        return record("LocalResource").newInstance(
+            record("URL").fromPath(status.getPath()),
+            record("LocalResourceType").valueOf("ARCHIVE" if shipment.archive else "FILE"),
+            record("LocalResourceVisibility").APPLICATION,
+            status.getLen(),
+            status.getModificationTime(),
+        )
+
+    def _delete(self, folder: str) -> None:
+        path = hadoop("fs.Path")(folder)
+        path.getFileSystem(self._configuration).delete(path, True)
+
+
+def _staged_name(shipment: Shipment) -> str:
+    """It changes with the source, and keeps the ending by which YARN unpacks an archive."""
+    source = shipment.source
+    status = os.stat(source)
+    version = (source, status.st_size, status.st_mtime_ns)
+    ending = next((each for each in _ARCHIVE_ENDINGS if source.lower().endswith(each)), "")
+    return hashlib.sha256(ascii(version).encode()).hexdigest()[:24] + ending
