@@ -116,10 +116,10 @@ class TestAdoption:
     def test_an_application_that_was_ending_is_ended(self, bench, app, call):
         app.start()
         bench.inject(call)
-        with pytest.raises(AutoscalerError):
-            app.client.finish(app.session, kill=False, timeout=0.1, outcome=Outcome.FAILED)
-        bench.met(call)
-        bench.stop()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(app.client.finish, app.session, kill=False, timeout=PATIENCE, outcome=Outcome.FAILED)
+            bench.met(call)
+            bench.stop()
         bench.lift(call)
         bench.start()
         wait_until(lambda: not bench.cluster.applications)
@@ -148,15 +148,16 @@ class TestEnding:
         bench.inject("attach")
         other = Application(app.client, app.subject, register=False)
         with ThreadPoolExecutor(1) as thread:
-            registering = thread.submit(other.register, lease=0.3)
+            registering = thread.submit(other.register, lease=0.05)
             bench.met("attach")
             container = app.start()
-            app.register(lease=0.4)
+            app.register(lease=0.1)
             app.exit_of(container)
-            assert not other.client.inventory(other.id).containers
+            outcome = f"SELECT json_extract(data, '$.outcome') FROM tenants WHERE id = '{other.id}'"
+            assert run_sql(bench, outcome) == [(None,)]
             bench.lift("attach")
             registering.result()
-        other.allocate()
+        wait_until(lambda: other.id in bench.cluster.outcomes)
 
     def test_the_cluster_can_end_it_and_a_newer_epoch_begin_it_again(self, bench, app):
         containers = [app.start(), app.ask(node="nowhere")]
