@@ -1,0 +1,81 @@
+"""Per-node profiles and gangs, through `Pool`."""
+
+import secrets
+
+import pytest
+
+from autoscaler import Pool, Profile
+from tests.integration.clusters.lab import PATIENCE, Container
+from tests.integration.clusters.trial import eventually
+from tests.support.workers import python
+
+SIGN_IN = """
+name = " ".join(os.environ["AUTOSCALER_" + key] for key in ("WORKER_ID", "ATTEMPT", "NODE"))
+open(os.path.join(sys.argv[1], name), "x")
+time.sleep(3600)
+"""
+
+
+class Scene:
+    """Each worker that starts leaves a file, so that the test need not take the pool's word."""
+
+    def __init__(self, lab):
+        self.lab, self.name = lab, f"pool-{secrets.token_hex(4)}"
+        self._folder = lab.shared / self.name
+        self._folder.mkdir()
+
+    def profile(self, **settings):
+        return Profile(**self.lab.profile([*python(SIGN_IN), str(self._folder)], **settings))
+
+    def pool(self, **profiles):
+        return Pool(profiles, name=self.name, manager=self.lab.table)
+
+    def starts(self, profile):
+        """The attempt and the node of each."""
+        return sorted(tuple(file.name.split()[1:]) for file in self._folder.glob(f"{profile}-*"))
+
+    def containers(self):
+        return self.lab.containers(self.name)
+
+
+@pytest.fixture
+def scene(lab):
+    scene = Scene(lab)
+    yield scene
+    eventually(lambda: lab.leftovers(scene.name), [])
+
+
+def test_a_per_node_profile_has_one_worker_on_each_node_that_matches(lab, scene):
+    chosen = lab.nodes[-1]
+    with scene.pool(
+        agent=scene.profile(per_node=True), picky=scene.profile(per_node=True, constraints=[f"node.id == {chosen}"])
+    ) as pool:
+        pool.wait_ready(timeout=PATIENCE)
+        eventually(lambda: scene.starts("agent"), sorted(("1", node) for node in lab.nodes))
+        eventually(lambda: scene.starts("picky"), [("1", chosen)])
+        assert sorted(scene.containers().values()) == sorted(Container(n, lab.small_mb) for n in (*lab.nodes, chosen))
+
+
+def test_a_gang_holds_its_room_and_starts_only_when_all_of_it_is_there(lab, scene):
+    half, size = f"{lab.node_mb // 2}MiB", 2 * len(lab.nodes)
+    with scene.pool(blocker=scene.profile(memory=half), gang=scene.profile(memory=half, gang="hard")) as pool:
+        pool.scale("blocker", 1)
+        pool.wait_ready("blocker", PATIENCE)
+        (blocker,) = scene.containers()
+        pool.scale("gang", size)
+        eventually(lambda: (len(scene.containers()), lab.pending(scene.name)), (size, 1))
+        held = scene.containers().keys() - {blocker}
+        assert (pool.status().profiles["gang"].gang, scene.starts("gang")) == ("reserving", [])
+        pool.scale("blocker", 0)
+        pool.wait_ready("gang", PATIENCE)
+        eventually(lambda: scene.starts("gang"), sorted(2 * [("1", node) for node in lab.nodes]))
+        assert held < {worker.native_id for worker in pool.status().profiles["gang"].workers}
+
+
+def test_a_hard_gang_that_cannot_form_gives_everything_back(lab, scene):
+    gang = scene.profile(memory=f"{lab.node_mb}MiB", gang="hard", gang_timeout="3s")
+    with scene.pool(gang=gang) as pool:
+        pool.scale("gang", len(lab.nodes) + 1)
+        eventually(lambda: pool.status().profiles["gang"].gang, "failed")
+        eventually(lambda: (scene.containers(), lab.pending(scene.name)), ({}, 0))
+        assert not scene.starts("gang")
