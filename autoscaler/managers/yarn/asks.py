@@ -7,13 +7,14 @@ import math
 import random
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from autoscaler.core.resources import ContainerRequest
 from autoscaler.managers.clusters.nodes import Target
 from autoscaler.managers.clusters.slot import Slot
 
+_IDS_A_SECOND = 1_000_000
 _MOST_PREFERRED_NODES = 20
+_TIME_FOR_PREFERRED_NODES = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,12 @@ class Ask:
     cores: int
     target: Target
     preferred: tuple[str, ...] = ()
+    """Asked for alone at first, to keep off a disfavored node. YARN would take a mere preference as a hint."""
+
+    @property
+    def nodes(self) -> Collection[str]:
+        """Empty if any will do."""
+        return self.preferred or self.target.only or ()
 
     def encode(self) -> str:
         only = None if self.target.only is None else sorted(self.target.only)
@@ -48,11 +55,14 @@ class Asks:
             self._put(slot, Ask.decode(slot.notes["ask"]))
 
     def add(self, slot: Slot, target: Target, nodes: Collection[str]) -> None:
-        self.withdraw(slot)
-        # By the clock, so that no earlier manager has used it. The scheduler serves lower ids first.
-        ask = _ask(max(self._last_id + 1, time.time_ns() // 1000), slot.request, target, nodes)
-        slot.note(ask=ask.encode())
-        self._put(slot, ask)
+        cores = max(1, math.ceil(slot.request.launch.cores))
+        self._renew(slot, Ask(self._next_id(), slot.request.memory_mb, cores, target, _preferred(target, nodes)))
+
+    def widen(self, now: float) -> None:
+        """Asks whose preferred nodes have shown no room take any node of their target."""
+        for slot, ask in list(self.waiting.items()):
+            if ask.preferred and abs(now - ask.id / _IDS_A_SECOND) > _TIME_FOR_PREFERRED_NODES:
+                self._renew(slot, replace(ask, id=self._next_id(), preferred=()))
 
     def withdraw(self, slot: Slot) -> None:
         if ask := self.waiting.pop(slot, None):
@@ -67,14 +77,22 @@ class Asks:
         avoided = {node for target in targets for node in target.avoided}
         return avoided.difference(*(target.only for target in targets if target.only))
 
+    def _next_id(self) -> int:
+        """By the clock, so that no earlier manager has used it. The scheduler serves lower ids first."""
+        return max(self._last_id + 1, int(time.time() * _IDS_A_SECOND))
+
+    def _renew(self, slot: Slot, ask: Ask) -> None:
+        self.withdraw(slot)
+        slot.note(ask=ask.encode())
+        self._put(slot, ask)
+
     def _put(self, slot: Slot, ask: Ask) -> None:
         self.waiting[slot], self._slots[ask.id] = ask, slot
         self._last_id = max(self._last_id, ask.id)
 
 
-def _ask(ask_id: int, request: ContainerRequest, target: Target, nodes: Collection[str]) -> Ask:
-    preferred: list[str] = []
-    if target.disfavored and target.only is None:
-        others = [node for node in nodes if node != target.disfavored and target.allows(node)]
-        preferred = random.sample(others, min(len(others), _MOST_PREFERRED_NODES))
-    return Ask(ask_id, request.memory_mb, max(1, math.ceil(request.launch.cores)), target, tuple(preferred))
+def _preferred(target: Target, nodes: Collection[str]) -> tuple[str, ...]:
+    if target.disfavored not in nodes or not target.allows(target.disfavored):
+        return ()
+    others = [node for node in nodes if node != target.disfavored and target.allows(node)]
+    return tuple(random.sample(others, min(len(others), _MOST_PREFERRED_NODES)))

@@ -24,7 +24,7 @@ from autoscaler.managers.yarn.output import OutputReader
 from autoscaler.managers.yarn.resource_manager import ResourceManager, load_configuration
 
 _CAPABILITIES = frozenset({Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.SHIPMENTS})
-_TIME_TO_ANSWER = 15.0
+_TIME_TO_ANSWER = 10.0
 
 
 def make_driver(options: Mapping[str, Any]) -> Driver:

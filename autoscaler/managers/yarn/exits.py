@@ -12,20 +12,45 @@ _TIMESTAMP = re.compile(r"\[\d{4}-\d\d-\d\d [\d:.]+\]")
 _SETUP_ERRORS = re.compile(r"bytes of prelaunch\.err :\n(.*?)(?=Last \d+ bytes of |\[\d{4}-|\Z)", re.DOTALL)
 # What follows these is command lines, a Java stack, or the worker's stderr, which has a place of its own.
 _DETAIL = re.compile(r"Dump of the process-tree|Container killed on request|Container exited with a non-zero|\n\tat ")
+# A NodeManager forgets that it killed a worker that then exits by itself on SIGTERM. Only these words remain.
+_KILLS = {
+    r"beyond (the ')?virtual'? memory": ExitStatus.EXCEEDED_VIRTUAL_MEMORY,
+    r"beyond (the ')?physical'? memory": ExitStatus.EXCEEDED_PHYSICAL_MEMORY,
+    r"killed by the ApplicationMaster": ExitStatus.KILLED_BY_CONTROLLER,
+    r"killed by ResourceManager|killed on (shutdown|resync)": ExitStatus.KILLED_BY_MANAGER,
+    r"killed on application-finish": ExitStatus.APPLICATION_ENDED,
+    r"killed to make room": ExitStatus.KILLED_BY_SCHEDULER,
+    r"is logging beyond": ExitStatus.INVALID,
+}
 _LONGEST = 1000
+_CUT_AT = 10_000
+"""A NodeManager keeps only the end of longer diagnostics."""
 
 
 def container_exit(status: int, diagnostics: str) -> ContainerExit:
-    if status >= 0:
-        match = _SETUP_ERRORS.search(diagnostics)
-        setup_errors = _one_line(match[1]) if match else ""
-        if PORT_TAKEN in setup_errors:
-            return ContainerExit(ExitStatus.ABORTED, status, PORT_TAKEN)
-        # Where cgroups enforce memory, an OOM is a plain 137, so there is no verdict.
-        return ContainerExit(status, status, setup_errors)
-    summary = _one_line(_DETAIL.split(diagnostics)[0]) or _one_line(diagnostics.partition("\n")[0])
-    known = status if status in list(ExitStatus) else ExitStatus.INVALID
-    return ContainerExit(known, status, summary, out_of_memory=status in _OUT_OF_MEMORY)
+    cause = status if status < 0 else _hidden_kill(status, diagnostics)
+    if cause is not None:
+        summary = _one_line(_DETAIL.split(diagnostics)[0]) or _one_line(diagnostics.partition("\n")[0])
+        known = cause if cause in list(ExitStatus) else ExitStatus.INVALID
+        return ContainerExit(known, status, summary, out_of_memory=cause in _OUT_OF_MEMORY)
+    match = _SETUP_ERRORS.search(diagnostics)
+    setup_errors = _one_line(match[1]) if match else ""
+    if PORT_TAKEN in setup_errors:
+        return ContainerExit(ExitStatus.ABORTED, status, PORT_TAKEN)
+    # Where cgroups enforce memory, an OOM is a plain 137, so there is no verdict.
+    return ContainerExit(status, status, setup_errors)
+
+
+def _hidden_kill(code: int, diagnostics: str) -> ExitStatus | None:
+    is_cut = len(diagnostics) >= _CUT_AT and not _TIMESTAMP.match(diagnostics)
+    if is_cut and code:
+        return None  # It may begin within the worker's own stderr.
+    yarns_words = diagnostics.partition("Container exited with a non-zero")[0]
+    for words, status in _KILLS.items():
+        if re.search(words, yarns_words, re.IGNORECASE):
+            return status
+    # After an exit with 0, only the process tree of a kill for memory is so long.
+    return ExitStatus.EXCEEDED_PHYSICAL_MEMORY if is_cut else None
 
 
 def _one_line(text: str) -> str:

@@ -96,6 +96,7 @@ class Heartbeat:
 
     async def _beat(self) -> None:
         master, containers = self._master, self.containers
+        self.asks.widen(time.time())
         # The maximum can change, and only registering tells it.
         if self._must_register or (not master.unanswered and any(map(self._excess, self.asks.waiting.values()))):
             await self._register_again()

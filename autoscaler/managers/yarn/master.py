@@ -118,15 +118,14 @@ class Master:
         )
 
     def _request(self, ask: Ask) -> Java:
-        pinned = ask.target.only is not None
-        names = sorted(ask.target.only or ask.preferred)
+        pinned = bool(ask.nodes)
         return (
             hadoop("yarn.client.api.AMRMClient$ContainerRequest")
             .newBuilder()
             .capability(record("Resource").newInstance(ask.memory_mb, ask.cores))
             .priority(record("Priority").newInstance(_PINNED if pinned else _ANYWHERE))
             .allocationRequestId(ask.id)
-            .nodes(java("lang.String")[:](names))
+            .nodes(java("lang.String")[:](sorted(ask.nodes)))
             .relaxLocality(not pinned)
             .build()
         )

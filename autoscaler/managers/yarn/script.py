@@ -44,7 +44,13 @@ def secret(launch: Launch, command: Sequence[str], environment: Mapping[str, str
             through_env.append(f"{name}={value}")
     if through_env:
         # `env` would take a program with "=" in its name for one more variable.
-        command = ["/usr/bin/env", "--", *through_env, *(["nice", "-n0", "--"] if "=" in command[0] else []), *command]
+        command = [
+            "/usr/bin/env",
+            "--",
+            *through_env,
+            *(["/usr/bin/nice", "-n0", "--"] if "=" in command[0] else []),
+            *command,
+        ]
     steps.append(f"exec -- {' '.join(map(_quote, command))}")
     return f"\n{_MARK} {'; '.join(steps)}\n".encode()
 

@@ -1,0 +1,69 @@
+"""Each fault of a first attempt gives one message. Hadoop alone would retry some of them for 15 minutes."""
+
+import re
+import shutil
+import socket
+
+import pytest
+
+from tests.support.cli import autoscaler
+
+PROFILE = '[profiles.etl]\ncommand = "true"\nworkers = 1\n'
+
+
+def complaint(folder, name, keys=""):
+    pool_file = folder / "pool.toml"
+    pool_file.write_text(f'name = "{name}"\n[manager]\nkind = "yarn"\n{keys}\n{PROFILE}')
+    result = autoscaler("run", pool_file)
+    assert result.returncode in (1, 2)
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    return result.stderr
+
+
+@pytest.fixture
+def site(lab, tmp_path, monkeypatch):
+    """The client's own copy of yarn-site.xml."""
+    folder = shutil.copytree(lab.environment["HADOOP_CONF_DIR"], tmp_path / "conf")
+    monkeypatch.setenv("HADOOP_CONF_DIR", str(folder))
+    return folder / "yarn-site.xml"
+
+
+def test_a_wrong_queue(lab, tmp_path, name):
+    assert "unknown queue: nightly" in complaint(tmp_path, name, 'queue = "nightly"')
+    assert not lab.leftovers(name)
+
+
+def test_a_wrong_label(lab, tmp_path, name):
+    assert "has no label 'gpu'" in complaint(tmp_path, name, 'node_label = "gpu"')
+
+
+def test_a_keytab_for_a_cluster_without_kerberos(lab, tmp_path, name):
+    assert "is not kerberos" in complaint(tmp_path, name, 'principal = "etl"\nkeytab = "etl.keytab"')
+
+
+def test_no_java(lab, tmp_path, name, monkeypatch):
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+    assert "YARN needs Java" in complaint(tmp_path, name)
+
+
+def test_no_configuration(site, tmp_path, name):
+    site.unlink()
+    assert "set HADOOP_CONF_DIR" in complaint(tmp_path, name)
+
+
+def test_a_broken_configuration(site, tmp_path, name):
+    site.write_text("<configuration><property>")
+    assert "yarn-site.xml" in complaint(tmp_path, name)
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["refuses", "silent"])
+def test_an_unreachable_resource_manager(site, tmp_path, name, listens):
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        if listens:
+            held.listen()
+        address = f"127.0.0.1:{held.getsockname()[1]}"
+        site.write_text(
+            re.sub(r"(resourcemanager\.address</name>\s*<value>)[^<]+", rf"\g<1>{address}", site.read_text())
+        )
+        assert f"cannot reach YARN's ResourceManager at {address}" in complaint(tmp_path, name)

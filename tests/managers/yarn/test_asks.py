@@ -1,0 +1,48 @@
+import time
+
+from autoscaler.core.resources import ContainerReport, ContainerRequest, ContainerState, Launch
+from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.clusters.slot import Slot
+from autoscaler.managers.yarn.asks import Asks
+
+NODES = ("a", "b", "c")
+
+
+def slot(cores=1.0):
+    request = ContainerRequest(1, Launch("etl", ("true",), cores=cores), 0, 1, 64)
+    return Slot(1, request, ContainerReport(1, ContainerState.REQUESTED))
+
+
+def test_a_grant_for_an_earlier_target_belongs_to_no_slot():
+    asks, moved = Asks(), slot()
+    asks.add(moved, Target(frozenset("a")), NODES)
+    first = asks.waiting[moved].id
+    asks.add(moved, Target(frozenset("b")), NODES)
+    assert (asks.slot_for(first), asks.slot_for(asks.waiting[moved].id)) == (None, moved)
+
+
+def test_the_next_manager_repeats_the_same_ask():
+    before, after, waiting = Asks(), Asks(), slot(cores=1.5)
+    before.add(waiting, Target(avoided=frozenset("c"), disfavored="a"), NODES)
+    after.restore(waiting)
+    ask = after.waiting[waiting]
+    assert (ask.id, ask.cores, ask.preferred) == (before.waiting[waiting].id, 2, ("b",))
+    assert [node for node in NODES if ask.target.allows(node)] == ["a", "b"]
+
+
+def test_an_avoided_node_is_not_blacklisted_while_a_worker_is_pinned_to_it():
+    asks, pinned = Asks(), slot()
+    asks.add(slot(), Target(avoided=frozenset("ab")), NODES)
+    asks.add(pinned, Target(frozenset("a")), NODES)
+    assert asks.blacklist() == {"b"}
+    asks.withdraw(pinned)
+    assert asks.blacklist() == {"a", "b"}
+
+
+def test_a_disfavored_node_is_asked_for_only_after_the_others_have_had_their_chance():
+    asks, waiting = Asks(), slot()
+    asks.add(waiting, Target(frozenset("ab"), disfavored="a"), NODES)
+    asks.widen(time.time())
+    assert set(asks.waiting[waiting].nodes) == {"b"}
+    asks.widen(time.time() + 60)
+    assert set(asks.waiting[waiting].nodes) == {"a", "b"}
