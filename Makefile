@@ -14,7 +14,7 @@ NEED = @export $(WITH_TOOLS); command -v $(1) >/dev/null || { \
 	echo "Installing $(2) from conda-forge into .tools/$(1)"; \
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/$(1)" --override-channels --channel conda-forge $(2); }
 
-.PHONY: demo demo-temporal demo-yarn test test-integration test-yarn lint proto bench
+.PHONY: demo demo-temporal demo-yarn test test-integration test-tools test-yarn lint proto bench
 .PHONY: need-temporal need-grpcurl need-hadoop
 
 demo: .venv/.runtime
@@ -23,11 +23,20 @@ demo: .venv/.runtime
 demo-temporal: need-temporal .venv/.temporal
 	$(WITH_TOOLS) $(BIN)/python examples/temporal_demo.py
 
+demo-yarn: need-hadoop .venv/.yarn
+	$(BIN)/python examples/yarn_demo.py
+
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2
 
-test-integration: need-temporal need-grpcurl .venv/.dev
-	$(WITH_TOOLS) $(BIN)/python -m pytest -n 2 tests/integration
+test-integration: test-tools test-yarn
+
+test-tools: need-temporal need-grpcurl .venv/.dev
+	$(WITH_TOOLS) $(BIN)/python -m pytest -n 2 tests/integration/test_*.py
+
+# In one process, so that the cluster starts once.
+test-yarn: need-hadoop .venv/.dev
+	$(BIN)/python -m pytest tests/integration/yarn tests/integration/clusters -k yarn
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -72,6 +81,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable '.[temporal]'
 	touch $@ .venv/.runtime
 
+.venv/.yarn: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[yarn]'
+	touch $@ .venv/.runtime
+
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@ .venv/.runtime .venv/.temporal
+	touch $@ .venv/.runtime .venv/.temporal .venv/.yarn

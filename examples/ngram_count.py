@@ -77,7 +77,11 @@ def count_on_pool(job: Job, n: int, manager: str) -> Counter[str]:
         pool.wait_ready(PROFILE)
         pool.scale(PROFILE, MOST_WORKERS)
         pool.wait_ready(PROFILE)
-        rehearse_preemption(pool, job)
+        try:
+            rehearse_preemption(pool, job)
+        except AutoscalerError as error:
+            if error.reason != "UNSUPPORTED":  # On a real cluster, only the scheduler preempts.
+                raise
 
         wait_until(pool, job, job.all_taken)
         release_idle_workers(pool, job)
@@ -88,7 +92,8 @@ def count_on_pool(job: Job, n: int, manager: str) -> Counter[str]:
     narrator.join()
 
     causes = ", ".join(f"{count} {cause.replace('_', ' ')}" for cause, count in sorted(status.replacements.items()))
-    print(f"\nReplaced workers: {causes}. The most that one used was {status.peak_mb} MiB.")
+    peak = f" The most that one used was {status.peak_mb} MiB." if status.peak_mb else ""
+    print(f"\nReplaced workers: {causes or 'none'}.{peak}")
     return job.merge()
 
 

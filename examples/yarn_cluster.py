@@ -67,10 +67,15 @@ class Daemon:
             )
 
     def kill(self) -> None:
-        if self.process:
+        """With its descendants, of which it can start no more once it is suspended."""
+        if self.process and self.process.poll() is None:
+            with suppress(psutil.Error):
+                daemon = psutil.Process(self.process.pid)
+                daemon.suspend()
+                kill_all(daemon.children(recursive=True))
             self.process.kill()
             self.process.wait()
-            self.process = None
+        self.process = None
 
 
 class YarnCluster:
@@ -117,12 +122,9 @@ class YarnCluster:
 
     def kill_node(self, host: str) -> None:
         """As when its machine fails: the NodeManager dies with its containers, and YARN notices by their silence."""
-        node = self._nodes[host]
-        node.kill()
+        self._nodes[host].kill()
         while processes := self.container_processes(host):
-            for process in processes:
-                with suppress(psutil.Error):
-                    process.kill()
+            kill_all(processes)
 
     def close(self) -> None:
         self.kill_master()
@@ -167,6 +169,12 @@ class YarnCluster:
                 logs = (f"{daemon.log}:\n{daemon.log.read_text()[-4000:]}" for daemon in dead or self._daemons())
                 raise RuntimeError("\n".join(["YARN did not start.", *logs]))
             time.sleep(0.2)
+
+
+def kill_all(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def free_addresses(host: str, services: tuple[str, ...]) -> dict[str, str]:

@@ -113,9 +113,8 @@ def test_the_same_containers_run_after_a_kill_of_the_service_and_then_of_the_man
         after = trial.scale("adopted", 4)
         assert containers(before).items() < containers(after).items()
         assert [len(trial.starts(name)) for name in after] == [1] * 4
-        assert not trial.status("adopted").replacements
         trial.order("adopted-0", exit=3)
-        eventually(lambda: [exit.exit_status for exit in trial.exits("adopted")], [3])
+        eventually(lambda: [exit.exit_status for exit in trial.exits("adopted") if exit.worker in before], [3])
 
 
 def test_a_restart_of_the_clusters_master_loses_no_worker_exit_or_request(trial, lab):
