@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from autoscaler.core.resources import ContainerExit, ContainerState, ExitStatus
 from autoscaler.managers import launch
-from autoscaler.managers.clusters.driver import CannotLaunch, ClusterBusy
+from autoscaler.managers.clusters.driver import CannotLaunch, ClusterBusy, NotNow
 from autoscaler.managers.clusters.slot import Slot
 from autoscaler.managers.yarn import script
 from autoscaler.managers.yarn.jvm import HadoopError, call
@@ -87,9 +87,12 @@ class Containers:
             try:
                 await call(self._manager.terminate, held.grant.id)
             except HadoopError as error:
-                # Unless it has just ended, the ResourceManager has restarted and not yet heard from the node.
+                why = f"cannot signal it through YARN's ResourceManager: {error}"
                 if not error.is_a("ContainerNotFoundException", "ApplicationNotFoundException"):
-                    raise ClusterBusy(f"cannot signal it through YARN's ResourceManager: {error}") from None
+                    raise ClusterBusy(why) from None
+                # Unless it has just ended, the ResourceManager has restarted and not yet heard from the node.
+                if await self._state(held) is ContainerState.RUNNING:
+                    raise NotNow(why) from None
         else:
             try:
                 await call(self._node_managers.kill, held.grant)

@@ -17,7 +17,7 @@ _KILLS = {
     r"beyond (the ')?virtual'? memory": ExitStatus.EXCEEDED_VIRTUAL_MEMORY,
     r"beyond (the ')?physical'? memory": ExitStatus.EXCEEDED_PHYSICAL_MEMORY,
     r"killed by the ApplicationMaster": ExitStatus.KILLED_BY_CONTROLLER,
-    r"killed by ResourceManager|killed on (shutdown|resync)": ExitStatus.KILLED_BY_MANAGER,
+    r"killed by ResourceManager": ExitStatus.KILLED_BY_MANAGER,
     r"killed on application-finish": ExitStatus.APPLICATION_ENDED,
     r"killed to make room": ExitStatus.KILLED_BY_SCHEDULER,
     r"is logging beyond": ExitStatus.INVALID,

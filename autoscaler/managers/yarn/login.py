@@ -29,16 +29,20 @@ class Login:
                     Reason.INVALID_ARGUMENT,
                 )
             users.loginUserFromKeytab(options.principal, options.keytab)
-        self._user = users.getLoginUser()
-        if self.uses_kerberos and not self._user.hasKerberosCredentials() and self._user.getTokens().isEmpty():
+        self.user = users.getLoginUser()
+        if self.uses_kerberos and not self.user.hasKerberosCredentials() and self.user.getTokens().isEmpty():
             raise AutoscalerError(
                 "the cluster uses Kerberos, and there is no ticket; run kinit, or set manager.principal and keytab",
                 Reason.UNAUTHENTICATED,
             )
-        self.name: str = self._user.getShortUserName()
+        self.name: str = self.user.getShortUserName()
         self._configuration = configuration
         self._tokens: TTLCache[str, Java] = TTLCache(1000, _TOKEN_REUSE, time.monotonic)
         self._lock = threading.Lock()
+
+    def as_short_name(self) -> Java:
+        """The same user, without the realm. The cluster must allow this as it would any proxy user."""
+        return hadoop("security.UserGroupInformation").createProxyUser(self.name, self.user)
 
     def credentials(self, paths: Iterable[Java] = ()) -> Java:
         """Delegation tokens for the default file system, and for those of `paths`."""
@@ -55,7 +59,7 @@ class Login:
         with self._lock:
             tokens = self._tokens.get(key)
             if tokens is None:
-                self._user.checkTGTAndReloginFromKeytab()
+                self.user.checkTGTAndReloginFromKeytab()
                 tokens = hadoop("security.Credentials")()
                 renewer = hadoop("yarn.client.util.YarnClientUtils").getRmPrincipal(self._configuration)
                 system.addDelegationTokens(renewer, tokens)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from urllib.parse import urlencode
 
 from autoscaler.managers.clusters.driver import Output
-from autoscaler.managers.yarn.jvm import Java, hadoop, implement, java
+from autoscaler.managers.yarn.jvm import Java, as_user, hadoop, implement, java
 from autoscaler.managers.yarn.master import Grant
 from autoscaler.managers.yarn.resource_manager import ResourceManager
 
@@ -82,7 +82,8 @@ class OutputReader:
         package = "security.authentication.client"
         configurator = implement(hadoop(f"{package}.ConnectionConfigurator"), configure=self._configure)
         opener = hadoop(f"{package}.AuthenticatedURL")(None, configurator)
-        return opener.openConnection(url, hadoop(f"{package}.AuthenticatedURL$Token")())
+        token = hadoop(f"{package}.AuthenticatedURL$Token")()
+        return as_user(self._manager.login.user, lambda: opener.openConnection(url, token))
 
     def _configure(self, connection: Java) -> Java:
         connection.setConnectTimeout(_TIMEOUT_MS)

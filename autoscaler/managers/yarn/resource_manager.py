@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from autoscaler.core.errors import AutoscalerError, Reason, quoted
 from autoscaler.core.resources import Node, NodeState
-from autoscaler.managers.yarn.jvm import HadoopError, Java, hadoop, java, record
+from autoscaler.managers.yarn.jvm import HadoopError, Java, as_user, hadoop, java, record
 from autoscaler.managers.yarn.login import Login, serialized
 from autoscaler.managers.yarn.options import Options
 
@@ -53,9 +53,7 @@ class ResourceManager:
         self._names_ports = bool(configuration.getBoolean("yarn.scheduler.include-port-in-node-name", False))
         self.address = _address(configuration)
         self.increment_mb = _increment_mb(configuration)
-        self._client = hadoop("yarn.client.api.YarnClient").createYarnClient()
-        self._client.init(configuration)
-        self._client.start()
+        self._client = self._new_client()
 
     def largest_container_mb(self) -> int:
         offer = self._client.createApplication().getNewApplicationResponse()
@@ -106,11 +104,12 @@ class ResourceManager:
         context.setCancelTokensWhenComplete(False)
         self._client.submitApplication(context)
         deadline = time.monotonic() + _TIME_TO_BE_ACCEPTED
-        while (token := self._client.getAMRMToken(native_id)) is None:
+        while not self._is_launched(native_id):
             if (ending := self.ending(application_id)) or time.monotonic() > deadline:
                 why = ending or f"YARN has not accepted {application_id} in {_TIME_TO_BE_ACCEPTED:g}s"
                 raise AutoscalerError(f"cannot start in the queue {quoted(options.queue)}: {why}", Reason.UNSUPPORTED)
             time.sleep(0.05)
+        token = self._client.getAMRMToken(native_id) or self._token_by_short_name(native_id)
         return str(token.encodeToUrlString())
 
     def ending(self, application_id: str) -> str:
@@ -154,6 +153,39 @@ class ResourceManager:
             f"cannot reach YARN's ResourceManager at {self.address}; check that it runs, and yarn-site.xml ({why})",
             Reason.UNAVAILABLE,
         )
+
+    def _new_client(self) -> Java:
+        client = hadoop("yarn.client.api.YarnClient").createYarnClient()
+        client.init(self.configuration)
+        client.start()
+        return client
+
+    def _is_launched(self, native_id: Java) -> bool:
+        attempts = self._client.getApplicationAttempts(native_id)
+        return any(str(attempt.getYarnApplicationAttemptState()) == "LAUNCHED" for attempt in attempts)
+
+    def _token_by_short_name(self, native_id: Java) -> Java:
+        """YARN compares the caller's whole principal with the owner's short name, and so keeps the token back."""
+
+        def fetch() -> Java:
+            with self._new_client() as client:
+                return client.getAMRMToken(native_id)
+
+        name = self.login.name
+        try:
+            token, why = as_user(self.login.as_short_name(), fetch), "it gave none"
+        except java("io.IOException") as error:
+            if HadoopError(error).is_network_fault:
+                raise
+            token, why = None, str(HadoopError(error))
+        if token is None:
+            raise AutoscalerError(
+                f"under Kerberos, YARN gives an unmanaged application master its token only if {quoted(name)} may act "
+                f"as itself; have the ResourceManager's hadoop.proxyuser.{name}.users set to {name}, and "
+                f"hadoop.proxyuser.{name}.hosts to this machine ({why})",
+                Reason.UNAUTHENTICATED,
+            )
+        return token
 
     def _node(self, report: Java) -> Node:
         node_id = self.node_name(report.getNodeId())
