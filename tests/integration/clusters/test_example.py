@@ -20,9 +20,9 @@ def count(folder, manager):
 def test_the_example_gives_the_same_result_as_locally_through_a_memory_kill(lab, name):
     folder, random = lab.shared / name, Random(0)
     (folder / "in/large").mkdir(parents=True)
-    vocabulary = [f"wörd{number}" for number in range(100)]
+    vocabulary = [f"wörd{number}" for number in range(30)]
     # The large shard must stay over its limit for several rounds of the cluster's memory monitor.
-    sizes = {f"large/{number}.txt": 20_000 for number in range(80)} | {f"{number}.txt": 2_000 for number in range(30)}
+    sizes = {f"large/{number}.txt": 1_000_000 for number in range(2)} | {f"{number}.txt": 2_000 for number in range(30)}
     for file, size in sizes.items():
         (folder / "in" / file).write_text(" ".join(random.choices(vocabulary, k=size)), encoding="utf-8")
 
