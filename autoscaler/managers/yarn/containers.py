@@ -85,7 +85,10 @@ class Containers:
         running = held.slot.report.state is ContainerState.RUNNING
         if grace and (running or await self._state(held) is ContainerState.RUNNING):
             try:
-                await call(self._manager.terminate, held.grant.id)
+                # A ResourceManager that hangs must not put off the kill, which goes straight to the node.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(grace):
+                        await call(self._manager.terminate, held.grant.id)
             except HadoopError as error:
                 why = f"cannot signal it through YARN's ResourceManager: {error}"
                 if not error.is_a("ContainerNotFoundException", "ApplicationNotFoundException"):
