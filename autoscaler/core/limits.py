@@ -10,6 +10,8 @@ MAX_WORKERS = 1_000_000
 """For one set point, and for the sum of them all."""
 MAX_LAUNCH_CHARS = 256 * 1024
 """A profile's command, environment, properties, files and archives together."""
+MAX_RESOURCES = 32
+"""The extended resources that one profile may name."""
 MAX_SHIPMENTS = 1000
 """For a profile's files, and for its archives."""
 MAX_MEMORY_MB = 1024**3

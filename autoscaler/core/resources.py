@@ -41,6 +41,9 @@ class Capability(StrEnum):
     PORTS = "ports"
     SHIPMENTS = "shipments"
     """It brings files and archives to a folder of the worker's own."""
+    IMAGES = "images"
+    RESOURCES = "resources"
+    """It grants extended resources, such as GPUs."""
     OWN_NODES = "own_nodes"
     """Its nodes are all the room there is: an operator changes them through it, and it can account for them."""
 
@@ -143,6 +146,10 @@ class Launch:
     """The manager then picks a free TCP port, passes it as AUTOSCALER_PORT, and reports the address."""
     shipments: tuple[Shipment, ...] = ()
     """With any, `cwd` is empty, and the worker starts in a folder of its own that holds them."""
+    image: str = ""
+    """The container image; empty leaves the choice to the manager's settings."""
+    resources: Mapping[str, int] = field(default_factory=dict)
+    """Extended resources for each container, by the cluster's names for them. Each amount is at least 1."""
 
 
 @dataclass(frozen=True, slots=True)

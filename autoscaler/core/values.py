@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from autoscaler.core.errors import InvalidInput, quoted, suggestion
-from autoscaler.core.limits import MAX_NAME_CHARS
+from autoscaler.core.errors import InvalidInput, Reason, quoted, suggestion
+from autoscaler.core.limits import MAX_NAME_CHARS, MAX_RESOURCES
 from autoscaler.core.units import parse_duration
 
 Reader = Callable[[object], Any]
@@ -180,3 +180,33 @@ def exit_codes(value: object) -> tuple[int, ...]:
         value = re.findall(r"[^\s,;\[\]]+", value)
     codes = value if isinstance(value, list | tuple | set | frozenset) else [value]
     return tuple(sorted(set(map(integer(1, 255), codes))))
+
+
+def image(value: object) -> str:
+    """Only the cluster knows which references it can pull, so this refuses just what none could."""
+    reference = text(value).strip()
+    if not re.fullmatch(r"(?!-)[!-~]{0,1024}", reference):
+        raise InvalidInput(f"{quoted(value)} is not an image's name, like python:3.13-slim")
+    return reference
+
+
+def resources(value: object) -> dict[str, int]:
+    """A table, or text such as "nvidia.com/gpu=1, example.com/fpga=2"."""
+    if isinstance(value, str):
+        pairs = [each.partition("=") for each in value.split(",") if each.strip()]
+        value = {resource.strip(): amount.strip() for resource, _, amount in pairs}
+    if not isinstance(value, Mapping):
+        raise InvalidInput(f"must be a table of names and whole numbers, not {type(value).__name__}")
+    if len(value) > MAX_RESOURCES:
+        raise InvalidInput(f"more than the limit of {MAX_RESOURCES}", Reason.LIMIT_EXCEEDED)
+    amounts = {}
+    for resource, amount in value.items():
+        with located(quoted(resource)):
+            if not re.fullmatch(r"\w(?:[\w./ -]{0,315}\w)?", text(resource), re.ASCII):
+                raise InvalidInput("is not a resource's name, like nvidia.com/gpu")
+            if resource in ("cpu", "cores", "memory"):
+                raise InvalidInput("is not an extended resource; use the profile's cores or memory")
+            if isinstance(amount, Mapping):
+                raise InvalidInput('must be a number; put a name with dots in quotes, as in "nvidia.com/gpu" = 1')
+            amounts[text(resource)] = integer(0, 2**31 - 1)(amount)
+    return amounts

@@ -52,6 +52,16 @@ def _validate_launch(launch: Launch, manager: ManagerInfo) -> None:
     if launch.shipments:
         _require(manager, Capability.SHIPMENTS)
         check_together(launch.shipments, launch.cwd, "")
+    if launch.image:
+        _require(manager, Capability.IMAGES)
+        with values.located("image"):
+            if values.image(launch.image) != launch.image:
+                raise InvalidInput("must have no spaces around it")
+    if launch.resources:
+        _require(manager, Capability.RESOURCES)
+        with values.located("resources"):
+            if not all(values.resources(launch.resources).values()):
+                raise InvalidInput("each amount must be at least 1")
 
 
 def _require(manager: ManagerInfo, capability: Capability) -> None:

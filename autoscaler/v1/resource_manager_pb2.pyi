@@ -261,7 +261,9 @@ class ManagerInfo(_message.Message):
     """Where people can find the logs."""
     @_builtins.property
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Optional features: "disrupt", "peak_memory", "constraints", "placeholders", "ports", "shipments" and "own_nodes"."""
+        """Optional features: "disrupt", "peak_memory", "constraints", "placeholders", "ports", "shipments", "images",
+        "resources" and "own_nodes".
+        """
 
     def __init__(
         self,
@@ -307,6 +309,26 @@ class Launch(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ResourcesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROFILE_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
@@ -318,6 +340,8 @@ class Launch(_message.Message):
     CONSTRAINTS_FIELD_NUMBER: _builtins.int
     NEEDS_PORT_FIELD_NUMBER: _builtins.int
     SHIPMENTS_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """The profile's name."""
     cwd: _builtins.str
@@ -332,6 +356,8 @@ class Launch(_message.Message):
     """The set point when the request was made."""
     needs_port: _builtins.bool
     """Whether to pass a free TCP port as AUTOSCALER_PORT, and report the address. Needs the "ports" capability."""
+    image: _builtins.str
+    """The container image. Needs the "images" capability. Empty leaves the choice to the manager's settings."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. The manager fills in `{memory_mb}` and `{heap_mb}` from the granted size."""
@@ -350,6 +376,10 @@ class Launch(_message.Message):
         "shipments" capability.
         """
 
+    @_builtins.property
+    def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Extended resources for each container, such as "nvidia.com/gpu", each at least 1. Needs the "resources" capability."""
+
     def __init__(
         self,
         *,
@@ -364,10 +394,12 @@ class Launch(_message.Message):
         constraints: _abc.Iterable[_builtins.str] | None = ...,
         needs_port: _builtins.bool = ...,
         shipments: _abc.Iterable[Global___Shipment] | None = ...,
+        image: _builtins.str = ...,
+        resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "constraints", b"constraints", "cores", b"cores", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "heap_fraction", b"heap_fraction", "needs_port", b"needs_port", "profile", b"profile", "shipments", b"shipments", "worker_count", b"worker_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "constraints", b"constraints", "cores", b"cores", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "heap_fraction", b"heap_fraction", "image", b"image", "needs_port", b"needs_port", "profile", b"profile", "resources", b"resources", "shipments", b"shipments", "worker_count", b"worker_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -135,6 +135,8 @@ def decode_allocation(message: pb.AllocateRequest) -> Allocation:
             tuple(each.constraints),
             each.needs_port,
             tuple(Shipment(item.source, item.name, item.archive) for item in each.shipments),
+            each.image,
+            dict(each.resources),
         )
         for each in message.launches
     ]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from autoscaler.core.resources import ManagerInfo, Outcome
 from autoscaler.managers.clusters.nodes import Nodes, Target
-from autoscaler.managers.clusters.slot import Slot, Tenant
+from autoscaler.managers.clusters.slot import Mark, Slot, Tenant
 
 
 class ClusterBusy(Exception):
@@ -29,6 +29,17 @@ class CannotLaunch(Exception):
 class Output(NamedTuple):
     data: bytes
     cursor: str
+
+
+class Sighting(NamedTuple):
+    """An application as the cluster shows it, whichever manager it has."""
+
+    id: str
+    pool: str
+    mark: Mark
+    containers: int
+    version: str = ""
+    """The driver's own, such as the revision of the object that holds the mark."""
 
 
 class Attachment(ABC):
@@ -66,6 +77,12 @@ class Attachment(ABC):
     async def remove(self, slot: Slot) -> None:
         """Delete whatever is left of an ended slot. Its exit is on disk, and its output has been read."""
 
+    async def renew(self) -> None:  # noqa: B027
+        """Write `tenant.mark()` over the one on the cluster. If that is gone, make no other: call `tenant.lost`.
+
+        Only for a `MarkingDriver`. It is called every few seconds, and never once `finish` has been.
+        """
+
     @abstractmethod
     async def finish(self, outcome: Outcome) -> None:
         """End the application, and leave nothing of it on the cluster. Every slot has been removed."""
@@ -78,7 +95,7 @@ class Attachment(ABC):
 class Driver(ABC):
     """Its coroutines run on the server's event loop, so blocking calls belong on other threads."""
 
-    fixed_by_placeholder: tuple[str, ...] = ("profile", "cores", "needs_port")
+    fixed_by_placeholder: tuple[str, ...] = ("profile", "cores", "needs_port", "image", "resources")
     """The fields of `Launch` that cannot change once room is granted. A worker that differs is asked for anew."""
 
     @abstractmethod
@@ -96,3 +113,19 @@ class Driver(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Called last, also if `connect` failed."""
+
+
+class MarkingDriver(Driver):
+    """For a cluster that would run an application for ever after its manager has gone. `autoscaler cleanup` ends those.
+
+    `attach` writes `tenant.mark()` to the cluster before any container. If it finds the mark of an application that
+    had begun gone, it calls `tenant.lost` instead. `finish` removes the mark.
+    """
+
+    @abstractmethod
+    async def applications(self) -> list[Sighting]:
+        """All within reach of its settings, of any pool. Containers whose mark is gone are listed with `Mark(0, 0)`."""
+
+    @abstractmethod
+    async def remove_application(self, seen: Sighting) -> bool:
+        """Delete its mark, and then all else of it. If the mark has changed since it was seen, only return False."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from autoscaler.core.resources import (
     ContainerExit,
@@ -84,6 +86,14 @@ class Slot:
             self.changed()
 
 
+class Mark(NamedTuple):
+    """Kept on the cluster, to show that an application still has a manager."""
+
+    renewed_at: float
+    """Seconds since the epoch, by that manager's clock."""
+    lease: float
+
+
 @dataclass(eq=False)
 class Tenant:
     """One application."""
@@ -100,6 +110,9 @@ class Tenant:
     @property
     def id(self) -> str:
         return self.registration.application_id
+
+    def mark(self) -> Mark:
+        return Mark(time.time(), self.registration.lease)
 
     def note(self, **notes: str) -> None:
         """Stores what the driver must know of this application after a crash."""

@@ -1,4 +1,4 @@
-"""The keys that each kind of cluster takes under `[manager]`."""
+"""The `[manager]` keys of `kind = "yarn"`."""
 
 from __future__ import annotations
 
@@ -18,11 +18,9 @@ def _yarn_tags(value: object) -> list[str]:
     return tags
 
 
-CLUSTER_READERS: dict[str, dict[str, values.Reader]] = {
-    "yarn": {
-        **dict.fromkeys(("application_name", "node_label"), values.label),
-        **dict.fromkeys(("queue", "staging_dir", "principal", "keytab"), values.text),
-        "tags": _yarn_tags,
-    },
+READERS: dict[str, values.Reader] = {
+    **dict.fromkeys(("application_name", "node_label"), values.label),
+    **dict.fromkeys(("queue", "staging_dir", "principal", "keytab"), values.text),
+    "tags": _yarn_tags,
 }
-CLUSTER_PATH_KEYS: tuple[str, ...] = ("keytab",)
+PATH_KEYS = ("keytab",)
