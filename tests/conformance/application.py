@@ -44,9 +44,8 @@ class Application:
     def request(self, work=FOR_EVER, *, memory_mb=None, grace=LONG_GRACE, constraints=(), needs_port=False, **fields):
         """Makes a request, and does not send it."""
         self._last_id += 1
-        launch = Launch(
-            "job", *self.subject.express(work), cores=0.1, grace=grace, constraints=constraints, needs_port=needs_port
-        )
+        launch = Launch("job", *self.subject.express(work), cores=0.1, grace=grace, image=self.subject.image)
+        launch = replace(launch, constraints=constraints, needs_port=needs_port)
         return ContainerRequest(
             self._last_id, launch, self._last_id - 1, 1, memory_mb or self.subject.small_mb, **fields
         )

@@ -28,6 +28,7 @@ class Subject(ABC):
     kind: str
     small_mb = 64
     """Enough for any work that needs no memory of its own."""
+    image = ""
     has_addresses = True
     """Whether its containers can really listen on a port."""
 

@@ -6,7 +6,18 @@ import pytest
 
 from tests.integration.clusters.yarn_lab import YarnLab
 
-KINDS = ("yarn",)
+LABS = {lab.kind: lab for lab in (YarnLab,)}
+
+
+def pytest_collection_modifyitems(config, items):
+    if unstaged := [item for item in items if not _can_be_staged(item)]:
+        config.hook.pytest_deselected(items=unstaged)
+        items[:] = [item for item in items if item not in unstaged]
+
+
+def _can_be_staged(item):
+    needed = {feature for mark in item.iter_markers("needs") for feature in mark.args}
+    return not needed or needed <= LABS[item.callspec.params["lab"]].features
 
 
 @pytest.fixture(scope="session")
@@ -14,7 +25,7 @@ def yarn_lab(yarn, tmp_path_factory):
     return YarnLab(tmp_path_factory.mktemp("shared"), yarn)
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=LABS)
 def lab(request):
     lab = request.getfixturevalue(f"{request.param}_lab")
     with pytest.MonkeyPatch.context() as patch:

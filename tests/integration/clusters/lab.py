@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +15,23 @@ class Container(NamedTuple):
     memory_mb: int
 
 
+class Feature(Enum):
+    """What not every lab can stage. A test marked `needs(...)` is deselected for a lab that does not declare it."""
+
+    SEVERAL_NODES = auto()
+    """With `node_down`."""
+    EVICTION = auto()
+    CORDON = auto()
+    RESOURCES = auto()
+    CLEANUP = auto()
+    """The cluster keeps an application whose manager has gone."""
+
+
 class Lab(ABC):
     """It learns everything from the cluster's own API, never from the product. `pool` is a pool's unique name."""
 
     kind: str
+    features: frozenset[Feature]
     nodes: tuple[str, ...]
     node_mb: int
     """A container of this size fills a node."""
@@ -61,12 +75,32 @@ class Lab(ABC):
         """A context manager. Inside it, more urgent work wants one whole node, and the scheduler preempts for it."""
 
     @abstractmethod
-    def node_down(self, node):
-        """A context manager. Inside it, the node and its containers are dead, and have not told the cluster."""
-
-    @abstractmethod
     def master_down(self):
         """A context manager. Inside it, the cluster's master is dead, and containers run on."""
+
+    @abstractmethod
+    def unstartable(self) -> tuple[dict, str]:
+        """Profile keys with which the cluster cannot start a container, and a regular expression for its own reason."""
+
+    def listening_host(self, node):
+        """What a worker on that node binds, so that a probe of its address reaches it."""
+        return "127.0.0.1"
+
+    def node_down(self, node):
+        """A context manager. Inside it, the node and its containers are dead, and have not told the cluster."""
+        raise NotImplementedError(Feature.SEVERAL_NODES)
+
+    def evicted(self, native_id, node):
+        """A context manager. It evicts that container, or drains its node; either sends SIGTERM. A node stays free."""
+        raise NotImplementedError(Feature.EVICTION)
+
+    def cordoned(self, node):
+        """A context manager. Inside it, the node keeps its containers and takes no others."""
+        raise NotImplementedError(Feature.CORDON)
+
+    def offering(self, resource, amount):
+        """A context manager. Inside it, the cluster has that much of the extended resource in all."""
+        raise NotImplementedError(Feature.RESOURCES)
 
 
 def _toml(value):

@@ -16,6 +16,7 @@ from tests.support.waiting import wait_until
 class OnCluster(subjects.Subject):
     def __init__(self, lab):
         self.lab, self.kind, self.small_mb = lab, lab.kind, lab.small_mb
+        self.image = lab.profile_defaults.get("image", "")
 
     @contextmanager
     def serving(self, folder):

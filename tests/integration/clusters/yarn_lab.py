@@ -2,13 +2,14 @@ from contextlib import contextmanager
 
 from examples import yarn_config
 from examples.yarn_cluster import NODES
-from tests.integration.clusters.lab import Container, Lab
+from tests.integration.clusters.lab import Container, Feature, Lab
 
 ENDED = ("FINISHED", "FAILED", "KILLED")
 
 
 class YarnLab(Lab):
     kind = "yarn"
+    features = frozenset({Feature.SEVERAL_NODES})
     nodes = NODES
     node_mb = yarn_config.NODE_MB
 
@@ -74,6 +75,12 @@ class YarnLab(Lab):
             yield
         finally:
             self.cluster.start()
+
+    def unstartable(self):
+        return {"files": ["nowhere://data/words.txt"]}, "No FileSystem for scheme"
+
+    def listening_host(self, node):
+        return node
 
     def _live(self, pool):
         return [app for app in self.applications(pool) if app["state"] not in ENDED]
