@@ -88,3 +88,5 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.runtime .venv/.temporal .venv/.yarn
+
+include tests/integration/*.mk

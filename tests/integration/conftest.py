@@ -1,7 +1,11 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from examples.temporal_server import temporal_server
 from examples.yarn_cluster import yarn_cluster
+from tests.integration.kubernetes_cluster.cluster import SHARED, kubernetes_cluster, shared_cluster
 
 
 @pytest.fixture(scope="session")
@@ -14,4 +18,12 @@ def temporal_address(tmp_path_factory):
 def yarn(tmp_path_factory):
     """Tests take turns on it, so each leaves it whole and empty."""
     with yarn_cluster(tmp_path_factory.mktemp("yarn")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def kubernetes(tmp_path_factory):
+    """From here on the tests are in its network namespace, so they need a pytest process of their own."""
+    folder = os.environ.get(SHARED)
+    with shared_cluster(Path(folder)) if folder else kubernetes_cluster(tmp_path_factory.mktemp("k8s")) as cluster:
         yield cluster

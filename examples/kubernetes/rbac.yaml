@@ -1,0 +1,49 @@
+# All that a pool needs of the cluster. It works in one namespace, and only reads the nodes.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: autoscaler
+  namespace: autoscaler
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: autoscaler
+  namespace: autoscaler
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, get, list, watch, patch, delete]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: autoscaler
+  namespace: autoscaler
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: autoscaler}
+subjects:
+  - kind: ServiceAccount
+    name: autoscaler
+    namespace: autoscaler
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: autoscaler-nodes
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: autoscaler-nodes
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: autoscaler-nodes}
+subjects:
+  - kind: ServiceAccount
+    name: autoscaler
+    namespace: autoscaler

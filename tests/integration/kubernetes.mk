@@ -1,0 +1,28 @@
+# With lists of its own, since the system's may be stale and are not ours to change.
+PRIVATE_APT = apt-get -qq -o Dir::State::Lists="$$scratch/lists" -o Dir::Cache="$$scratch" -o APT::Sandbox::User=root
+
+.PHONY: test-kubernetes need-kubernetes
+
+# In one process, so that the cluster starts once.
+test-kubernetes: need-kubernetes .venv/.dev
+	$(BIN)/python -m pytest tests/integration/kubernetes tests/integration/clusters -k kubernetes
+
+need-kubernetes: .tools/kubernetes/.fetched .tools/containerd/.fetched
+
+.tools/kubernetes/.fetched:
+	@command -v micromamba >/dev/null || { echo "micromamba is needed to fetch Kubernetes." >&2; exit 1; }
+	@echo "Installing Kubernetes from conda-forge into $(@D)"
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge \
+		etcd kubernetes-server=1.34 kubernetes-client=1.34
+	touch $@
+
+# Unpacked rather than installed, which would start a daemon.
+.tools/containerd/.fetched:
+	@command -v apt-get >/dev/null || { echo "Debian's apt-get is needed to fetch containerd." >&2; exit 1; }
+	@echo "Unpacking containerd from Debian's packages into $(@D)"
+	rm -rf $(@D) && mkdir -p $(@D)
+	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && cd "$$scratch" && mkdir -p lists/partial && \
+	$(PRIVATE_APT) update && $(PRIVATE_APT) download containerd runc containernetworking-plugins busybox-static && \
+	for package in *.deb; do dpkg --extract "$$package" "$(CURDIR)/$(@D)" || exit; done
+	touch $@
