@@ -6,7 +6,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipro
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/autoscaler/v1/*.proto
 # The user's own programs come first.
-WITH_TOOLS = PATH="$$PATH:$(CURDIR)/.tools/temporal/bin:$(CURDIR)/.tools/grpcurl/bin"
+WITH_TOOLS = PATH="$$PATH:$(CURDIR)/.tools/temporal/bin:$(CURDIR)/.tools/grpcurl/bin:$(CURDIR)/.tools/nomad/bin"
 # Installs the program $(1) from conda-forge's package $(2), unless it is there already.
 NEED = @export $(WITH_TOOLS); command -v $(1) >/dev/null || { \
 	command -v micromamba >/dev/null || \
@@ -15,7 +15,7 @@ NEED = @export $(WITH_TOOLS); command -v $(1) >/dev/null || { \
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/$(1)" --override-channels --channel conda-forge $(2); }
 
 .PHONY: demo demo-temporal demo-yarn test test-integration test-tools test-yarn lint proto bench
-.PHONY: need-temporal need-grpcurl need-hadoop
+.PHONY: test-nomad need-nomad need-temporal need-grpcurl need-hadoop
 
 demo: .venv/.runtime
 	$(BIN)/python examples/ngram_count.py
@@ -38,6 +38,9 @@ test-tools: need-temporal need-grpcurl .venv/.dev
 test-yarn: need-hadoop .venv/.dev
 	$(BIN)/python -m pytest tests/integration/yarn tests/integration/clusters -k yarn
 
+test-nomad: need-nomad .venv/.dev
+	$(BIN)/python -m pytest $(wildcard tests/integration/nomad) tests/integration/clusters -k nomad
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -58,6 +61,9 @@ need-temporal:
 
 need-grpcurl:
 	$(call NEED,grpcurl,grpcurl)
+
+need-nomad:
+	$(call NEED,nomad,nomad=1.11)
 
 need-hadoop: .tools/hadoop/.fetched
 

@@ -6,6 +6,7 @@ import pytest
 from examples.temporal_server import temporal_server
 from examples.yarn_cluster import yarn_cluster
 from tests.integration.kubernetes_cluster.cluster import SHARED, kubernetes_cluster, shared_cluster
+from tests.integration.nomad_cluster import nomad_cluster
 
 
 @pytest.fixture(scope="session")
@@ -26,4 +27,11 @@ def kubernetes(tmp_path_factory):
     """From here on the tests are in its network namespace, so they need a pytest process of their own."""
     folder = os.environ.get(SHARED)
     with shared_cluster(Path(folder)) if folder else kubernetes_cluster(tmp_path_factory.mktemp("k8s")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def nomad(tmp_path_factory):
+    """Tests take turns on it, so each leaves it whole and empty."""
+    with nomad_cluster(tmp_path_factory.mktemp("nomad"), tmp_path_factory.mktemp("shared")) as cluster:
         yield cluster
