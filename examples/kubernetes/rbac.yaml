@@ -17,6 +17,14 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
+  # For a profile's `files` and `archives`.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create, deletecollection]
+  # One for each pool, by which `autoscaler cleanup` tells whether it is alive.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create, list, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

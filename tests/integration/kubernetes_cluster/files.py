@@ -16,8 +16,8 @@ KUBERNETES = ROOT / ".tools/kubernetes/bin"
 CONTAINERD = ROOT / ".tools/containerd"
 IMAGE = "localhost/busybox:1"
 NODE_MB = 2048
-API_HOST, API_PORT = "10.250.0.1", 6443
-"""Like every address here, it exists only in the cluster's network namespace."""
+API_HOST, API_PORT = "10.96.0.1", 443
+"""Where pods look for it, so that it needs no proxy. The address exists only in the cluster's network namespace."""
 
 
 def write_credentials(folder):

@@ -33,6 +33,16 @@ pretend kernel/panic 10
 pretend kernel/panic_on_oops 1
 pretend kernel/keys/root_maxkeys 1000000
 pretend kernel/keys/root_maxbytes 25000000
+
+# A pod asks for a whole processor by default, so the node claims to have 64.
+mount -t tmpfs tmpfs /sys/devices/system
+mkdir -p /sys/devices/system/cpu/cpu{0..63}/topology
+echo 0-63 >/sys/devices/system/cpu/online
+for number in {0..63}; do
+    echo "$number" >"/sys/devices/system/cpu/cpu$number/topology/core_id"
+    echo 0 >"/sys/devices/system/cpu/cpu$number/topology/physical_package_id"
+done
+
 mount --make-rshared /
 
 containerd --config containerd.toml &
