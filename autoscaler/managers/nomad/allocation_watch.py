@@ -1,0 +1,48 @@
+"""One blocking query for the live allocations of all this manager's applications.
+
+Ended ones stay listed for hours, so they are left out: one that leaves the list is looked up by itself.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+from autoscaler.managers.nomad import names
+from autoscaler.managers.nomad.allocations import ENDED, Allocation
+from autoscaler.managers.nomad.api import Api, Json
+
+Listener = Callable[[dict[int, list[Allocation]]], None]
+"""Takes an application's live allocations by slot, the oldest first."""
+
+
+class AllocationWatch:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._listeners: dict[str, Listener] = {}
+        self._task: asyncio.Task[None] | None = None
+
+    def add(self, application_id: str, listener: Listener) -> None:
+        self._listeners[application_id] = listener
+        self._begin_again()
+
+    def remove(self, application_id: str) -> None:
+        del self._listeners[application_id]
+        self._begin_again()
+
+    def _begin_again(self) -> None:
+        if self._task:
+            self._task.cancel()
+        if self._listeners:
+            ours = f'JobID matches "^({"|".join(map(names.job_prefix, self._listeners))})"'
+            live = [f'ClientStatus != "{status}"' for status in ENDED]
+            query = {"resources": "true", "filter": " and ".join([*live, ours])}
+            self._task = asyncio.create_task(self._api.follow("allocations", query, self._take))
+
+    async def _take(self, listing: list[Json]) -> None:
+        found: dict[str, dict[int, list[Allocation]]] = {application_id: {} for application_id in self._listeners}
+        for fields in sorted(listing, key=lambda each: each["CreateIndex"]):
+            if (owner := names.owner(fields["JobID"])) and owner[0] in found:
+                found[owner[0]].setdefault(owner[1], []).append(Allocation(fields))
+        for application_id, allocations in found.items():
+            self._listeners[application_id](allocations)

@@ -1,0 +1,124 @@
+"""Calls Nomad's HTTP API, and sorts its failures into those to wait out and refusals."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import random
+import re
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Any
+
+import httpx
+
+from autoscaler.managers.clusters.driver import ClusterBusy, NotNow
+from autoscaler.managers.clusters.pacing import FIRST_PAUSE
+from autoscaler.managers.nomad.endpoint import Endpoint
+
+Json = dict[str, Any]
+
+TIME_TO_ANSWER = 10.0
+_BLOCK_SECONDS = 30
+_SHORTEST_REST = 0.05
+_LONGEST_PAUSE = 5.0
+_LONGEST_ASKED_PAUSE = 60.0
+_LONGEST_REASON = 1000
+_BUSY = (429, 502, 503, 504)
+# An agent answers 500 both for these and for a job that it will never take.
+_SERVERS_AWAY = re.compile(r"no cluster leader|no servers|not ready|leader|rpc error: (EOF|failed to get conn)", re.I)
+
+log = logging.getLogger(__name__)
+
+
+class Refusal(NotNow):
+    def __init__(self, status: int, words: str) -> None:
+        super().__init__(f"Nomad refused: {words}")
+        self.status = status
+        self.words = words
+
+
+class Api:
+    def __init__(self, endpoint: Endpoint) -> None:
+        logging.getLogger("httpx").setLevel(logging.WARNING)  # It would log every call.
+        self.endpoint = endpoint
+        self._client = endpoint.client()
+
+    async def get(self, path: str, **query: str) -> Any:
+        return (await self.send("GET", path, query)).json()
+
+    async def find(self, path: str, **query: str) -> Any:
+        """None if there is no such thing."""
+        try:
+            return await self.get(path, **query)
+        except Refusal as refusal:
+            if refusal.status != HTTPStatus.NOT_FOUND:
+                raise
+        return None
+
+    async def put(self, path: str, body: Json, **query: str) -> None:
+        await self.send("PUT", path, query, body)
+
+    async def delete(self, path: str, **query: str) -> None:
+        try:
+            await self.send("DELETE", path, query)
+        except Refusal as refusal:
+            if refusal.status != HTTPStatus.NOT_FOUND:
+                raise
+
+    async def send(
+        self, method: str, path: str, query: dict[str, str], body: Json | None = None, seconds: float = TIME_TO_ANSWER
+    ) -> httpx.Response:
+        where = f"Nomad at {self.endpoint.address}"
+        extensions = {"sni_hostname": self.endpoint.server_name} if self.endpoint.server_name else {}
+        try:
+            async with asyncio.timeout(seconds):
+                response = await self._client.request(
+                    method, path, params=query, json=body, extensions=extensions, timeout=None
+                )
+        except TimeoutError:
+            raise ClusterBusy(f"{where} gave no answer in {seconds:g}s") from None
+        except (httpx.HTTPError, OSError) as error:
+            raise ClusterBusy(f"cannot reach {where}: {_root_cause(error)}") from None
+        if response.is_success:
+            return response
+        words = " ".join(response.text.split())[:_LONGEST_REASON] or response.reason_phrase
+        if response.status_code in _BUSY or (response.is_server_error and _SERVERS_AWAY.search(words)):
+            asked = response.headers.get("Retry-After", "")
+            raise ClusterBusy(
+                f"{where} is busy ({response.status_code}): {words}", int(asked) if asked.isdecimal() else 0
+            )
+        raise Refusal(response.status_code, words)
+
+    async def follow(self, path: str, query: dict[str, str], take: Callable[[list[Json]], Awaitable[None]]) -> None:
+        """Hands over the whole listing at once, and then whenever it may have changed, until it is cancelled."""
+        index, pause = 0, FIRST_PAUSE
+        while True:
+            try:
+                blocking = {**query, "index": str(index), "wait": f"{_BLOCK_SECONDS}s"}
+                response = await self.send("GET", path, blocking, seconds=_BLOCK_SECONDS + TIME_TO_ANSWER)
+                await take(listing := response.json())
+                index, pause = max(1, int(response.headers["X-Nomad-Index"])), FIRST_PAUSE
+                rest = _SHORTEST_REST + len(listing) / 1000
+            except Exception as error:
+                if pause == FIRST_PAUSE:
+                    log.warning("Cannot watch Nomad's %s: %s", path, error, exc_info=not _is_expected(error))
+                asked = min(error.retry_after, _LONGEST_ASKED_PAUSE) if isinstance(error, ClusterBusy) else 0.0
+                rest = max(asked, pause * random.uniform(0.8, 1.0))
+                index, pause = 0, min(2 * pause, _LONGEST_PAUSE)
+            await asyncio.sleep(rest)
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+
+def _is_expected(error: Exception) -> bool:
+    return isinstance(error, ClusterBusy | NotNow)
+
+
+def _root_cause(error: BaseException) -> str:
+    words = str(error) or type(error).__name__
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+        words = str(error) if isinstance(error, OSError) and str(error) else words
+    return words

@@ -1,0 +1,55 @@
+"""The driver for Nomad, through its HTTP API."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import Any
+
+from autoscaler.core.resources import Capability, ManagerInfo
+from autoscaler.managers.clusters.driver import Attachment, Driver
+from autoscaler.managers.clusters.nodes import Nodes
+from autoscaler.managers.clusters.pacing import Pacer
+from autoscaler.managers.clusters.slot import Tenant
+from autoscaler.managers.nomad.allocation_watch import AllocationWatch
+from autoscaler.managers.nomad.api import Api
+from autoscaler.managers.nomad.attachment import NomadAttachment
+from autoscaler.managers.nomad.endpoint import find_endpoint
+from autoscaler.managers.nomad.node_watch import NodeWatch
+from autoscaler.managers.nomad.options import Options
+from autoscaler.managers.nomad.preflight import check_rights, explained, find_node_pool
+
+_CAPABILITIES = frozenset({Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.RESOURCES})
+
+
+def make_driver(options: Mapping[str, Any]) -> Driver:
+    return NomadDriver(Options(**options))
+
+
+class NomadDriver(Driver):
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._api = Api(find_endpoint(options, os.environ))
+        self._watch = AllocationWatch(self._api)
+        self._pacer = Pacer()
+        """For the calls that we make unasked."""
+        self._opened = AsyncExitStack()
+        self._opened.push_async_callback(self._api.close)
+
+    async def connect(self, nodes: Nodes) -> ManagerInfo:
+        api, options = self._api, self._options
+        watch = NodeWatch(api, options, await find_node_pool(api, options), nodes)
+        await check_rights(api, options)
+        async with explained(api, "list nodes", 'the node policy "read"'):
+            await watch.look()
+        self._opened.callback(asyncio.create_task(watch.run()).cancel)
+        capabilities = _CAPABILITIES | ({Capability.IMAGES} if options.takes_images else set())
+        return ManagerInfo("nomad", capabilities=capabilities, memory_enforcement="nomad")
+
+    async def attach(self, tenant: Tenant) -> Attachment:
+        return NomadAttachment(self._api, self._options, self._watch, self._pacer, tenant)
+
+    async def close(self) -> None:
+        await self._opened.aclose()

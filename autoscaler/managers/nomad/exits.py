@@ -1,0 +1,64 @@
+"""Turns Nomad's account of an allocation's end into ours."""
+
+from __future__ import annotations
+
+from autoscaler.core.resources import ContainerExit, ExitStatus
+from autoscaler.managers.nomad.allocations import Allocation
+from autoscaler.managers.nomad.api import Json
+from autoscaler.managers.nomad.names import CHECK_TASK
+
+_CANNOT_START = ("Driver Failure", "Setup Failure", "Failed Validation", "Task hook failed")
+_LONGEST = 1000
+
+
+def container_exit(allocation: Allocation) -> ContainerExit:
+    """Who ended it comes before the exit code, since a worker may exit with 0 on SIGTERM."""
+    events = allocation.events()
+    kinds = [event["Type"] for event in events]
+    ends = [position for position, kind in enumerate(kinds) if kind == "Terminated"]
+    details = events[ends[-1]]["Details"] if ends else {}
+    code = int(details["exit_code"]) if ends else None
+    if code is not None and "Killing" not in kinds[: ends[-1]]:
+        return _own_exit(code, details)
+    if disruption := _disruption(allocation):
+        return ContainerExit(disruption[0], code, disruption[1], out_of_memory=False)
+    if not allocation.has_started and (failure := _failure_to_start(allocation)):
+        return ContainerExit(ExitStatus.INVALID, code, failure)
+    words = next((_words(event) for event in events if event["Type"] == "Killing"), "")
+    why = words or allocation.fields.get("ClientDescription") or "no reason given"
+    return ContainerExit(ExitStatus.ABORTED, code, f"its Nomad client ended it: {why}", out_of_memory=False)
+
+
+def _own_exit(code: int, details: Json) -> ContainerExit:
+    if details.get("oom_killed") == "true":
+        return ContainerExit(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, code, "killed for memory", out_of_memory=True)
+    if code < 0 or (code == 0 and details.get("exit_message")):
+        why = details.get("exit_message") or "no reason given"
+        return ContainerExit(ExitStatus.ABORTED, None, f"Nomad lost track of it: {why}"[:_LONGEST])
+    # Under raw_exec an OOM is a plain 137, so there is no verdict.
+    return ContainerExit(code, code)
+
+
+def _disruption(allocation: Allocation) -> tuple[ExitStatus, str] | None:
+    fields = allocation.fields
+    words = fields.get("DesiredDescription") or ""
+    if fields["DesiredStatus"] == "evict":
+        return ExitStatus.PREEMPTED, words or "preempted"
+    if fields["ClientStatus"] == "lost":
+        return ExitStatus.ABORTED, "its node was lost"
+    if allocation.is_wanted:
+        return None
+    if (fields.get("DesiredTransition") or {}).get("Migrate"):
+        return ExitStatus.ABORTED, "its node was drained, or its allocation was stopped"
+    return ExitStatus.ABORTED, f"Nomad stopped it: {words or 'no reason given'}"
+
+
+def _failure_to_start(allocation: Allocation) -> str:
+    for event in [*allocation.events(CHECK_TASK), *allocation.events()]:
+        if event["Type"] in _CANNOT_START or (event["Type"] == "Terminated" and event["Details"]["exit_code"] != "0"):
+            return f"{event['Type']}: {_words(event)}"
+    return ""
+
+
+def _words(event: Json) -> str:
+    return " ".join((event.get("DisplayMessage") or event.get("Message") or "").split())[:_LONGEST]

@@ -1,0 +1,117 @@
+"""The batch job for one container. It holds none of the worker's own text, which Nomad would interpolate."""
+
+from __future__ import annotations
+
+import math
+
+from autoscaler.core.resources import ContainerRequest, Launch, Registration
+from autoscaler.managers.clusters.driver import CannotLaunch
+from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.nomad import gate
+from autoscaler.managers.nomad.api import Json
+from autoscaler.managers.nomad.names import CHECK_TASK, PORT, TASK, job_id
+from autoscaler.managers.nomad.options import Options
+
+LEAST_MEMORY_MB = 10
+_NODE_ID = "${node.unique.id}"
+_NANOSECONDS = 10**9
+_LONGEST_GRACE = 10**9
+"""Seconds. Much more would overflow Nomad's durations."""
+_NO_RESTART = {"Attempts": 0, "Mode": "fail"}
+_CONTAINER_DRIVERS = ("docker", "podman")
+
+
+def job(options: Options, application: Registration, slot_id: int, request: ContainerRequest, target: Target) -> Json:
+    name, launch = job_id(application.application_id, slot_id), request.launch
+    resources = {
+        "CPU": max(1, math.ceil(launch.cores * options.mhz_per_core)),
+        "MemoryMB": max(LEAST_MEMORY_MB, request.memory_mb),
+    }
+    worker = {
+        **_shell_task(options, launch, TASK, [gate.SCRIPT], port=launch.needs_port),
+        "Resources": {**resources, "Devices": _devices(launch)},
+        "Templates": [gate.template(name)],
+    }
+    # The gate comes before the image is pulled. A gang must not be let go until all of it is known to start.
+    check = {
+        **_shell_task(options, launch, CHECK_TASK, ["-c", ":"], port=False),
+        "Resources": resources,
+        "Lifecycle": {"Hook": "prestart"},
+    }
+    group = {
+        "Name": TASK,
+        "Count": 1,
+        "RestartPolicy": _NO_RESTART,
+        "ReschedulePolicy": {"Attempts": 0, "Unlimited": False},
+        "Networks": [{"DynamicPorts": [{"Label": PORT}]}] if launch.needs_port else None,
+        "Volumes": {
+            _volume(number): {
+                "Name": _volume(number),
+                "Type": "host",
+                "Source": each["source"],
+                "ReadOnly": each["read_only"],
+            }
+            for number, each in enumerate(options.volumes)
+        },
+        "Tasks": [check, worker] if request.placeholder else [worker],
+    }
+    return {
+        "ID": name,
+        "Name": f"{application.name}.{launch.profile}",
+        "Type": "batch",
+        "Priority": options.priority,
+        "Datacenters": list(options.datacenters),
+        "NodePool": options.node_pool,
+        "Meta": {"autoscaler_application": application.application_id, "autoscaler_pool": application.name},
+        "Constraints": _constraints(target),
+        "Affinities": [{**_node("=", target.disfavored), "Weight": -100}] if target.disfavored else None,
+        "TaskGroups": [group],
+    }
+
+
+def _shell_task(options: Options, launch: Launch, name: str, arguments: list[str], *, port: bool) -> Json:
+    driver = options.driver_for(launch.image)
+    config = {**options.config, **({"image": launch.image} if launch.image else {}), "args": arguments}
+    if driver in _CONTAINER_DRIVERS:
+        if "image" not in config:
+            raise CannotLaunch(f"Nomad's {driver} driver needs an image; give the profile one")
+        config["entrypoint"] = ["/bin/sh"]
+        if port:
+            config["ports"] = [PORT]
+    else:
+        config["command"] = "/bin/sh"
+    return {
+        "Name": name,
+        "Driver": driver,
+        "Config": config,
+        "VolumeMounts": [
+            {"Volume": _volume(number), "Destination": each["destination"], "ReadOnly": each["read_only"]}
+            for number, each in enumerate(options.volumes)
+        ],
+        "KillSignal": "SIGTERM",
+        "KillTimeout": max(1, round(min(launch.grace, _LONGEST_GRACE) * _NANOSECONDS)),
+    }
+
+
+def _volume(number: int) -> str:
+    return f"volume-{number}"
+
+
+def _devices(launch: Launch) -> list[Json]:
+    return [{"Name": device_name(name), "Count": count} for name, count in launch.resources.items()]
+
+
+def device_name(resource: str) -> str:
+    """Kubernetes names a vendor by its domain, as in nvidia.com/gpu, and Nomad by a word."""
+    vendor, slash, rest = resource.partition("/")
+    return f"{vendor.removesuffix('.com')}/{rest}" if slash else resource
+
+
+def _constraints(target: Target) -> list[Json]:
+    if target.only is None:
+        return [_node("!=", node) for node in sorted(target.avoided)]
+    return [_node("set_contains_any", ",".join(sorted(target.only)))]
+
+
+def _node(operand: str, value: str) -> Json:
+    return {"LTarget": _NODE_ID, "Operand": operand, "RTarget": value}

@@ -1,0 +1,38 @@
+"""Why a container is not running yet, in Nomad's words."""
+
+from __future__ import annotations
+
+from autoscaler.managers.nomad.allocations import Allocation
+from autoscaler.managers.nomad.api import Json
+from autoscaler.managers.nomad.names import CHECK_TASK, TASK
+
+_LONGEST = 1000
+
+
+def why_unplaced(evaluation: Json) -> str:
+    metrics = (evaluation.get("FailedTGAllocs") or {}).get(TASK) or {}
+    causes = [
+        *(f"{what} exhausted on {_nodes(count)}" for what, count in (metrics.get("DimensionExhausted") or {}).items()),
+        *(f"quota limit reached: {what}" for what in metrics.get("QuotaExhausted") or ()),
+        *(
+            f"{_short(what)} rules out {_nodes(count)}"
+            for what, count in (metrics.get("ConstraintFiltered") or {}).items()
+        ),
+    ]
+    if metrics and not metrics.get("NodesEvaluated"):
+        causes.append("no node is eligible in its datacenters and node pool")
+    return f"Nomad cannot place it: {'; '.join(causes) or 'no node has room'}"[:_LONGEST]
+
+
+def why_not_started(allocation: Allocation) -> str:
+    """Such as an image that is being pulled."""
+    last = max([*allocation.events(CHECK_TASK), *allocation.events()], key=lambda event: event["Time"], default=None)
+    return str(last["DisplayMessage"])[:_LONGEST] if last and last["Type"] == "Driver" else ""
+
+
+def _short(constraint: str) -> str:
+    return "its choice of nodes" if constraint.startswith("${node.unique.id}") else f'"{constraint}"'
+
+
+def _nodes(count: int) -> str:
+    return f"{count} node{'' if count == 1 else 's'}"

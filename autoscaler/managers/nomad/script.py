@@ -1,0 +1,34 @@
+"""The text for `/bin/sh` that starts a worker."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from shlex import quote
+
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+# `/bin/sh` may be bash.
+_SPECIAL_TO_SHELLS = re.compile(
+    r"_|BASH\w*|COMP_\w+|DIRSTACK|EPOCH\w+|E?UID|FUNCNAME|GROUPS|HISTCMD|LINENO|OPTIND|PIPESTATUS|PPID|PS[0-4]"
+    r"|S?RANDOM|SECONDS|SHELLOPTS|SHLVL"
+)
+
+
+def script(allocation_id: str, command: Sequence[str], environment: Mapping[str, str], folder: str) -> str:
+    """In any other allocation, as one that Nomad makes to replace this one, it runs nothing."""
+    lines = [f'[ "$NOMAD_ALLOC_ID" = {quote(allocation_id)} ] || exit 0']
+    if folder:
+        lines.append(f"cd {quote(os.path.join('.', folder))} 2>/dev/null")
+    lines.append('export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"')
+    through_env = []
+    for name, value in environment.items():
+        if _IDENTIFIER.fullmatch(name) and not _SPECIAL_TO_SHELLS.fullmatch(name):
+            lines.append(f"export {name}={quote(value)}")
+        else:
+            through_env.append(f"{name}={value}")
+    # `env` would take a program with "=" in its name for a variable, and `exec` one with a dash for an option.
+    if through_env or command[0].startswith("-"):
+        shield = ["nice", "-n0", "--"] if re.search("^-|=", command[0]) else []
+        command = ["/usr/bin/env", "--", *through_env, *shield, *command]
+    return "\n".join([*lines, f"exec {' '.join(map(quote, command))}", ""])
