@@ -13,7 +13,7 @@ from autoscaler.managers.clusters.driver import Attachment, CannotLaunch, Cluste
 from autoscaler.managers.clusters.nodes import Target
 from autoscaler.managers.clusters.pacing import Pacer
 from autoscaler.managers.clusters.slot import Slot, Tenant
-from autoscaler.managers.nomad import jobs, names, output, removal
+from autoscaler.managers.nomad import jobs, marks, names, output, removal
 from autoscaler.managers.nomad.allocation_watch import AllocationWatch
 from autoscaler.managers.nomad.api import Api, Refusal
 from autoscaler.managers.nomad.audit import Audit
@@ -83,8 +83,12 @@ class NomadAttachment(Attachment):
         await self._tracker.drop(slot)
         await removal.remove_container(self._api, self._tenant.id, slot.id)
 
+    async def renew(self) -> None:
+        await marks.renew(self._api, self._tenant)
+
     async def finish(self, outcome: Outcome) -> None:
-        await removal.remove_application(self._api, self._tenant.id)
+        await removal.remove_containers(self._api, self._tenant.id)
+        await marks.erase(self._api, self._tenant.id)
 
     async def close(self) -> None:
         self._watch.remove(self._tenant.id)

@@ -9,10 +9,11 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from autoscaler.core.resources import Capability, ManagerInfo
-from autoscaler.managers.clusters.driver import Attachment, Driver
+from autoscaler.managers.clusters.driver import Attachment, Driver, MarkingDriver, Sighting
 from autoscaler.managers.clusters.nodes import Nodes
 from autoscaler.managers.clusters.pacing import Pacer
 from autoscaler.managers.clusters.slot import Tenant
+from autoscaler.managers.nomad import marks, names
 from autoscaler.managers.nomad.allocation_watch import AllocationWatch
 from autoscaler.managers.nomad.api import Api
 from autoscaler.managers.nomad.attachment import NomadAttachment
@@ -28,7 +29,7 @@ def make_driver(options: Mapping[str, Any]) -> Driver:
     return NomadDriver(Options(**options))
 
 
-class NomadDriver(Driver):
+class NomadDriver(MarkingDriver):
     def __init__(self, options: Options) -> None:
         self._options = options
         self._api = Api(find_endpoint(options, os.environ))
@@ -49,7 +50,15 @@ class NomadDriver(Driver):
         return ManagerInfo("nomad", capabilities=capabilities, memory_enforcement="nomad")
 
     async def attach(self, tenant: Tenant) -> Attachment:
+        async with explained(self._api, "write variables", f"the right to read and write {names.MARKS}*"):
+            await marks.renew(self._api, tenant)
         return NomadAttachment(self._api, self._options, self._watch, self._pacer, tenant)
+
+    async def applications(self) -> list[Sighting]:
+        return await marks.applications(self._api)
+
+    async def remove_application(self, seen: Sighting) -> bool:
+        return await marks.remove_application(self._api, seen)
 
     async def close(self) -> None:
         await self._opened.aclose()

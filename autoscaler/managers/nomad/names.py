@@ -7,6 +7,7 @@ TASK = "worker"
 """Also the name of its group."""
 CHECK_TASK = "check"
 PORT = "probe"
+MARKS = "autoscaler/"
 GATES = "nomad/jobs/"
 """A job may read the variable of its own name here, with no policy."""
 

@@ -26,6 +26,6 @@ async def remove_container(api: Api, application_id: str, slot_id: int) -> None:
     await api.delete(f"var/{names.GATES}{names.job_id(application_id, slot_id)}")
 
 
-async def remove_application(api: Api, application_id: str) -> None:
+async def remove_containers(api: Api, application_id: str) -> None:
     for slot_id in sorted({*await list_jobs(api, application_id), *await list_gates(api, application_id)}):
         await remove_container(api, application_id, slot_id)
