@@ -117,6 +117,11 @@ class YarnCluster:
                 daemon.start()
         self._wait(lambda: len(self.nodes()) == len(NODES))
 
+    def hang_master(self) -> None:
+        """It takes connections and answers nothing, until it is killed."""
+        if self._master.process:
+            self._master.process.send_signal(signal.SIGSTOP)
+
     def kill_master(self) -> None:
         self._master.kill()
 

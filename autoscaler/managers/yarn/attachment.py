@@ -18,7 +18,7 @@ from autoscaler.managers.yarn.master import Master
 from autoscaler.managers.yarn.node_watch import NodeWatch
 from autoscaler.managers.yarn.output import OutputReader
 from autoscaler.managers.yarn.resource_manager import ResourceManager
-from autoscaler.managers.yarn.staging import Staging
+from autoscaler.managers.yarn.staging import Staging, check_staging_dir
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ async def attach(manager: ResourceManager, watch: NodeWatch, reader: OutputReade
 async def _submit(manager: ResourceManager, tenant: Tenant) -> None:
     if "application" in tenant.notes:  # An earlier manager crashed in mid-submission.
         await call(manager.kill, tenant.notes["application"])
+    await check_staging_dir(manager)
     tenant.note(application=await call(manager.new_application_id))
     tenant.note(token=await call(manager.submit, tenant.notes["application"], tenant.registration.name))
 

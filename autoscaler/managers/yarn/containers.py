@@ -24,6 +24,7 @@ from autoscaler.managers.yarn.staging import Staging
 _PORTS = range(20_000, 32_768)
 _MOST_CALLS_AT_ONCE = 16
 _FIRST_POLL, _LONGEST_POLL = 0.05, 1.0
+_SECONDS_BETWEEN_RELEASES = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,8 @@ class Held:
     grant: Grant
     launching: asyncio.Task[None] | None = None
     sending: asyncio.Lock = field(default_factory=asyncio.Lock)
+    failure: ContainerExit | None = None
+    """Why its launch failed, while YARN has yet to confirm its release."""
 
     @property
     def sent(self) -> bool:
@@ -109,7 +112,7 @@ class Containers:
         if held := self.held.pop(container_id, None):
             if held.launching:
                 held.launching.cancel()
-            held.slot.ends(exit)
+            held.slot.ends(held.failure if held.failure and exit.status == ExitStatus.ABORTED else exit)
 
     def give_up(self, held: Held, exit: ContainerExit) -> None:
         self.release(held.grant.id)
@@ -139,15 +142,26 @@ class Containers:
             if held.sent:
                 await self._await_running(held)
         except CannotLaunch as error:
-            self.give_up(held, ContainerExit(ExitStatus.INVALID, diagnostics=str(error)))
+            await self._abandon(held, ContainerExit(ExitStatus.INVALID, diagnostics=str(error)))
         except HadoopError as error:
             not_its_fault = error.is_network_fault or error.is_a("InvalidToken", "InvalidContainerException")
             status = ExitStatus.ABORTED if not_its_fault else ExitStatus.INVALID
-            self.give_up(held, ContainerExit(status, diagnostics=f"cannot start it on {held.grant.node}: {error}"))
+            why = f"cannot start it on {held.grant.node}: {error}"
+            await self._abandon(held, ContainerExit(status, diagnostics=why))
         except Exception as error:
             log.exception("Cannot start %s", held.slot.request.worker)
             why = f"the manager met an error ({type(error).__name__}); see its log"
-            self.give_up(held, ContainerExit(ExitStatus.INVALID, diagnostics=why))
+            await self._abandon(held, ContainerExit(ExitStatus.INVALID, diagnostics=why))
+
+    async def _abandon(self, held: Held, failure: ContainerExit) -> None:
+        if not held.sent:
+            self.give_up(held, failure)
+            return
+        # It may be running, so no replacement may start until YARN reports its end. That cancels this task.
+        held.failure = failure
+        while True:
+            self.release(held.grant.id)  # Again and again, since registering anew forgets a release.
+            await asyncio.sleep(_SECONDS_BETWEEN_RELEASES)
 
     async def _send(self, held: Held) -> None:
         slot, grant, request = held.slot, held.grant, held.slot.request

@@ -5,9 +5,12 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import os
+import secrets
 from contextlib import suppress
 
-from autoscaler.core.errors import quoted
+import jpype
+
+from autoscaler.core.errors import InvalidInput, quoted
 from autoscaler.core.resources import Shipment
 from autoscaler.managers.clusters.driver import CannotLaunch
 from autoscaler.managers.clusters.slot import Tenant
@@ -15,6 +18,30 @@ from autoscaler.managers.yarn.jvm import HadoopError, Java, call, hadoop, java, 
 from autoscaler.managers.yarn.resource_manager import ResourceManager
 
 _ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".zip")
+_TIME_TO_ANSWER = 10.0
+
+
+async def check_staging_dir(manager: ResourceManager) -> None:
+    """Fails at once where every worker would fail in turn. The default is left alone: a pool may ship nothing."""
+    if not (parent := manager.options.staging_dir):
+        return
+    try:
+        async with asyncio.timeout(_TIME_TO_ANSWER):
+            await call(_try_folder, manager.configuration, parent)
+    except (HadoopError, TimeoutError) as error:
+        why = str(error) or f"no answer in {_TIME_TO_ANSWER:g}s"
+        raise InvalidInput(f"manager.staging_dir: cannot make a folder in {quoted(parent, 200)}: {why}") from None
+
+
+def _try_folder(configuration: Java, parent: str) -> None:
+    folder = hadoop("fs.Path")(parent, f".autoscaler-{secrets.token_hex(8)}")
+    system = folder.getFileSystem(configuration)
+    _make_private_folder(system, folder)
+    system.delete(folder, False)
+
+
+def _make_private_folder(system: Java, folder: Java) -> None:
+    hadoop("fs.FileSystem").mkdirs(system, folder, hadoop("fs.permission.FsPermission")("700"))
 
 
 class Staging:
@@ -66,7 +93,11 @@ class Staging:
         system = path.getFileSystem(self._configuration)
         if system.exists(path):
             return
-        hadoop("fs.FileSystem").mkdirs(system, path.getParent(), hadoop("fs.permission.FsPermission")("700"))
+        try:
+            _make_private_folder(system, path.getParent())
+        except jpype.JException as error:
+            why = f"cannot make {path.getParent()}: {HadoopError(error)}; set manager.staging_dir to another folder"
+            raise CannotLaunch(f"cannot ship {quoted(source, 200)}: {why}") from None
         system.delete(partial, True)
         hadoop("fs.FileUtil").copy(java("io.File")(source), system, partial, False, self._configuration)
         if not system.rename(partial, path):

@@ -37,6 +37,13 @@ def test_a_wrong_label(lab, tmp_path, name):
     assert "has no label 'gpu'" in complaint(tmp_path, name, 'node_label = "gpu"')
 
 
+@pytest.mark.parametrize("folder", ["nofs://cluster/staging", "{here}/pool.toml/staging"])
+def test_a_staging_dir_that_cannot_be_written_to(lab, tmp_path, name, folder):
+    key = f'staging_dir = "{folder.format(here=tmp_path)}"'
+    assert "manager.staging_dir: cannot make a folder in" in complaint(tmp_path, name, key)
+    assert not lab.applications(name)
+
+
 def test_a_keytab_for_a_cluster_without_kerberos(lab, tmp_path, name):
     assert "is not kerberos" in complaint(tmp_path, name, 'principal = "etl"\nkeytab = "etl.keytab"')
 

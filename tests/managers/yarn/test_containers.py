@@ -1,0 +1,93 @@
+"""Faults that a real cluster cannot be made to show at a chosen moment."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from autoscaler.core.resources import (
+    ContainerExit,
+    ContainerReport,
+    ContainerRequest,
+    ContainerState,
+    ExitStatus,
+    Launch,
+)
+from autoscaler.managers.clusters.slot import Slot
+from autoscaler.managers.yarn import containers as module
+from autoscaler.managers.yarn.containers import Containers
+from autoscaler.managers.yarn.jvm import HadoopError
+from autoscaler.managers.yarn.master import Grant
+
+GRANT = Grant("container_1", "a", "a:1", "a:2", 64, container=object())
+RELEASED = ContainerExit(ExitStatus.ABORTED, diagnostics="Container released by application")
+
+
+class Thrown(HadoopError):
+    def __init__(self, kind):
+        Exception.__init__(self, kind)
+        self._kinds = {kind}
+
+    def __call__(self, *_):
+        raise self
+
+
+def take(node_managers, manager=None):
+    request = ContainerRequest(1, Launch("etl", ("true",)), 0, 1, 64)
+    slot = Slot(1, request, ContainerReport(1, ContainerState.REQUESTED))
+    containers = Containers(manager, node_managers, None, lambda: None)
+    containers.take(slot, GRANT)
+    return containers, slot
+
+
+async def until(condition):
+    async with asyncio.timeout(10):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+def test_a_resource_manager_that_hangs_does_not_hold_up_the_kill():
+    answer, killed = threading.Event(), []
+    node = SimpleNamespace(start=lambda *_: None, state=lambda _: ContainerState.RUNNING, kill=killed.append)
+
+    async def scene():
+        containers, slot = take(node, SimpleNamespace(terminate=lambda _: answer.wait()))
+        await until(lambda: slot.report.state is ContainerState.RUNNING)
+        # Calls for one slot never overlap, so the kill waits for the first to return.
+        async with asyncio.timeout(10):
+            await containers.stop(containers.of(slot), 0.01)
+        assert not killed
+        await containers.stop(containers.of(slot), 0)
+
+    try:
+        asyncio.run(scene())
+    finally:
+        answer.set()
+    assert killed == [GRANT]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reported", "expected"),
+    [
+        ("EOFException", RELEASED, (ExitStatus.ABORTED, "cannot start it on a: EOFException")),
+        ("YarnException", RELEASED, (ExitStatus.INVALID, "cannot start it on a: YarnException")),
+        ("EOFException", ContainerExit(0), (0, "")),
+    ],
+    ids=["lost answer", "refusal", "it ran after all"],
+)
+def test_a_failed_start_is_released_until_yarn_confirms_and_only_then_ends(monkeypatch, fault, reported, expected):
+    monkeypatch.setattr(module, "_SECONDS_BETWEEN_RELEASES", 0.001)
+
+    async def scene():
+        containers, slot = take(SimpleNamespace(start=Thrown(fault), state=Thrown(fault)))
+        launching = containers.of(slot).launching
+        for _ in range(2):
+            await until(lambda: containers.releases == {GRANT.id})
+            assert slot.exit is None
+            containers.releases.clear()
+        containers.ended(GRANT.id, reported)
+        await until(launching.done)
+        assert (slot.exit.status, slot.exit.diagnostics) == expected
+
+    asyncio.run(scene())
