@@ -4,9 +4,10 @@ import secrets
 
 import pytest
 
+from tests.integration.clusters.nomad_lab import NomadLab
 from tests.integration.clusters.yarn_lab import YarnLab
 
-LABS = {lab.kind: lab for lab in (YarnLab,)}
+LABS = {lab.kind: lab for lab in (YarnLab, NomadLab)}
 
 
 def pytest_collection_modifyitems(config, items):
@@ -23,6 +24,11 @@ def _can_be_staged(item):
 @pytest.fixture(scope="session")
 def yarn_lab(yarn, tmp_path_factory):
     return YarnLab(tmp_path_factory.mktemp("shared"), yarn)
+
+
+@pytest.fixture(scope="session")
+def nomad_lab(nomad):
+    return NomadLab(nomad)
 
 
 @pytest.fixture(scope="module", params=LABS)

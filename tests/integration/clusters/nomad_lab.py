@@ -1,0 +1,120 @@
+from contextlib import contextmanager, suppress
+from urllib.error import HTTPError
+
+from tests.integration.clusters.lab import Container, Feature, Lab
+from tests.integration.nomad_cluster import NODE_MB
+
+LIVE = ("pending", "running")
+MARKS = "autoscaler/"
+
+
+class NomadLab(Lab):
+    kind = "nomad"
+    features = frozenset({Feature.SEVERAL_NODES, Feature.EVICTION, Feature.CORDON, Feature.CLEANUP})
+    node_mb = NODE_MB
+
+    def __init__(self, cluster):
+        super().__init__(cluster.shared)
+        self.cluster = cluster
+        self.environment = cluster.environment
+        self._names = {node: name for name, node in sorted(cluster.node_ids().items())}
+        self._pools = {}
+        self.nodes = tuple(self._names)
+        volumes = [
+            {"source": name, "destination": path, "read_only": name != "shared"}
+            for name, path in cluster.volumes.items()
+        ]
+        self.table |= {"driver": "exec", "volumes": volumes}
+
+    def containers(self, pool):
+        return {each["ID"]: Container(each["NodeID"], _memory_mb(each)) for each in self._allocations(pool)}
+
+    def pending(self, pool):
+        placed = {each["JobID"] for each in self._allocations(pool)}
+        return sum(job["Status"] != "dead" and not job["Stop"] and job["ID"] not in placed for job in self._jobs(pool))
+
+    def leftovers(self, pool):
+        return [*(job["ID"] for job in self._jobs(pool)), *self.containers(pool), *self._variables(pool)]
+
+    def unstartable(self):
+        return {"resources": {"acme/abacus": 1}}, "missing devices"
+
+    @contextmanager
+    def rival(self):
+        task = {
+            "Name": "rival",
+            "Driver": "exec",
+            "Config": {"command": "/bin/sleep", "args": ["600"]},
+            "Resources": {"MemoryMB": self.node_mb},
+        }
+        job = {"ID": "rival", "Type": "batch", "Priority": 90, "TaskGroups": [{"Name": "rival", "Tasks": [task]}]}
+        self.cluster.api("jobs", {"Job": job})
+        try:
+            yield
+        finally:
+            self.cluster.api("job/rival?purge=true", method="DELETE")
+
+    @contextmanager
+    def node_down(self, node):
+        self.cluster.kill_node(self._names[node])
+        try:
+            yield
+        finally:
+            self.cluster.start()
+
+    @contextmanager
+    def master_down(self):
+        self.cluster.kill_server()
+        try:
+            yield
+        finally:
+            self.cluster.start()
+
+    @contextmanager
+    def evicted(self, native_id, node):
+        # A batch job is left to finish until the deadline, and -1 is at once.
+        self.cluster.api(f"node/{node}/drain", {"DrainSpec": {"Deadline": -1}})
+        try:
+            yield
+        finally:
+            self.cluster.api(f"node/{node}/drain", {"DrainSpec": None, "MarkEligible": True})
+
+    @contextmanager
+    def cordoned(self, node):
+        self.cluster.api(f"node/{node}/eligibility", {"Eligibility": "ineligible"})
+        try:
+            yield
+        finally:
+            self.cluster.api(f"node/{node}/eligibility", {"Eligibility": "eligible"})
+
+    def _jobs(self, pool):
+        return [job for job in self.cluster.api("jobs?meta=true") if _pool(job) == pool]
+
+    def _variables(self, pool):
+        """All but those of an application that is marked as another pool's."""
+        paths = [each["Path"] for each in self.cluster.api("vars")]
+        others = []
+        for mark in (path for path in paths if path.startswith(MARKS)):
+            with suppress(HTTPError):  # It has just been deleted.
+                if self.cluster.api(f"var/{mark}")["Items"]["pool"] != pool:
+                    others.append(mark.removeprefix(MARKS))
+        return [path for path in paths if not any(application in path for application in others)]
+
+    def _allocations(self, pool):
+        """The live ones. One can outlive its job, so the job that it carries tells whose it is."""
+        listed = self.cluster.api("allocations?resources=true&task_states=false")
+        return [each for each in listed if each["ClientStatus"] in LIVE and self._pool_of(each["ID"]) == pool]
+
+    def _pool_of(self, allocation):
+        if allocation not in self._pools:
+            job = self.cluster.api(f"allocation/{allocation}")["Job"]
+            self._pools[allocation] = _pool(job)
+        return self._pools[allocation]
+
+
+def _memory_mb(allocation):
+    return sum(task["Memory"]["MemoryMB"] for task in allocation["AllocatedResources"]["Tasks"].values())
+
+
+def _pool(job):
+    return (job.get("Meta") or {}).get("autoscaler_pool")
