@@ -4,10 +4,11 @@ import secrets
 
 import pytest
 
+from tests.integration.clusters.kubernetes_lab import KubernetesLab
 from tests.integration.clusters.nomad_lab import NomadLab
 from tests.integration.clusters.yarn_lab import YarnLab
 
-LABS = {lab.kind: lab for lab in (YarnLab, NomadLab)}
+LABS = {lab.kind: lab for lab in (KubernetesLab, YarnLab, NomadLab)}
 
 
 def pytest_collection_modifyitems(config, items):
@@ -19,6 +20,11 @@ def pytest_collection_modifyitems(config, items):
 def _can_be_staged(item):
     needed = {feature for mark in item.iter_markers("needs") for feature in mark.args}
     return not needed or needed <= LABS[item.callspec.params["lab"]].features
+
+
+@pytest.fixture(scope="session")
+def kubernetes_lab(kubernetes, tmp_path_factory):
+    return KubernetesLab(tmp_path_factory.mktemp("shared"), kubernetes)
 
 
 @pytest.fixture(scope="session")

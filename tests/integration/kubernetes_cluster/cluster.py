@@ -22,7 +22,8 @@ START_SECONDS = 120
 ETCD = "etcd --data-dir=etcd --listen-client-urls=http://127.0.0.1:2379 --advertise-client-urls=http://127.0.0.1:2379"
 # The watch cache needs a later etcd than conda-forge's.
 API_SERVER = f"""kube-apiserver --etcd-servers=http://127.0.0.1:2379 --watch-cache=false
-    --advertise-address={files.API_HOST} --secure-port={files.API_PORT} --service-cluster-ip-range=10.96.0.0/24
+    --bind-address={files.API_HOST} --advertise-address={files.API_HOST} --secure-port={files.API_PORT}
+    --service-cluster-ip-range=10.96.0.0/24
     --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv --authorization-mode=RBAC
     --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key
     --service-account-issuer=https://lab.invalid --kubelet-preferred-address-types=InternalIP
