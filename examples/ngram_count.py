@@ -8,11 +8,13 @@ import sysconfig
 import tempfile
 import threading
 import time
+import tomllib
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ngram_worker import POLL_SECONDS, count_ngrams
 
@@ -60,13 +62,14 @@ class Job:
         return total
 
 
-def count_on_pool(job: Job, n: int, manager: str) -> Counter[str]:
+def count_on_pool(job: Job, n: int, manager: str | dict[str, Any], image: str | None) -> Counter[str]:
     profile = Profile(
         [sys.executable, WORKER_SCRIPT, job.folder, str(n)],
         memory="16MiB",  # Enough for a small shard. The pool finds out what the large ones need.
         memory_factor=3,  # Each OOM kill wastes the work so far, so take few steps.
         max_memory="8GiB",
         cores=0.5,
+        image=image,
         drain_timeout=0,  # A shard can be redone, so no worker need be waited for.
     )
     with Pool({PROFILE: profile}, name="ngrams", manager=manager) as pool:
@@ -175,12 +178,22 @@ def size_mib(files: list[str]) -> float:
     return sum(map(os.path.getsize, files)) / 2**20
 
 
+def manager_table(pool_file: str) -> dict[str, Any]:
+    try:
+        return dict(tomllib.loads(Path(pool_file).read_text(encoding="utf-8-sig")).get("manager", {}))
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {pool_file}: {error}") from None
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help="default: Python's own library sources")
     parser.add_argument("-n", type=int, default=3, help="words in an n-gram (default: 3)")
     parser.add_argument("--output", type=Path, help="write every n-gram and its count here, tab-separated")
-    parser.add_argument("--manager", default="local", help="the kind of resource manager (default: local)")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--manager", default="local", help="the kind of resource manager (default: local)")
+    where.add_argument("--pool-file", dest="manager", type=manager_table, help="a [manager] table, with full paths")
+    parser.add_argument("--image", help="the workers' container image, on Kubernetes or Nomad")
     parser.add_argument(
         "--work-dir",
         type=Path,
@@ -209,7 +222,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Counting {arguments.n}-grams in {len(files):,} files under {folder}")
     print(f"Shards: {len(shards)}, of {size_mib(shards[-1]):.1f} to {size_mib(shards[0]):.1f} MiB of text\n")
     with tempfile.TemporaryDirectory(prefix="ngrams-", dir=arguments.work_dir) as work:
-        counts = count_on_pool(Job(Path(work).resolve(), shards), arguments.n, arguments.manager)
+        counts = count_on_pool(Job(Path(work).resolve(), shards), arguments.n, arguments.manager, arguments.image)
 
     print(f"{counts.total():,} n-grams, {len(counts):,} distinct. The commonest:")
     for ngram, count in counts.most_common(5):

@@ -70,6 +70,8 @@ def _shown(key: str, value: Any) -> str:
         return format_size(value)
     if key in _DURATIONS:
         return format_duration(value)
+    if key == "resources":
+        return ", ".join(f"{name}={amount}" for name, amount in value.items())
     if isinstance(value, list | tuple):
         return ", ".join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value)

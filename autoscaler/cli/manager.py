@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from autoscaler.cli.listening import add_server_flags, listen_endpoint, start_logging
 from autoscaler.cli.text import Commands, inert
@@ -57,15 +57,20 @@ def _add_kind(kinds: Commands, name: str, help: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _real(arguments: argparse.Namespace, folder: Path) -> Backend:
+def configured_table(config: Path | None, kind: str) -> dict[str, Any]:
     from autoscaler.api.pool_file import read_manager_table
+
+    table = read_manager_table(config) if config else {}
+    if config and not (table and table.get("kind", "local") == kind):
+        raise InvalidInput(f'{config}: needs a [manager] table of kind "{kind}"')
+    return table | {"kind": kind}
+
+
+def _real(arguments: argparse.Namespace, folder: Path) -> Backend:
     from autoscaler.managers.kinds import make_backend
 
-    table = read_manager_table(arguments.config) if arguments.config else {}
-    if arguments.config and not (table and table.get("kind", "local") == arguments.kind):
-        raise InvalidInput(f'{arguments.config}: needs a [manager] table of kind "{arguments.kind}"')
     flags = {key: value for key in _LOCAL_FLAGS if (value := getattr(arguments, key, None)) is not None}
-    settings = read_manager(table | flags | {"kind": arguments.kind}).backend
+    settings = read_manager(configured_table(arguments.config, arguments.kind) | flags).backend
     assert not isinstance(settings, Endpoint)
     return make_backend(settings, folder)
 

@@ -14,10 +14,10 @@ from autoscaler.core.cluster import Cluster
 from autoscaler.core.constraints import matches
 from autoscaler.core.manager_settings import ClusterSettings, LocalSettings, read_manager
 from autoscaler.core.profile import Definition, Profile, Spec, resolve
-from autoscaler.core.resources import Capability, ManagerInfo, Node
+from autoscaler.core.resources import ManagerInfo, Node
 from autoscaler.core.units import format_size
 from autoscaler.core.values import located
-from autoscaler.managers.local.machine import machine_memory_mb
+from autoscaler.managers.local.machine import CAPABILITIES, machine_memory_mb
 from autoscaler.managers.local.node_book import with_defaults
 
 _SHELL_OPERATORS = ("|", "||", "&&", ">", ">>", "<", "2>", "2>&1")
@@ -53,11 +53,12 @@ def _check_nodes(
     """Tells `cluster` of the local manager's nodes, and returns warnings."""
     machine_mb = machine_memory_mb()
     nodes = backend.nodes or (Node("local", backend.memory_mb or machine_mb),)
-    cluster.manager = ManagerInfo("local", machine_mb, capabilities=frozenset(Capability))
+    cluster.manager = ManagerInfo("local", machine_mb, capabilities=CAPABILITIES)
     cluster.update_nodes(tuple(map(with_defaults, nodes)), complete=True)
     if not resuming:
         with located(str(file.path)):
             for name, definition in definitions.items():
+                cluster.check_supports(definition.spec, f"profiles.{name}")
                 cluster.check_fits(definition.spec, f"profiles.{name}")
                 cluster.check_gang_fits(definition.spec, definition.workers, f"profiles.{name}")
 

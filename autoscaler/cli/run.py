@@ -18,6 +18,7 @@ _PROFILE_FLAGS = {
     "max_memory": ("SIZE", "the most that one may grow to (default 64GiB, or all there is)"),
     "max_failures": ("N", "failures after which a worker is given up (default 5)"),
     "grace": ("DURATION", "the time between SIGTERM and SIGKILL (default 30s)"),
+    "image": ("IMAGE", "the container image, on Kubernetes or Nomad"),
 }
 _SHIPMENT_FLAGS = {
     "files": ("--file", "put this file in each worker's folder; may be repeated"),
@@ -40,7 +41,7 @@ def add_commands(commands: Commands) -> None:
         group.add_argument(*(["-n"] if key == "workers" else []), _flag(key), metavar=metavar, help=help)
     for key, (flag, help) in _SHIPMENT_FLAGS.items():
         group.add_argument(flag, dest=key, action="append", metavar="PATH[#NAME]", help=help)
-    group.add_argument("--manager", metavar="KIND", help="where to run: local (the default), or a cluster such as yarn")
+    group.add_argument("--manager", metavar="KIND", help="where to run: local (the default), yarn, kubernetes or nomad")
     parser.set_defaults(handle=_run)
 
 
@@ -99,6 +100,8 @@ def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
         with values.located(_flag(key)):
             settings[key] = readers[key](value)
     kind = settings.pop("manager", "local")
+    if kind == "local" and settings.get("image"):
+        raise InvalidInput("--image: the local manager runs no images; add --manager kubernetes or nomad")
     profiles = {_PROFILE: anchored(Profile(command, indexed=True, **settings), Path())}
     try:
         if kind == "local":  # The machine comes first, since raising --max-memory cannot help with that.

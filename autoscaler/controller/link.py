@@ -85,7 +85,8 @@ class Link:
 def _size(launch: Launch) -> int:
     texts = (launch.profile, launch.cwd, *launch.command, *launch.env, *launch.env.values(), *launch.constraints)
     shipped = sum(len(each.source) + len(each.name) + 4 for each in launch.shipments)
-    return sum(len(text) + 2 for text in texts) + shipped
+    resources = sum(len(name) + 12 for name in launch.resources)
+    return sum(len(text) + 2 for text in (*texts, launch.image)) + shipped + resources
 
 
 def _take(queue: deque[Item]) -> list[Item]:

@@ -95,6 +95,8 @@ class Cluster:
             ("health", spec.health in ("tcp", "http"), Capability.PORTS),
             ("files", spec.files, Capability.SHIPMENTS),
             ("archives", spec.archives, Capability.SHIPMENTS),
+            ("image", spec.image, Capability.IMAGES),
+            ("resources", spec.resources, Capability.RESOURCES),
         ):
             if used and capability not in self.manager.capabilities:
                 raise InvalidInput(

@@ -72,4 +72,6 @@ def _launch_of(staff: Staff) -> Launch:
         constraints=(staff.spec if spec.per_node else spec).constraints,
         needs_port=spec.health in ("tcp", "http"),
         shipments=spec.shipments(),
+        image=spec.image,
+        resources=spec.resources,
     )

@@ -8,10 +8,10 @@ from typing import Any
 
 from autoscaler.core import values
 from autoscaler.core.errors import InvalidInput, nearest
-from autoscaler.core.profile import PROFILE_READERS, SPEC_READERS, Spec
+from autoscaler.core.profile import PROFILE_READERS, SPEC_READERS, TABLE_KEYS, Spec
 
 _ALIASES = {"gobblin.yarn.container.memory.mbs": "memory", "gobblin.yarn.container.cores": "cores"}
-_ENV_PREFIX = "env."
+_PREFIXED_TABLES = ("env", "resources")
 
 
 def with_overlay(basis: Spec, add: Iterable[tuple[str, str]], remove: Iterable[str], path: str) -> Spec:
@@ -37,11 +37,11 @@ def misspelling_warnings(keys: Iterable[str]) -> list[str]:
     """A misspelt field is a valid free property, so it can only be pointed out."""
     warnings = []
     for key in dict.fromkeys(keys):
-        if key in SPEC_READERS or key in _ALIASES or key.startswith(_ENV_PREFIX):
+        if key in SPEC_READERS or key in _ALIASES or _table_entry(key)[0] != "properties":
             continue
         head, dot, rest = key.partition(".")
-        if dot and nearest(head, ["env"], cutoff=0.66):
-            field: str | None = _ENV_PREFIX + rest
+        if dot and (table := nearest(head, ["env"], cutoff=0.66) or nearest(head, ["resources"], cutoff=0.8)):
+            field: str | None = f"{table}.{rest}"
         else:
             field = nearest(key, SPEC_READERS, cutoff=0.8) or nearest(key, _ALIASES, cutoff=0.93)
         if field:
@@ -52,7 +52,7 @@ def misspelling_warnings(keys: Iterable[str]) -> list[str]:
 def _without(basis: Spec, keys: Iterable[str]) -> Spec:
     """A removed field goes back to its default."""
     defaults = Spec()
-    changes: dict[str, Any] = {"env": dict(basis.env), "properties": dict(basis.properties)}
+    changes: dict[str, Any] = {key: dict(getattr(basis, key)) for key in TABLE_KEYS}
     for key in keys:
         key = _ALIASES.get(key, key)
         if key in SPEC_READERS:
@@ -64,4 +64,5 @@ def _without(basis: Spec, keys: Iterable[str]) -> Spec:
 
 
 def _table_entry(key: str) -> tuple[str, str]:
-    return ("env", key.removeprefix(_ENV_PREFIX)) if key.startswith(_ENV_PREFIX) else ("properties", key)
+    table, dot, entry = key.partition(".")
+    return (table, entry) if dot and table in _PREFIXED_TABLES else ("properties", key)

@@ -24,6 +24,7 @@ SPEC_READERS: dict[str, values.Reader] = {
     "command": values.command,
     "env": values.environment,
     "cwd": values.text,
+    "image": values.image,
     "files": read_files,
     "archives": read_archives,
     "properties": values.text_table,
@@ -33,6 +34,7 @@ SPEC_READERS: dict[str, values.Reader] = {
     "heap_fraction": values.number(above=0, at_most=1),
     "oom_exit_codes": values.exit_codes,
     "cores": values.number(above=0, at_most=65_536),
+    "resources": values.resources,
     "max_workers": values.integer(0, MAX_WORKERS),
     "indexed": values.boolean,
     "restart": values.choice("on-failure", "always"),
@@ -54,6 +56,7 @@ SPEC_READERS: dict[str, values.Reader] = {
     "grace": parse_duration,
     "drain_timeout": parse_duration,
 }
+TABLE_KEYS = ("env", "properties", "resources")
 PROFILE_READERS = SPEC_READERS | {"basis": values.name, "workers": values.integer(0, MAX_WORKERS)}
 
 
@@ -70,6 +73,7 @@ class Profile:
     workers: int | None = None
     env: Mapping[str, str] | None = field(default=None, repr=False)
     cwd: StrPath | None = None
+    image: str | None = None
     files: Sequence[StrPath] | None = None
     archives: Sequence[StrPath] | None = None
     properties: Mapping[str, str] | None = field(default=None, repr=False)
@@ -79,6 +83,7 @@ class Profile:
     heap_fraction: float | None = None
     oom_exit_codes: Sequence[int] | None = None
     cores: float | None = None
+    resources: Mapping[str, int] | None = None
     max_workers: int | None = None
     indexed: bool | None = None
     restart: Literal["on-failure", "always"] | None = None
@@ -116,6 +121,7 @@ class Spec:
     command: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     cwd: str = ""
+    image: str = ""
     files: tuple[str, ...] = ()
     archives: tuple[str, ...] = ()
     properties: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -125,6 +131,7 @@ class Spec:
     heap_fraction: float = 0.8
     oom_exit_codes: tuple[int, ...] = (137,)
     cores: float = 1.0
+    resources: Mapping[str, int] = field(default_factory=dict)
     max_workers: int = MAX_WORKERS
     indexed: bool = False
     restart: str = "on-failure"
@@ -154,8 +161,9 @@ class Spec:
         return (*files, *(parse_shipment(each, archive=True) for each in self.archives))
 
     def derive(self, settings: Mapping[str, Any]) -> Spec:
-        """A copy with `settings` laid over it. Tables are merged key by key."""
-        tables = {key: {**getattr(self, key), **settings.get(key, {})} for key in ("env", "properties")}
+        """A copy with `settings` laid over it. Tables are merged key by key, and a resource of 0 is dropped."""
+        tables = {key: {**getattr(self, key), **settings.get(key, {})} for key in TABLE_KEYS}
+        tables["resources"] = {name: amount for name, amount in tables["resources"].items() if amount}
         return dataclasses.replace(self, **{**settings, **tables})
 
     def check(self, path: str) -> None:

@@ -67,3 +67,11 @@ def test_a_key_cannot_act_on_the_terminal(tmp_path):
     result = check(tmp_path, '[profiles.etl]\n"\\u001b[2J" = 1')
     assert result.returncode == 2
     assert "\x1b" not in result.stderr
+
+
+def test_an_image_and_resources_are_shown_for_a_cluster_and_refused_locally(tmp_path):
+    profile = '[profiles.etl]\ncommand = "work"\nimage = "python:3"\nresources = { "nvidia.com/gpu" = 2 }\n'
+    shown = check(tmp_path, profile + '[manager]\nkind = "kubernetes"').stdout.split()
+    assert {"python:3", "nvidia.com/gpu=2"} <= set(shown)
+    assert "profiles.etl.image: the local manager lacks the capability 'images'" in check(tmp_path, profile).stderr
+    assert "--image: the local manager runs no images" in autoscaler("run", "--image", "a", "--", "true").stderr

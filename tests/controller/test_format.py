@@ -37,7 +37,7 @@ SPEC = json.loads("""{
     "allocation_timeout": 30, "grace": 4, "drain_timeout": 50, "health_path": "/up", "health_interval": 3,
     "unhealthy_timeout": 9, "min_healthy": 0.28, "max_surge": 0.5, "on_update_failure": "rollback",
     "constraints": ["node.id == a"], "per_node": true, "gang": "soft", "gang_timeout": 70,
-    "files": ["/a#b"], "archives": ["/c.zip#d"]}""")
+    "files": ["/a#b"], "archives": ["/c.zip#d"], "image": "e:f", "resources": {"g/h": 2}}""")
 STAFF = json.loads("""{
     "set_point": 1, "timestamp": 1000, "directive_digest": "ab", "expires_at": 99.5, "removed": true, "peak_mb": 70,
     "replacements": {"out_of_memory": 1}, "enabled": true, "version": 3, "last_version": 4, "stable_version": 2,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,8 +20,9 @@ from autoscaler.core.resources import (
     Outcome,
 )
 from autoscaler.managers.backend import Observer
-from autoscaler.managers.clusters.driver import Attachment, ClusterBusy, Driver, NotNow
+from autoscaler.managers.clusters.driver import Attachment, ClusterBusy, Driver, MarkingDriver, NotNow
 from autoscaler.managers.clusters.errand import Errand
+from autoscaler.managers.clusters.marks import keep_renewing
 from autoscaler.managers.clusters.mirror import Mirror
 from autoscaler.managers.clusters.nodes import Nodes, Target
 from autoscaler.managers.clusters.pacing import Pacer, faults_as_refusals
@@ -129,17 +130,18 @@ class Tenancy:
             return
         try:
             self.attached.set_result(None)
+            if isinstance(self._services.driver, MarkingDriver):
+                self._spawn(keep_renewing(self.tenant, attachment))
             for slot in list(self.tenant.slots.values()):
                 self._begin(slot)
             while self.tenant.outcome is None or self.tenant.slots:
                 self._progress.clear()
                 await self._progress.wait()
+            await self._cancel_tasks()
             await self._finish(attachment, self.tenant.outcome)
             self._drop()
         finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self._cancel_tasks()
             with suppress(ClusterBusy, NotNow), faults_as_refusals(self.tenant.id):
                 await attachment.close()
 
@@ -177,9 +179,17 @@ class Tenancy:
             lambda key: self._tell(lambda observer: observer.output_written(key)),
         )
         self._errands[slot] = Errand(slot, self._attachment, self, services.pacer, mirror)
-        task = asyncio.create_task(self._run(slot))
+        self._spawn(self._run(slot))
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+    async def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _run(self, slot: Slot) -> None:
         await self._errands[slot].run()

@@ -11,7 +11,6 @@ from pathlib import Path
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, quoted, suggestion
 from autoscaler.core.manager_settings import LocalSettings
 from autoscaler.core.resources import (
-    Capability,
     ContainerExit,
     ContainerReport,
     ContainerRequest,
@@ -24,7 +23,7 @@ from autoscaler.core.resources import (
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
 from autoscaler.managers.local.depot import Depot
 from autoscaler.managers.local.host import Host
-from autoscaler.managers.local.machine import machine_memory_mb
+from autoscaler.managers.local.machine import CAPABILITIES, machine_memory_mb
 from autoscaler.managers.local.node_book import NodeBook, with_defaults
 from autoscaler.managers.local.spawn import CannotStart, Shortage, stop_passing_on_signal_state
 from autoscaler.managers.local.supervisor import Supervisor
@@ -32,17 +31,6 @@ from autoscaler.managers.logs.store import Logs, open_logs
 from autoscaler.managers.placement import Grant, Placement
 
 _ENFORCEMENTS = ("auto", "cgroup", "watch")
-_CAPABILITIES = frozenset(
-    {
-        Capability.DISRUPT,
-        Capability.PEAK_MEMORY,
-        Capability.CONSTRAINTS,
-        Capability.PLACEHOLDERS,
-        Capability.PORTS,
-        Capability.SHIPMENTS,
-        Capability.OWN_NODES,
-    }
-)
 _LAUNCH_SLICE = 0.01  # A large batch yields to the loop this often.
 _SHORTAGE_RETRY = 0.25
 
@@ -96,7 +84,7 @@ class LocalBackend(Backend):
         return ManagerInfo(
             kind="local",
             max_memory_mb=machine_memory_mb(),
-            capabilities=_CAPABILITIES,
+            capabilities=CAPABILITIES,
             memory_enforcement=host.enforcement.name,
             log_location=str(self._logs.folder),
         )

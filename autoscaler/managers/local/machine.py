@@ -1,4 +1,4 @@
-"""How much memory this machine gives us, and which cgroup governs it."""
+"""What this machine offers: the local manager's capabilities, how much memory, and which cgroup governs it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,20 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from autoscaler.core.resources import Capability
 from autoscaler.managers.local.kernel_files import MIB
+
+CAPABILITIES = frozenset(
+    {
+        Capability.DISRUPT,
+        Capability.PEAK_MEMORY,
+        Capability.CONSTRAINTS,
+        Capability.PLACEHOLDERS,
+        Capability.PORTS,
+        Capability.SHIPMENTS,
+        Capability.OWN_NODES,
+    }
+)
 
 
 class OwnCgroup(NamedTuple):

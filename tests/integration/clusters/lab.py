@@ -52,10 +52,10 @@ class Lab(ABC):
         """The keys of a profile, small unless told otherwise."""
         return {"command": list(command), "memory": f"{self.small_mb}MiB", **self.profile_defaults, **settings}
 
-    def pool_file(self, pool, profiles):
+    def pool_file(self, pool, profiles, **manager_keys):
         return "".join(
             f"{key} = {_toml(value)}\n"
-            for key, value in {"name": pool, "manager": self.table, "profiles": profiles}.items()
+            for key, value in {"name": pool, "manager": self.table | manager_keys, "profiles": profiles}.items()
         )
 
     @abstractmethod

@@ -9,9 +9,9 @@ from tests.integration.clusters.trial import eventually
 EXAMPLE = Path(__file__).parents[3] / "examples/ngram_count.py"
 
 
-def count(folder, manager):
-    output = folder / f"{manager}.tsv"
-    command = [sys.executable, EXAMPLE, folder / "in", "--manager", manager, "--work-dir", folder, "--output", output]
+def count(folder, *flags):
+    output = folder / "counts.tsv"
+    command = [sys.executable, EXAMPLE, folder / "in", *flags, "--work-dir", folder, "--output", output]
     run = subprocess.run(command, capture_output=True, text=True, timeout=150)
     assert (run.returncode, run.stderr) == (0, ""), run.stdout
     return run.stdout, output.read_bytes()
@@ -26,9 +26,11 @@ def test_the_example_gives_the_same_result_as_locally_through_a_memory_kill(lab,
     for file, size in sizes.items():
         (folder / "in" / file).write_text(" ".join(random.choices(vocabulary, k=size)), encoding="utf-8")
 
-    story, counts = count(folder, lab.kind)
+    (folder / "pool.toml").write_text(lab.pool_file(name, {}))
+    image = lab.profile_defaults.get("image", "")
+    story, counts = count(folder, "--pool-file", folder / "pool.toml", "--image", image)
 
-    same = counts == count(folder, "local")[1]  # Too large for pytest to explain.
+    same = counts == count(folder)[1]  # Too large for pytest to explain.
     assert same
     # With no exit code in the message, the verdict was the cluster's own.
     growth = re.search(r"ran out of memory at (\d+)MiB; replacing it with (\d+)MiB", story)

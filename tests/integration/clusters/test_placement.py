@@ -1,11 +1,12 @@
-"""Per-node profiles and gangs, through `Pool`."""
+"""Per-node profiles, gangs, and workers that cannot be placed, through `Pool`."""
 
+import re
 import secrets
 
 import pytest
 
 from autoscaler import Pool, Profile
-from tests.integration.clusters.lab import PATIENCE, Container
+from tests.integration.clusters.lab import PATIENCE, Container, Feature
 from tests.integration.clusters.trial import eventually
 from tests.support.workers import python
 
@@ -79,3 +80,26 @@ def test_a_hard_gang_that_cannot_form_gives_everything_back(lab, scene):
         eventually(lambda: pool.status().profiles["gang"].gang, "failed")
         eventually(lambda: (scene.containers(), lab.pending(scene.name)), ({}, 0))
         assert not scene.starts("gang")
+
+
+def test_a_container_that_cannot_start_shows_the_clusters_reason_and_holds_up_no_other(lab, scene):
+    keys, reason = lab.unstartable()
+
+    def told():
+        (worker,) = pool.status().profiles["doomed"].workers
+        words = f"{worker.waiting_for} {worker.last_exit}"
+        return bool(re.search(reason, words)) or words
+
+    with scene.pool(doomed=scene.profile(workers=1, **keys), sound=scene.profile()) as pool:
+        eventually(told, True)
+        pool.scale("sound", 1)
+        pool.wait_ready("sound", PATIENCE)
+        assert not scene.starts("doomed")
+
+
+@pytest.mark.needs(Feature.RESOURCES)
+def test_workers_wait_for_an_extended_resource(lab, scene):
+    resource = "example.com/dongle"
+    with lab.offering(resource, 2), scene.pool(user=scene.profile(workers=2, resources={resource: 2})) as pool:
+        eventually(lambda: (len(scene.starts("user")), len(scene.containers()), lab.pending(scene.name)), (1, 1, 1))
+        eventually(lambda: any(resource in each.waiting_for for each in pool.status().profiles["user"].workers), True)

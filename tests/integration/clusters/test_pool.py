@@ -5,13 +5,15 @@ import secrets
 import pytest
 
 from autoscaler.core.resources import ExitStatus
-from tests.integration.clusters.trial import Trial, eventually
+from tests.integration.clusters.lab import PATIENCE
+from tests.integration.clusters.trial import Trial, containers, eventually, replaced
 from tests.recovery.harness import kill_manager
 
 AWKWARD = [
     *("two  words ", "", "it's", '"quoted"', "back\\slash\\", "a\nb\n", "\ttab\r", "*", "~", "; exit 3 #", "-n"),
     *("$HOME", "${HOME}", "$(HOME)", "$$", "`echo x`", "{{HOME}}", "{{X}}", "<LOG_DIR>", "<CPS>", "%PATH%", "a=b,c"),
-    *("${node.unique.id}", "é☃😀"),
+    *("${node.unique.id}", "$(AUTOSCALER_WORKER_ID)", "$$(AWKWARD_0)", "${AWKWARD_0}", "${NOMAD_ALLOC_ID}", "$${X}",
+      "é☃😀"),
 ]  # fmt: skip
 AWKWARD_ENVIRONMENT = {f"AWKWARD_{number}": value for number, value in enumerate(AWKWARD)}
 
@@ -19,16 +21,13 @@ AWKWARD_ENVIRONMENT = {f"AWKWARD_{number}": value for number, value in enumerate
 @pytest.fixture(scope="module")
 def trial(lab, tmp_path_factory):
     profiles = {
-        **{name: {} for name in ("scaled", "flicker", "hungry", "moved", "adopted", "outage")},
+        **{name: {} for name in ("scaled", "flicker", "hungry", "adopted", "outage", "talker")},
         "awkward": {"arguments": AWKWARD, "env": AWKWARD_ENVIRONMENT},
+        "probed": {"health": "http", "health_interval": "0.5s"},
         "large": {"memory": f"{lab.node_mb}MiB"},
     }
     with Trial(lab, tmp_path_factory.mktemp("pool"), f"pool-{secrets.token_hex(4)}", profiles) as trial:
         yield trial
-
-
-def containers(workers):
-    return {name: worker.native_id for name, worker in workers.items()}
 
 
 def test_scaling_leaves_exactly_what_was_asked_for(trial):
@@ -68,6 +67,36 @@ def test_arguments_and_environment_values_arrive_unchanged(trial):
     assert {name: given["environment"].get(name) for name in AWKWARD_ENVIRONMENT} == AWKWARD_ENVIRONMENT
 
 
+def test_logs_can_be_read_while_a_worker_runs_and_after_its_container_is_gone(trial):
+    def lines():
+        return sorted(line.text for line in trial.pool.logs("talker-0"))
+
+    with trial.running("talker", 1):
+        trial.order("talker-0", say="first é☃\n", stream=1)
+        eventually(lines, ["first é☃"])
+        trial.order("talker-0", say="second\n", stream=2)
+        trial.order("talker-0", exit=0)
+        trial.pool.wait_done("talker", PATIENCE)
+        eventually(lambda: trial.lab.containers(trial.name), {})
+        assert lines() == ["first é☃", "second"]
+
+
+def test_a_probe_reaches_the_worker_at_its_address(trial, lab):
+    def worker():
+        return trial.status("probed").workers[0]
+
+    trial.pool.scale("probed", 1)
+    try:
+        eventually(lambda: bool(worker().address), True)
+        assert not trial.status("probed").ready
+        trial.order("probed-0", listen=lab.listening_host(worker().node), answer=200)
+        trial.settled("probed")
+        trial.order("probed-0", answer=503)
+        eventually(lambda: worker().health, "unhealthy")
+    finally:
+        trial.scale("probed", 0)
+
+
 def test_a_worker_over_its_memory_is_killed_and_replaced_by_a_larger_one(trial, lab):
     with trial.running("hungry", 1):
         trial.order("hungry-0", hold_mb=lab.small_mb + 16)
@@ -84,22 +113,10 @@ def test_a_worker_that_the_scheduler_preempts_is_replaced_once_at_the_same_size(
         after = trial.settled("large")
         exit = trial.exits("large")[-1]
         assert exit.exit_status == ExitStatus.PREEMPTED
-        assert [name for name in before if after[name].native_id != before[name].native_id] == [exit.worker]
+        assert replaced(before, after) == {exit.worker}
         assert after[exit.worker].attempt == before[exit.worker].attempt + 1
         assert {(each.memory_mb, each.failures) for each in after.values()} == {(lab.node_mb, 0)}
         assert trial.status("large").replacements == {"preempted": 1}
-
-
-def test_the_workers_of_a_dead_node_move_and_the_others_stay(trial, lab):
-    with trial.running("moved", 6) as before:
-        node = before["moved-0"].node
-        lost = {name for name, worker in before.items() if worker.node == node}
-        with lab.node_down(node):
-            eventually(lambda: trial.status("moved").replacements, {"lost": len(lost)})
-            after = trial.settled("moved")
-        assert {name for name in before if after[name].native_id != before[name].native_id} == lost
-        assert node not in {worker.node for worker in after.values()}
-        assert {(each.memory_mb, each.failures) for each in after.values()} == {(lab.small_mb, 0)}
 
 
 def test_the_same_containers_run_after_a_kill_of_the_service_and_then_of_the_manager(trial):
@@ -124,12 +141,5 @@ def test_a_restart_of_the_clusters_master_loses_no_worker_exit_or_request(trial,
             trial.pool.scale("outage", 4)
         eventually(lambda: [(exit.worker, exit.exit_status) for exit in trial.exits("outage")], [("outage-0", 3)])
         after = trial.settled("outage")
-        assert [name for name in before if after[name].native_id != before[name].native_id] == ["outage-0"]
+        assert replaced(before, after) == {"outage-0"}
         assert [len(trial.starts(name)) for name in sorted(after)] == [2, 1, 1, 1]
-
-
-def test_stopping_the_pool_with_workers_running_leaves_nothing(lab, tmp_path, name):
-    with Trial(lab, tmp_path, name, {"etl": {"workers": 2}}) as trial:
-        assert len(trial.settled("etl")) == 2
-        assert lab.leftovers(name)
-    assert (lab.containers(name), lab.leftovers(name)) == ({}, [])

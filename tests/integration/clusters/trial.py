@@ -19,6 +19,14 @@ def eventually(observe, expected):
         time.sleep(0.1)
 
 
+def containers(workers):
+    return {name: worker.native_id for name, worker in workers.items()}
+
+
+def replaced(before, after):
+    return {name for name in before if after[name].native_id != before[name].native_id}
+
+
 class Trial:
     """`profiles` has each one's settings. They all run worker.py, followed by their `arguments`."""
 

@@ -3,12 +3,24 @@
 WORKER.ATTEMPT.PID.start holds what it was given. It obeys a file WORKER.order, which it deletes first.
 """
 
+import contextlib
 import json
 import os
 import signal
+import socket
 import sys
+import threading
 import time
 
+
+def answer_probes(server):
+    while True:
+        with server.accept()[0] as connection, contextlib.suppress(OSError):
+            connection.recv(4096)
+            connection.sendall(b"HTTP/1.0 %d Probed\r\n\r\n" % standing["answer"])
+
+
+standing = {}
 # The hard case: a preempted worker that seems to have finished.
 signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 stem = os.path.join(sys.argv[1], os.environ["AUTOSCALER_WORKER_ID"])
@@ -25,4 +37,11 @@ while True:
         os.unlink(f"{stem}.order")
         if "exit" in order:
             os._exit(order["exit"])
-        held = b"x" * (order["hold_mb"] << 20)
+        standing |= order
+        if "hold_mb" in order:
+            held = b"x" * (order["hold_mb"] << 20)
+        if "say" in order:
+            os.write(order["stream"], order["say"].encode())
+        if "listen" in order:
+            server = socket.create_server((order["listen"], int(os.environ["AUTOSCALER_PORT"])))
+            threading.Thread(target=answer_probes, args=(server,)).start()

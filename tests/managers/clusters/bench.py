@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 
 from autoscaler.core.manager_settings import ClusterSettings, Endpoint
 from autoscaler.managers.clusters.backend import ClusterBackend
+from autoscaler.managers.clusters.cleanup import clean_up
 from autoscaler.managers.server import serving
 from autoscaler.wire.sockets import make_private_folder, socket_address
 from tests.managers.clusters.memory_cluster import MemoryCluster, MemoryDriver, fault
@@ -13,6 +14,16 @@ from tests.support.waiting import PATIENCE, wait_until
 
 KIND = "yarn"
 """It only names the records' file."""
+
+
+class Visitor(MemoryDriver):
+    """It comes and goes beside a manager's driver."""
+
+    async def connect(self, nodes):
+        pass
+
+    async def close(self):
+        pass
 
 
 class Bench:
@@ -44,6 +55,10 @@ class Bench:
             return action(*arguments)
 
         return self._await(do())
+
+    def clean_up(self, pool=None, *, dry_run=False, **options):
+        findings = self._await(clean_up(Visitor(self.cluster), pool, dry_run=dry_run, **options))
+        return {each.id: each.state for each in findings}
 
     def inject(self, call, *arguments, **options):
         self.cluster.faults[call] = fault(*arguments, **options)

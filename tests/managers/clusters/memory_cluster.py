@@ -5,11 +5,13 @@ import math
 from dataclasses import dataclass, field
 
 from autoscaler.core.resources import Capability, ContainerExit, ContainerRequest, ExitStatus, ManagerInfo, Node
-from autoscaler.managers.clusters.driver import Attachment, Driver, Output
+from autoscaler.managers.clusters.driver import Attachment, MarkingDriver, Output, Sighting
 from autoscaler.managers.clusters.nodes import Target
 
 NODE_MB = 512
-CAPABILITIES = frozenset({Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.SHIPMENTS})
+CAPABILITIES = frozenset(
+    {Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.SHIPMENTS, Capability.IMAGES, Capability.RESOURCES}
+)
 
 
 @dataclass
@@ -40,6 +42,8 @@ class MemoryCluster:
         self.nodes = {name: Node(name, NODE_MB, {"name": name}, hostname=name) for name in "ab"}
         self.applications = {}
         """Each one's containers, by slot."""
+        self.marks = {}
+        """Each one's pool name and mark."""
         self.outcomes = {}
         self.tenants = {}
         self.faults = {}
@@ -74,6 +78,13 @@ class MemoryCluster:
         if fault.error:
             raise fault.error.with_traceback(None)
         await fault.lifted.wait()
+
+    def renew(self, tenant):
+        if "marked" in tenant.notes and tenant.id not in self.marks:
+            tenant.lost("the application was removed")
+        else:
+            self.marks[tenant.id] = (tenant.registration.name, tenant.mark())
+            tenant.note(marked="yes")
 
     def put_node(self, node):
         self.nodes[node.id] = node
@@ -127,7 +138,7 @@ class MemoryCluster:
             slot.ends(container.exit)
 
 
-class MemoryDriver(Driver):
+class MemoryDriver(MarkingDriver):
     def __init__(self, cluster):
         self._cluster = cluster
 
@@ -138,6 +149,7 @@ class MemoryDriver(Driver):
 
     async def attach(self, tenant):
         def attach():
+            self._cluster.renew(tenant)
             containers = self._cluster.applications.setdefault(tenant.id, {})
             for stray in containers.keys() - tenant.slots.keys():
                 del containers[stray]
@@ -145,6 +157,23 @@ class MemoryDriver(Driver):
             return MemoryAttachment(self._cluster, tenant, containers)
 
         return await self._cluster.call("attach", attach)
+
+    async def applications(self):
+        cluster = self._cluster
+        return await cluster.call(
+            "applications",
+            lambda: [Sighting(key, *each, len(cluster.applications[key])) for key, each in cluster.marks.items()],
+        )
+
+    async def remove_application(self, seen):
+        def remove():
+            if self._cluster.marks[seen.id] != (seen.pool, seen.mark):
+                return False
+            del self._cluster.marks[seen.id]
+            self._cluster.applications.pop(seen.id).clear()
+            return True
+
+        return await self._cluster.call("remove_application", remove)
 
     async def close(self):
         self._cluster.tenants.clear()
@@ -181,10 +210,14 @@ class MemoryAttachment(Attachment):
     async def remove(self, slot):
         await self._cluster.call("remove", lambda: self._containers.pop(slot.id, None))
 
+    async def renew(self):
+        await self._cluster.call("renew", lambda: self._cluster.renew(self._tenant))
+
     async def finish(self, outcome):
         def finish():
             assert not self._containers
             self._cluster.applications.pop(self._tenant.id, None)
+            self._cluster.marks.pop(self._tenant.id, None)
             self._cluster.outcomes[self._tenant.id] = outcome
             self._tenant.note(finished="yes")
 

@@ -232,6 +232,7 @@ class TestRecords:
     def test_a_whole_launch_is_kept(self, bench, app, restart):
         request = app.request(constraints=("node.hostname == a",))
         launch = replace(request.launch, env={"A": "naïve\n'$x'"}, shipments=(Shipment("/env.zip", "env", True),))
+        launch = replace(launch, image="python:3", resources={"nvidia.com/gpu": 2})
         app.allocate(requests=[replace(request, launch=launch)])
         app.running(request.id)
         restart()
