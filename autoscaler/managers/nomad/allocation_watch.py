@@ -1,6 +1,6 @@
 """One blocking query for the live allocations of all this manager's applications.
 
-Ended ones stay listed for hours, so they are left out: one that leaves the list is looked up by itself.
+Ended ones may stay listed for hours, so they are left out: one that leaves the list is looked up by itself.
 """
 
 from __future__ import annotations

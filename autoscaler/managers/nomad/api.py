@@ -44,10 +44,10 @@ class Api:
         self.endpoint = endpoint
         self._client = endpoint.client()
 
-    async def get(self, path: str, **query: str) -> Any:
+    async def get(self, path: str, /, **query: str) -> Any:
         return (await self.send("GET", path, query)).json()
 
-    async def find(self, path: str, **query: str) -> Any:
+    async def find(self, path: str, /, **query: str) -> Any:
         """None if there is no such thing."""
         try:
             return await self.get(path, **query)
@@ -56,10 +56,10 @@ class Api:
                 raise
         return None
 
-    async def put(self, path: str, body: Json, **query: str) -> None:
+    async def put(self, path: str, body: Json, /, **query: str) -> None:
         await self.send("PUT", path, query, body)
 
-    async def delete(self, path: str, **query: str) -> None:
+    async def delete(self, path: str, /, **query: str) -> None:
         try:
             await self.send("DELETE", path, query)
         except Refusal as refusal:

@@ -67,7 +67,7 @@ class NomadAttachment(Attachment):
             return
         if not grace:
             await self._signal(slot, "SIGKILL")
-        await removal.purge_job(self._api, self._tenant.id, slot.id)
+        await removal.stop_job(self._api, self._tenant.id, slot.id)
         if ALLOCATION not in slot.notes:
             # If it has just been placed, it gets no further than its gate.
             slot.vanished("cancelled before it started")

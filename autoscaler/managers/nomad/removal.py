@@ -17,12 +17,13 @@ async def list_gates(api: Api, application_id: str) -> set[int]:
     return {owner[1] for each in listing if (owner := names.owner(each["Path"].removeprefix(names.GATES)))}
 
 
-async def purge_job(api: Api, application_id: str, slot_id: int) -> None:
-    await api.delete(f"job/{names.job_id(application_id, slot_id)}", purge="true")
+async def stop_job(api: Api, application_id: str, slot_id: int) -> None:
+    """A purge would delete its allocation at once, with its output and any word of when it has ended."""
+    await api.delete(f"job/{names.job_id(application_id, slot_id)}")
 
 
 async def remove_container(api: Api, application_id: str, slot_id: int) -> None:
-    await purge_job(api, application_id, slot_id)
+    await api.delete(f"job/{names.job_id(application_id, slot_id)}", purge="true")
     await api.delete(f"var/{names.GATES}{names.job_id(application_id, slot_id)}")
 
 
