@@ -2,6 +2,7 @@
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
+JOBS ?= 2
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/autoscaler/v1/*.proto
@@ -29,7 +30,9 @@ demo-yarn: need-hadoop .venv/.yarn
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2
 
-test-integration: test-tools test-yarn
+# The clusters' tests mostly wait, so they share the machine. Fetching comes first, since it would slow them.
+test-integration: need-temporal need-grpcurl need-hadoop need-kubernetes need-nomad .venv/.dev
+	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-kubernetes test-nomad test-tools
 
 test-tools: need-temporal need-grpcurl .venv/.dev
 	$(WITH_TOOLS) $(BIN)/python -m pytest -n 2 tests/integration/test_*.py
