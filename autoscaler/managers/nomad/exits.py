@@ -49,7 +49,7 @@ def _disruption(allocation: Allocation) -> tuple[ExitStatus, str] | None:
     if allocation.is_wanted:
         return None
     if (fields.get("DesiredTransition") or {}).get("Migrate"):
-        return ExitStatus.ABORTED, "its node was drained, or its allocation was stopped"
+        return ExitStatus.PREEMPTED, "its node was drained, or its allocation was stopped"
     return ExitStatus.ABORTED, f"Nomad stopped it: {words or 'no reason given'}"
 
 
