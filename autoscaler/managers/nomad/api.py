@@ -31,6 +31,10 @@ _SERVERS_AWAY = re.compile(r"no cluster leader|no servers|not ready|leader|rpc e
 log = logging.getLogger(__name__)
 
 
+class Unreachable(ClusterBusy):
+    pass
+
+
 class Refusal(NotNow):
     def __init__(self, status: int, words: str) -> None:
         super().__init__(f"Nomad refused: {words}")
@@ -77,9 +81,9 @@ class Api:
                     method, path, params=query, json=body, extensions=extensions, timeout=None
                 )
         except TimeoutError:
-            raise ClusterBusy(f"{where} gave no answer in {seconds:g}s") from None
+            raise Unreachable(f"{where} gave no answer in {seconds:g}s") from None
         except (httpx.HTTPError, OSError) as error:
-            raise ClusterBusy(f"cannot reach {where}: {_root_cause(error)}") from None
+            raise Unreachable(f"cannot reach {where}: {_cause(error)}") from None
         if response.is_success:
             return response
         words = " ".join(response.text.split())[:_LONGEST_REASON] or response.reason_phrase
@@ -116,9 +120,11 @@ def _is_expected(error: Exception) -> bool:
     return isinstance(error, ClusterBusy | NotNow)
 
 
-def _root_cause(error: BaseException) -> str:
+def _cause(error: BaseException) -> str:
     words = str(error) or type(error).__name__
     while cause := error.__cause__ or error.__context__:
         error = cause
         words = str(error) if isinstance(error, OSError) and str(error) else words
-    return words
+    if re.search("CERTIFICATE_REQUIRED|BAD_CERTIFICATE", words):
+        return f"{words}; it wants a certificate in NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
+    return f"{words}; see NOMAD_CACERT and NOMAD_TLS_SERVER_NAME" if "CERTIFICATE_VERIFY_FAILED" in words else words

@@ -43,15 +43,14 @@ class NomadDriver(MarkingDriver):
         api, options = self._api, self._options
         watch = NodeWatch(api, options, await find_node_pool(api, options), nodes)
         await check_rights(api, options)
-        async with explained(api, "list nodes", 'the node policy "read"'):
-            await watch.look()
+        await explained(api, "list nodes", 'the node policy "read"', watch.look)
         self._opened.callback(asyncio.create_task(watch.run()).cancel)
         capabilities = _CAPABILITIES | ({Capability.IMAGES} if options.takes_images else set())
         return ManagerInfo("nomad", capabilities=capabilities, memory_enforcement="nomad")
 
     async def attach(self, tenant: Tenant) -> Attachment:
-        async with explained(self._api, "write variables", f"the right to read and write {names.MARKS}*"):
-            await marks.renew(self._api, tenant)
+        needs = f"the right to read and write {names.MARKS}*"
+        await explained(self._api, "write variables", needs, lambda: marks.renew(self._api, tenant))
         return NomadAttachment(self._api, self._options, self._watch, self._pacer, tenant)
 
     async def applications(self) -> list[Sighting]:

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from functools import partial
 from http import HTTPStatus
+from typing import TypeVar
 from urllib.parse import quote
 
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, quoted
 from autoscaler.core.resources import ContainerRequest, Launch, Registration
 from autoscaler.managers.clusters.driver import ClusterBusy
 from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.clusters.pacing import FIRST_PAUSE
 from autoscaler.managers.nomad import jobs, names
-from autoscaler.managers.nomad.api import Api, Refusal
+from autoscaler.managers.nomad.api import Api, Refusal, Unreachable
 from autoscaler.managers.nomad.options import Options
 
 _TRIAL = Registration("trial", "trial", 0, "")
 _NO_SUCH_INDEX = str(2**62)
+_TIME_TO_WAIT = 5.0
+
+T = TypeVar("T")
 
 
-@asynccontextmanager
-async def explained(api: Api, action: str, needs: str) -> AsyncIterator[None]:
+async def explained(api: Api, action: str, needs: str, call: Callable[[], Awaitable[T]]) -> T:
     """Turns a failed call into an error for the user."""
     address = api.endpoint.address
     try:
-        yield
+        return await _patiently(call)
     except ClusterBusy as error:
         raise AutoscalerError(str(error), Reason.UNAVAILABLE) from None
     except Refusal as refusal:
@@ -41,26 +46,43 @@ async def explained(api: Api, action: str, needs: str) -> AsyncIterator[None]:
 
 async def find_node_pool(api: Api, options: Options) -> str:
     name = api.endpoint.namespace
-    async with explained(api, f"use the namespace {quoted(name)}", "capabilities in it"):
-        namespace = await api.find(f"namespace/{quote(name, safe='')}")
-        if namespace is None:
-            await api.get("status/leader")  # Any other server says "not found" too.
-            raise InvalidInput(f"Nomad at {api.endpoint.address} has no namespace {quoted(name)}")
+    read = partial(api.find, f"namespace/{quote(name, safe='')}")
+    namespace = await explained(api, f"use the namespace {quoted(name)}", "capabilities in it", read)
+    if namespace is None:
+        # Any other server says "not found" too.
+        await explained(api, "find the leader", "any policy", partial(api.get, "status/leader"))
+        raise InvalidInput(f"Nomad at {api.endpoint.address} has no namespace {quoted(name)}")
     return options.node_pool or (namespace.get("NodePoolConfiguration") or {}).get("Default") or "default"
 
 
 async def check_rights(api: Api, options: Options) -> None:
     launch = Launch("trial", ("true",), image="trial" if options.driver and options.takes_images else "")
     job = jobs.job(options, _TRIAL, 0, ContainerRequest(0, launch, 0, 0, jobs.LEAST_MEMORY_MB), Target())
-    async with explained(api, "submit jobs", "the submit-job capability, and the right to mount any volumes"):
-        await api.put(f"job/{job['ID']}/plan", {"Job": job})
-    async with explained(api, "list jobs", "the list-jobs capability"):
-        await api.get("jobs", prefix=job["ID"])
-    async with explained(api, "read jobs", "the read-job capability"):
-        await api.get(f"job/{job['ID']}/allocations")
-    async with explained(api, "write variables", f"the right to write {names.GATES}{names.PREFIX}*"):
+    plan = partial(api.put, f"job/{job['ID']}/plan", {"Job": job})
+    await explained(api, "submit jobs", "the submit-job capability, and the right to mount any volumes", plan)
+    await explained(api, "list jobs", "the list-jobs capability", partial(api.get, "jobs", prefix=job["ID"]))
+    await explained(api, "read jobs", "the read-job capability", partial(api.get, f"job/{job['ID']}/allocations"))
+    write = partial(_try_writing, api, names.GATES + job["ID"])
+    await explained(api, "write variables", f"the right to write {names.GATES}{names.PREFIX}*", write)
+
+
+async def _try_writing(api: Api, variable: str) -> None:
+    try:
+        await api.put(f"var/{variable}", {"Items": {"trial": "trial"}}, cas=_NO_SUCH_INDEX)
+    except Refusal as refusal:
+        if refusal.status != HTTPStatus.CONFLICT:
+            raise
+
+
+async def _patiently(call: Callable[[], Awaitable[T]]) -> T:
+    """An agent that says it is busy is the right one, and worth a short wait."""
+    pause, waited = FIRST_PAUSE, 0.0
+    while True:
         try:
-            await api.put(f"var/{names.GATES}{job['ID']}", {"Items": {"trial": "trial"}}, cas=_NO_SUCH_INDEX)
-        except Refusal as refusal:
-            if refusal.status != HTTPStatus.CONFLICT:
+            return await call()
+        except ClusterBusy as error:
+            pause = max(pause, error.retry_after)
+            if isinstance(error, Unreachable) or waited + pause > _TIME_TO_WAIT:
                 raise
+        await asyncio.sleep(pause)
+        pause, waited = 2 * pause, waited + pause
