@@ -2,7 +2,36 @@
 
 from __future__ import annotations
 
-from autoscaler.core import values
+import json
+import re
+from collections.abc import Mapping
 
-READERS: dict[str, values.Reader] = {"namespace": values.text}
-PATH_KEYS: tuple[str, ...] = ()
+from autoscaler.core import values
+from autoscaler.core.errors import InvalidInput, quoted
+
+
+def _namespace(value: object) -> str:
+    name = values.text(value).strip()
+    if not re.fullmatch(r"([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?", name):
+        raise InvalidInput(f"{quoted(value)} is not a namespace's name: up to 63 lower-case letters, digits and -")
+    return name
+
+
+def _pod_template(value: object) -> object:
+    """A file's path, or the template itself."""
+    if not isinstance(value, Mapping):
+        return values.text(value)
+    try:
+        return json.loads(json.dumps(dict(value), allow_nan=False))
+    except (TypeError, ValueError, RecursionError):
+        raise InvalidInput("may hold only tables, lists, text, numbers and booleans; put a date in quotes") from None
+
+
+READERS: dict[str, values.Reader] = {
+    "kubeconfig": values.text,
+    "context": values.text,
+    "namespace": _namespace,
+    "image": values.image,
+    "pod_template": _pod_template,
+}
+PATH_KEYS = ("kubeconfig", "pod_template")

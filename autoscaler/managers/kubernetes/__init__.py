@@ -1,0 +1,1 @@
+"""The driver for Kubernetes: one bare pod for each container."""

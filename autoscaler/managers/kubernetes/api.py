@@ -1,0 +1,142 @@
+"""Calls to the API server, in plain JSON: the package's models cost far more time than they save."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import urlencode
+
+import aiohttp
+from kubernetes.aio.client.rest import RESTClientObject
+
+from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.managers.clusters.driver import ClusterBusy, NotNow
+from autoscaler.managers.kubernetes.credentials import Credentials
+
+Json = dict[str, Any]
+
+TIME_TO_ANSWER = 10.0
+_PAGE = 500
+_LONGEST_MESSAGE = 1000
+
+
+class Refusal(NotNow):
+    """The server's answer, in its own words."""
+
+    def __init__(self, code: int, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.reason = reason
+
+
+class Absent(Refusal):
+    pass
+
+
+class Exists(Refusal):
+    pass
+
+
+class Conflict(Refusal):
+    pass
+
+
+class Unauthorized(ClusterBusy):
+    pass
+
+
+class Api:
+    def __init__(self, credentials: Credentials, namespace: str) -> None:
+        self.namespace = namespace
+        self.server = credentials.configuration.host
+        self._credentials = credentials
+        # Callers bound their calls, and watches must never use up the connections.
+        credentials.configuration.connection_pool_maxsize = 0
+        # As kubectl does, accept the certificates that many clusters have, which Python 3.13 finds incomplete.
+        credentials.configuration.disable_strict_ssl_verification = True
+        try:
+            self._rest: Any = RESTClientObject(credentials.configuration)
+        except OSError as error:
+            raise InvalidInput(f"cannot use the certificates for {self.server}: {error}") from None
+
+    def path(self, kind: str, *names: str) -> str:
+        group = "/apis/coordination.k8s.io/v1" if kind == "leases" else "/api/v1"
+        return "/".join((group, "namespaces", self.namespace, kind, *names))
+
+    async def call(self, method: str, path: str, body: Json | None = None, **query: object) -> Json:
+        async with self.open(method, path, body, query) as response:
+            answer: Json = await response.json(content_type=None)
+            return answer
+
+    async def list(self, path: str, selector: str) -> tuple[list[Json], str]:
+        """Also gives the version to watch from."""
+        items: list[Json] = []
+        query: dict[str, object] = {"labelSelector": selector, "limit": _PAGE}
+        while True:
+            page = await self.call("GET", path, None, **query)
+            items += page["items"] or ()
+            query["continue"] = page["metadata"].get("continue")
+            if not query["continue"]:
+                return items, page["metadata"]["resourceVersion"]
+
+    @asynccontextmanager
+    async def open(
+        self, method: str, path: str, body: Json | None, query: dict[str, object], within: float = TIME_TO_ANSWER
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = f"{self.server}{path}?{urlencode({key: value for key, value in query.items() if value})}"
+        form = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        try:
+            async with asyncio.timeout(within):
+                headers = {"Content-Type": form, "User-Agent": "autoscaler", **await self._credentials.headers()}
+                limit = aiohttp.ClientTimeout(sock_connect=TIME_TO_ANSWER)
+                answer = await self._rest.request(method, url, headers, body, _request_timeout=limit)
+                async with answer.response as response:
+                    if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+                        raise await self._fault(response)
+                    yield response
+        except TimeoutError:
+            raise ClusterBusy(f"Kubernetes at {self.server} gave no answer in {within:g}s") from None
+        except aiohttp.ClientResponseError as error:  # Its repr has the request's headers.
+            raise ClusterBusy(f"cannot reach Kubernetes at {self.server}: {one_line(error.message)}") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise ClusterBusy(f"cannot reach Kubernetes at {self.server}: {one_line(str(error))}") from None
+        except (json.JSONDecodeError, UnicodeDecodeError):
+            raise ClusterBusy(f"{self.server} does not answer as Kubernetes does") from None
+
+    async def close(self) -> None:
+        await self._rest.close()
+
+    async def _fault(self, response: aiohttp.ClientResponse) -> Exception:
+        code, text = response.status, await response.text(errors="replace")
+        status: Json = {}
+        with suppress(ValueError, TypeError):
+            status = dict(json.loads(text))
+        reason, message = status.get("reason", ""), one_line(status.get("message") or text) or f"HTTP {code}"
+        if code == HTTPStatus.UNAUTHORIZED:
+            self._credentials.refused()
+            return Unauthorized(f"Kubernetes at {self.server} does not accept the credentials: {message}")
+        # A 500 is about one call: a webhook that is down, or a node that cannot be reached for its logs.
+        if code == HTTPStatus.TOO_MANY_REQUESTS or code > HTTPStatus.INTERNAL_SERVER_ERROR:
+            wait = response.headers.get("Retry-After", "")
+            return ClusterBusy(f"Kubernetes is busy: {message}", float(wait) if wait.isdecimal() else 0.0)
+        # By reason, since a proxy's 404 says nothing of a pod.
+        kind = {"NotFound": Absent, "AlreadyExists": Exists, "Conflict": Conflict}.get(reason, Refusal)
+        return kind(code, reason, message)
+
+
+def explain(error: ClusterBusy | NotNow) -> AutoscalerError:
+    """For a fault at the start, which is not tried again."""
+    if isinstance(error, Unauthorized):
+        return AutoscalerError(str(error), Reason.UNAUTHENTICATED)
+    if isinstance(error, Refusal) and error.code < HTTPStatus.INTERNAL_SERVER_ERROR:
+        reason = Reason.UNAUTHENTICATED if error.code == HTTPStatus.FORBIDDEN else Reason.INVALID_ARGUMENT
+        return AutoscalerError(f"Kubernetes refuses: {error}", reason)
+    return AutoscalerError(str(error), Reason.UNAVAILABLE)
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())[:_LONGEST_MESSAGE]

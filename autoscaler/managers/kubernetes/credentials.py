@@ -1,0 +1,118 @@
+"""Finds the cluster, and keeps the token for it fresh."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from kubernetes.aio.client import Configuration
+from kubernetes.aio.config import kube_config
+from kubernetes.aio.config.config_exception import ConfigException
+from kubernetes.aio.config.incluster_config import InClusterConfigLoader
+
+from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, quoted, suggestion
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_TIME_TO_LOG_IN = 30.0
+_TOKEN_KEPT_FOR = 60.0
+_REFUSED_TOKEN_KEPT_FOR = 2.0
+
+# The package's loaders have no types.
+_library: Any = kube_config
+_in_cluster_loader: Any = InClusterConfigLoader
+
+
+@dataclass
+class Credentials:
+    configuration: Configuration
+    namespace: str
+    """The context's, or inside a cluster the pod's own."""
+    loader: Any = None
+    """The kubeconfig's; None inside a cluster."""
+    _loaded_at: float = field(default_factory=time.monotonic)
+    _kept_for: float = _TOKEN_KEPT_FOR
+    _loading: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def headers(self) -> dict[str, str]:
+        async with self._loading:
+            if self.loader and time.monotonic() - self._loaded_at > self._kept_for:
+                self._loaded_at, self._kept_for = time.monotonic(), _TOKEN_KEPT_FOR
+                try:
+                    await self.loader.load_and_set(self.configuration)
+                except Exception as error:  # The token that we have may still be good.
+                    _library.logger.warning("Cannot renew the credentials: %s", _without_secrets(error))
+                finally:
+                    forget_copies()
+        token = await self.configuration.get_api_key_with_prefix("BearerToken")
+        return {"Authorization": token.strip()} if token else {}
+
+    def refused(self) -> None:
+        self._kept_for = _REFUSED_TOKEN_KEPT_FOR
+
+
+async def find_credentials(kubeconfig: str, context: str) -> Credentials:
+    """In kubectl's order. Call `forget_copies` once the certificates have been read."""
+    named = kubeconfig or os.environ.get("KUBECONFIG", "")
+    paths = named or "~/.kube/config"
+    if any(os.path.exists(os.path.expanduser(path)) for path in paths.split(os.pathsep)):
+        return await _from_kubeconfig(paths, context)
+    if named or context or not os.environ.get("KUBERNETES_SERVICE_HOST"):
+        raise InvalidInput(f"there is no kubeconfig at {quoted(paths, 200)}; set manager.kubeconfig or KUBECONFIG")
+    return _from_service_account()
+
+
+def forget_copies() -> None:
+    """The library copies inline keys to temporary files, which would outlast a kill."""
+    _library._cleanup_temp_files()
+
+
+async def _from_kubeconfig(paths: str, context: str) -> Credentials:
+    configuration = Configuration()
+    try:
+        merged = _library.KubeConfigMerger(paths)
+        # Of several files, kubectl takes the first that names a context, and the library the last.
+        currents = (each.get("current-context") for each in merged.config_files.values())
+        context = context or next(filter(None, currents), "")
+        known = [each["name"] for each in merged.config.value["contexts"]]
+        if context not in known:
+            fault = f"has no context {quoted(context)}" if context else "has no current context; set manager.context"
+            raise InvalidInput(f"the kubeconfig {paths} {fault}{suggestion(context, known)}")
+        loader = _library.KubeConfigLoader(merged.config, context, config_base_path=None)
+        async with asyncio.timeout(_TIME_TO_LOG_IN):
+            await loader.load_and_set(configuration)
+        if not hasattr(loader, "host"):
+            raise InvalidInput(f"the kubeconfig {paths} names no server for the context {quoted(context)}")
+    except InvalidInput:
+        raise
+    except TimeoutError:
+        raise AutoscalerError(
+            f"the login command in {paths} gave no answer in {_TIME_TO_LOG_IN:g}s", Reason.UNAUTHENTICATED
+        ) from None
+    except Exception as error:  # The library checks no shapes, so a malformed file can raise anything.
+        raise InvalidInput(f"cannot use the kubeconfig {paths}: {_without_secrets(error)}") from None
+    return Credentials(configuration, loader.current_context["context"].get("namespace") or "default", loader)
+
+
+def _from_service_account() -> Credentials:
+    configuration = Configuration()
+    try:
+        _in_cluster_loader(str(SERVICE_ACCOUNT / "token"), str(SERVICE_ACCOUNT / "ca.crt")).load_and_set(configuration)
+        return Credentials(configuration, (SERVICE_ACCOUNT / "namespace").read_text().strip())
+    except (ConfigException, OSError) as error:
+        raise AutoscalerError(
+            f"there is no kubeconfig, and this pod's service account cannot be used: {error}", Reason.UNAUTHENTICATED
+        ) from None
+
+
+def _without_secrets(error: Exception) -> str:
+    """The library's messages may quote a whole entry, token and all."""
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"it is not valid YAML at line {error.problem_mark.line + 1}"
+    if isinstance(error, ConfigException | OSError):
+        return str(error).partition("/{")[0]
+    return "it does not have a kubeconfig's form"

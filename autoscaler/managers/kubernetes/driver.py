@@ -1,0 +1,97 @@
+"""The driver for Kubernetes."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from http import HTTPStatus
+from typing import Any
+
+from autoscaler.core.resources import Capability, ManagerInfo
+from autoscaler.managers.clusters.driver import Attachment, ClusterBusy, Driver, MarkingDriver, NotNow, Sighting
+from autoscaler.managers.clusters.nodes import Nodes
+from autoscaler.managers.clusters.slot import Tenant
+from autoscaler.managers.kubernetes import marks
+from autoscaler.managers.kubernetes.api import Api, Json, Refusal, explain
+from autoscaler.managers.kubernetes.attachment import KubernetesAttachment
+from autoscaler.managers.kubernetes.credentials import find_credentials, forget_copies
+from autoscaler.managers.kubernetes.node_watch import NodeWatch
+from autoscaler.managers.kubernetes.owner import own_pod, owner_reference
+from autoscaler.managers.kubernetes.template import load_template
+
+_CAPABILITIES = frozenset(
+    {Capability.PLACEHOLDERS, Capability.PORTS, Capability.SHIPMENTS, Capability.IMAGES, Capability.RESOURCES}
+)
+
+log = logging.getLogger(__name__)
+
+
+def make_driver(options: Mapping[str, Any]) -> Driver:
+    template = load_template(options.get("pod_template", ""))
+    if options.get("image"):
+        template["spec"]["containers"][0]["image"] = options["image"]
+    return KubernetesDriver(options, template)
+
+
+class KubernetesDriver(MarkingDriver):
+    fixed_by_placeholder = (*Driver.fixed_by_placeholder, "cwd", "shipments", "grace")
+
+    _api: Api
+    _nodes: NodeWatch
+
+    def __init__(self, options: Mapping[str, Any], template: Json) -> None:
+        self._options = options
+        self._template = template
+        self._own_pod: Json | None = None
+        self._opened = AsyncExitStack()
+
+    async def connect(self, nodes: Nodes) -> ManagerInfo:
+        options = self._options
+        try:
+            credentials = await find_credentials(options.get("kubeconfig", ""), options.get("context", ""))
+            self._api = api = Api(credentials, options.get("namespace") or credentials.namespace)
+        finally:
+            forget_copies()
+        self._opened.push_async_callback(api.close)
+        self._nodes = NodeWatch(api, nodes, self._template["spec"])
+        try:
+            await api.call("GET", api.path("pods"), limit=1)
+            # An owner must be in the same namespace.
+            if credentials.loader is None and api.namespace == credentials.namespace:
+                self._own_pod = await own_pod(api)
+            capabilities = _CAPABILITIES | ({Capability.CONSTRAINTS} if await self._follow_nodes() else set())
+        except (ClusterBusy, NotNow) as error:
+            raise explain(error) from None
+        return ManagerInfo("kubernetes", capabilities=capabilities, memory_enforcement="kubernetes")
+
+    async def attach(self, tenant: Tenant) -> Attachment:
+        owner = owner_reference(self._own_pod, durable=tenant.registration.lease > 0)
+        attachment = KubernetesAttachment(self._api, self._template, self._nodes, tenant, owner)
+        try:
+            await attachment.open()
+        except (ClusterBusy, NotNow) as error:
+            raise explain(error) from None
+        return attachment
+
+    async def applications(self) -> list[Sighting]:
+        return await marks.sightings(self._api)
+
+    async def remove_application(self, seen: Sighting) -> bool:
+        return await marks.remove_application(self._api, seen)
+
+    async def close(self) -> None:
+        await self._opened.aclose()
+
+    async def _follow_nodes(self) -> bool:
+        """Many users have rights in one namespace only."""
+        try:
+            await self._nodes.watch.look()
+        except Refusal as refusal:
+            if refusal.code != HTTPStatus.FORBIDDEN:
+                raise
+            log.warning("Constraints and per-node profiles cannot be used: %s", refusal)
+            return False
+        self._opened.callback(asyncio.create_task(self._nodes.watch.run()).cancel)
+        return True

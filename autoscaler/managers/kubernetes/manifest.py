@@ -1,0 +1,86 @@
+"""Writes the pod for one request, over the template."""
+
+from __future__ import annotations
+
+import copy
+import math
+import zlib
+
+from autoscaler.core.resources import ContainerRequest
+from autoscaler.managers.clusters.driver import CannotLaunch
+from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.kubernetes import gate
+from autoscaler.managers.kubernetes.affinity import node_affinity
+from autoscaler.managers.kubernetes.api import Json
+from autoscaler.managers.kubernetes.names import PROFILE, label_value
+from autoscaler.managers.launch import command_line, environment
+
+_PORTS = range(20000, 32768)
+_LONGEST_GRACE = 2**31 - 1
+
+
+def port_of(pod_name: str, request: ContainerRequest) -> int:
+    """Any would do in a pod's own network. They differ for the sake of `hostNetwork`."""
+    return _PORTS[zlib.crc32(pod_name.encode()) % len(_PORTS)] if request.launch.needs_port else 0
+
+
+def whole_seconds(grace: float) -> int:
+    """Never 0, with which Kubernetes forgets a pod without waiting for its processes."""
+    return max(1, math.ceil(min(grace, _LONGEST_GRACE)))
+
+
+def pod_manifest(template: Json, metadata: Json, request: ContainerRequest, target: Target) -> Json:
+    launch, given = request.launch, template["metadata"]
+    spec = copy.deepcopy(template["spec"])
+    spec.update(restartPolicy="Never", terminationGracePeriodSeconds=whole_seconds(launch.grace))
+    # As process 1, a worker with no handler would ignore SIGTERM.
+    spec.setdefault("shareProcessNamespace", not spec.get("hostPID"))
+    spec.setdefault("enableServiceLinks", False)
+    if not (spec.get("serviceAccountName") or spec.get("serviceAccount")):
+        spec.setdefault("automountServiceAccountToken", False)
+    if affinity := node_affinity(spec.get("affinity", {}).get("nodeAffinity", {}), target):
+        spec.setdefault("affinity", {})["nodeAffinity"] = affinity
+
+    worker = spec["containers"][0]
+    worker["image"] = launch.image or worker.get("image")
+    if not worker["image"]:
+        raise CannotLaunch(f"Kubernetes needs an image: set profiles.{launch.profile}.image or manager.image")
+    worker.pop("args", None)
+    worker.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+    if launch.cwd:
+        worker["workingDir"] = launch.cwd
+    _size(worker.setdefault("resources", {}), request)
+    if request.placeholder:
+        worker["command"] = list(gate.COMMAND)
+        worker.setdefault("volumeMounts", []).append(gate.MOUNT)
+        spec.setdefault("volumes", []).append(gate.VOLUME)
+    else:
+        _command(worker, request, port_of(metadata["name"], request))
+
+    labels = {**given.get("labels", {}), **metadata["labels"], PROFILE: label_value(launch.profile)}
+    annotations = {**given.get("annotations", {}), **metadata["annotations"]}
+    annotations.pop(gate.ANNOTATION, None)
+    metadata = {**metadata, "labels": labels, "annotations": annotations}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def literal(text: str) -> str:
+    """Kubernetes expands $(NAME) in commands and environments, and makes $ of $$."""
+    return text.replace("$", "$$")
+
+
+def _size(resources: Json, request: ContainerRequest) -> None:
+    amounts = {name: str(amount) for name, amount in request.launch.resources.items()}
+    amounts["memory"] = f"{request.memory_mb}Mi"
+    resources.setdefault("limits", {}).update(amounts)
+    resources.setdefault("requests", {}).update(amounts, cpu=f"{max(1, round(request.launch.cores * 1000))}m")
+
+
+def _command(worker: Json, request: ContainerRequest, port: int) -> None:
+    worker["command"] = [literal(word) for word in command_line(request, request.memory_mb)]
+    ours: dict[str, Json] = {
+        name: {"value": literal(value)} for name, value in environment(request, request.memory_mb, "", port).items()
+    }
+    ours["AUTOSCALER_NODE"] = {"valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+    kept = [each for each in worker.get("env", ()) if each.get("name") not in ours]
+    worker["env"] = [*kept, *({"name": name, **source} for name, source in ours.items())]

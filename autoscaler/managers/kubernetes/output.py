@@ -1,0 +1,55 @@
+"""Reads a pod's log on from where the last read ended.
+
+Kubernetes can only start at a whole second. So a cursor is the timestamp of a line, and how many bytes were read from
+the first line that has it.
+"""
+
+from __future__ import annotations
+
+import re
+from datetime import UTC, datetime, timedelta
+from http import HTTPStatus
+
+from autoscaler.managers.clusters.driver import Output
+from autoscaler.managers.kubernetes.api import Api, Refusal
+from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
+
+_STAMP = re.compile(rb"^(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) ", re.MULTILINE)
+_OUT_OF_ORDER = timedelta(seconds=1)
+"""The two streams are stamped apart, and then merged."""
+
+
+async def read_output(api: Api, pod_name: str, cursor: str, most: int) -> Output:
+    query: dict[str, object] = {"container": WORKER_CONTAINER, "timestamps": "true"}
+    if cursor:
+        since = datetime.fromisoformat(cursor.split()[0]).astimezone(UTC) - _OUT_OF_ORDER
+        query["sinceTime"] = f"{since:%Y-%m-%dT%H:%M:%SZ}"
+    stamped = bytearray()
+    try:
+        async with api.open("GET", api.path("pods", pod_name, "log"), None, query) as response:
+            async for piece in response.content.iter_any():
+                stamped += piece
+                if len(stamped) > 2 * most:
+                    del stamped[: stamped.find(b"\n", -most) + 1 or -most]
+    except Refusal as refusal:
+        if refusal.code not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):  # It never started, or is gone.
+            raise
+    return unread(bytes(stamped), cursor)
+
+
+def unread(stamped: bytes, cursor: str) -> Output:
+    # With no stamp, it is the kubelet's own note that the log is gone.
+    last = _STAMP.match(stamped, stamped.rfind(b"\n", 0, -1) + 1)
+    if not last:
+        return Output(b"", cursor)
+    stamp, _, count = cursor.partition(" ")
+    seen = _first_line(stamped, stamp.encode()) if cursor else -1
+    start = 0 if seen < 0 else seen + int(count)
+    # A line that was read in part has its stamp behind it.
+    line_end = start if start == 0 or stamped[start - 1 : start] == b"\n" else stamped.find(b"\n", start) + 1 or None
+    data = stamped[start:line_end] + (b"" if line_end is None else _STAMP.sub(b"", stamped[line_end:]))
+    return Output(data, f"{last[1].decode()} {len(stamped) - _first_line(stamped, last[1])}")
+
+
+def _first_line(stamped: bytes, stamp: bytes) -> int:
+    return (b"\n" + stamped).find(b"\n" + stamp + b" ")

@@ -1,0 +1,84 @@
+"""Reads from a pod what it waits for, and how it ended."""
+
+from __future__ import annotations
+
+from autoscaler.core.resources import ContainerExit, ExitStatus
+from autoscaler.managers.kubernetes.api import Json, one_line
+from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
+
+_DISRUPTIONS = {
+    "PreemptionByScheduler": ExitStatus.PREEMPTED,
+    "EvictionByEvictionAPI": ExitStatus.PREEMPTED,
+    "TerminationByKubelet": ExitStatus.KILLED_BY_SCHEDULER,
+}
+_OWN_LIMITS = ("Evicted", "DeadlineExceeded")
+"""With no disruption, the pod went over a limit of its own: on storage, or on time."""
+_NEVER_RAN = ("StartError", "ContainerCannotRun")
+_ROUTINE = ("ContainerCreating", "PodInitializing")
+_KILLED = 137
+
+
+def worker_state(pod: Json) -> Json:
+    """It has one of the keys `waiting`, `running` and `terminated`, or none."""
+    statuses = pod.get("status", {}).get("containerStatuses", ())
+    return next((each.get("state", {}) for each in statuses if each["name"] == WORKER_CONTAINER), {})
+
+
+def waiting_for(pod: Json) -> str:
+    if unscheduled := _condition(pod, "PodScheduled", "False"):
+        return _words(unscheduled)
+    status = pod.get("status", {})
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        waiting = container.get("state", {}).get("waiting")
+        if waiting and waiting.get("reason") not in _ROUTINE:
+            return _words(waiting)
+    waiting = worker_state(pod).get("waiting")
+    return f"{_words(waiting)}; see `kubectl describe pod {pod['metadata']['name']}`" if waiting else ""
+
+
+def is_over(pod: Json) -> bool:
+    """The phase comes a moment after the exit, with the whole story. Other containers could put it off for ever."""
+    if pod.get("status", {}).get("phase") in ("Succeeded", "Failed"):
+        return True
+    return len(pod["spec"]["containers"]) > 1 and "terminated" in worker_state(pod)
+
+
+def pod_exit(pod: Json) -> ContainerExit:
+    """For a pod that is over, deleted or lost. Whatever took it away outranks how its process ended."""
+    status, ended = pod.get("status", {}), worker_state(pod).get("terminated", {})
+    code = ended.get("exitCode")
+    if disruption := _condition(pod, "DisruptionTarget", "True"):
+        cause = _DISRUPTIONS.get(disruption.get("reason", ""), ExitStatus.ABORTED)
+        return ContainerExit(cause, code, _words(disruption), out_of_memory=False)
+    if pod["metadata"].get("deletionTimestamp"):
+        return ContainerExit(ExitStatus.ABORTED, code, "its pod was deleted", out_of_memory=False)
+    if status.get("reason") in _OWN_LIMITS:
+        return ContainerExit(code or _KILLED, code, _words(status), out_of_memory=False)
+    if status.get("reason"):  # Its node turned it away, or shut down.
+        return ContainerExit(ExitStatus.ABORTED, code, _words(status), out_of_memory=False)
+    if ended.get("reason") == "OOMKilled":
+        return ContainerExit(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, code, "OOMKilled", out_of_memory=True)
+    if ended.get("reason") in _NEVER_RAN:
+        return ContainerExit(ExitStatus.INVALID, code, _words(ended))
+    if code is None or ended.get("reason") == "ContainerStatusUnknown":
+        return _failed_setup(status) or ContainerExit(ExitStatus.ABORTED, None, _words(ended) or "its pod is gone")
+    # A quick OOM may show as a plain 137, so there is no verdict.
+    return ContainerExit(code, code, stderr_tail=ended.get("message", "") if code else "")
+
+
+def _failed_setup(status: Json) -> ContainerExit | None:
+    for container in status.get("initContainerStatuses", ()):
+        ended = container.get("state", {}).get("terminated", {})
+        if ended.get("exitCode") and ended.get("reason") != "ContainerStatusUnknown":
+            why = f"the init container {container['name']} exited with {ended['exitCode']}: {_words(ended)}"
+            return ContainerExit(ExitStatus.INVALID, None, why)
+    return None
+
+
+def _condition(pod: Json, kind: str, value: str) -> Json | None:
+    conditions = pod.get("status", {}).get("conditions", ())
+    return next((each for each in conditions if (each["type"], each["status"]) == (kind, value)), None)
+
+
+def _words(said: Json) -> str:
+    return one_line(": ".join(filter(None, (said.get("reason"), said.get("message")))))

@@ -1,0 +1,96 @@
+"""Reads and checks `pod_template`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from autoscaler.core import values
+from autoscaler.core.errors import InvalidInput, quoted, suggestion
+from autoscaler.managers.kubernetes.api import Json, one_line
+from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
+
+_LARGEST = 256 * 1024
+_TOP_KEYS = ("apiVersion", "kind", "metadata", "spec")
+_NODE_AFFINITY = "spec.affinity.nodeAffinity"
+# What the driver reads or adds to. The API server checks the rest.
+_TABLES = (
+    *("metadata", "metadata.labels", "metadata.annotations", "spec", "spec.nodeSelector", "spec.affinity"),
+    *(_NODE_AFFINITY, f"{_NODE_AFFINITY}.requiredDuringSchedulingIgnoredDuringExecution"),
+    *("spec.containers.resources", "spec.containers.resources.requests", "spec.containers.resources.limits"),
+)
+_LISTS = (
+    *("spec.containers", "spec.initContainers", "spec.volumes", "spec.tolerations"),
+    *("spec.containers.env", "spec.containers.volumeMounts"),
+    f"{_NODE_AFFINITY}.preferredDuringSchedulingIgnoredDuringExecution",
+    f"{_NODE_AFFINITY}.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms",
+    f"{_NODE_AFFINITY}.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms.matchFields",
+)
+
+
+def load_template(given: str | Mapping[str, Any]) -> Json:
+    """Gives `metadata` and `spec`, with the worker's container first."""
+    with values.located("manager.pod_template"):
+        pod = _checked((_read(given) if isinstance(given, str) else given) if given else {}, "")
+        if pod.get("kind", "Pod") != "Pod":
+            raise InvalidInput(f"must be a Pod, not a {quoted(pod['kind'])}")
+        for key in pod.keys() - _TOP_KEYS:
+            raise InvalidInput(f"unknown key {quoted(key)}{suggestion(key, _TOP_KEYS)}")
+        spec = pod.get("spec", {})
+        if spec.get("nodeName"):
+            raise InvalidInput("spec.nodeName would bypass the scheduler; use a profile's constraints")
+        containers = spec.get("containers") or [{}]
+        workers = [each for each in containers if each.get("name", WORKER_CONTAINER) == WORKER_CONTAINER]
+        if len(workers) != 1 and len(containers) > 1:
+            raise InvalidInput(f"of several containers, exactly one must be named {WORKER_CONTAINER!r}")
+        worker = (workers or containers)[0]
+        spec["containers"] = [{**worker, "name": WORKER_CONTAINER}, *(one for one in containers if one is not worker)]
+        return {"metadata": pod.get("metadata", {}), "spec": spec}
+
+
+def _read(path: str) -> object:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST + 1)
+    except OSError as error:
+        raise InvalidInput(f"cannot read {quoted(path, 200)}: {error.strerror}") from None
+    if len(data) > _LARGEST:
+        raise InvalidInput(f"{quoted(path, 200)} is over the limit of {_LARGEST // 1024} KiB")
+    try:
+        try:
+            return json.loads(data)  # YAML allows no tabs, which JSON is often indented with.
+        except ValueError:
+            documents = [each for each in yaml.safe_load_all(data) if each is not None]
+        # Aliases can make a small file huge, and dates are text to Kubernetes.
+        text = ""
+        for piece in json.JSONEncoder(default=str).iterencode(documents):
+            text += piece
+            if len(text) > 4 * _LARGEST:
+                raise ValueError("its aliases make it too large")
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InvalidInput(f"{quoted(path, 200)} is not valid YAML{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise InvalidInput(f"{quoted(path, 200)} is not valid YAML: {one_line(str(error))}") from None
+    if len(documents) != 1:
+        raise InvalidInput(f"{quoted(path, 200)} must hold one pod, not {len(documents)} documents")
+    return json.loads(text)[0]
+
+
+def _checked(table: object, path: str) -> Json:
+    """A copy, less the keys that were left empty."""
+    if not isinstance(table, Mapping):
+        raise InvalidInput(f"{path or 'it'} must be a table, not {type(table).__name__}")
+    checked = {key: value for key, value in table.items() if value is not None}
+    for key, value in checked.items():
+        below = f"{path}.{key}".lstrip(".")
+        if below in _TABLES:
+            checked[key] = _checked(value, below)
+        elif below in _LISTS:
+            if not isinstance(value, list) or not all(isinstance(each, Mapping) for each in value):
+                raise InvalidInput(f"{below} must be a list of tables")
+            checked[key] = [_checked(each, below) for each in value]
+    return checked

@@ -1,0 +1,88 @@
+"""Follows a list of objects through broken connections and restarts of the API server."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import random
+from collections.abc import Callable
+from http import HTTPStatus
+
+from autoscaler.managers.clusters.driver import ClusterBusy, NotNow
+from autoscaler.managers.kubernetes.api import TIME_TO_ANSWER, Api, Json, Refusal
+
+WATCH_SECONDS = 45
+"""The server ends each watch after this long, so one that lasts longer is a dead connection."""
+_FIRST_PAUSE = 0.2
+_LONGEST_PAUSE = 5.0
+_LONGEST_ASKED_PAUSE = 60.0
+
+log = logging.getLogger(__name__)
+
+
+class Watch:
+    def __init__(
+        self,
+        api: Api,
+        path: str,
+        selector: str,
+        changed: Callable[[Json, bool], None],
+        listing: Callable[[], Callable[[list[Json]], None]],
+    ) -> None:
+        """`changed` gets an object, and whether it is deleted. `listing` is called before each list is asked for,
+        and what it returns gets the list.
+        """
+        self._api = api
+        self._path = path
+        self._selector = selector
+        self._changed = changed
+        self._listing = listing
+        self._version = ""
+        self._pause = _FIRST_PAUSE
+
+    async def look(self) -> None:
+        listed = self._listing()
+        items, version = await self._api.list(self._path, self._selector)
+        listed(items)
+        self._version = version
+
+    async def run(self) -> None:
+        while True:
+            asked = 0.0
+            try:
+                if not self._version:
+                    await self.look()
+                await self._follow()
+                self._pause = _FIRST_PAUSE
+            except (ClusterBusy, NotNow) as error:
+                if isinstance(error, ClusterBusy):
+                    asked = min(error.retry_after, _LONGEST_ASKED_PAUSE)
+                if isinstance(error, Refusal):
+                    self._version = ""
+                if self._pause == _FIRST_PAUSE and getattr(error, "code", 0) != HTTPStatus.GONE:
+                    log.warning("The watch of %s broke, and will be resumed: %s", self._path, error)
+                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            except Exception:
+                log.exception("The watch of %s failed, and will begin anew", self._path)
+                self._version, self._pause = "", _LONGEST_PAUSE
+            await asyncio.sleep(max(asked, self._pause * random.uniform(0.5, 1.0)))
+
+    async def _follow(self) -> None:
+        query: dict[str, object] = {
+            "watch": "true",
+            "labelSelector": self._selector,
+            "resourceVersion": self._version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": WATCH_SECONDS,
+        }
+        async with self._api.open("GET", self._path, None, query, WATCH_SECONDS + TIME_TO_ANSWER) as response:
+            async for line in response.content:
+                event = json.loads(line)
+                kind, item = event["type"], event["object"]
+                if kind == "ERROR":
+                    raise Refusal(item.get("code", 0), item.get("reason", ""), item.get("message", ""))
+                if kind != "BOOKMARK":
+                    self._changed(item, kind == "DELETED")
+                self._version = item["metadata"]["resourceVersion"]
+                self._pause = _FIRST_PAUSE
