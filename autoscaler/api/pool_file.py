@@ -117,6 +117,8 @@ def _anchored(table: Mapping[str, Any], keys: tuple[str, ...], path: Path) -> di
     """A path in the file means the same wherever the pool is started from."""
     folder = path.absolute().parent
     return {
-        key: str(folder / os.path.expanduser(str(value))) if key in keys and value else value
+        key: str(folder / os.path.expanduser(str(value)))
+        if key in keys and value and not isinstance(value, Mapping)
+        else value
         for key, value in table.items()
     }
