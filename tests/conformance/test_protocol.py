@@ -371,6 +371,16 @@ class TestInvalidRequests:
             app.allocate(requests=[good, replace(bad, launch=replace(bad.launch, **change))])
         assert not app.snapshot()
 
+    @pytest.mark.parametrize(
+        ("capability", "change"),
+        [(Capability.IMAGES, {"image": "two words"}), (Capability.RESOURCES, {"resources": {"a/b": 0}})],
+        ids=["image", "resources"],
+    )
+    def test_an_optional_field_is_checked_or_refused_as_unsupported(self, app, capability, change):
+        bad = app.request()
+        with refused(Reason.INVALID_ARGUMENT if capability in app.info.capabilities else Reason.UNSUPPORTED):
+            app.allocate(requests=[replace(bad, launch=replace(bad.launch, **change))])
+
     @pytest.mark.parametrize("change", [{"id": 0}, {"id": 1}, {"memory_mb": 0}, {"replaces": 99}], ids=repr)
     def test_so_does_a_bad_request(self, app, change):
         with refused(Reason.INVALID_ARGUMENT):
