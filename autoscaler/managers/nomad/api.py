@@ -83,7 +83,7 @@ class Api:
         except TimeoutError:
             raise Unreachable(f"{where} gave no answer in {seconds:g}s") from None
         except (httpx.HTTPError, OSError) as error:
-            raise Unreachable(f"cannot reach {where}: {_cause(error)}") from None
+            raise Unreachable(f"cannot reach {where}: {_cause(error)}{_hint(error, self.endpoint)}") from None
         if response.is_success:
             return response
         words = " ".join(response.text.split())[:_LONGEST_REASON] or response.reason_phrase
@@ -125,6 +125,13 @@ def _cause(error: BaseException) -> str:
     while cause := error.__cause__ or error.__context__:
         error = cause
         words = str(error) if isinstance(error, OSError) and str(error) else words
-    if re.search("CERTIFICATE_REQUIRED|BAD_CERTIFICATE", words):
-        return f"{words}; it wants a certificate in NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
-    return f"{words}; see NOMAD_CACERT and NOMAD_TLS_SERVER_NAME" if "CERTIFICATE_VERIFY_FAILED" in words else words
+    return words
+
+
+def _hint(error: Exception, endpoint: Endpoint) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in _cause(error):
+        return "; see NOMAD_CACERT and NOMAD_TLS_SERVER_NAME"
+    # An agent that wants a certificate may only hang up.
+    if endpoint.address.startswith("https") and not (endpoint.has_certificate or isinstance(error, httpx.ConnectError)):
+        return "; if it verifies clients, set NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
+    return ""

@@ -33,7 +33,7 @@ class NomadAttachment(Attachment):
         self._options = options
         self._watch = watch
         self._tenant = tenant
-        self._audit = Audit(api, tenant, pacer)
+        self._audit = Audit(api, options, tenant, pacer)
         self._tracker = Tracker(api, tenant, pacer, self._audit.soon)
         self._auditing = asyncio.create_task(self._audit.run(self._tracker))
         watch.add(tenant.id, self._tracker.take)

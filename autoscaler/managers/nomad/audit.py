@@ -13,6 +13,8 @@ from autoscaler.managers.clusters.pacing import Pacer, faults_as_refusals
 from autoscaler.managers.clusters.slot import Slot, Tenant
 from autoscaler.managers.nomad import names
 from autoscaler.managers.nomad.api import Api
+from autoscaler.managers.nomad.jobs import device_name
+from autoscaler.managers.nomad.options import Options
 from autoscaler.managers.nomad.reasons import why_unplaced
 from autoscaler.managers.nomad.removal import list_jobs, remove_container
 from autoscaler.managers.nomad.tracker import ALLOCATION, Tracker
@@ -22,8 +24,9 @@ _LONGEST_REST = 30.0
 
 
 class Audit:
-    def __init__(self, api: Api, tenant: Tenant, pacer: Pacer) -> None:
+    def __init__(self, api: Api, options: Options, tenant: Tenant, pacer: Pacer) -> None:
         self._api = api
+        self._options = options
         self._tenant = tenant
         self._pacer = pacer
         self._due = asyncio.Event()
@@ -62,7 +65,9 @@ class Audit:
             blocked = f'Status == "blocked" and JobID matches "^{names.job_prefix(tenant.id)}"'
             for evaluation in await self._api.get("evaluations", filter=blocked):
                 if (held_up := waiting.get(evaluation["JobID"])) and _is_unplaced(held_up):
-                    held_up.waits(why_unplaced(evaluation))
+                    launch = held_up.request.launch
+                    needs = [self._options.driver_for(launch.image), *map(device_name, launch.resources)]
+                    held_up.waits(why_unplaced(evaluation, needs))
 
 
 def _is_unplaced(slot: Slot) -> bool:

@@ -29,6 +29,7 @@ class Endpoint:
     token: str = field(repr=False)
     login: tuple[str, str] | None = field(repr=False)
     tls: ssl.SSLContext
+    has_certificate: bool
 
     def client(self) -> httpx.AsyncClient:
         limits = httpx.Limits(max_connections=_MOST_CONNECTIONS)
@@ -61,7 +62,9 @@ def find_endpoint(options: Options, environment: Mapping[str, str]) -> Endpoint:
         raise InvalidInput('a pool runs in one Nomad namespace, not "*"; set manager.namespace')
     region = options.region or variables.get("NOMAD_REGION", "")
     server_name = variables.get("NOMAD_TLS_SERVER_NAME", "")
-    return Endpoint(address, namespace, region, server_name, token, login, _tls(variables))
+    return Endpoint(
+        address, namespace, region, server_name, token, login, _tls(variables), bool(variables.get("NOMAD_CLIENT_CERT"))
+    )
 
 
 def _split_address(text: str, source: str) -> tuple[str, tuple[str, str] | None]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 PREFIX = "autoscaler-"
 TASK = "worker"
 """Also the name of its group."""
@@ -10,6 +12,8 @@ PORT = "probe"
 MARKS = "autoscaler/"
 GATES = "nomad/jobs/"
 """A job may read the variable of its own name here, with no policy."""
+
+_JOB = re.compile(rf"{PREFIX}([\w-]+)~([1-9]\d*)", re.ASCII)
 
 
 def job_prefix(application_id: str) -> str:
@@ -23,7 +27,5 @@ def job_id(application_id: str, slot_id: int) -> str:
 
 def owner(job: str) -> tuple[str, int] | None:
     """The application and the slot, if the job is one of ours."""
-    application_id, _, slot_id = job.removeprefix(PREFIX).partition("~")
-    if slot_id.isascii() and slot_id.isdecimal() and job == job_id(application_id, int(slot_id)):
-        return application_id, int(slot_id)
-    return None
+    match = _JOB.fullmatch(job)
+    return (match[1], int(match[2])) if match else None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.api import Json
 from autoscaler.managers.nomad.names import CHECK_TASK, TASK
@@ -9,7 +11,8 @@ from autoscaler.managers.nomad.names import CHECK_TASK, TASK
 _LONGEST = 1000
 
 
-def why_unplaced(evaluation: Json) -> str:
+def why_unplaced(evaluation: Json, needs: Sequence[str]) -> str:
+    """`needs` are the job's task driver and devices."""
     metrics = (evaluation.get("FailedTGAllocs") or {}).get(TASK) or {}
     causes = [
         *(f"{what} exhausted on {_nodes(count)}" for what, count in (metrics.get("DimensionExhausted") or {}).items()),
@@ -21,6 +24,11 @@ def why_unplaced(evaluation: Json) -> str:
     ]
     if metrics and not metrics.get("NodesEvaluated"):
         causes.append("no node is eligible in its datacenters and node pool")
+    # Where preemption is on, Nomad tries twice, and keeps only the second try's word for these.
+    if {"computed class ineligible", "missing drivers", "missing devices"} & set(
+        metrics.get("ConstraintFiltered") or ()
+    ):
+        causes.append(f"look for missing drivers or missing devices, since it needs {', '.join(needs)}")
     return f"Nomad cannot place it: {'; '.join(causes) or 'no node has room'}"[:_LONGEST]
 
 

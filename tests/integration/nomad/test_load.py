@@ -1,0 +1,87 @@
+"""How much the driver asks of Nomad, seen from a proxy in front of the real one."""
+
+import asyncio
+import base64
+import ssl
+import threading
+from collections import Counter
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+
+from tests.integration.nomad.bench import bench, synchronous, until
+from tests.support.cli import autoscaler
+
+
+class Relay(BaseHTTPRequestHandler):
+    def relay(self):
+        proxy, call = self.server, (self.command, self.path.partition("?")[0])
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        proxy.calls.append(call)
+        proxy.logins.add(self.headers["Authorization"])
+        if proxy.refuses(call):
+            answer = httpx.Response(429, text="slow down")
+        else:
+            headers = {"X-Nomad-Token": self.headers["X-Nomad-Token"]}
+            answer = proxy.upstream.request(self.command, self.path, content=body, headers=headers)
+        self.send_response(answer.status_code)
+        self.send_header("X-Nomad-Index", answer.headers.get("X-Nomad-Index", "0"))
+        self.end_headers()
+        self.wfile.write(answer.content)
+
+    def handle(self):
+        with suppress(OSError, httpx.HTTPError):  # A blocking query outlives its caller.
+            super().handle()
+
+    def log_message(self, *arguments):
+        pass
+
+    do_GET = do_PUT = do_DELETE = relay
+
+
+@pytest.fixture
+def proxy(nomad, monkeypatch):
+    context = ssl.create_default_context(cafile=nomad.environment["NOMAD_CACERT"])
+    context.load_cert_chain(nomad.environment["NOMAD_CLIENT_CERT"], nomad.environment["NOMAD_CLIENT_KEY"])
+    with (
+        httpx.Client(base_url=nomad.url, verify=context, timeout=None, trust_env=False) as upstream,
+        ThreadingHTTPServer(("127.0.0.1", 0), Relay) as server,
+    ):
+        server.upstream, server.calls, server.logins, server.refuses = upstream, [], set(), lambda call: False
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        monkeypatch.setenv("NOMAD_ADDR", f"http://127.0.0.1:{server.server_port}")
+        yield server
+        server.shutdown()
+
+
+def test_a_job_comes_through_a_429_for_the_first_of_every_call(nomad, proxy, tmp_path):
+    counts = Counter()
+
+    def refuses(call):
+        counts[call] += 1
+        return counts[call] == 1
+
+    proxy.refuses = refuses
+    pool_file = tmp_path / "pool.toml"
+    pool_file.write_text(
+        '[manager]\nkind = "nomad"\ndriver = "raw_exec"\n[profiles.etl]\nworkers = 1\nmemory = "32MiB"\n'
+        f'command = ["sh", "-c", "echo ran >>{tmp_path}/starts"]\n'
+    )
+    result = autoscaler("run", pool_file)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "starts").read_text() == "ran\n"
+    assert nomad.api("jobs") == nomad.api("vars") == []
+
+
+@synchronous
+async def test_waiting_containers_cost_no_calls_of_their_own(proxy, monkeypatch):
+    monkeypatch.setenv("NOMAD_HTTP_AUTH", "ann:open:sesame")
+    async with bench() as it:
+        slots = await asyncio.gather(*(it.submit(":", memory_mb=4096) for _ in range(20)))
+        proxy.calls.clear()
+        await until(lambda: all(slot.report.waiting_for for slot in slots))
+        assert {path for _, path in proxy.calls} <= {"/v1/jobs", "/v1/evaluations", "/v1/allocations", "/v1/nodes"}
+        assert len(proxy.calls) < len(slots)
+    assert proxy.logins == {f"Basic {base64.b64encode(b'ann:open:sesame').decode()}"}

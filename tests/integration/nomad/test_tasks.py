@@ -1,0 +1,110 @@
+"""Both task drivers, and Nomad's reasons for what it cannot run."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from autoscaler.core.resources import ContainerState, ExitStatus
+from autoscaler.managers.clusters.nodes import Target
+from tests.integration.clusters.test_pool import AWKWARD
+from tests.integration.nomad.bench import bench, synchronous, until
+
+HOG = "x=x; while :; do x=$x$x; done"
+
+
+@pytest.mark.parametrize(("driver", "oom"), [("exec", (-104, True)), ("raw_exec", (137, None))])
+@synchronous
+async def test_text_exit_codes_and_memory(nomad, driver, oom):
+    text = "|".join([*AWKWARD, '{{ env "HOME" }}', "a-secret"])
+    async with bench(driver=driver) as it:
+        echo, hog = await asyncio.gather(it.run('printf %s "$TEXT"; exit 3', env={"TEXT": text}), it.run(HOG))
+        assert (echo.exit.status, await it.stdout(echo)) == (3, text)
+        assert (hog.exit.status, hog.exit.out_of_memory) == oom
+        job = nomad.api(f"allocation/{echo.report.native_id}")["Job"]
+        assert job["TaskGroups"][0]["Tasks"][0]["Driver"] == driver
+        assert "a-secret" not in str(job)
+
+
+@synchronous
+async def test_the_keys_reach_the_job(nomad):
+    keys = {"datacenters": "west", "priority": 30, "mhz_per_core": 200, "config": {"oom_score_adj": 321}}
+    async with bench(**keys) as it:
+        slot = await it.run("cat /proc/self/oom_score_adj; echo $NOMAD_DC $NOMAD_CPU_LIMIT $NOMAD_NAMESPACE", cores=1.5)
+        assert (await it.stdout(slot)).split() == ["321", "west", "300", "pools"]
+        assert [job["Priority"] for job in nomad.api("jobs")] == [30]
+
+
+@synchronous
+async def test_why_a_job_is_not_placed():
+    async with bench() as it, bench(datacenters=["north"]) as nowhere, bench(driver="docker") as docker:
+        reasons = {
+            await it.submit(":", memory_mb=4096): "memory exhausted on 2 nodes",
+            await it.submit(":", cores=500): "cpu exhausted on 2 nodes",
+            await it.submit(":", resources={"nvidia.com/gpu": 1}): "it needs raw_exec, nvidia/gpu",
+            await nowhere.submit(":"): "no node is eligible in its datacenters",
+            await docker.submit(":", image="busybox", needs_port=True): "it needs docker",
+        }
+        await until(lambda: all(slot.report.waiting_for for slot in reasons))
+        for slot, words in reasons.items():
+            assert words in slot.report.waiting_for
+
+
+@synchronous
+async def test_why_a_task_cannot_start():
+    async with bench(config={"colour": "red"}) as it, bench() as plain:
+        worker, placeholder, missing, large = await asyncio.gather(
+            it.run(":"),
+            it.run(":", placeholder=True),
+            plain.run("exec no-such-program"),
+            plain.run(":", env={"LARGE": "x" * 70_000}),
+        )
+        for slot, words in ((worker, "colour"), (placeholder, "colour"), (large, "64 KiB")):
+            assert (slot.exit.status, words in slot.exit.diagnostics) == (ExitStatus.INVALID, True), slot.exit
+        assert missing.exit.status == 127
+
+
+@synchronous
+async def test_a_placeholder_outlasts_its_manager(nomad):
+    async with bench() as it:
+        slot = await it.submit("echo placeholder", placeholder=True)
+        await until(lambda: slot.report.state is ContainerState.STARTING)
+        held = slot.report.native_id
+        await it.detach()
+        await it.attach()
+        launch = replace(slot.request.launch, command=("echo", "worker"))
+        slot.request, slot.start_due = replace(slot.request, placeholder=False, launch=launch), True
+        await it.attachment.start_held(slot)
+        await it.attachment.start_held(slot)
+        await until(lambda: slot.exit)
+        assert (slot.exit.status, slot.report.native_id, await it.stdout(slot)) == (0, held, "worker\n")
+
+
+@synchronous
+async def test_nomads_own_replacement_runs_no_worker_while_no_manager_runs(nomad, tmp_path):
+    starts = tmp_path / "starts"
+    script = f"trap 'exit 0' TERM; echo $NOMAD_ALLOC_ID >>{starts}; sleep 600 & wait"
+    async with bench() as it:
+        first, second = nomad.node_ids().values()
+        slot = await it.start(script, target=Target(disfavored=second), memory_mb=2048)
+        await until(starts.exists)
+        await it.detach()
+        async with bench(priority=90) as rival:
+            await rival.start(target=Target(frozenset({first})), memory_mb=2048)
+            path = f"job/autoscaler-{it.tenant.id}~{slot.id}/allocations"
+            await until(lambda: [each["ClientStatus"] for each in nomad.api(path)] == ["complete", "complete"])
+        await it.attach()
+        await until(lambda: slot.exit)
+        assert (slot.exit.status, slot.exit.raw_code) == (ExitStatus.PREEMPTED, 0)
+        assert starts.read_text().split() == [slot.report.native_id]
+
+
+@synchronous
+async def test_jobs_that_somebody_else_stops_or_purges(nomad):
+    async with bench() as it:
+        running = await asyncio.gather(it.start(), it.start())
+        waiting = [await it.submit(":", memory_mb=4096) for _ in range(2)]
+        for slot, purge in zip([*running, *waiting], ["true", "false"] * 2, strict=True):
+            nomad.api(f"job/autoscaler-{it.tenant.id}~{slot.id}?purge={purge}", method="DELETE")
+        await until(lambda: all(slot.exit for slot in it.tenant.slots.values()))
+        assert {slot.exit.status for slot in it.tenant.slots.values()} == {ExitStatus.ABORTED}

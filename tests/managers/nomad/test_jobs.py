@@ -1,0 +1,38 @@
+import pytest
+
+from autoscaler.core.resources import ContainerRequest, Launch, Registration
+from autoscaler.managers.clusters.driver import CannotLaunch
+from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.nomad import names
+from autoscaler.managers.nomad.jobs import job
+from autoscaler.managers.nomad.options import Options
+
+
+def task(options, **launch):
+    request = ContainerRequest(1, Launch("etl", ("true",), **launch), 0, 1, 64)
+    return job(options, Registration("app", "pool", 1, "c"), 1, request, Target())["TaskGroups"][0]["Tasks"][-1]
+
+
+def test_an_image_chooses_docker_and_outranks_the_config():
+    made = task(Options(config={"image": "old", "init": True}), image="new", needs_port=True)
+    assert made["Driver"] == "docker"
+    assert {"image": "new", "init": True, "entrypoint": ["/bin/sh"], "ports": ["probe"]}.items() <= made[
+        "Config"
+    ].items()
+
+
+def test_no_image_chooses_exec_and_will_not_do_for_docker():
+    assert task(Options())["Driver"] == "exec"
+    with pytest.raises(CannotLaunch, match="needs an image"):
+        task(Options(driver="docker"))
+
+
+def test_resources_become_devices():
+    devices = task(Options(), resources={"nvidia.com/gpu": 2, "acme/fpga/x1": 1})["Resources"]["Devices"]
+    assert devices == [{"Name": "nvidia/gpu", "Count": 2}, {"Name": "acme/fpga/x1", "Count": 1}]
+
+
+@pytest.mark.parametrize("name", ["a~1", "autoscaler-a", "autoscaler-a~01", "autoscaler-a~1/x", "autoscaler-../x~1"])
+def test_a_job_of_a_like_name_is_nobodys(name):
+    assert names.owner(name) is None
+    assert names.owner("autoscaler-a-1~2") == ("a-1", 2)
