@@ -18,7 +18,6 @@ class NomadLab(Lab):
         self.cluster = cluster
         self.environment = cluster.environment
         self._names = {node: name for name, node in sorted(cluster.node_ids().items())}
-        self._pools = {}
         self.nodes = tuple(self._names)
         volumes = [
             {"source": name, "destination": path, "read_only": name != "shared"}
@@ -72,8 +71,13 @@ class NomadLab(Lab):
 
     @contextmanager
     def evicted(self, native_id, node):
-        # A batch job is left to finish until the deadline, and -1 is at once.
-        self.cluster.api(f"node/{node}/drain", {"DrainSpec": {"Deadline": -1}})
+        self.cluster.api(f"allocation/{native_id}/stop", method="POST")
+        yield
+
+    @contextmanager
+    def drained(self, node, deadline):
+        """Nomad lets a batch job run for `deadline` more seconds. If that is negative, it stops it at once."""
+        self.cluster.api(f"node/{node}/drain", {"DrainSpec": {"Deadline": deadline * 10**9}})
         try:
             yield
         finally:
@@ -101,15 +105,10 @@ class NomadLab(Lab):
         return [path for path in paths if not any(application in path for application in others)]
 
     def _allocations(self, pool):
-        """The live ones. One can outlive its job, so the job that it carries tells whose it is."""
+        """The live ones. Purging a job deletes its allocations too."""
         listed = self.cluster.api("allocations?resources=true&task_states=false")
-        return [each for each in listed if each["ClientStatus"] in LIVE and self._pool_of(each["ID"]) == pool]
-
-    def _pool_of(self, allocation):
-        if allocation not in self._pools:
-            job = self.cluster.api(f"allocation/{allocation}")["Job"]
-            self._pools[allocation] = _pool(job)
-        return self._pools[allocation]
+        jobs = {job["ID"] for job in self._jobs(pool)}
+        return [each for each in listed if each["ClientStatus"] in LIVE and each["JobID"] in jobs]
 
 
 def _memory_mb(allocation):

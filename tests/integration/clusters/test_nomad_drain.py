@@ -1,0 +1,39 @@
+"""The pool moves a draining node's workers itself, unless Nomad is there first. These workers exit 0 on SIGTERM."""
+
+import pytest
+
+from tests.integration.clusters.trial import Trial, eventually
+from tests.recovery.harness import kill_manager
+
+pytestmark = pytest.mark.parametrize("lab", ["nomad"], indirect=True)
+
+
+@pytest.fixture
+def trial(lab, tmp_path, name):
+    with Trial(lab, tmp_path, name, {"etl": {"workers": 1}}) as trial:
+        yield trial
+
+
+def assert_moved_once(trial, node):
+    eventually(lambda: sorted(trial.starts("etl-0")), [1, 2])
+    worker = trial.settled("etl")["etl-0"]
+    assert worker.node != node
+    assert (worker.attempt, worker.memory_mb, worker.failures) == (2, trial.lab.small_mb, 0)
+
+
+@pytest.mark.parametrize("deadline", [-1, 3600], ids=["forced", "patient"])
+def test_a_drained_worker_is_replaced_once_at_the_same_size(trial, lab, deadline):
+    node = trial.settled("etl")["etl-0"].node
+    with lab.drained(node, deadline):
+        assert_moved_once(trial, node)
+
+
+def test_a_worker_drained_while_the_pool_is_down_counts_as_preempted(trial, lab):
+    before = trial.settled("etl")["etl-0"]
+    trial.service.kill()
+    kill_manager(trial.service.state_dir)
+    with lab.drained(before.node, -1):
+        eventually(lambda: before.native_id in lab.containers(trial.name), False)
+        trial.service.start()
+        assert_moved_once(trial, before.node)
+    assert trial.status("etl").replacements == {"preempted": 1}
