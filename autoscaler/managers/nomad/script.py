@@ -13,6 +13,19 @@ _SPECIAL_TO_SHELLS = re.compile(
     r"_|BASH\w*|COMP_\w+|DIRSTACK|EPOCH\w+|E?UID|FUNCNAME|GROUPS|HISTCMD|LINENO|OPTIND|PIPESTATUS|PPID|PS[0-4]"
     r"|S?RANDOM|SECONDS|SHELLOPTS|SHLVL"
 )
+# The kernel drops a signal for process 1 of a namespace unless that handles it, so there the shell stays as an init.
+# Only there can `kill -1` be used: it reaches the rest of the namespace, which is the task.
+_RUN = """\
+[ $$ = 1 ] || exec "$@"
+trap 'interrupted=yes; kill -s TERM -- -1 2>/dev/null' TERM
+(trap - INT QUIT; exec "$@") &
+while :; do
+  interrupted=
+  wait $! 2>/dev/null
+  code=$?
+  [ "$interrupted" ] || exit $code
+done
+"""
 
 
 def script(allocation_id: str, command: Sequence[str], environment: Mapping[str, str], folder: str) -> str:
@@ -31,4 +44,4 @@ def script(allocation_id: str, command: Sequence[str], environment: Mapping[str,
     if through_env or command[0].startswith("-"):
         shield = ["nice", "-n0", "--"] if re.search("^-|=", command[0]) else []
         command = ["/usr/bin/env", "--", *through_env, *shield, *command]
-    return "\n".join([*lines, f"exec {' '.join(map(quote, command))}", ""])
+    return "\n".join([*lines, f"set -- {' '.join(map(quote, command))}", _RUN])

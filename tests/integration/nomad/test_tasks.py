@@ -26,6 +26,22 @@ async def test_text_exit_codes_and_memory(nomad, driver, oom):
         assert "a-secret" not in str(job)
 
 
+@pytest.mark.parametrize("driver", ["exec", "raw_exec"])
+@synchronous
+async def test_sigterm_reaches_a_worker_with_or_without_a_handler(driver):
+    scripts = {"echo up; exec sleep 600": 143, "trap 'exit 5' TERM; echo up; while :; do sleep 1; done": 5}
+    async with bench(driver=driver) as it:
+
+        async def stopped(script):
+            slot = await it.start(script)
+            while not await it.stdout(slot):
+                await asyncio.sleep(0.05)
+            await it.attachment.stop(slot, 600)
+            return (await until(lambda: slot.exit)).raw_code
+
+        assert await asyncio.gather(*map(stopped, scripts)) == list(scripts.values())
+
+
 @synchronous
 async def test_the_keys_reach_the_job(nomad):
     keys = {"datacenters": "west", "priority": 30, "mhz_per_core": 200, "config": {"oom_score_adj": 321}}
