@@ -41,8 +41,9 @@ test-tools: need-temporal need-grpcurl .venv/.dev
 test-yarn: need-hadoop .venv/.dev
 	$(BIN)/python -m pytest tests/integration/yarn tests/integration/clusters -k yarn
 
+# These mostly wait for Nomad, which is quick to start, so two clusters share them.
 test-nomad: need-nomad .venv/.dev
-	$(BIN)/python -m pytest $(wildcard tests/integration/nomad) tests/integration/clusters -k nomad
+	$(BIN)/python -m pytest -n 2 --dist loadfile tests/integration/nomad tests/integration/clusters -k nomad
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
