@@ -12,7 +12,8 @@ from autoscaler.managers.nomad.api import Json
 from autoscaler.managers.nomad.names import CHECK_TASK, PORT, TASK, job_id
 from autoscaler.managers.nomad.options import Options
 
-LEAST_MEMORY_MB = 10
+LEAST_MEMORY_MB = 32
+"""Nomad takes 10, but under `exec` its own start-up of a task needs over 20, and counts against the task."""
 _NODE_ID = "${node.unique.id}"
 _NANOSECONDS = 10**9
 _LONGEST_GRACE = 10**9

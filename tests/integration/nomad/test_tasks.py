@@ -124,3 +124,16 @@ async def test_jobs_that_somebody_else_stops_or_purges(nomad):
             nomad.api(f"job/autoscaler-{it.tenant.id}~{slot.id}?purge={purge}", method="DELETE")
         await until(lambda: all(slot.exit for slot in it.tenant.slots.values()))
         assert {slot.exit.status for slot in it.tenant.slots.values()} == {ExitStatus.ABORTED}
+
+
+@synchronous
+async def test_a_placeholder_outlasts_the_server(nomad):
+    async with bench() as it:
+        slot = await it.submit("echo worker", placeholder=True)
+        await until(lambda: slot.report.state is ContainerState.STARTING)
+        nomad.kill_server()
+        await asyncio.to_thread(nomad.start)
+        slot.request, slot.start_due = replace(slot.request, placeholder=False), True
+        await it.attachment.start_held(slot)
+        await until(lambda: slot.exit)
+        assert (slot.exit.status, await it.stdout(slot)) == (0, "worker\n")

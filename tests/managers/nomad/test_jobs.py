@@ -8,8 +8,8 @@ from autoscaler.managers.nomad.jobs import job
 from autoscaler.managers.nomad.options import Options
 
 
-def task(options, **launch):
-    request = ContainerRequest(1, Launch("etl", ("true",), **launch), 0, 1, 64)
+def task(options, memory_mb=64, **launch):
+    request = ContainerRequest(1, Launch("etl", ("true",), **launch), 0, 1, memory_mb)
     return job(options, Registration("app", "pool", 1, "c"), 1, request, Target())["TaskGroups"][0]["Tasks"][-1]
 
 
@@ -36,3 +36,7 @@ def test_resources_become_devices():
 def test_a_job_of_a_like_name_is_nobodys(name):
     assert names.owner(name) is None
     assert names.owner("autoscaler-a-1~2") == ("a-1", 2)
+
+
+def test_a_tiny_worker_gets_enough_for_nomad_to_start_it():
+    assert task(Options(), memory_mb=16)["Resources"]["MemoryMB"] == 32
