@@ -125,5 +125,5 @@ def _report(slot: Slot, pod: Json) -> None:
         slot.runs(node, memory_mb, name, f"{host}:{port}" if port else "")
     elif not over and (slot.report.state is not ContainerState.REQUESTED or waiting_for(pod)):
         slot.waits("" if "running" in state else waiting_for(pod))
-    if over:
+    if over or (slot.stop_status is not None and "terminated" in state):
         slot.ends(pod_exit(pod))

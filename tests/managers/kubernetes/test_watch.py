@@ -1,0 +1,96 @@
+"""The watch of pods, against a server on loopback that breaks in ways that a real one cannot be made to."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+from kubernetes.aio.client import Configuration
+
+from autoscaler.core.resources import ContainerReport, ContainerRequest, ContainerState, Launch, Registration
+from autoscaler.managers.clusters.slot import Slot, Tenant
+from autoscaler.managers.kubernetes import watch
+from autoscaler.managers.kubernetes.api import Api
+from autoscaler.managers.kubernetes.credentials import Credentials
+from autoscaler.managers.kubernetes.pod_watch import PodWatch
+from tests.support.waiting import PATIENCE
+
+HANG = object()
+
+
+def pod(number, version, code=None):
+    state = {"running": {}} if code is None else {"terminated": {"exitCode": code}}
+    return {
+        "metadata": {"name": f"pool-job-{number}", "resourceVersion": version},
+        "spec": {"nodeName": "a", "containers": [{}]},
+        "status": {
+            "phase": "Running" if code is None else "Failed",
+            "containerStatuses": [{"name": "worker", "state": state}],
+        },
+    }
+
+
+def listing(version, *pods, more=""):
+    return {"metadata": {"resourceVersion": version, "continue": more}, "items": pods}
+
+
+@asynccontextmanager
+async def scripted(answers, asked):
+    async def answer(request):
+        asked.append(request.query.get("resourceVersion", "list"))
+        step = answers.pop(0) if answers else HANG
+        if step is HANG:
+            await asyncio.Event().wait()
+        return step if isinstance(step, web.Response) else web.Response(text=json.dumps(step) + "\n")
+
+    async with RawTestServer(answer, host="127.0.0.1") as server:
+        api = Api(Credentials(Configuration(host=f"http://127.0.0.1:{server.port}"), "ours"), "ours")
+        try:
+            yield api
+        finally:
+            await api.close()
+
+
+def exits_after(*answers):
+    """Of the slots 1 and 2, and the version that each request asked for."""
+    tenant, asked, changed = Tenant(Registration("id", "pool", 1, "c"), {"prefix": "pool"}), [], asyncio.Event()
+    for number in (1, 2):
+        request = ContainerRequest(number, Launch("job", ("true",)), number, 1, 64)
+        report = ContainerReport(number, ContainerState.REQUESTED)
+        tenant.slots[number] = Slot(number, request, report, submitted=True, changed=changed.set)
+
+    async def run():
+        async with scripted(list(answers), asked) as api, asyncio.timeout(PATIENCE):
+            task = asyncio.create_task(PodWatch(api, tenant, SimpleNamespace(silent=set())).watch.run())
+            while not all(slot.exit for slot in tenant.slots.values()):
+                changed.clear()
+                await changed.wait()
+            task.cancel()
+
+    asyncio.run(run())
+    return [slot.exit.status for slot in tenant.slots.values()], asked
+
+
+def test_after_410_a_new_list_shows_what_ended_and_what_vanished():
+    expired = {"type": "ERROR", "object": {"code": 410, "reason": "Expired"}}
+    pages = listing("5", pod(1, "4"), more="next"), listing("5", pod(2, "5"))
+    exits, asked = exits_after(*pages, expired, listing("9", pod(1, "8", code=3)))
+    assert (exits, asked[:4]) == ([3, -100], ["list", "list", "5", "list"])
+
+
+def test_a_watch_resumes_where_it_was_after_silence_429_and_a_torn_event(monkeypatch):
+    monkeypatch.setattr(watch, "WATCH_SECONDS", 0)
+    monkeypatch.setattr(watch, "TIME_TO_ANSWER", 0.5)
+    monkeypatch.setattr(watch, "_FIRST_PAUSE", 0.001)
+    exits, asked = exits_after(
+        listing("5", pod(1, "4"), pod(2, "5")),
+        HANG,
+        {"type": "MODIFIED", "object": pod(1, "6", code=3)},
+        web.Response(status=429),
+        web.Response(text='{"type": "MODI'),
+        {"type": "MODIFIED", "object": pod(2, "7", code=4)},
+    )
+    assert exits == [3, 4]
+    assert list(dict.fromkeys(asked))[:3] == ["list", "5", "6"] and asked.count("list") == 1
