@@ -7,6 +7,7 @@ import secrets
 import shutil
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,6 +40,8 @@ wait $!
 ENTER = 'set -e; for cgroup in $CGROUP_FOLDERS; do echo $$ >"$cgroup/cgroup.procs"; done; exec "$@"'
 UNSHARE = ("unshare", "--mount", "--pid", "--cgroup", "--fork", "--kill-child")
 DIE_WITH_PARENT = ("setpriv", "--pdeathsig", "KILL")
+# The parent in question is a thread, so agents are started by one that lasts as long as the process.
+_PARENT = ThreadPoolExecutor(1, "nomad")
 
 
 class Agent:
@@ -80,14 +83,15 @@ class Agent:
             staging.mkdir(exist_ok=True)
             command = ["sh", "-c", ENTER, "enter", *UNSHARE, "sh", "-c", INIT, "init", staging, *command]
         with self.log.open("a") as output:
-            self.process = subprocess.Popen(
+            self.process = _PARENT.submit(
+                subprocess.Popen,
                 [*DIE_WITH_PARENT, *command],
                 env={"PATH": os.environ["PATH"], "CGROUP_FOLDERS": " ".join(map(str, self._cgroups))},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-            )
+            ).result()
 
     def kill(self):
         """As when its machine fails: its tasks die too, and it tells nobody."""
