@@ -3,9 +3,9 @@ PRIVATE_APT = apt-get -qq -o Dir::State::Lists="$$scratch/lists" -o Dir::Cache="
 
 .PHONY: test-kubernetes need-kubernetes
 
-# In one process, so that the cluster starts once.
+# The tests mostly wait for kubelets, which look at their containers once a second. Each process has its own cluster.
 test-kubernetes: need-kubernetes .venv/.dev
-	$(BIN)/python -m pytest tests/integration/kubernetes tests/integration/clusters -k kubernetes
+	$(BIN)/python -m pytest -n 4 --dist worksteal tests/integration/kubernetes tests/integration/clusters -k kubernetes
 
 need-kubernetes: .tools/kubernetes/.fetched .tools/containerd/.fetched
 
