@@ -30,9 +30,10 @@ demo-yarn: need-hadoop .venv/.yarn
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2
 
-# The clusters' tests mostly wait, so they share the machine. Fetching comes first, since it would slow them.
+# Fetching comes first, since it would slow the tests. Kubernetes' clusters fill the machine; the others can share it.
 test-integration: need-temporal need-grpcurl need-hadoop need-kubernetes need-nomad .venv/.dev
-	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-kubernetes test-nomad test-tools
+	$(MAKE) test-kubernetes
+	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-nomad test-tools
 
 test-tools: need-temporal need-grpcurl .venv/.dev
 	$(WITH_TOOLS) $(BIN)/python -m pytest -n 2 tests/integration/test_*.py
