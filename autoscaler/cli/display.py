@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self, TextIO
@@ -30,7 +31,7 @@ class PlainDisplay:
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._ticker = threading.Thread(target=self._tick_until_closed, name="display", daemon=True)
-        self._told: set[str] = set()
+        self._reasons: dict[str, Counter[str]] = {}
 
     def __enter__(self) -> Self:
         self._ticker.start()
@@ -56,10 +57,15 @@ class PlainDisplay:
 
     def _tick(self) -> None:
         for profile in self._status().profiles.values():
-            if "pending" not in profile.states:
-                self._told.discard(profile.name)
-            elif profile.name not in self._told:
-                self._told.add(profile.name)
+            if not profile.states.keys() & {"pending", "starting"}:
+                self._reasons.pop(profile.name, None)
+                continue
+            seen = self._reasons.setdefault(profile.name, Counter())
+            # Every start takes a moment, so only a reason that stays is news, such as an image that cannot be pulled.
+            is_pending = "pending" in profile.states
+            reason = "" if is_pending else profile.waiting_for.partition(": ")[2]
+            seen[reason] += 1
+            if seen[reason] == (1 if is_pending else 2):
                 self.show(inert(f"waiting: {profile.waiting_for}"), stderr=False)
 
 
