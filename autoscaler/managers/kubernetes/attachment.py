@@ -92,18 +92,21 @@ class KubernetesAttachment(Attachment):
             await self._send("PATCH", self._path(slot), {"metadata": {"annotations": {gate.ANNOTATION: script}}})
 
     async def stop(self, slot: Slot, grace: float) -> None:
-        now, gone_by = time.time(), float(slot.notes.get("gone_by", "inf"))
-        seconds = whole_seconds(grace)
+        """A kubelet never shortens a grace that has begun. A pod with much of one left is given up, not waited for."""
+        now, seconds = time.time(), whole_seconds(grace)
+        gone_by, killed_by = (float(slot.notes.get(key, "inf")) for key in ("gone_by", "killed_by"))
+        outlasts_kill = killed_by + _SLACK < now < gone_by - OVERDUE
         try:
-            if slot.report.node in self._nodes.silent or now > gone_by + OVERDUE:
+            if slot.report.node in self._nodes.silent or now > gone_by + OVERDUE or outlasts_kill:
                 await self._delete(slot, 0)
                 slot.vanished("its node did not report its end")
-            elif now + seconds < gone_by - _SLACK:
-                if self._can_expire(slot, seconds):
-                    await self._api.call("PATCH", self._path(slot), {"spec": {"activeDeadlineSeconds": 1}})
-                else:
+            elif "gone_by" not in slot.notes:
+                if not await self._expire(slot, seconds):
                     await self._delete(slot, seconds)
                 slot.note(gone_by=str(now + seconds))
+            elif now + seconds < min(gone_by, killed_by) - _SLACK:
+                await self._delete(slot, seconds)
+                slot.note(killed_by=str(now + seconds))
         except Absent:
             slot.vanished("its pod is gone")
 
@@ -132,10 +135,14 @@ class KubernetesAttachment(Attachment):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _can_expire(self, slot: Slot, seconds: int) -> bool:
+    async def _expire(self, slot: Slot, seconds: int) -> bool:
         """A pod that passes its deadline is stopped as a deleted one is, with its whole grace, but keeps its log."""
-        running = slot.report.state is ContainerState.RUNNING and "gone_by" not in slot.notes
-        return running and whole_seconds(slot.request.launch.grace) <= seconds + 1
+        running = slot.report.state is ContainerState.RUNNING
+        if running and whole_seconds(slot.request.launch.grace) <= seconds + 1:
+            with suppress(Refusal):  # A policy or a quota may forbid deadlines.
+                await self._api.call("PATCH", self._path(slot), {"spec": {"activeDeadlineSeconds": 1}})
+                return True
+        return False
 
     def _path(self, slot: Slot) -> str:
         return self._api.path("pods", self._pods.name_of(slot))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import time
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ _REFUSED_TOKEN_KEPT_FOR = 2.0
 _library: Any = kube_config
 _in_cluster_loader: Any = InClusterConfigLoader
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class Credentials:
@@ -45,7 +48,7 @@ class Credentials:
                 try:
                     await self.loader.load_and_set(self.configuration)
                 except Exception as error:  # The token that we have may still be good.
-                    _library.logger.warning("Cannot renew the credentials: %s", _without_secrets(error))
+                    log.warning("Cannot renew the credentials: %s", _without_secrets(error))
                 finally:
                     forget_copies()
         token = await self.configuration.get_api_key_with_prefix("BearerToken")
@@ -87,7 +90,13 @@ async def _from_kubeconfig(paths: str, context: str) -> Credentials:
             await loader.load_and_set(configuration)
         if not hasattr(loader, "host"):
             raise InvalidInput(f"the kubeconfig {paths} names no server for the context {quoted(context)}")
-    except InvalidInput:
+        login = loader._user and loader._user.safe_get("exec")
+        if login and not (configuration.api_key or configuration.cert_file):  # The library only logs why.
+            raise AutoscalerError(
+                f"the login command {quoted(login['command'])} in {paths} gave no credentials; try it with kubectl",
+                Reason.UNAUTHENTICATED,
+            )
+    except AutoscalerError:
         raise
     except TimeoutError:
         raise AutoscalerError(

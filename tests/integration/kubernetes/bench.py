@@ -1,0 +1,58 @@
+"""A manager for the real cluster, on a thread of the test's own process, and a controller's part against it."""
+
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+
+from autoscaler.controller.manager_client import ManagerClient
+from autoscaler.core.manager_settings import ClusterSettings, read_manager
+from autoscaler.managers.clusters.backend import ClusterBackend
+from autoscaler.managers.kinds import make_driver
+from autoscaler.managers.server import serving
+from tests.conformance.application import Application
+from tests.integration.kubernetes_cluster.files import IMAGE
+from tests.managers.clusters.bench import Bench
+
+FOR_EVER = "exec sleep 600"
+
+
+def driver_with(**keys):
+    return make_driver(read_manager({"kind": "kubernetes", "image": IMAGE, **keys}).backend)
+
+
+class Shell:
+    small_mb, image = 32, ""
+
+    def express(self, script):
+        return ("/bin/sh", "-c", script), {}
+
+
+class Pool(Application):
+    def send(self, script=FOR_EVER, launch=None, **fields):
+        request = self.request(script, **fields)
+        self.allocate(requests=[replace(request, launch=replace(request.launch, **launch or {}))])
+        return request.id
+
+    def output_of(self, container):
+        exit = self.exit_of(container)
+        assert exit.status == 0, (exit, self.output(container))
+        return self.output(container)
+
+
+class RealBench(Bench):
+    def serve(self, driver):
+        async def start():
+            backend = ClusterBackend(driver, ClusterSettings("kubernetes"), self.folder)
+            await self._serving.enter_async_context(serving(backend, self.endpoint, has_successor=False))
+
+        self._await(start())
+
+
+@contextmanager
+def pool_on(folder, lease=0.0, **keys):
+    with ExitStack() as stack:
+        bench = stack.enter_context(closing(RealBench(folder)))
+        bench.serve(driver_with(**keys))
+        client = stack.enter_context(closing(ManagerClient(bench.endpoint)))
+        pool = Pool(client, Shell(), register=False)
+        pool.register(lease=lease)
+        yield stack.enter_context(closing(pool))

@@ -1,0 +1,25 @@
+import secrets
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from tests.integration.kubernetes.bench import pool_on
+
+
+@pytest.fixture(scope="session")
+def space(kubernetes):
+    """A namespace, and a kubeconfig that has only the shipped roles in it."""
+    name = f"driver-{secrets.token_hex(4)}"
+    return SimpleNamespace(name=name, path=f"/api/v1/namespaces/{name}", kubeconfig=kubernetes.tenant(name))
+
+
+@pytest.fixture
+def new_pool(space, tmp_path):
+    with ExitStack() as stack:
+
+        def new_pool(**keys):
+            keys = {"kubeconfig": str(space.kubeconfig), **keys}
+            return stack.enter_context(pool_on(tmp_path / secrets.token_hex(2), **keys))
+
+        yield new_pool
