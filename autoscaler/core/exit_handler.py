@@ -27,8 +27,9 @@ class ExitHandler:
         self._random = random
 
     def ended(self, worker: Worker, container: Container, report: ContainerReport, exit: ContainerExit) -> Cause:
-        # A short-lived container's start may never have been reported.
-        self._lifecycle.advance(worker, container, report, started=bool(report.native_id))
+        # A short-lived container's start may never have been reported. One that we stopped may never have started.
+        started = bool(report.native_id) and not container.stop_reason
+        self._lifecycle.advance(worker, container, report, started=started)
         cause = exits.classify(exit, container.stop_reason, worker.staff.spec)
         if not container.placeholder:
             self._record_exit(worker, container, exit, cause)

@@ -232,3 +232,14 @@ def test_a_command_that_fails_everywhere_blames_no_node():
         for index in range(4):
             pool.run(index, 1, node=node)
     assert "node_avoided" not in {event.kind for event in pool.events}
+
+
+def test_a_container_that_is_stopped_before_it_starts_is_not_said_to_have_started():
+    pool = Harness()
+    pool.scale(1)
+    container_id = pool.request(0).id
+    pool.scale(0)
+    exit = ContainerExit(ExitStatus.KILLED_BY_CONTROLLER)
+    effects = pool.observe(ContainerReport(container_id, ContainerState.ENDED, "a", native_id="pod", exit=exit))
+    assert effects.events
+    assert "started" not in [event.kind for event in effects.events]

@@ -29,8 +29,8 @@ done
 
 
 def script(allocation_id: str, command: Sequence[str], environment: Mapping[str, str], folder: str) -> str:
-    """In any other allocation, as one that Nomad makes to replace this one, it runs nothing."""
-    lines = [f'[ "$NOMAD_ALLOC_ID" = {quote(allocation_id)} ] || exit 0']
+    """In any other allocation, as one that Nomad makes to replace this one, it runs nothing, and fails."""
+    lines = [f'[ "$NOMAD_ALLOC_ID" = {quote(allocation_id)} ] || exit 1']
     if folder:
         lines.append(f"cd {quote(os.path.join('.', folder))} 2>/dev/null")
     lines.append('export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"')

@@ -108,7 +108,7 @@ async def test_nomads_own_replacement_runs_no_worker_while_no_manager_runs(nomad
         async with bench(priority=90) as rival:
             await rival.start(target=Target(frozenset({first})), memory_mb=2048)
             path = f"job/autoscaler-{it.tenant.id}~{slot.id}/allocations"
-            await until(lambda: [each["ClientStatus"] for each in nomad.api(path)] == ["complete", "complete"])
+            await until(lambda: sorted(each["ClientStatus"] for each in nomad.api(path)) == ["complete", "failed"])
         await it.attach()
         await until(lambda: slot.exit)
         assert (slot.exit.status, slot.exit.raw_code) == (ExitStatus.PREEMPTED, 0)

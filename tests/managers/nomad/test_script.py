@@ -25,8 +25,10 @@ def test_text_arrives_unchanged(shell, tmp_path):
     assert variables.items() <= environment.items()
 
 
-def test_another_allocation_runs_nothing():
-    assert run("sh", script("first", ["echo", "ran"], {}, ""), allocation="second") == ""
+def test_another_allocation_runs_nothing_and_cannot_pass_for_finished():
+    with pytest.raises(subprocess.CalledProcessError) as raised:
+        run("sh", script("first", ["echo", "ran"], {}, ""), allocation="second")
+    assert raised.value.stdout == ""
 
 
 def test_a_folder_that_the_node_lacks_is_passed_over(tmp_path):
