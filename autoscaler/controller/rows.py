@@ -109,4 +109,8 @@ def _checked(record_type: Any, fields: dict[str, Any]) -> dict[str, Any]:
     for name, value in fields.items():
         if not isinstance(value, types.get(name, object)):
             raise TypeError(f"{name} has a value of the wrong type")
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+    return {name: _frozen(value) for name, value in fields.items()}
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

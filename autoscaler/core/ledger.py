@@ -220,6 +220,8 @@ class Staff:
     gang_requested_at: float = 0.0
     peak_mb: int = 0
     replacements: dict[str, int] = field(default_factory=dict)
+    learnt_memory: tuple[tuple[float, ...], ...] = ()
+    """What `learn_memory` has found out."""
 
     workers: list[Worker] = field(default_factory=list, repr=False)
     # One byte a worker: finding the lowest or highest index in a state is then a memchr.

@@ -31,11 +31,16 @@ SPEC_READERS: dict[str, values.Reader] = {
     "memory": parse_size,
     "max_memory": parse_size,
     "memory_factor": values.number(above=1, at_most=1024),
+    "learn_memory": values.boolean,
     "heap_fraction": values.number(above=0, at_most=1),
     "oom_exit_codes": values.exit_codes,
     "cores": values.number(above=0, at_most=65_536),
     "resources": values.resources,
+    "min_workers": values.integer(0, MAX_WORKERS),
     "max_workers": values.integer(0, MAX_WORKERS),
+    "tasks_per_worker": values.integer(1, 2**31 - 1),
+    "idle_timeout": parse_duration,
+    "demand_timeout": values.timeout,
     "indexed": values.boolean,
     "restart": values.choice("on-failure", "always"),
     "max_failures": values.integer(0, 2**31 - 1),
@@ -80,11 +85,16 @@ class Profile:
     memory: int | str | None = None
     max_memory: int | str | None = None
     memory_factor: float | None = None
+    learn_memory: bool | None = None
     heap_fraction: float | None = None
     oom_exit_codes: Sequence[int] | None = None
     cores: float | None = None
     resources: Mapping[str, int] | None = None
+    min_workers: int | None = None
     max_workers: int | None = None
+    tasks_per_worker: int | None = None
+    idle_timeout: float | str | None = None
+    demand_timeout: float | str | None = None
     indexed: bool | None = None
     restart: Literal["on-failure", "always"] | None = None
     max_failures: int | None = None
@@ -128,11 +138,16 @@ class Spec:
     memory: int | None = None
     max_memory: int = 64 * 1024
     memory_factor: float = 2.0
+    learn_memory: bool = False
     heap_fraction: float = 0.8
     oom_exit_codes: tuple[int, ...] = (137,)
     cores: float = 1.0
     resources: Mapping[str, int] = field(default_factory=dict)
+    min_workers: int = 0
     max_workers: int = MAX_WORKERS
+    tasks_per_worker: int | None = None
+    idle_timeout: float = 60.0
+    demand_timeout: float = 60.0
     indexed: bool = False
     restart: str = "on-failure"
     max_failures: int = 5
@@ -153,6 +168,11 @@ class Spec:
     grace: float = 30.0
     drain_timeout: float = 600.0
 
+    @property
+    def has_fixed_count(self) -> bool:
+        """Whether its workers belong together, so that no policy may add or take one."""
+        return self.indexed or self.per_node or self.gang != "none"
+
     def initial_mb(self, cap_mb: int) -> int:
         return min(self.memory or _DEFAULT_MEMORY_MB, cap_mb)
 
@@ -164,7 +184,8 @@ class Spec:
         """A copy with `settings` laid over it. Tables are merged key by key, and a resource of 0 is dropped."""
         tables = {key: {**getattr(self, key), **settings.get(key, {})} for key in TABLE_KEYS}
         tables["resources"] = {name: amount for name, amount in tables["resources"].items() if amount}
-        return dataclasses.replace(self, **{**settings, **tables})
+        implied = {"restart": "always"} if settings.get("tasks_per_worker") and not self.tasks_per_worker else {}
+        return dataclasses.replace(self, **{**implied, **settings, **tables})
 
     def check(self, path: str) -> None:
         """Refuses settings that do not fit together."""
@@ -183,6 +204,14 @@ class Spec:
             )
         if self.per_node and (self.indexed or self.gang != "none"):
             raise InvalidInput(f"{path}.per_node: cannot be combined with indexed or gang, which need a fixed count")
+        if self.min_workers > self.max_workers:
+            raise InvalidInput(
+                f"{path}.min_workers: {self.min_workers} is above max_workers, {self.max_workers}",
+                Reason.OVER_MAX_WORKERS,
+            )
+        for key in ("tasks_per_worker", "min_workers"):
+            if getattr(self, key) and self.has_fixed_count:
+                raise InvalidInput(f"{path}.{key}: cannot be combined with indexed, per_node or gang")
         check_together(self.shipments(), self.cwd, f"{path}.")
         texts = (*self.command, self.cwd, *self.files, *self.archives, *self.env, *self.env.values(), *self.properties)
         if sum(len(text) + 1 for text in (*texts, *self.properties.values())) > MAX_LAUNCH_CHARS:
@@ -222,21 +251,25 @@ def resolve(profiles: Mapping[str, Profile]) -> dict[str, Definition]:
             raise InvalidInput(f"profiles.{name}: must be a Profile, not {type(profile).__name__}")
 
     specs: dict[str, Spec] = {}
+    chosen_restarts: dict[str, str] = {}
     for name in profiles:
         for link in reversed(_unresolved_chain(name, profiles, specs)):
             settings = _given(profiles[link])
             settings.pop("workers", None)
             basis = settings.pop("basis", None)
+            if restart := settings.get("restart") or chosen_restarts.get(basis):
+                settings["restart"] = chosen_restarts[link] = restart  # It outranks the demand policy's default.
             specs[link] = (specs[basis] if basis else Spec()).derive(settings)
             specs[link].check(f"profiles.{link}")
 
-    # A per-node profile is on unless it says 0.
-    definitions = {
-        name: Definition(specs[name], int(specs[name].per_node) if profile.workers is None else profile.workers)
-        for name, profile in profiles.items()
-    }
+    definitions = {name: _definition(specs[name], profile.workers) for name, profile in profiles.items()}
     _check_workers(definitions)
     return definitions
+
+
+def _definition(spec: Spec, workers: int | None) -> Definition:
+    # A per-node profile is on unless it says 0.
+    return Definition(spec, max(spec.min_workers, int(spec.per_node) if workers is None else workers))
 
 
 def _unresolved_chain(name: str, profiles: Mapping[str, Profile], specs: Mapping[str, Spec]) -> list[str]:

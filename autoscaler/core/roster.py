@@ -178,7 +178,7 @@ class Roster:
     def _define(self, name: str, spec: Spec) -> Staff:
         staff = self._ledger.removed.pop(name, None) or Staff(name, spec)
         staff.spec, staff.removed = spec, False
-        staff.peak_mb, staff.replacements = 0, {}
+        staff.peak_mb, staff.replacements, staff.learnt_memory = 0, {}, ()
         self._ledger.add(staff)
         self._lifecycle.reindex(staff)
         self._journal.announce(EventKind.DEFINED, f"{name}: defined", profile=name)
@@ -203,7 +203,7 @@ class Roster:
         staff.set_point, staff.expires_at = set_point, expires_at
         self.expiries.set(staff, expires_at)
         self._lifecycle.staff_changed(staff)
-        if not set_point and (staff.spec.indexed or staff.spec.per_node or staff.spec.gang != "none"):
+        if not set_point and staff.spec.has_fixed_count:
             # At once, since the next directive must begin anew: with other shards, or a new gang.
             self.restaff(staff)
 
