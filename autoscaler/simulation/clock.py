@@ -52,6 +52,16 @@ class VirtualClock:
     def call_later(self, delay: float, callback: Callable[[], object]) -> VirtualTimer:
         return self.call_at(self.now + delay, callback)
 
+    def advance(self) -> bool:
+        """Runs all that is due at the next moment, if there is one."""
+        while self._heap and not self._heap[0][2].callback:
+            heapq.heappop(self._heap)
+        if not self._heap:
+            return False
+        self.now = self._heap[0][0]
+        self.run_for(0)
+        return True
+
     def run_for(self, seconds: float) -> None:
         end, heap = self.now + seconds, self._heap
         while heap and heap[0][0] <= end:
