@@ -1,0 +1,1 @@
+"""Replays a recorded workload through the core, on a virtual clock."""
