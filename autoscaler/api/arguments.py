@@ -5,19 +5,25 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import datetime
 
 from autoscaler.api.pool_file import read_pool_file
 from autoscaler.api.shipments import resolve_here
 from autoscaler.core import values
-from autoscaler.core.commands import Apply, Report, UpdateProfiles
+from autoscaler.core.commands import Apply, Report, ReportDemand, ReportProgress, UpdateProfiles
 from autoscaler.core.directive import Directive, parse_directive
-from autoscaler.core.errors import InvalidInput, Reason
-from autoscaler.core.limits import MAX_DIRECTIVES_PER_CALL, MAX_SECONDS
+from autoscaler.core.errors import InvalidInput, Reason, quoted
+from autoscaler.core.limits import MAX_DIRECTIVES_PER_CALL, MAX_SECONDS, MAX_TASKS, MAX_WORKERS
 from autoscaler.core.profile import Profile
 from autoscaler.core.resources import NodeChange, NodeState
 from autoscaler.core.units import parse_duration, parse_size
 
 Profiles = Mapping[str, Profile] | str | os.PathLike[str]
+Busy = Iterable[str] | Mapping[str, int | None]
+
+# In epoch seconds. Below lies a duration given by mistake, and above a time in milliseconds.
+_EARLIEST_DEADLINE, _LATEST_DEADLINE = 1e9, 1e11
 
 
 def check_batch(size: int) -> None:
@@ -69,6 +75,39 @@ def report(worker: str, healthy: bool | None, busy: bool | None, attempt: int | 
     return Report(
         name(worker), None if healthy is None else bool(healthy), None if busy is None else bool(busy), attempt
     )
+
+
+def listening(worker: str, attempt: int | None) -> Report:
+    return replace(report(worker, None, None, attempt), listens=True)
+
+
+def demand(profile: str, backlog: int, busy: Busy | None) -> ReportDemand:
+    return ReportDemand(name(profile), _tasks("backlog", backlog), None if busy is None else _busy(busy))
+
+
+def _busy(busy: Busy) -> dict[str, int | None]:
+    with values.located("busy"):
+        if isinstance(busy, str | bytes) or not isinstance(busy, Iterable):
+            raise InvalidInput("must be a list of workers' names, or a mapping of names to the tasks that they hold")
+        held: dict[str, int | None] = {}
+        for count, worker in enumerate(busy):
+            if count >= MAX_WORKERS:
+                raise InvalidInput(f"more than the limit of {MAX_WORKERS:,} workers", Reason.LIMIT_EXCEEDED)
+            tasks = busy[worker] if isinstance(busy, Mapping) else None
+            held[name(worker)] = None if tasks is None else _tasks(quoted(worker), tasks)
+        return held
+
+
+def progress(profile: str, remaining: int, deadline: float | datetime) -> ReportProgress:
+    moment = deadline.timestamp() if isinstance(deadline, datetime) else deadline
+    if not isinstance(moment, int | float) or not _EARLIEST_DEADLINE < moment < _LATEST_DEADLINE:
+        raise InvalidInput(f"deadline: {quoted(deadline)} is not a datetime or epoch seconds, like time.time() + 3600")
+    return ReportProgress(name(profile), _tasks("remaining", remaining), float(moment))
+
+
+def _tasks(what: str, count: object) -> int:
+    with values.located(what):
+        return int(values.integer(0, MAX_TASKS)(count))
 
 
 def name(value: object) -> str:

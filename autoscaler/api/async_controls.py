@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from asyncio import wrap_future
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import closing
+from datetime import datetime
 from typing import Literal
 
 from autoscaler.api import arguments
@@ -50,8 +51,21 @@ class AsyncControls(ABC):
 
     async def report(
         self, worker: str, *, healthy: bool | None = None, busy: bool | None = None, attempt: int | None = None
-    ) -> None:
-        await self._execute(arguments.report(worker, healthy, busy, attempt), None)
+    ) -> bool:
+        return await wrap_future((await self._port()).report(arguments.report(worker, healthy, busy, attempt), 0))
+
+    async def wait_dismissed(
+        self, worker: str, timeout: float | str | None = None, *, attempt: int | None = None
+    ) -> bool:
+        return await wrap_future(
+            (await self._port()).report(arguments.listening(worker, attempt), arguments.timeout(timeout))
+        )
+
+    async def report_demand(self, profile: str, backlog: int, *, busy: arguments.Busy | None = None) -> Receipt:
+        return (await self._execute(arguments.demand(profile, backlog, busy), None))[0]
+
+    async def report_progress(self, profile: str, remaining: int, deadline: float | datetime) -> Receipt:
+        return (await self._execute(arguments.progress(profile, remaining, deadline), None))[0]
 
     async def wait_ready(self, profile: str | None = None, timeout: float | str | None = None) -> None:
         await self._wait(Goal.READY, profile, timeout)

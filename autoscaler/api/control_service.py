@@ -36,6 +36,7 @@ class ControlService(ControlServiceServicer):
         # Apart, so that watchers cannot keep a workflow from waiting.
         self._streams = StreamLimit()
         self._waits = StreamLimit(_MOST_WAITS)
+        self._report_waits = 0
 
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.ScaleResponse:
         async with reporting_errors(context):
@@ -66,9 +67,26 @@ class ControlService(ControlServiceServicer):
         return pb.RemoveResponse(receipt=receipt)
 
     async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
+        wait = messages.report_wait(request) if self._report_waits < messages.MOST_REPORT_WAITS else 0
+        self._report_waits += bool(wait)
+        try:
+            async with reporting_errors(context):
+                dismissed = await wrap_future(self._port.report(messages.decode(commands.Report, request), wait))
+        finally:
+            self._report_waits -= bool(wait)
+        return pb.ReportResponse(dismissed=dismissed)
+
+    async def ReportDemand(self, request: pb.ReportDemandRequest, context: Context) -> pb.ReportDemandResponse:
         async with reporting_errors(context):
-            await self._execute(messages.decode(commands.Report, request), "")
-        return pb.ReportResponse()
+            backlog, busy = messages.required(request, "backlog"), messages.decode_busy(request)
+            (receipt,) = await self._execute(arguments.demand(request.profile, backlog, busy), "")
+        return pb.ReportDemandResponse(receipt=receipt)
+
+    async def ReportProgress(self, request: pb.ReportProgressRequest, context: Context) -> pb.ReportProgressResponse:
+        async with reporting_errors(context):
+            command = arguments.progress(request.profile, messages.required(request, "remaining"), request.deadline)
+            (receipt,) = await self._execute(command, "")
+        return pb.ReportProgressResponse(receipt=receipt)
 
     async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
         async with reporting_errors(context):

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
+from datetime import datetime
 from typing import Literal, TypeVar
 
 from autoscaler.api import arguments
@@ -58,9 +59,30 @@ class Controls(ABC):
 
     def report(
         self, worker: str, *, healthy: bool | None = None, busy: bool | None = None, attempt: int | None = None
-    ) -> None:
-        """Tells the pool how a worker is. With `attempt`, a late report about an earlier container is ignored."""
-        self._execute(arguments.report(worker, healthy, busy, attempt), None)
+    ) -> bool:
+        """Tells the pool how a worker is, and returns whether its container has been chosen to go, or has ended.
+
+        With `attempt`, a late report about an earlier container is ignored.
+        """
+        return _result(self._port().report(arguments.report(worker, healthy, busy, attempt), 0))
+
+    def wait_dismissed(self, worker: str, timeout: float | str | None = None, *, attempt: int | None = None) -> bool:
+        """True once a worker's container has been chosen to go, or has ended; False at the timeout.
+
+        From the first call on, a scale-down does not signal that container: it has `drain_timeout` to exit by itself.
+        """
+        return _result(self._port().report(arguments.listening(worker, attempt), arguments.timeout(timeout)))
+
+    def report_demand(self, profile: str, backlog: int, *, busy: arguments.Busy | None = None) -> Receipt:
+        """Sizes a profile by the tasks that wait. Repeat it: the profile shrinks only on a report.
+
+        `busy` names all the busy workers, or maps them to the tasks they hold. Without it, their own reports count.
+        """
+        return self._execute(arguments.demand(profile, backlog, busy), None)[0]
+
+    def report_progress(self, profile: str, remaining: int, deadline: float | datetime) -> Receipt:
+        """Sizes a profile to end its remaining tasks by a time, at the rate that these reports show."""
+        return self._execute(arguments.progress(profile, remaining, deadline), None)[0]
 
     def wait_ready(self, profile: str | None = None, timeout: float | str | None = None) -> None:
         """Waits until a profile, or every one, has exactly the workers asked for, each ready or done.

@@ -13,7 +13,7 @@ from autoscaler.controller import audit
 from autoscaler.controller.inputs import Call
 from autoscaler.controller.runtime import Runtime
 from autoscaler.core import views
-from autoscaler.core.commands import Command, Receipt, UpdateProfiles
+from autoscaler.core.commands import Command, Receipt, Report, UpdateProfiles
 from autoscaler.core.errors import AutoscalerError, Reason, Refused, WaitTimeout
 from autoscaler.core.events import Event
 from autoscaler.core.resources import LogChunk, Node, NodeChange
@@ -35,6 +35,9 @@ class LocalPort:
         if isinstance(command, UpdateProfiles):
             check_sources(command.definitions, self._runtime.config.manager)
         return self._loop.execute(Call(command, request_id))
+
+    def report(self, report: Report, timeout: float | None) -> Future[bool]:
+        return self._loop.report(report, timeout)
 
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
         def reached(now: float) -> bool | None:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from enum import Enum, auto
 from typing import Generic, Protocol, TypeVar
 
-from autoscaler.core.commands import Command, Receipt
+from autoscaler.core.commands import Command, Receipt, Report
 from autoscaler.core.events import Event
 from autoscaler.core.resources import NodeChange
 from autoscaler.core.status import Explanation, OutputLine, PoolStatus
@@ -33,6 +33,9 @@ class Feed(Protocol[Item]):
 
 class Port(Protocol):
     def execute(self, command: Command, request_id: str) -> Future[Sequence[Receipt]]: ...
+
+    def report(self, report: Report, timeout: float | None) -> Future[bool]:
+        """True once the container has been chosen to go, or has ended; False at the timeout."""
 
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
         """True, or an error. Cancelling the future ends the wait."""

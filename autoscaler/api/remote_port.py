@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 import threading
 import time
@@ -15,7 +16,17 @@ import grpc
 import tenacity
 
 from autoscaler.api.port import BlockingFeed, Feed, Goal, in_thread
-from autoscaler.core.commands import Apply, Command, Receipt, Remove, Report, Rerun, UpdateProfiles
+from autoscaler.core.commands import (
+    Apply,
+    Command,
+    Receipt,
+    Remove,
+    Report,
+    ReportDemand,
+    ReportProgress,
+    Rerun,
+    UpdateProfiles,
+)
 from autoscaler.core.errors import InvalidInput, Reason
 from autoscaler.core.events import Event
 from autoscaler.core.manager_settings import Endpoint
@@ -34,6 +45,7 @@ Result = TypeVar("Result")
 
 _CALL_DEADLINE = 60.0
 _TIME_TO_ANSWER = 10.0
+_PAUSE_WHEN_CROWDED = 1.0
 _GOALS = {Goal.READY: pb.WAIT_GOAL_READY, Goal.DONE: pb.WAIT_GOAL_DONE, Goal.ENDED: pb.WAIT_GOAL_ENDED}
 
 
@@ -55,6 +67,10 @@ class _Errand:
         self._cancelled.set()
         if self._call is not None:
             self._call.cancel()
+
+    def pause(self, seconds: float) -> None:
+        if self._cancelled.wait(seconds):
+            raise CancelledError
 
     def ask(self, method: Any, request: Any, deadline: float | None = _CALL_DEADLINE) -> Any:
         with self._connection.translating_errors():
@@ -124,8 +140,30 @@ class RemotePort:
                 case Report():
                     errand.ask(stub.Report, messages.encode(pb.ReportRequest, command))
                     return []
+                case ReportDemand():
+                    return [errand.ask(stub.ReportDemand, messages.encode_demand(command)).receipt]
+                case ReportProgress():
+                    return [errand.ask(stub.ReportProgress, messages.encode(pb.ReportProgressRequest, command)).receipt]
 
         return self._run(lambda errand: [messages.decode_receipt(each) for each in receipts(errand)])
+
+    def report(self, report: Report, timeout: float | None) -> Future[bool]:
+        until = time.monotonic() + (math.inf if timeout is None else timeout)
+
+        def ask(errand: _Errand) -> bool:
+            while True:
+                began = time.monotonic()
+                wait = max(0.0, min(until - began, messages.LONGEST_REPORT_WAIT))
+                if errand.ask(
+                    self._stub.Report, messages.encode(pb.ReportRequest, report, wait_seconds=wait)
+                ).dismissed:
+                    return True
+                if time.monotonic() >= until:
+                    return False
+                errand.pause(min(until, began + _PAUSE_WHEN_CROWDED) - time.monotonic())
+
+        # A worker outlives its controller, so a wait rides out an outage of any length.
+        return self._run(ask, until if timeout != 0 else None)
 
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
         until = time.monotonic() + (timeout or 0)

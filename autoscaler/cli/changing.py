@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from autoscaler.cli.connecting import add_client_command
 from autoscaler.cli.text import Commands, complain, print_json
-from autoscaler.core.errors import InvalidInput
 
 if TYPE_CHECKING:
     from autoscaler.api.client import Client
@@ -46,10 +44,6 @@ def add_commands(commands: Commands) -> None:
     wait.add_argument("--timeout", metavar="DURATION", help="fail after this long")
     wait.add_argument("--done", action="store_true", help="wait until they are done instead")
 
-    report = add_client_command(commands, "report-health", "say whether a worker is healthy", _report_health)
-    report.add_argument("health", choices=("healthy", "unhealthy"))
-    report.add_argument("worker", metavar="WORKER", nargs="?", help="default: $AUTOSCALER_WORKER_ID")
-
     preempt = add_client_command(commands, "preempt", "preempt a worker, as a rehearsal", _preempt, prints_data=False)
     preempt.add_argument("worker", metavar="WORKER")
     preempt.add_argument("--abort", action="store_true", help="kill it at once, as if its node were lost")
@@ -60,7 +54,7 @@ def add_commands(commands: Commands) -> None:
 def _scale(client: Client, arguments: argparse.Namespace) -> None:
     options = {key: getattr(arguments, key) for key in ("ttl", "timestamp", "request_id")}
     receipt = client.scale(arguments.profile, arguments.workers, **options)
-    _confirm(arguments, receipt, _set_point(receipt))
+    confirm(arguments, receipt, _set_point(receipt))
 
 
 def _apply(client: Client, arguments: argparse.Namespace) -> None:
@@ -69,7 +63,7 @@ def _apply(client: Client, arguments: argparse.Namespace) -> None:
         print_json(receipts)
     else:
         for receipt in receipts:
-            _confirm(arguments, receipt, _set_point(receipt))
+            confirm(arguments, receipt, _set_point(receipt))
 
 
 def _update(client: Client, arguments: argparse.Namespace) -> None:
@@ -114,18 +108,18 @@ def _point_out_unapplied(file: PoolFile, receipts: Sequence[Receipt]) -> None:
 
 def _rerun(client: Client, arguments: argparse.Namespace) -> None:
     receipt = client.rerun(arguments.profile, request_id=arguments.request_id)
-    _confirm(arguments, receipt, "nothing to run again" if receipt.notes else "running done and failed workers again")
+    confirm(arguments, receipt, "nothing to run again" if receipt.notes else "running done and failed workers again")
 
 
 def _remove(client: Client, arguments: argparse.Namespace) -> None:
-    _confirm(arguments, client.remove(arguments.profile, request_id=arguments.request_id), "removed")
+    confirm(arguments, client.remove(arguments.profile, request_id=arguments.request_id), "removed")
 
 
 def _set_point(receipt: Receipt) -> str:
     return "already applied, so nothing changed" if receipt.repeated else f"set point {receipt.set_point}"
 
 
-def _confirm(arguments: argparse.Namespace, receipt: Receipt, what: str) -> None:
+def confirm(arguments: argparse.Namespace, receipt: Receipt, what: str) -> None:
     if arguments.json:
         print_json(receipt)
         return
@@ -141,21 +135,6 @@ def _wait(client: Client, arguments: argparse.Namespace) -> None:
         print_json({"profile": arguments.profile, "reached": goal})
     else:
         print(f"{arguments.profile or 'every profile'} is {goal}")
-
-
-def _report_health(client: Client, arguments: argparse.Namespace) -> None:
-    worker = arguments.worker or os.environ.get("AUTOSCALER_WORKER_ID")
-    if not worker:
-        raise InvalidInput("name the worker; that can be left out only inside one")
-    # So that a late report from this container says nothing about the next.
-    attempt = None if arguments.worker else os.environ.get("AUTOSCALER_ATTEMPT", "")
-    client.report(
-        worker, healthy=arguments.health == "healthy", attempt=int(attempt) if attempt and attempt.isdecimal() else None
-    )
-    if arguments.json:
-        print_json({"worker": worker, "health": arguments.health})
-    else:
-        print(f"{worker}: {arguments.health}")
 
 
 def _preempt(client: Client, arguments: argparse.Namespace) -> None:

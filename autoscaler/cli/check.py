@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from autoscaler.core.profile import Definition
 
 _DURATIONS = (
+    "idle_timeout",
+    "demand_timeout",
     "health_interval",
     "unhealthy_timeout",
     "gang_timeout",

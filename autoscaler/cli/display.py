@@ -103,7 +103,7 @@ class LiveDisplay(PlainDisplay):
         """The table shows the ordinary course of things."""
         if event.kind == EventKind.EXITED:
             return event.cause not in ("completed", "stopped")
-        return event.kind in (EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.NOTICE)
+        return event.kind in (EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.NOTICE, EventKind.HOLDING)
 
     def show(self, line: str, *, stderr: bool) -> None:
         if stderr and not sys.stderr.isatty():

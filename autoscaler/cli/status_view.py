@@ -26,6 +26,8 @@ def profile_lines(status: PoolStatus) -> list[str]:
             lines.append(f"rollout: {each.name}: {each.rollout.replace('_', ' ')}; {progress}")
         elif each.outdated:
             lines.append(f"rollout: {each.name}: ended; version {each.version}, {each.outdated} outdated")
+        if each.policy:
+            lines.append(inert(f"policy: {each.name}: {each.policy}"))
         if each.gang:
             lines.append(f"gang: {each.name}: {each.gang.replace('_', ' ')}")
     lines += [inert(f"waiting: {each.waiting_for}") for each in status.profiles.values() if each.waiting_for]

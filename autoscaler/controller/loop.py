@@ -8,14 +8,14 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from autoscaler.controller.controller import Controller
+from autoscaler.controller.dismissals import Dismissals, settle
 from autoscaler.controller.inputs import Call, Input
-from autoscaler.core.commands import Receipt
+from autoscaler.core.commands import Receipt, Report
 from autoscaler.core.errors import AutoscalerError, Reason, Refused
 from autoscaler.core.events import Event, EventKind
 from autoscaler.core.journal import Effects
@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 
 log = logging.getLogger("autoscaler")
 
-_WARNINGS = (EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.NOTICE)
+_WARNINGS = (EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.NOTICE, EventKind.HOLDING)
 _LONGEST_SLEEP = 3600.0
 
 
@@ -47,7 +47,9 @@ class _Question(Generic[Result]):
 @dataclass(slots=True)
 class _Order:
     call: Call
-    future: Future[Sequence[Receipt]]
+    future: Future[Any]
+    patience: float | None = None
+    """For a report whose answer is whether its worker is to go: how long to wait for that."""
 
 
 class _Close:
@@ -72,6 +74,7 @@ class Loop:
         self._inbox: queue.SimpleQueue[Input | _Order | _Question[Any] | _Close] = queue.SimpleQueue()
         self._questions: list[_Question[Any]] = []
         self._orders: list[_Order] = []
+        self._dismissals = Dismissals()
         self._clock = _Clock()
         self._thread: threading.Thread | None = None
         self._after_life = threading.RLock()
@@ -91,6 +94,12 @@ class Loop:
 
     def execute(self, call: Call) -> Future[Sequence[Receipt]]:
         order = _Order(call, Future())
+        self._post(order)
+        return order.future
+
+    def report(self, report: Report, timeout: float | None) -> Future[bool]:
+        """True once the container has been chosen to go, or has ended; False at the timeout."""
+        order = _Order(Call(report), Future(), math.inf if timeout is None else timeout)
         self._post(order)
         return order.future
 
@@ -127,8 +136,7 @@ class Loop:
 
     def _receive(self, deadline: float | None) -> list[Any]:
         earliest = min((question.deadline for question in self._questions), default=math.inf)
-        if deadline is not None:
-            earliest = min(earliest, deadline)
+        earliest = min(each for each in (earliest, deadline, self._dismissals.timeouts.earliest()) if each is not None)
         try:
             first = self._inbox.get(timeout=min(max(0, earliest - self._clock.now()), _LONGEST_SLEEP))
         except queue.Empty:
@@ -159,8 +167,14 @@ class Loop:
         if outcome.wants_snapshot:
             outlet.request_snapshot()
         orders, self._orders = self._orders, []
+        ledger = self._controller.workforce.ledger
         for order in orders:
-            _settle(order.future, outcome.replies[order.call])
+            reply, command = outcome.replies[order.call], order.call.command
+            if order.patience is not None and isinstance(command, Report) and not isinstance(reply, Exception):
+                self._dismissals.add(ledger, command.worker, command.attempt, order.future, now + order.patience)
+            else:
+                settle(order.future, reply)
+        self._dismissals.advance(ledger, outcome.effects.changed_workers if outcome.effects else (), now)
         self._questions = [question for question in self._questions if not _try(question, now)]
         if outcome.effects:
             _log(outcome.effects.events)
@@ -175,7 +189,8 @@ class Loop:
             orders, questions, self._orders, self._questions = self._orders, self._questions, [], []
             unanswered = [each.future for each in questions if not _try(each, self._clock.now())]
             for future in (*(order.future for order in orders), *unanswered):
-                _settle(future, self._why_ended())
+                settle(future, self._why_ended())
+            self._dismissals.abandon(self._why_ended())
 
     def _why_ended(self) -> AutoscalerError:
         workforce = self._controller.workforce
@@ -197,16 +212,8 @@ def _try(question: _Question[Any], now: float) -> bool:
     except Exception as error:  # It is the asker's, and must not end the loop.
         answer = error
     if answer is not None:
-        _settle(question.future, answer)
+        settle(question.future, answer)
     return answer is not None
-
-
-def _settle(future: Future[Any], answer: object) -> None:
-    with suppress(InvalidStateError):  # The caller has cancelled it.
-        if isinstance(answer, Exception):
-            future.set_exception(answer)
-        else:
-            future.set_result(answer)
 
 
 def _log(events: Sequence[Event]) -> None:

@@ -10,12 +10,11 @@ from typing import Any, NoReturn
 
 import grpc
 
-from autoscaler.controller.inputs import Call
 from autoscaler.controller.report_tokens import ReportTokens
 from autoscaler.core.commands import Report
 from autoscaler.core.errors import AutoscalerError, Reason
 from autoscaler.v1 import control_pb2 as pb
-from autoscaler.wire.control_messages import decode
+from autoscaler.wire.control_messages import MOST_REPORT_WAITS, decode, report_wait
 from autoscaler.wire.errors import abort_blocking
 
 _REPORT_METHOD = f"/{pb.DESCRIPTOR.services_by_name['ControlService'].full_name}/Report"
@@ -43,12 +42,14 @@ class _ThreadPerCall(ThreadPoolExecutor):
 class ReportServer(grpc.GenericRpcHandler):
     """It uses threads: gRPC's asyncio form does not share a process well with a driver's own event loop."""
 
-    def __init__(self, address: str, tokens: ReportTokens, execute: Callable[[Call], Future[Any]]) -> None:
+    def __init__(self, address: str, tokens: ReportTokens, deliver: Callable[[Report, float], Future[bool]]) -> None:
         self.address = address
         self.tokens = tokens
-        self._execute = execute
+        self._deliver = deliver
+        self._waits = threading.Semaphore(MOST_REPORT_WAITS)
         options = [("grpc.max_receive_message_length", _LARGEST_REQUEST_BYTES)]
-        self._server = grpc.server(_ThreadPerCall(), [self], options=options, maximum_concurrent_rpcs=_MOST_CALLS)
+        most = _MOST_CALLS + MOST_REPORT_WAITS
+        self._server = grpc.server(_ThreadPerCall(), [self], options=options, maximum_concurrent_rpcs=most)
         try:
             self._server.add_insecure_port(address)
         except RuntimeError:
@@ -73,11 +74,15 @@ class ReportServer(grpc.GenericRpcHandler):
         (worker, attempt), report = bearer, decode(Report, request)
         if report.worker != worker or report.attempt not in (None, attempt):
             _refuse(context, f"this token is good only for reports on attempt {attempt} of {worker}")
+        waits = request.wait_seconds > 0 and self._waits.acquire(blocking=False)
         try:
-            self._execute(Call(replace(report, attempt=attempt))).result()
+            answer = self._deliver(replace(report, attempt=attempt), report_wait(request) if waits else 0)
+            return pb.ReportResponse(dismissed=answer.result())
         except AutoscalerError as error:
             abort_blocking(context, error)
-        return pb.ReportResponse()
+        finally:
+            if waits:
+                self._waits.release()
 
 
 def _refuse_other_call(requests: object, context: grpc.ServicerContext) -> NoReturn:

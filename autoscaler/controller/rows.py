@@ -37,7 +37,8 @@ _SPECS = ("spec", "file_spec", "stable_spec")
 _CONTAINERS = ("container", "predecessor")
 _staff_fields = _reader(Staff, leave_out=("name", *_SPECS, *_DERIVED))
 _worker_fields = _reader(Worker, leave_out=("staff", "index", *_CONTAINERS))
-_container_fields = _reader(Container, leave_out=("waiting_for", "healthy", "unhealthy_since", "overdue"))
+_PASSING = ("waiting_for", "healthy", "unhealthy_since", "overdue", "idle_since", "may_be_busy")
+_container_fields = _reader(Container, leave_out=_PASSING)
 _event_fields = _reader(Event)
 _receipt_fields = _reader(Receipt)
 
@@ -109,8 +110,4 @@ def _checked(record_type: Any, fields: dict[str, Any]) -> dict[str, Any]:
     for name, value in fields.items():
         if not isinstance(value, types.get(name, object)):
             raise TypeError(f"{name} has a value of the wrong type")
-    return {name: _frozen(value) for name, value in fields.items()}
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

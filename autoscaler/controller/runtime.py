@@ -72,7 +72,7 @@ class Runtime:
             self.manager = ManagerClient(endpoint)
             self._courier = Courier(self.manager, self.controller.registration, self.loop.tell, self._revive_manager)
             prober = cleanup.enter_context(closing(Prober(self.loop.execute)))
-            reports = WorkerReports(self.controller, self.loop.execute, config.state_dir, self._run_dir)
+            reports = WorkerReports(self.controller, self.loop.report, config.state_dir, self._run_dir)
             cleanup.callback(reports.close)
             for step in reversed((self._courier.close, self.manager.close, self._courier.join, self.loop.close)):
                 cleanup.callback(step)

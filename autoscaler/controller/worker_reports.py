@@ -1,4 +1,4 @@
-"""Gives the workers that report their own health an address and a token. The core and the store never see either."""
+"""Gives the workers that report on themselves an address and a token. The core and the store never see either."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from autoscaler.controller.controller import Controller
-from autoscaler.controller.inputs import Call
 from autoscaler.controller.report_tokens import ReportTokens
+from autoscaler.core.commands import Report
 from autoscaler.core.errors import AutoscalerError
 from autoscaler.core.journal import Effects
 from autoscaler.core.resources import ContainerRequest
@@ -34,12 +34,12 @@ class WorkerReports:
     def __init__(
         self,
         controller: Controller,
-        execute: Callable[[Call], Future[Any]],
+        report: Callable[[Report, float], Future[bool]],
         state_dir: Path | None,
         run_dir: Path | None,
     ) -> None:
         self._controller = controller
-        self._execute = execute
+        self._report = report
         self._state_dir = state_dir
         self._folder = state_dir or run_dir
         self._server: ReportServer | None = None
@@ -66,7 +66,10 @@ class WorkerReports:
 
     def _reports(self, container_id: int) -> bool:
         worker = self._controller.workforce.ledger.owners.get(container_id)
-        return worker is not None and worker.holding(container_id).health_source == "report"
+        if worker is None:
+            return False
+        container = worker.holding(container_id)
+        return container.health_source == "report" or container.listens or bool(worker.staff.spec.tasks_per_worker)
 
     def _listen(self) -> ReportServer | None:
         if not self._server:
@@ -77,10 +80,10 @@ class WorkerReports:
                     self._folder = Path(tempfile.mkdtemp(prefix="autoscaler-reports-"))
                     self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
                 tokens = ReportTokens(self._controller.registration.application_id, self._state_dir)
-                self._server = ReportServer(socket_address(self._folder, SOCKET_NAME), tokens, self._execute)
+                self._server = ReportServer(socket_address(self._folder, SOCKET_NAME), tokens, self._report)
                 self._cleanup.callback(self._server.close)
             except (AutoscalerError, OSError) as error:
-                log.error("Workers cannot report their health: %s", error)
+                log.error("Workers cannot report on themselves: %s", error)
         return self._server
 
 

@@ -31,6 +31,23 @@ class Report:
     busy: bool | None = None
     attempt: int | None = None
     """If given, a report about any other attempt is ignored."""
+    listens: bool = False
+    """Marks the container as one that learns of its dismissal, and then exits by itself."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReportDemand:
+    profile: str
+    backlog: int
+    busy: Mapping[str, int | None] | None = None
+    """The tasks that each worker holds, where None is a full load. If not given, the workers' own reports count."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReportProgress:
+    profile: str
+    remaining: int
+    deadline: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +57,7 @@ class UpdateProfiles:
     definitions: Mapping[str, Definition]
 
 
-Command = Apply | Rerun | Remove | Report | UpdateProfiles
+Command = Apply | Rerun | Remove | Report | ReportDemand | ReportProgress | UpdateProfiles
 
 
 @dataclass(frozen=True, slots=True)

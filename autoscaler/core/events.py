@@ -9,6 +9,8 @@ from enum import StrEnum
 class EventKind(StrEnum):
     DEFINED = "defined"
     SCALED = "scaled"
+    HOLDING = "holding"
+    FOLLOWING = "following"
     RERUN = "rerun"
     UPDATED = "updated"
     GANG = "gang"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
+from typing import Any
 
 from autoscaler.core.errors import Reason, Refused, quoted, suggestion
 from autoscaler.core.profile import Spec
@@ -48,6 +49,7 @@ class StopReason(StrEnum):
     ALLOCATION_TIMEOUT = "allocation_timeout"
     UNHEALTHY = "unhealthy"
     UPDATED = "updated"
+    RESIZED = "resized"
     NODE_CHANGED = "node_changed"
     GANG_TIMEOUT = "gang_timeout"
 
@@ -87,6 +89,13 @@ class Container:
     became_ready: bool = False
     healthy: bool | None = None
     busy: bool | None = None
+    worked: bool = False
+    """Whether it has ever been busy."""
+    idle_since: float = 0.0
+    may_be_busy: bool = False
+    """Whether a restart has lost track of `busy`, which is not stored under the demand policy."""
+    listens: bool = False
+    """Whether it learns of its dismissal, and then exits by itself."""
     drain_until: float | None = None
     stop_reason: StopReason | None = None
     attempt: int = 0
@@ -156,6 +165,11 @@ class Worker:
     def holding(self, container_id: int) -> Container:
         return next(each for each in self.containers if each.id == container_id)
 
+    def reporting(self, attempt: int | None) -> Container | None:
+        """The container that a report is about."""
+        running = (each for each in self.containers if not each.placeholder)
+        return next((each for each in running if attempt in (None, each.attempt)), None)
+
     @property
     def name(self) -> str:
         return worker_name(self.staff.name, self.index)
@@ -208,6 +222,8 @@ class Staff:
     """What the pool file last said. Only a change of that outranks what callers have made of the profile since."""
     enabled: bool = False
     """Whether a per-node profile is on. Its set point is then the number of its workers."""
+    paced: bool = False
+    """Whether it is being staffed for a deadline."""
     version: int = 1
     last_version: int = 1
     stable_version: int = 1
@@ -220,8 +236,8 @@ class Staff:
     gang_requested_at: float = 0.0
     peak_mb: int = 0
     replacements: dict[str, int] = field(default_factory=dict)
-    learnt_memory: tuple[tuple[float, ...], ...] = ()
-    """What `learn_memory` has found out."""
+    learnt_memory: dict[str, Any] = field(default_factory=dict)
+    """What `learn_memory` has found out, as plain JSON."""
 
     workers: list[Worker] = field(default_factory=list, repr=False)
     # One byte a worker: finding the lowest or highest index in a state is then a memchr.
@@ -238,8 +254,18 @@ class Staff:
     doubled: dict[Worker, None] = field(default_factory=dict, repr=False)
     overdue: dict[Worker, None] = field(default_factory=dict, repr=False)
     healing: dict[Worker, None] = field(default_factory=dict, repr=False)
+    busy: dict[Worker, None] = field(default_factory=dict, repr=False)
+    unheard: dict[Worker, None] = field(default_factory=dict, repr=False)
+    """Running workers that are known to be neither busy nor idle."""
+    idle: dict[Worker, None] = field(default_factory=dict, repr=False)
+    """Longest idle first, and without those that listen for their dismissal."""
+    idle_listeners: dict[Worker, None] = field(default_factory=dict, repr=False)
     replacing_old: bool = field(default=False, repr=False)
     """Whether the last plan found old containers other than on paused nodes."""
+
+    @property
+    def has_policy(self) -> bool:
+        return not self.removed and bool(self.spec.tasks_per_worker or self.paced)
 
     @property
     def launch_spec(self) -> Spec:
@@ -304,7 +330,12 @@ class Staff:
         kept = container if container and worker.hired and not container.stop_reason else None
         outdated = kept and kept.version != self.version
         doubled = worker.hired and earlier and not earlier.placeholder
+        idle = kept and kept.busy is False and not earlier
         return (
+            (self.busy, (kept and kept.busy) or (doubled and earlier and earlier.busy)),
+            (self.unheard, kept and kept.busy is None and kept.running_at is not None),
+            (self.idle, idle and kept and not kept.listens),
+            (self.idle_listeners, idle and kept and kept.listens),
             (self.old, doubled or (worker.hired and container and container.version != self.version)),
             (self.outdated, outdated),
             (self.ailing, outdated and kept and kept.ails),

@@ -40,6 +40,8 @@ class Lifecycle:
         """Takes a stored worker. What its health was before the restart says nothing of what it is."""
         for container in worker.containers:
             container.healthy, container.unhealthy_since, container.overdue = None, None, False
+            if worker.staff.spec.tasks_per_worker:
+                container.busy, container.may_be_busy = None, container.launched_at is not None
             self._ledger.owners[container.id] = worker
             if container.node:
                 self._ledger.on_node.setdefault(container.node, {})[container.id] = worker
@@ -81,7 +83,8 @@ class Lifecycle:
         self.stop(worker, worker.predecessor, reason)
         container, drain_timeout = worker.container, worker.staff.spec.drain_timeout
         granted = container is not None and container.launched_at is not None
-        if container and granted and container.busy and drain_timeout and not container.stop_reason:
+        has_work = container is not None and (container.busy or container.may_be_busy or container.listens)
+        if container and granted and has_work and drain_timeout and not container.stop_reason:
             container.drain_until = self._journal.now + drain_timeout
             predicate = f"has {format_duration(drain_timeout)} to finish its work"
             self.announce(EventKind.DRAINING, worker, container, predicate)
@@ -98,18 +101,28 @@ class Lifecycle:
             self.announce(EventKind.STOPPING, worker, container, f"is being stopped: {reason.replace('_', ' ')}")
         self.changed(worker)
 
-    def report(self, worker: Worker, container: Container, healthy: bool | None, busy: bool | None) -> None:
+    def report(
+        self, worker: Worker, container: Container, healthy: bool | None, busy: bool | None, listens: bool = False
+    ) -> None:
+        """Reports come often, so one is stored only if it changes what a restart must know."""
+        stored = (container.became_ready, container.listens, worker.staff.spec.tasks_per_worker or container.busy)
         if healthy is not None and healthy != container.healthy:
             container.healthy, container.overdue = healthy, False
             container.unhealthy_since = None if healthy else self._journal.now
             if container.became_ready and not healthy:
                 self.announce(EventKind.UNHEALTHY, worker, container, "is unhealthy")
-        if busy is not None:
-            container.busy = busy
-        if container.drain_until is not None and not container.busy:
+        if busy is not None and busy != container.busy:
+            container.busy, container.may_be_busy, container.idle_since = busy, False, self._journal.now
+            container.worked |= busy
+        container.listens |= listens
+        # One that listens may have taken a task since it said that it was idle.
+        if container.drain_until is not None and container.busy is False and not container.listens:
             self.stop(worker, container, StopReason.SCALED_DOWN)
         self._check_ready(worker, container)
-        self.changed(worker)
+        if stored == (container.became_ready, container.listens, worker.staff.spec.tasks_per_worker or container.busy):
+            self.index(worker)
+        else:
+            self.changed(worker)
 
     def replace_unhealthy(self, staff: Staff) -> None:
         # A per-node worker on a paused node could get no replacement.

@@ -14,5 +14,7 @@ MAX_RESOURCES = 32
 """The extended resources that one profile may name."""
 MAX_SHIPMENTS = 1000
 """For a profile's files, and for its archives."""
+MAX_TASKS = 2**53 - 1
+"""For a backlog, the tasks that a worker holds, and those that remain."""
 MAX_MEMORY_MB = 1024**3
 MAX_SECONDS = 10 * 365 * 86_400

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from autoscaler.core.cluster import Cluster
-from autoscaler.core.commands import Receipt
+from autoscaler.core.commands import Receipt, ReportDemand, ReportProgress
 from autoscaler.core.directive import Directive
 from autoscaler.core.errors import InvalidInput, Reason, Refused
 from autoscaler.core.events import EventKind
@@ -17,6 +17,7 @@ from autoscaler.core.limits import MAX_PROFILES, MAX_WORKERS
 from autoscaler.core.overlay import misspelling_warnings
 from autoscaler.core.placement import Placement
 from autoscaler.core.planner import plan
+from autoscaler.core.policies import Policies
 from autoscaler.core.profile import Definition, Spec
 from autoscaler.core.receipts import ReceiptBook, Remembered, directive_key
 from autoscaler.core.review import Standing, review
@@ -39,6 +40,7 @@ class Roster:
         self.rollouts = Rollouts(ledger, cluster, journal, lifecycle)
         self.placement = Placement(ledger, cluster, lifecycle)
         self.gangs = Gangs(ledger, journal, lifecycle)
+        self.policies = Policies(ledger, journal, lifecycle, lambda staff, size, why: self._set(staff, size, why=why))
 
     def configure(self, definitions: Mapping[str, Definition]) -> None:
         """Takes the profiles that a pool starts with. What is stored outranks all but those that were edited."""
@@ -93,10 +95,31 @@ class Roster:
         if staff.spec != before[0]:
             self._lifecycle.reindex(staff)
             self._retry(staff, list(staff.failed.values()))
-            self.placement.profile_changed(staff)
+            self.settings_changed(staff, before[0])
         if (staff.spec, staff.rollout) != before:
             self._journal.announce(EventKind.DEFINED, f"{name}: {outcome}", profile=name)
         return Receipt(name, staff.set_point, repeated=(staff.spec, staff.rollout) == before, notes=(outcome,))
+
+    def settings_changed(self, staff: Staff, earlier: Spec) -> None:
+        spec = staff.spec
+        self.placement.profile_changed(staff)
+        if spec.tasks_per_worker or spec.has_fixed_count:
+            staff.paced = False
+        if earlier.tasks_per_worker and not spec.tasks_per_worker:
+            for worker in staff.workers:
+                self._lifecycle.changed(worker)  # Whether it is busy is stored again from now on.
+        if spec.min_workers > max(earlier.min_workers, staff.set_point) and staff.expires_at is None:
+            self._set(staff, self._minimum(staff), why=", for min_workers")
+
+    def _minimum(self, staff: Staff) -> int:
+        return min(staff.spec.min_workers, MAX_WORKERS - self._ledger.total_set_point + staff.set_point)
+
+    def report(self, report: ReportDemand | ReportProgress) -> Receipt:
+        staff = self._ledger.staff(report.profile)
+        self.restaff(staff)  # A directive may have come in the same step.
+        if isinstance(report, ReportDemand):
+            return self.policies.report_demand(staff, report)
+        return self.policies.report_progress(staff, report)
 
     def apply(self, directives: Sequence[Directive]) -> list[Receipt]:
         standings = review(directives, self._ledger, self._cluster, self._book, self._journal.now)
@@ -123,6 +146,9 @@ class Roster:
             )
         expires_at = None if directive.ttl is None else self._journal.now + float(directive.ttl)
         self._set(staff, directive.set_point, expires_at)
+        self.policies.overruled(staff)
+        if staff.has_policy and expires_at is None:
+            notes.append(f"{staff.name} sizes itself, and goes on from here at its next report; a ttl pins the size")
         self._forget_rollback(staff)
         return Receipt(staff.name, directive.set_point, staff.timestamp, notes=tuple(notes))
 
@@ -155,7 +181,8 @@ class Roster:
         self.restaff(staff)
         for worker in list(staff.failed.values()):
             self._lifecycle.reset(worker)
-        staff.removed = True
+        staff.removed, staff.paced = True, False
+        self.policies.follow(staff)
         staff.rollout, staff.rollout_failure, staff.stable_spec = Rollout.NONE, "", None
         staff.stable_version = staff.version
         self._ledger.removed[name] = self._ledger.profiles.pop(name)
@@ -164,7 +191,9 @@ class Roster:
         return Receipt(name, 0)
 
     def expire(self, staff: Staff) -> None:
-        self._set(staff, 0, why=", since its ttl ran out")
+        """A policy that still gets reports takes over. Otherwise whoever wanted the workers is taken to be gone."""
+        size = staff.set_point if self.policies.is_informed(staff) else min(staff.set_point, self._minimum(staff))
+        self._set(staff, size, why=", since its ttl ran out")
 
     def restaff(self, staff: Staff) -> None:
         if staff.enabled:
@@ -178,7 +207,7 @@ class Roster:
     def _define(self, name: str, spec: Spec) -> Staff:
         staff = self._ledger.removed.pop(name, None) or Staff(name, spec)
         staff.spec, staff.removed = spec, False
-        staff.peak_mb, staff.replacements, staff.learnt_memory = 0, {}, ()
+        staff.peak_mb, staff.replacements, staff.learnt_memory = 0, {}, {}
         self._ledger.add(staff)
         self._lifecycle.reindex(staff)
         self._journal.announce(EventKind.DEFINED, f"{name}: defined", profile=name)

@@ -59,6 +59,10 @@ class ProfileStatus:
     """Containers of other versions that are still there."""
     gang: str = ""
     """"queued" or "reserving" until it starts; then "formed", "timed_out" (soft) or "failed" (hard)."""
+    policy: str = ""
+    """For people: what the policy that sizes it is doing, if it has one."""
+    holding: bool = False
+    """Whether that policy's reports have stopped, so that the size stays as it is."""
 
 
 @dataclass(frozen=True, slots=True)

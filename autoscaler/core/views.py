@@ -86,7 +86,7 @@ def pool_status(workforce: Workforce, name: str, now: float, *, workers: bool, p
         problem=str(workforce.fault or problem),
         avoided_nodes=tuple(sorted(workforce.avoided_nodes)),
         profiles={
-            staff.name: _profile_status(staff, workforce.cluster.cap_mb(staff.spec), now, workers=workers)
+            staff.name: _profile_status(workforce, staff, now, workers=workers)
             for staff in workforce.ledger.all_staff()
             if not staff.removed or staff.departing
         },
@@ -94,7 +94,8 @@ def pool_status(workforce: Workforce, name: str, now: float, *, workers: bool, p
     )
 
 
-def _profile_status(staff: Staff, cap_mb: int, now: float, *, workers: bool) -> ProfileStatus:
+def _profile_status(workforce: Workforce, staff: Staff, now: float, *, workers: bool) -> ProfileStatus:
+    cap_mb = workforce.cluster.cap_mb(staff.spec)
     listed = [worker for worker in staff.workers if worker.hired or worker.containers] if workers else []
     return ProfileStatus(
         name=staff.name,
@@ -117,6 +118,8 @@ def _profile_status(staff: Staff, cap_mb: int, now: float, *, workers: bool) -> 
         rollout=_rollout(staff),
         outdated=len(staff.old),
         gang=str(staff.gang),
+        policy=workforce.policies.describe(staff, now),
+        holding=workforce.policies.is_holding(staff),
     )
 
 

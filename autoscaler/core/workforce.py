@@ -7,7 +7,17 @@ from dataclasses import dataclass, field
 from random import Random
 
 from autoscaler.core.cluster import Cluster
-from autoscaler.core.commands import Apply, Command, Receipt, Remove, Report, Rerun, UpdateProfiles
+from autoscaler.core.commands import (
+    Apply,
+    Command,
+    Receipt,
+    Remove,
+    Report,
+    ReportDemand,
+    ReportProgress,
+    Rerun,
+    UpdateProfiles,
+)
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, Refused, quoted
 from autoscaler.core.events import EventKind
 from autoscaler.core.exit_handler import ExitHandler
@@ -61,6 +71,7 @@ class Workforce:
         self._exits = ExitHandler(self.ledger, self.cluster, self._journal, self.lifecycle, random)
         self._launcher = Launcher(self.ledger, self.cluster, self._journal, self.lifecycle)
         self._roster = Roster(self.ledger, self.cluster, self._journal, self.lifecycle, self._book)
+        self.policies = self._roster.policies
         for staff in self.ledger.all_staff():
             self._roster.expiries.set(staff, staff.expires_at)
             self.lifecycle.unplanned[staff] = None
@@ -97,13 +108,13 @@ class Workforce:
                 return [self._roster.rerun(profile)]
             case Remove(profile):
                 return [self._roster.remove(profile)]
-            case Report(name, healthy, busy, attempt):
+            case Report(name, healthy, busy, attempt, listens):
                 worker = self.ledger.worker(name)
-                for container in worker.containers:
-                    if attempt in (None, container.attempt) and not container.placeholder:
-                        self.lifecycle.report(worker, container, healthy, busy)
-                        break
+                if container := worker.reporting(attempt):
+                    self.lifecycle.report(worker, container, healthy, busy, listens)
                 return []
+            case ReportDemand() | ReportProgress():
+                return [self._roster.report(command)]
             case UpdateProfiles(definitions):
                 return self._roster.update(definitions)
 
@@ -183,6 +194,7 @@ class Workforce:
                 self.lifecycle.timers.earliest(),
                 self._roster.expiries.earliest(),
                 self._roster.gangs.next_deadline(),
+                self.policies.silences.earliest(),
                 self.lifecycle.avoidance.next_expiry(now),
             )
             effects.next_deadline = min((each for each in deadlines if each is not None), default=None)
@@ -210,6 +222,8 @@ class Workforce:
                 break
         for staff in planned:
             self._launcher.launch_stopped(staff)
+            self.policies.follow(staff)
+        self.policies.announce_silences()
         unplanned.clear()
         self.avoided_nodes = self.lifecycle.avoidance.avoided(self.cluster.nodes, now)
 
@@ -223,7 +237,8 @@ class Workforce:
         roster.gangs.fail_latecomers(staff)
         roster.rollouts.advance(staff)
         if staff.spec is not spec:  # It was rolled back.
-            roster.placement.profile_changed(staff)
+            roster.settings_changed(staff, spec)
+            roster.restaff(staff)
         self.lifecycle.replace_unhealthy(staff)
         roster.gangs.regroup(staff)
 

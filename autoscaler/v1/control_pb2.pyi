@@ -522,6 +522,8 @@ class ReportRequest(_message.Message):
     HEALTHY_FIELD_NUMBER: _builtins.int
     BUSY_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
+    LISTENS_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
     """Such as "etl-3"."""
     healthy: _builtins.bool
@@ -530,6 +532,12 @@ class ReportRequest(_message.Message):
     """A busy worker is the last to go in a scale-down, and gets time to finish."""
     attempt: _builtins.int
     """If set, a report about any other attempt is ignored."""
+    listens: _builtins.bool
+    """From now on a scale-down does not signal this container: it has `drain_timeout` to exit by itself."""
+    wait_seconds: _builtins.float
+    """Holds the reply back until the container is dismissed, for at most this long, and at most 30 s.
+    A crowded service may answer sooner.
+    """
     def __init__(
         self,
         *,
@@ -537,10 +545,12 @@ class ReportRequest(_message.Message):
         healthy: _builtins.bool | None = ...,
         busy: _builtins.bool | None = ...,
         attempt: _builtins.int | None = ...,
+        listens: _builtins.bool = ...,
+        wait_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_busy", b"_busy", "_healthy", b"_healthy", "attempt", b"attempt", "busy", b"busy", "healthy", b"healthy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_busy", b"_busy", "_healthy", b"_healthy", "attempt", b"attempt", "busy", b"busy", "healthy", b"healthy", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_busy", b"_busy", "_healthy", b"_healthy", "attempt", b"attempt", "busy", b"busy", "healthy", b"healthy", "listens", b"listens", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
     _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
@@ -563,16 +573,187 @@ class ReportResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    DISMISSED_FIELD_NUMBER: _builtins.int
+    dismissed: _builtins.bool
+    """Whether the container has been chosen to go, or has ended."""
     def __init__(
         self,
+        *,
+        dismissed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dismissed", b"dismissed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReportResponse: _TypeAlias = ReportResponse  # noqa: Y015
+
+@_typing.final
+class ReportDemandRequest(_message.Message):
+    """The work that there is for a profile."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROFILE_FIELD_NUMBER: _builtins.int
+    BACKLOG_FIELD_NUMBER: _builtins.int
+    BUSY_FIELD_NUMBER: _builtins.int
+    profile: _builtins.str
+    """The profile's name."""
+    backlog: _builtins.int
+    """The tasks that wait, without those that workers hold. Required."""
+    @_builtins.property
+    def busy(self) -> Global___BusyWorkers:
+        """If set, every running worker that it leaves out is idle. If unset, the workers' own reports count."""
+
+    def __init__(
+        self,
+        *,
+        profile: _builtins.str = ...,
+        backlog: _builtins.int | None = ...,
+        busy: Global___BusyWorkers | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_backlog", b"_backlog", "backlog", b"backlog", "busy", b"busy"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backlog", b"_backlog", "backlog", b"backlog", "busy", b"busy", "profile", b"profile"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__backlog: _TypeAlias = _typing.Literal["backlog"]  # noqa: Y015
+    _WhichOneofArgType__backlog: _TypeAlias = _typing.Literal["_backlog", b"_backlog"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__backlog) -> _WhichOneofReturnType__backlog | None: ...
+
+Global___ReportDemandRequest: _TypeAlias = ReportDemandRequest  # noqa: Y015
+
+@_typing.final
+class BusyWorkers(_message.Message):
+    """All of a profile's busy workers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___BusyWorker]:
+        """In any order."""
+
+    def __init__(
+        self,
+        *,
+        workers: _abc.Iterable[Global___BusyWorker] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BusyWorkers: _TypeAlias = BusyWorkers  # noqa: Y015
+
+@_typing.final
+class BusyWorker(_message.Message):
+    """A worker that holds tasks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Such as "etl-3"."""
+    tasks: _builtins.int
+    """If unset, it counts as `tasks_per_worker`. With 0 the worker is idle."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        tasks: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tasks", b"_tasks", "tasks", b"tasks"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tasks", b"_tasks", "name", b"name", "tasks", b"tasks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__tasks: _TypeAlias = _typing.Literal["tasks"]  # noqa: Y015
+    _WhichOneofArgType__tasks: _TypeAlias = _typing.Literal["_tasks", b"_tasks"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tasks) -> _WhichOneofReturnType__tasks | None: ...
+
+Global___BusyWorker: _TypeAlias = BusyWorker  # noqa: Y015
+
+@_typing.final
+class ReportDemandResponse(_message.Message):
+    """Confirms a ReportDemand."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECEIPT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def receipt(self) -> Global___Receipt:
+        """With the set point that follows from it."""
+
+    def __init__(
+        self,
+        *,
+        receipt: Global___Receipt | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["receipt", b"receipt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["receipt", b"receipt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportDemandResponse: _TypeAlias = ReportDemandResponse  # noqa: Y015
+
+@_typing.final
+class ReportProgressRequest(_message.Message):
+    """How far a profile's work has come."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROFILE_FIELD_NUMBER: _builtins.int
+    REMAINING_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    profile: _builtins.str
+    """The profile's name."""
+    remaining: _builtins.int
+    """The tasks that have not ended, running or not. Required."""
+    deadline: _builtins.float
+    """When they should have, in epoch seconds."""
+    def __init__(
+        self,
+        *,
+        profile: _builtins.str = ...,
+        remaining: _builtins.int | None = ...,
+        deadline: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_remaining", b"_remaining", "remaining", b"remaining"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_remaining", b"_remaining", "deadline", b"deadline", "profile", b"profile", "remaining", b"remaining"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__remaining: _TypeAlias = _typing.Literal["remaining"]  # noqa: Y015
+    _WhichOneofArgType__remaining: _TypeAlias = _typing.Literal["_remaining", b"_remaining"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__remaining) -> _WhichOneofReturnType__remaining | None: ...
+
+Global___ReportProgressRequest: _TypeAlias = ReportProgressRequest  # noqa: Y015
+
+@_typing.final
+class ReportProgressResponse(_message.Message):
+    """Confirms a ReportProgress."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECEIPT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def receipt(self) -> Global___Receipt:
+        """With the set point that follows from it."""
+
+    def __init__(
+        self,
+        *,
+        receipt: Global___Receipt | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["receipt", b"receipt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["receipt", b"receipt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportProgressResponse: _TypeAlias = ReportProgressResponse  # noqa: Y015
 
 @_typing.final
 class WaitRequest(_message.Message):
@@ -835,6 +1016,8 @@ class ProfileStatus(_message.Message):
     ROLLOUT_FIELD_NUMBER: _builtins.int
     OUTDATED_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
+    HOLDING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The profile's name."""
     set_point: _builtins.int
@@ -861,6 +1044,10 @@ class ProfileStatus(_message.Message):
     """Containers of other versions that are still there."""
     gang: _builtins.str
     """"queued" or "reserving" until a gang starts; then "formed", "timed_out" (soft) or "failed" (hard)."""
+    policy: _builtins.str
+    """For people: what the policy that sizes it is doing, if it has one."""
+    holding: _builtins.bool
+    """Whether that policy's reports have stopped, so that the size stays as it is."""
     @_builtins.property
     def states(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """How many workers are in each state that has any."""
@@ -892,10 +1079,12 @@ class ProfileStatus(_message.Message):
         rollout: _builtins.str = ...,
         outdated: _builtins.int = ...,
         gang: _builtins.str = ...,
+        policy: _builtins.str = ...,
+        holding: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at", "_timestamp", b"_timestamp", "expires_at", b"expires_at", "timestamp", b"timestamp"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at", "_timestamp", b"_timestamp", "cap_mb", b"cap_mb", "expires_at", b"expires_at", "gang", b"gang", "memory_mb", b"memory_mb", "name", b"name", "outdated", b"outdated", "peak_mb", b"peak_mb", "ready", b"ready", "replacements", b"replacements", "rollout", b"rollout", "set_point", b"set_point", "states", b"states", "timestamp", b"timestamp", "version", b"version", "waiting_for", b"waiting_for", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at", "_timestamp", b"_timestamp", "cap_mb", b"cap_mb", "expires_at", b"expires_at", "gang", b"gang", "holding", b"holding", "memory_mb", b"memory_mb", "name", b"name", "outdated", b"outdated", "peak_mb", b"peak_mb", "policy", b"policy", "ready", b"ready", "replacements", b"replacements", "rollout", b"rollout", "set_point", b"set_point", "states", b"states", "timestamp", b"timestamp", "version", b"version", "waiting_for", b"waiting_for", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expires_at: _TypeAlias = _typing.Literal["expires_at"]  # noqa: Y015
     _WhichOneofArgType__expires_at: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at"]  # noqa: Y015

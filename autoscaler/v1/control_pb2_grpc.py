@@ -69,6 +69,16 @@ class ControlServiceStub:
                 request_serializer=autoscaler_dot_v1_dot_control__pb2.ReportRequest.SerializeToString,
                 response_deserializer=autoscaler_dot_v1_dot_control__pb2.ReportResponse.FromString,
                 _registered_method=True)
+        self.ReportDemand = channel.unary_unary(
+                '/autoscaler.v1.ControlService/ReportDemand',
+                request_serializer=autoscaler_dot_v1_dot_control__pb2.ReportDemandRequest.SerializeToString,
+                response_deserializer=autoscaler_dot_v1_dot_control__pb2.ReportDemandResponse.FromString,
+                _registered_method=True)
+        self.ReportProgress = channel.unary_unary(
+                '/autoscaler.v1.ControlService/ReportProgress',
+                request_serializer=autoscaler_dot_v1_dot_control__pb2.ReportProgressRequest.SerializeToString,
+                response_deserializer=autoscaler_dot_v1_dot_control__pb2.ReportProgressResponse.FromString,
+                _registered_method=True)
         self.Wait = channel.unary_unary(
                 '/autoscaler.v1.ControlService/Wait',
                 request_serializer=autoscaler_dot_v1_dot_control__pb2.WaitRequest.SerializeToString,
@@ -170,7 +180,22 @@ class ControlServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Report(self, request, context):
-        """Says whether a worker is healthy or busy. It is the only call that a worker's own address and token allow.
+        """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
+        It is the only call that a worker's own address and token allow.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportDemand(self, request, context):
+        """Sizes a profile that has `tasks_per_worker` by its backlog. Repeat it: the profile shrinks only on a report.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportProgress(self, request, context):
+        """Sizes a profile to finish its work by a deadline, at the rate that these reports show.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -285,6 +310,16 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     servicer.Report,
                     request_deserializer=autoscaler_dot_v1_dot_control__pb2.ReportRequest.FromString,
                     response_serializer=autoscaler_dot_v1_dot_control__pb2.ReportResponse.SerializeToString,
+            ),
+            'ReportDemand': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportDemand,
+                    request_deserializer=autoscaler_dot_v1_dot_control__pb2.ReportDemandRequest.FromString,
+                    response_serializer=autoscaler_dot_v1_dot_control__pb2.ReportDemandResponse.SerializeToString,
+            ),
+            'ReportProgress': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportProgress,
+                    request_deserializer=autoscaler_dot_v1_dot_control__pb2.ReportProgressRequest.FromString,
+                    response_serializer=autoscaler_dot_v1_dot_control__pb2.ReportProgressResponse.SerializeToString,
             ),
             'Wait': grpc.unary_unary_rpc_method_handler(
                     servicer.Wait,
@@ -509,6 +544,60 @@ class ControlService:
             '/autoscaler.v1.ControlService/Report',
             autoscaler_dot_v1_dot_control__pb2.ReportRequest.SerializeToString,
             autoscaler_dot_v1_dot_control__pb2.ReportResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportDemand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/autoscaler.v1.ControlService/ReportDemand',
+            autoscaler_dot_v1_dot_control__pb2.ReportDemandRequest.SerializeToString,
+            autoscaler_dot_v1_dot_control__pb2.ReportDemandResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportProgress(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/autoscaler.v1.ControlService/ReportProgress',
+            autoscaler_dot_v1_dot_control__pb2.ReportProgressRequest.SerializeToString,
+            autoscaler_dot_v1_dot_control__pb2.ReportProgressResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -49,7 +49,13 @@ class ControlServiceStub:
     Remove: _grpc.UnaryUnaryMultiCallable[_control_pb2.RemoveRequest, _control_pb2.RemoveResponse]
     """Stops a profile's workers, and deletes it."""
     Report: _grpc.UnaryUnaryMultiCallable[_control_pb2.ReportRequest, _control_pb2.ReportResponse]
-    """Says whether a worker is healthy or busy. It is the only call that a worker's own address and token allow."""
+    """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
+    It is the only call that a worker's own address and token allow.
+    """
+    ReportDemand: _grpc.UnaryUnaryMultiCallable[_control_pb2.ReportDemandRequest, _control_pb2.ReportDemandResponse]
+    """Sizes a profile that has `tasks_per_worker` by its backlog. Repeat it: the profile shrinks only on a report."""
+    ReportProgress: _grpc.UnaryUnaryMultiCallable[_control_pb2.ReportProgressRequest, _control_pb2.ReportProgressResponse]
+    """Sizes a profile to finish its work by a deadline, at the rate that these reports show."""
     Wait: _grpc.UnaryUnaryMultiCallable[_control_pb2.WaitRequest, _control_pb2.WaitResponse]
     """Returns once the workers are ready, or done. Fails with WORKER_FAILED or TIMED_OUT."""
     GetStatus: _grpc.UnaryStreamMultiCallable[_control_pb2.GetStatusRequest, _control_pb2.GetStatusResponse]
@@ -94,7 +100,13 @@ class ControlServiceAsyncStub(ControlServiceStub):
     Remove: _aio.UnaryUnaryMultiCallable[_control_pb2.RemoveRequest, _control_pb2.RemoveResponse]  # type: ignore[assignment]
     """Stops a profile's workers, and deletes it."""
     Report: _aio.UnaryUnaryMultiCallable[_control_pb2.ReportRequest, _control_pb2.ReportResponse]  # type: ignore[assignment]
-    """Says whether a worker is healthy or busy. It is the only call that a worker's own address and token allow."""
+    """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
+    It is the only call that a worker's own address and token allow.
+    """
+    ReportDemand: _aio.UnaryUnaryMultiCallable[_control_pb2.ReportDemandRequest, _control_pb2.ReportDemandResponse]  # type: ignore[assignment]
+    """Sizes a profile that has `tasks_per_worker` by its backlog. Repeat it: the profile shrinks only on a report."""
+    ReportProgress: _aio.UnaryUnaryMultiCallable[_control_pb2.ReportProgressRequest, _control_pb2.ReportProgressResponse]  # type: ignore[assignment]
+    """Sizes a profile to finish its work by a deadline, at the rate that these reports show."""
     Wait: _aio.UnaryUnaryMultiCallable[_control_pb2.WaitRequest, _control_pb2.WaitResponse]  # type: ignore[assignment]
     """Returns once the workers are ready, or done. Fails with WORKER_FAILED or TIMED_OUT."""
     GetStatus: _aio.UnaryStreamMultiCallable[_control_pb2.GetStatusRequest, _control_pb2.GetStatusResponse]  # type: ignore[assignment]
@@ -172,7 +184,25 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ReportRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.ReportResponse, _abc.Awaitable[_control_pb2.ReportResponse]]:
-        """Says whether a worker is healthy or busy. It is the only call that a worker's own address and token allow."""
+        """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
+        It is the only call that a worker's own address and token allow.
+        """
+
+    @_abc_1.abstractmethod
+    def ReportDemand(
+        self,
+        request: _control_pb2.ReportDemandRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.ReportDemandResponse, _abc.Awaitable[_control_pb2.ReportDemandResponse]]:
+        """Sizes a profile that has `tasks_per_worker` by its backlog. Repeat it: the profile shrinks only on a report."""
+
+    @_abc_1.abstractmethod
+    def ReportProgress(
+        self,
+        request: _control_pb2.ReportProgressRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.ReportProgressResponse, _abc.Awaitable[_control_pb2.ReportProgressResponse]]:
+        """Sizes a profile to finish its work by a deadline, at the rate that these reports show."""
 
     @_abc_1.abstractmethod
     def Wait(

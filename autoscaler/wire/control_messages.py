@@ -10,13 +10,17 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from autoscaler.core.commands import Receipt
+from autoscaler.core.commands import Receipt, ReportDemand
 from autoscaler.core.directive import Directive, parse_directive
 from autoscaler.core.errors import InvalidInput
 from autoscaler.core.events import Event
 from autoscaler.core.resources import Node
 from autoscaler.core.status import Explanation, PoolStatus, ProfileStatus, WorkerStatus
 from autoscaler.v1 import control_pb2 as pb
+
+LONGEST_REPORT_WAIT = 30.0
+MOST_REPORT_WAITS = 1024
+"""Any more are answered at once, so that those who wait cannot crowd out those who report."""
 
 _PART_BYTES = 1024 * 1024
 _WORKERS_IN_A_PIECE = 500
@@ -90,9 +94,30 @@ def decode_directive(message: pb.Directive) -> Directive:
 
 
 def set_point(message: pb.ScaleRequest | pb.StructuredDirective) -> int:
-    if not message.HasField("set_point"):
-        raise InvalidInput("set_point: missing; give it even if it is 0 or unchanged")
-    return message.set_point
+    return int(required(message, "set_point"))
+
+
+def report_wait(request: pb.ReportRequest) -> float:
+    return min(request.wait_seconds, LONGEST_REPORT_WAIT) if request.wait_seconds > 0 else 0.0
+
+
+def encode_demand(report: ReportDemand) -> pb.ReportDemandRequest:
+    request = pb.ReportDemandRequest(profile=report.profile, backlog=report.backlog)
+    if report.busy is not None:
+        workers = [pb.BusyWorker(name=name, tasks=tasks) for name, tasks in report.busy.items()]
+        request.busy.CopyFrom(pb.BusyWorkers(workers=workers))
+        request.busy.SetInParent()
+    return request
+
+
+def decode_busy(request: pb.ReportDemandRequest) -> dict[str, int | None] | None:
+    return {each.name: optional(each, "tasks") for each in request.busy.workers} if request.HasField("busy") else None
+
+
+def required(message: Message, name: str) -> Any:
+    if not message.HasField(name):
+        raise InvalidInput(f"{name}: missing; give it even if it is 0 or unchanged")
+    return getattr(message, name)
 
 
 def decode_receipt(message: pb.Receipt) -> Receipt:
