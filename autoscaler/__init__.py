@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from autoscaler.core.events import Event as Event
     from autoscaler.core.profile import Profile as Profile
     from autoscaler.core.resources import Node as Node
+    from autoscaler.core.sizing import MemorySizer as MemorySizer
     from autoscaler.core.status import Explanation as Explanation
     from autoscaler.core.status import OutputLine as OutputLine
     from autoscaler.core.status import PoolStatus as PoolStatus
@@ -38,6 +39,7 @@ _MODULES = {
     "core.events": ("Event",),
     "core.profile": ("Profile",),
     "core.resources": ("Node",),
+    "core.sizing": ("MemorySizer",),
     "core.status": ("Explanation", "OutputLine", "PoolStatus", "ProfileStatus", "WorkerStatus"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
