@@ -13,6 +13,8 @@ from autoscaler.core.journal import Journal
 from autoscaler.core.ledger import Container, Ledger, Rollout, Staff, StopReason, Worker
 from autoscaler.core.lifecycle import Lifecycle, next_memory_mb
 from autoscaler.core.resources import ContainerExit, ContainerReport
+from autoscaler.core.sizing_lessons import Ending, learn, size_after_oom_mb
+from autoscaler.core.sizing_requests import may_shrink
 from autoscaler.core.units import format_duration, format_size
 
 
@@ -46,15 +48,18 @@ class ExitHandler:
         cap_mb = self._cluster.worker_cap_mb(staff.launch_spec, worker.node)
         if cause is Cause.OUT_OF_MEMORY and container.memory_mb >= cap_mb:
             what += ", which is its cap; " + self._cap_advice(staff, cap_mb)
+        if staff.spec.learn_memory:
+            self._learn(worker, container, exit, cause, cap_mb)
         if cause is Cause.OUT_OF_MEMORY and worker.hired:
             # Also for an outgoing container, and at the cap: the next version may begin with less.
             worker.enlarged_mb = max(worker.enlarged_mb, exits.grown_mb(container, staff.spec, cap_mb))
 
         sequel, replacement_mb, gives_up = "", None, False
-        # An outgoing container's replacement is already on its way.
-        if container is worker.container:
+        # An outgoing container's replacement is already on its way, and a withdrawn request leaves no mark.
+        counts = container is worker.container and container.stop_reason is not StopReason.RESIZED
+        if counts:
             worker.last_exit = what
-        if container is worker.container and worker.hired and not worker.failure:
+        if counts and worker.hired and not worker.failure:
             verdict = self._judge(worker, container, exit, cause, cap_mb)
             self._carry_out(verdict, worker, container, exit)
             gives_up = verdict.gives_up
@@ -83,6 +88,25 @@ class ExitHandler:
             self._lifecycle.announce(EventKind.FAILED, worker, container, _failed_phrase(worker), cause=cause.value)
         if worker.done:
             self._lifecycle.stop(worker, worker.predecessor, StopReason.UPDATED)
+
+    def _learn(self, worker: Worker, container: Container, exit: ContainerExit, cause: Cause, cap_mb: int) -> None:
+        staff = worker.staff
+        if container.launched_at is not None or cause in (Cause.COMPLETED, Cause.OUT_OF_MEMORY):
+            seconds = max(self._journal.now - (container.launched_at or self._journal.now), 0)
+            ending = Ending(cause, exit.peak_mb, seconds, exits.grown_mb(container, staff.spec, cap_mb))
+            if learn(worker, container, ending, cap_mb, self._cluster.manager.increment_mb):
+                self._lifecycle.staff_changed(staff)
+        if container is not worker.container or not worker.hired:
+            return
+        if cause is Cause.COMPLETED:
+            worker.enlarged_mb = 0
+        elif cause is Cause.OUT_OF_MEMORY:
+            worker.enlarged_mb = max(worker.enlarged_mb, size_after_oom_mb(staff, container.memory_mb, cap_mb))
+        elif container.version == staff.launch_version and not (
+            container.stop_reason is StopReason.RESIZED and may_shrink(worker)
+        ):
+            # Work that is repeated gets no less than it had, whatever is learnt meanwhile.
+            worker.enlarged_mb = max(worker.enlarged_mb, container.memory_mb)
 
     def _judge(self, worker: Worker, container: Container, exit: ContainerExit, cause: Cause, cap_mb: int) -> Verdict:
         """A failure of a version on trial is the rollout's, and that of one on its way out is nobody's."""

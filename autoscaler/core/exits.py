@@ -17,6 +17,7 @@ FAILURE_WINDOW = 600.0
 QUICK_EXIT = 10.0
 FREE_QUICK_INTERRUPTIONS = 3
 LONGEST_BACKOFF = 60.0
+FINISHED = "finished"
 
 
 class Cause(StrEnum):
@@ -69,6 +70,8 @@ def describe(cause: Cause, exit: ContainerExit, container: Container, spec: Spec
     """What happened, to follow the worker's name."""
     detail = f" ({exit.diagnostics})" if exit.diagnostics else ""
     match cause:
+        case Cause.STOPPED if container.stop_reason is StopReason.RESIZED:
+            return "was withdrawn, to be asked for at the learnt size"
         case Cause.STOPPED:
             return "was stopped"
         case Cause.START_TIMEOUT:
@@ -83,7 +86,7 @@ def describe(cause: Cause, exit: ContainerExit, container: Container, spec: Spec
             code = f" (exit code {exit.status})" if exit.status > 0 else ""
             return f"ran out of memory at {format_size(container.memory_mb)}{code}"
         case Cause.COMPLETED:
-            return "finished"
+            return FINISHED
         case Cause.APPLICATION_ENDED:
             return "ended with its application"
         case Cause.CRASHED if exit.status == ExitStatus.INVALID:

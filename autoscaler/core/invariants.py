@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from autoscaler.core.constraints import matches
+from autoscaler.core.exits import FINISHED
 from autoscaler.core.health import deadline
 from autoscaler.core.journal import Effects
 from autoscaler.core.ledger import Gang, Staff, WorkerState
@@ -126,7 +127,8 @@ class Auditor:
             outgoing = worker.predecessor and worker.predecessor.id == earlier.id
             require(outgoing or (name, earlier.attempt) in self._ended, f"{name} has two containers")
             # With no last exit it is a new worker under an old name, and new settings may ask for less.
-            if worker.last_exit and spec == self._last_specs.get(name):
+            relearnt = spec.learn_memory and worker.last_exit == FINISHED
+            if worker.last_exit and spec == self._last_specs.get(name) and not relearnt:
                 require(request.memory_mb >= min(earlier.memory_mb, cap_mb), f"{name} shrank")
         if worker.predecessor and not worker.predecessor.placeholder and not worker.predecessor.stop_reason:
             require(worker.predecessor.version != worker.staff.version, f"{name} has two containers")

@@ -6,9 +6,10 @@ import json
 
 from autoscaler.core.cluster import Cluster
 from autoscaler.core.journal import Journal
-from autoscaler.core.ledger import Container, Gang, Ledger, Staff, Worker, WorkerState
+from autoscaler.core.ledger import Container, Gang, Ledger, Staff, StopReason, Worker, WorkerState
 from autoscaler.core.lifecycle import Lifecycle, next_memory_mb
 from autoscaler.core.resources import ContainerRequest, Launch
+from autoscaler.core.sizing_requests import take_missized
 
 
 class Launcher:
@@ -19,6 +20,8 @@ class Launcher:
         self._lifecycle = lifecycle
 
     def launch_stopped(self, staff: Staff) -> None:
+        for worker in take_missized(staff, self._cluster):
+            self._lifecycle.stop(worker, worker.container, StopReason.RESIZED)
         if staff.counts[WorkerState.STOPPED] and staff.gang not in (Gang.QUEUED, Gang.FAILED):
             launch = _launch_of(staff)
             for worker in staff.lowest_first(WorkerState.STOPPED):
@@ -29,7 +32,7 @@ class Launcher:
         self._ledger.last_container_id += 1
         container = worker.container = Container(
             self._ledger.last_container_id,
-            next_memory_mb(worker, self._cluster.worker_cap_mb(spec, worker.node)),
+            self._memory_mb(worker),
             self._journal.now,
             version=staff.launch_version,
             placeholder=staff.gang == Gang.RESERVING,
@@ -56,6 +59,14 @@ class Launcher:
             )
         )
         self._lifecycle.changed(worker)
+
+    def _memory_mb(self, worker: Worker) -> int:
+        staff, held = worker.staff, worker.predecessor
+        cap_mb = self._cluster.worker_cap_mb(staff.launch_spec, worker.node)
+        if staff.spec.learn_memory and held and held.placeholder and held.version == staff.launch_version:
+            # It must fit the room that its gang holds, whatever has been learnt since.
+            return min(max(held.memory_mb, worker.enlarged_mb), cap_mb)
+        return next_memory_mb(worker, cap_mb)
 
 
 def _launch_of(staff: Staff) -> Launch:

@@ -12,12 +12,13 @@ from autoscaler.core.health import deadline, ready_at, replacements_allowed
 from autoscaler.core.journal import Journal, Probe
 from autoscaler.core.ledger import Container, Ledger, Staff, StopReason, Worker
 from autoscaler.core.resources import ContainerReport, ContainerState
+from autoscaler.core.sizing_lessons import starting_mb
 from autoscaler.core.timers import Timers
 from autoscaler.core.units import format_duration, format_size
 
 
 def next_memory_mb(worker: Worker, cap_mb: int) -> int:
-    return min(max(worker.enlarged_mb, worker.staff.launch_spec.initial_mb(cap_mb)), cap_mb)
+    return min(max(worker.enlarged_mb, starting_mb(worker.staff, cap_mb)), cap_mb)
 
 
 class Lifecycle:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from autoscaler.core.errors import Reason, Refused, WorkerFailed
 from autoscaler.core.ledger import READY_STATES, Gang, Rollout, Staff, Worker, WorkerState
 from autoscaler.core.lifecycle import next_memory_mb
+from autoscaler.core.sizing_lessons import starting_mb
 from autoscaler.core.status import PoolStatus, ProfileStatus, WorkerStatus
 from autoscaler.core.units import format_duration
 from autoscaler.core.workforce import Workforce
@@ -101,7 +102,7 @@ def _profile_status(workforce: Workforce, staff: Staff, now: float, *, workers: 
         name=staff.name,
         set_point=staff.set_point,
         ready=staff.ready + sum(map(_is_covered, staff.doubled)),
-        memory_mb=staff.spec.initial_mb(cap_mb),
+        memory_mb=starting_mb(staff, cap_mb) if staff.spec.learn_memory else staff.spec.initial_mb(cap_mb),
         cap_mb=cap_mb,
         states={
             state.name.lower(): staff.counts[state]

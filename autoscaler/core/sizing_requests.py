@@ -1,0 +1,41 @@
+"""Which of a profile's waiting requests are worth making again at the size that it has learnt."""
+
+from __future__ import annotations
+
+from autoscaler.core.cluster import Cluster
+from autoscaler.core.exits import FINISHED
+from autoscaler.core.ledger import Staff, Worker, WorkerState
+from autoscaler.core.lifecycle import next_memory_mb
+from autoscaler.core.sizing_lessons import lessons_of
+
+_TOO_SMALL = 0.9
+_TOO_LARGE = 1.25
+_REQUESTS_PER_LESSON = 10
+
+
+def may_shrink(worker: Worker) -> bool:
+    """Not while it has work to repeat."""
+    return worker.last_exit in ("", FINISHED)
+
+
+def take_missized(staff: Staff, cluster: Cluster) -> list[Worker]:
+    lessons = lessons_of(staff)
+    if lessons is None or lessons["count"] == lessons["reviewed"]:
+        return []
+    just_ended, lessons["reviewed"] = lessons["count"] - lessons["reviewed"], lessons["count"]
+    # The queue is gone through at once while little is known, and later at a bounded cost for each lesson.
+    due = min(lessons["resized"] // 4, staff.counts[WorkerState.PENDING] // _REQUESTS_PER_LESSON)
+    if staff.spec.gang != "none" or lessons["count"] - lessons["resized"] < due:
+        return []
+    lessons["resized"] = lessons["count"]
+
+    waiting = [(worker.container, worker) for worker in staff.lowest_first(WorkerState.PENDING) if worker.container]
+    waiting.sort(key=lambda each: each[0].id)
+    # Those at the head of the queue may be starting this moment, in room that has just been freed.
+    head = just_ended + sum(staff.counts[WorkerState.STARTING : WorkerState.VACANT])
+    missized = []
+    for container, worker in waiting[head:]:
+        ratio = container.memory_mb / next_memory_mb(worker, cluster.worker_cap_mb(staff.launch_spec, worker.node))
+        if not worker.predecessor and (ratio < _TOO_SMALL or (ratio > _TOO_LARGE and may_shrink(worker))):
+            missized.append(worker)
+    return missized
