@@ -42,7 +42,8 @@ class Baseline:
     def recommend(self) -> float:
         if not self._share or not self._peaks:
             return min(self._initial_mb, self._cap_mb)
-        return min(self._peaks[math.ceil(self._share * len(self._peaks)) - 1] * self._factor, self._cap_mb)
+        percentile = self._peaks[math.ceil(self._share * len(self._peaks)) - 1]
+        return min(math.ceil(percentile * self._factor), self._cap_mb)
 
     def after_oom(self, size_mb: float) -> float:
         return min(2 * size_mb, self._cap_mb)

@@ -32,7 +32,7 @@ def take_missized(staff: Staff, cluster: Cluster) -> list[Worker]:
     waiting = [(worker.container, worker) for worker in staff.lowest_first(WorkerState.PENDING) if worker.container]
     waiting.sort(key=lambda each: each[0].id)
     # Those at the head of the queue may be starting this moment, in room that has just been freed.
-    head = just_ended + sum(staff.counts[WorkerState.STARTING : WorkerState.VACANT])
+    head = max(just_ended, sum(staff.counts[WorkerState.STARTING : WorkerState.VACANT]))
     missized = []
     for container, worker in waiting[head:]:
         ratio = container.memory_mb / next_memory_mb(worker, cluster.worker_cap_mb(staff.launch_spec, worker.node))
