@@ -23,39 +23,43 @@ class Caller:
         self._wake = wake
         self._wanted = staff.set_point
         self._due = True
-        self._last_reminder = -1.0
 
     def report(self, crew: Crew) -> bool:
-        """Whether there was anything to say."""
-        staff, spec, now = self._staff, self._staff.spec, self._clock.now
-        told = turned_idle = False
+        """Whether the core may now have something to start or to stop."""
+        set_point, turned_idle = self._staff.set_point, False
         for box in crew.touched:
-            if (busy := bool(box.jobs)) != box.reported_busy:
-                box.reported_busy, told = busy, True
+            if (busy := crew.is_busy(box)) != box.reported_busy:
+                box.reported_busy = busy
                 turned_idle |= not busy
-                self._core.execute(Report(box.request.worker, busy=busy), now)
+                self._core.execute(Report(box.request.worker, busy=busy), self._clock.now)
         crew.touched.clear()
-        if not spec.tasks_per_worker:
-            return told
+        if tasks_per_worker := self._staff.spec.tasks_per_worker:
+            self._report_demand(crew.outstanding, tasks_per_worker, turned_idle)
+        return self._staff.set_point != set_point or (turned_idle and self._staff.spec.learn_memory)
 
+    def _report_demand(self, tasks: int, tasks_per_worker: int, turned_idle: bool) -> None:
+        staff, spec, now = self._staff, self._staff.spec, self._clock.now
         busy_workers = len(staff.busy)
-        wanted = workers_for_demand(crew.outstanding, 0, busy_workers, spec.tasks_per_worker)
+        wanted = workers_for_demand(tasks, 0, busy_workers, tasks_per_worker)
         wanted = min(max(wanted, spec.min_workers), spec.max_workers)
-        if wanted == self._wanted and not (self._due or turned_idle or staff.set_point < wanted):
-            return told
-        # The core takes a busy worker for a full one, so the backlog is what would not fit on those.
-        backlog = max(crew.outstanding - busy_workers * spec.tasks_per_worker, 0)
-        self._core.execute(ReportDemand(staff.name, backlog, None), now)
-        if staff.set_point > wanted and (turned_idle or wanted < self._wanted) and now > self._last_reminder:
-            self._last_reminder = now
+        if wanted != self._wanted or self._due or staff.set_point < wanted:
+            # The core takes a busy worker for a full one, so the backlog is what would not fit on those.
+            self._core.execute(ReportDemand(staff.name, max(tasks - busy_workers * tasks_per_worker, 0)), now)
+        if staff.set_point > wanted and (turned_idle or wanted < self._wanted):
             due_at = now + spec.idle_timeout
             if due_at - spec.idle_timeout < now:  # It was rounded down.
                 due_at = math.nextafter(due_at, math.inf)
-            self._clock.call_at(due_at, self._remind)
+            self._clock.call_at(due_at, self._look_for_spare_workers)
         self._wanted, self._due = wanted, False
-        return True
 
-    def _remind(self) -> None:
-        """The pool shrinks only as it takes a report."""
+    def _look_for_spare_workers(self) -> None:
+        """The pool shrinks only as it takes a report, and only by workers that are long idle or do not run."""
+        staff = self._staff
+        longest_idle = next((worker.container for worker in staff.idle), None)
+        rested = longest_idle and longest_idle.idle_since <= self._clock.now - staff.spec.idle_timeout
+        if rested or len(staff.busy) + len(staff.idle) < staff.set_point:
+            self.remind()
+
+    def remind(self) -> None:
         self._due = True
         self._wake()

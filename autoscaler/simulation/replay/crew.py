@@ -67,6 +67,14 @@ class Crew:
         self.outstanding += 1
         self._changed()
 
+    def expect(self, box: Box) -> None:
+        if box.request.worker in self.retries:
+            self.touched[box] = None
+            self._changed()
+
+    def is_busy(self, box: Box) -> bool:
+        return bool(box.jobs) or box.request.worker in self.retries
+
     def join(self, box: Box) -> None:
         self._with_room[box] = self.touched[box] = None
         for job in self.retries.pop(box.request.worker, ()):

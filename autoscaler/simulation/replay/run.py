@@ -134,10 +134,12 @@ class _Replay:
         if effects.next_deadline != self._deadline:
             self._set_alarm(effects.next_deadline)
         for request in effects.requests:
-            self._boxes[request.id] = Box(request)
+            box = self._boxes[request.id] = Box(request)
+            self._crew(box).expect(box)
             self._room.ask(request)
         for container_id in effects.releases:
-            if box := self._boxes.get(container_id):
+            if container_id in self._boxes:
+                box = self._boxes[container_id]
                 self._crew(box).requeue(self._end(box, ExitStatus.KILLED_BY_CONTROLLER))
         for worker in effects.changed_workers:
             crew = self._crews[worker.staff.name]
@@ -176,6 +178,8 @@ class _Replay:
     def _kill(self, box: Box) -> None:
         cap_mb = self._core.cluster.cap_mb(self._setup.profiles[box.request.launch.profile].definition.spec)
         self._crew(box).retry(self._end(box, ExitStatus.EXCEEDED_PHYSICAL_MEMORY), box, cap_mb)
+        self._settle()  # Before the next report, to which a worker with no container would look spare.
+        self._callers[box.request.launch.profile].remind()
 
     def _end(self, box: Box, status: ExitStatus) -> list[Job]:
         del self._boxes[box.request.id]
