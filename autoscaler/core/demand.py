@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections import deque
 
-# Both are shares of the time from the first report to the deadline.
+# These are shares of the time from the first report to the deadline.
 _AIM_EARLY = 0.02
 _RATE_MEMORY = 0.25
+_LONGEST_TRIAL = 0.1
 
 
 def workers_for_demand(backlog: int, held: int, busy_workers: int, tasks_per_worker: int) -> int:
@@ -40,6 +41,7 @@ class Pace:
         self._began_at = self._counted_at = self._advanced_at = now
         self._remaining = remaining
         self._working = 0
+        self._trusted = False
         self._spent = 0.0
         """Worker-seconds since a task was last seen to end."""
         self._tasks = self._worker_seconds = 0.0
@@ -49,7 +51,7 @@ class Pace:
         self._working, self._counted_at = working, now
 
     def workers_for(self, remaining: int, deadline: float, now: float) -> int | None:
-        """None until a rate has been seen."""
+        """None until enough has been seen."""
         span = max(deadline - self._began_at, 1e-3)
         self.count(self._working, now)
         # A report of no change is no evidence yet: long tasks end in bursts. One of more work hides what was done.
@@ -61,7 +63,9 @@ class Pace:
             self._remaining, self._spent, self._advanced_at = remaining, 0.0, now
         if now >= deadline:
             return remaining
-        if not self._tasks:
+        # The first tasks to end are charged with the work on all the others, which makes the rate seem low.
+        self._trusted |= self._tasks >= 2 * max(1, self._working) or now - self._began_at >= _LONGEST_TRIAL * span
+        if not self._tasks or not self._trusted:
             return None
         margin = _AIM_EARLY * span
         seconds = max(deadline - margin - now, margin)

@@ -125,6 +125,10 @@ class Container:
         return not self.became_ready or self.healthy is False
 
     @property
+    def may_have_work(self) -> bool:
+        return bool(self.busy or self.may_be_busy or self.listens)
+
+    @property
     def activity(self) -> WorkerState:
         if self.busy is None:
             return WorkerState.RUNNING
@@ -330,7 +334,7 @@ class Staff:
         kept = container if container and worker.hired and not container.stop_reason else None
         outdated = kept and kept.version != self.version
         doubled = worker.hired and earlier and not earlier.placeholder
-        idle = kept and kept.busy is False and not earlier
+        idle = kept and kept.busy is False and not doubled
         return (
             (self.busy, (kept and kept.busy) or (doubled and earlier and earlier.busy)),
             (self.unheard, kept and kept.busy is None and kept.running_at is not None),

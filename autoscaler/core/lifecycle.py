@@ -77,15 +77,15 @@ class Lifecycle:
         self.changed(worker)
 
     def dismiss(self, worker: Worker, reason: StopReason = StopReason.SCALED_DOWN) -> None:
-        if worker.predecessor and worker.predecessor.busy and not worker.predecessor.stop_reason:
+        old, new = worker.predecessor, worker.container
+        if old and not old.stop_reason and (old.busy or (old.may_have_work and not (new and new.busy))):
             self.keep_predecessor(worker)  # It is the one with work to finish.
         worker.hired = False
         worker.retry_at = None
         self.stop(worker, worker.predecessor, reason)
         container, drain_timeout = worker.container, worker.staff.spec.drain_timeout
         granted = container is not None and container.launched_at is not None
-        has_work = container is not None and (container.busy or container.may_be_busy or container.listens)
-        if container and granted and has_work and drain_timeout and not container.stop_reason:
+        if container and granted and container.may_have_work and drain_timeout and not container.stop_reason:
             container.drain_until = self._journal.now + drain_timeout
             predicate = f"has {format_duration(drain_timeout)} to finish its work"
             self.announce(EventKind.DRAINING, worker, container, predicate)

@@ -11,7 +11,7 @@ from autoscaler.core.demand import Pace, RecentPeak, workers_for_demand
 from autoscaler.core.errors import Reason, Refused, quoted
 from autoscaler.core.events import EventKind
 from autoscaler.core.journal import Journal
-from autoscaler.core.ledger import Ledger, Staff, Worker, WorkerState
+from autoscaler.core.ledger import Container, Ledger, Staff, Worker, WorkerState
 from autoscaler.core.lifecycle import Lifecycle
 from autoscaler.core.limits import MAX_WORKERS
 from autoscaler.core.timers import Timers
@@ -169,7 +169,7 @@ class Policies:
         return named
 
     def _mark(self, staff: Staff, named: Collection[Worker]) -> None:
-        others = chain(staff.busy, staff.unheard, staff.lowest_first(WorkerState.DRAINING))
+        others = chain(staff.busy, staff.unheard, staff.doubled, staff.lowest_first(WorkerState.DRAINING))
         for worker in [*named, *(each for each in others if each not in named)]:
             busy = worker in named
             for container in worker.containers:
@@ -178,14 +178,18 @@ class Policies:
 
     def _spare(self, staff: Staff, named: Collection[Worker]) -> Iterator[Worker]:
         """Those that can go with no loss: first the ones that do not run, then the idle."""
-        for state in _NOT_RUNNING:
-            for worker in staff.highest_first(state):
-                if worker not in named and not worker.predecessor and _has_no_process(worker):
-                    yield worker
         since = self._journal.now - staff.spec.idle_timeout
-        rested = takewhile(lambda each: each.container and each.container.idle_since <= since, staff.idle)
+        single = (each for state in _NOT_RUNNING for each in staff.highest_first(state) if each not in staff.doubled)
+        for worker in chain(single, staff.doubled):
+            # A rollout that lacks room must not keep a profile from shrinking.
+            rested = worker in staff.doubled and all(
+                _is_empty(each) or _rests(each, since) for each in worker.containers
+            )
+            if worker not in named and (rested or all(map(_is_empty, worker.containers))):
+                yield worker
+        long_idle = takewhile(lambda each: each.container and _rests(each.container, since), staff.idle)
         # One that listens finishes whatever it has just taken, so it need not prove that it stays idle.
-        yield from sorted(chain(rested, staff.idle_listeners), key=lambda each: -each.index)
+        yield from sorted(chain(long_idle, staff.idle_listeners), key=lambda each: -each.index)
 
     def _dismiss(self, staff: Staff, workers: list[Worker], why: str) -> None:
         if workers:
@@ -194,9 +198,14 @@ class Policies:
             self._lifecycle.dismiss(worker)
 
 
-def _has_no_process(worker: Worker) -> bool:
-    container = worker.container
-    return not container or bool(container.stop_reason) or (container.running_at is None and container.busy is None)
+def _is_empty(container: Container) -> bool:
+    """Whether its process has not started, or is being stopped anyway."""
+    unstarted = container.running_at is None and container.busy is None and not container.may_be_busy
+    return unstarted or bool(container.stop_reason)
+
+
+def _rests(container: Container, since: float) -> bool:
+    return container.busy is False and container.idle_since <= since
 
 
 def _check_can_be_paced(staff: Staff) -> None:

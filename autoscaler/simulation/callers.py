@@ -7,7 +7,17 @@ from functools import partial
 from itertools import count
 
 from autoscaler.controller.inputs import Call
-from autoscaler.core.commands import Apply, Command, Receipt, Remove, Report, Rerun, UpdateProfiles
+from autoscaler.core.commands import (
+    Apply,
+    Command,
+    Receipt,
+    Remove,
+    Report,
+    ReportDemand,
+    ReportProgress,
+    Rerun,
+    UpdateProfiles,
+)
 from autoscaler.core.directive import Directive
 from autoscaler.core.errors import AutoscalerError, Reason
 from autoscaler.core.ledger import Rollout
@@ -17,6 +27,7 @@ from autoscaler.simulation.service import Service
 from autoscaler.simulation.world import Fault, World
 
 _PASSING = (Reason.UNAVAILABLE, Reason.STATE_UNWRITABLE, Reason.APPLICATION_ENDED, Reason.POOL_STOPPED)
+AnyReport = Report | ReportDemand | ReportProgress
 _DERIVED = "big"
 _RELEASES = {Fault.GOOD_UPDATE: "good", Fault.CRASHING_UPDATE: CRASHING, Fault.UNHEALTHY_UPDATE: NEVER_HEALTHY}
 
@@ -66,11 +77,12 @@ class Callers:
         elif world.tempts(Fault.REVERTING_UPDATE, 0.3):
             world.within(0, 12, partial(self._update, profile, Fault.REVERTING_UPDATE))
 
-    def report(self, report: Report, answered: Callable[[], None]) -> None:
-        self._send(f"report of {report.worker}", report, "", lambda reply: answered())
+    def report(self, report: AnyReport, answered: Callable[[], None]) -> None:
+        subject = report.worker if isinstance(report, Report) else report.profile
+        self._send(f"report of {subject}", report, "", lambda reply: answered())
 
     def _send(self, name: str, command: Command, request_id: str, answered: Callable[[object], None]) -> None:
-        awaited = not isinstance(command, Report)  # Reports never cease.
+        awaited = not isinstance(command, AnyReport)  # Reports never cease.
 
         def serve(respond: Respond[Sequence[Receipt]]) -> None:
             self._service.call(Call(command, request_id), respond)

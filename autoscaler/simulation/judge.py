@@ -15,6 +15,7 @@ from autoscaler.core.journal import Effects
 from autoscaler.core.ledger import Gang, StopReason, Worker
 from autoscaler.core.resources import ContainerRequest, ExitStatus, NodeState
 from autoscaler.core.workforce import Workforce
+from autoscaler.simulation.demand_checks import DemandChecks
 from autoscaler.simulation.pacing import Pacing
 from autoscaler.simulation.promises import Promises
 from autoscaler.simulation.scenario import Scenario
@@ -38,6 +39,7 @@ class Judge:
         self._scenario = scenario
         self._truth = truth
         self._pacing = Pacing(world, truth, self.promises)
+        self._demand = DemandChecks()
         self._gangs: dict[str, str] = {}
         self._auditor = invariants.Auditor()
         self._workforce: Workforce | None = None
@@ -78,6 +80,7 @@ class Judge:
         for call, reply in outcome.replies.items():
             if not isinstance(reply, AutoscalerError):
                 self.promises.acknowledged(call, reply, now)
+                self._demand.heard(call.command)
         if effects is None:
             invariants.check(workforce)
             return
@@ -88,6 +91,8 @@ class Judge:
         deciding = workforce.synced and not workforce.stopping and not workforce.fault
         self.promises.check(workforce.ledger, now, deciding=deciding)
         self._check_effects(workforce, effects)
+        self.promises.shrunk.clear()
+        self._demand.end_step()
         if deciding:
             self.promises.lowered.clear()
             _check_drains(workforce)
@@ -152,7 +157,10 @@ class Judge:
             node = workforce.cluster.nodes.get(node_id)
             suits = node and node.state == NodeState.ACTIVE and matches(worker.staff.spec.constraints, node)
             if worker.staff.name not in self.promises.lowered and (suits or not node_id):
-                raise Violation("a crash restarts no worker", f"{name} is dismissed for no reason")
+                if worker.staff.name not in self.promises.shrunk:
+                    raise Violation("a crash restarts no worker", f"{name} is dismissed for no reason")
+                self._demand.check_dismissal(worker)
+        self._demand.check_listener(worker, self._world.clock.now)
         if name not in self._hired:
             self._floors_mb.get(worker.staff.name, {}).pop(name, None)
         if worker.hired:

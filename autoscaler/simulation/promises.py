@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 
 from autoscaler.controller.inputs import Call
-from autoscaler.core.commands import Apply, Receipt, Remove, UpdateProfiles
+from autoscaler.core.commands import Apply, Receipt, Remove, ReportDemand, ReportProgress, UpdateProfiles
 from autoscaler.core.ledger import Ledger, Rollout, Staff
 from autoscaler.core.profile import Spec
+from autoscaler.simulation.demand_checks import check_growth
 from autoscaler.simulation.scenario import Scenario
 from autoscaler.simulation.world import Violation
 
@@ -18,6 +19,8 @@ class Promises:
         self.set_points = {name: definition.workers for name, definition in scenario.definitions.items()}
         self.lowered: set[str] = set()
         """The profiles that have a reason to dismiss workers."""
+        self.shrunk: set[str] = set()
+        """Those that may dismiss idle workers, for a report of demand."""
         self.updated: set[str] = set()
         self._removed: set[str] = set()
         self._expiries: dict[str, float] = {}
@@ -38,12 +41,16 @@ class Promises:
             self._specs.pop(call.command.profile, None)
             self._removed.add(call.command.profile)
         elif isinstance(call.command, UpdateProfiles):
-            for name, definition in call.command.definitions.items():
+            for (name, definition), receipt in zip(call.command.definitions.items(), receipts, strict=True):
                 if name in self._removed:
                     self._removed.remove(name)
                     self._set(name, definition.workers)
+                elif receipt.set_point == definition.spec.min_workers > self.set_points[name]:
+                    self._set(name, receipt.set_point)
                 self._specs[name] = definition.spec
                 self.updated.add(name)
+        elif isinstance(call.command, ReportDemand | ReportProgress):
+            self._reported(call.command, receipts[0])
         elif isinstance(call.command, Apply):
             for directive, receipt in zip(call.command.directives, receipts, strict=True):
                 if not receipt.repeated:
@@ -51,13 +58,26 @@ class Promises:
                     self._removed.discard(directive.profile)
                     self._set(directive.profile, directive.set_point, now + float(directive.ttl or math.inf))
 
+    def _reported(self, report: ReportDemand | ReportProgress, receipt: Receipt) -> None:
+        name = report.profile
+        if self._expiries.get(name, math.inf) < math.inf:
+            return  # It is pinned, so the promise stands.
+        if isinstance(report, ReportProgress):
+            self._set(name, receipt.set_point)
+            return
+        if name in self._specs:
+            check_growth(report, receipt, self._specs[name], self.set_points[name])
+        self.set_points[name] = receipt.set_point
+        self.shrunk.add(name)
+
     def check(self, ledger: Ledger, now: float, *, deciding: bool) -> None:
         """A ttl runs out when the controller next decides."""
         self._stored |= deciding
         for name, promised in self.set_points.items():
-            if deciding and self._expiries.get(name, math.inf) <= now:
-                self._set(name, promised := 0)
             staff = ledger.find(name)
+            if staff and deciding and self._expiries.get(name, math.inf) <= now:
+                taken_over = staff.has_policy and staff.set_point == promised
+                self._set(name, promised := promised if taken_over else min(promised, staff.spec.min_workers))
             found = staff.set_point if staff else None
             if staff and staff.spec.per_node:
                 found, promised = staff.enabled, promised > 0

@@ -18,6 +18,7 @@ from autoscaler.simulation.disk import Disk
 from autoscaler.simulation.judge import Judge
 from autoscaler.simulation.manager import Manager
 from autoscaler.simulation.node_operator import NodeOperator
+from autoscaler.simulation.reporters import Reporters
 from autoscaler.simulation.scenario import pick_scenario
 from autoscaler.simulation.service import Service
 from autoscaler.simulation.truth import Truth
@@ -70,11 +71,13 @@ class _Run:
         self.service = Service(world, scenario, disk, self.manager, self.judge)
         self.callers = Callers(world, scenario, self.service)
         self.workload.send_report = self.callers.report
+        self.reporters = Reporters(world, scenario, self.truth, self.callers.report)
 
     def play(self) -> None:
         world = self.world
         self.service.start()
         self.callers.start()
+        self.reporters.start()
         Disasters(world, self.manager, self.service, self.workload).schedule(self.scenario.seconds)
         NodeOperator(world, self.scenario, self.manager, self.service).schedule()
         world.clock.run_for(self.scenario.seconds)
@@ -120,6 +123,8 @@ class _Run:
             yield "the manager is away"
         elif any(each.ended for each in self.manager.registry.applications.values()):
             yield "the application has ended"
+        if self.service.controller:
+            yield from self.reporters.shortcomings(self.service.controller.workforce.ledger)
         yield from shortcomings(
             self.service.controller, self.manager.cluster, self.truth, self.judge.promises.set_points
         )

@@ -37,7 +37,8 @@ class Scenario:
 def pick_scenario(random: Random) -> Scenario:
     names = ("etl", "web", "ml")[: random.choice((1, 1, 2, 3))]
     # Gangs come together, so that they compete.
-    kinds = random.choice((("counted",), ("counted", "per-node"), ("counted", "per-node", "gang"), ("gang",)))
+    mixes = (("counted",), ("counted", "per-node"), ("counted", "per-node", "gang"), ("gang",))
+    kinds = random.choice((*mixes, ("demand", "demand", "demand", "deadline")))
     return Scenario(
         definitions=resolve({name: _pick_profile(random, random.choice(kinds)) for name in names}),
         nodes=[
@@ -66,6 +67,16 @@ def _pick_profile(random: Random, kind: str) -> Profile:
         return replace(profile, per_node=True, indexed=False)
     if kind == "counted":
         return profile
+    if kind in ("demand", "deadline"):
+        return replace(
+            profile,
+            indexed=False,
+            min_workers=random.choice((0, 0, 1)),
+            max_workers=MOST_WORKERS,
+            tasks_per_worker=random.choice((1, 2)) if kind == "demand" else None,
+            idle_timeout=random.choice((0, 3, 10)),
+            demand_timeout=15,
+        )
     memory = random.choice((256, 512, 1000))
     return replace(
         profile,

@@ -113,5 +113,5 @@ class Workload(Witness):
             "worker", "%s, attempt %d, reports healthy=%s, busy=%s", request.worker, request.attempt, not ill, busy
         )
         self._truth.reported(container, not ill)
-        report = Report(request.worker, not ill, busy, request.attempt)
+        report = Report(request.worker, not ill, busy, request.attempt, listens=request.id % 3 == 0)
         self.send_report(report, lambda: world.within(5, 25, lambda: self._report(container, chatty)))

@@ -40,6 +40,7 @@ class Fault(StrEnum):
     REVERTING_UPDATE = "update to earlier settings"
     GANG_CONTENTION = "gang queued behind another"
     GANG_TIMEOUT = "gang timeout"
+    SILENT_REPORTER = "reports of demand or progress stop"
 
     NODE_ADDED = "node added"
     NODE_RELABELLED = "node relabelled"

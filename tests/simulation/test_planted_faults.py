@@ -8,10 +8,10 @@ import pytest
 
 from autoscaler.controller import rows
 from autoscaler.controller.link import Link
-from autoscaler.core import gang, placement, rollout
+from autoscaler.core import gang, placement, policies, rollout
 from autoscaler.core.exit_handler import ExitHandler
 from autoscaler.core.launcher import Launcher
-from autoscaler.core.ledger import StopReason, WorkerState
+from autoscaler.core.ledger import Container, StopReason, WorkerState
 from autoscaler.core.lifecycle import Lifecycle
 from autoscaler.core.resources import ContainerState, NodeState
 from autoscaler.core.workforce import Workforce
@@ -118,6 +118,14 @@ def ignore_a_drain(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(placement, "_may_stay", planted)
 
 
+def take_any_worker_for_idle(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(policies.Policies, "_spare", lambda self, staff, named: (w for w in staff.workers if w.hired))
+
+
+def signal_an_idle_listener(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(Container, "may_have_work", property(lambda self: bool(self.busy)))
+
+
 def first_failure() -> Result:
     failure = next((result for result in map(simulate, range(300)) if result.violation), None)
     assert failure, "no seed caught it"
@@ -136,6 +144,8 @@ def first_failure() -> Result:
         (ignore_the_healthy_minimum, "a rollout keeps its minimum"),
         (start_a_gang_early, "a gang starts only with all its room"),
         (ignore_a_drain, "a drained node's workers go"),
+        (take_any_worker_for_idle, "demand takes no busy worker"),
+        (signal_an_idle_listener, "a worker that listens gets its drain_timeout"),
     ],
 )
 def test_a_planted_fault_is_caught(plant, check):
