@@ -1,0 +1,204 @@
+"""The Dask cluster class."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import math
+import sys
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from contextlib import AsyncExitStack
+from typing import Any, Self
+
+from dask.utils import parse_timedelta
+from distributed import Security
+from distributed.core import Status, rpc
+from distributed.deploy.cluster import Cluster
+from distributed.exceptions import WorkerStartTimeoutError
+from distributed.objects import SchedulerInfo
+from distributed.utils import silence_logging_cmgr
+
+from autoscaler.api.pool import ManagerTable
+from autoscaler.core import values
+from autoscaler.core.errors import InvalidInput, Reason, Refused
+from autoscaler.core.limits import MAX_WORKERS
+from autoscaler.core.manager_settings import LocalSettings, read_manager
+from autoscaler.core.status import PoolStatus
+from autoscaler.core.units import parse_duration
+from autoscaler.integrations.dask.launch import Launch, choose_security
+from autoscaler.integrations.dask.scheduler import ElasticScheduler
+from autoscaler.integrations.dask.staffing import Staffing
+
+IDLE_TIMEOUT = 1.0
+"""About what a new worker takes to start: keeping an idle one for longer can cost more than replacing it."""
+
+
+class ElasticCluster(Cluster):
+    """A scheduler in this process, and workers in a pool that enlarges those that run out of memory.
+
+    `manager` is as for `Pool`. Further keywords are keys of the workers' profile, such as `env`, `image` or
+    `constraints`. `worker_options` go to each `distributed.Worker`.
+    """
+
+    def __init__(
+        self,
+        n_workers: int = 0,
+        *,
+        memory: int | str = "1GiB",
+        max_memory: int | str | None = None,
+        threads_per_worker: int = 1,
+        manager: ManagerTable | None = None,
+        host: str = "127.0.0.1",
+        scheduler_port: int = 0,
+        security: Security | bool = True,
+        dashboard_address: str | None = None,
+        python: str = sys.executable,
+        worker_options: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        asynchronous: bool = False,
+        **profile: Any,
+    ) -> None:
+        self._first_size = _count("n_workers", n_workers)
+        self._threads = _count("threads_per_worker", threads_per_worker, least=1)
+        self._local = isinstance(read_manager(manager).backend, LocalSettings)
+        self._launch = Launch(
+            {"memory": memory, "max_memory": max_memory, **profile},
+            worker_options or {},
+            python,
+            self._threads,
+            local=self._local,
+        )
+        self.security = choose_security(security, host)
+        self._manager = manager
+        self._listening: dict[str, Any] = {
+            "host": host,
+            "port": _count("scheduler_port", scheduler_port, most=65_535),
+            "dashboard_address": dashboard_address,
+        }
+        self._opening: asyncio.Future[None] | None = None
+        self._changes: set[asyncio.Future[None]] = set()
+        self._cleanup = AsyncExitStack()
+        super().__init__(asynchronous=asynchronous, quiet=True, name=name)
+        if not self.called_from_running_loop:
+            self._loop_runner.start()
+            atexit.register(self.close)
+            try:
+                self.sync(self._started)
+            except BaseException:
+                self.close()
+                raise
+
+    def scale(self, n: int) -> Any:
+        """Sets the number of workers, and ends `adapt`. Those that go first hand over their results."""
+        workers = _count("n", n)
+        return self._change(lambda: self._staffing.scale(workers))
+
+    def adapt(  # type: ignore[override]
+        self, minimum: int = 0, maximum: float | None = None, *, idle_timeout: float | str = IDLE_TIMEOUT
+    ) -> Any:
+        """Keeps a thread for each task that can run, and retires workers that have been idle for `idle_timeout`."""
+        least = _count("minimum", minimum)
+        if maximum is None or maximum == math.inf:
+            raise InvalidInput("maximum: missing; without it, every waiting task would get a worker of its own")
+        with values.located("idle_timeout"):
+            idle_seconds = parse_duration(idle_timeout)
+        policy = {
+            "min_workers": least,
+            "max_workers": _count("maximum", maximum, least=least),
+            "tasks_per_worker": self._threads,
+            "idle_timeout": idle_seconds,
+        }
+        return self._change(lambda: self._staffing.adapt(policy))
+
+    def pool_status(self) -> Any:
+        """The pool's `PoolStatus`: each worker's size and last exit, what it waits for, and where the logs are."""
+        return self.sync(self._pool_status)
+
+    def close(self, timeout: float | None = None) -> Any:
+        """Ends the workers and the scheduler, and returns once they are gone."""
+        if self.asynchronous:
+            return super().close(timeout)
+        atexit.unregister(self.close)
+        super().close(timeout)
+        if self._loop_runner.is_started():
+            self._loop_runner.stop()
+        return None
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from self._started().__await__()
+        return self
+
+    async def _started(self) -> None:
+        if self.status in (Status.closing, Status.closed):
+            raise Refused("the cluster has been closed", Reason.POOL_STOPPED)
+        self._opening = self._opening or asyncio.ensure_future(self._start())
+        try:
+            await asyncio.shield(self._opening)
+        except BaseException:
+            if self.status != Status.running:
+                await self._close()
+            raise
+
+    async def _start(self) -> None:
+        self.status = Status.starting
+        self._cleanup.enter_context(silence_logging_cmgr("WARNING"))
+        protocol = "tls" if self.security.require_encryption else "tcp"
+        self.scheduler = ElasticScheduler(protocol=protocol, security=self.security, **self._listening)
+        await self._cleanup.enter_async_context(self.scheduler)
+        profile = self._launch.profile(self.scheduler.address, self.security)
+        self._staffing = Staffing(self.scheduler, profile, self.name, self._manager, local=self._local)
+        await self._staffing.open()
+        # The scheduler would close it too, but only log an error, such as that workers were left.
+        self._cleanup.push_async_callback(self._staffing.close)
+        await self._staffing.scale(self._first_size)
+        self.scheduler_comm = rpc(self.scheduler.address, connection_args=self.security.get_connection_args("client"))
+        await super()._start()
+
+    async def _close(self) -> None:
+        if self._opening:
+            await asyncio.wait([self._opening])
+        async with self._cleanup:
+            await super()._close()
+
+    async def _pool_status(self) -> PoolStatus:
+        await self._started()
+        return await self._staffing.pool.status()
+
+    async def _wait_for_workers(self, n_workers: int = 0, timeout: float | str | None = None) -> None:
+        """Unlike Dask's, it raises `WorkerFailed` when workers cannot start, and says why."""
+        await self._started()
+        seconds = parse_timedelta(timeout) if timeout else math.inf
+        deadline = self.scheduler.loop.time() + seconds
+        while len(self.scheduler.running) < n_workers:
+            await self._started()
+            await self._staffing.check_workers()
+            if self.scheduler.loop.time() > deadline:
+                raise WorkerStartTimeoutError(len(self.scheduler.running), n_workers, seconds)
+            await asyncio.sleep(0.05)
+        self.scheduler_info = SchedulerInfo(self.scheduler.identity())
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        # `_wait_for_workers` may have seen a worker go before this message arrives.
+        if op != "remove" or msg in self.scheduler_info["workers"]:
+            super()._update_worker_status(op, msg)
+
+    def _change(self, change: Callable[[], Coroutine[Any, Any, None]]) -> Any:
+        async def make() -> None:
+            await self._started()
+            await change()
+
+        if self.status in (Status.closing, Status.closed):
+            raise Refused("the cluster has been closed", Reason.POOL_STOPPED)
+        if not self.asynchronous:
+            return self.sync(make)
+        # As with Dask's own clusters, awaiting it is optional.
+        task = asyncio.ensure_future(make())
+        self._changes.add(task)
+        task.add_done_callback(self._changes.discard)
+        return task
+
+
+def _count(name: str, value: object, *, least: int = 0, most: int = MAX_WORKERS) -> int:
+    with values.located(name):
+        count: int = values.integer(least, most)(value)
+    return count

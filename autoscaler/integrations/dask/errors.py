@@ -1,0 +1,22 @@
+"""What a task raises when no worker is large enough."""
+
+from __future__ import annotations
+
+from dask.typing import Key
+from distributed.scheduler import KilledWorker, WorkerState
+
+from autoscaler.core.units import format_size
+
+
+class TaskOutOfMemory(KilledWorker):
+    """A task ran out of memory on a worker that cannot grow."""
+
+    def __init__(self, task: Key, last_worker: WorkerState, allowed_failures: int, cap_mb: int) -> None:
+        Exception.__init__(self, task, last_worker, allowed_failures, cap_mb)
+        self.cap_mb = cap_mb
+
+    def __str__(self) -> str:
+        return (
+            f"task {self.task!r} ran out of memory at {format_size(self.cap_mb)}, which is the cap on a worker's "
+            "memory; raise max_memory, use larger nodes, or split the task"
+        )

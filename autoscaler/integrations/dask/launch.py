@@ -1,0 +1,94 @@
+"""The profile of a cluster's workers, and how they reach its scheduler."""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import dask.config
+from distributed import Security
+
+from autoscaler.core import values
+from autoscaler.core.errors import InvalidInput
+from autoscaler.core.profile import PROFILE_READERS, Profile
+from autoscaler.integrations.dask.protocol import SETTINGS_VARIABLE
+
+_OWN_PROFILE_KEYS = (
+    *("command", "basis", "workers", "indexed", "per_node", "restart", "health"),
+    *("min_workers", "max_workers", "tasks_per_worker", "idle_timeout"),
+)
+_OWN_WORKER_OPTIONS = ("name", "nthreads", "memory_limit", "security")
+_DRAIN_TIMEOUT = "365d"
+"""The last worker that holds results stays for as long as they are wanted."""
+
+
+def choose_security(security: Security | bool, host: str) -> Security:
+    if security is True:
+        security = Security.temporary()
+    elif security is False:
+        security = Security(require_encryption=False)
+    if not isinstance(security, Security):
+        raise InvalidInput(f"security: must be True, False or a distributed.Security, not {type(security).__name__}")
+    if not security.require_encryption and not _is_loopback(host):
+        raise InvalidInput(
+            f"security: whoever reaches the scheduler can run code, so host {host!r} needs TLS; leave security out, "
+            "or give a Security with require_encryption=True"
+        )
+    return security
+
+
+class Launch:
+    """It checks the caller's settings when it is made, before anything starts."""
+
+    def __init__(
+        self, keys: Mapping[str, Any], worker_options: Mapping[str, Any], python: str, threads: int, *, local: bool
+    ) -> None:
+        _refuse(keys, _OWN_PROFILE_KEYS, "")
+        _refuse(worker_options, _OWN_WORKER_OPTIONS, "worker_options.")
+        given = values.read_table({key: value for key, value in keys.items() if value is not None}, PROFILE_READERS)
+        self._keys = {"drain_timeout": _DRAIN_TIMEOUT, "cores": threads, **given}
+        self._command = [python, "-m", "autoscaler.integrations.dask"]
+        self._options = {**worker_options, "nthreads": threads}
+        self._local = local
+        try:
+            json.dumps(self._options)
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(f"worker_options: must hold only what JSON can: {error}") from None
+
+    def profile(self, scheduler: str, security: Security) -> Profile:
+        # Tasks may open a client of their own, but no worker needs the scheduler's key.
+        credentials = {
+            key: value
+            for key in Security.__slots__
+            if (value := getattr(security, key)) is not None and not key.startswith("tls_scheduler")
+        }
+        settings = {
+            "scheduler": scheduler,
+            "security": credentials,
+            "options": self._options,
+            "path": [str(folder) for folder in sys.path] if self._local else [],
+        }
+        # As under Dask's nanny: one thread for each numerical library, and the same hashes in every worker.
+        env = {"PYTHONHASHSEED": "6640"}
+        for table in ("pre-spawn-environ", "environ"):
+            env |= {name: str(value) for name, value in dask.config.get(f"distributed.nanny.{table}").items()}
+        if self._local:
+            env["DASK_INTERNAL_INHERIT_CONFIG"] = dask.config.serialize(dask.config.config)
+        env |= {**self._keys.get("env", {}), SETTINGS_VARIABLE: json.dumps(settings)}
+        return Profile(self._command, restart="always", **{**self._keys, "env": env})
+
+
+def _refuse(table: Mapping[str, Any], keys: tuple[str, ...], prefix: str) -> None:
+    for key in keys:
+        if key in table:
+            raise InvalidInput(f"{prefix}{key}: the cluster sets this itself; use its own arguments, scale or adapt")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

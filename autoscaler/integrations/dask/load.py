@@ -1,0 +1,37 @@
+"""What Dask's scheduler has for its workers to do, in the pool's terms."""
+
+from __future__ import annotations
+
+from distributed.scheduler import Scheduler, WorkerState
+
+from autoscaler.integrations.dask.protocol import MEMORY, pool_name
+
+RESULTS_SHARE = 0.5
+"""How much of the remaining workers' memory the results may fill after a scale-down. Dask spills from 0.6."""
+
+
+def waiting_tasks(scheduler: Scheduler) -> int:
+    """Those that could run now, if there were a thread for them."""
+    sent_ahead = sum(
+        max(0, len(worker.processing) - len(worker.long_running) - worker.nthreads)
+        for worker in scheduler.workers.values()
+    )
+    return len(scheduler.queued) + len(scheduler.unrunnable) + sent_ahead
+
+
+def needed_workers(scheduler: Scheduler) -> set[str]:
+    """Those with tasks or actors, and enough others to hold every result."""
+    ours = [worker for worker in scheduler.workers.values() if MEMORY in worker.resources]
+    needed = {worker for worker in ours if worker.processing or worker.actors}
+    holders = sorted((worker for worker in ours if worker.has_what), key=_worth, reverse=True)
+    results = sum(worker.nbytes for worker in holders)
+    room = RESULTS_SHARE * sum(worker.memory_limit for worker in needed)
+    for worker in holders:
+        if worker not in needed and room <= results:
+            needed.add(worker)
+            room += RESULTS_SHARE * worker.memory_limit
+    return {pool_name(worker.name) for worker in needed}
+
+
+def _worth(worker: WorkerState) -> tuple[int, str]:
+    return worker.nbytes, str(worker.name)

@@ -1,0 +1,122 @@
+"""Dask's scheduler, made to ask the pool why a worker died, and to let one go only with its results saved."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection
+from typing import Any, Literal
+
+from dask.typing import Key
+from distributed.scheduler import Scheduler, WorkerState
+
+from autoscaler.core.events import Event
+from autoscaler.integrations.dask.protocol import LEAVING, MEMORY, RUNNING
+from autoscaler.integrations.dask.suspects import Suspects
+
+VERDICT_SECONDS = 120
+"""How long tasks are held for a worker that Dask has lost, but whose container does not end."""
+LAST_WORDS_SECONDS = 2
+"""How long the connection of a worker that has ended gets to deliver the rest, and close."""
+RETRY_SECONDS = 0.2
+
+
+class ElasticScheduler(Scheduler):
+    def __init__(self, *, dashboard_address: str | None, **options: Any) -> None:
+        self.changed = asyncio.Event()
+        """Set when tasks or workers may have changed."""
+        self._running_keys: dict[WorkerState, Collection[Key]] = {}
+        self._suspects: dict[object, Suspects] = {}
+        self._dismissed: set[WorkerState] = set()
+        self._retiring: set[WorkerState] = set()
+        self._abandoned = False
+        super().__init__(dashboard_address=dashboard_address, **options)
+        self.stream_handlers[RUNNING] = self._note_running
+        self.stream_handlers[LEAVING] = self._note_leaving
+
+    def start_http_server(self, routes: Any, dashboard_address: str | None, *arguments: Any, **options: Any) -> None:
+        """Dask would serve its HTTP routes even with no dashboard."""
+        if dashboard_address:
+            super().start_http_server(routes, dashboard_address, *arguments, **options)
+
+    def send_all(self, client_msgs: Any, worker_msgs: Any) -> None:
+        """Every batch of transitions ends here."""
+        super().send_all(client_msgs, worker_msgs)
+        self.changed.set()
+
+    async def remove_worker(
+        self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True
+    ) -> Literal["OK", "already-removed"]:
+        worker = self.workers.get(self.coerce_address(address))
+        if worker and MEMORY in worker.resources:
+            running = self._running_keys.pop(worker, ())
+            self._dismissed.discard(worker)
+            if not expected and worker.processing and not self._abandoned:
+                self._suspects[worker.name] = Suspects.hold(self, worker, running)
+                asyncio.get_running_loop().call_later(VERDICT_SECONDS, self._judge, worker.name, None, False)
+            expected = True  # Keeps Dask from counting it against every task that was sent there.
+        outcome: Literal["OK", "already-removed"] = await super().remove_worker(
+            address, stimulus_id=stimulus_id, expected=expected, close=close
+        )
+        return outcome
+
+    @property
+    def awaiting_verdict(self) -> Collection[object]:
+        """The names of the dead workers whose tasks are held."""
+        return self._suspects.keys()
+
+    async def container_ended(self, name: str, exit: Event, *, can_grow: bool) -> None:
+        deadline = self.loop.time() + LAST_WORDS_SECONDS
+        while name in self.aliases and self.loop.time() < deadline:
+            await asyncio.sleep(0.01)
+        if name in self.aliases:  # A lost node closes no connections.
+            await self.remove_worker(self.aliases[name], stimulus_id=f"autoscaler-ended-{name}")
+        self._judge(name, exit, can_grow)
+
+    async def dismiss(self, name: str) -> None:
+        """Retires a worker, however long its results must wait for another to take them."""
+        if worker := self.workers.get(self.aliases.get(name, "")):
+            self._dismissed.add(worker)
+            await self._retire(worker)
+
+    def abandon_work(self) -> None:
+        """The cluster is closing: from now on a worker that gets SIGTERM just goes."""
+        self._abandoned = True
+
+    def _judge(self, name: object, exit: Event | None, can_grow: bool) -> None:
+        if (suspects := self._suspects.pop(name, None)) and not self._abandoned:
+            suspects.judge(exit, can_grow=can_grow)
+            self.changed.set()
+
+    def _note_running(self, keys: Collection[Key], worker: str) -> None:
+        if worker in self.workers:
+            self._running_keys[self.workers[worker]] = keys
+
+    def _note_leaving(self, worker: str) -> None:
+        if self._abandoned:
+            self.close_worker(worker)
+        elif worker in self.workers:
+            self._ongoing_background_tasks.call_soon(self._retire, self.workers[worker])
+
+    async def _retire(self, worker: WorkerState) -> None:
+        while worker in self._retiring:
+            await asyncio.sleep(RETRY_SECONDS)
+        self._retiring.add(worker)
+        try:
+            while self.workers.get(worker.address) is worker and not self._abandoned:
+                if self._can_hand_over(worker) and await self.retire_workers([worker.address], close_workers=True):
+                    return
+                if worker not in self._dismissed:  # It is preempted, and its replacement starts only once it has gone.
+                    await self.remove_worker(
+                        worker.address, stimulus_id=f"autoscaler-left-{worker.name}", expected=True
+                    )
+                    return
+                await asyncio.sleep(RETRY_SECONDS)
+        finally:
+            self._retiring.discard(worker)
+
+    def _can_hand_over(self, worker: WorkerState) -> bool:
+        if worker.actors:
+            return False
+        return not worker.has_what or any(
+            other is not worker and other not in self._dismissed for other in self.running
+        )

@@ -1,0 +1,65 @@
+"""A Dask worker in one of the pool's containers. The pool does what Dask's nanny would."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import dask.config
+from dask.typing import Key
+from distributed import Security, Worker
+from distributed.comm.addressing import get_address_host
+from distributed.utils import get_ip
+from distributed.worker_state_machine import StateMachineEvent
+
+from autoscaler.integrations.dask.protocol import LEAVING, MEMORY, RUNNING, dask_name
+
+CONNECT_SECONDS = 60
+
+
+class ElasticWorker(Worker):
+    async def execute(self, key: Key, *, stimulus_id: str) -> StateMachineEvent:
+        # Sent before the task begins, not with the next batch: it may be killed before this loop runs again.
+        if comm := self.batched_stream.comm:
+            with suppress(OSError):
+                await comm.write([{"op": RUNNING, "keys": [task.key for task in self.state.all_running_tasks]}])
+        event: StateMachineEvent = await super().execute(key, stimulus_id=stimulus_id)
+        return event
+
+    async def close(self, *arguments: Any, **options: Any) -> Any:
+        # A task that still runs has been given to another worker.
+        return await super().close(*arguments, **{**options, "executor_wait": False})
+
+    def start_http_server(self, *arguments: Any, **options: Any) -> None:
+        """It would serve anyone who can reach it."""
+
+
+def main(settings: Mapping[str, Any]) -> NoReturn:
+    # A worker that pauses for want of memory may never resume. One that runs out is enlarged.
+    dask.config.set({"distributed.worker.memory.pause": False})
+    asyncio.run(_serve(settings))
+
+
+async def _serve(settings: Mapping[str, Any]) -> NoReturn:
+    memory_mb = int(os.environ["AUTOSCALER_MEMORY_MB"])
+    options = {"death_timeout": CONNECT_SECONDS, **settings["options"]}
+    options["resources"] = {**options.get("resources", {}), MEMORY: memory_mb}
+    if not options.keys() & {"host", "interface"}:  # Dask would listen on every interface.
+        options["host"] = get_ip(get_address_host(settings["scheduler"]))
+    worker = await ElasticWorker(
+        settings["scheduler"],
+        name=dask_name(os.environ["AUTOSCALER_WORKER_ID"], os.environ["AUTOSCALER_ATTEMPT"]),
+        memory_limit=memory_mb * 2**20,
+        security=Security(**settings["security"]),
+        **options,
+    )
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.batched_send, {"op": LEAVING})
+    await worker.finished()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # An abandoned task's thread would hold up an ordinary exit.

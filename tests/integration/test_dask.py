@@ -1,0 +1,279 @@
+"""Real Dask on real workers. Tasks are made inside functions, so that they are pickled by value."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+from distributed import Client, KilledWorker, Security, get_worker, wait, worker_client
+
+from autoscaler import InvalidInput, Refused, WorkerFailed
+from autoscaler.integrations.dask import ElasticCluster, TaskOutOfMemory
+from autoscaler.integrations.dask.launch import choose_security
+from tests.support.manager import Manager
+from tests.support.waiting import PATIENCE, wait_until
+
+LONG = 4 * PATIENCE
+
+
+@contextmanager
+def running(n_workers, **options):
+    with ElasticCluster(n_workers, **{"memory": "300MiB", **options}) as cluster, Client(cluster) as client:
+        if n_workers:
+            client.wait_for_workers(n_workers, timeout=LONG)
+        yield cluster, client
+
+
+def staff(cluster):
+    return cluster.pool_status().profiles["dask"]
+
+
+def workers(cluster):
+    return [worker for worker in staff(cluster).workers if worker.native_id]
+
+
+def hog():
+    def use(mib):
+        import time
+
+        block = b"x" * (mib << 20)
+        time.sleep(0.5)  # Where the manager has no cgroups, it must have time to notice.
+        return len(block) >> 20
+
+    return use
+
+
+def gated(folder):
+    """A task that leaves a file for each run, named after its worker, and ends once there is a file named `open`."""
+
+    def run(*_):
+        import time
+
+        (folder / f"run-{get_worker().name}").touch()
+        while not (folder / "open").exists():
+            time.sleep(0.01)
+        return "done"
+
+    return run
+
+
+def runs(folder):
+    return {path.name.removeprefix("run-") for path in folder.glob("run-*")}
+
+
+def test_a_large_task_among_a_thousand_small_ones_enlarges_at_most_two_workers():
+    with running(3, max_memory="2GiB") as (cluster, client):
+        use = hog()
+        # One group of tasks, so that Dask cannot tell the large one from the rest.
+        futures = client.map(lambda n: use(600) if n == 500 else n, range(1001))
+        wait(futures, timeout=LONG)
+
+        assert client.gather(futures) == [*range(500), 600, *range(501, 1001)]
+        sizes = sorted(worker.memory_mb for worker in staff(cluster).workers)
+        assert sizes[0] == 300 and sizes[-1] == 1200
+        assert staff(cluster).replacements == {"out_of_memory": 2}
+        pids = [int(worker.native_id) for worker in workers(cluster)]
+    assert not any(map(psutil.pid_exists, pids))
+
+
+def test_at_the_cap_the_task_fails_and_says_so_and_the_others_finish():
+    # With one failure allowed, the pool gives the worker up, and the cluster must bring it back.
+    with running(1, max_memory="400MiB", max_failures=1) as (_, client):
+        large = client.submit(hog(), 600, key="large")
+        dependent = client.submit(str, large)
+        small = [client.submit(abs, -n, key=f"small{'x' * n}") for n in range(20)]
+
+        for future in (large, dependent):
+            with pytest.raises(TaskOutOfMemory, match=r"'large' ran out of memory at 400MiB.* cap .*raise max_memory"):
+                future.result(timeout=LONG)
+        assert [future.result(timeout=LONG) for future in small] == list(range(20))
+
+
+def test_a_task_that_shared_a_worker_at_the_cap_is_not_blamed(tmp_path):
+    with running(1, max_memory="300MiB", threads_per_worker=2) as (_, client):
+        innocent = client.submit(gated(tmp_path))
+        wait_until(lambda: runs(tmp_path))
+        large = client.submit(hog(), 600)
+        wait_until(lambda: len(runs(tmp_path)) == 2, LONG)
+        (tmp_path / "open").touch()
+
+        assert innocent.result(timeout=LONG) == "done"
+        assert isinstance(large.exception(timeout=LONG), TaskOutOfMemory)
+
+
+def test_preemptions_do_not_count_against_a_task_but_crashes_do(tmp_path):
+    with running(1) as (cluster, client):
+        cluster.scheduler.allowed_failures = 0
+        pool = cluster._staffing.pool
+        future = client.submit(gated(tmp_path))
+        for count, disrupt in enumerate((pool.preempt, pool.abort), 1):
+            wait_until(lambda count=count: len(runs(tmp_path)) == count, LONG)
+            cluster.sync(disrupt, "dask-0")
+        (tmp_path / "open").touch()
+        assert future.result(timeout=LONG) == "done"
+
+        error = client.submit(os._exit, 3).exception(timeout=LONG)
+        assert type(error) is KilledWorker
+        assert staff(cluster).workers[0].memory_mb == 300
+
+
+def test_scaling_down_loses_no_result_even_to_zero():
+    with running(3) as (cluster, client):
+        # Scattered data cannot be computed again.
+        addresses = list(client.nthreads())
+        data = [client.scatter(f"on {address}", workers=[address]) for address in addresses]
+        expected = [f"on {address}" for address in addresses]
+
+        cluster.scale(1)
+        wait_until(lambda: len(workers(cluster)) == 1)
+        assert client.gather(data) == expected
+
+        cluster.scale(0)
+        assert staff(cluster).states == {"draining": 1}
+        assert client.gather(data) == expected
+        [last] = workers(cluster)
+
+        cluster.scale(1)
+        wait_until(lambda: last.name not in [worker.name for worker in workers(cluster)], LONG)
+        assert client.gather(data) == expected
+
+        cluster.scale(0)
+        client.cancel(data)
+        wait_until(lambda: not workers(cluster))
+
+
+def test_adapt_goes_from_zero_to_the_maximum_and_back_and_keeps_results(tmp_path):
+    with running(0) as (cluster, client):
+        cluster.adapt(minimum=0, maximum=3, idle_timeout=0.2)
+        futures = client.map(gated(tmp_path), range(12))
+        wait_until(lambda: len(runs(tmp_path)) == 3, LONG)
+        assert staff(cluster).set_point == 3
+        (tmp_path / "open").touch()
+        wait(futures, timeout=LONG)
+
+        wait_until(lambda: len(workers(cluster)) == 1)
+        (tmp_path / "open").unlink()  # So none can be computed again.
+        assert [future.result(timeout=PATIENCE) for future in futures] == ["done"] * 12
+        client.cancel(futures)
+        wait_until(lambda: not workers(cluster))
+
+        assert client.submit(hog(), 350).result(timeout=LONG) == 350
+
+        cluster.scale(4)
+        assert staff(cluster).set_point == 4
+
+
+def test_a_task_whose_enlarged_worker_is_scaled_away_still_finishes():
+    with running(1) as (cluster, client):
+        future = client.submit(hog(), 350)
+        wait_until(lambda: staff(cluster).replacements, LONG)
+        cluster.scale(0)
+        wait_until(lambda: future.done() or not workers(cluster), LONG)
+        cluster.scale(1)
+
+        assert future.result(timeout=LONG) == 350
+
+
+def test_it_runs_on_a_manager_reached_over_grpc(tmp_path):
+    with (
+        Manager(tmp_path, "local", "--state-dir", tmp_path / "manager") as manager,
+        running(1, manager=manager.table, env={"GREETING": "hello"}) as (_, client),
+    ):
+
+        def nested():
+            with worker_client() as inner:
+                return inner.submit(os.getenv, "GREETING").result()
+
+        assert client.submit(hog(), 350).result(timeout=LONG) == 350
+        assert client.submit(nested).result(timeout=LONG) == "hello"
+
+
+def test_it_listens_only_on_loopback_with_tls_and_serves_no_http():
+    with running(1) as (cluster, client):
+        [worker] = workers(cluster)
+        listening = [
+            connection.laddr
+            for connection in psutil.Process(int(worker.native_id)).net_connections()
+            if connection.status == psutil.CONN_LISTEN
+        ]
+        assert [f"tls://{ip}:{port}" for ip, port in listening] == list(client.nthreads())
+        assert listening[0].ip == "127.0.0.1"
+        assert cluster.scheduler_address.startswith("tls://127.0.0.1:")
+        assert not cluster.scheduler.services and not cluster.dashboard_link
+        with pytest.raises(OSError):
+            Client(cluster.scheduler_address, security=Security.temporary(), timeout=1)
+
+
+def test_asynchronous_use():
+    async def main():
+        async with (
+            ElasticCluster(memory="300MiB", security=False, asynchronous=True) as cluster,
+            Client(cluster, asynchronous=True) as client,
+        ):
+            cluster.scale(1)
+            await cluster.wait_for_workers(1, timeout=LONG)
+            assert await client.submit(abs, -3) == 3
+        return cluster
+
+    with pytest.raises(Refused, match="closed"):
+        asyncio.run(main()).scale(1)
+
+
+def test_waiting_for_workers_that_cannot_start_says_why():
+    with (
+        ElasticCluster(1, worker_options={"no_such_option": 1}, max_failures=1) as cluster,
+        pytest.raises(WorkerFailed, match="no_such_option"),
+    ):
+        cluster.wait_for_workers(1, timeout=LONG)
+
+
+@pytest.mark.parametrize("ending", ["", f"os.kill(os.getpid(), {signal.SIGKILL:d})"])
+def test_workers_end_with_a_program_that_never_closes_its_cluster(ending):
+    program = f"""
+import os
+from distributed import Client
+from autoscaler.integrations.dask import ElasticCluster
+print(Client(ElasticCluster(1)).submit(os.getpid).result(), flush=True)
+{ending}
+"""
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=LONG)
+
+    wait_until(lambda: not psutil.pid_exists(int(run.stdout)))
+    assert "Traceback" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n_workers": -1}, "n_workers"),
+        ({"memory": "lots"}, "memory"),
+        ({"memory": "2GiB", "max_memory": "1GiB"}, "above max_memory"),
+        ({"max_memroy": "1GiB"}, "max_memory"),
+        ({"command": "sh"}, "sets this itself"),
+        ({"worker_options": {"memory_limit": 1}}, "sets this itself"),
+        ({"worker_options": {"data": object()}}, "JSON"),
+    ],
+)
+def test_bad_settings_are_refused(options, message):
+    with pytest.raises(InvalidInput, match=message):
+        ElasticCluster(**options)
+
+
+def test_a_scheduler_beyond_loopback_needs_tls():
+    with pytest.raises(InvalidInput, match="needs TLS"):
+        choose_security(False, "scheduler.invalid")
+
+
+def test_bad_sizes_are_refused():
+    with ElasticCluster() as cluster:
+        for call, message in [
+            (lambda: cluster.scale(1.5), "whole number"),
+            (lambda: cluster.adapt(3, 2), "maximum"),
+            (lambda: cluster.adapt(0, 2, idle_timeout="soon"), "idle_timeout"),
+        ]:
+            with pytest.raises(InvalidInput, match=message):
+                call()
