@@ -23,6 +23,10 @@ def temporal_server(log: Path) -> Iterator[str]:
         port = probe.getsockname()[1]
     command = [program, "server", "start-dev", "--headless", "--ip", HOST, "--port", str(port)]
     command += ["--dynamic-config-value", "frontend.enableServerVersionCheck=false"]
+    # How long it keeps a poll open, and so an idle worker that is leaving; the default is a minute.
+    command += ["--dynamic-config-value", 'matching.longPollExpirationInterval="2s"']
+    # How long it caches a task queue's backlog; the default is 5 s.
+    command += ["--dynamic-config-value", 'matching.TaskQueueInfoByBuildIdTTL="1s"']
     environment = {**os.environ, "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
     with log.open("w") as output:
         # In its own session, so that it outlasts a Ctrl-C until its clients have closed.

@@ -1,4 +1,8 @@
-"""Scales a pool from Temporal workflows: register `scaling_activities` on a worker, and call `WorkflowPool`."""
+"""Scales a pool of Temporal workers.
+
+By a task queue's backlog: `report_backlog` outside the pool, and `run_worker` inside it.
+From a workflow: register `scaling_activities` on a worker, and call `WorkflowPool`.
+"""
 
 try:
     import temporalio  # noqa: F401
@@ -11,7 +15,9 @@ except ModuleNotFoundError as error:
     ) from None
 
 from autoscaler.integrations.temporal.activities import scaling_activities
+from autoscaler.integrations.temporal.backlog import report_backlog
 from autoscaler.integrations.temporal.messages import ScaleResult
+from autoscaler.integrations.temporal.worker import run_worker
 from autoscaler.integrations.temporal.workflow_pool import WorkflowPool
 
-__all__ = ["ScaleResult", "WorkflowPool", "scaling_activities"]
+__all__ = ["ScaleResult", "WorkflowPool", "report_backlog", "run_worker", "scaling_activities"]

@@ -12,13 +12,13 @@ from temporalio.exceptions import ApplicationError
 from autoscaler.core.errors import AutoscalerError, Reason
 from autoscaler.integrations.temporal import messages
 from autoscaler.integrations.temporal.messages import ScaleRequest, ScaleResult, WaitRequest
+from autoscaler.integrations.temporal.outages import TRANSIENT
 
 if TYPE_CHECKING:  # Workflows import this package too, and gRPC cannot load in their sandbox.
     from autoscaler.api.client import AsyncClient
 
 Result = TypeVar("Result")
 
-_TRANSIENT = (Reason.UNAVAILABLE, Reason.STATE_UNWRITABLE)
 # The SDK thins these out to suit the heartbeat timeout.
 _HEARTBEAT_SECONDS = 1.0
 
@@ -70,7 +70,7 @@ async def _attend(call: Awaitable[Result]) -> Result:
         return task.result()
     except AutoscalerError as error:
         raise ApplicationError(
-            str(error), type=error.reason.value, non_retryable=error.reason not in _TRANSIENT
+            str(error), type=error.reason.value, non_retryable=error.reason not in TRANSIENT
         ) from None
     finally:
         task.cancel()

@@ -1,0 +1,79 @@
+"""A worker's link to the pool that started it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from autoscaler.api.client import AsyncClient
+from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.integrations.temporal.occupancy import Occupancy
+from autoscaler.integrations.temporal.outages import TRANSIENT, Outage
+
+_INTERVAL_SECONDS = 1.0
+
+
+@asynccontextmanager
+async def membership(occupancy: Occupancy, leaving: asyncio.Event) -> AsyncIterator[None]:
+    """Reports for the block, and sets `leaving` when the worker is to go. Outside a pool it does nothing."""
+    name = os.environ.get("AUTOSCALER_WORKER_ID")
+    if not name:
+        yield
+        return
+    if not os.environ.get("AUTOSCALER_ADDRESS"):
+        raise InvalidInput(
+            f'{name} has nowhere to report: give its profile `tasks_per_worker` or `health = "report"`, '
+            "or set AUTOSCALER_ADDRESS in its `env`"
+        )
+    async with AsyncClient(retry_for=0) as pool:
+        member = _Member(pool, name, int(os.environ["AUTOSCALER_ATTEMPT"]))
+        # Before any work is taken: from here on the pool asks it to go, and sends no signal that a kill would follow.
+        if await member.is_dismissed(timeout=0):
+            leaving.set()
+        tasks = [asyncio.create_task(member.is_dismissed(timeout=None)), asyncio.create_task(member.report(occupancy))]
+        for task in tasks:
+            # An error too lets the activities finish; it is raised after them.
+            task.add_done_callback(lambda _: leaving.set())
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+
+
+class _Member:
+    def __init__(self, pool: AsyncClient, name: str, attempt: int) -> None:
+        self._pool, self._name, self._attempt = pool, name, attempt
+        self._outage = Outage(f"Calling the pool of {name}")
+
+    async def is_dismissed(self, timeout: float | None) -> bool:
+        return await self._ask(lambda: self._pool.wait_dismissed(self._name, timeout, attempt=self._attempt))
+
+    async def report(self, occupancy: Occupancy) -> None:
+        """Until it is dismissed. It repeats itself, since a restarted controller has forgotten who is busy."""
+        while not await self._ask(
+            lambda: self._pool.report(self._name, healthy=True, busy=occupancy.sample(), attempt=self._attempt)
+        ):
+            await occupancy.wait_for_news(_INTERVAL_SECONDS)
+
+    async def _ask(self, call: Callable[[], Awaitable[bool]]) -> bool:
+        """Whether the worker is to go. Waits out an outage."""
+        while True:
+            try:
+                answer = await call()
+            except AutoscalerError as error:
+                if error.reason is Reason.POOL_STOPPED:
+                    return True
+                if error.reason not in TRANSIENT:
+                    raise
+                self._outage.failed(error)
+                await asyncio.sleep(_INTERVAL_SECONDS)
+            else:
+                self._outage.ended()
+                return answer

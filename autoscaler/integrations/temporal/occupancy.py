@@ -1,0 +1,57 @@
+"""Whether a Temporal worker is running activities."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
+
+
+class Occupancy(Interceptor):
+    """The SDK runs interceptors on the event loop, also for activities in threads or processes."""
+
+    def __init__(self) -> None:
+        self._running = 0
+        self._has_started_one = False
+        self._sampled_busy = False
+        self._news = asyncio.Event()
+
+    def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
+        return _Counted(next, self)
+
+    @contextmanager
+    def occupied(self) -> Iterator[None]:
+        self._running += 1
+        self._has_started_one = True
+        if not self._sampled_busy:
+            self._news.set()
+        try:
+            yield
+        finally:
+            self._running -= 1
+
+    def sample(self) -> bool:
+        """Whether it is busy. An activity that came and went since the last sample counts."""
+        self._sampled_busy = self._running > 0 or self._has_started_one
+        self._has_started_one = False
+        self._news.clear()
+        return self._sampled_busy
+
+    async def wait_for_news(self, seconds: float) -> None:
+        """Returns early only when an idle worker gets busy, so that quick activities cause no flood of reports."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._news.wait()
+
+
+class _Counted(ActivityInboundInterceptor):
+    def __init__(self, next: ActivityInboundInterceptor, occupancy: Occupancy) -> None:
+        super().__init__(next)
+        self._occupancy = occupancy
+
+    async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        with self._occupancy.occupied():
+            return await super().execute_activity(input)

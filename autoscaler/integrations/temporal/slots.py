@@ -1,0 +1,61 @@
+"""Stops a worker's polling without cutting a poll.
+
+The SDK's shutdown cuts the open polls, and an activity that was being handed to one then has to time out. That happens
+even where the server ends the polls itself. But each poll needs a slot, so withholding slots lets them run out.
+"""
+
+from __future__ import annotations
+
+import asyncio
+
+from temporalio.worker import (
+    CustomSlotSupplier,
+    SlotMarkUsedContext,
+    SlotPermit,
+    SlotReleaseContext,
+    SlotReserveContext,
+)
+
+
+class ActivitySlots(CustomSlotSupplier):
+    """The SDK reserves on the event loop, and makes its other calls from threads of its own."""
+
+    def __init__(self, count: int) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._free = asyncio.Semaphore(count)
+        self._polls: set[SlotPermit] = set()
+        self._closed = False
+        self.polls_ended = asyncio.Event()
+        """Set once it is closed and the last poll has returned, or its patience has run out."""
+
+    def close(self, patience: float) -> None:
+        self._closed = True
+        self._loop.call_later(patience, self.polls_ended.set)
+        self._review()
+
+    async def reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit:
+        await self._free.acquire()
+        if self._closed:
+            await self._loop.create_future()  # The SDK cancels this as it shuts down.
+        permit = SlotPermit()
+        self._polls.add(permit)
+        return permit
+
+    def try_reserve_slot(self, ctx: SlotReserveContext) -> None:
+        """Declines eager activities, which would also bypass the backlog."""
+
+    def mark_slot_used(self, ctx: SlotMarkUsedContext) -> None:
+        self._loop.call_soon_threadsafe(self._end_poll, ctx.permit)
+
+    def release_slot(self, ctx: SlotReleaseContext) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._end_poll, ctx.permit)
+            self._loop.call_soon_threadsafe(self._free.release)
+
+    def _end_poll(self, permit: SlotPermit) -> None:
+        self._polls.discard(permit)
+        self._review()
+
+    def _review(self) -> None:
+        if self._closed and not self._polls:
+            self.polls_ended.set()

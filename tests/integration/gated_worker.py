@@ -1,0 +1,32 @@
+"""A pool's Temporal worker, with one activity that the test holds open. Arguments: address, task queue, folder."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+from temporalio import activity
+from temporalio.client import Client
+
+from autoscaler.integrations.temporal import run_worker
+
+
+@activity.defn
+async def gated(name):
+    """Leaves marks of its start and of its worker's shutdown, and ends once its gate is there."""
+    folder, worker = Path(sys.argv[3]), os.environ["AUTOSCALER_WORKER_ID"]
+    (folder / f"{name}.started").touch(exist_ok=False)
+    while not (folder / f"{name}.gate").exists():
+        if activity.is_worker_shutdown():
+            (folder / f"{name}.leaving").touch()
+        await asyncio.sleep(0.02)
+    return f"{worker}/{os.environ['AUTOSCALER_ATTEMPT']}"
+
+
+async def main():
+    client = await Client.connect(sys.argv[1])
+    await run_worker(client, task_queue=sys.argv[2], activities=[gated], max_concurrent_activities=2)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,231 @@
+"""A pool that follows a task queue, between a real Temporal server, a real service and real workers."""
+
+import asyncio
+import functools
+import json
+import subprocess
+import sys
+import uuid
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from temporalio.client import Client as TemporalClient
+from temporalio.service import RPCError
+from temporalio.worker import Worker
+
+from autoscaler import AsyncClient, InvalidInput, Refused
+from autoscaler.integrations.temporal import report_backlog, run_worker
+from autoscaler.integrations.temporal.occupancy import Occupancy
+from autoscaler.integrations.temporal.slots import ActivitySlots
+from examples.temporal_server import temporal_server
+from tests.integration.gated_workflow import Gated
+from tests.support.service import Service
+from tests.support.waiting import PATIENCE, wait_until
+
+POOL = """
+[profiles.etl]
+command = {command}
+memory = "256MiB"
+max_workers = 2
+tasks_per_worker = 2
+idle_timeout = "1s"
+demand_timeout = "3s"
+"""
+
+
+class Rig:
+    def __init__(self, temporal_address, folder):
+        self.temporal_address, self.folder, self.queue = temporal_address, folder, uuid.uuid4().hex
+        worker = [sys.executable, str(Path(__file__).with_name("gated_worker.py"))]
+        self.service = Service(
+            folder, POOL.format(command=json.dumps([*worker, temporal_address, self.queue, str(folder)]))
+        )
+        self.client = self.service.client
+
+    async def start(self, *names):
+        return await self.temporal.start_workflow(
+            Gated.run, args=[self.queue, names], id=uuid.uuid4().hex, task_queue=f"{self.queue}-control"
+        )
+
+    @asynccontextmanager
+    async def following(self, pool, temporal=None):
+        reporting = asyncio.create_task(
+            report_backlog(temporal or self.temporal, pool, task_queue=self.queue, profile="etl")
+        )
+        try:
+            yield
+            assert not reporting.done(), reporting.exception()
+        finally:
+            reporting.cancel()
+            await asyncio.gather(reporting, return_exceptions=True)
+
+    def marked(self, mark):
+        return {path.stem for path in self.folder.glob(f"*.{mark}")}
+
+    def release(self, *names):
+        for name in names:
+            (self.folder / f"{name}.gate").touch()
+
+    def profile(self):
+        return self.client.status().profiles["etl"]
+
+    def events(self, kind):
+        return [event for event in self.client.events(follow=False) if event.kind == kind]
+
+
+@pytest.fixture
+def rig(temporal_address, processes, tmp_path):
+    rig = Rig(temporal_address, tmp_path)
+    with rig.service:
+        yield rig
+        rig.release(*rig.marked("started"))
+
+
+def with_workflows(test):
+    @functools.wraps(test)
+    def run(rig, **fixtures):
+        async def main():
+            rig.temporal = await TemporalClient.connect(rig.temporal_address)
+            # In debug mode, since a loaded machine would trip the 2 s deadlock detector.
+            control = Worker(rig.temporal, task_queue=f"{rig.queue}-control", workflows=[Gated], debug_mode=True)
+            async with control, asyncio.timeout(6 * PATIENCE):
+                await test(rig, **fixtures)
+
+        asyncio.run(main())
+
+    return run
+
+
+async def until(condition):
+    return await asyncio.to_thread(wait_until, condition, 2 * PATIENCE)
+
+
+@with_workflows
+async def test_a_pool_goes_from_zero_to_its_maximum_and_back_and_keeps_its_busy_worker(rig, processes):
+    names = [f"task{number}" for number in range(30)]
+    handle = await rig.start(*names)
+    assert rig.profile().set_point == 0
+
+    async with AsyncClient(state_dir=rig.service.state_dir) as pool, rig.following(pool):
+        await until(lambda: len(rig.marked("started")) == 4)
+        slow = min(rig.marked("started"))
+        rig.release(*set(names) - {slow})
+        await until(lambda: len(rig.profile().workers) == 1 and rig.marked("started") == set(names))
+        assert slow not in rig.marked("leaving")
+
+        rig.release(slow)
+        assert set(await handle.result()) == {"etl-0/1", "etl-1/1"}
+        await until(lambda: not rig.profile().workers and not processes.workers())
+    assert rig.profile().set_point == 0
+    assert not rig.events("stopping")  # Each left by itself.
+
+
+@with_workflows
+async def test_a_worker_scaled_away_in_mid_activity_finishes_it_and_takes_no_other(rig, processes):
+    rig.client.scale("etl", 1)
+    held = await rig.start("held")
+    await until(lambda: rig.marked("started"))
+    rig.service.kill()  # It must still hear of its dismissal from the next controller.
+    await asyncio.to_thread(rig.service.start)
+    rig.client.scale("etl", 0)
+    await until(lambda: rig.marked("leaving"))
+
+    rig.release("later")
+    later = await rig.start("later")
+    async with rig.following(rig.client):
+        (ran_on,) = await later.result()  # Though the first worker has a free slot.
+    assert ran_on != "etl-0/1"
+
+    rig.release("held")
+    assert await held.result() == ["etl-0/1"]
+    await until(lambda: rig.events("exited"))
+    assert not rig.events("stopping")
+
+
+@with_workflows
+async def test_so_does_one_that_gets_sigterm(rig, processes):
+    rig.client.scale("etl", 1)
+    handle = await rig.start("held")
+    await until(lambda: rig.marked("started"))
+    (worker,) = (each for each in processes.workers() if Path(each.cmdline()[1]).name == "gated_worker.py")
+    worker.terminate()
+    await until(lambda: rig.marked("leaving"))
+    rig.release("held")
+
+    assert await handle.result() == ["etl-0/1"]
+    assert (await until(lambda: rig.events("exited")))[0].exit_status == 0
+
+
+@with_workflows
+async def test_workers_that_leave_a_busy_queue_drop_no_task_that_was_on_its_way(rig):
+    names = [f"task{number}" for number in range(40)]
+    rig.release(*names)
+    handle = await rig.start(*names)
+    while (started := len(rig.marked("started"))) < len(names):
+        rig.client.scale("etl", 2)
+        await until(lambda: len(rig.marked("started")) >= min(2 * started + 10, len(names)))
+        rig.client.scale("etl", 0)
+        await until(lambda: not rig.profile().workers)
+    assert len(await handle.result()) == len(names)
+
+
+@with_workflows
+async def test_a_temporal_server_that_is_down_is_not_reported_as_an_empty_queue(rig, caplog):
+    with ExitStack() as server:
+        temporal = await TemporalClient.connect(server.enter_context(temporal_server(rig.folder / "temporal.log")))
+        await temporal.start_workflow("Unserved", id="unserved", task_queue=rig.queue)  # A workflow task counts too.
+        async with rig.following(rig.client, temporal):
+            await until(lambda: rig.profile().set_point == 1)
+            server.close()
+            await until(lambda: "Reading the backlog" in caplog.text and rig.profile().holding)
+    assert rig.profile().set_point == 1
+
+
+@with_workflows
+async def test_wrong_settings_are_raised_and_not_waited_out(rig, monkeypatch):
+    with pytest.raises(Refused, match="elt"):
+        await report_backlog(rig.temporal, rig.client, task_queue=rig.queue, profile="elt")
+
+    elsewhere = await TemporalClient.connect(rig.temporal_address, namespace="missing")
+    with pytest.raises(RPCError, match="missing"):
+        await report_backlog(elsewhere, rig.client, task_queue=rig.queue, profile="etl")
+
+    with pytest.raises(InvalidInput, match="max_concurrent_activities must be"):
+        await run_worker(rig.temporal, task_queue=rig.queue, max_concurrent_activities=0)
+
+    monkeypatch.setenv("AUTOSCALER_WORKER_ID", "etl-0")
+    with pytest.raises(InvalidInput, match="etl-0 has nowhere to report"):
+        await run_worker(rig.temporal, task_queue=rig.queue)
+
+
+def test_an_activity_between_two_reports_counts_as_busy_once():
+    occupancy = Occupancy()
+    with occupancy.occupied():
+        pass
+    assert [occupancy.sample(), occupancy.sample()] == [True, False]
+
+
+def test_closed_slots_allow_no_new_poll_and_wait_for_the_open_ones():
+    async def main():
+        slots = ActivitySlots(3)
+        answered, empty = [SimpleNamespace(permit=await slots.reserve_slot(None)) for _ in range(2)]
+        slots.close(patience=10 * PATIENCE)
+        refused = asyncio.create_task(slots.reserve_slot(None))
+        await asyncio.to_thread(slots.mark_slot_used, answered)
+        assert not slots.polls_ended.is_set()
+        await asyncio.to_thread(slots.release_slot, empty)
+        assert slots.polls_ended.is_set()
+        assert not refused.done()
+
+    asyncio.run(main())
+
+
+def test_the_example_ends_with_no_worker(processes):
+    example = Path(__file__).parents[2] / "examples" / "temporal_backlog.py"
+    result = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=6 * PATIENCE)
+
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.splitlines()[-1].startswith("12 activities ran on naps-")
+    assert not processes.workers()
