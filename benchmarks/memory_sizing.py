@@ -94,12 +94,12 @@ def read_trace(path: Path) -> list[TaskType]:
         if missing := {"process", *_COLUMNS}.difference(reader.fieldnames or ()):
             raise ValueError(f"it has no column {', '.join(sorted(missing))}")
         rows = [
-            (row["process"], *(float(row[column]) for column in _COLUMNS))
+            (row["process"], [float(row[column]) for column in _COLUMNS])
             for row in reader
             if all(row[column] not in ("", "-") for column in _COLUMNS)
         ]
     types: dict[str, TaskType] = {}
-    for process, _, requested, peak, milliseconds in sorted(rows, key=lambda row: row[1]):
+    for process, (_, requested, peak, milliseconds) in sorted(rows, key=lambda row: row[1][0]):
         if peak and milliseconds:
             task = math.ceil(peak / 2**20), milliseconds / 1000
             types.setdefault(process, TaskType(requested / 2**20, [])).tasks.append(task)

@@ -98,9 +98,14 @@ def learn(worker: Worker, container: Container, ending: Ending, cap_mb: int, inc
     lessons["count"] += 1
     whole = run.unfinished_index == _WHOLE
     if not whole or is_stale(lessons["count"] - lessons["planned"], len(runs)):
-        lowest_mb = 0 if whole else sizes_mb[0]  # A lower bound is no reason to go down.
-        planned = _plan([_Run._make(each) for each in runs])
-        lessons["sizes_mb"] = sorted({_rounded(max(each, lowest_mb), increment_mb) for each in planned})
+        first_mb, *later_mb = _plan([_Run._make(each) for each in runs])
+        if not whole:
+            first_mb = max(first_mb, sizes_mb[0])  # A lower bound is no reason to go down.
+        if ending.cause is not Cause.OUT_OF_MEMORY:
+            # A margin alone must not outgrow a size that works: a gang that has just run might never fit again.
+            first_mb = min(first_mb, max(sizes_mb[0], container.memory_mb))
+        planned = {_rounded(max(each, first_mb), increment_mb) for each in (first_mb, *later_mb)}
+        lessons["sizes_mb"] = sorted(planned)
         lessons["planned"] = lessons["count"]
     return True
 

@@ -89,11 +89,19 @@ def test_the_size_is_rounded_capped_and_survives_a_restart():
 
 @pytest.mark.parametrize("status", [1, ExitStatus.PREEMPTED])
 def test_the_peak_of_a_run_cut_short_can_only_raise_the_size(status):
-    pool = learning()
+    pool = learning(2, memory=1024)
     pool.run(0, status, peak_mb=20)
+    assert pool.status().memory_mb == 1024
+    pool.run(0, 0, peak_mb=100)
+    assert pool.status().memory_mb < 200
+    pool.run(1, status, peak_mb=200)
+    assert 200 < pool.status().memory_mb < 300
+
+
+def test_a_close_fit_is_no_reason_to_grow():
+    pool = learning()
+    pool.run(0, 0, peak_mb=250)
     assert pool.status().memory_mb == 256
-    pool.run(0, status, peak_mb=250)
-    assert 256 < pool.status().memory_mb < 320
 
 
 @pytest.mark.parametrize(("reports", "learns"), [((), False), ((False,), False), ((True, False), True)])
