@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from distributed import Client, KilledWorker, Security, get_worker, wait, worker_client
+from distributed import Client, KilledWorker, LocalCluster, Security, get_worker, wait, worker_client
 
 from autoscaler import InvalidInput, Refused, WorkerFailed
 from autoscaler.integrations.dask import ElasticCluster, TaskOutOfMemory
@@ -78,6 +78,20 @@ def test_a_large_task_among_a_thousand_small_ones_enlarges_at_most_two_workers()
         assert staff(cluster).replacements == {"out_of_memory": 2}
         pids = [int(worker.native_id) for worker in workers(cluster)]
     assert not any(map(psutil.pid_exists, pids))
+
+
+def test_dasks_own_cluster_fails_that_task():
+    options = {"threads_per_worker": 1, "memory_limit": "300MiB", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=1, **options) as cluster, Client(cluster) as client:
+
+        def use_until_killed():
+            import time
+
+            block = b"x" * (600 << 20)
+            time.sleep(600)  # The nanny only looks now and then.
+            return len(block)
+
+        assert isinstance(client.submit(use_until_killed).exception(timeout=LONG), KilledWorker)
 
 
 def test_at_the_cap_the_task_fails_and_says_so_and_the_others_finish():

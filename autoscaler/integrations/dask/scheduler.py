@@ -43,6 +43,12 @@ class ElasticScheduler(Scheduler):
         super().send_all(client_msgs, worker_msgs)
         self.changed.set()
 
+    def heartbeat_worker(self, *, address: str, **report: Any) -> dict[str, Any]:
+        # One is often on its way when a worker is retired, and Dask would warn of it.
+        if address not in self.workers:
+            return {"status": "missing"}
+        return super().heartbeat_worker(address=address, **report)
+
     async def remove_worker(
         self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True
     ) -> Literal["OK", "already-removed"]:

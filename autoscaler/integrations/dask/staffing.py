@@ -30,7 +30,8 @@ LONGEST_SILENCE_SECONDS = 5
 EXIT_SECONDS = 30
 """How long a retired worker has to exit."""
 
-logger = logging.getLogger(__name__)
+# Under Dask's logger, which prints by default: otherwise tasks could wait for ever with no word of why.
+logger = logging.getLogger("distributed.deploy.autoscaler")
 
 
 class Staffing(SchedulerPlugin):
@@ -158,10 +159,13 @@ class Staffing(SchedulerPlugin):
             elif event.kind == EventKind.FAILED and event.worker in self._proven:
                 # Tasks killed it, and those have their own count of failures.
                 await self.pool.rerun(PROFILE)
+            elif event.kind == EventKind.FAILED:
+                logger.error("%s; its logs are in %s", event.message, (await self.pool.status()).log_location)
 
     async def _explain_exit(self, name: str, exit: Event) -> None:
         can_grow = False
         if exit.cause == Cause.OUT_OF_MEMORY and exit.memory_mb:
+            logger.warning("%s", exit.message)
             can_grow = exit.memory_mb < (await self.pool.status(workers=False)).profiles[PROFILE].cap_mb
         await self._scheduler.container_ended(name, exit, can_grow=can_grow)
 
