@@ -58,7 +58,7 @@ lint: .venv/.dev
 proto: .venv/.dev
 	$(call PROTOC,.)
 
-bench: .venv/.runtime
+bench: .venv/.dev
 	$(BIN)/python -m benchmarks
 
 need-temporal:

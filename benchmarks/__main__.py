@@ -12,10 +12,15 @@ from pathlib import Path
 import psutil
 
 from autoscaler import Pool, Profile
-from benchmarks import exit_cost, respawn, scale_up
+from benchmarks import dask_bursts, exit_cost, respawn, scale_up
 from benchmarks.results import markdown_table
 
-BENCHMARKS = {"respawn": respawn.run, "scale_up": scale_up.run, "exit_cost": exit_cost.run}
+BENCHMARKS = {
+    "respawn": respawn.run,
+    "scale_up": scale_up.run,
+    "exit_cost": exit_cost.run,
+    "dask_bursts": dask_bursts.run,
+}
 
 
 def describe_machine() -> str:

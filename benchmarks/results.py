@@ -18,7 +18,9 @@ class Timing:
         return statistics.median(self.seconds)
 
     def __str__(self) -> str:
-        scale, unit = (1e6, "µs") if self.median < 1e-3 else (1e3, "ms")
+        scale, unit = (1e6, "µs") if self.median < 1e-3 else (1e3, "ms") if self.median < 10 else (1, "s")
+        if len(self.seconds) == 1:
+            return f"{self.label}: {self.median * scale:.1f} {unit}"
         low, median, high = (each * scale for each in statistics.quantiles(self.seconds, method="inclusive"))
         return f"{self.label}: {median:.1f} {unit} ({low:.1f} to {high:.1f})"
 

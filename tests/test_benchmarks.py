@@ -10,7 +10,7 @@ def test_a_quick_run_reports_every_comparison(tmp_path):
 
     assert run.returncode == 0, run.stderr
     results = json.loads((tmp_path / "report.json").read_text())["results"]
-    assert [result["target"] for result in results] == [3, 1.5, None, 2]
+    assert [result["target"] for result in results] == [3, 1.5, None, 2, None, None]
     for result in results:
         assert f"| {result['title']} |" in run.stdout
         assert min(result["measured"]["seconds"]) > 0
