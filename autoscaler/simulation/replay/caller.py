@@ -26,6 +26,8 @@ class Caller:
 
     def report(self, crew: Crew) -> bool:
         """Whether the core may now have something to start or to stop."""
+        if not (self._staff.spec.tasks_per_worker or self._staff.spec.learn_memory):
+            crew.touched.clear()  # Nothing in the core depends on who is busy.
         set_point, turned_idle = self._staff.set_point, False
         for box in crew.touched:
             if (busy := crew.is_busy(box)) != box.reported_busy:

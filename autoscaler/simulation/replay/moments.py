@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from autoscaler.core.errors import InvalidInput, quoted
+from autoscaler.core.errors import InvalidInput, Reason, quoted
 from autoscaler.simulation.replay.quantities import Ambiguous, Quantities
 
 _LONGEST = 64
+_MOST_DAYS = 3660
 _DATED = re.compile(r"\d[/-]\d|\d\.\d+\.(?:\d{4}|\d\d\b)|(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
 _DAY_AND_TIME = re.compile(
     r"(.+?)(?:[T_,\s]+(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?\s*([AP]M)?\s*(?:Z|UTC|GMT)?([+-]\d\d:?(?:\d\d)?)?)?",
@@ -27,7 +28,7 @@ _LEAST_EPOCH_MS = 1e11
 
 
 def is_date(cell: str) -> bool:
-    return not cell.isdecimal() and len(cell) <= _LONGEST and bool(_DATED.search(cell))
+    return not cell.replace(".", "", 1).isdecimal() and len(cell) <= _LONGEST and bool(_DATED.search(cell))
 
 
 def are_day_numbers(cells: Iterable[str]) -> bool:
@@ -46,6 +47,12 @@ class Moments:
         self._quantities = quantities
         self._bare_unit = bare_unit
         days = {match[1] for cell in dates if (match := _DAY_AND_TIME.fullmatch(cell))}
+        if len(days) > _MOST_DAYS:
+            raise InvalidInput(
+                f"submit: names more days than the limit of ten years has, such as {quoted(min(days))}; "
+                "write dates like 2025-10-23 16:18:00",
+                Reason.LIMIT_EXCEEDED,
+            )
         day_first, month_first = _midnights(days, _DAY_FIRST), _midnights(days, _MONTH_FIRST)
         self._midnights = max(day_first, month_first, key=len)
         self._unclear: set[str] = set()

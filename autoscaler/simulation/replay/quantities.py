@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from autoscaler.core.errors import InvalidInput, quoted
 from autoscaler.core.limits import MAX_MEMORY_MB, MAX_SECONDS
@@ -16,7 +17,11 @@ _MARKED = re.compile(r"\d*(?:[.,]\d+)+")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])(?:\d{2,3}\1)*\d{3}")
 _NUMBER_AND_UNIT = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*([a-zA-Z]*)", re.ASCII)
 _CLOCK = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)", re.ASCII)
+_ALREADY_PLAIN = re.compile(r"(?:\d++(?:\.\d++)? ?[a-zA-Z]++ ?)++")
 _OTHER_MARK = {".": ",", ",": "."}
+
+# Durations such as "3m 2s" are slow to read, and recur.
+_duration = lru_cache(maxsize=8192)(parse_duration)
 
 
 class Ambiguous(InvalidInput):
@@ -32,8 +37,14 @@ def _implied_mark(number: str) -> str:
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
-    marked = {cell for cell in cells if ("." in cell or "," in cell) and len(cell) <= _LONGEST and ":" not in cell}
-    return {_implied_mark(number) for cell in marked for number in _MARKED.findall(cell)} - {""}
+    """Those that some cell shows to be in use."""
+    marked = [cell for cell in cells if ("." in cell or "," in cell) and len(cell) <= _LONGEST and ":" not in cell]
+    marks = set()
+    for mark, other in _OTHER_MARK.items():
+        telling = (cell for cell in marked if mark in cell or cell.count(other) > 1)
+        if any(_implied_mark(number) == mark for cell in telling for number in _MARKED.findall(cell)):
+            marks.add(mark)
+    return marks
 
 
 class Quantities:
@@ -48,6 +59,8 @@ class Quantities:
         if len(cell) > _LONGEST:
             raise InvalidInput(f"{quoted(cell, 30)} is longer than the limit of {_LONGEST} characters")
         if cell.isdecimal() or (self._mark == "." and cell.replace(".", "", 1).isdecimal()):
+            return cell
+        if self._mark == "." and _ALREADY_PLAIN.fullmatch(cell):
             return cell
         return _MARKED.sub(self._plain_number, _SPACED_THOUSANDS.sub("", cell))
 
@@ -74,7 +87,7 @@ class Quantities:
             elif clock := _CLOCK.fullmatch(text):
                 seconds = ((int(clock[1] or 0) * 24 + int(clock[2])) * 60 + int(clock[3])) * 60 + float(clock[4])
             else:
-                seconds = parse_duration(text)
+                seconds = _duration(text)
         except InvalidInput:
             raise InvalidInput(f"{quoted(cell)} is not a duration like 90, 1.5s, 3m 2s or 0:03:02") from None
         if seconds > most:

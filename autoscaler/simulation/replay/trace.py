@@ -106,8 +106,6 @@ def read_trace(path: Path, decimal_mark: str = "") -> Trace:
                 "write all submit times the same way",
                 Reason.LIMIT_EXCEEDED,
             )
-        if len({task.kind for task in tasks}) > MAX_PROFILES:
-            raise InvalidInput(f"names more than the limit of {MAX_PROFILES:,} profiles", Reason.LIMIT_EXCEEDED)
         # Rounding drops what a float adds to an epoch time.
         tasks = [Task(round(task.submit - first.submit, 6), *task[1:]) for task in tasks]
         return Trace(form.name, tasks, list(skipped.values()), requested_mb)
@@ -172,13 +170,18 @@ def _tasks(
         (form.peak, lambda cell: quantities.size_mb(cell, size_unit)),
     )
     tasks, requests = [], {}
+    kinds: dict[str, str] = {}
     for row in rows:
         if row.status.upper() in _NOT_RUN:
             skipped.add(f"with the status {row.status.upper()}", row.line)
         elif numbers := _numbers(row, readers, skipped):
             # Nextflow's `name` is the process, then a tag in brackets.
             kind = row.kind.partition("(")[0] if form.kind == "name" else row.kind
-            tasks.append(Task(numbers[0], numbers[1], numbers[2], " ".join(kind.split()) or "default", row.line))
+            kind = " ".join(kind.split()) or "default"
+            tasks.append(Task(numbers[0], numbers[1], numbers[2], kinds.setdefault(kind, kind), row.line))
+            if len(kinds) > MAX_PROFILES:
+                message = f"line {row.line}: more than the limit of {MAX_PROFILES:,} kinds of task"
+                raise InvalidInput(message, Reason.LIMIT_EXCEEDED)
             if row.request.lower() not in _MISSING:
                 requests[row.line] = row.request
 

@@ -114,8 +114,10 @@ def test_skipped_rows_are_counted_by_reason_and_line(read):
         ('submit,duration,memory,profile\n0,1,1,"a\n0,1,1,b\n', "line 2: a quote is left open"),
         ("submit,duration,memory\n" + "1" * 200_000, "line 2: field larger"),
         ("submit,duration,memory\n" + "\n" * table.MAX_LINES, "limit of 2,000,000 lines"),
+        ("submit,duration,memory,profile\n" + "".join(f"0,1,1,p{n}\n" for n in range(10_001)), "10,000 kinds"),
+        ("submit,duration,memory\n" + "".join(f"1-{n},1,1\n" for n in range(4000)), "more days than"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_bad_trace_is_refused_with_its_cause(read, content, complaint):
     with pytest.raises(InvalidInput, match=complaint):
