@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
@@ -200,12 +201,14 @@ class Runtime:
         on_cluster = self.controller.workforce.cluster.manager.kind in CLUSTER_KINDS
         session = self._courier.session
         self._courier.close()
+        give_up_at = time.monotonic() + timeout
         try:
             try:
                 if session or on_cluster:
                     finish(session)
             except AutoscalerError as error:
-                has_died = self._embedded and not self._embedded.is_running()
+                # Its lock cannot tell: a dying manager holds that a little longer, and a successor may have it now.
+                has_died = self._embedded and is_retryable(error) and time.monotonic() < give_up_at
                 if not (on_cluster and (has_died or error.reason is Reason.UNKNOWN_SESSION)):
                     raise
                 finish(None)
@@ -213,7 +216,6 @@ class Runtime:
             self._report_workers_left(error, on_cluster)
 
     def _register_again(self) -> Session:
-        self._revive_manager()
         last_id = self.controller.workforce.ledger.last_container_id
         registration = replace(self.controller.registration, last_container_id=last_id, revive=False)
         retrying = tenacity.Retrying(
@@ -222,7 +224,11 @@ class Runtime:
             stop=tenacity.stop_after_delay(_TIME_TO_RECONNECT),
             reraise=True,
         )
-        return retrying(self.manager.register, registration)[0]
+        for attempt in retrying:
+            self._revive_manager()
+            with attempt:
+                session = self.manager.register(registration)[0]
+        return session
 
     def _report_workers_left(self, error: AutoscalerError, on_cluster: bool) -> None:
         if not self.controller.workforce.ledger.owners or error.reason is Reason.STALE_EPOCH:
