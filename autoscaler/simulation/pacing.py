@@ -69,6 +69,8 @@ class Pacing:
         staff, old = worker.staff, worker.predecessor
         if not old or old.placeholder or old.attempt != request.attempt - 1:
             return  # It takes the place of a container that has ended.
+        if old.stop_reason and old.version > staff.version:
+            return  # Likewise, but beside an abandoned successor, which the abandoned version's surge allowed.
         share, surge = Fraction(str(staff.spec.min_healthy)), Fraction(str(staff.spec.max_surge))
         sizes = range(_surely_in_rollout(workforce, staff), staff.set_point + 1)
         allowed = max(max(math.floor(size * surge), math.ceil(size * share) + 1 - size) for size in sizes)

@@ -20,7 +20,7 @@ from autoscaler.simulation.run import Result, simulate
 
 
 def count_an_exit_twice(patch: pytest.MonkeyPatch) -> None:
-    """A second report of an exit is taken for news."""
+    """An exit is not acknowledged, and its second report is taken for news."""
     take_report, held = Workforce._take_report, {}
 
     def planted(self, report):
@@ -34,6 +34,7 @@ def count_an_exit_twice(patch: pytest.MonkeyPatch) -> None:
                     if container.node:
                         self.ledger.on_node.setdefault(container.node, {})[report.id] = worker
         take_report(self, report)
+        self._journal.effects.forgets.clear()
 
     patch.setattr(Workforce, "_take_report", planted)
 
@@ -136,7 +137,7 @@ def first_failure() -> Result:
     ("plant", "check"),
     [
         (count_an_exit_twice, "each exit is counted once"),
-        (skip_cancelling_requests, "a stop leaves nothing"),
+        (skip_cancelling_requests, "the pool converges"),
         (send_before_storing, "nothing runs that the store does not know"),
         (forget_an_enlarged_size, "an enlarged size is kept"),
         (leave_an_enlarged_size_unstored, "a restart forgets nothing"),
