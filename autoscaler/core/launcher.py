@@ -9,7 +9,7 @@ from autoscaler.core.journal import Journal
 from autoscaler.core.ledger import Container, Gang, Ledger, Staff, StopReason, Worker, WorkerState
 from autoscaler.core.lifecycle import Lifecycle, next_memory_mb
 from autoscaler.core.resources import ContainerRequest, Launch
-from autoscaler.core.sizing_requests import take_missized
+from autoscaler.core.sizing_requests import take_missized, unreviewed_lessons
 
 
 class Launcher:
@@ -20,8 +20,10 @@ class Launcher:
         self._lifecycle = lifecycle
 
     def launch_stopped(self, staff: Staff) -> None:
-        for worker in take_missized(staff, self._cluster):
-            self._lifecycle.stop(worker, worker.container, StopReason.RESIZED)
+        if lessons := unreviewed_lessons(staff):
+            for worker in take_missized(staff, lessons, self._cluster):
+                self._lifecycle.stop(worker, worker.container, StopReason.RESIZED)
+            self._lifecycle.staff_changed(staff)
         if staff.counts[WorkerState.STOPPED] and staff.gang not in (Gang.QUEUED, Gang.FAILED):
             launch = _launch_of(staff)
             for worker in staff.lowest_first(WorkerState.STOPPED):

@@ -6,7 +6,7 @@ from autoscaler.core.cluster import Cluster
 from autoscaler.core.exits import FINISHED
 from autoscaler.core.ledger import Staff, Worker, WorkerState
 from autoscaler.core.lifecycle import next_memory_mb
-from autoscaler.core.sizing_lessons import lessons_of
+from autoscaler.core.sizing_lessons import Lessons, lessons_of
 
 _TOO_SMALL = 0.9
 _TOO_LARGE = 1.25
@@ -18,10 +18,13 @@ def may_shrink(worker: Worker) -> bool:
     return worker.last_exit in ("", FINISHED)
 
 
-def take_missized(staff: Staff, cluster: Cluster) -> list[Worker]:
+def unreviewed_lessons(staff: Staff) -> Lessons | None:
     lessons = lessons_of(staff)
-    if lessons is None or lessons["count"] == lessons["reviewed"]:
-        return []
+    return lessons if lessons and lessons["count"] > lessons["reviewed"] else None
+
+
+def take_missized(staff: Staff, lessons: Lessons, cluster: Cluster) -> list[Worker]:
+    """Marks the lessons as reviewed."""
     just_ended, lessons["reviewed"] = lessons["count"] - lessons["reviewed"], lessons["count"]
     # The queue is gone through at once while little is known, and later at a bounded cost for each lesson.
     due = min(lessons["resized"] // 4, staff.counts[WorkerState.PENDING] // _REQUESTS_PER_LESSON)
