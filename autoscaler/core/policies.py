@@ -62,8 +62,7 @@ class Policies:
             busy, held = len(staying), sum(staying)
         heard = self._hear(staff, f"a backlog of {report.backlog:,}, with {busy:,} busy")
         if staff.expires_at is None:
-            # Left in place, they would count as staff while the backlog waits.
-            self._dismiss(staff, list(staff.highest_first(WorkerState.DONE)), ", since workers are done")
+            self._dismiss_done(staff)
             wanted = workers_for_demand(report.backlog, held, busy, spec.tasks_per_worker)
             target, why = self._target(staff, heard, wanted, spec.idle_timeout), f", for {heard.news}"
             if target > staff.set_point:
@@ -84,7 +83,10 @@ class Policies:
         wanted = heard.pace.workers_for(report.remaining, report.deadline, now) if report.remaining else 0
         if staff.expires_at is None:
             patience = min(staff.spec.idle_timeout, left * _PATIENCE_WITH_A_SURPLUS) if report.remaining else 0
-            target = self._target(staff, heard, max(1, staff.set_point) if wanted is None else wanted, patience)
+            wanted = max(1, staff.set_point) if wanted is None else wanted
+            if report.remaining:
+                self._dismiss_done(staff)
+            target = self._target(staff, heard, wanted, patience)
             if target != staff.set_point:
                 self._resize(staff, target, f", for {heard.news}")
         self.follow(staff)
@@ -190,6 +192,10 @@ class Policies:
         long_idle = takewhile(lambda each: each.container and _rests(each.container, since), staff.idle)
         # One that listens finishes whatever it has just taken, so it need not prove that it stays idle.
         yield from sorted(chain(long_idle, staff.idle_listeners), key=lambda each: -each.index)
+
+    def _dismiss_done(self, staff: Staff) -> None:
+        """Left in place, they would count as staff while work waits."""
+        self._dismiss(staff, list(staff.highest_first(WorkerState.DONE)), ", since workers are done")
 
     def _dismiss(self, staff: Staff, workers: list[Worker], why: str) -> None:
         if workers:

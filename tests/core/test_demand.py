@@ -2,7 +2,7 @@
 
 import pytest
 
-from autoscaler.core.commands import Remove, ReportDemand, UpdateProfiles
+from autoscaler.core.commands import Remove, ReportDemand, ReportProgress, UpdateProfiles
 from autoscaler.core.directive import Directive
 from autoscaler.core.errors import InvalidInput, Refused
 from autoscaler.core.profile import Profile, resolve
@@ -191,6 +191,14 @@ def test_done_workers_make_way_for_the_backlog():
     pool = running(1, **POLICY, restart="on-failure")
     pool.end(0, 0)
     assert (demand(pool, 1, []), pool.states) == (1, {"pending": 1})
+
+
+def test_done_workers_make_way_for_the_work_left_before_a_deadline():
+    pool = running(2, max_workers=4)
+    pool.end(0, 0)
+    pool.end(1, 0)
+    pool.execute(ReportProgress("etl", 100, pool.now + 3600))
+    assert pool.states == {"pending": 2}
 
 
 def test_turning_the_policy_off_or_removing_the_profile_ends_its_silence():
