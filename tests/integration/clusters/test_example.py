@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 from random import Random
 
+import pytest
+
 from tests.integration.clusters.trial import eventually
 
 EXAMPLE = Path(__file__).parents[3] / "examples/ngram_count.py"
@@ -12,11 +14,12 @@ EXAMPLE = Path(__file__).parents[3] / "examples/ngram_count.py"
 def count(folder, *flags):
     output = folder / "counts.tsv"
     command = [sys.executable, EXAMPLE, folder / "in", *flags, "--work-dir", folder, "--output", output]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=150)
+    run = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert (run.returncode, run.stderr) == (0, ""), run.stdout
     return run.stdout, output.read_bytes()
 
 
+@pytest.mark.timeout(420)  # It may start a cluster, and it runs the job twice.
 def test_the_example_gives_the_same_result_as_locally_through_a_memory_kill(lab, name):
     folder, random = lab.shared / name, Random(0)
     (folder / "in/large").mkdir(parents=True)
