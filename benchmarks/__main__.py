@@ -7,20 +7,14 @@ import json
 import os
 import platform
 import sys
+import time
 from pathlib import Path
 
 import psutil
 
 from autoscaler import Pool, Profile
-from benchmarks import dask_bursts, exit_cost, respawn, scale_up
-from benchmarks.results import markdown_table
-
-BENCHMARKS = {
-    "respawn": respawn.run,
-    "scale_up": scale_up.run,
-    "exit_cost": exit_cost.run,
-    "dask_bursts": dask_bursts.run,
-}
+from benchmarks.results import Result, markdown_table
+from benchmarks.running import BenchmarkFailed, find, results_of
 
 
 def describe_machine() -> str:
@@ -36,25 +30,44 @@ def describe_machine() -> str:
 
 
 def main() -> None:
+    benchmarks = find()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(benchmarks)} (default: all)")
     parser.add_argument("--quick", action="store_true", help="small sizes and few samples, only to see that it runs")
     parser.add_argument("--json", type=Path, metavar="PATH", help="also write every sample to this file")
     arguments = parser.parse_args()
     for name in arguments.names:
-        if name not in BENCHMARKS:
-            parser.error(f"no benchmark is named {name!r}; choose from {', '.join(BENCHMARKS)}")
+        if name not in benchmarks:
+            parser.error(f"no benchmark is named {name!r}; choose from {', '.join(benchmarks)}")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error(f"--json: {arguments.json} must be a file in a folder that exists")
 
-    machine, results = describe_machine(), []
-    for name in arguments.names or BENCHMARKS:
-        print(f"Running {name}...", file=sys.stderr)
-        results += BENCHMARKS[name](arguments.quick)
-    print(f"{machine}.\n\n{markdown_table(results)}")
-    if arguments.json:
-        report = {"machine": machine, "quick": arguments.quick, "results": [result.as_json() for result in results]}
-        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    machine = describe_machine()
+    results: list[Result] = []
+    failed: list[str] = []
+
+    def save() -> None:
+        if arguments.json:
+            rows = [result.as_json() for result in results]
+            report = {"machine": machine, "quick": arguments.quick, "results": rows, "failed": failed}
+            arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+
+    try:
+        for name in arguments.names or benchmarks:
+            print(f"Running {name}...", file=sys.stderr)
+            start = time.monotonic()
+            try:
+                for result in results_of(f"benchmarks.{name}", arguments.quick):
+                    results.append(result)
+                    save()
+            except BenchmarkFailed:
+                failed.append(name)
+                save()
+            print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
+    finally:
+        print(f"{machine}.\n\n{markdown_table(results)}")
+    if failed:
+        sys.exit(f"These benchmarks failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

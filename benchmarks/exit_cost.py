@@ -8,7 +8,7 @@ from random import Random
 from autoscaler.core.profile import Profile, resolve
 from autoscaler.core.resources import ContainerExit, ContainerReport, ContainerState, ManagerInfo, Node, Update
 from autoscaler.core.workforce import Workforce
-from benchmarks.results import Result, Timing, interleave
+from benchmarks.results import Result, Series, interleave
 
 SMALL = 100
 EXITS_PER_SAMPLE = 100
@@ -54,5 +54,5 @@ def run(quick: bool) -> list[Result]:
     large = RunningPool(size)
     # A second crash would back off, so the small pool is made anew for each sample.
     measured, floor = interleave(rounds, large.seconds_per_exit, lambda: RunningPool(SMALL).seconds_per_exit())
-    timings = Timing(f"{size:,} containers", measured), Timing(f"{SMALL} containers", floor)
+    timings = Series(f"{size:,} containers", measured), Series(f"{SMALL} containers", floor)
     return [Result("One exit in the core", *timings, 2)]

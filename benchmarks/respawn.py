@@ -9,7 +9,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from autoscaler import Pool, Profile
-from benchmarks.results import Result, Timing, interleave
+from benchmarks.results import Result, Series, interleave
 from benchmarks.workers import TIMEOUT, SignsOfLife, let_settle, now
 
 
@@ -29,7 +29,7 @@ def run(quick: bool) -> list[Result]:
 
         with closing(_bare_loop(signs)) as bare:
             measured, floor = interleave(rounds, on_pool, lambda: next(bare))
-    return [Result("SIGKILL to replacement started", Timing("pool", measured), Timing("`Popen` loop", floor), 3)]
+    return [Result("SIGKILL to replacement started", Series("pool", measured), Series("`Popen` loop", floor), 3)]
 
 
 def _bare_loop(signs: SignsOfLife) -> Generator[float, None, None]:

@@ -7,61 +7,120 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+SECONDS = "s"
+BYTES = "B"
+_MULTIPLES = {
+    SECONDS: [(1e-6, "µs"), (1e-3, "ms"), (1.0, "s")],
+    BYTES: [(1.0, "B"), (2.0**10, "KiB"), (2.0**20, "MiB"), (2.0**30, "GiB")],
+}
+
 
 @dataclass(frozen=True)
-class Timing:
+class Series:
+    """The samples of one side. A peer that is not installed has none, and is shown as absent."""
+
     label: str
-    seconds: Sequence[float]
+    values: Sequence[float]
+    unit: str = SECONDS
+    """Seconds and bytes are shown in a multiple that suits them. Any other unit, such as "a second", stays as it is."""
 
     @property
     def median(self) -> float:
-        return statistics.median(self.seconds)
+        return statistics.median(self.values)
 
     def __str__(self) -> str:
-        scale, unit = (1e6, "µs") if self.median < 1e-3 else (1e3, "ms") if self.median < 10 else (1, "s")
-        if len(self.seconds) == 1:
-            return f"{self.label}: {self.median * scale:.1f} {unit}"
-        low, median, high = (each * scale for each in statistics.quantiles(self.seconds, method="inclusive"))
-        return f"{self.label}: {median:.1f} {unit} ({low:.1f} to {high:.1f})"
+        if not self.values:
+            return f"{self.label}: absent"
+        scale, unit = _multiple(self.median, self.unit)
+        text = f"{self.label}: {_figure(self.median / scale)} {unit}".rstrip()
+        if len(self.values) == 1:
+            return text
+        low, _, high = statistics.quantiles(self.values, method="inclusive")
+        return f"{text} ({_figure(low / scale)} to {_figure(high / scale)})"
+
+
+Timing = Series
 
 
 @dataclass(frozen=True)
 class Result:
-    """Without a floor, it is only for information."""
+    """One row. Every target is for the median. With none, the row is only for information."""
 
     title: str
-    measured: Timing
-    floor: Timing | None = None
-    target: float | None = None
+    measured: Series
+    floor: Series | None = None
+    max_ratio: float | None = None
+    """To the floor."""
+    peers: Sequence[Series] = ()
+    at_most: float | None = None
+    at_least: float | None = None
+    """This and `at_most` are in the unit of `measured`."""
+
+    def __post_init__(self) -> None:
+        if not self.measured.values:
+            raise ValueError(f"{self.title}: nothing was measured")
+        if self.max_ratio is not None and self.ratio_to(self.floor) is None:
+            raise ValueError(f"{self.title}: a ratio target needs a floor above zero, in the same unit")
+
+    def ratio_to(self, other: Series | None) -> float | None:
+        if other is None or not other.values or not other.median or other.unit != self.measured.unit:
+            return None
+        return self.measured.median / other.median
 
     @property
-    def ratio(self) -> float | None:
-        return self.measured.median / self.floor.median if self.floor else None
-
-    @property
-    def met(self) -> bool | None:
-        return self.ratio <= self.target if self.ratio and self.target else None
+    def targets(self) -> dict[str, bool]:
+        """Each in words, and whether it was met."""
+        targets, median, ratio = {}, self.measured.median, self.ratio_to(self.floor)
+        if self.max_ratio is not None and ratio is not None:
+            targets[f"≤ {self.max_ratio:g}x"] = ratio <= self.max_ratio
+        if self.at_most is not None:
+            targets[f"≤ {_amount(self.at_most, self.measured.unit)}"] = median <= self.at_most
+        if self.at_least is not None:
+            targets[f"≥ {_amount(self.at_least, self.measured.unit)}"] = median >= self.at_least
+        return targets
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"ratio": self.ratio, "met": self.met}
+        return asdict(self) | {"ratio": self.ratio_to(self.floor), "targets": self.targets}
 
 
-def interleave(
-    rounds: int, measured: Callable[[], float], floor: Callable[[], float]
-) -> tuple[list[float], list[float]]:
-    """Takes turns to go first, so that drift and noise fall on both alike. One more round, the first, warms up."""
-    samples: tuple[list[float], list[float]] = ([], [])
+def interleave(rounds: int, *sides: Callable[[], float]) -> list[list[float]]:
+    """Takes turns to go first, so that drift and noise fall on all alike. One more round, the first, warms up."""
+    samples: list[list[float]] = [[] for _ in sides]
     for number in range(rounds + 1):
-        for side in (0, 1) if number % 2 else (1, 0):
-            samples[side].append((measured, floor)[side]())
-    return samples[0][1:], samples[1][1:]
+        for turn in range(len(sides)):
+            side = (number + turn) % len(sides)
+            samples[side].append(sides[side]())
+    return [each[1:] for each in samples]
 
 
 def markdown_table(results: Sequence[Result]) -> str:
-    lines = ["| Benchmark | Median (quartiles) | Floor | Samples | Ratio | Target |", "|---|---|---|---|---|---|"]
+    lines = ["| Benchmark | Median (quartiles) | Samples | Beside | Ratio | Target |", "|---|---|---|---|---|---|"]
     for result in results:
-        ratio = f"{result.ratio:.2f}x" if result.ratio else ""
-        target = f"{result.target:g}x, {'met' if result.met else 'missed'}" if result.target else ""
-        cells = (result.title, result.measured, result.floor or "", len(result.measured.seconds), ratio, target)
-        lines.append("| " + " | ".join(map(str, cells)) + " |")
+        others = [*([result.floor] if result.floor else []), *result.peers]
+        ratios = [result.ratio_to(other) for other in others]
+        cells = (
+            result.title,
+            str(result.measured),
+            f"{len(result.measured.values):,}",
+            "<br>".join(map(str, others)),
+            "<br>".join("-" if ratio is None else f"{_figure(ratio)}x" for ratio in ratios),
+            "<br>".join(f"{target}, {'met' if met else '**missed**'}" for target, met in result.targets.items()),
+        )
+        lines.append("| " + " | ".join(cells) + " |")
     return "\n".join(lines)
+
+
+def _multiple(value: float, unit: str) -> tuple[float, str]:
+    multiples = _MULTIPLES.get(unit, [(1.0, unit)])
+    return next((each for each in reversed(multiples) if abs(value) >= each[0]), multiples[0])
+
+
+def _amount(value: float, unit: str) -> str:
+    scale, unit = _multiple(value, unit)
+    return f"{value / scale:,g} {unit}".rstrip()
+
+
+def _figure(value: float) -> str:
+    """Three significant digits or more, and never an exponent."""
+    exponent = int(f"{value:.2e}".partition("e")[2])
+    return f"{value:,.{max(0, 2 - exponent)}f}"

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import ExitStack
 
 from autoscaler import Pool, Profile
-from benchmarks.results import Result, Timing, interleave
+from benchmarks.results import Result, Series, interleave
 from benchmarks.workers import SignsOfLife, let_settle, now
 
 
@@ -35,6 +35,6 @@ def run(quick: bool) -> list[Result]:
     with SignsOfLife() as signs:
         measured, floor = interleave(rounds, on_pool, bare)
     return [
-        Result(f"0 to {workers} workers", Timing("pool", measured), Timing("`Popen`", floor), 1.5),
-        Result("Starting an empty pool", Timing("pool", start_ups[1:])),
+        Result(f"0 to {workers} workers", Series("pool", measured), Series("`Popen`", floor), 1.5),
+        Result("Starting an empty pool", Series("pool", start_ups[1:])),
     ]
