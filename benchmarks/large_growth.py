@@ -1,0 +1,94 @@
+"""Time and memory at ten times the size, for the controller, its store and the simulated manager in one process."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import psutil
+
+from autoscaler import Directive, Profile
+from autoscaler.controller.inputs import Call, Input, Registered
+from autoscaler.controller.link import Link
+from autoscaler.core.commands import Apply
+from autoscaler.core.resources import Allocation, ContainerRequest, Node
+from autoscaler.managers.registry import Application, Registry
+from autoscaler.simulation.clock import VirtualClock
+from autoscaler.simulation.cluster import SimulatedCluster
+from benchmarks.large_in_process import durable_controller, in_new_process, step
+from benchmarks.results import BYTES, SECONDS, Result, Series
+
+USUAL = {"containers": 10_000, "profiles": 1_000, "nodes": 1_000, "directives": 1_000}
+
+
+class _Work(NamedTuple):
+    profiles: dict[str, Profile]
+    nodes: int
+    workers: int
+    directives: int = 0
+
+
+class _NoListener:
+    def changed(self, application: Application) -> None: ...
+
+    def log_changed(self, application: Application, request: ContainerRequest, *, ended: bool) -> None: ...
+
+
+def run(quick: bool) -> Iterator[Result]:
+    for dimension, usual in USUAL.items():
+        sizes = (usual // 100, usual // 10) if quick else (usual, 10 * usual)
+        rounds = [[in_new_process(_cost, dimension, size) for size in sizes] for _ in range(1 if quick else 3)]
+        for position, (what, unit) in enumerate((("time", SECONDS), ("memory", BYTES))):
+            small, large = (
+                Series(f"{size:,}", [each[side][position] for each in rounds], unit) for side, size in enumerate(sizes)
+            )
+            # A quick run's few pages of memory may come to nothing.
+            yield Result(f"Ten times the {dimension}: {what}", large, small, 10 if small.median else None)
+
+
+def _work(dimension: str, size: int) -> _Work:
+    match dimension:
+        case "containers":
+            return _Work({"w": Profile(["work"], workers=size)}, 100, size)
+        case "profiles":
+            return _Work({f"p{number}": Profile(["work"], workers=1) for number in range(size)}, 100, size)
+        case "nodes":
+            return _Work({"w": Profile(["work"], per_node=True)}, size, size)
+    return _Work({"w": Profile(["work"], workers=100)}, 100, 100, size)
+
+
+def _cost(dimension: str, size: int) -> tuple[float, float]:
+    """Seconds until every worker is ready and every directive carried out, and the resident bytes that this added."""
+    work, clock, process = _work(dimension, size), VirtualClock(), psutil.Process()
+    before, start = process.memory_info().rss, time.perf_counter()
+    with durable_controller(work.profiles) as (controller, _):
+        cluster = SimulatedCluster(clock, (Node(f"node-{number}", 2**30) for number in range(work.nodes)))
+        registry, link = Registry(cluster, _NoListener(), lambda: "only"), Link(controller.registration)
+        session = registry.register(controller.registration, clock.now)
+        link.registered(session)
+        cursor = 0
+
+        def settle(*inputs: Input) -> None:
+            nonlocal cursor
+            while True:
+                clock.run_for(0.001)
+                update = registry.changes(session, cursor)
+                cursor = update.cursor
+                link.submit(step(controller, clock.now, *inputs, update))
+                inputs = ()
+                if not link.has_work:
+                    return
+                allocation = link.next_call()
+                assert isinstance(allocation, Allocation)
+                registry.allocate(session, allocation, clock.now)
+                link.acknowledged(allocation)
+
+        settle(Registered(registry.info))
+        for number in range(1, work.directives + 1):
+            settle(Call(Apply((Directive("w", work.workers + number % 2),))))
+        cost = time.perf_counter() - start, process.memory_info().rss - before
+        ready = sum(staff.ready for staff in controller.workforce.ledger.all_staff())
+    if ready != work.workers:
+        raise RuntimeError(f"{ready:,} workers are ready, not {work.workers:,}")
+    return cost

@@ -1,0 +1,46 @@
+"""A controller and its durable store, stepped by hand, with no gRPC."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, contextmanager
+from multiprocessing import get_context
+from pathlib import Path
+from random import Random
+from typing import TypeVar
+
+from autoscaler import Profile
+from autoscaler.controller.controller import Controller
+from autoscaler.controller.inputs import Input
+from autoscaler.controller.state_folder import open_store
+from autoscaler.core.errors import AutoscalerError
+from autoscaler.core.journal import Effects
+from autoscaler.core.profile import resolve
+
+Answer = TypeVar("Answer")
+
+
+@contextmanager
+def durable_controller(profiles: Mapping[str, Profile]) -> Iterator[tuple[Controller, Path]]:
+    """With its state folder."""
+    with tempfile.TemporaryDirectory() as folder, closing(open_store(Path(folder), "benchmark")) as store:
+        yield Controller("benchmark", resolve(profiles), store, 0, Random(0)), Path(folder)
+
+
+def step(controller: Controller, now: float, *inputs: Input) -> Effects:
+    outcome = controller.step(inputs, now)
+    for problem in (controller.store_failure, controller.workforce.fault, *outcome.replies.values()):
+        if isinstance(problem, AutoscalerError):
+            raise problem
+    assert outcome.effects
+    return outcome.effects
+
+
+def in_new_process(function: Callable[..., Answer], *arguments: object) -> Answer:
+    """So that no memory which earlier work has freed hides what this work needs."""
+    context = get_context("forkserver")
+    context.set_forkserver_preload([function.__module__])
+    with ProcessPoolExecutor(1, context) as executor:
+        return executor.submit(function, *arguments).result()

@@ -1,0 +1,105 @@
+"""`autoscaler serve` and a simulated manager, each in a process of its own."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from subprocess import PIPE
+
+import psutil
+
+from autoscaler import Client
+from autoscaler.api.remote_port import control_address
+
+PROFILE = "w"
+CONTAINERS_PER_NODE = 50
+PATIENCE = 300
+
+
+@contextmanager
+def server(*arguments: object) -> Iterator[subprocess.Popen[str]]:
+    """A Python module that has said that it is serving. It logs to a file, and is killed on the way out."""
+    command = [sys.executable, "-u", "-m", *map(str, arguments)]
+    root = Path(__file__).parent.parent
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True, cwd=root) as process,
+    ):
+        try:
+            assert process.stdout
+            if not any(line.startswith("Serving") for line in process.stdout):
+                log.seek(0)
+                raise RuntimeError(f"{arguments[0]} did not start:\n{log.read()}")
+            yield process
+        finally:
+            process.kill()
+
+
+class LargeService:
+    """Its one profile starts with no workers, on a cluster with room for `containers` and more."""
+
+    def __init__(self, containers: int) -> None:
+        self._nodes = containers // CONTAINERS_PER_NODE + 1
+
+    def __enter__(self) -> LargeService:
+        with ExitStack() as cleanup:
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            self._state_dir, self._pool_file = folder / "state", folder / "pool.toml"
+            self.address, manager_address = control_address(self._state_dir), f"unix:{folder}/manager"
+            self._pool_file.write_text(
+                f'[manager]\nkind = "grpc"\naddress = "{manager_address}"\n'
+                f'[profiles.{PROFILE}]\ncommand = ["work"]\nmemory = "1GiB"\nworkers = 0\n'
+            )
+            self._manager = cleanup.enter_context(server("benchmarks.large_manager", manager_address, self._nodes))
+            self._life = cleanup.enter_context(ExitStack())
+            self._start()
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def _start(self) -> None:
+        process = self._life.enter_context(
+            server("autoscaler", "serve", self._pool_file, "--state-dir", self._state_dir)
+        )
+        self.controller = psutil.Process(process.pid)
+        self.client = self._life.enter_context(Client(self.address))
+        self.client.wait_ready(timeout=PATIENCE)
+
+    def seconds_to_scale(self, containers: int) -> float:
+        start = time.perf_counter()
+        self.client.scale(PROFILE, containers)
+        self.client.wait_ready(timeout=PATIENCE)
+        return time.perf_counter() - start
+
+    def seconds_to_replace(self, containers: int) -> float:
+        assert self._manager.stdin
+        goal, start = self._replaced() + containers, time.perf_counter()
+        print(containers, file=self._manager.stdin, flush=True)
+        # Until the controller has heard of them all, the pool could seem ready.
+        while self._replaced() < goal:
+            if time.perf_counter() - start > PATIENCE:
+                raise TimeoutError("the preempted containers were not replaced")
+            time.sleep(0.02)
+        self.client.wait_ready(timeout=PATIENCE)
+        return time.perf_counter() - start
+
+    def seconds_to_restart(self) -> float:
+        """From after a SIGKILL until a new process answers that every worker is ready."""
+        replaced = self._replaced()
+        self._life.close()
+        start = time.perf_counter()
+        self._start()
+        seconds = time.perf_counter() - start
+        if self._replaced() != replaced:
+            raise RuntimeError("the restart replaced containers that it should have adopted")
+        return seconds
+
+    def _replaced(self) -> int:
+        return sum(self.client.status(workers=False).profiles[PROFILE].replacements.values())
