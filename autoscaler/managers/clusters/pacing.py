@@ -15,7 +15,7 @@ from autoscaler.managers.clusters.driver import ClusterBusy, NotNow
 MOST_CALLS_AT_ONCE = 8
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 10.0
-_LONGEST_ASKED_PAUSE = 60.0
+LONGEST_ASKED_PAUSE = 60.0
 _REMEMBERED_KINDS = 10_000
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class _Gate:
         if not self.reason:
             self._pause, self._opens_at = FIRST_PAUSE, 0.0
             self._closings += 1
-        pause = max(FIRST_PAUSE, min(at_least, _LONGEST_ASKED_PAUSE))
+        pause = max(FIRST_PAUSE, min(at_least, LONGEST_ASKED_PAUSE))
         self._opens_at = max(self._opens_at, asyncio.get_running_loop().time() + pause)
         self.reason = reason or "the cluster gave no reason"
         self._reopened.clear()

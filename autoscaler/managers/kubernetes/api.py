@@ -15,13 +15,13 @@ from kubernetes.aio.client.rest import RESTClientObject
 
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.managers.clusters.driver import ClusterBusy, NotNow
+from autoscaler.managers.clusters.wording import one_line
 from autoscaler.managers.kubernetes.credentials import Credentials
 
 Json = dict[str, Any]
 
 TIME_TO_ANSWER = 10.0
 _PAGE = 500
-_LONGEST_MESSAGE = 1000
 
 
 class Refusal(NotNow):
@@ -136,7 +136,3 @@ def explain(error: ClusterBusy | NotNow) -> AutoscalerError:
         reason = Reason.UNAUTHENTICATED if error.code == HTTPStatus.FORBIDDEN else Reason.INVALID_ARGUMENT
         return AutoscalerError(f"Kubernetes refuses: {error}", reason)
     return AutoscalerError(str(error), Reason.UNAVAILABLE)
-
-
-def one_line(text: str) -> str:
-    return " ".join(text.split())[:_LONGEST_MESSAGE]

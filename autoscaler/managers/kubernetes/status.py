@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from autoscaler.core.resources import ContainerExit, ExitStatus
-from autoscaler.managers.kubernetes.api import Json, one_line
+from autoscaler.managers.clusters.wording import one_line
+from autoscaler.managers.kubernetes.api import Json
 from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
 
 _DISRUPTIONS = {

@@ -10,7 +10,8 @@ import yaml
 
 from autoscaler.core import values
 from autoscaler.core.errors import InvalidInput, quoted, suggestion
-from autoscaler.managers.kubernetes.api import Json, one_line
+from autoscaler.managers.clusters.wording import one_line
+from autoscaler.managers.kubernetes.api import Json
 from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
 
 _LARGEST = 256 * 1024

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from http import HTTPStatus
 
 from autoscaler.managers.clusters.driver import ClusterBusy, NotNow
+from autoscaler.managers.clusters.pacing import LONGEST_ASKED_PAUSE
 from autoscaler.managers.kubernetes.api import TIME_TO_ANSWER, Api, Json, Refusal
 
 WATCH_SECONDS = 45
 """The server ends each watch after this long, so one that lasts longer is a dead connection."""
 _FIRST_PAUSE = 0.2
 _LONGEST_PAUSE = 5.0
-_LONGEST_ASKED_PAUSE = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Watch:
                 self._pause = _FIRST_PAUSE
             except (ClusterBusy, NotNow) as error:
                 if isinstance(error, ClusterBusy):
-                    asked = min(error.retry_after, _LONGEST_ASKED_PAUSE)
+                    asked = min(error.retry_after, LONGEST_ASKED_PAUSE)
                 if isinstance(error, Refusal):
                     self._version = ""
                 if self._pause == _FIRST_PAUSE and getattr(error, "code", 0) != HTTPStatus.GONE:

@@ -13,7 +13,8 @@ from typing import Any
 import httpx
 
 from autoscaler.managers.clusters.driver import ClusterBusy, NotNow
-from autoscaler.managers.clusters.pacing import FIRST_PAUSE
+from autoscaler.managers.clusters.pacing import FIRST_PAUSE, LONGEST_ASKED_PAUSE
+from autoscaler.managers.clusters.wording import one_line
 from autoscaler.managers.nomad.endpoint import Endpoint
 
 Json = dict[str, Any]
@@ -22,8 +23,6 @@ TIME_TO_ANSWER = 10.0
 _BLOCK_SECONDS = 30
 _SHORTEST_REST = 0.05
 _LONGEST_PAUSE = 5.0
-_LONGEST_ASKED_PAUSE = 60.0
-_LONGEST_REASON = 1000
 _BUSY = (429, 502, 503, 504)
 # An agent answers 500 both for these and for a job that it will never take.
 _SERVERS_AWAY = re.compile(r"no cluster leader|no servers|not ready|leader|rpc error: (EOF|failed to get conn)", re.I)
@@ -86,7 +85,7 @@ class Api:
             raise Unreachable(f"cannot reach {where}: {_cause(error)}{_hint(error, self.endpoint)}") from None
         if response.is_success:
             return response
-        words = " ".join(response.text.split())[:_LONGEST_REASON] or response.reason_phrase
+        words = one_line(response.text) or response.reason_phrase
         if response.status_code in _BUSY or (response.is_server_error and _SERVERS_AWAY.search(words)):
             asked = response.headers.get("Retry-After", "")
             raise ClusterBusy(
@@ -107,7 +106,7 @@ class Api:
             except Exception as error:
                 if pause == FIRST_PAUSE:
                     log.warning("Cannot watch Nomad's %s: %s", path, error, exc_info=not _is_expected(error))
-                asked = min(error.retry_after, _LONGEST_ASKED_PAUSE) if isinstance(error, ClusterBusy) else 0.0
+                asked = min(error.retry_after, LONGEST_ASKED_PAUSE) if isinstance(error, ClusterBusy) else 0.0
                 rest = max(asked, pause * random.uniform(0.8, 1.0))
                 index, pause = 0, min(2 * pause, _LONGEST_PAUSE)
             await asyncio.sleep(rest)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from autoscaler.core.resources import ContainerExit, ExitStatus
+from autoscaler.managers.clusters.wording import LONGEST_MESSAGE, one_line
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.api import Json
 from autoscaler.managers.nomad.names import CHECK_TASK
 
 _CANNOT_START = ("Driver Failure", "Setup Failure", "Failed Validation", "Task hook failed")
-_LONGEST = 1000
 
 
 def container_exit(allocation: Allocation) -> ContainerExit:
@@ -34,7 +34,7 @@ def _own_exit(code: int, details: Json) -> ContainerExit:
         return ContainerExit(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, code, "killed for memory", out_of_memory=True)
     if code < 0 or (code == 0 and details.get("exit_message")):
         why = details.get("exit_message") or "no reason given"
-        return ContainerExit(ExitStatus.ABORTED, None, f"Nomad lost track of it: {why}"[:_LONGEST])
+        return ContainerExit(ExitStatus.ABORTED, None, f"Nomad lost track of it: {why}"[:LONGEST_MESSAGE])
     # Under raw_exec an OOM is a plain 137, so there is no verdict.
     return ContainerExit(code, code)
 
@@ -61,4 +61,4 @@ def _failure_to_start(allocation: Allocation) -> str:
 
 
 def _words(event: Json) -> str:
-    return " ".join((event.get("DisplayMessage") or event.get("Message") or "").split())[:_LONGEST]
+    return one_line(event.get("DisplayMessage") or event.get("Message") or "")

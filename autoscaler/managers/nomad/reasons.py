@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from autoscaler.managers.clusters.wording import LONGEST_MESSAGE
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.api import Json
 from autoscaler.managers.nomad.names import CHECK_TASK, TASK
-
-_LONGEST = 1000
 
 
 def why_unplaced(evaluation: Json, needs: Sequence[str]) -> str:
@@ -29,13 +28,13 @@ def why_unplaced(evaluation: Json, needs: Sequence[str]) -> str:
         metrics.get("ConstraintFiltered") or ()
     ):
         causes.append(f"look for missing drivers or missing devices, since it needs {', '.join(needs)}")
-    return f"Nomad cannot place it: {'; '.join(causes) or 'no node has room'}"[:_LONGEST]
+    return f"Nomad cannot place it: {'; '.join(causes) or 'no node has room'}"[:LONGEST_MESSAGE]
 
 
 def why_not_started(allocation: Allocation) -> str:
     """Such as an image that is being pulled."""
     last = max([*allocation.events(CHECK_TASK), *allocation.events()], key=lambda event: event["Time"], default=None)
-    return str(last["DisplayMessage"])[:_LONGEST] if last and last["Type"] == "Driver" else ""
+    return str(last["DisplayMessage"])[:LONGEST_MESSAGE] if last and last["Type"] == "Driver" else ""
 
 
 def _short(constraint: str) -> str:

@@ -7,12 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from shlex import quote
 
-_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-# `/bin/sh` may be bash.
-_SPECIAL_TO_SHELLS = re.compile(
-    r"_|BASH\w*|COMP_\w+|DIRSTACK|EPOCH\w+|E?UID|FUNCNAME|GROUPS|HISTCMD|LINENO|OPTIND|PIPESTATUS|PPID|PS[0-4]"
-    r"|S?RANDOM|SECONDS|SHELLOPTS|SHLVL"
-)
+from autoscaler.managers.clusters.shell import exports
+
 # The kernel drops a signal for process 1 of a namespace unless that handles it, so there the shell stays as an init.
 # Only there can `kill -1` be used: it reaches the rest of the namespace, which is the task.
 _RUN = """\
@@ -33,15 +29,9 @@ def script(allocation_id: str, command: Sequence[str], environment: Mapping[str,
     lines = [f'[ "$NOMAD_ALLOC_ID" = {quote(allocation_id)} ] || exit 1']
     if folder:
         lines.append(f"cd {quote(os.path.join('.', folder))} 2>/dev/null")
-    lines.append('export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"')
-    through_env = []
-    for name, value in environment.items():
-        if _IDENTIFIER.fullmatch(name) and not _SPECIAL_TO_SHELLS.fullmatch(name):
-            lines.append(f"export {name}={quote(value)}")
-        else:
-            through_env.append(f"{name}={value}")
+    exported, through_env = exports(environment, quote)
     # `env` would take a program with "=" in its name for a variable, and `exec` one with a dash for an option.
     if through_env or command[0].startswith("-"):
         shield = ["nice", "-n0", "--"] if re.search("^-|=", command[0]) else []
         command = ["/usr/bin/env", "--", *through_env, *shield, *command]
-    return "\n".join([*lines, f"set -- {' '.join(map(quote, command))}", _RUN])
+    return "\n".join([*lines, *exported, f"set -- {' '.join(map(quote, command))}", _RUN])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from autoscaler.core.resources import ContainerExit, ExitStatus
+from autoscaler.managers.clusters.wording import one_line
 from autoscaler.managers.yarn.script import PORT_TAKEN
 
 _OUT_OF_MEMORY = (ExitStatus.EXCEEDED_PHYSICAL_MEMORY, ExitStatus.EXCEEDED_VIRTUAL_MEMORY)
@@ -22,7 +23,6 @@ _KILLS = {
     r"killed to make room": ExitStatus.KILLED_BY_SCHEDULER,
     r"is logging beyond": ExitStatus.INVALID,
 }
-_LONGEST = 1000
 _CUT_AT = 10_000
 """A NodeManager keeps only the end of longer diagnostics."""
 
@@ -30,11 +30,11 @@ _CUT_AT = 10_000
 def container_exit(status: int, diagnostics: str) -> ContainerExit:
     cause = status if status < 0 else _hidden_kill(status, diagnostics)
     if cause is not None:
-        summary = _one_line(_DETAIL.split(diagnostics)[0]) or _one_line(diagnostics.partition("\n")[0])
+        summary = _plain(_DETAIL.split(diagnostics)[0]) or _plain(diagnostics.partition("\n")[0])
         known = cause if cause in list(ExitStatus) else ExitStatus.INVALID
         return ContainerExit(known, status, summary, out_of_memory=cause in _OUT_OF_MEMORY)
     match = _SETUP_ERRORS.search(diagnostics)
-    setup_errors = _one_line(match[1]) if match else ""
+    setup_errors = _plain(match[1]) if match else ""
     if PORT_TAKEN in setup_errors:
         return ContainerExit(ExitStatus.ABORTED, status, PORT_TAKEN)
     # Where cgroups enforce memory, an OOM is a plain 137, so there is no verdict.
@@ -53,5 +53,5 @@ def _hidden_kill(code: int, diagnostics: str) -> ExitStatus | None:
     return ExitStatus.EXCEEDED_PHYSICAL_MEMORY if is_cut else None
 
 
-def _one_line(text: str) -> str:
-    return " ".join(_TIMESTAMP.sub(" ", text).split())[:_LONGEST]
+def _plain(text: str) -> str:
+    return one_line(_TIMESTAMP.sub(" ", text))

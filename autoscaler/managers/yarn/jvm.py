@@ -14,6 +14,7 @@ import jpype
 import jpype.config
 
 from autoscaler.core.errors import AutoscalerError, Reason
+from autoscaler.managers.clusters.wording import one_line
 from autoscaler.managers.yarn.installation import Installation
 
 Java: TypeAlias = Any
@@ -46,7 +47,7 @@ class HadoopError(Exception):
             error = error.getCause()
         # A remote error carries the server's stack, and a network error a link to a wiki.
         message = message.partition("\n\tat ")[0].partition("; For more details see")[0]
-        super().__init__(" ".join(message.split())[:_LONGEST_MESSAGE])
+        super().__init__(one_line(message, _LONGEST_MESSAGE))
 
     def is_a(self, *kinds: str) -> bool:
         """Whether it, or a cause of it, is of a class with one of these simple names."""

@@ -8,10 +8,10 @@ container's credentials. YARN writes those to a private file, untouched.
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 
 from autoscaler.core.resources import Launch
+from autoscaler.managers.clusters.shell import exports
 
 PORT_TAKEN = "the port that was picked for it is in use on its node"
 
@@ -20,11 +20,6 @@ _MARK = ": autoscaler;"
 COMMAND = (
     "exec ><LOG_DIR>/stdout 2><LOG_DIR>/stderr; "
     rf"eval \"\$(LC_ALL=C grep -a '^{_MARK}' \"\$HADOOP_TOKEN_FILE_LOCATION\")\"; exit 126"
-)
-_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_SPECIAL_TO_BASH = re.compile(
-    r"_|BASH\w*|COMP_\w+|DIRSTACK|EPOCH\w+|E?UID|FUNCNAME|GROUPS|HISTCMD|LINENO|OPTIND|PIPESTATUS|PPID|PS[0-4]"
-    r"|S?RANDOM|SECONDS|SHELLOPTS|SHLVL"
 )
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 _-+=.,:/")
 
@@ -35,13 +30,8 @@ def link_name(position: int) -> str:
 
 
 def secret(launch: Launch, command: Sequence[str], environment: Mapping[str, str], port: int = 0) -> bytes:
-    steps = [*_port_check(port), *_folder(launch), 'export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"']
-    through_env = []
-    for name, value in environment.items():
-        if _IDENTIFIER.fullmatch(name) and not _SPECIAL_TO_BASH.fullmatch(name):
-            steps.append(f"export {name}={_quote(value)}")
-        else:
-            through_env.append(f"{name}={value}")
+    exported, through_env = exports(environment, _quote)
+    steps = [*_port_check(port), *_folder(launch), *exported]
     if through_env:
         # `env` would take a program with "=" in its name for one more variable.
         command = [
