@@ -1,4 +1,5 @@
 import os
+import secrets
 from pathlib import Path
 
 import pytest
@@ -35,3 +36,9 @@ def nomad(tmp_path_factory):
     """Tests take turns on it, so each leaves it whole and empty."""
     with nomad_cluster(tmp_path_factory.mktemp("nomad"), tmp_path_factory.mktemp("shared")) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def name():
+    """For a pool."""
+    return f"pool-{secrets.token_hex(4)}"

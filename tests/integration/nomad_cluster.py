@@ -9,7 +9,6 @@ import signal
 import ssl
 import sys
 import tempfile
-import time
 import urllib.error
 import urllib.request
 import uuid
@@ -20,6 +19,7 @@ import trustme
 
 from examples.yarn_cluster import end_on_any_signal
 from tests.integration.nomad_agent import HOST, Agent
+from tests.integration.starting import await_daemons
 
 NODES = ("client-1", "client-2")
 DATACENTERS = ("east", "west")
@@ -99,7 +99,7 @@ class NomadCluster:
                 client.start()
         self._wait(lambda: all(map(self._in_service, NODES)))
 
-    def kill_server(self):
+    def kill_master(self):
         self._server.kill()
 
     def kill_node(self, node):
@@ -173,17 +173,7 @@ class NomadCluster:
         return [self._server, *self._clients.values()]
 
     def _wait(self, condition):
-        deadline = time.monotonic() + START_SECONDS
-        while True:
-            with suppress(OSError):
-                if condition():
-                    return
-            started = [agent for agent in self._agents() if agent.process]
-            dead = [agent for agent in started if agent.process.poll() is not None]
-            if dead or time.monotonic() > deadline:
-                logs = (f"{agent.log}:\n{agent.log.read_text()[-3000:]}" for agent in dead or started)
-                raise RuntimeError("\n".join(["Nomad did not start.", *logs]))
-            time.sleep(0.2)
+        await_daemons(condition, self._agents(), "Nomad", START_SECONDS)
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """Each kind's tests run in a pytest process of their own, chosen with `-k KIND`, so that its cluster starts once."""
 
-import secrets
-
 import pytest
 
 from tests.integration.clusters.kubernetes_lab import KubernetesLab
@@ -44,9 +42,3 @@ def lab(request):
         for name, value in lab.environment.items():
             patch.setenv(name, value)
         yield lab
-
-
-@pytest.fixture
-def name():
-    """For a pool."""
-    return f"pool-{secrets.token_hex(4)}"

@@ -19,8 +19,8 @@ class KubernetesLab(Lab):
     node_mb = files.NODE_MB
 
     def __init__(self, shared, cluster):
-        super().__init__(shared)
-        self.cluster, self.namespace = cluster, f"lab-{secrets.token_hex(4)}"
+        super().__init__(shared, cluster)
+        self.namespace = f"lab-{secrets.token_hex(4)}"
         self._pods = f"/api/v1/namespaces/{self.namespace}/pods"
         self.environment = {"KUBECONFIG": str(cluster.tenant(self.namespace))}
         # The parent has every test's `tmp_path` too.
@@ -58,22 +58,6 @@ class KubernetesLab(Lab):
             yield
         finally:
             self.cluster.kubectl("delete", f"--namespace={self.namespace}", "pod/rival", "priorityclass/urgent")
-
-    @contextmanager
-    def node_down(self, node):
-        self.cluster.kill_node(node)
-        try:
-            yield
-        finally:
-            self.cluster.start()
-
-    @contextmanager
-    def master_down(self):
-        self.cluster.kill_master()
-        try:
-            yield
-        finally:
-            self.cluster.start()
 
     def unstartable(self):
         return {"image": "localhost/missing:1"}, "ErrImagePull|ImagePullBackOff"

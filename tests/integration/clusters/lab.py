@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from contextlib import contextmanager
 from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +39,9 @@ class Lab(ABC):
     small_mb = 64
     """Enough for a Python that does nothing, and a size that the cluster does not round."""
 
-    def __init__(self, shared: Path):
+    def __init__(self, shared: Path, cluster):
+        self.cluster = cluster
+        """It has `kill_master`, `kill_node`, and a `start` that brings back whatever is dead."""
         self.shared = shared
         """A folder that workers can write to, at the same path. They can also run `sys.executable`."""
         self.table = {"kind": self.kind}
@@ -75,10 +78,6 @@ class Lab(ABC):
         """A context manager. Inside it, more urgent work wants one whole node, and the scheduler preempts for it."""
 
     @abstractmethod
-    def master_down(self):
-        """A context manager. Inside it, the cluster's master is dead, and containers run on."""
-
-    @abstractmethod
     def unstartable(self) -> tuple[dict, str]:
         """Profile keys with which the cluster cannot start a container, and a regular expression for its own reason."""
 
@@ -86,9 +85,23 @@ class Lab(ABC):
         """What a worker on that node binds, so that a probe of its address reaches it."""
         return "127.0.0.1"
 
+    @contextmanager
+    def master_down(self):
+        """Inside it, the cluster's master is dead, and containers run on."""
+        self.cluster.kill_master()
+        try:
+            yield
+        finally:
+            self.cluster.start()
+
+    @contextmanager
     def node_down(self, node):
-        """A context manager. Inside it, the node and its containers are dead, and have not told the cluster."""
-        raise NotImplementedError(Feature.SEVERAL_NODES)
+        """Inside it, the node and its containers are dead, and have not told the cluster."""
+        self.cluster.kill_node(node)
+        try:
+            yield
+        finally:
+            self.cluster.start()
 
     def evicted(self, native_id, node):
         """A context manager. It evicts that container, or drains its node; either sends SIGTERM. A node stays free."""

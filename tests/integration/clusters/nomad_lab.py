@@ -14,8 +14,7 @@ class NomadLab(Lab):
     node_mb = NODE_MB
 
     def __init__(self, cluster):
-        super().__init__(cluster.shared)
-        self.cluster = cluster
+        super().__init__(cluster.shared, cluster)
         self.environment = cluster.environment
         self._names = {node: name for name, node in sorted(cluster.node_ids().items())}
         self.nodes = tuple(self._names)
@@ -53,21 +52,8 @@ class NomadLab(Lab):
         finally:
             self.cluster.api("job/rival?purge=true", method="DELETE")
 
-    @contextmanager
     def node_down(self, node):
-        self.cluster.kill_node(self._names[node])
-        try:
-            yield
-        finally:
-            self.cluster.start()
-
-    @contextmanager
-    def master_down(self):
-        self.cluster.kill_server()
-        try:
-            yield
-        finally:
-            self.cluster.start()
+        return super().node_down(self._names[node])
 
     @contextmanager
     def evicted(self, native_id, node):

@@ -14,8 +14,7 @@ class YarnLab(Lab):
     node_mb = yarn_config.NODE_MB
 
     def __init__(self, shared, cluster):
-        super().__init__(shared)
-        self.cluster = cluster
+        super().__init__(shared, cluster)
         self.environment = cluster.environment
 
     def applications(self, pool):
@@ -59,22 +58,6 @@ class YarnLab(Lab):
 
     def kill(self, application):
         self.cluster.rest(f"apps/{application}/state", {"state": "KILLED"}, "PUT")
-
-    @contextmanager
-    def node_down(self, node):
-        self.cluster.kill_node(node)
-        try:
-            yield
-        finally:
-            self.cluster.start()
-
-    @contextmanager
-    def master_down(self):
-        self.cluster.kill_master()
-        try:
-            yield
-        finally:
-            self.cluster.start()
 
     def unstartable(self):
         return {"files": ["nowhere://data/words.txt"]}, "No FileSystem for scheme"

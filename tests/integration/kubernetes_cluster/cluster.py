@@ -6,13 +6,13 @@
 import os
 import signal
 import tempfile
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.integration.kubernetes_cluster import files
 from tests.integration.kubernetes_cluster.client import Administrator
 from tests.integration.kubernetes_cluster.daemons import Daemon, Node, ip, network
+from tests.integration.starting import await_daemons
 
 NODES = ("node-1", "node-2")
 SHARED = "AUTOSCALER_TEST_KUBERNETES"
@@ -79,17 +79,7 @@ class KubernetesCluster(Administrator):
         return conditions["Ready"] == "True" and not node["spec"].get("taints")
 
     def _wait(self, condition):
-        deadline = time.monotonic() + START_SECONDS
-        while True:
-            with suppress(OSError):
-                if condition():
-                    return
-            started = [daemon for daemon in self._daemons if daemon.process]
-            dead = [daemon for daemon in started if daemon.process.poll() is not None]
-            if dead or time.monotonic() > deadline:
-                logs = (f"{daemon.log}:\n{daemon.log.read_text()[-3000:]}" for daemon in dead or started)
-                raise RuntimeError("\n".join(["Kubernetes did not start.", *logs]))
-            time.sleep(0.2)
+        await_daemons(condition, self._daemons, "Kubernetes", START_SECONDS)
 
 
 @contextmanager

@@ -131,7 +131,7 @@ async def test_a_placeholder_outlasts_the_server(nomad):
     async with bench() as it:
         slot = await it.submit("echo worker", placeholder=True)
         await until(lambda: slot.report.state is ContainerState.STARTING)
-        nomad.kill_server()
+        nomad.kill_master()
         await asyncio.to_thread(nomad.start)
         slot.request, slot.start_due = replace(slot.request, placeholder=False), True
         await it.attachment.start_held(slot)

@@ -1,5 +1,3 @@
-import secrets
-
 import pytest
 
 from tests.integration.clusters.yarn_lab import YarnLab
@@ -10,9 +8,3 @@ def lab(yarn, tmp_path, monkeypatch):
     for name, value in yarn.environment.items():
         monkeypatch.setenv(name, value)
     return YarnLab(tmp_path, yarn)
-
-
-@pytest.fixture
-def name():
-    """For a pool."""
-    return f"pool-{secrets.token_hex(4)}"

@@ -7,9 +7,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 from collections import defaultdict
-from collections.abc import Callable
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
@@ -31,25 +29,14 @@ from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.local.cgroup_tree import home_of
 from autoscaler.managers.local.machine import own_cgroup
 from autoscaler.managers.local.portable import is_alive
+from tests.support.waiting import PATIENCE, wait_until
 
-PATIENCE = float(os.environ.get("TEST_PATIENCE", 30))
 MIB = 1 << 20
 
 
 def python(source: str) -> tuple[str, ...]:
     prelude = "import os, signal, subprocess, sys, time\n"
     return (sys.executable, "-S", "-c", prelude + textwrap.dedent(source))
-
-
-def shell(script: str) -> tuple[str, ...]:
-    return ("sh", "-c", script)
-
-
-def eventually(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
 
 
 def survivors(processes: list[psutil.Process]) -> list[psutil.Process]:
@@ -133,7 +120,7 @@ class Manager:
         return data
 
     def lines(self, key: ContainerKey, count: int = 1) -> list[str]:
-        eventually(lambda: self.log(key).count(b"\n") >= count)
+        wait_until(lambda: self.log(key).count(b"\n") >= count)
         return self.log(key).decode().splitlines()
 
     def announced(self, key: ContainerKey, count: int = 1) -> list[psutil.Process]:

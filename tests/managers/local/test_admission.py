@@ -9,7 +9,8 @@ from autoscaler.core.errors import AutoscalerError, InvalidInput
 from autoscaler.core.resources import ContainerState, ExitStatus, Node
 from autoscaler.managers.local.machine import machine_memory_mb
 from autoscaler.managers.local.node_book import with_defaults
-from tests.managers.local.harness import Manager, is_running, shell
+from tests.managers.local.harness import Manager, is_running
+from tests.support.workers import shell
 
 pytestmark = pytest.mark.parametrize("mode", ["watch"], indirect=True)
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.managers.local.harness import Manager, eventually, python, survivors
+from tests.managers.local.harness import Manager, python, survivors
+from tests.support.waiting import wait_until
 
 # The main process sheds its environment, after leaving a daemon.
 ELUSIVE = python("""
@@ -52,7 +53,7 @@ def test_the_guard_sweeps_up_even_without_its_folder(start: Callable[..., Manage
     guard = guard_of(manager)
     shutil.rmtree(manager.run_dir)
     manager.kill()
-    eventually(lambda: not survivors([guard]))
+    wait_until(lambda: not survivors([guard]))
     assert survivors(workers) == [] and not manager.cgroup.exists()
     assert survivors(others) == others
 
@@ -78,7 +79,7 @@ def test_a_late_guard_spares_a_successor(start: Callable[..., Manager]) -> None:
     second = start()
     successors = second.announced(second.request(ELUSIVE), 2)
     guard.resume()
-    eventually(lambda: not survivors([guard]))
+    wait_until(lambda: not survivors([guard]))
     assert survivors(workers + successors) == successors
 
 
@@ -86,10 +87,10 @@ def test_a_killed_guard_is_replaced(manager: Manager) -> None:
     workers = manager.announced(manager.request(ELUSIVE), 2)
     first_guard = guard_of(manager)
     first_guard.kill()
-    eventually(lambda: manager.guard() not in (None, first_guard))
+    wait_until(lambda: manager.guard() not in (None, first_guard))
     guard = guard_of(manager)
     manager.kill()
-    eventually(lambda: not survivors([*workers, guard]))
+    wait_until(lambda: not survivors([*workers, guard]))
 
 
 def test_close_leaves_nothing(manager: Manager, mode: str) -> None:
@@ -111,4 +112,4 @@ def test_a_nested_pool_ends_with_its_own_container_and_no_other(manager: Manager
     manager.exit(key)
     assert survivors(inner) == []
     assert psutil.Process(manager.pid(bystander)).status() != psutil.STATUS_ZOMBIE
-    eventually(lambda: not (manager.cgroup / "2").exists())
+    wait_until(lambda: not (manager.cgroup / "2").exists())

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from autoscaler.core.resources import ExitStatus
-from tests.managers.local.harness import Manager, is_running, python, shell, survivors
+from tests.managers.local.harness import Manager, is_running, python, survivors
+from tests.support.workers import shell
 
 STUBBORN = python("""
     signal.signal(signal.SIGTERM, lambda *_: print('term'))

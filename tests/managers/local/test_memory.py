@@ -8,7 +8,8 @@ import pytest
 
 from autoscaler.core.resources import ContainerExit, ExitStatus
 from autoscaler.managers.local.portable import max_resident
-from tests.managers.local.harness import Manager, python, shell
+from tests.managers.local.harness import Manager, python
+from tests.support.workers import shell
 
 
 def is_oom(exit: ContainerExit) -> bool:

@@ -3,7 +3,9 @@ from collections.abc import Callable
 
 import pytest
 
-from tests.managers.local.harness import MIB, Manager, eventually, python, shell
+from tests.managers.local.harness import MIB, Manager, python
+from tests.support.waiting import wait_until
+from tests.support.workers import shell
 
 pytestmark = pytest.mark.parametrize("mode", ["watch"], indirect=True)
 
@@ -29,7 +31,7 @@ def test_logs_can_be_read_after_a_crash(start: Callable[..., Manager]) -> None:
 def test_a_chatty_worker_neither_delays_others_nor_fills_the_disk(start: Callable[..., Manager]) -> None:
     manager = start(log_limit_mb=1)
     chatty = manager.request(("yes",))
-    eventually(lambda: manager.call("read_log", chatty, False, 0, 1).next_offset > 4 * MIB)
+    wait_until(lambda: manager.call("read_log", chatty, False, 0, 1).next_offset > 4 * MIB)
     assert manager.run(("true",)).status == 0
     manager.stop(chatty)
     manager.exit(chatty)

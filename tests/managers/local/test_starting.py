@@ -9,7 +9,9 @@ import psutil
 import pytest
 
 from autoscaler.core.resources import ContainerState, ExitStatus
-from tests.managers.local.harness import Manager, eventually, python, shell
+from tests.managers.local.harness import Manager, python
+from tests.support.waiting import wait_until
+from tests.support.workers import shell
 
 pytestmark = pytest.mark.parametrize("mode", ["cgroup", "watch"], indirect=True)
 
@@ -118,5 +120,5 @@ def test_nothing_accumulates(start: Callable[..., Manager]) -> None:
     descriptors = process.num_fds()
     keys = [manager.request(command) for _ in range(30) for command in (shell("echo; echo >&2"), ("absent",))]
     assert [manager.exit(key).status for key in keys] == [0, ExitStatus.INVALID] * 30
-    eventually(lambda: process.num_fds() == descriptors and not list(manager.cgroup.glob("*/")))
+    wait_until(lambda: process.num_fds() == descriptors and not list(manager.cgroup.glob("*/")))
     assert process.children() == [manager.guard()]
