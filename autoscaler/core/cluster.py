@@ -103,6 +103,11 @@ class Cluster:
                     f"{path}.{key}: the {self.manager.kind} manager lacks the capability {capability.value!r}",
                     Reason.UNSUPPORTED,
                 )
+        if not spec.image and Capability.IMAGES_ONLY in self.manager.capabilities:
+            raise InvalidInput(
+                f"{path}.image: the {self.manager.kind} manager needs an image; set this key or manager.image",
+                Reason.UNSUPPORTED,
+            )
 
     def check_gang_fits(self, spec: Spec, workers: int, path: str) -> None:
         """Only where the nodes are all that there can be. Elsewhere a gang waits, since the cluster may grow."""

@@ -42,6 +42,8 @@ class Capability(StrEnum):
     SHIPMENTS = "shipments"
     """It brings files and archives to a folder of the worker's own."""
     IMAGES = "images"
+    IMAGES_ONLY = "images_only"
+    """It runs nothing without an image, and has no default one."""
     RESOURCES = "resources"
     """It grants extended resources, such as GPUs."""
     OWN_NODES = "own_nodes"

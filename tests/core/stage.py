@@ -21,8 +21,8 @@ from autoscaler.core.resources import (
 )
 from tests.core.harness import NODES, Harness
 
-ELASTIC = ManagerInfo("test", capabilities=frozenset(Capability) - {Capability.OWN_NODES})
-FIXED = ManagerInfo("test", capabilities=frozenset(Capability))
+FIXED = ManagerInfo("test", capabilities=frozenset(Capability) - {Capability.IMAGES_ONLY})
+ELASTIC = ManagerInfo("test", capabilities=FIXED.capabilities - {Capability.OWN_NODES})
 
 
 class Stage(Harness):

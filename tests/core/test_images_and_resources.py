@@ -3,7 +3,7 @@ import pytest
 from autoscaler.core.errors import InvalidInput, Refused
 from autoscaler.core.overlay import misspelling_warnings, with_overlay
 from autoscaler.core.profile import Profile, Spec, resolve
-from autoscaler.core.resources import ManagerInfo
+from autoscaler.core.resources import Capability, ManagerInfo
 from autoscaler.wire.profile_messages import decode_definitions, encode_definitions
 from tests.core.stage import Stage, serving
 
@@ -48,6 +48,16 @@ def test_an_overlay_sets_and_removes_them():
     assert with_overlay(basis, [], ["image", "resources"], "big") == Spec(("work",))
     assert not misspelling_warnings([f"resources.{GPU}"])
     assert f"did you mean 'resources.{GPU}'" in misspelling_warnings([f"resource.{GPU}"])[0]
+
+
+def test_a_manager_that_runs_only_images_refuses_a_profile_with_none():
+    manager = ManagerInfo("pods", capabilities=frozenset({Capability.IMAGES, Capability.IMAGES_ONLY}))
+    refusal = r"etl\.image: the pods manager needs an image"
+    with pytest.raises(InvalidInput, match=refusal):
+        Stage(manager=manager)
+    pool = Stage(manager=manager, image="python:3")
+    with pytest.raises(Refused, match=refusal):
+        pool.update(image="")
 
 
 @pytest.mark.parametrize(("key", "value"), [("image", "python:3"), ("resources", {GPU: 1})])

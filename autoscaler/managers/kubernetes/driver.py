@@ -44,6 +44,9 @@ class KubernetesDriver(MarkingDriver):
     def __init__(self, options: Mapping[str, Any], template: Json) -> None:
         self._options = options
         self._template = template
+        has_image = template["spec"]["containers"][0].get("image")
+        self.capabilities = _CAPABILITIES if has_image else _CAPABILITIES | {Capability.IMAGES_ONLY}
+        """Those that do not depend on the cluster."""
         self._own_pod: Json | None = None
         self._opened = AsyncExitStack()
 
@@ -61,7 +64,7 @@ class KubernetesDriver(MarkingDriver):
             # An owner must be in the same namespace.
             if credentials.loader is None and api.namespace == credentials.namespace:
                 self._own_pod = await own_pod(api)
-            capabilities = _CAPABILITIES | ({Capability.CONSTRAINTS} if await self._follow_nodes() else set())
+            capabilities = self.capabilities | ({Capability.CONSTRAINTS} if await self._follow_nodes() else set())
         except (ClusterBusy, NotNow) as error:
             raise explain(error) from None
         return ManagerInfo("kubernetes", capabilities=capabilities, memory_enforcement="kubernetes")

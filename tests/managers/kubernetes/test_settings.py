@@ -5,7 +5,9 @@ import pytest
 
 from autoscaler.core.errors import InvalidInput
 from autoscaler.core.manager_settings import read_manager
+from autoscaler.core.resources import Capability
 from autoscaler.managers.kubernetes.credentials import find_credentials
+from autoscaler.managers.kubernetes.driver import make_driver
 from autoscaler.managers.kubernetes.template import load_template
 
 POD = {"spec": {"containers": [{"name": "main", "env": [{"name": "A", "value": "é"}]}]}}
@@ -81,3 +83,16 @@ def test_a_bad_kubeconfig_is_refused_without_its_token(tmp_path, old, new, words
 def test_a_missing_kubeconfig_is_named(tmp_path):
     with pytest.raises(InvalidInput, match=r"no kubeconfig at .*missing"):
         asyncio.run(find_credentials(str(tmp_path / "missing"), ""))
+
+
+@pytest.mark.parametrize(
+    ("keys", "needed"),
+    [
+        ({}, True),
+        ({"image": "", "pod_template": POD}, True),
+        ({"image": "busybox"}, False),
+        ({"pod_template": {"spec": {"containers": [{"image": "busybox"}]}}}, False),
+    ],
+)
+def test_a_profile_needs_an_image_unless_the_manager_has_one(keys, needed):
+    assert (Capability.IMAGES_ONLY in make_driver(keys).capabilities) == needed
