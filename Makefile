@@ -58,8 +58,9 @@ lint: .venv/.dev
 proto: .venv/.dev
 	$(call PROTOC,.)
 
-bench: .venv/.dev
-	$(BIN)/python -m benchmarks
+bench: .venv/.bench
+	mkdir -p build
+	$(BIN)/python -m benchmarks --json build/benchmarks.json
 
 need-temporal:
 	$(call NEED,temporal,temporalio-cli)
@@ -94,6 +95,10 @@ $(BIN)/pip:
 
 .venv/.yarn: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[yarn]'
+	touch $@ .venv/.runtime
+
+.venv/.bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[bench,dask]'
 	touch $@ .venv/.runtime
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
