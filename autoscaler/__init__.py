@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from autoscaler.core.errors import WorkerFailed as WorkerFailed
     from autoscaler.core.events import Event as Event
     from autoscaler.core.profile import Profile as Profile
-    from autoscaler.core.resources import Node as Node
     from autoscaler.core.sizing import MemorySizer as MemorySizer
     from autoscaler.core.status import Explanation as Explanation
+    from autoscaler.core.status import NodeStatus as NodeStatus
     from autoscaler.core.status import OutputLine as OutputLine
     from autoscaler.core.status import PoolStatus as PoolStatus
     from autoscaler.core.status import ProfileStatus as ProfileStatus
@@ -38,9 +38,8 @@ _MODULES = {
     "core.errors": ("AutoscalerError", "InvalidInput", "Refused", "WaitTimeout", "WorkerFailed"),
     "core.events": ("Event",),
     "core.profile": ("Profile",),
-    "core.resources": ("Node",),
     "core.sizing": ("MemorySizer",),
-    "core.status": ("Explanation", "OutputLine", "PoolStatus", "ProfileStatus", "WorkerStatus"),
+    "core.status": ("Explanation", "NodeStatus", "OutputLine", "PoolStatus", "ProfileStatus", "WorkerStatus"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -73,7 +73,7 @@ def count_on_pool(job: Job, n: int, manager: str | dict[str, Any], image: str | 
         drain_timeout=0,  # A shard can be redone, so no worker need be waited for.
     )
     with Pool({PROFILE: profile}, name="ngrams", manager=manager) as pool:
-        narrator = threading.Thread(target=narrate, args=(pool.events(),), daemon=True)
+        narrator = threading.Thread(target=narrate, args=(pool.events(follow=True),), daemon=True)
         narrator.start()
 
         pool.scale(PROFILE, FIRST_WORKERS)

@@ -54,7 +54,7 @@ async def drive(address: str) -> None:
         reporting = tasks.create_task(report_backlog(temporal, pool, task_queue="naps", profile="naps"))
         naps = await temporal.start_workflow(Naps.run, 12, id="naps", task_queue="control")
         has_grown = False
-        async for event in pool.events():
+        async for event in pool.events(follow=True):
             print(f"  pool: {event.message}", flush=True)
             workers = (await pool.status()).profiles["naps"].workers
             has_grown = has_grown or bool(workers)

@@ -81,7 +81,7 @@ class AsyncControls(ABC):
     async def explain(self, worker: str) -> Explanation:
         return await wrap_future((await self._port()).explain(arguments.name(worker)))
 
-    async def events(self, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
+    async def events(self, after: int = 0, *, follow: bool = False) -> AsyncIterator[Event]:
         with closing((await self._port()).events(arguments.cursor(after), follow=follow)) as feed:
             while batch := await wrap_future(feed.next_batch()):
                 for event in batch:

@@ -106,7 +106,7 @@ class Controls(ABC):
         """A worker's story, and what it waits for."""
         return _result(self._port().explain(arguments.name(worker)))
 
-    def events(self, after: int = 0, *, follow: bool = True) -> Iterator[Event]:
+    def events(self, after: int = 0, *, follow: bool = False) -> Iterator[Event]:
         """The events after a sequence number, and with `follow`, those to come until the pool stops."""
         return _items(self._port().events(arguments.cursor(after), follow=follow))
 

@@ -71,7 +71,7 @@ class Job:
         return "succeeded", 0, ""
 
     def _narrate(self) -> None:
-        for event in self._pool.events():
+        for event in self._pool.events(follow=True):
             self._summary.add(event)
             if self._display.wants(event):
                 self._show(event_line(event))

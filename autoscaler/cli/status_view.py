@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from autoscaler.cli.text import event_line, inert, table
-from autoscaler.core.resources import Node, NodeState
-from autoscaler.core.status import Explanation, PoolStatus, ProfileStatus, WorkerStatus
+from autoscaler.core.resources import NodeState
+from autoscaler.core.status import Explanation, NodeStatus, PoolStatus, ProfileStatus, WorkerStatus
 from autoscaler.core.units import format_size
 
 _MOST_NODES_SHOWN = 20
@@ -83,7 +83,7 @@ def _native_ids(worker: WorkerStatus) -> str:
     return (worker.native_id or "-") + (f" (old: {worker.outgoing_native_id})" if worker.outgoing_native_id else "")
 
 
-def node_lines(nodes: Sequence[Node], status: PoolStatus) -> list[str]:
+def node_lines(nodes: Sequence[NodeStatus], status: PoolStatus) -> list[str]:
     workers = Counter(worker.node for profile in status.profiles.values() for worker in profile.workers)
     rows = [
         (

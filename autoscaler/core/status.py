@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autoscaler.core.events import Event
-from autoscaler.core.resources import Node
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +65,19 @@ class ProfileStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class NodeStatus:
+    id: str
+    """Its name, as constraints and the node methods take it."""
+    memory_mb: int = 0
+    labels: Mapping[str, str] = field(default_factory=dict)
+    state: str = "active"
+    """"active", "paused" or "draining"."""
+    hostname: str = ""
+    role: str = ""
+    ip: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class PoolStatus:
     name: str
     state: str
@@ -77,7 +89,7 @@ class PoolStatus:
     """What ails the pool as a whole, such as an unreachable manager."""
     avoided_nodes: Sequence[str] = ()
     profiles: Mapping[str, ProfileStatus] = field(default_factory=dict)
-    nodes: Sequence[Node] = ()
+    nodes: Sequence[NodeStatus] = ()
     """Listed with the workers."""
 
 

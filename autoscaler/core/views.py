@@ -5,8 +5,9 @@ from __future__ import annotations
 from autoscaler.core.errors import Reason, Refused, WorkerFailed
 from autoscaler.core.ledger import READY_STATES, Gang, Rollout, Staff, Worker, WorkerState
 from autoscaler.core.lifecycle import next_memory_mb
+from autoscaler.core.resources import Node
 from autoscaler.core.sizing_lessons import starting_mb
-from autoscaler.core.status import PoolStatus, ProfileStatus, WorkerStatus
+from autoscaler.core.status import NodeStatus, PoolStatus, ProfileStatus, WorkerStatus
 from autoscaler.core.units import format_duration
 from autoscaler.core.workforce import Workforce
 
@@ -91,8 +92,12 @@ def pool_status(workforce: Workforce, name: str, now: float, *, workers: bool, p
             for staff in workforce.ledger.all_staff()
             if not staff.removed or staff.departing
         },
-        nodes=tuple(workforce.cluster.nodes.values()) if workers else (),
+        nodes=tuple(map(_node_status, workforce.cluster.nodes.values())) if workers else (),
     )
+
+
+def _node_status(node: Node) -> NodeStatus:
+    return NodeStatus(node.id, node.memory_mb, dict(node.labels), node.state, node.hostname, node.role, node.ip)
 
 
 def _profile_status(workforce: Workforce, staff: Staff, now: float, *, workers: bool) -> ProfileStatus:

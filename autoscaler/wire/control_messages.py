@@ -14,8 +14,7 @@ from autoscaler.core.commands import Receipt, ReportDemand
 from autoscaler.core.directive import Directive, parse_directive
 from autoscaler.core.errors import InvalidInput
 from autoscaler.core.events import Event
-from autoscaler.core.resources import Node
-from autoscaler.core.status import Explanation, PoolStatus, ProfileStatus, WorkerStatus
+from autoscaler.core.status import Explanation, NodeStatus, PoolStatus, ProfileStatus, WorkerStatus
 from autoscaler.v1 import control_pb2 as pb
 
 LONGEST_REPORT_WAIT = 30.0
@@ -24,7 +23,6 @@ MOST_REPORT_WAITS = 1024
 
 _PART_BYTES = 1024 * 1024
 _WORKERS_IN_A_PIECE = 500
-_NODE_FIELDS = tuple(pb.NodeStatus.DESCRIPTOR.fields_by_name)
 
 Value = TypeVar("Value")
 AnyMessage = TypeVar("AnyMessage", bound=Message)
@@ -130,7 +128,7 @@ def encode_status(status: PoolStatus) -> Iterator[pb.GetStatusResponse]:
         for profile in status.profiles.values()
         for workers in _slices(profile.workers)
     )
-    nodes = (pb.NodeStatus(**{name: getattr(node, name) for name in _NODE_FIELDS}) for node in status.nodes)
+    nodes = (encode(pb.NodeStatus, node) for node in status.nodes)
     for some_profiles, some_nodes in zip_longest(in_parts(pieces), in_parts(nodes)):
         yield encode(pb.GetStatusResponse, status, profiles=some_profiles, nodes=some_nodes)
 
@@ -146,9 +144,7 @@ def decode_status(parts: Sequence[pb.GetStatusResponse]) -> PoolStatus:
             pieces.setdefault(piece.name, []).append(piece)
     profiles = {name: _decode_profile(each) for name, each in pieces.items()}
     nodes = tuple(
-        decode(Node, node, labels=dict(sorted(node.labels.items())), gone=False)
-        for part in parts
-        for node in part.nodes
+        decode(NodeStatus, node, labels=dict(sorted(node.labels.items()))) for part in parts for node in part.nodes
     )
     return decode(PoolStatus, parts[0], avoided_nodes=tuple(parts[0].avoided_nodes), profiles=profiles, nodes=nodes)
 

@@ -112,7 +112,7 @@ def test_a_retry_by_request_id_does_not_undo_a_later_call(service, stub):
 def test_a_wait_and_an_event_stream_ride_out_a_crash(service):
     client = service.client
     client.apply("gated=1,etl+(health=report)")
-    events = client.events()
+    events = client.events(follow=True)
     seen = list(islice(events, 2))
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(client.wait_ready, "gated")
@@ -159,7 +159,7 @@ def test_the_asyncio_client(service):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(client.wait_done("etl"), 0.1)
             await client.preempt("etl-1")
-            return await anext(event async for event in client.events() if event.kind == "exited")
+            return await anext(event async for event in client.events(follow=True) if event.kind == "exited")
 
     event = asyncio.run(drive())
     assert (event.worker, event.cause, event.next_memory_mb, event.set_point) == ("etl-1", "preempted", 64, None)
@@ -167,7 +167,7 @@ def test_the_asyncio_client(service):
 
 def test_a_client_gives_up_on_a_service_that_is_not_there(tmp_path):
     with Client(state_dir=tmp_path, retry_for=0.1) as client:
-        for call in (client.status, client.wait_ready, lambda: next(client.events()), client.stop):
+        for call in (client.status, client.wait_ready, lambda: next(client.events(follow=True)), client.stop):
             with pytest.raises(AutoscalerError, match="cannot be reached") as failure:
                 call()
             assert failure.value.reason == "UNAVAILABLE"

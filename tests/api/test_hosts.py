@@ -74,7 +74,7 @@ def test_an_async_pool_carries_on_after_cancelled_waits(processes: Processes) ->
             await pool.scale("job", 1)
             await pool.wait_done("job", PATIENCE)
             assert [line.text async for line in pool.logs("job-0")] == ["hello"]
-        assert [event.kind async for event in pool.events()].count("exited") == 3
+        assert [event.kind async for event in pool.events(follow=True)].count("exited") == 3
 
     asyncio.run(main())
     assert not processes.all()

@@ -30,5 +30,5 @@ def test_after_a_restart_new_workers_start_at_the_learnt_size(tmp_path: Path, me
     with Pool(profiles, state_dir=tmp_path / "state") as pool:
         pool.scale("w", 3)
         pool.wait_done(timeout=PATIENCE)
-    exits = [event for event in pool.events() if event.kind == "exited" and event.worker != "w-0"]
+    exits = [event for event in pool.events(follow=True) if event.kind == "exited" and event.worker != "w-0"]
     assert [(event.cause, event.memory_mb) for event in exits] == [("completed", learnt_mb)] * 2

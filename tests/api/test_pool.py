@@ -35,7 +35,7 @@ def test_a_worker_grows_until_it_fits(enforcement: str) -> None:
         pool.wait_done(timeout=PATIENCE)
         assert enforcement in pool.status().memory_enforcement
         assert worker(pool, "w-0").failures == 0
-    assert [event.memory_mb for event in pool.events() if event.kind == "exited"] == [64, 128, 256, 400]
+    assert [event.memory_mb for event in pool.events(follow=True) if event.kind == "exited"] == [64, 128, 256, 400]
 
 
 def test_running_out_of_memory_at_the_cap_fails_and_says_so() -> None:
@@ -78,7 +78,7 @@ def test_a_disrupted_worker_is_replaced_without_blame(fault: str, status: int, p
         replacement = worker(pool, "w-0")
         assert (replacement.failures, replacement.memory_mb) == (0, 64)
         assert [each.pid for each in processes.workers()] == [int(replacement.native_id)]
-        assert [event.exit_status for event in pool.events(follow=False) if event.kind == "exited"] == [status]
+        assert [event.exit_status for event in pool.events() if event.kind == "exited"] == [status]
 
 
 def test_directives_define_scale_and_remove_profiles(processes: Processes) -> None:
@@ -106,13 +106,13 @@ def test_a_set_point_returns_to_zero_after_its_ttl(processes: Processes) -> None
 def test_events_resume_from_a_cursor_and_end_when_the_pool_stops() -> None:
     followed = []
     with Pool({"w": Profile(SLEEP, memory=32)}) as pool:
-        follower = threading.Thread(target=lambda: followed.extend(pool.events()))
+        follower = threading.Thread(target=lambda: followed.extend(pool.events(follow=True)))
         follower.start()
         pool.scale("w", 1)
         pool.wait_ready(timeout=PATIENCE)
-        so_far = list(pool.events(follow=False))
+        so_far = list(pool.events())
         with pytest.raises(Refused, match="the latest event"):
-            next(pool.events(10_000))
+            next(pool.events(10_000, follow=True))
     follower.join(PATIENCE)
     assert not follower.is_alive()
     assert followed == so_far + list(pool.events(so_far[-1].sequence))

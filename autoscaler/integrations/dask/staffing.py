@@ -143,7 +143,7 @@ class Staffing(SchedulerPlugin):
         return awaited
 
     async def _follow_events(self) -> None:
-        async for event in self.pool.events():
+        async for event in self.pool.events(follow=True):
             if not event.worker:
                 continue
             name = dask_name(event.worker, event.attempt)
