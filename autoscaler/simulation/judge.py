@@ -142,10 +142,14 @@ class Judge:
         exit = self._truth.exits.get(request.id)
         if event.exit_status not in (ExitStatus.ABORTED, exit and exit.status):
             raise Violation("each exit is counted once", f"container {request.id} never had {event.exit_status}")
-        if exit and event.cause == Cause.OUT_OF_MEMORY and request.worker in self._hired:
+        if exit and request.worker in self._hired:
             spec = workforce.ledger.worker(request.worker).staff.spec
-            floor_mb = min(int(exit.peak_mb * spec.memory_factor), self._scenario.lowest_cap_mb(spec))
-            self._floors_mb.setdefault(request.launch.profile, {})[request.worker] = floor_mb
+            floors_mb = self._floors_mb.setdefault(request.launch.profile, {})
+            if event.cause == Cause.OUT_OF_MEMORY:
+                earned_mb = int(exit.peak_mb * spec.memory_factor)
+                floors_mb[request.worker] = min(earned_mb, self._scenario.lowest_cap_mb(spec))
+            elif event.cause == Cause.COMPLETED and spec.learn_memory:
+                floors_mb.pop(request.worker, None)  # Its next run starts at the learnt size.
 
     def _check_worker(self, workforce: Workforce, worker: Worker, *, exited: bool) -> None:
         name = worker.name

@@ -98,6 +98,7 @@ def _pick_counted_profile(random: Random) -> Profile:
         memory=random.choice((200, 256, 512)),
         max_memory=random.choice((600, 2048, 65_536)),
         memory_factor=random.choice((1.5, 2)),
+        learn_memory=random.random() < 0.3,
         indexed=random.random() < 0.3,
         restart="always" if random.random() < 0.4 else "on-failure",
         max_failures=random.choice((1, 3, 10)),
