@@ -47,3 +47,5 @@ class Event:
     peak_mb: int | None = None
     next_memory_mb: int | None = None
     """The size of the replacement, if there will be one."""
+    ready: bool | None = None
+    """Whether a worker that has started is ready at once. If not, a `ready` event says when it is."""

@@ -21,6 +21,10 @@ def next_memory_mb(worker: Worker, cap_mb: int) -> int:
     return min(max(worker.enlarged_mb, starting_mb(worker.staff, cap_mb)), cap_mb)
 
 
+def _is_ready_at_once(worker: Worker, container: Container) -> bool:
+    return container.health_source == "running" and not worker.staff.spec.ready_after
+
+
 class Lifecycle:
     def __init__(self, ledger: Ledger, cluster: Cluster, journal: Journal) -> None:
         self._ledger = ledger
@@ -108,6 +112,8 @@ class Lifecycle:
         """Reports come often, so one is stored only if it changes what a restart must know."""
         stored = (container.became_ready, container.listens, worker.staff.spec.tasks_per_worker or container.busy)
         if healthy is not None and healthy != container.healthy:
+            if container.became_ready and healthy and container.healthy is False:
+                self.announce(EventKind.READY, worker, container, "is healthy again")
             container.healthy, container.overdue = healthy, False
             container.unhealthy_since = None if healthy else self._journal.now
             if container.became_ready and not healthy:
@@ -180,7 +186,10 @@ class Lifecycle:
         if started and container.running_at is None:
             container.running_at = self._journal.now
             predicate = f"started with {format_size(container.memory_mb)} (attempt {container.attempt})"
-            self.announce(EventKind.STARTED, worker, container, predicate)
+            ready = _is_ready_at_once(worker, container)
+            self.announce(
+                EventKind.STARTED, worker, container, predicate, set_point=worker.staff.set_point, ready=ready
+            )
 
     def _start_probe(self, worker: Worker, container: Container) -> None:
         if container.address and container.health_source in ("tcp", "http"):
@@ -197,7 +206,7 @@ class Lifecycle:
         if not container.became_ready and ready is not None and ready <= self._journal.now:
             container.became_ready = True
             worker.healing = worker.healing and bool(container.stop_reason)
-            if worker.staff.spec.ready_after or container.health_source != "running":
+            if not _is_ready_at_once(worker, container):
                 self.announce(EventKind.READY, worker, container, "is ready")
         return container.became_ready
 

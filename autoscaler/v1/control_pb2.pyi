@@ -1247,6 +1247,7 @@ class Event(_message.Message):
     EXIT_STATUS_FIELD_NUMBER: _builtins.int
     PEAK_MB_FIELD_NUMBER: _builtins.int
     NEXT_MEMORY_MB_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises by one. Resume a stream from it."""
     time: _builtins.float
@@ -1266,7 +1267,7 @@ class Event(_message.Message):
     memory_mb: _builtins.int
     """The container's size."""
     set_point: _builtins.int
-    """The new set point."""
+    """The profile's set point, as of this event."""
     cause: _builtins.str
     """Why the container ended, such as "out_of_memory"."""
     exit_status: _builtins.int
@@ -1275,6 +1276,8 @@ class Event(_message.Message):
     """The most that the container used."""
     next_memory_mb: _builtins.int
     """The size of the replacement, if there will be one."""
+    ready: _builtins.bool
+    """Whether a worker that has started is ready at once. If not, a "ready" event says when it is."""
     def __init__(
         self,
         *,
@@ -1292,10 +1295,11 @@ class Event(_message.Message):
         exit_status: _builtins.int | None = ...,
         peak_mb: _builtins.int | None = ...,
         next_memory_mb: _builtins.int | None = ...,
+        ready: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_cause", b"_cause", "_exit_status", b"_exit_status", "_memory_mb", b"_memory_mb", "_next_memory_mb", b"_next_memory_mb", "_node", b"_node", "_peak_mb", b"_peak_mb", "_profile", b"_profile", "_set_point", b"_set_point", "_worker", b"_worker", "attempt", b"attempt", "cause", b"cause", "exit_status", b"exit_status", "memory_mb", b"memory_mb", "next_memory_mb", b"next_memory_mb", "node", b"node", "peak_mb", b"peak_mb", "profile", b"profile", "set_point", b"set_point", "worker", b"worker"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_cause", b"_cause", "_exit_status", b"_exit_status", "_memory_mb", b"_memory_mb", "_next_memory_mb", b"_next_memory_mb", "_node", b"_node", "_peak_mb", b"_peak_mb", "_profile", b"_profile", "_ready", b"_ready", "_set_point", b"_set_point", "_worker", b"_worker", "attempt", b"attempt", "cause", b"cause", "exit_status", b"exit_status", "memory_mb", b"memory_mb", "next_memory_mb", b"next_memory_mb", "node", b"node", "peak_mb", b"peak_mb", "profile", b"profile", "ready", b"ready", "set_point", b"set_point", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_cause", b"_cause", "_exit_status", b"_exit_status", "_memory_mb", b"_memory_mb", "_next_memory_mb", b"_next_memory_mb", "_node", b"_node", "_peak_mb", b"_peak_mb", "_profile", b"_profile", "_set_point", b"_set_point", "_worker", b"_worker", "attempt", b"attempt", "cause", b"cause", "exit_status", b"exit_status", "kind", b"kind", "memory_mb", b"memory_mb", "message", b"message", "next_memory_mb", b"next_memory_mb", "node", b"node", "peak_mb", b"peak_mb", "profile", b"profile", "sequence", b"sequence", "set_point", b"set_point", "time", b"time", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "_cause", b"_cause", "_exit_status", b"_exit_status", "_memory_mb", b"_memory_mb", "_next_memory_mb", b"_next_memory_mb", "_node", b"_node", "_peak_mb", b"_peak_mb", "_profile", b"_profile", "_ready", b"_ready", "_set_point", b"_set_point", "_worker", b"_worker", "attempt", b"attempt", "cause", b"cause", "exit_status", b"exit_status", "kind", b"kind", "memory_mb", b"memory_mb", "message", b"message", "next_memory_mb", b"next_memory_mb", "node", b"node", "peak_mb", b"peak_mb", "profile", b"profile", "ready", b"ready", "sequence", b"sequence", "set_point", b"set_point", "time", b"time", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
     _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
@@ -1313,6 +1317,8 @@ class Event(_message.Message):
     _WhichOneofArgType__peak_mb: _TypeAlias = _typing.Literal["_peak_mb", b"_peak_mb"]  # noqa: Y015
     _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
     _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015
+    _WhichOneofReturnType__ready: _TypeAlias = _typing.Literal["ready"]  # noqa: Y015
+    _WhichOneofArgType__ready: _TypeAlias = _typing.Literal["_ready", b"_ready"]  # noqa: Y015
     _WhichOneofReturnType__set_point: _TypeAlias = _typing.Literal["set_point"]  # noqa: Y015
     _WhichOneofArgType__set_point: _TypeAlias = _typing.Literal["_set_point", b"_set_point"]  # noqa: Y015
     _WhichOneofReturnType__worker: _TypeAlias = _typing.Literal["worker"]  # noqa: Y015
@@ -1333,6 +1339,8 @@ class Event(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_mb) -> _WhichOneofReturnType__peak_mb | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__profile) -> _WhichOneofReturnType__profile | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ready) -> _WhichOneofReturnType__ready | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__set_point) -> _WhichOneofReturnType__set_point | None: ...
     @_typing.overload

@@ -94,7 +94,7 @@ def test_a_store_of_format_1_is_read_with_nothing_lost(tmp_path):
             [1, 2, 3, 1, "", "", None, None, False, None, None, None, 0, 1, False, "running", "", "", ()],
         ),
         (Receipt("etl", 1), RECEIPT, ["etl", 1, None, False, ()]),
-        (Event(1, 2, "kind", "text"), EVENT, [1, 2, "kind", "text", *[None] * 10]),
+        (Event(1, 2, "kind", "text"), EVENT, [1, 2, "kind", "text", *[None] * 11]),
     ],
     ids=lambda value: type(value).__name__ if dataclasses.is_dataclass(value) else "",
 )
