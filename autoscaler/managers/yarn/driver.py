@@ -15,13 +15,14 @@ from autoscaler.managers.clusters.nodes import Nodes
 from autoscaler.managers.clusters.slot import Tenant
 from autoscaler.managers.yarn import jvm
 from autoscaler.managers.yarn.attachment import attach
+from autoscaler.managers.yarn.configuration import load_configuration
 from autoscaler.managers.yarn.installation import find_installation
 from autoscaler.managers.yarn.jvm import HadoopError, call
 from autoscaler.managers.yarn.login import Login
 from autoscaler.managers.yarn.node_watch import NodeWatch
 from autoscaler.managers.yarn.options import Options
 from autoscaler.managers.yarn.output import OutputReader
-from autoscaler.managers.yarn.resource_manager import ResourceManager, load_configuration
+from autoscaler.managers.yarn.resource_manager import ResourceManager
 
 _CAPABILITIES = frozenset({Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.SHIPMENTS})
 _TIME_TO_ANSWER = 10.0

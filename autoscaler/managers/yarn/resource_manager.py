@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from autoscaler.core.errors import AutoscalerError, Reason, quoted
 from autoscaler.core.resources import Node, NodeState
+from autoscaler.managers.yarn.configuration import read_address, read_increment_mb
 from autoscaler.managers.yarn.jvm import HadoopError, Java, as_user, hadoop, java, record
 from autoscaler.managers.yarn.login import Login, serialized
 from autoscaler.managers.yarn.options import Options
@@ -17,32 +18,6 @@ _TIME_TO_BE_ACCEPTED = 20.0
 _NODE_STATES = {"RUNNING": NodeState.ACTIVE, "DECOMMISSIONING": NodeState.DRAINING}
 _FINAL_STATES = ("FINISHED", "FAILED", "KILLED")
 
-# Hadoop retries in silence for up to 15 minutes. Our callers retry, and say what they are waiting for.
-_OVERRIDES = {
-    "yarn.resourcemanager.connect.max-wait.ms": 1000,
-    "yarn.resourcemanager.connect.retry-interval.ms": 500,
-    "yarn.client.failover-max-attempts": 6,
-    "yarn.client.failover-sleep-base-ms": 100,
-    "yarn.client.failover-sleep-max-ms": 500,
-    "yarn.client.nodemanager-connect.max-wait-ms": 1000,
-    "yarn.client.nodemanager-connect.retry-interval-ms": 500,
-    "yarn.client.application-client-protocol.poll-interval-ms": 50,
-    "ipc.client.connect.max.retries": 0,
-    "ipc.client.connect.max.retries.on.timeouts": 0,
-    "ipc.client.connect.timeout": 3000,
-    "ipc.client.rpc-timeout.ms": 20_000,
-    "yarn.timeline-service.enabled": "false",
-    "yarn.timeline-service.generic-application-history.enabled": "false",
-}
-
-
-def load_configuration() -> Java:
-    configuration = hadoop("yarn.conf.YarnConfiguration")()
-    for key, value in _OVERRIDES.items():
-        configuration.set(key, str(value))
-    configuration.size()  # The files are read at first use.
-    return configuration
-
 
 class ResourceManager:
     def __init__(self, configuration: Java, login: Login, options: Options) -> None:
@@ -51,8 +26,8 @@ class ResourceManager:
         self.options = options
         self._partition = options.node_label
         self._names_ports = bool(configuration.getBoolean("yarn.scheduler.include-port-in-node-name", False))
-        self.address = _address(configuration)
-        self.increment_mb = _increment_mb(configuration)
+        self.address = read_address(configuration)
+        self.increment_mb = read_increment_mb(configuration)
         self._client = self._new_client()
 
     def largest_container_mb(self) -> int:
@@ -214,22 +189,3 @@ def _ip(host: str) -> str:
         return socket.gethostbyname(host)
     except OSError:
         return ""
-
-
-def _address(configuration: Java) -> str:
-    prefix = "yarn.resourcemanager"
-    if not configuration.getBoolean(f"{prefix}.ha.enabled", False):
-        return str(configuration.get(f"{prefix}.address"))
-    return " or ".join(
-        str(configuration.get(f"{prefix}.address.{each}") or configuration.get(f"{prefix}.hostname.{each}"))
-        for each in configuration.getTrimmedStrings(f"{prefix}.ha.rm-ids")
-    )
-
-
-def _increment_mb(configuration: Java) -> int:
-    """The ResourceManager does not tell it. If our copy of the configuration differs, the granted size still holds."""
-    if "FairScheduler" not in configuration.get("yarn.resourcemanager.scheduler.class", ""):
-        return max(1, int(configuration.getInt("yarn.scheduler.minimum-allocation-mb", 1024)))
-    newer = configuration.getTrimmed("yarn.resource-types.memory-mb.increment-allocation", "")
-    older = configuration.getInt("yarn.scheduler.increment-allocation-mb", 1024)
-    return max(1, int(newer if newer.isdigit() else older))
