@@ -7,9 +7,10 @@ from typing import Any
 
 from autoscaler.cli.text import fields, inert, table
 from autoscaler.core.units import format_duration
+from autoscaler.simulation.replay.omissions import Omission, describe
 from autoscaler.simulation.replay.setups import DEFAULT_MAX_WORKERS, Setup
 from autoscaler.simulation.replay.tally import Outcome
-from autoscaler.simulation.replay.trace import Omission, Trace, describe
+from autoscaler.simulation.replay.trace import Trace
 
 Runs = Sequence[tuple[Setup, Outcome]]
 

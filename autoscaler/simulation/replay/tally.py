@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from autoscaler.simulation.replay.trace import Omission, Omissions, Task
+from autoscaler.simulation.replay.omissions import Omission, Omissions
+from autoscaler.simulation.replay.trace import Task
 
 _MB_SECONDS_PER_GIB_HOUR = 1024 * 3600
 _PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}

@@ -12,10 +12,10 @@ from autoscaler.core.errors import InvalidInput, Reason, quoted
 from autoscaler.core.limits import MAX_PROFILES, MAX_SECONDS
 from autoscaler.core.values import located
 from autoscaler.simulation.replay.moments import Moments, are_day_numbers, is_date
+from autoscaler.simulation.replay.omissions import Omission, Omissions, describe
 from autoscaler.simulation.replay.quantities import Ambiguous, Quantities, decimal_marks
 from autoscaler.simulation.replay.table import Table, read_table
 
-_LINES_SHOWN = 10
 _MISSING = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null", "none"))
 _TOTALS = {"total", "total:", "totals", "grand total"}
 _NOT_RUN = ("FAILED", "ABORTED", "CACHED", "NEW", "SUBMITTED", "RUNNING")
@@ -29,27 +29,6 @@ class Task(NamedTuple):
     kind: str
     """Its profile or process, as the trace spells it."""
     line: int
-
-
-@dataclass(slots=True)
-class Omission:
-    """Rows that were left out, or tasks that did not finish, for one reason."""
-
-    reason: str
-    count: int = 0
-    lines: list[int] = field(default_factory=list)
-    """The first few."""
-    example: str = ""
-    """What was wrong with the first."""
-
-
-class Omissions(dict[str, Omission]):
-    def add(self, reason: str, line: int, example: str = "") -> None:
-        if reason not in self:
-            self[reason] = Omission(reason, example=example)
-        self[reason].count += 1
-        if len(self[reason].lines) < _LINES_SHOWN:
-            self[reason].lines.append(line)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,12 +62,6 @@ class _Row(NamedTuple):
     kind: str
     status: str
     request: str
-
-
-def describe(omission: Omission) -> str:
-    lines = ", ".join(map(str, omission.lines)) + (", ..." if omission.count > len(omission.lines) else "")
-    example = f": {omission.example}" if omission.example else ""
-    return f"{omission.count:,} {omission.reason} (line{'s' * (omission.count > 1)} {lines}){example}"
 
 
 def read_trace(path: Path, decimal_mark: str = "") -> Trace:
