@@ -9,6 +9,7 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from examples.yarn_cluster import end_on_any_signal
 from tests.integration.kubernetes_cluster import files
 from tests.integration.kubernetes_cluster.client import Administrator
 from tests.integration.kubernetes_cluster.daemons import Daemon, Node, ip, network
@@ -104,8 +105,7 @@ def shared_cluster(folder):
 
 
 def main():
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
+    end_on_any_signal()
     with (
         suppress(KeyboardInterrupt),
         tempfile.TemporaryDirectory(prefix="kubernetes-") as folder,
