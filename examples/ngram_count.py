@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -13,6 +14,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +64,9 @@ class Job:
         return total
 
 
-def count_on_pool(job: Job, n: int, manager: str | dict[str, Any], image: str | None) -> Counter[str]:
+def count_on_pool(
+    job: Job, n: int, manager: str | dict[str, Any], image: str | None, report: Path | None
+) -> Counter[str]:
     profile = Profile(
         [sys.executable, WORKER_SCRIPT, job.folder, str(n)],
         memory="16MiB",  # Enough for a small shard. The pool finds out what the large ones need.
@@ -72,8 +76,9 @@ def count_on_pool(job: Job, n: int, manager: str | dict[str, Any], image: str | 
         image=image,
         drain_timeout=0,  # A shard can be redone, so no worker need be waited for.
     )
+    pool_events: list[Event] = []
     with Pool({PROFILE: profile}, name="ngrams", manager=manager) as pool:
-        narrator = threading.Thread(target=narrate, args=(pool.events(follow=True),), daemon=True)
+        narrator = threading.Thread(target=narrate, args=(pool.events(follow=True), pool_events), daemon=True)
         narrator.start()
 
         pool.scale(PROFILE, FIRST_WORKERS)
@@ -97,14 +102,22 @@ def count_on_pool(job: Job, n: int, manager: str | dict[str, Any], image: str | 
     causes = ", ".join(f"{count} {cause.replace('_', ' ')}" for cause, count in sorted(status.replacements.items()))
     peak = f" The most that one used was {status.peak_mb} MiB." if status.peak_mb else ""
     print(f"\nReplaced workers: {causes or 'none'}.{peak}")
+    if report:
+        draw(pool_events, job.folder / "ngrams.jsonl", report)
     return job.merge()
 
 
-def narrate(events: Iterator[Event]) -> None:
-    start = None
+def draw(events: list[Event], saved: Path, report: Path) -> None:
+    saved.write_text("".join(json.dumps(asdict(event)) + "\n" for event in events))
+    sys.stdout.flush()
+    if subprocess.call([sys.executable, "-m", "autoscaler", "report", saved, f"--output={report}"]):
+        sys.exit(1)
+
+
+def narrate(events: Iterator[Event], seen: list[Event]) -> None:
     for event in events:
-        start = start or event.time
-        print(f"{event.time - start:6.2f}s  {event.message}", flush=True)
+        seen.append(event)
+        print(f"{event.time - seen[0].time:6.2f}s  {event.message}", flush=True)
 
 
 def profile_status(pool: Pool) -> ProfileStatus:
@@ -190,6 +203,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("folder", nargs="?", type=Path, help="default: Python's own library sources")
     parser.add_argument("-n", type=int, default=3, help="words in an n-gram (default: 3)")
     parser.add_argument("--output", type=Path, help="write every n-gram and its count here, tab-separated")
+    parser.add_argument("--report", type=Path, help="draw the run here, as one HTML page")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--manager", default="local", help="the kind of resource manager (default: local)")
     where.add_argument("--pool-file", dest="manager", type=manager_table, help="a [manager] table, with full paths")
@@ -202,7 +216,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.n < 1:
         parser.error("-n must be at least 1")
-    for folder in (arguments.folder, arguments.work_dir, arguments.output and arguments.output.parent):
+    parents = [file.parent for file in (arguments.output, arguments.report) if file]
+    for folder in (arguments.folder, arguments.work_dir, *parents):
         if folder and not folder.is_dir():
             parser.error(f"{folder} is not a folder")
     return arguments
@@ -222,7 +237,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Counting {arguments.n}-grams in {len(files):,} files under {folder}")
     print(f"Shards: {len(shards)}, of {size_mib(shards[-1]):.1f} to {size_mib(shards[0]):.1f} MiB of text\n")
     with tempfile.TemporaryDirectory(prefix="ngrams-", dir=arguments.work_dir) as work:
-        counts = count_on_pool(Job(Path(work).resolve(), shards), arguments.n, arguments.manager, arguments.image)
+        job = Job(Path(work).resolve(), shards)
+        counts = count_on_pool(job, arguments.n, arguments.manager, arguments.image, arguments.report)
 
     print(f"{counts.total():,} n-grams, {len(counts):,} distinct. The commonest:")
     for ngram, count in counts.most_common(5):

@@ -45,11 +45,11 @@ def add_client_command(
     )
     if prints_data:
         add_json_flag(parser)
-    parser.set_defaults(handle=lambda arguments: _connected(arguments, action))
+    parser.set_defaults(handle=lambda arguments: connected(arguments, action))
     return parser
 
 
-def _connected(arguments: argparse.Namespace, action: Action) -> int:
+def connected(arguments: argparse.Namespace, action: Action) -> int:
     from autoscaler.api.client import Client
 
     address = arguments.address or os.environ.get("AUTOSCALER_ADDRESS")

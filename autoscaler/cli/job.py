@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from autoscaler.api.pool import Pool
 from autoscaler.api.pool_file import PoolFile
@@ -17,6 +18,9 @@ from autoscaler.core.errors import AutoscalerError, WaitTimeout
 from autoscaler.core.resources import Outcome
 from autoscaler.core.status import OutputLine
 
+if TYPE_CHECKING:
+    from autoscaler.report.recorder import Recorder
+
 _FINAL_STATUS = {"succeeded": Outcome.SUCCEEDED, "interrupted": Outcome.KILLED}
 
 
@@ -26,13 +30,14 @@ class _Interrupted(KeyboardInterrupt):
 
 
 class Job:
-    def __init__(self, file: PoolFile, *, as_json: bool) -> None:
+    def __init__(self, file: PoolFile, *, as_json: bool, recorder: Recorder | None = None) -> None:
         # A job that ends keeps all of its output, unless its file says otherwise.
         is_local = "address" not in file.manager
         manager = {"log_limit": 0, **file.manager} if is_local else file.manager
         self._pool = Pool(file.profiles, name=file.name, manager=manager, on_output=self._show_output)
         self._display = open_display(lambda: self._pool.status(workers=False), keep_stdout_clear=as_json)
         self._summary = Summary()
+        self._recorder = recorder
         self._as_json = as_json
         self._write_error: OSError | None = None
 
@@ -58,6 +63,10 @@ class Job:
             print("", *report.lines(), sep="\n")
         if error:
             complain(error)
+        if self._recorder:
+            self._recorder.write(report.name, outcome.replace("_", " "))
+            if not self._as_json:
+                print(inert(f"Report: {self._recorder.path}"))
         return exit_code
 
     def _wait(self, timeout: float | None, fail_fast: bool) -> tuple[str, int, str]:
@@ -73,6 +82,8 @@ class Job:
     def _narrate(self) -> None:
         for event in self._pool.events(follow=True):
             self._summary.add(event)
+            if self._recorder:
+                self._recorder.add(event)
             if self._display.wants(event):
                 self._show(event_line(event))
 

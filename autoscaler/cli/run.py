@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autoscaler.cli.text import Commands, add_json_flag, complain
@@ -35,6 +36,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("pool_files", nargs="*", metavar="POOL.toml")
     parser.add_argument("--timeout", metavar="DURATION", help="stop and fail after this long")
     parser.add_argument("--fail-fast", action="store_true", help="stop as soon as one worker has failed")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="draw the run as one HTML page, however it ends")
     add_json_flag(parser, "print the summary as JSON, and all else on stderr")
     group = parser.add_argument_group("with a command in place of a pool file")
     for key, (metavar, help) in _PROFILE_FLAGS.items():
@@ -65,7 +67,12 @@ def _run(arguments: argparse.Namespace) -> int:
         raise InvalidInput(
             "give either one pool file, or flags and a command after --, as in: autoscaler run -n 4 -- python work.py"
         )
-    return Job(file, as_json=arguments.json).run(timeout, fail_fast=arguments.fail_fast)
+    recorder = None
+    if arguments.report:
+        from autoscaler.report.recorder import Recorder
+
+        recorder = Recorder(arguments.report)
+    return Job(file, as_json=arguments.json, recorder=recorder).run(timeout, fail_fast=arguments.fail_fast)
 
 
 def _from_file(path: str) -> PoolFile:
@@ -80,8 +87,6 @@ def _from_file(path: str) -> PoolFile:
 
 
 def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
-    from pathlib import Path
-
     from autoscaler.api.pool_file import PoolFile
     from autoscaler.api.shipments import anchored, check_sources
     from autoscaler.cli.preflight import launch_warnings

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autoscaler.cli.text import Commands, add_json_flag, print_json
+from autoscaler.cli.text import Commands, add_json_flag, inert, print_json
+from autoscaler.core.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from autoscaler.core.events import Event
     from autoscaler.simulation.replay.setups import Setup
     from autoscaler.simulation.replay.tally import Outcome
     from autoscaler.simulation.replay.trace import Trace
@@ -41,6 +43,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--startup", default="0", metavar="DURATION", help="a worker's start-up delay (default: 0s)")
     parser.add_argument("--default-profile", metavar="PROFILE", help="for tasks whose profile the pool file lacks")
     parser.add_argument("--decimal-mark", choices=_DECIMAL_MARKS, help="for a trace whose numbers do not show it")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="draw the replay as one HTML page")
     add_json_flag(parser)
     parser.set_defaults(handle=_simulate)
 
@@ -50,6 +53,7 @@ def _simulate(arguments: argparse.Namespace) -> int:
     from autoscaler.cli import simulate_view
     from autoscaler.core.units import parse_duration
     from autoscaler.core.values import located
+    from autoscaler.report.recorder import Recorder
     from autoscaler.simulation.replay.setups import make_setups, parse_choices
     from autoscaler.simulation.replay.trace import read_trace
 
@@ -59,22 +63,32 @@ def _simulate(arguments: argparse.Namespace) -> int:
     files = [read_pool_file(path) for path in arguments.pool]
     trace = read_trace(arguments.trace, _DECIMAL_MARKS.get(arguments.decimal_mark, ""))
     setups = make_setups(trace, files, choices, startup, arguments.default_profile)
-    runs = list(zip(setups, _replay_all(trace, setups), strict=True))
+    if arguments.report and len(setups) > 1:
+        raise InvalidInput(
+            f"--report draws one replay, not {len(setups)}; give one --pool, and one value in each --set"
+        )
+    recorder = Recorder(arguments.report) if arguments.report else None
+    runs = list(zip(setups, _replay_all(trace, setups, recorder.add if recorder else None), strict=True))
     if arguments.json:
         print_json(simulate_view.as_json(trace, runs))
     else:
         print("\n".join(simulate_view.lines(trace, runs)))
+    if recorder:
+        settings = (f"{key}={value}" for key, value in setups[0].settings.items())
+        recorder.write(arguments.trace.stem, ", ".join(["simulated", *settings]), simulated=True)
+        if not arguments.json:
+            print(inert(f"Report: {recorder.path}"))
     return 0
 
 
-def _replay_all(trace: Trace, setups: Sequence[Setup]) -> list[Outcome]:
+def _replay_all(trace: Trace, setups: Sequence[Setup], on_event: Callable[[Event], None] | None) -> list[Outcome]:
     from rich.console import Console
     from rich.progress import Progress
 
     from autoscaler.simulation.replay.run import replay
 
     if not sys.stderr.isatty():
-        return [replay(trace, setup) for setup in setups]
+        return [replay(trace, setup, on_event=on_event) for setup in setups]
     outcomes: list[Outcome] = []
     with Progress(console=Console(stderr=True), transient=True) as progress:
         bar = progress.add_task("Replaying", total=len(setups) * len(trace.tasks))
@@ -83,5 +97,5 @@ def _replay_all(trace: Trace, setups: Sequence[Setup]) -> list[Outcome]:
             progress.update(bar, completed=len(outcomes) * len(trace.tasks) + tasks_over)
 
         for setup in setups:
-            outcomes.append(replay(trace, setup, on_progress=show))
+            outcomes.append(replay(trace, setup, on_event=on_event, on_progress=show))
     return outcomes

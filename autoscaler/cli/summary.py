@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +9,12 @@ from dataclasses import dataclass
 from autoscaler.cli.status_view import counts
 from autoscaler.cli.text import inert, table
 from autoscaler.core.events import Event
+from autoscaler.core.headroom import memory_for_peak_mb
 from autoscaler.core.status import PoolStatus, ProfileStatus
 from autoscaler.core.units import format_duration, format_size
 
 _KEPT_REPLACEMENTS = 1000
 _SHOWN_REPLACEMENTS = 20
-_HEADROOM = 1.15
-_SUGGESTION_STEP_MB = 16
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,7 @@ class Summary:
     def _profile_report(self, profile: ProfileStatus) -> ProfileReport:
         done = profile.states.get("done", 0)
         # The peak of a worker that did not finish says only that it needed at least that much.
-        suggested = math.ceil(profile.peak_mb * _HEADROOM / _SUGGESTION_STEP_MB) * _SUGGESTION_STEP_MB
+        suggested = memory_for_peak_mb(profile.peak_mb)
         return ProfileReport(
             workers=profile.set_point,
             done=done,

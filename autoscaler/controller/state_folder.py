@@ -11,7 +11,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from autoscaler.controller.sqlite_store import FILE_KIND, FORMAT_VERSION, SCHEMA, SqliteStore, damaged, unwritable
-from autoscaler.core.errors import AutoscalerError, Reason
+from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.core.events import Event
 from autoscaler.wire.sockets import make_private_folder
 
 DATABASE_NAME = "state.db"
@@ -93,6 +94,19 @@ def open_store(folder: Path, pool_name: str) -> SqliteStore:
             raise unwritable(str(path), error) from None
         cleanup.pop_all()
     return SqliteStore(database, str(path), lock.close)
+
+
+def read_events(folder: Path) -> list[Event]:
+    """Takes no lock and writes nothing."""
+    path = folder / DATABASE_NAME
+    if not path.exists():
+        raise InvalidInput(f"{folder} is not a state folder: it has no {DATABASE_NAME}")
+    try:
+        _inspect(path)
+        with _read_only(path) as database:
+            return SqliteStore(database, str(path)).load_events()
+    except sqlite3.Error as error:
+        raise AutoscalerError(f"cannot read the state in {path}: {error}", Reason.STATE_UNREADABLE) from None
 
 
 def _has_log(path: Path) -> bool:

@@ -55,7 +55,7 @@ RECEIPT = {"profile": "etl", "set_point": 1, "timestamp": 1000, "repeated": True
 EVENT = json.loads("""{
     "sequence": 5, "time": 1.5, "kind": "exited", "message": "text", "profile": "etl", "worker": "etl-0", "attempt": 2,
     "node": "a", "memory_mb": 64, "set_point": 1, "cause": "out_of_memory", "exit_status": -104, "peak_mb": 70,
-    "next_memory_mb": 128}""")
+    "next_memory_mb": 128, "ready": true}""")
 
 
 def test_a_store_of_format_1_is_read_with_nothing_lost(tmp_path):

@@ -1,0 +1,96 @@
+"""Reads the events that `autoscaler events --json` wrote."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from autoscaler.core.errors import InvalidInput, Reason, quoted
+from autoscaler.core.events import Event, EventKind
+
+MAX_FILE_BYTES = 256 * 2**20
+_LARGEST_NUMBER = 2**63
+_LATEST_TIME = 1e11
+_REQUIRED = ("sequence", "time", "kind", "message")
+_TYPES = {field.name: str(field.type).removesuffix(" | None") for field in dataclasses.fields(Event)}
+_EXPECTED = {"str": "text", "bool": "true or false", "int": "a whole number in range", "float": "epoch seconds"}
+# So that an array, or objects spread over several lines, read like one object a line.
+_BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
+_HOW = "save events with: autoscaler events --json > FILE"
+
+
+def read_event_file(path: Path) -> list[Event]:
+    """In order, and once each, so that saves which overlap can be joined."""
+    text, events = _text(path), dict[int, Event]()
+    for position, record in _records(text, path):
+        try:
+            event = _event(record)
+            if event.kind != EventKind.GAP and events.setdefault(event.sequence, event) != event:
+                raise InvalidInput(f"two different events have the sequence {event.sequence}; is it two runs?")
+        except InvalidInput as error:
+            line = text.count("\n", 0, position) + 1
+            raise InvalidInput(f"{path}: line {line}: {error}") from None
+    if not events:
+        raise InvalidInput(f"{path}: it has no events; {_HOW}")
+    return [events[sequence] for sequence in sorted(events)]
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            limit = f"{MAX_FILE_BYTES // 2**20} MiB"
+            raise InvalidInput(f"{path}: it is over the limit of {limit}; keep its last lines", Reason.LIMIT_EXCEEDED)
+        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except IsADirectoryError:
+        raise InvalidInput(f"{path}: it is a folder; give a state folder with --state-dir") from None
+    except OSError as error:
+        raise InvalidInput(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{path}: it is not UTF-8 text; {_HOW}") from None
+
+
+def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    decoder, position = json.JSONDecoder(), 0
+    while (gap := _BETWEEN.match(text, position)) and (position := gap.end()) < len(text):
+        try:
+            record, end = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError):
+            line = text.count("\n", 0, position) + 1
+            is_last = line > 1 and "\n" not in text[position:].rstrip()
+            advice = "if it was cut short, delete it" if is_last else _HOW
+            raise InvalidInput(f"{path}: line {line}: this is not JSON; {advice}") from None
+        yield position, record
+        position = end
+
+
+def _event(record: Any) -> Event:
+    """Fields that a later version adds are ignored."""
+    if not isinstance(record, dict):
+        raise InvalidInput(f"this is not an event; {_HOW}")
+    if "outcome" in record and "profiles" in record:
+        raise InvalidInput("this is a run's summary, which has no timeline; use: autoscaler run --report FILE")
+    values = {key: value for key, value in record.items() if key in _TYPES and value is not None}
+    if missing := [key for key in _REQUIRED if key not in values]:
+        raise InvalidInput(f"this is not an event, since it has no {missing[0]}; {_HOW}")
+    for key, value in values.items():
+        if not _fits(key, value):
+            raise InvalidInput(f"{key}: must be {_EXPECTED[_TYPES[key]]}, not {quoted(value)}")
+    return Event(**values)
+
+
+def _fits(key: str, value: Any) -> bool:
+    match _TYPES[key]:
+        case "float":
+            return type(value) in (int, float) and 0 <= value < _LATEST_TIME
+        case "int":
+            least = {"sequence": 1, "exit_status": -_LARGEST_NUMBER}.get(key, 0)
+            return type(value) is int and least <= value < _LARGEST_NUMBER
+        case name:
+            return type(value).__name__ == name

@@ -1,0 +1,46 @@
+"""HTML in which a plain string is always text."""
+
+from __future__ import annotations
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+
+# Control characters but the tab and the line end, those that reorder text, and halves of surrogate pairs.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Markup(str):
+    """Already HTML."""
+
+
+def join(parts: Iterable[str]) -> Markup:
+    return Markup("".join(part if isinstance(part, Markup) else _escaped(part) for part in parts))
+
+
+def tag(name: str, /, *children: str, **attributes: str | float) -> Markup:
+    """In an attribute's name, a last underscore is dropped and the others become hyphens."""
+    pairs = "".join(f' {key.rstrip("_").replace("_", "-")}="{_value(value)}"' for key, value in attributes.items())
+    return Markup(f"<{name}{pairs}>{join(children)}</{name}>")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], style: str) -> Markup:
+    head = tag("tr", *(tag("th", each) for each in header))
+    return tag("table", head, *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows), class_=style)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def shortened(text: str, most: int) -> str:
+    """Keeps both ends, since a worker's name ends in its number."""
+    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
+
+
+def _value(value: str | float) -> str:
+    return _escaped(value) if isinstance(value, str) else f"{round(value, 1):g}"
+
+
+def _escaped(text: str) -> str:
+    return html.escape(_UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text))

@@ -1,0 +1,158 @@
+"""Lays out the page. It has no script, and its policy forbids every request."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from importlib.resources import files
+
+from autoscaler.core.events import EventKind
+from autoscaler.core.units import format_duration, format_size
+from autoscaler.report.advice import suggest
+from autoscaler.report.axes import TimeAxis
+from autoscaler.report.lanes_chart import lanes_section, style
+from autoscaler.report.markup import Markup, counted, join, shortened, table, tag
+from autoscaler.report.memory_chart import memory_chart
+from autoscaler.report.timeline import SETBACKS, Attempt, Ending, ProfileHistory, Timeline
+from autoscaler.report.workers_chart import workers_chart
+
+_HEAD = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+)
+_CHARTED_PROFILES = 20
+_LISTED_PROFILES = 200
+_FOLDED_ATTEMPTS = 50_000
+_LISTED_PROBLEMS = 100
+_OPEN_PROBLEMS = 10
+_MESSAGE_CHARS = 1000
+
+
+def render(timeline: Timeline, name: str, state: str, *, simulated: bool = False) -> str:
+    """`state` is a few words on how the run stands, such as "succeeded"."""
+    began = [] if simulated else [f"from {datetime.fromtimestamp(timeline.start, UTC):%Y-%m-%d %H:%M:%S} UTC"]
+    profiles = sorted(timeline.profiles, key=lambda each: -len(each.attempts))
+    attempts = [attempt for profile in profiles for attempt in profile.attempts]
+    charted = [each for each in profiles[:_CHARTED_PROFILES] if each.attempts or any(n for _, n in each.set_points)]
+    axis = TimeAxis(timeline.start, timeline.end)
+    body = tag(
+        "main",
+        tag("header", tag("h1", name), tag("p", " · ".join(["autoscaler report", state, *began]))),
+        *_warnings(timeline),
+        _figures(timeline, attempts),
+        _suggestions(profiles[:_LISTED_PROFILES]),
+        _profile_table(profiles) if len(profiles) > 1 else "",
+        *(_profile(each, axis, _FOLDED_ATTEMPTS * len(each.attempts) // max(len(attempts), 1)) for each in charted),
+        _problems(timeline),
+    )
+    sheet = Markup(files("autoscaler.report").joinpath("page.css").read_text(encoding="utf-8"))
+    head = tag("head", _HEAD, tag("title", f"{name} · autoscaler report"), tag("style", sheet))
+    return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
+
+
+def _warnings(timeline: Timeline) -> Iterator[Markup]:
+    if timeline.missing_before:
+        text = (
+            f"Early history is missing: this page begins after the first {counted(timeline.missing_before, 'event')}. "
+            "Attempts that began earlier are drawn from the left edge, and counts cover only what is shown."
+        )
+        yield tag("p", text, class_="warning")
+    if timeline.missing_within:
+        text = (
+            f"History is missing within the run: {counted(timeline.missing_within, 'event')}. "
+            "Counts may be wrong from there on, and attempts that ended may be shown as running."
+        )
+        yield tag("p", text, class_="warning")
+
+
+def _figures(timeline: Timeline, attempts: Sequence[Attempt]) -> Markup:
+    measured = [(each, each.end - each.start) for each in attempts if each.peak_mb]
+    given = sum(each.memory_mb * seconds for each, seconds in measured)
+    used = sum(each.peak_mb * seconds for each, seconds in measured)
+    figures = {
+        "duration": format_duration(timeline.end - timeline.start),
+        "workers": f"{len({each.worker for each in attempts}):,}",
+        "attempts": f"{len(attempts):,}",
+        "setbacks": f"{sum(each.ending in SETBACKS for each in attempts):,}",
+        "failed for good": f"{sum(len(each.given_up) for each in timeline.profiles):,}",
+        "of memory used, at peak": f"{used / given:.0%}" if given else "-",
+    }
+    return tag("ul", *(tag("li", tag("b", value), " ", label) for label, value in figures.items()), class_="figures")
+
+
+def _suggestions(profiles: Sequence[ProfileHistory]) -> Markup:
+    rows = [(profile.name, tag("code", each.setting), each.reason) for profile in profiles for each in suggest(profile)]
+    nothing = tag("p", "Nothing in this run suggests a change.", class_="aside")
+    content = table(("Profile", "Setting", "Why"), rows, "suggestions") if rows else nothing
+    return tag("section", tag("h2", "Suggested settings"), content)
+
+
+def _profile_table(profiles: Sequence[ProfileHistory]) -> Markup:
+    rows = [
+        (
+            profile.name,
+            f"{max(count for _, count in profile.ready):,}",
+            f"{len(profile.attempts):,}",
+            f"{sum(each.ending in SETBACKS for each in profile.attempts):,}",
+            _largest([each.memory_mb for each in profile.attempts]),
+            _largest([each.peak_mb for each in profile.attempts]),
+        )
+        for profile in profiles[:_LISTED_PROFILES]
+    ]
+    note = (
+        f"Of {len(profiles):,} profiles, the {len(rows)} with the most attempts are listed, "
+        f"and the first {_CHARTED_PROFILES} have charts."
+    )
+    return tag(
+        "section",
+        tag("h2", "Profiles"),
+        table(("Profile", "Most ready", "Attempts", "Setbacks", "Most given", "Most used"), rows, "profiles"),
+        tag("p", note, class_="aside") if len(profiles) > _CHARTED_PROFILES else "",
+    )
+
+
+def _largest(sizes_mb: Sequence[int]) -> str:
+    return format_size(max(sizes_mb)) if any(sizes_mb) else "-"
+
+
+def _profile(profile: ProfileHistory, axis: TimeAxis, folded_attempts: int) -> Markup:
+    endings = Counter(each.ending for each in profile.attempts)
+    keys = [_key(style(each), f"{each} ({endings[each]:,})") for each in Ending if endings[each]]
+    parts = [
+        _heading("Set point and ready workers", _key("set-point", "set point"), _key("ready-area", "ready or done")),
+        workers_chart(profile, axis),
+    ]
+    if profile.attempts:
+        parts += [
+            _heading("How each attempt ended", *keys),
+            lanes_section(profile.lanes(), axis, folded_attempts),
+            _heading("Memory given and used", _key("given", "given"), tag("li", "a mark at each attempt's peak")),
+            memory_chart(profile.attempts),
+        ]
+    return tag("section", tag("h2", tag("small", "Profile "), profile.name), *parts)
+
+
+def _heading(text: str, *keys: Markup) -> Markup:
+    return tag("div", tag("h3", text), tag("ul", *keys, class_="legend"), class_="heading")
+
+
+def _key(kind: str, label: str) -> Markup:
+    is_line = kind == "set-point"
+    shape = tag("path", d="M0 6H18", class_=kind) if is_line else tag("rect", width=18, height=12, rx=2, class_=kind)
+    return tag("li", tag("svg", shape, viewBox="0 0 18 12", aria_hidden="true"), label)
+
+
+def _problems(timeline: Timeline) -> Markup:
+    if not timeline.problems:
+        return join([])
+    failures_first = sorted(timeline.problems, key=lambda event: event.kind != EventKind.FAILED)
+    shown = sorted(failures_first[:_LISTED_PROBLEMS], key=lambda event: event.sequence)
+    rows = [
+        (format_duration(max(each.time - timeline.start, 0)), shortened(each.message, _MESSAGE_CHARS)) for each in shown
+    ]
+    content = table(("At", "What happened"), rows, "problems")
+    if len(shown) > _OPEN_PROBLEMS:
+        summary = f"{len(shown)} of {len(timeline.problems):,}: the final failures, then the earliest"
+        content = tag("details", tag("summary", summary), content)
+    return tag("section", tag("h2", "Setbacks and notices"), content)

@@ -1,0 +1,224 @@
+"""Rebuilds a run from its events: each profile's set point, ready workers and attempts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from autoscaler.core.events import Event, EventKind
+from autoscaler.core.exits import Cause
+from autoscaler.core.status import PoolStatus
+
+Steps = list[tuple[float, int]]
+"""Times, each with the value that holds from then on."""
+
+_READY_STATES = ("running", "idle", "busy", "done")
+_PROBLEMS = (EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.HOLDING, EventKind.NOTICE, EventKind.UNHEALTHY)
+
+
+class Ending(StrEnum):
+    COMPLETED = "completed"
+    STOPPED = "stopped"
+    RUNNING = "still running"
+    INTERRUPTED = "preempted or lost"
+    UNHEALTHY = "unhealthy or timed out"
+    OUT_OF_MEMORY = "out of memory"
+    CRASHED = "crashed"
+    UNKNOWN = "not known"
+
+
+SETBACKS = (Ending.INTERRUPTED, Ending.UNHEALTHY, Ending.OUT_OF_MEMORY, Ending.CRASHED)
+_ENDINGS: dict[str | None, Ending] = {
+    Cause.COMPLETED: Ending.COMPLETED,
+    Cause.STOPPED: Ending.STOPPED,
+    Cause.APPLICATION_ENDED: Ending.STOPPED,
+    Cause.PREEMPTED: Ending.INTERRUPTED,
+    Cause.LOST: Ending.INTERRUPTED,
+    Cause.UNHEALTHY: Ending.UNHEALTHY,
+    Cause.START_TIMEOUT: Ending.UNHEALTHY,
+    Cause.ALLOCATION_TIMEOUT: Ending.UNHEALTHY,
+    Cause.OUT_OF_MEMORY: Ending.OUT_OF_MEMORY,
+    Cause.CRASHED: Ending.CRASHED,
+}
+
+
+@dataclass(slots=True)
+class Attempt:
+    worker: str
+    number: int
+    start: float
+    memory_mb: int
+    end: float = 0.0
+    ending: Ending = Ending.RUNNING
+    exit: Event | None = None
+
+    @property
+    def peak_mb(self) -> int:
+        return (self.exit.peak_mb or 0) if self.exit else 0
+
+
+@dataclass(slots=True)
+class ProfileHistory:
+    name: str
+    set_points: Steps = field(default_factory=list)
+    ready: Steps = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    given_up: list[Event] = field(default_factory=list)
+
+    def lanes(self) -> dict[str, list[Attempt]]:
+        lanes: dict[str, list[Attempt]] = {}
+        for attempt in self.attempts:
+            lanes.setdefault(attempt.worker, []).append(attempt)
+        # Shorter first, so that etl-2 comes before etl-10.
+        return dict(sorted(lanes.items(), key=lambda lane: (len(lane[0]), lane[0])))
+
+
+@dataclass(slots=True)
+class Timeline:
+    start: float
+    end: float
+    profiles: Sequence[ProfileHistory]
+    problems: Sequence[Event]
+    missing_before: int
+    missing_within: int
+
+
+def rebuild(events: Iterable[Event], status: PoolStatus | None = None, now: float = 0.0) -> Timeline:
+    """A running pool's `status` at `now` supplies the workers that are older than every event."""
+    kept = [event for event in events if event.kind != EventKind.GAP]
+    start = kept[0].time if kept else now
+    missing_before = kept[0].sequence - 1 if kept else 0
+    missing_within = kept[-1].sequence - missing_before - len(kept) if kept else 0
+    builders: dict[str, _Builder] = {}
+    time = start
+    for event in kept:
+        time = max(time, event.time)  # A clock can be set back.
+        if event.profile:
+            if event.profile not in builders:
+                builders[event.profile] = _Builder(event.profile, start, partial=missing_before > 0)
+            builders[event.profile].add(event, time)
+    for name, profile in status.profiles.items() if status and missing_before else ():
+        builder = builders.setdefault(name, _Builder(name, start, partial=True))
+        builder.history.set_points = builder.history.set_points or [(start, profile.set_point)]
+        for worker in profile.workers:
+            if worker.state in _READY_STATES and worker.name not in builder.seen:
+                builder.add_elder(worker.name, worker.attempt, worker.memory_mb, done=worker.state == "done")
+    end = max(time, now)
+    problems = [each for each in kept if each.kind in _PROBLEMS or _is_setback(each)]
+    return Timeline(
+        start, end, [each.finish(end) for each in builders.values()], problems, missing_before, missing_within
+    )
+
+
+def _is_setback(event: Event) -> bool:
+    return event.kind == EventKind.EXITED and _ENDINGS.get(event.cause) in SETBACKS
+
+
+class _Builder:
+    """Counts the ready workers as `status` does: one that is done counts until it is scaled away or run again."""
+
+    def __init__(self, name: str, start: float, *, partial: bool) -> None:
+        self.history = ProfileHistory(name)
+        self.seen: set[str] = set()
+        self._start = start
+        self._partial = partial
+        self._open: dict[tuple[str, int], Attempt] = {}
+        self._serving: dict[str, set[int]] = {}
+        self._done: dict[str, None] = {}
+        self._changes: Counter[float] = Counter({start: 0})
+
+    def add(self, event: Event, time: float) -> None:
+        before = self._ready_count()
+        if event.worker:
+            before += self._add_for_worker(event, event.worker, time)
+        elif event.kind in (EventKind.RERUN, EventKind.REMOVED):
+            self._done.clear()
+        elif event.kind == EventKind.DEFINED and not self.history.set_points and not self._partial:
+            self.history.set_points.append((time, 0))
+        points = self.history.set_points
+        if event.set_point is not None and (not points or points[-1][1] != event.set_point):
+            points.append((time, event.set_point))
+            while self._done and self._ready_count() > event.set_point:
+                self._done.popitem()
+        self._changes[time] += self._ready_count() - before
+
+    def add_elder(self, worker: str, number: int, memory_mb: int, *, done: bool = False) -> None:
+        """One that was ready before the first event."""
+        self._changes[self._start] += 1
+        if not done:
+            self._begin(worker, number, self._start, memory_mb)
+            self._serving.setdefault(worker, set()).add(number)
+
+    def finish(self, end: float) -> ProfileHistory:
+        for attempt in self._open.values():
+            attempt.end = end
+        count = 0
+        for time, change in sorted(self._changes.items()):
+            count += change
+            if change or not self.history.ready:
+                self.history.ready.append((time, count))
+        return self.history
+
+    def _ready_count(self) -> int:
+        return len(self._serving) + len(self._done)
+
+    def _add_for_worker(self, event: Event, worker: str, time: float) -> int:
+        """Returns 1 if the worker turns out to have been ready from the start."""
+        number, memory_mb = event.attempt or 0, event.memory_mb or 0
+        is_elder = self._partial and worker not in self.seen and _shows_that_it_ran(event)
+        self.seen.add(worker)
+        if is_elder:
+            self.add_elder(worker, number, memory_mb)
+        match event.kind:
+            case EventKind.STARTED:
+                self._begin(worker, number, time, memory_mb)
+                self._done.pop(worker, None)
+                self._set_serving(worker, number, event.ready is not False)
+            case EventKind.READY:
+                if (worker, number) not in self._open:
+                    self._begin(worker, number, self._start if self._partial else time, memory_mb)
+                self._set_serving(worker, number, True)
+            case EventKind.UNHEALTHY | EventKind.DRAINING | EventKind.STOPPING:
+                self._set_serving(worker, number, False)
+            case EventKind.EXITED:
+                self._set_serving(worker, number, False)
+                self._end(event, worker, number, time)
+            case EventKind.FAILED:
+                self.history.given_up.append(event)
+        return int(is_elder)
+
+    def _begin(self, worker: str, number: int, time: float, memory_mb: int) -> None:
+        if earlier := self._open.get((worker, number)):
+            earlier.end, earlier.ending = time, Ending.UNKNOWN
+        attempt = self._open[worker, number] = Attempt(worker, number, time, memory_mb)
+        self.history.attempts.append(attempt)
+
+    def _end(self, event: Event, worker: str, number: int, time: float) -> None:
+        ending = _ENDINGS.get(event.cause, Ending.UNKNOWN)
+        if (worker, number) not in self._open:
+            if ending is Ending.STOPPED:
+                return  # A request that was withdrawn before it ran.
+            self._begin(worker, number, time, event.memory_mb or 0)
+        attempt = self._open.pop((worker, number))
+        attempt.end, attempt.ending, attempt.exit = time, ending, event
+        points = self.history.set_points
+        has_place = not points or self._ready_count() < points[-1][1]
+        if ending is Ending.COMPLETED and not event.next_memory_mb and has_place and worker not in self._serving:
+            self._done[worker] = None
+
+    def _set_serving(self, worker: str, number: int, serves: bool) -> None:
+        """In a rollout, a worker has two containers and counts once."""
+        if serves:
+            self._serving.setdefault(worker, set()).add(number)
+        elif numbers := self._serving.get(worker):
+            numbers.discard(number)
+            if not numbers:
+                del self._serving[worker]
+
+
+def _shows_that_it_ran(event: Event) -> bool:
+    if event.kind == EventKind.EXITED:
+        return bool(event.peak_mb or event.node) and event.cause != Cause.START_TIMEOUT
+    return event.kind in (EventKind.UNHEALTHY, EventKind.DRAINING, EventKind.STOPPING)
