@@ -7,16 +7,18 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipro
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/autoscaler/v1/*.proto
 # The user's own programs come first.
-WITH_TOOLS = PATH="$$PATH:$(CURDIR)/.tools/temporal/bin:$(CURDIR)/.tools/grpcurl/bin:$(CURDIR)/.tools/nomad/bin"
+WITH_TOOLS = PATH="$$PATH:$(CURDIR)/.tools/temporal/bin:$(CURDIR)/.tools/grpcurl/bin:$(CURDIR)/.tools/nomad/bin:$(CURDIR)/.tools/buf/bin"
 # Installs the program $(1) from conda-forge's package $(2), unless it is there already.
 NEED = @export $(WITH_TOOLS); command -v $(1) >/dev/null || { \
 	command -v micromamba >/dev/null || \
 	{ echo "$(1) is needed. Put it on the PATH, or install micromamba so that make can fetch it." >&2; exit 1; }; \
 	echo "Installing $(2) from conda-forge into .tools/$(1)"; \
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/$(1)" --override-channels --channel conda-forge $(2); }
+BUF = $(WITH_TOOLS) buf
+RELEASED_PROTO := tests/compatibility/released/proto.txtpb
 
 .PHONY: demo demo-temporal demo-yarn test test-integration test-tools test-yarn lint proto bench
-.PHONY: test-nomad need-nomad need-temporal need-grpcurl need-hadoop
+.PHONY: test-nomad need-nomad need-temporal need-grpcurl need-hadoop need-buf lint-proto release-baseline
 
 demo: .venv/.runtime
 	$(BIN)/python examples/ngram_count.py
@@ -46,7 +48,7 @@ test-yarn: need-hadoop .venv/.dev
 test-nomad: need-nomad .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile tests/integration/nomad tests/integration/clusters -k nomad
 
-lint: .venv/.dev
+lint: lint-proto .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -54,6 +56,19 @@ lint: .venv/.dev
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call PROTOC,"$$fresh") && \
 	diff -r -x __init__.py -x __pycache__ "$$fresh/autoscaler/v1" autoscaler/v1 || \
 	{ echo "The generated code is stale: run 'make proto'."; exit 1; }
+
+# Read backwards, an addition is a removal: that is how the last check finds one that has not been recorded.
+lint-proto: need-buf
+	$(BUF) lint proto
+	$(BUF) breaking proto --against $(RELEASED_PROTO)
+	@$(BUF) breaking $(RELEASED_PROTO) --against proto --config proto/buf.yaml >/dev/null || \
+	{ echo "proto/ has additions: record them with 'make release-baseline'."; exit 1; }
+
+# Records additions to the public surface, and refuses to record a break.
+release-baseline: need-buf .venv/.dev
+	$(BUF) breaking proto --against $(RELEASED_PROTO)
+	$(BIN)/python -m tests.compatibility.baseline
+	$(BUF) build proto --exclude-source-info --output $(RELEASED_PROTO)
 
 proto: .venv/.dev
 	$(call PROTOC,.)
@@ -70,6 +85,9 @@ need-grpcurl:
 
 need-nomad:
 	$(call NEED,nomad,nomad=1.11)
+
+need-buf:
+	$(call NEED,buf,buf=1.66)
 
 need-hadoop: .tools/hadoop/.fetched
 
