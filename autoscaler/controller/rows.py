@@ -1,4 +1,4 @@
-"""The stored form of the core's records: JSON by field name, leaving out what has its default.
+"""The stored form of the core's records: JSON by field name, which may leave out what has its default.
 
 So a new field with a default needs no migration; renaming a field, or changing a default, needs one.
 """
@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Callable
-from functools import cache
-from operator import attrgetter
+from functools import cache, reduce
+from operator import attrgetter, or_
 from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
 
 from autoscaler.core.commands import Receipt
 from autoscaler.core.events import Event
@@ -19,34 +21,80 @@ from autoscaler.core.profile import Spec
 from autoscaler.core.receipts import Remembered
 from autoscaler.core.resources import ContainerState
 
-_dumps = json.JSONEncoder(separators=(",", ":")).encode
+_dumps = json.JSONEncoder(separators=(",", ":"), default=asdict).encode
 
 
-def _reader(record_type: Any, *, leave_out: tuple[str, ...] = ()) -> Callable[[object], dict[str, Any]]:
-    fields = [field for field in dataclasses.fields(record_type) if field.name not in leave_out]
-    names, defaults = [field.name for field in fields], [field.default for field in fields]
-    values = attrgetter(*names)
-    return lambda record: {
-        name: value for name, value, default in zip(names, values(record), defaults, strict=True) if value != default
+@cache
+def _plain_types(record_type: Any) -> dict[str, tuple[type, ...]]:
+    """Those of the fields that hold a number or a text. Annotations are strings here."""
+    known: dict[str, tuple[type, ...]] = {"str": (str,), "None": (type(None),)}
+    known |= dict.fromkeys(("int", "float", "bool"), (int, float, bool))
+    unions = {field.name: str(field.type).split(" | ") for field in dataclasses.fields(record_type)}
+    return {
+        name: tuple(each for part in parts for each in known[part])
+        for name, parts in unions.items()
+        if known.keys() >= set(parts)
     }
 
 
-# What a repr leaves out is derived. Health is not stored, since after a restart it is unknown.
-_DERIVED = tuple(field.name for field in dataclasses.fields(Staff) if not field.repr)
-_SPECS = ("spec", "file_spec", "stable_spec")
-_CONTAINERS = ("container", "predecessor")
-_staff_fields = _reader(Staff, leave_out=("name", *_SPECS, *_DERIVED))
-_worker_fields = _reader(Worker, leave_out=("staff", "index", *_CONTAINERS))
+class _Form:
+    """Mirrors a record that comes in great numbers as a struct, which msgspec writes and checks many times faster."""
+
+    def __init__(self, record_type: Any, leave_out: tuple[str, ...] = (), **types: Any) -> None:
+        types = {name: reduce(or_, each) for name, each in _plain_types(record_type).items()} | types
+        stored = [field for field in dataclasses.fields(record_type) if field.name not in leave_out]
+        fields = [
+            (
+                field.name,
+                types.get(field.name, tuple if field.default == () else Any),
+                msgspec.NODEFAULT if field.default is dataclasses.MISSING else field.default,
+            )
+            for field in stored
+        ]
+        self.struct: Any = msgspec.defstruct(
+            record_type.__name__, fields, omit_defaults=True, forbid_unknown_fields=True, gc=False
+        )
+        self._values = attrgetter(*(field.name for field in stored))
+        self._decode = msgspec.json.Decoder(self.struct).decode
+
+    def mirror(self, record: object) -> Any:
+        return self.struct(*self._values(record))
+
+    def read(self, row: str) -> Any:
+        try:
+            return self._decode(row)
+        except msgspec.DecodeError:
+            return msgspec.convert(json.loads(row), self.struct)
+
+
+def _write(struct: object) -> str:
+    try:
+        return msgspec.json.encode(struct).decode()
+    except (UnicodeEncodeError, TypeError):
+        # msgspec takes no subclass of str, and no text that is not Unicode, as a path may be.
+        return _dumps(struct)
+
+
+# Health is not stored, since after a restart it is unknown.
 _PASSING = ("waiting_for", "healthy", "unhealthy_since", "overdue", "idle_since", "may_be_busy")
-_container_fields = _reader(Container, leave_out=_PASSING)
-_event_fields = _reader(Event)
-_receipt_fields = _reader(Receipt)
+_CONTAINER = _Form(Container, _PASSING, state=ContainerState, stop_reason=StopReason | None)
+_WORKER = _Form(Worker, ("staff", "index"), container=_CONTAINER.struct | None, predecessor=_CONTAINER.struct | None)
+_EVENT = _Form(Event)
+_SPECS = ("spec", "file_spec", "stable_spec")
+
+
+def _changed_fields(record: Any) -> dict[str, Any]:
+    """What a repr leaves out is derived."""
+    values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record) if field.repr)
+    return {field.name: value for field, value in values if value != field.default}
 
 
 def encode_staff(staff: Staff) -> str:
     # In full, so that a stored profile keeps its meaning if a default changes.
     specs = {key: _spec_fields(spec) for key in _SPECS if (spec := getattr(staff, key))}
-    return _dumps({**_staff_fields(staff), **specs})
+    fields = _changed_fields(staff) | specs
+    del fields["name"]
+    return _dumps(fields)
 
 
 def _spec_fields(spec: Spec) -> dict[str, Any]:
@@ -61,21 +109,22 @@ def decode_staff(name: str, row: str) -> Staff:
 
 
 def encode_worker(worker: Worker) -> str:
-    containers = {key: _container_fields(each) for key in _CONTAINERS if (each := getattr(worker, key))}
-    return _dumps(_worker_fields(worker) | containers)
+    row = _WORKER.mirror(worker)
+    row.container = worker.container and _CONTAINER.mirror(worker.container)
+    row.predecessor = worker.predecessor and _CONTAINER.mirror(worker.predecessor)
+    return _write(row)
 
 
 def decode_worker(staff: Staff, index: int, row: str) -> Worker:
-    fields = _checked(Worker, json.loads(row))
-    for key in fields.keys() & _CONTAINERS:
-        container = fields[key] = Container(**_checked(Container, fields[key]))
-        container.state = ContainerState(container.state)
-        container.stop_reason = container.stop_reason and StopReason(container.stop_reason)
-    return Worker(staff, index, **fields)
+    stored = _WORKER.read(row)
+    worker = Worker(staff, index, **asdict(stored))
+    worker.container = stored.container and Container(**asdict(stored.container))
+    worker.predecessor = stored.predecessor and Container(**asdict(stored.predecessor))
+    return worker
 
 
 def encode_remembered(entry: Remembered) -> str:
-    return _dumps({"digest": entry.digest, "receipts": [_receipt_fields(each) for each in entry.receipts]})
+    return _dumps({"digest": entry.digest, "receipts": [_changed_fields(each) for each in entry.receipts]})
 
 
 def decode_remembered(row: str) -> Remembered:
@@ -84,24 +133,11 @@ def decode_remembered(row: str) -> Remembered:
 
 
 def encode_event(event: Event) -> str:
-    return _dumps(_event_fields(event))
+    return _write(_EVENT.mirror(event))
 
 
 def decode_event(row: str) -> Event:
-    return Event(**_checked(Event, json.loads(row)))
-
-
-@cache
-def _plain_types(record_type: Any) -> dict[str, tuple[type, ...]]:
-    """Those of the fields that hold a number or a text. Annotations are strings here."""
-    known: dict[str, tuple[type, ...]] = {"str": (str,), "None": (type(None),)}
-    known |= dict.fromkeys(("int", "float", "bool"), (int, float))
-    unions = {field.name: str(field.type).split(" | ") for field in dataclasses.fields(record_type)}
-    return {
-        name: tuple(each for part in parts for each in known[part])
-        for name, parts in unions.items()
-        if known.keys() >= set(parts)
-    }
+    return Event(**asdict(_EVENT.read(row)))
 
 
 def _checked(record_type: Any, fields: dict[str, Any]) -> dict[str, Any]:

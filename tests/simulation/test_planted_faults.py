@@ -82,8 +82,8 @@ def forget_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
 
 
 def leave_an_enlarged_size_unstored(patch: pytest.MonkeyPatch) -> None:
-    fields = rows._worker_fields
-    patch.setattr(rows, "_worker_fields", lambda worker: {**fields(worker), "enlarged_mb": 0})
+    encode = rows.encode_worker
+    patch.setattr(rows, "encode_worker", lambda worker: encode(replace(worker, enlarged_mb=0)))
 
 
 def replace_a_released_container(patch: pytest.MonkeyPatch) -> None:
