@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+import autoscaler
 from autoscaler import Pool, Profile
 from benchmarks.results import Result, markdown_table
 from benchmarks.running import BenchmarkFailed, find, results_of
@@ -42,6 +44,8 @@ def main() -> None:
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error(f"--json: {arguments.json} must be a file in a folder that exists")
 
+    # As pip does. Under PYTHONDONTWRITEBYTECODE, a checkout would otherwise be compiled again by every process.
+    compileall.compile_dir(Path(autoscaler.__file__).parent, quiet=1)
     machine = describe_machine()
     results: list[Result] = []
     failed: list[str] = []

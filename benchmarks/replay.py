@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import argparse
 import json
-import resource
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 
+from benchmarks.results import Result, Series
+
 SETTINGS = {
-    "A fixed pool": ["--set", "workers=60"],
-    "Following demand, mostly at max_workers": ["--set", "max_workers=20"],
-    "Following demand": [],
-    "Following demand, learning memory": ["--set", "learn_memory=true"],
+    "a fixed pool": ["--set", "workers=60"],
+    "following demand, mostly at max_workers": ["--set", "max_workers=20"],
+    "following demand": [],
+    "following demand, learning memory": ["--set", "learn_memory=true"],
 }
 
 
@@ -32,31 +32,20 @@ def write_trace(path: Path, tasks: int) -> None:
             file.write(f"{now:.3f},{duration:.2f},{memory:.0f},p{random.randrange(5)}\n")
 
 
-def _time(trace: Path, flags: list[str], tasks: int) -> tuple[float, float]:
-    """Seconds on the clock, and of the processor."""
-    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+def _time(trace: Path, flags: list[str], tasks: int) -> float:
+    start = time.perf_counter()
     command = [sys.executable, "-m", "autoscaler", "simulate", str(trace), "--startup", "10s", "--json", *flags]
-    (run,) = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["runs"]
-    seconds, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-    if run["finished"] != tasks:
-        raise SystemExit(f"only {run['finished']} of {tasks} tasks finished")
-    return seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    (replayed,) = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["runs"]
+    if replayed["finished"] != tasks:
+        raise RuntimeError(f"only {replayed['finished']} of {tasks} tasks finished")
+    return time.perf_counter() - start
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.replay", description=__doc__)
-    parser.add_argument("--tasks", type=int, default=100_000)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    print(f"| {arguments.tasks:,} tasks | Median seconds | Of the processor |\n|---|---|---|")
+def run(quick: bool) -> Iterator[Result]:
+    rounds, tasks = (1, 100) if quick else (3, 100_000)
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.csv")
-        write_trace(trace, arguments.tasks)
-        for title, flags in SETTINGS.items():
-            samples = [_time(trace, flags, arguments.tasks) for _ in range(arguments.rounds)]
-            clock, processor = map(statistics.median, zip(*samples, strict=True))
-            print(f"| {title} | {clock:.1f} | {processor:.1f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        write_trace(trace, tasks)
+        for label, flags in SETTINGS.items():
+            samples = [_time(trace, flags, tasks) for _ in range(rounds)]
+            yield Result(f"Replaying {tasks:,} tasks", Series(label, samples))

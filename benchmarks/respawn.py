@@ -2,47 +2,38 @@
 
 from __future__ import annotations
 
-import os
-import signal
-import subprocess
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
-from autoscaler import Pool, Profile
+from benchmarks.keepers import BarePopen, DurablePool, Keeper
+from benchmarks.peer_keepers import sample_peers
 from benchmarks.results import Result, Series, interleave
-from benchmarks.workers import TIMEOUT, SignsOfLife, let_settle, now
+from benchmarks.workers import SignsOfLife, let_settle, now
 
 
 def run(quick: bool) -> list[Result]:
-    rounds = 3 if quick else 40
-    with SignsOfLife() as signs, Pool({"w": Profile(signs.command, memory="32MiB")}) as pool:
-        # A worker's first retry is immediate but later ones back off, so each is killed only once.
-        pool.scale("w", rounds + 1)
-        victims = signs.take(rounds + 1)
-
-        def on_pool() -> float:
-            pool.wait_ready("w", TIMEOUT)
-            let_settle()
-            start = now()
-            os.kill(victims.pop().pid, signal.SIGKILL)
-            return signs.take(1)[0].time - start
-
-        with closing(_bare_loop(signs)) as bare:
-            measured, floor = interleave(rounds, on_pool, lambda: next(bare))
-    return [Result("SIGKILL to replacement started", Series("pool", measured), Series("`Popen` loop", floor), 3)]
+    rounds, peer_rounds = (2, 1) if quick else (40, 11)
+    with ExitStack() as stack:
+        pool, bare = interleave(rounds, _sampler(stack, rounds, DurablePool), _sampler(stack, rounds, BarePopen))
+    with ExitStack() as stack:
+        peers = sample_peers(peer_rounds, partial(_sampler, stack, peer_rounds))
+    measured, floor = Series(DurablePool.label, pool), Series(BarePopen.label, bare)
+    return [Result("SIGKILL to replacement started", measured, floor, max_ratio=2, peers=peers)]
 
 
-def _bare_loop(signs: SignsOfLife) -> Generator[float, None, None]:
-    process = subprocess.Popen(signs.command)
-    try:
-        signs.take(1)
-        while True:
-            let_settle()
-            start = now()
-            os.kill(process.pid, signal.SIGKILL)
-            process.wait()
-            process = subprocess.Popen(signs.command)
-            yield signs.take(1)[0].time - start
-    finally:
-        process.kill()
-        process.wait()
+def _sampler(stack: ExitStack, rounds: int, kind: type[Keeper]) -> Callable[[], float]:
+    signs = stack.enter_context(SignsOfLife())
+    # A worker's first retry is immediate but later ones back off, so each is killed only once.
+    keeper = stack.enter_context(kind.ready(signs.command, rounds + 1))
+    keeper.start_workers()
+    victims = signs.take(rounds + 1)
+
+    def sample() -> float:
+        kill = keeper.killer_of(victims.pop().pid)
+        let_settle()
+        start = now()
+        kill()
+        return signs.take(1)[0].time - start
+
+    return sample

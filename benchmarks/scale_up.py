@@ -2,39 +2,32 @@
 
 from __future__ import annotations
 
-import subprocess
-from contextlib import ExitStack
+from functools import partial
 
-from autoscaler import Pool, Profile
+from benchmarks.keepers import BarePopen, DurablePool, Keeper
+from benchmarks.peer_keepers import sample_peers
 from benchmarks.results import Result, Series, interleave
 from benchmarks.workers import SignsOfLife, let_settle, now
 
 
 def run(quick: bool) -> list[Result]:
-    rounds, workers = (2, 5) if quick else (11, 50)
+    rounds, peer_rounds, workers = (1, 1, 2) if quick else (11, 3, 50)
     start_ups: list[float] = []
 
-    def on_pool() -> float:
-        # A new pool each time, so that no sample gains from what an earlier one set up.
-        created = now()
-        with Pool({"w": Profile(signs.command, memory="32MiB")}) as pool:
-            start_ups.append(now() - created)
+    def sample(kind: type[Keeper]) -> float:
+        # A new one each time, so that no sample gains from what an earlier one set up.
+        with SignsOfLife() as signs, kind.ready(signs.command, workers) as keeper:
+            if isinstance(keeper, DurablePool):
+                start_ups.append(keeper.seconds_to_start)
             let_settle()
             start = now()
-            pool.scale("w", workers)
+            keeper.start_workers()
             return max(sign.time for sign in signs.take(workers)) - start
 
-    def bare() -> float:
-        with ExitStack() as stack:
-            let_settle()
-            start = now()
-            for _ in range(workers):
-                stack.callback(stack.enter_context(subprocess.Popen(signs.command)).kill)
-            return max(sign.time for sign in signs.take(workers)) - start
-
-    with SignsOfLife() as signs:
-        measured, floor = interleave(rounds, on_pool, bare)
+    pool, bare = interleave(rounds, partial(sample, DurablePool), partial(sample, BarePopen))
+    peers = sample_peers(peer_rounds, lambda kind: partial(sample, kind))
+    measured, floor = Series(DurablePool.label, pool), Series(BarePopen.label, bare)
     return [
-        Result(f"0 to {workers} workers", Series("pool", measured), Series("`Popen`", floor), 1.5),
-        Result("Starting an empty pool", Series("pool", start_ups[1:])),
+        Result(f"0 to {workers} workers started", measured, floor, max_ratio=1.3, peers=peers),
+        Result("Starting an empty pool", Series(DurablePool.label, start_ups[1:])),
     ]

@@ -1,4 +1,4 @@
-"""The worker that both sides of a comparison start, and the pipe on which it says that it is alive."""
+"""The worker that every side of a comparison starts, and the pipe on which it says that it is alive."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import select
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple, Self
 
 TIMEOUT = 60.0
@@ -42,7 +43,9 @@ class SignsOfLife:
         path = os.path.join(self._folder.name, "alive")
         os.mkfifo(path)
         self._pipe = os.open(path, os.O_RDWR)  # As a writer too, so that it never reads as ended.
-        self.command = [sys.executable, "-c", _WORKER, path]
+        script = Path(self._folder.name, "worker.py")
+        script.write_text(_WORKER)
+        self.command = [sys.executable, str(script), path]
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -1,0 +1,87 @@
+"""The things that start workers and keep them running: the pool, its floor and its peers, behind one interface."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import ClassVar, Self
+
+from autoscaler import Pool, Profile
+from benchmarks.workers import TIMEOUT, now
+
+
+class Keeper(ABC):
+    label: ClassVar[str]
+
+    def __init__(self, command: list[str], workers: int, folder: Path, cleanup: ExitStack) -> None:
+        self.command, self.workers, self.folder, self.cleanup = command, workers, folder, cleanup
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return True
+
+    @classmethod
+    @contextmanager
+    def ready(cls, command: list[str], workers: int) -> Iterator[Self]:
+        """Up and idle, with no worker yet."""
+        with TemporaryDirectory(prefix="bench-") as folder, ExitStack() as cleanup:
+            keeper = cls(command, workers, Path(folder), cleanup)
+            keeper.prepare()
+            yield keeper
+
+    @abstractmethod
+    def prepare(self) -> None: ...
+
+    @abstractmethod
+    def start_workers(self) -> None: ...
+
+    def killer_of(self, pid: int) -> Callable[[], None]:
+        """Takes the id by which a worker knows itself. Does here whatever should not be timed."""
+        return lambda: os.kill(pid, signal.SIGKILL)
+
+
+class DurablePool(Keeper):
+    label = "pool"
+
+    def prepare(self) -> None:
+        start = now()
+        pool = Pool({"w": Profile(self.command, memory="32MiB")}, state_dir=self.folder / "state")
+        self._pool = self.cleanup.enter_context(pool)
+        self.seconds_to_start = now() - start
+
+    def start_workers(self) -> None:
+        self._pool.scale("w", self.workers)
+
+    def killer_of(self, pid: int) -> Callable[[], None]:
+        self._pool.wait_ready("w", TIMEOUT)
+        return super().killer_of(pid)
+
+
+class BarePopen(Keeper):
+    label = "`Popen`"
+
+    def prepare(self) -> None:
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start_workers(self) -> None:
+        for _ in range(self.workers):
+            self._start()
+
+    def killer_of(self, pid: int) -> Callable[[], None]:
+        def kill_and_replace() -> None:
+            os.kill(pid, signal.SIGKILL)
+            self._processes.pop(pid).wait()
+            self._start()
+
+        return kill_and_replace
+
+    def _start(self) -> None:
+        process = self.cleanup.enter_context(subprocess.Popen(self.command))
+        self.cleanup.callback(process.kill)
+        self._processes[process.pid] = process

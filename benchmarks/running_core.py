@@ -1,0 +1,75 @@
+"""The core alone, with many containers running and this module as its manager."""
+
+from __future__ import annotations
+
+import time
+from random import Random
+
+from autoscaler.core.commands import Apply
+from autoscaler.core.directive import Directive
+from autoscaler.core.profile import Profile, resolve
+from autoscaler.core.resources import (
+    ContainerExit,
+    ContainerReport,
+    ContainerState,
+    ExitStatus,
+    ManagerInfo,
+    Node,
+    Update,
+)
+from autoscaler.core.workforce import Workforce
+
+# A sample is a mean, so that work which is put off and done in bulk counts too.
+STEPS_PER_SAMPLE = 100
+CONTAINERS_PER_NODE = 50
+_KILLED = ContainerExit(137, out_of_memory=False)
+_RELEASED = ContainerExit(ExitStatus.KILLED_BY_CONTROLLER)
+
+
+class RunningCore:
+    def __init__(self, containers: int) -> None:
+        self._now = 0.0
+        self._size = containers
+        self._core = Workforce(Random(0))
+        self._core.registered(ManagerInfo("benchmark"))
+        self._core.configure(resolve({"w": Profile(["work"], workers=containers)}), self._now)
+        nodes = [Node(f"node{number}", 64 * 1024) for number in range(containers // CONTAINERS_PER_NODE)]
+        self._core.observe(Update(nodes=nodes, snapshot=True), self._now)
+        self._victims = [
+            ContainerReport(request.id, ContainerState.RUNNING, nodes[request.index % len(nodes)].id)
+            for request in self._core.settle(self._now).requests
+        ]
+        self._tell(*self._victims)
+        Random(0).shuffle(self._victims)
+
+    def seconds_per_exit(self) -> float:
+        core = self._core
+        start = time.perf_counter()
+        for _ in range(STEPS_PER_SAMPLE):
+            self._now += 0.01
+            victim = self._victims.pop()
+            ended = ContainerReport(victim.id, ContainerState.ENDED, victim.node, exit=_KILLED)
+            core.observe(Update([ended]), self._now)
+            (replacement,) = core.settle(self._now).requests
+            self._tell(ContainerReport(replacement.id, ContainerState.RUNNING, victim.node))
+        return (time.perf_counter() - start) / STEPS_PER_SAMPLE
+
+    def seconds_per_decision(self) -> float:
+        """The new worker is taken away again outside the timing, so that the size stays."""
+        core, total = self._core, 0.0
+        grow, shrink = (Apply((Directive("w", size),)) for size in (self._size + 1, self._size))
+        for _ in range(STEPS_PER_SAMPLE):
+            self._now += 0.01
+            start = time.perf_counter()
+            core.execute(grow, self._now)
+            (request,) = core.settle(self._now).requests
+            total += time.perf_counter() - start
+            self._tell(ContainerReport(request.id, ContainerState.RUNNING, "node0"))
+            core.execute(shrink, self._now)
+            (released,) = core.settle(self._now).releases
+            self._tell(ContainerReport(released, ContainerState.ENDED, "node0", exit=_RELEASED))
+        return total / STEPS_PER_SAMPLE
+
+    def _tell(self, *reports: ContainerReport) -> None:
+        self._core.observe(Update(reports), self._now)
+        self._core.settle(self._now)
