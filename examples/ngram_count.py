@@ -157,7 +157,7 @@ def release_idle_workers(pool: Pool, job: Job) -> None:
     wait_until(pool, job, lambda: len(job.claims()) < MOST_WORKERS)
     busy = job.claims()
     for worker in profile_status(pool).workers:
-        pool.report(worker.name, busy=worker.name in busy)
+        pool.report_worker(worker.name, busy=worker.name in busy)
     pool.scale(PROFILE, max(len(busy), 1))
 
 

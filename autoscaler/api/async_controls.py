@@ -49,7 +49,7 @@ class AsyncControls(ABC):
     async def remove(self, profile: str, *, request_id: str | None = None) -> Receipt:
         return (await self._execute(Remove(arguments.name(profile)), request_id))[0]
 
-    async def report(
+    async def report_worker(
         self, worker: str, *, healthy: bool | None = None, busy: bool | None = None, attempt: int | None = None
     ) -> bool:
         return await wrap_future((await self._port()).report(arguments.report(worker, healthy, busy, attempt), 0))
@@ -102,7 +102,7 @@ class AsyncControls(ABC):
     async def add_node(self, name: str, memory: int | str, *, labels: Mapping[str, str] | None = None) -> None:
         await wrap_future((await self._port()).change_node(arguments.new_node(name, memory, labels)))
 
-    async def change_node(
+    async def edit_node(
         self,
         name: str,
         *,

@@ -66,7 +66,7 @@ class ControlService(ControlServiceServicer):
             (receipt,) = await self._execute(commands.Remove(request.profile), request.request_id)
         return pb.RemoveResponse(receipt=receipt)
 
-    async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
+    async def ReportWorker(self, request: pb.ReportWorkerRequest, context: Context) -> pb.ReportWorkerResponse:
         wait = messages.report_wait(request) if self._report_waits < messages.MOST_REPORT_WAITS else 0
         self._report_waits += bool(wait)
         try:
@@ -74,7 +74,7 @@ class ControlService(ControlServiceServicer):
                 dismissed = await wrap_future(self._port.report(messages.decode(commands.Report, request), wait))
         finally:
             self._report_waits -= bool(wait)
-        return pb.ReportResponse(dismissed=dismissed)
+        return pb.ReportWorkerResponse(dismissed=dismissed)
 
     async def ReportDemand(self, request: pb.ReportDemandRequest, context: Context) -> pb.ReportDemandResponse:
         async with reporting_errors(context):

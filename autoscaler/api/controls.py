@@ -57,7 +57,7 @@ class Controls(ABC):
         """Stops a profile's workers, and deletes it."""
         return self._execute(Remove(arguments.name(profile)), request_id)[0]
 
-    def report(
+    def report_worker(
         self, worker: str, *, healthy: bool | None = None, busy: bool | None = None, attempt: int | None = None
     ) -> bool:
         """Tells the pool how a worker is, and returns whether its container has been chosen to go, or has ended.
@@ -126,7 +126,7 @@ class Controls(ABC):
         """For a manager that owns its nodes. Like the next two, it returns once the pool has seen the change."""
         _result(self._port().change_node(arguments.new_node(name, memory, labels)))
 
-    def change_node(
+    def edit_node(
         self,
         name: str,
         *,

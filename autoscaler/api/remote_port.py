@@ -138,7 +138,7 @@ class RemotePort:
                 case Remove(profile):
                     return [errand.ask(stub.Remove, pb.RemoveRequest(profile=profile, request_id=request_id)).receipt]
                 case Report():
-                    errand.ask(stub.Report, messages.encode(pb.ReportRequest, command))
+                    errand.ask(stub.ReportWorker, messages.encode(pb.ReportWorkerRequest, command))
                     return []
                 case ReportDemand():
                     return [errand.ask(stub.ReportDemand, messages.encode_demand(command)).receipt]
@@ -155,7 +155,7 @@ class RemotePort:
                 began = time.monotonic()
                 wait = max(0.0, min(until - began, messages.LONGEST_REPORT_WAIT))
                 if errand.ask(
-                    self._stub.Report, messages.encode(pb.ReportRequest, report, wait_seconds=wait)
+                    self._stub.ReportWorker, messages.encode(pb.ReportWorkerRequest, report, wait_seconds=wait)
                 ).dismissed:
                     return True
                 if time.monotonic() >= until:

@@ -66,7 +66,7 @@ def _label(client: Client, arguments: argparse.Namespace) -> None:
         raise InvalidInput("give labels to set, as KEY=VALUE, or to take away, as --remove KEY")
     labels, removed = _labels(arguments.labels), [_label_key(key) for key in arguments.remove]
     nodes = {node.id: node for node in client.status().nodes} if removed else {}
-    client.change_node(arguments.name, labels=labels, remove_labels=removed)
+    client.edit_node(arguments.name, labels=labels, remove_labels=removed)
     if before := nodes.get(arguments.name):
         for key in removed:
             if key not in before.labels:
@@ -75,7 +75,7 @@ def _label(client: Client, arguments: argparse.Namespace) -> None:
 
 
 def _set_state(client: Client, arguments: argparse.Namespace) -> None:
-    client.change_node(arguments.name, state=arguments.node_state)
+    client.edit_node(arguments.name, state=arguments.node_state)
     _confirm(arguments, arguments.node_state)
 
 

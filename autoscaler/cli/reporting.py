@@ -66,13 +66,13 @@ def _deadline(text: str) -> float:
 
 def _health(client: Client, arguments: argparse.Namespace) -> None:
     worker, attempt = _subject(arguments)
-    client.report(worker, healthy=arguments.health == "healthy", attempt=attempt)
+    client.report_worker(worker, healthy=arguments.health == "healthy", attempt=attempt)
     _say(arguments, worker, arguments.health, health=arguments.health)
 
 
 def _activity(client: Client, arguments: argparse.Namespace) -> None:
     worker, attempt = _subject(arguments)
-    dismissed = client.report(worker, busy=arguments.activity == "busy", attempt=attempt)
+    dismissed = client.report_worker(worker, busy=arguments.activity == "busy", attempt=attempt)
     state = "dismissed" if dismissed else arguments.activity
     _say(arguments, worker, state, activity=arguments.activity, dismissed=dismissed)
 

@@ -1,4 +1,4 @@
-"""Serves the Control service's Report call alone, to workers that hold a token."""
+"""Serves the Control service's ReportWorker call alone, to workers that hold a token."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from autoscaler.v1 import control_pb2 as pb
 from autoscaler.wire.control_messages import MOST_REPORT_WAITS, decode, report_wait
 from autoscaler.wire.errors import abort_blocking
 
-_REPORT_METHOD = f"/{pb.DESCRIPTOR.services_by_name['ControlService'].full_name}/Report"
+_REPORT_METHOD = f"/{pb.DESCRIPTOR.services_by_name['ControlService'].full_name}/ReportWorker"
 # Clients try again when they are turned away.
 _MOST_CALLS = 128
 _LARGEST_REQUEST_BYTES = 4096
@@ -63,10 +63,10 @@ class ReportServer(grpc.GenericRpcHandler):
         if handler_call_details.method != _REPORT_METHOD:
             return grpc.stream_stream_rpc_method_handler(_refuse_other_call)
         return grpc.unary_unary_rpc_method_handler(
-            self._report, pb.ReportRequest.FromString, pb.ReportResponse.SerializeToString
+            self._report, pb.ReportWorkerRequest.FromString, pb.ReportWorkerResponse.SerializeToString
         )
 
-    def _report(self, request: pb.ReportRequest, context: grpc.ServicerContext) -> pb.ReportResponse:
+    def _report(self, request: pb.ReportWorkerRequest, context: grpc.ServicerContext) -> pb.ReportWorkerResponse:
         given = str(dict(context.invocation_metadata()).get("authorization", ""))
         bearer = self.tokens.bearer(given.removeprefix("Bearer "))
         if not bearer:
@@ -77,7 +77,7 @@ class ReportServer(grpc.GenericRpcHandler):
         waits = request.wait_seconds > 0 and self._waits.acquire(blocking=False)
         try:
             answer = self._deliver(replace(report, attempt=attempt), report_wait(request) if waits else 0)
-            return pb.ReportResponse(dismissed=answer.result())
+            return pb.ReportWorkerResponse(dismissed=answer.result())
         except AutoscalerError as error:
             abort_blocking(context, error)
         finally:

@@ -513,7 +513,7 @@ class RemoveResponse(_message.Message):
 Global___RemoveResponse: _TypeAlias = RemoveResponse  # noqa: Y015
 
 @_typing.final
-class ReportRequest(_message.Message):
+class ReportWorkerRequest(_message.Message):
     """News of a worker. What is unset stays as it was."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -565,11 +565,11 @@ class ReportRequest(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__healthy) -> _WhichOneofReturnType__healthy | None: ...
 
-Global___ReportRequest: _TypeAlias = ReportRequest  # noqa: Y015
+Global___ReportWorkerRequest: _TypeAlias = ReportWorkerRequest  # noqa: Y015
 
 @_typing.final
-class ReportResponse(_message.Message):
-    """Confirms a Report."""
+class ReportWorkerResponse(_message.Message):
+    """Confirms a worker's report."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -587,7 +587,7 @@ class ReportResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ReportResponse: _TypeAlias = ReportResponse  # noqa: Y015
+Global___ReportWorkerResponse: _TypeAlias = ReportWorkerResponse  # noqa: Y015
 
 @_typing.final
 class ReportDemandRequest(_message.Message):

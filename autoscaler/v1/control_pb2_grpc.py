@@ -64,10 +64,10 @@ class ControlServiceStub:
                 request_serializer=autoscaler_dot_v1_dot_control__pb2.RemoveRequest.SerializeToString,
                 response_deserializer=autoscaler_dot_v1_dot_control__pb2.RemoveResponse.FromString,
                 _registered_method=True)
-        self.Report = channel.unary_unary(
-                '/autoscaler.v1.ControlService/Report',
-                request_serializer=autoscaler_dot_v1_dot_control__pb2.ReportRequest.SerializeToString,
-                response_deserializer=autoscaler_dot_v1_dot_control__pb2.ReportResponse.FromString,
+        self.ReportWorker = channel.unary_unary(
+                '/autoscaler.v1.ControlService/ReportWorker',
+                request_serializer=autoscaler_dot_v1_dot_control__pb2.ReportWorkerRequest.SerializeToString,
+                response_deserializer=autoscaler_dot_v1_dot_control__pb2.ReportWorkerResponse.FromString,
                 _registered_method=True)
         self.ReportDemand = channel.unary_unary(
                 '/autoscaler.v1.ControlService/ReportDemand',
@@ -179,7 +179,7 @@ class ControlServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Report(self, request, context):
+    def ReportWorker(self, request, context):
         """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
         It is the only call that a worker's own address and token allow.
         """
@@ -306,10 +306,10 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     request_deserializer=autoscaler_dot_v1_dot_control__pb2.RemoveRequest.FromString,
                     response_serializer=autoscaler_dot_v1_dot_control__pb2.RemoveResponse.SerializeToString,
             ),
-            'Report': grpc.unary_unary_rpc_method_handler(
-                    servicer.Report,
-                    request_deserializer=autoscaler_dot_v1_dot_control__pb2.ReportRequest.FromString,
-                    response_serializer=autoscaler_dot_v1_dot_control__pb2.ReportResponse.SerializeToString,
+            'ReportWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportWorker,
+                    request_deserializer=autoscaler_dot_v1_dot_control__pb2.ReportWorkerRequest.FromString,
+                    response_serializer=autoscaler_dot_v1_dot_control__pb2.ReportWorkerResponse.SerializeToString,
             ),
             'ReportDemand': grpc.unary_unary_rpc_method_handler(
                     servicer.ReportDemand,
@@ -528,7 +528,7 @@ class ControlService:
             _registered_method=True)
 
     @staticmethod
-    def Report(request,
+    def ReportWorker(request,
             target,
             options=(),
             channel_credentials=None,
@@ -541,9 +541,9 @@ class ControlService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/autoscaler.v1.ControlService/Report',
-            autoscaler_dot_v1_dot_control__pb2.ReportRequest.SerializeToString,
-            autoscaler_dot_v1_dot_control__pb2.ReportResponse.FromString,
+            '/autoscaler.v1.ControlService/ReportWorker',
+            autoscaler_dot_v1_dot_control__pb2.ReportWorkerRequest.SerializeToString,
+            autoscaler_dot_v1_dot_control__pb2.ReportWorkerResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,7 +48,7 @@ class ControlServiceStub:
     """Runs a profile's done and failed workers again, and resumes its rollout if that is paused."""
     Remove: _grpc.UnaryUnaryMultiCallable[_control_pb2.RemoveRequest, _control_pb2.RemoveResponse]
     """Stops a profile's workers, and deletes it."""
-    Report: _grpc.UnaryUnaryMultiCallable[_control_pb2.ReportRequest, _control_pb2.ReportResponse]
+    ReportWorker: _grpc.UnaryUnaryMultiCallable[_control_pb2.ReportWorkerRequest, _control_pb2.ReportWorkerResponse]
     """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
     It is the only call that a worker's own address and token allow.
     """
@@ -99,7 +99,7 @@ class ControlServiceAsyncStub(ControlServiceStub):
     """Runs a profile's done and failed workers again, and resumes its rollout if that is paused."""
     Remove: _aio.UnaryUnaryMultiCallable[_control_pb2.RemoveRequest, _control_pb2.RemoveResponse]  # type: ignore[assignment]
     """Stops a profile's workers, and deletes it."""
-    Report: _aio.UnaryUnaryMultiCallable[_control_pb2.ReportRequest, _control_pb2.ReportResponse]  # type: ignore[assignment]
+    ReportWorker: _aio.UnaryUnaryMultiCallable[_control_pb2.ReportWorkerRequest, _control_pb2.ReportWorkerResponse]  # type: ignore[assignment]
     """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
     It is the only call that a worker's own address and token allow.
     """
@@ -179,11 +179,11 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         """Stops a profile's workers, and deletes it."""
 
     @_abc_1.abstractmethod
-    def Report(
+    def ReportWorker(
         self,
-        request: _control_pb2.ReportRequest,
+        request: _control_pb2.ReportWorkerRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_control_pb2.ReportResponse, _abc.Awaitable[_control_pb2.ReportResponse]]:
+    ) -> _typing.Union[_control_pb2.ReportWorkerResponse, _abc.Awaitable[_control_pb2.ReportWorkerResponse]]:
         """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
         It is the only call that a worker's own address and token allow.
         """

@@ -95,7 +95,7 @@ def set_point(message: pb.ScaleRequest | pb.StructuredDirective) -> int:
     return int(required(message, "set_point"))
 
 
-def report_wait(request: pb.ReportRequest) -> float:
+def report_wait(request: pb.ReportWorkerRequest) -> float:
     return min(request.wait_seconds, LONGEST_REPORT_WAIT) if request.wait_seconds > 0 else 0.0
 
 

@@ -58,7 +58,7 @@ def test_a_client_has_a_pools_methods(service, processes):
     client.wait_done("once")
     assert {(line.text, line.stderr) for line in client.logs("once-0")} == {("out 2", False), ("err", True)}
 
-    client.report("etl-0", busy=True)
+    client.report_worker("etl-0", busy=True)
     assert client.explain("etl-0").worker.state == "busy"
     client.remove("big")
     client.wait_ready()
@@ -119,7 +119,7 @@ def test_a_wait_and_an_event_stream_ride_out_a_crash(service):
         wait_until(lambda: client.explain("gated-0").worker.native_id)
         service.kill()
         service.start()
-        client.report("gated-0", healthy=True)
+        client.report_worker("gated-0", healthy=True)
         waiting.result(PATIENCE)
     while seen[-1].kind != "ready":
         seen.append(next(events))

@@ -33,9 +33,9 @@ from autoscaler import Client
 name, folder = os.environ["AUTOSCALER_WORKER_ID"], pathlib.Path(sys.argv[1])
 with Client() as client:
     assert not client.wait_dismissed(name, 0)
-    client.report(name, busy=False)
+    client.report_worker(name, busy=False)
     assert client.wait_dismissed(name)
-    assert client.report(name, busy=False)
+    assert client.report_worker(name, busy=False)
 (folder / "chosen").touch()
 while not (folder / "go on").exists():
     time.sleep(0.01)
@@ -60,9 +60,9 @@ def test_a_service_goes_from_zero_to_three_and_back_by_its_idle_workers(service)
     assert client.report_demand("etl", 0, busy={"etl-0": 0, "etl-2": 1}).set_point == 1
     client.wait_ready(timeout=PATIENCE)
     assert states(client) == {"etl-2": "busy"}
-    assert client.report("etl-2", busy=True) is False
+    assert client.report_worker("etl-2", busy=True) is False
     assert client.report_demand("etl", 0, busy=[]).set_point == 0
-    assert client.report("etl-2", busy=True) is True
+    assert client.report_worker("etl-2", busy=True) is True
     client.wait_ready(timeout=PATIENCE)
     assert client.audit() == []
 
@@ -106,7 +106,7 @@ def test_the_asyncio_forms(service):
         waiting = asyncio.ensure_future(pool.wait_dismissed("etl-0"))
         await pool.report_demand("etl", 0, busy=())
         assert await waiting
-        assert await pool.report("etl-0", busy=False)
+        assert await pool.report_worker("etl-0", busy=False)
         assert (await pool.report_progress("job", 9, datetime.now(UTC) - timedelta(hours=1))).set_point == 2
 
     async def both():

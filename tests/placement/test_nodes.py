@@ -64,10 +64,10 @@ def test_per_node_workers_follow_the_operators_changes(tmp_path, processes):
 def test_a_node_is_drained_while_the_service_is_down(tmp_path, processes):
     with Service(tmp_path, POOL) as service:
         client = service.client
-        client.change_node("b", state="paused")
+        client.edit_node("b", state="paused")
         client.scale("etl", 2)
         client.wait_ready(timeout=PATIENCE)
-        client.change_node("b", state="active")
+        client.edit_node("b", state="active")
         assert placed(processes, "etl") == ["a", "a"]
         service.kill()
         with closing(ManagerClient(Endpoint(socket_address(service.state_dir / "manager", SOCKET_NAME)))) as manager:
@@ -82,14 +82,14 @@ def test_an_async_pool_changes_nodes_and_refuses_bad_changes(processes):
     async def drive():
         async with AsyncPool({"agent": Profile(SLEEP, per_node=True, memory=32)}) as pool:
             await pool.add_node("more", "64MiB", labels={"disk": "ssd"})
-            await pool.change_node("more", labels={"rack": "7"}, remove_labels=["disk"])
+            await pool.edit_node("more", labels={"rack": "7"}, remove_labels=["disk"])
             assert {node.id: node.labels for node in (await pool.status()).nodes}["more"] == {"rack": "7"}
             await pool.wait_ready(timeout=PATIENCE)
             assert placed(processes, "agent") == ["local", "more"]
             with pytest.raises(Refused, match="did you mean 'more'"):
-                await pool.change_node("mroe", state="paused")
+                await pool.edit_node("mroe", state="paused")
             with pytest.raises(InvalidInput, match="state: 'asleep' is not one of"):
-                await pool.change_node("more", state="asleep")
+                await pool.edit_node("more", state="asleep")
             await pool.remove_node("more")
             assert await pool.audit() == []
         with pytest.raises(Refused, match="stopped"):
@@ -131,8 +131,8 @@ def test_node_changes_outlast_a_kill_of_the_manager(tmp_path, processes):
     with Service(tmp_path, POOL) as service:
         client = service.client
         client.add_node("c", 256, labels={"colour": "blue"})
-        client.change_node("b", labels={"colour": "blue"})
-        client.change_node("a", state="draining")
+        client.edit_node("b", labels={"colour": "blue"})
+        client.edit_node("a", state="draining")
         client.wait_ready(timeout=PATIENCE)
         before = set(pids(client, "agent").values())
         psutil.Process(int(min(before))).parent().kill()
@@ -149,7 +149,7 @@ def test_an_update_says_what_it_left_as_it_was(tmp_path):
     newer.write_text(POOL.replace("sleep 600", "sleep 601") + 'workers = 2\nhealth_path = "/up"')
     with Service(tmp_path, POOL) as service:
         service.client.wait_ready(timeout=PATIENCE)
-        service.client.change_node("a", state="paused")
+        service.client.edit_node("a", state="paused")
         result = service.cli("update", newer, "--wait")
         assert result.returncode == 0, result.stderr
         assert "etl keeps its set point of 0; for the file's number, run `autoscaler scale etl 2`" in result.stderr

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("processes")
 REPORTS = """
 import os, time
 from autoscaler import Client
-Client().report(os.environ["AUTOSCALER_WORKER_ID"], healthy=True)
+Client().report_worker(os.environ["AUTOSCALER_WORKER_ID"], healthy=True)
 time.sleep(600)
 """
 
@@ -51,9 +51,9 @@ def test_a_token_is_good_for_its_own_attempts_reports_alone(processes):
         own = credentials(processes, "w-0")
         with Client(**own) as client, Client(own["address"], token=own["token"].replace("w-0", "w-1")) as altered:
             for call in (
-                lambda: client.report("w-1", healthy=True),
-                lambda: client.report("w-0", healthy=True, attempt=2),
-                lambda: altered.report("w-1", healthy=True),
+                lambda: client.report_worker("w-1", healthy=True),
+                lambda: client.report_worker("w-0", healthy=True, attempt=2),
+                lambda: altered.report_worker("w-1", healthy=True),
                 lambda: client.scale("w", 0),
                 lambda: client.update({"w": Profile("true")}),
                 client.status,
@@ -62,12 +62,12 @@ def test_a_token_is_good_for_its_own_attempts_reports_alone(processes):
                 with pytest.raises(AutoscalerError) as refusal:
                     call()
                 assert refusal.value.reason == "UNAUTHENTICATED"
-            client.report("w-0", healthy=True, busy=True)
+            client.report_worker("w-0", healthy=True, busy=True)
             wait_until(lambda: worker(pool, "w-0").state == "busy")
 
             pool.abort("w-0")
             wait_until(lambda: runs_attempt(pool, "w-0", 2))
-            client.report("w-0", healthy=True)
+            client.report_worker("w-0", healthy=True)
             assert [each.health for each in pool.status().profiles["w"].workers] == ["unknown"] * 2
 
 
@@ -75,12 +75,12 @@ def test_a_token_outlasts_a_crash_of_the_service_and_is_not_stored(tmp_path, pro
     with Service(tmp_path, SLEEPERS + 'health = "report"\nworkers = 1', "--log-level", "debug") as service:
         own = credentials(processes, "etl-0")
         with Client(**own, retry_for=PATIENCE) as client:
-            client.report("etl-0", healthy=True)
+            client.report_worker("etl-0", healthy=True)
             service.client.wait_ready(timeout=PATIENCE)
             service.kill()
             service.start()
             assert worker(service.client, "etl-0").health == "unknown"
-            client.report("etl-0", healthy=True)
+            client.report_worker("etl-0", healthy=True)
         assert worker(service.client, "etl-0").health == "healthy"
         for path in (service.log, *service.state_dir.glob("state.db*")):
             assert own["token"].encode() not in path.read_bytes()
@@ -93,7 +93,7 @@ def test_reports_go_on_after_the_driver_forks(processes):
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
         with Client(**own) as client:
-            client.report("w-0", healthy=True)
+            client.report_worker("w-0", healthy=True)
         pool.wait_ready(timeout=PATIENCE)
 
 

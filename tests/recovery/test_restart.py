@@ -84,7 +84,7 @@ def drain(service, witnesses, *names):
     running = witnesses.exactly(*names)
     service.client.wait_ready(timeout=PATIENCE)
     for name in names:
-        service.client.report(name, busy=True)
+        service.client.report_worker(name, busy=True)
     service.client.scale("etl", 0)
     assert service.client.status().profiles["etl"].states == {"draining": len(names)}
     return running
@@ -99,7 +99,7 @@ def test_a_drain_finishes_after_a_restart_and_scaling_works(tmp_path, witnesses)
         assert client.status().profiles["etl"].states == {"draining": 2}
         assert witnesses.exactly("etl-0", "etl-1") == draining
 
-        client.report("etl-0", busy=False)
+        client.report_worker("etl-0", busy=False)
         witnesses.end("etl-1", FINISH)
         client.wait_ready(timeout=PATIENCE)
         witnesses.exactly()
@@ -111,7 +111,7 @@ def test_a_drain_times_out_after_a_restart(tmp_path, witnesses):
     with Service(tmp_path, witnesses.pool_file(1, profile='drain_timeout = "1s"')) as service:
         witnesses.running("etl-0")
         service.client.wait_ready(timeout=PATIENCE)
-        service.client.report("etl-0", busy=True)
+        service.client.report_worker("etl-0", busy=True)
         service.client.scale("etl", 0)
         service.kill()
         service.start()

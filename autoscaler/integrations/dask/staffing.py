@@ -72,7 +72,7 @@ class Staffing(SchedulerPlugin):
             # The pool takes idle workers first.
             needed = load.needed_workers(self._scheduler) | await self._keep_enlarged()
             for worker in await self.workers():
-                await self.pool.report(worker.name, busy=worker.name in needed)
+                await self.pool.report_worker(worker.name, busy=worker.name in needed)
             await self.pool.scale(PROFILE, workers)
 
     async def adapt(self, policy: Mapping[str, Any]) -> None:
@@ -172,7 +172,7 @@ class Staffing(SchedulerPlugin):
     async def _dismiss(self, name: str) -> None:
         if name not in self._joined:
             # It has no work, whatever was reported of it.
-            await self.pool.report(pool_name(name), busy=False, attempt=attempt_of(name))
+            await self.pool.report_worker(pool_name(name), busy=False, attempt=attempt_of(name))
             return
         await self._scheduler.dismiss(name)
         await asyncio.sleep(EXIT_SECONDS)

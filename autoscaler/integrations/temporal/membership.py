@@ -58,7 +58,7 @@ class _Member:
     async def report(self, occupancy: Occupancy) -> None:
         """Until it is dismissed. It repeats itself, since a restarted controller has forgotten who is busy."""
         while not await self._ask(
-            lambda: self._pool.report(self._name, healthy=True, busy=occupancy.sample(), attempt=self._attempt)
+            lambda: self._pool.report_worker(self._name, healthy=True, busy=occupancy.sample(), attempt=self._attempt)
         ):
             await occupancy.wait_for_news(_INTERVAL_SECONDS)
 
