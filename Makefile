@@ -18,10 +18,11 @@ BUF = $(WITH_TOOLS) buf
 RELEASED_PROTO := tests/compatibility/released/proto.txtpb
 
 .PHONY: demo demo-temporal demo-yarn test test-integration test-tools test-yarn lint proto bench
-.PHONY: test-nomad need-nomad need-temporal need-grpcurl need-hadoop need-buf lint-proto release-baseline
+.PHONY: test-nomad need-nomad need-temporal need-grpcurl need-hadoop need-buf need-chromium lint-proto release-baseline
 
 demo: .venv/.runtime
-	$(BIN)/python examples/ngram_count.py
+	mkdir -p build
+	$(BIN)/python examples/ngram_count.py --report build/demo.html
 
 demo-temporal: need-temporal .venv/.temporal
 	$(WITH_TOOLS) $(BIN)/python examples/temporal_demo.py
@@ -33,11 +34,11 @@ test: .venv/.dev
 	$(BIN)/python -m pytest -n 2
 
 # Fetching comes first, since it would slow the tests. Kubernetes' clusters fill the machine; the others can share it.
-test-integration: need-temporal need-grpcurl need-hadoop need-kubernetes need-nomad .venv/.dev
+test-integration: need-temporal need-grpcurl need-chromium need-hadoop need-kubernetes need-nomad .venv/.dev
 	$(MAKE) test-kubernetes
 	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-nomad test-tools
 
-test-tools: need-temporal need-grpcurl .venv/.dev
+test-tools: need-temporal need-grpcurl need-chromium .venv/.dev
 	$(WITH_TOOLS) $(BIN)/python -m pytest -n 2 tests/integration/test_*.py
 
 # In one process, so that the cluster starts once.
@@ -88,6 +89,16 @@ need-nomad:
 
 need-buf:
 	$(call NEED,buf,buf=1.66)
+
+# Installed rather than unpacked, since it needs the system's libraries and fonts.
+need-chromium:
+	@command -v chromium >/dev/null || { \
+	{ command -v apt-get >/dev/null && test "$$(id -u)" = 0; } || \
+	{ echo "chromium is needed on the PATH. On Debian: sudo apt-get install chromium" >&2; exit 1; }; \
+	echo "Installing Chromium from Debian's packages"; \
+	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && mkdir -p "$$scratch/lists/partial" && \
+	$(PRIVATE_APT) update && \
+	DEBIAN_FRONTEND=noninteractive $(PRIVATE_APT) install --no-install-recommends chromium fonts-dejavu-core >/dev/null; }
 
 need-hadoop: .tools/hadoop/.fetched
 
