@@ -41,7 +41,8 @@ SPEC = json.loads("""{
 STAFF = json.loads("""{
     "set_point": 1, "timestamp": 1000, "directive_digest": "ab", "expires_at": 99.5, "removed": true, "peak_mb": 70,
     "replacements": {"out_of_memory": 1}, "enabled": true, "version": 3, "last_version": 4, "stable_version": 2,
-    "rollout": "paused", "rollout_failure": "why", "gang": "reserving", "gang_requested_at": 4.5}""")
+    "rollout": "paused", "rollout_failure": "why", "gang": "reserving", "gang_requested_at": 4.5,
+    "learnt_memory": {}}""")
 CONTAINER = json.loads("""{
     "id": 9, "memory_mb": 128, "requested_at": 1.5, "state": 2, "node": "a", "native_id": "77", "launched_at": 2.5,
     "running_at": 3.5, "became_ready": true, "busy": true, "drain_until": 60.5,
@@ -86,7 +87,7 @@ def test_a_store_of_format_1_is_read_with_nothing_lost(tmp_path):
 @pytest.mark.parametrize(
     ("record", "stored", "defaults"),
     [
-        (Staff("etl", Spec()), STAFF, [0, -1, "", None, False, 0, {}, False, 1, 1, 1, "", "", "", 0]),
+        (Staff("etl", Spec()), STAFF, [0, -1, "", None, False, 0, {}, False, 1, 1, 1, "", "", "", 0, {}]),
         (Worker(None, 0), WORKER, [False, 0, 0, 0, False, "", 0, (), 0, None, "", "", "", False]),
         (
             Container(1, 2, 3),
