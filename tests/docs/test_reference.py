@@ -1,0 +1,117 @@
+"""The manual's links lead somewhere, and its keys, commands, flags and names are those of the code."""
+
+import argparse
+import inspect
+import re
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+import autoscaler
+from autoscaler.cli.main import _parser
+from autoscaler.core.errors import Reason
+from autoscaler.core.events import EventKind
+from autoscaler.core.exits import Cause
+from autoscaler.core.ledger import WorkerState
+from autoscaler.core.manager_settings import _NODE_READERS, _READERS_BY_KIND
+from autoscaler.core.profile import PROFILE_READERS
+from tests.docs.pages import PAGES, ROOT, anchors, code_spans, code_words, links
+
+PAGE_OF_KIND = {"local": "local-manager", "grpc": "managers"}
+PAGES_OF_OTHER_CALLS = ("dask", "temporal", "benchmarks")
+OTHER_CALLS = ("ceil", "baseline", "make_driver")
+
+
+def words_of(*names):
+    return {word for name in names for word in code_words(ROOT / f"docs/{name}.md")}
+
+
+def every_word():
+    return {word for page in PAGES for word in code_words(page)}
+
+
+def parsers(parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for name, command in action.choices.items():
+                yield name, command
+                yield from parsers(command)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_anchors_resolve(page):
+    broken = []
+    for link in links(page):
+        parts = urlsplit(link)
+        target = (page.parent / unquote(parts.path)).resolve() if parts.path else page
+        if not parts.scheme and (not target.exists() or (parts.fragment and parts.fragment not in anchors(target))):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme, *pages = PAGES
+    assert {f"docs/{page.name}" for page in pages} - set(links(readme)) == set()
+
+
+def test_every_profile_key_is_in_the_reference():
+    assert set(PROFILE_READERS) - words_of("pool-files") == set()
+
+
+@pytest.mark.parametrize("kind", _READERS_BY_KIND)
+def test_every_manager_key_is_on_its_page(kind):
+    keys = {*_READERS_BY_KIND[kind], *(_NODE_READERS if kind == "local" else ())}
+    assert keys - words_of(PAGE_OF_KIND.get(kind, kind)) == set()
+
+
+def test_every_command_is_in_the_reference():
+    commands = {name for name, _ in parsers(_parser())}
+    assert {"run", "drain"} <= commands
+    assert commands - words_of("command-line", "managers", "placement") == set()
+
+
+def test_every_flag_is_documented():
+    known = every_word() | {"--help"}
+    assert [
+        (name, action.option_strings)
+        for name, command in parsers(_parser())
+        for action in command._actions
+        if action.option_strings and action.help != argparse.SUPPRESS and known.isdisjoint(action.option_strings)
+    ] == []
+
+
+def test_every_public_name_and_method_is_documented():
+    methods = {name for name in dir(autoscaler.Pool) if not name.startswith("_")}
+    assert {*autoscaler.__all__, *methods} - every_word() == set()
+
+
+def test_every_code_that_programs_match_on_is_documented():
+    states = {state.name.lower() for state in WorkerState if state is not WorkerState.VACANT}
+    assert {*EventKind, *Cause, *states} - words_of("embedding", "exits-and-memory") == set()
+    assert set(Reason) - every_word() == set()
+
+
+def test_the_calls_in_the_text_exist_with_their_arguments():
+    """The samples are run, but a table or a sentence would outlive a rename."""
+    calls = [
+        (page.name, *found.groups())
+        for page in PAGES
+        if page.stem not in PAGES_OF_OTHER_CALLS
+        for span in code_spans(page)
+        if (found := re.fullmatch(r"(?:pool\.)?(\w+)\((.*)\)", span)) and found[1] not in OTHER_CALLS
+    ]
+    assert len(calls) > 30
+    for page, name, arguments in calls:
+        owner = autoscaler if name[0].isupper() else autoscaler.Pool
+        parameters = inspect.signature(getattr(owner, name)).parameters
+        assert set(re.findall(r"(\w+)=", arguments)) <= set(parameters), (page, name)
+
+
+def test_the_flags_in_the_text_exist():
+    names, commands = zip(*parsers(_parser()), strict=True)
+    flags = {flag for command in commands for action in command._actions for flag in action.option_strings}
+    starts = ("--", "autoscaler ", *(f"{name} " for name in names))
+    spans = [
+        span for page in PAGES if page.stem != "benchmarks" for span in code_spans(page) if span.startswith(starts)
+    ]
+    assert {flag for span in spans for flag in re.findall(r"--\w[\w-]*", span)} - flags == set()

@@ -1,0 +1,109 @@
+"""Every fenced sample in the manual is run or read for real. docs/architecture.md lists the marks."""
+
+import os
+import re
+import shlex
+import shutil
+import tomllib
+from dataclasses import replace
+
+import pytest
+
+from autoscaler.api.pool_file import read_manager_table, read_pool_file
+from autoscaler.cli.main import _parse
+from autoscaler.managers.kubernetes.template import load_template
+from tests.docs import stage
+from tests.docs.pages import MARK, PAGES, ROOT, samples, samples_of
+from tests.integration import nomad_cluster
+
+MARKS_BY_LANGUAGE = {
+    "python": (*stage.RUN_HERE, *stage.RUN_IN_INTEGRATION, *stage.CLUSTERS),
+    "sh": ("", "with a service", "needs grpcurl", *stage.CLUSTERS, stage.CHECKOUT),
+    "console": ("",),
+    "toml": ("",),
+    "yaml": ("needs kubernetes",),
+    "hcl": ("needs nomad",),
+    "text": ("",),
+}
+
+
+def each(*languages, marks=None):
+    return pytest.mark.parametrize("sample", samples(*languages, marks=marks), ids=str)
+
+
+def commands(sample):
+    return [words for line in sample.code.replace("\\\n", " ").splitlines() if (words := shlex.split(line, True))]
+
+
+def test_no_sample_escapes_by_its_language_or_mark():
+    assert [str(sample) for sample in samples() if sample.mark not in MARKS_BY_LANGUAGE.get(sample.language, ())] == []
+    for page in PAGES:
+        marks = [found[1] for line in page.read_text().splitlines() if (found := MARK.match(line))]
+        assert marks == [sample.mark for sample in samples_of(page) if sample.mark], page
+
+
+@each("python", "sh", marks=stage.RUN_HERE)
+def test_it_runs(sample, processes, tmp_path):
+    missing = [program for program in ("openssl", "sqlite3") if program in sample.code and not shutil.which(program)]
+    if missing and os.environ.get("CI") != "true":
+        pytest.skip(f"{missing[0]} is not installed")
+    stage.run(tmp_path, sample)
+
+
+@each("console")
+def test_it_prints_what_is_shown(sample, processes, tmp_path):
+    command, _, shown = sample.code.removeprefix("$ ").partition("\n")
+    stage.furnish(tmp_path, sample)
+    with stage.on_loopback(command) as command:
+        assert stage.shell(tmp_path, command).split() == shown.split()
+
+
+@each("toml")
+def test_it_is_a_pool_file(sample, tmp_path):
+    path = tmp_path / "pool.toml"
+    path.write_text(sample.code)
+    document = tomllib.loads(sample.code)
+    if "profiles" in document:
+        assert set(read_pool_file(path).profiles) == set(document["profiles"])
+    else:
+        assert set(read_manager_table(path)) == set(document["manager"])
+
+
+@each(marks=stage.CLUSTERS)
+def test_it_does_need_that_cluster(sample, tmp_path):
+    kind = sample.mark.removeprefix("needs ")
+    assert f'"{kind}"' in sample.code + sample.pool_file or f"--manager {kind}" in sample.code
+    if sample.language == "python":
+        compile(sample.code, str(sample), "exec")
+    elif sample.language == "yaml":
+        (tmp_path / "pod.yaml").write_text(sample.code)
+        assert load_template(str(tmp_path / "pod.yaml"))["spec"]["containers"]
+    elif sample.language == "hcl":
+        # The cluster's tests run with these rights alone, bar the choice of volumes.
+        tested = nomad_cluster.POLICY.replace(f'"{nomad_cluster.NAMESPACE}"', '"etl"', 1)
+        assert sample.code.partition("host_volume")[0].split() == tested.partition("host_volume")[0].split()
+    elif sample.language == "sh":
+        extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+        assert set(re.findall(r"pip install .*\[(\w+)]", sample.code)) <= {kind} <= set(extras)
+        ours = [words[1:] for words in commands(sample) if words[0] == "autoscaler"]
+        assert ours and all(_parse(arguments).handle for arguments in ours)
+
+
+@each(marks=[stage.CHECKOUT])
+def test_it_only_makes_targets_that_exist(sample):
+    """These would run the tests from inside themselves. `.ci/run` and the examples' tests do what they do."""
+    targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    for program, *arguments in commands(sample):
+        if program == "make":
+            assert arguments and set(arguments) <= targets
+        else:
+            assert [program, *arguments] == [".", ".venv/bin/activate"]
+
+
+@pytest.mark.parametrize(
+    ("language", "code"),
+    [("sh", "false\ntrue"), ("sh", "echo example.com"), ("python", "pool"), ("python", "raise SystemExit")],
+)
+def test_a_broken_sample_fails(language, code, processes, tmp_path):
+    with pytest.raises(AssertionError):
+        stage.run(tmp_path, replace(samples()[0], language=language, code=code, mark=""))
