@@ -17,7 +17,7 @@ NEED = @export $(WITH_TOOLS); command -v $(1) >/dev/null || { \
 BUF = $(WITH_TOOLS) buf
 RELEASED_PROTO := tests/compatibility/released/proto.txtpb
 
-.PHONY: demo demo-temporal demo-yarn test test-integration test-tools test-yarn lint proto bench
+.PHONY: demo demo-temporal demo-yarn test test-integration test-tools test-yarn lint proto bench test-bench
 .PHONY: test-nomad need-nomad need-temporal need-grpcurl need-hadoop need-buf need-chromium lint-proto release-baseline
 
 demo: .venv/.runtime
@@ -34,9 +34,9 @@ test: .venv/.dev
 	$(BIN)/python -m pytest -n 2
 
 # Fetching comes first, since it would slow the tests. Kubernetes' clusters fill the machine; the others can share it.
-test-integration: need-temporal need-grpcurl need-chromium need-hadoop need-kubernetes need-nomad .venv/.dev
+test-integration: need-temporal need-grpcurl need-chromium need-hadoop need-kubernetes need-nomad .venv/.dev .venv/.bench
 	$(MAKE) test-kubernetes
-	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-nomad test-tools
+	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-nomad test-tools test-bench
 
 test-tools: need-temporal need-grpcurl need-chromium .venv/.dev
 	$(WITH_TOOLS) $(BIN)/python -m pytest -n 2 tests/integration/test_*.py
@@ -74,9 +74,13 @@ release-baseline: need-buf .venv/.dev
 proto: .venv/.dev
 	$(call PROTOC,.)
 
-bench: .venv/.bench
+bench: need-nomad .venv/.bench
 	mkdir -p build
 	$(BIN)/python -m benchmarks --json build/benchmarks.json
+
+# Fails if a benchmark or a peer cannot run, and never for a time.
+test-bench: need-nomad .venv/.bench
+	$(BIN)/python -m benchmarks --quick
 
 need-temporal:
 	$(call NEED,temporal,temporalio-cli)

@@ -15,6 +15,7 @@ import psutil
 
 import autoscaler
 from autoscaler import Pool, Profile
+from benchmarks.peers import absences
 from benchmarks.results import Result, markdown_table
 from benchmarks.running import BenchmarkFailed, find, results_of
 
@@ -37,12 +38,16 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(benchmarks)} (default: all)")
     parser.add_argument("--quick", action="store_true", help="small sizes and few samples, only to see that it runs")
     parser.add_argument("--json", type=Path, metavar="PATH", help="also write every sample to this file")
+    parser.add_argument("--allow-absent", action="store_true", help="go on without the peers that cannot run here")
     arguments = parser.parse_args()
     for name in arguments.names:
         if name not in benchmarks:
             parser.error(f"no benchmark is named {name!r}; choose from {', '.join(benchmarks)}")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error(f"--json: {arguments.json} must be a file in a folder that exists")
+    names = arguments.names or benchmarks
+    if not arguments.allow_absent and (reasons := absences(names)):
+        sys.exit("\n".join([*reasons, "To measure without them, run: python -m benchmarks --allow-absent"]))
 
     # As pip does. Under PYTHONDONTWRITEBYTECODE, a checkout would otherwise be compiled again by every process.
     compileall.compile_dir(Path(autoscaler.__file__).parent, quiet=1)
@@ -57,7 +62,7 @@ def main() -> None:
             arguments.json.write_text(json.dumps(report, indent=2) + "\n")
 
     try:
-        for name in arguments.names or benchmarks:
+        for name in names:
             print(f"Running {name}...", file=sys.stderr)
             start = time.monotonic()
             try:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import time
 from collections.abc import Callable, Iterator
 
+from benchmarks.peers import why_absent
 from benchmarks.results import Result, Series, interleave
 from benchmarks.running_core import RunningCore
 
@@ -31,8 +31,8 @@ def run(quick: bool) -> Iterator[Result]:
 
 
 def _sample_ray(size: int, rounds: int) -> Series:
-    installed = importlib.util.find_spec("ray") is not None
-    return Series("Ray, which also packs bins", interleave(rounds, _ray_sampler(size))[0] if installed else [])
+    samples = [] if why_absent("Ray") else interleave(rounds, _ray_sampler(size))[0]
+    return Series("Ray, which also packs bins", samples)
 
 
 def _ray_sampler(size: int) -> Callable[[], float]:

@@ -23,10 +23,6 @@ class Keeper(ABC):
         self.command, self.workers, self.folder, self.cleanup = command, workers, folder, cleanup
 
     @classmethod
-    def is_available(cls) -> bool:
-        return True
-
-    @classmethod
     @contextmanager
     def ready(cls, command: list[str], workers: int) -> Iterator[Self]:
         """Up and idle, with no worker yet."""

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import json
-import os
 import shlex
-import shutil
 import subprocess
 import sys
 import urllib.request
@@ -20,6 +17,7 @@ import psutil
 import tenacity
 
 from benchmarks.keepers import Keeper
+from benchmarks.peers import why_absent
 from benchmarks.results import Series, interleave
 from benchmarks.workers import TIMEOUT
 
@@ -50,10 +48,6 @@ _NANOSECONDS = 10**9
 class Supervisord(Keeper):
     label = "supervisord"
 
-    @classmethod
-    def is_available(cls) -> bool:
-        return importlib.util.find_spec("supervisor") is not None
-
     def prepare(self) -> None:
         config = self.folder / "supervisord.conf"
         command = shlex.join(self.command).replace("%", "%%")
@@ -78,11 +72,6 @@ class Nomad(Keeper):
     """A server and one client, confined as the integration tests confine theirs."""
 
     label = "Nomad"
-
-    @classmethod
-    def is_available(cls) -> bool:
-        installed = shutil.which("nomad") or (Path(__file__).parents[1] / ".tools/nomad/bin/nomad").exists()
-        return bool(installed) and os.geteuid() == 0 and Path("/sys/fs/cgroup/memory").is_dir()
 
     def prepare(self) -> None:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -133,7 +122,7 @@ PEERS = (Supervisord, Nomad)
 
 
 def sample_peers(rounds: int, sampler: Callable[[type[Keeper]], Callable[[], float]]) -> list[Series]:
-    available = [peer for peer in PEERS if peer.is_available()]
+    available = [peer for peer in PEERS if not why_absent(peer.label)]
     samples = dict(zip(available, interleave(rounds, *map(sampler, available)), strict=True))
     return [Series(peer.label, samples.get(peer, [])) for peer in PEERS]
 
