@@ -288,6 +288,11 @@ def test_bad_sizes_are_refused():
             (lambda: cluster.scale(1.5), "whole number"),
             (lambda: cluster.adapt(3, 2), "maximum"),
             (lambda: cluster.adapt(0, 2, idle_timeout="soon"), "idle_timeout"),
+            (lambda: cluster.adapt(0, 2, interval="1s"), "does not take 'interval'.*give idle_timeout"),
+            (lambda: cluster.adapt(maximum_memory="8GiB"), "does not take 'maximum_memory'.*number of workers"),
+            (lambda: cluster.adapt(maximun=2), "did you mean 'maximum'"),
+            (lambda: cluster.scale(cores=4), "does not take 'cores'.*number of workers"),
+            (lambda: cluster.scale(), "whole number"),
         ]:
             with pytest.raises(InvalidInput, match=message):
                 call()

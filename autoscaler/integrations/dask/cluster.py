@@ -6,9 +6,9 @@ import asyncio
 import atexit
 import math
 import sys
-from collections.abc import Callable, Coroutine, Generator, Mapping
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from contextlib import AsyncExitStack
-from typing import Any, Self
+from typing import Any, Never, Self
 
 from dask.utils import parse_timedelta
 from distributed import Security
@@ -20,7 +20,7 @@ from distributed.utils import silence_logging_cmgr
 
 from autoscaler.api.pool import ManagerTable
 from autoscaler.core import values
-from autoscaler.core.errors import InvalidInput, Reason, Refused
+from autoscaler.core.errors import InvalidInput, Reason, Refused, quoted, suggestion
 from autoscaler.core.limits import MAX_WORKERS
 from autoscaler.core.manager_settings import LocalSettings, read_manager
 from autoscaler.core.status import PoolStatus
@@ -31,6 +31,16 @@ from autoscaler.integrations.dask.staffing import Staffing
 
 IDLE_TIMEOUT = 1.0
 """About what a new worker takes to start: keeping an idle one for longer can cost more than replacing it."""
+
+_INSTEAD_OF_DASKS = {
+    **dict.fromkeys(("interval", "wait_count"), "to keep idle workers for longer, give idle_timeout"),
+    **dict.fromkeys(("target_duration", "Adaptive"), "the pool keeps a thread for each task that can run"),
+    "worker_key": "workers retire one by one",
+    **dict.fromkeys(
+        (prefix + unit for prefix in ("", "minimum_", "maximum_") for unit in ("cores", "memory")),
+        "give a number of workers, each of which has threads_per_worker and its own memory",
+    ),
+}
 
 
 class ElasticCluster(Cluster):
@@ -88,15 +98,22 @@ class ElasticCluster(Cluster):
                 self.close()
                 raise
 
-    def scale(self, n: int) -> Any:
+    def scale(self, n: int | None = None, **unsupported: Never) -> Any:
         """Sets the number of workers, and ends `adapt`. Those that go first hand over their results."""
+        _refuse("scale", unsupported, ("n",))
         workers = _count("n", n)
         return self._change(lambda: self._staffing.scale(workers))
 
     def adapt(  # type: ignore[override]
-        self, minimum: int = 0, maximum: float | None = None, *, idle_timeout: float | str = IDLE_TIMEOUT
+        self,
+        minimum: int = 0,
+        maximum: float | None = None,
+        *,
+        idle_timeout: float | str = IDLE_TIMEOUT,
+        **unsupported: Never,
     ) -> Any:
         """Keeps a thread for each task that can run, and retires workers that have been idle for `idle_timeout`."""
+        _refuse("adapt", unsupported, ("minimum", "maximum", "idle_timeout"))
         least = _count("minimum", minimum)
         if maximum is None or maximum == math.inf:
             raise InvalidInput("maximum: missing; without it, every waiting task would get a worker of its own")
@@ -196,6 +213,13 @@ class ElasticCluster(Cluster):
         self._changes.add(task)
         task.add_done_callback(self._changes.discard)
         return task
+
+
+def _refuse(method: str, unsupported: Iterable[str], supported: Iterable[str]) -> None:
+    """Code written for Dask's own clusters passes these, and ignoring one would hide that it does nothing."""
+    for name in unsupported:
+        advice = f"; {_INSTEAD_OF_DASKS[name]}" if name in _INSTEAD_OF_DASKS else suggestion(name, supported)
+        raise InvalidInput(f"ElasticCluster.{method} does not take {quoted(name)}{advice}")
 
 
 def _count(name: str, value: object, *, least: int = 0, most: int = MAX_WORKERS) -> int:
