@@ -1,0 +1,137 @@
+"""Reads the public surface from the code."""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import sys
+
+from autoscaler import PoolStatus, ProfileStatus
+from autoscaler.cli.main import _parser
+from autoscaler.controller.metrics import _PoolCollector
+from autoscaler.core import manager_settings
+from autoscaler.core.errors import Reason
+from autoscaler.core.events import EventKind
+from autoscaler.core.exits import Cause
+from autoscaler.core.ledger import Gang, Rollout
+from autoscaler.core.profile import PROFILE_READERS, Spec
+from autoscaler.core.resources import Capability, ContainerRequest, ExitStatus, Launch, NodeState
+from autoscaler.integrations.temporal import messages
+from autoscaler.managers import launch
+
+PUBLIC_MODULES = ("autoscaler", "autoscaler.integrations.dask", "autoscaler.integrations.temporal")
+_PROTOCOL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
+
+
+def python():
+    found = {}
+    for module in map(importlib.import_module, PUBLIC_MODULES):
+        for name in module.__all__:
+            value = getattr(module, name)
+            found |= (_class if inspect.isclass(value) else _function)(f"{module.__name__}.{name}", value)
+    return found
+
+
+def _class(path, kind):
+    found = _function(path, kind.__init__) | {path: {"kind": "class"}}
+    for base in kind.__mro__[1:-1]:
+        if issubclass(base, BaseException) or base.__module__.startswith("distributed"):
+            found[f"{path} extends {base.__name__}"] = {}
+    if dataclasses.is_dataclass(kind):
+        found |= {f"{path}.{field.name}": {"kind": "attribute"} for field in dataclasses.fields(kind)}
+    ours = (base for base in kind.__mro__ if base.__module__.startswith("autoscaler"))
+    for name in {name for base in ours for name in vars(base)}:
+        if name in _PROTOCOL_METHODS:
+            found[f"{path}.{name}"] = {}
+        elif not name.startswith("_") and inspect.isroutine(member := getattr(kind, name)):
+            found |= _function(f"{path}.{name}", member)
+        elif isinstance(inspect.getattr_static(kind, name), property) and not name.startswith("_"):
+            found[f"{path}.{name}"] = {"kind": "attribute"}
+    return found
+
+
+def _function(path, function):
+    signature = inspect.signature(function)
+    is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+    found = {path: {"kind": "async" if is_async else "function", "type": str(signature.return_annotation)}}
+    for position, each in enumerate(each for each in signature.parameters.values() if each.name != "self"):
+        name = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, each.name)
+        facts = found[f"{path} {name}"] = {"type": str(each.annotation)}
+        if each.kind <= each.VAR_POSITIONAL:
+            facts["position"] = position
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            facts["keyword"] = True
+        if each.default is not each.empty:
+            facts["default"] = "sys.executable" if each.default == sys.executable else repr(each.default)
+        elif name == each.name:
+            facts["required"] = True
+    return found
+
+
+def commands(parser=None):
+    parser = parser or _parser()
+    found = {parser.prog: {}}
+    positionals = [action for action in parser._actions if not action.option_strings]
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                found |= commands(command)
+        elif action.dest != "help":
+            for name in action.option_strings or [f"#{positionals.index(action) + 1}"]:
+                found[f"{parser.prog} {name}"] = _argument(action)
+                found |= {f"{parser.prog} {name} {choice}": {} for choice in action.choices or ()}
+    return found
+
+
+def _argument(action):
+    facts = {"values": str(1 if action.nargs is None else action.nargs)}
+    if action.default:
+        facts["default"] = str(action.default)
+    if isinstance(action, argparse._AppendAction):
+        facts["repeats"] = True
+    if action.required and action.nargs != "*":
+        facts["required"] = True
+    return facts
+
+
+def pool_file():
+    """The keys that have a table of readers. The rest are in format_1/pool.toml."""
+    defaults = {key: repr(value) for key, value in dataclasses.asdict(Spec()).items()}
+    defaults["memory"] = repr(Spec().initial_mb(cap_mb=sys.maxsize))
+    tables = {f"manager {kind}": readers for kind, readers in manager_settings._READERS_BY_KIND.items()}
+    tables |= {"manager local nodes": manager_settings._NODE_READERS, "profiles": PROFILE_READERS}
+    found = {}
+    for table, readers in tables.items():
+        for key, reader in readers.items():
+            found[f"{table} {key}"] = {"default": defaults.get(key)} if table == "profiles" else {}
+            choices = inspect.getclosurevars(reader).nonlocals.get("options", ())
+            found |= {f"{table} {key} {choice}": {} for choice in choices}
+    return found
+
+
+def names():
+    """Words that programs match on: codes, metrics, workers' variables, and what Temporal's histories hold."""
+    found = {}
+    for codes in (Reason, EventKind, Cause, Rollout, Gang, NodeState, Capability):
+        found |= {f"{codes.__name__} {code.value}": {} for code in codes if code.value}
+    found |= {f"ExitStatus {code.value}": {} for code in ExitStatus}
+
+    profile = ProfileStatus("etl", 1, 1, 64, 128, replacements={"lost": 1})
+    for family in _PoolCollector(lambda: PoolStatus("pool", "running", "local", profiles={"etl": profile})).collect():
+        for sample in family.samples:
+            found[f"metric {sample.name}"] = {"kind": family.type, "labels": sorted(sample.labels)}
+            if "state" in sample.labels:
+                found[f"metric {sample.name} {sample.labels['state']}"] = {}
+
+    request = ContainerRequest(1, Launch("etl", ("{memory_mb}", "{heap_mb}"), worker_count=4), 3, 2, 100)
+    variables = launch.environment(request, 100, "a", port=80)
+    found |= {f"variable {name}": {"example": value} for name, value in variables.items()}
+    found |= {
+        f"placeholder {name}": {"example": value}
+        for name, value in zip(request.launch.command, launch.command_line(request, 100), strict=True)
+    }
+
+    found |= {f"activity {name}": {} for name in (messages.SCALE, messages.WAIT_READY, messages.WAIT_DONE)}
+    for payload in (messages.ScaleRequest, messages.WaitRequest):
+        found |= _class(f"activity {payload.__name__}", payload)
+    return found
