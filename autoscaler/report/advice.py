@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,11 +13,13 @@ from autoscaler.core.exits import Cause
 from autoscaler.core.headroom import memory_for_peak_mb
 from autoscaler.core.units import format_duration, format_size
 from autoscaler.report.markup import counted
-from autoscaler.report.timeline import Ending, ProfileHistory
+from autoscaler.report.timeline import Attempt, Ending, ProfileHistory
 
+_COVERED = 0.95
 _WORTH_SHRINKING = 0.7
 _FEWEST_TO_LEARN_FROM = 8
 _WIDE_SPREAD = 2
+_WORTH_LEARNING_MB = 64
 _SHORT_DIP = 600.0
 _FEWEST_DIPS = 3
 
@@ -28,7 +31,8 @@ class Suggestion:
 
 
 def suggest(profile: ProfileHistory) -> list[Suggestion]:
-    return [each for rule in (_cap, _memory, _start_timeout, _idle_timeout) for each in rule(profile)]
+    rules = (_cap, _more_memory, _less_memory, _learn_memory, _start_timeout, _idle_timeout)
+    return [each for rule in rules for each in rule(profile)]
 
 
 def _cap(profile: ProfileHistory) -> Iterator[Suggestion]:
@@ -40,37 +44,67 @@ def _cap(profile: ProfileHistory) -> Iterator[Suggestion]:
         )
 
 
-def _memory(profile: ProfileHistory) -> Iterator[Suggestion]:
-    sufficed = [each for each in profile.attempts if each.ending in (Ending.COMPLETED, Ending.STOPPED) and each.peak_mb]
+def _more_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
     killed = [each for each in profile.attempts if each.ending is Ending.OUT_OF_MEMORY]
-    too_small_mb = max((each.memory_mb for each in killed), default=0)
-    largest_mb = max((each.memory_mb for each in sufficed), default=0)
-    if largest_mb <= too_small_mb:
-        return  # No size has yet been seen to be enough.
-    peaks = [each.peak_mb for each in sufficed]
+    sufficed = [each for each in profile.attempts if _sufficed(each)]
+    if not (killed and sufficed):
+        return
+    too_small_mb, largest_mb = (max(each.memory_mb for each in attempts) for attempts in (killed, sufficed))
+    needs = sorted(_needs_mb(profile))
+    # The rare large one is left to grow, or a whole pool would be sized for it.
+    need_mb = needs[math.ceil(_COVERED * len(needs)) - 1]
+    if largest_mb <= too_small_mb or need_mb < min(each.memory_mb for each in killed):
+        return  # No size has yet been seen to be enough, or the first one is for nearly all.
     # A size that was given is within max_memory, which events do not state.
-    size_mb = min(memory_for_peak_mb(max(*peaks, too_small_mb)), largest_mb)
-    usual_mb = round(median(each.memory_mb for each in sufficed))
-    setting, most = f'memory = "{format_size(size_mb)}"', format_size(max(peaks))
-    if killed:
-        lost = format_duration(sum(each.end - each.start for each in killed))
+    size_mb = min(memory_for_peak_mb(need_mb), largest_mb)
+    lost = format_duration(sum(each.end - each.start for each in killed))
+    which = "every attempt" if size_mb >= needs[-1] else f"{_COVERED:.0%} of the attempts"
+    yield Suggestion(
+        f'memory = "{format_size(size_mb)}"',
+        f"{counted(len(killed), 'attempt')} ran out of memory, at up to {format_size(too_small_mb)}, after {lost} of "
+        f"running in all. This is enough for {which} that completed or stopped; the highest peak was "
+        f"{format_size(max(each.peak_mb for each in sufficed))}.",
+    )
+
+
+def _less_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
+    sizes = [each.memory_mb for each in profile.attempts if _sufficed(each)]
+    endings = Counter(each.ending for each in profile.attempts)
+    # A peak is known only at the end, so a few early leavers must not speak for a pool that is still running.
+    if endings[Ending.OUT_OF_MEMORY] or len(sizes) <= endings[Ending.RUNNING]:
+        return
+    peak_mb, usual_mb = max(each.peak_mb for each in profile.attempts), round(median(sizes))
+    if (size_mb := memory_for_peak_mb(peak_mb)) <= _WORTH_SHRINKING * usual_mb:
         yield Suggestion(
-            setting,
-            f"{counted(len(killed), 'attempt')} ran out of memory, at up to {format_size(too_small_mb)}, "
-            f"after {lost} of running in all. The most that a later one used was {most}.",
+            f'memory = "{format_size(size_mb)}"',
+            f"Workers were typically given {format_size(usual_mb)}, but the highest peak was {format_size(peak_mb)}.",
         )
-    elif size_mb <= _WORTH_SHRINKING * usual_mb:
-        yield Suggestion(
-            setting,
-            f"Workers were typically given {format_size(usual_mb)}, but none that completed or was stopped used "
-            f"more than {most}.",
-        )
-    if len(peaks) >= _FEWEST_TO_LEARN_FROM and max(peaks) >= _WIDE_SPREAD * median(peaks):
+
+
+def _learn_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
+    peaks = [each.peak_mb for each in profile.attempts if _sufficed(each)]
+    if len(peaks) >= _FEWEST_TO_LEARN_FROM and max(peaks) >= max(_WIDE_SPREAD * median(peaks), _WORTH_LEARNING_MB):
         yield Suggestion(
             "learn_memory = true",
-            f"Half of the peaks were {format_size(math.ceil(median(peaks)))} or less and the highest was {most}, "
-            "so one size for all wastes memory. This has the pool weigh that against retries.",
+            f"Half of the peaks were {format_size(math.ceil(median(peaks)))} or less and the highest was "
+            f"{format_size(max(peaks))}, so one size for all wastes memory. The pool can weigh that against retries.",
         )
+
+
+def _sufficed(attempt: Attempt) -> bool:
+    return attempt.ending in (Ending.COMPLETED, Ending.STOPPED) and attempt.peak_mb > 0
+
+
+def _needs_mb(profile: ProfileHistory) -> Iterator[int]:
+    """An attempt needs its peak, and at least the size at which its worker had just been killed."""
+    for lane in profile.lanes().values():
+        killed_at_mb = 0
+        for attempt in lane:
+            if attempt.ending is Ending.OUT_OF_MEMORY:
+                killed_at_mb = attempt.memory_mb
+            elif _sufficed(attempt):
+                yield max(attempt.peak_mb, killed_at_mb)
+                killed_at_mb = 0
 
 
 def _start_timeout(profile: ProfileHistory) -> Iterator[Suggestion]:

@@ -56,4 +56,4 @@ def row_label(text: str, y: float) -> Markup:
 
 def chart(description: str, style: str, height: float, *parts: str) -> Markup:
     box = f"0 0 {WIDTH} {height + AXIS_HEIGHT:g}"
-    return tag("svg", *parts, viewBox=box, role="img", aria_label=description, class_=style)
+    return tag("div", tag("svg", *parts, viewBox=box, role="img", aria_label=description, class_=style), class_="chart")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from autoscaler.core.units import format_duration, format_size
 from autoscaler.report.axes import TimeAxis, chart, row_label
 from autoscaler.report.markup import Markup, counted, join, shortened, tag
-from autoscaler.report.timeline import SETBACKS, Attempt, Ending
+from autoscaler.report.timeline import SETBACKS, Attempt, Ending, count_setbacks
 
 Lanes = Mapping[str, Sequence[Attempt]]
 
@@ -17,7 +17,7 @@ _MOST_TOOLTIPS = 500
 _NAME_CHARS = 16
 _MESSAGE_CHARS = 300
 _THINNEST = 3
-_LABEL_WIDTH = 52
+_CHAR_WIDTH = 7
 
 
 def style(ending: Ending) -> str:
@@ -28,9 +28,10 @@ def lanes_section(lanes: Lanes, axis: TimeAxis, most_attempts: int) -> Markup:
     """A large pool shows its most troubled workers, and folds the rest away, where a browser need not draw them."""
     if len(lanes) <= _OPEN_LANES:
         return _chart(lanes, axis)
-    worst = set(sorted(lanes, key=lambda name: -sum(each.ending in SETBACKS for each in lanes[name]))[:_OPEN_LANES])
+    worst = set(sorted(lanes, key=lambda name: -count_setbacks(lanes[name]))[:_OPEN_LANES])
+    which = "those with the most setbacks" if any(count_setbacks(lanes[name]) for name in worst) else "the first"
     parts = [
-        tag("p", f"The {_OPEN_LANES} of {len(lanes):,} workers with the most setbacks:", class_="aside"),
+        tag("p", f"{_OPEN_LANES} of {len(lanes):,} workers: {which}. Open a range below for the rest.", class_="aside"),
         _chart({name: attempts for name, attempts in lanes.items() if name in worst}, axis),
     ]
     names, folds = list(lanes), []
@@ -46,7 +47,7 @@ def lanes_section(lanes: Lanes, axis: TimeAxis, most_attempts: int) -> Markup:
 
 def _fold(lanes: Lanes, axis: TimeAxis) -> Markup:
     names = [shortened(name, _NAME_CHARS) for name in lanes]
-    setbacks = sum(each.ending in SETBACKS for attempts in lanes.values() for each in attempts)
+    setbacks = sum(map(count_setbacks, lanes.values()))
     summary = tag("summary", f"{names[0]} to {names[-1]} ", tag("small", counted(setbacks, "setback")))
     return tag("details", summary, _chart(lanes, axis, tooltips=False))
 
@@ -68,8 +69,9 @@ def _bars(lanes: Lanes, axis: TimeAxis, pitch: int) -> Iterator[Markup]:
             width = max(axis.x(attempt.end) - x, _THINNEST)
             title, kind = tag("title", _story(attempt)), style(attempt.ending)
             yield tag("rect", title, x=x, y=y, width=width, height=pitch - 4, rx=2, class_=kind)
-            if width >= _LABEL_WIDTH and pitch > 20 and attempt.memory_mb:
-                yield tag("text", format_size(attempt.memory_mb), x=x + 6, y=y + 14, class_=f"size on-{kind}")
+            size = format_size(attempt.memory_mb)
+            if width >= _CHAR_WIDTH * (len(size) + 1) and pitch > 20 and attempt.memory_mb:
+                yield tag("text", size, x=x + 4, y=y + 14, class_=f"size on-{kind}")
 
 
 def _merged_bars(lanes: Lanes, axis: TimeAxis, pitch: int) -> Iterator[Markup]:

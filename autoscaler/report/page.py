@@ -14,7 +14,7 @@ from autoscaler.report.axes import TimeAxis
 from autoscaler.report.lanes_chart import lanes_section, style
 from autoscaler.report.markup import Markup, counted, join, shortened, table, tag
 from autoscaler.report.memory_chart import memory_chart
-from autoscaler.report.timeline import SETBACKS, Attempt, Ending, ProfileHistory, Timeline
+from autoscaler.report.timeline import Attempt, Ending, ProfileHistory, Timeline, count_setbacks
 from autoscaler.report.workers_chart import workers_chart
 
 _HEAD = Markup(
@@ -53,17 +53,20 @@ def render(timeline: Timeline, name: str, state: str, *, simulated: bool = False
 
 def _warnings(timeline: Timeline) -> Iterator[Markup]:
     if timeline.missing_before:
-        text = (
-            f"Early history is missing: this page begins after the first {counted(timeline.missing_before, 'event')}. "
-            "Attempts that began earlier are drawn from the left edge, and counts cover only what is shown."
+        unseen = "" if timeline.has_every_worker else " Workers that no later event names are left out."
+        yield _partial(
+            f"It lacks the run's first {counted(timeline.missing_before, 'event')}, so its times, counts and "
+            f"suggestions cover only what came after. Attempts that began earlier start at the left edge.{unseen}"
         )
-        yield tag("p", text, class_="warning")
     if timeline.missing_within:
-        text = (
-            f"History is missing within the run: {counted(timeline.missing_within, 'event')}. "
+        yield _partial(
+            f"It lacks {counted(timeline.missing_within, 'event')} from within the run. "
             "Counts may be wrong from there on, and attempts that ended may be shown as running."
         )
-        yield tag("p", text, class_="warning")
+
+
+def _partial(text: str) -> Markup:
+    return tag("p", tag("b", "This page is partial."), " ", text, class_="warning")
 
 
 def _figures(timeline: Timeline, attempts: Sequence[Attempt]) -> Markup:
@@ -74,7 +77,7 @@ def _figures(timeline: Timeline, attempts: Sequence[Attempt]) -> Markup:
         "duration": format_duration(timeline.end - timeline.start),
         "workers": f"{len({each.worker for each in attempts}):,}",
         "attempts": f"{len(attempts):,}",
-        "setbacks": f"{sum(each.ending in SETBACKS for each in attempts):,}",
+        "setbacks": f"{count_setbacks(attempts):,}",
         "failed for good": f"{sum(len(each.given_up) for each in timeline.profiles):,}",
         "of memory used, at peak": f"{used / given:.0%}" if given else "-",
     }
@@ -94,7 +97,7 @@ def _profile_table(profiles: Sequence[ProfileHistory]) -> Markup:
             profile.name,
             f"{max(count for _, count in profile.ready):,}",
             f"{len(profile.attempts):,}",
-            f"{sum(each.ending in SETBACKS for each in profile.attempts):,}",
+            f"{count_setbacks(profile.attempts):,}",
             _largest([each.memory_mb for each in profile.attempts]),
             _largest([each.peak_mb for each in profile.attempts]),
         )
@@ -153,6 +156,7 @@ def _problems(timeline: Timeline) -> Markup:
     ]
     content = table(("At", "What happened"), rows, "problems")
     if len(shown) > _OPEN_PROBLEMS:
-        summary = f"{len(shown)} of {len(timeline.problems):,}: the final failures, then the earliest"
+        some = f"{len(shown)} of {len(timeline.problems):,}: the final failures and the earliest of the rest"
+        summary = some if len(shown) < len(timeline.problems) else f"All {len(shown)}"
         content = tag("details", tag("summary", summary), content)
     return tag("section", tag("h2", "Setbacks and notices"), content)

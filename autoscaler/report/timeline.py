@@ -59,6 +59,10 @@ class Attempt:
         return (self.exit.peak_mb or 0) if self.exit else 0
 
 
+def count_setbacks(attempts: Iterable[Attempt]) -> int:
+    return sum(each.ending in SETBACKS for each in attempts)
+
+
 @dataclass(slots=True)
 class ProfileHistory:
     name: str
@@ -83,6 +87,7 @@ class Timeline:
     problems: Sequence[Event]
     missing_before: int
     missing_within: int
+    has_every_worker: bool
 
 
 def rebuild(events: Iterable[Event], status: PoolStatus | None = None, now: float = 0.0) -> Timeline:
@@ -107,9 +112,8 @@ def rebuild(events: Iterable[Event], status: PoolStatus | None = None, now: floa
                 builder.add_elder(worker.name, worker.attempt, worker.memory_mb, done=worker.state == "done")
     end = max(time, now)
     problems = [each for each in kept if each.kind in _PROBLEMS or _is_setback(each)]
-    return Timeline(
-        start, end, [each.finish(end) for each in builders.values()], problems, missing_before, missing_within
-    )
+    profiles = [each.finish(end) for each in builders.values()]
+    return Timeline(start, end, profiles, problems, missing_before, missing_within, bool(status) or not missing_before)
 
 
 def _is_setback(event: Event) -> bool:

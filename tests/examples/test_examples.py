@@ -34,9 +34,10 @@ def test_the_count_is_exact_despite_oom_kills_preemption_and_scaling(tmp_path):
         text = "".join(word + random.choice([" ", ", ", "\n"]) for word in words)
         (tmp_path / "in" / name).write_text(text, encoding="utf-8")
 
-    run = ngram_count(tmp_path / "in", "--output", tmp_path / "counts.tsv")
+    run = ngram_count(tmp_path / "in", "--output", tmp_path / "counts.tsv", "--report", tmp_path / "run.html")
 
     assert (run.returncode, run.stderr) == (0, "")
+    assert "preempted or lost (1)" in (tmp_path / "run.html").read_text(encoding="utf-8")
     assert read_counts(tmp_path / "counts.tsv").items() == expected.items()
     assert "ran out of memory at 16MiB; replacing it with 48MiB" in run.stdout
     assert "was preempted" in run.stdout

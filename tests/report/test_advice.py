@@ -1,0 +1,63 @@
+from autoscaler.report.advice import suggest
+from autoscaler.report.timeline import rebuild
+from tests.report.runs import Run
+
+
+def settings(run):
+    return [each.setting for each in suggest(rebuild(run.events).profiles[0])]
+
+
+def pool_of(peaks, memory_mb):
+    """Each worker doubles until its peak fits."""
+    run = Run(len(peaks))
+    for index, peak_mb in enumerate(peaks):
+        size_mb = memory_mb
+        while size_mb < peak_mb:
+            run.attempt(index, size_mb, "out_of_memory", size_mb)
+            size_mb *= 2
+        run.attempt(index, size_mb, "completed", peak_mb)
+    return run
+
+
+def test_a_size_that_fits_is_left_alone():
+    assert settings(pool_of([400, 420], 512)) == []
+
+
+def test_memory_grows_to_the_peak_with_headroom():
+    assert settings(pool_of([600], 256)) == ['memory = "704MiB"']
+
+
+def test_a_replacement_that_was_stopped_early_does_not_bring_back_the_size_that_failed():
+    run = Run(1).attempt(0, 512, "out_of_memory", 512).attempt(0, 1024, "stopped", 20)
+    assert settings(run) == ['memory = "592MiB"']
+
+
+def test_a_large_pool_is_not_sized_for_its_rare_large_worker():
+    assert settings(pool_of([400] * 99 + [7000], 512)) == ["learn_memory = true"]
+    assert settings(pool_of([600] * 99 + [7000], 512)) == ['memory = "704MiB"', "learn_memory = true"]
+
+
+def test_memory_shrinks_but_not_below_any_peak():
+    run = pool_of([100, 90], 1024)
+    assert settings(run) == ['memory = "128MiB"']
+    assert settings(run.attempt(2, 1024, "preempted", 900)) == []
+
+
+def test_an_early_leaver_does_not_speak_for_those_still_running():
+    assert settings(Run(3).start(0).start(1).attempt(2, 512, "stopped", 10)) == []
+
+
+def test_failing_at_the_cap_suggests_a_higher_one():
+    run = Run(1).attempt(0, 1024, "out_of_memory", 1024).add("failed", 0, cause="out_of_memory")
+    assert settings(run) == ['max_memory = "2GiB"']
+
+
+def test_slow_starts_suggest_more_time():
+    assert settings(Run(1).attempt(0, 512, "start_timeout")) == ['start_timeout = "20s"']
+
+
+def test_a_set_point_that_flaps_suggests_keeping_idle_workers():
+    run = Run(4)
+    for minute in range(0, 9, 3):
+        run.at(60 * minute + 60).scale(0).at(60 * minute + 120).scale(4)
+    assert settings(run) == ["idle_timeout: 1m longer"]
