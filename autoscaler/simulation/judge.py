@@ -49,6 +49,8 @@ class Judge:
         self._stopped: set[int] = set()
         self._hired: dict[str, str] = {}
         """With the node, for a per-node worker."""
+        self._finished: set[str] = set()
+        """Those that have completed, and have not been asked for since."""
         self._failures: Counter[str] = Counter()
         self._floors_mb: dict[str, dict[str, int]] = {}
         """By profile and worker, the least that an OOM entitles it to."""
@@ -92,6 +94,7 @@ class Judge:
         self.promises.check(workforce.ledger, now, deciding=deciding)
         self._check_effects(workforce, effects)
         self.promises.shrunk.clear()
+        self.promises.reported.clear()
         self._demand.end_step()
         if deciding:
             self.promises.lowered.clear()
@@ -148,14 +151,19 @@ class Judge:
             if event.cause == Cause.OUT_OF_MEMORY:
                 earned_mb = int(exit.peak_mb * spec.memory_factor)
                 floors_mb[request.worker] = min(earned_mb, self._scenario.lowest_cap_mb(spec))
-            elif event.cause == Cause.COMPLETED and spec.learn_memory:
-                floors_mb.pop(request.worker, None)  # Its next run starts at the learnt size.
+            elif event.cause == Cause.COMPLETED:
+                if spec.restart != "always":
+                    self._finished.add(request.worker)
+                if spec.learn_memory:
+                    floors_mb.pop(request.worker, None)  # Its next run starts at the learnt size.
 
     def _check_worker(self, workforce: Workforce, worker: Worker, *, exited: bool) -> None:
         name = worker.name
         if worker.failures > self._failures[name] + exited:
             raise Violation("each exit is counted once", f"{name} has more failures than exits")
         self._failures[name] = worker.failures
+        if name in self._finished and worker.staff.name in self.promises.reported:
+            self._hired.pop(name, None)  # If it is still hired, it is a new worker under the old name.
         if name in self._hired and not (worker.hired and worker.node == self._hired[name]):
             node_id = self._hired.pop(name)
             node = workforce.cluster.nodes.get(node_id)
@@ -182,6 +190,7 @@ class Judge:
         name, profile = request.worker, request.launch.profile
         staff = workforce.ledger.worker(name).staff
         self._open[name, request.attempt] = request
+        self._finished.discard(name)
         colleagues = {
             other
             for (other, _), each in self._open.items()

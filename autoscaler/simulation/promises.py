@@ -21,6 +21,8 @@ class Promises:
         """The profiles that have a reason to dismiss workers."""
         self.shrunk: set[str] = set()
         """Those that may dismiss idle workers, for a report of demand."""
+        self.reported: set[str] = set()
+        """Those whose done workers may be dismissed, or hired anew, for a report of either kind."""
         self.updated: set[str] = set()
         self._removed: set[str] = set()
         self._expiries: dict[str, float] = {}
@@ -62,6 +64,7 @@ class Promises:
         name = report.profile
         if self._expiries.get(name, math.inf) < math.inf:
             return  # It is pinned, so the promise stands.
+        self.reported.add(name)
         if isinstance(report, ReportProgress):
             self._set(name, receipt.set_point)
             return

@@ -81,6 +81,18 @@ def forget_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(ExitHandler, "_carry_out", planted)
 
 
+def let_lessons_override_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
+    """Only with `learn_memory`, where the judge must allow other drops in size."""
+    carry_out = ExitHandler._carry_out
+
+    def planted(self, verdict, worker, container, exit):
+        carry_out(self, verdict, worker, container, exit)
+        if worker.staff.spec.learn_memory:
+            worker.enlarged_mb = verdict.enlarged_mb
+
+    patch.setattr(ExitHandler, "_carry_out", planted)
+
+
 def leave_an_enlarged_size_unstored(patch: pytest.MonkeyPatch) -> None:
     encode = rows.encode_worker
     patch.setattr(rows, "encode_worker", lambda worker: encode(replace(worker, enlarged_mb=0)))
@@ -140,6 +152,7 @@ def first_failure() -> Result:
         (skip_cancelling_requests, "the pool converges"),
         (send_before_storing, "nothing runs that the store does not know"),
         (forget_an_enlarged_size, "an enlarged size is kept"),
+        (let_lessons_override_an_enlarged_size, "an enlarged size is kept"),
         (leave_an_enlarged_size_unstored, "a restart forgets nothing"),
         (replace_a_released_container, "a released container is not replaced"),
         (ignore_the_healthy_minimum, "a rollout keeps its minimum"),
