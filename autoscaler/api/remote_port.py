@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 import secrets
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-import grpc
-import tenacity
-
+from autoscaler.api.errand import CALL_DEADLINE, Errand
 from autoscaler.api.port import BlockingFeed, Feed, Goal, in_thread
 from autoscaler.core.commands import (
     Apply,
@@ -27,7 +24,6 @@ from autoscaler.core.commands import (
     Rerun,
     UpdateProfiles,
 )
-from autoscaler.core.errors import InvalidInput, Reason
 from autoscaler.core.events import Event
 from autoscaler.core.manager_settings import Endpoint
 from autoscaler.core.resources import NodeChange
@@ -36,14 +32,11 @@ from autoscaler.v1 import control_pb2 as pb
 from autoscaler.v1.control_pb2_grpc import ControlServiceStub
 from autoscaler.wire import control_messages as messages
 from autoscaler.wire.connection import Connection
-from autoscaler.wire.endpoints import MAX_MESSAGE_BYTES
-from autoscaler.wire.errors import is_retryable
 from autoscaler.wire.profile_messages import encode_definitions
 from autoscaler.wire.sockets import socket_address
 
 Result = TypeVar("Result")
 
-_CALL_DEADLINE = 60.0
 _TIME_TO_ANSWER = 10.0
 _PAUSE_WHEN_CROWDED = 1.0
 _GOALS = {Goal.READY: pb.WAIT_GOAL_READY, Goal.DONE: pb.WAIT_GOAL_DONE, Goal.ENDED: pb.WAIT_GOAL_ENDED}
@@ -51,62 +44,6 @@ _GOALS = {Goal.READY: pb.WAIT_GOAL_READY, Goal.DONE: pb.WAIT_GOAL_DONE, Goal.END
 
 def control_address(state_dir: Path) -> str:
     return socket_address(state_dir, "control.sock")
-
-
-class _Errand:
-    """One operation, which may take several calls. Any thread may cancel it."""
-
-    def __init__(self, connection: Connection, patience: float) -> None:
-        self._connection = connection
-        self._patience = patience
-        self._cancelled = threading.Event()
-        self._call: Any = None
-        self._failing_since: float | None = None
-
-    def cancel(self) -> None:
-        self._cancelled.set()
-        if self._call is not None:
-            self._call.cancel()
-
-    def pause(self, seconds: float) -> None:
-        if self._cancelled.wait(seconds):
-            raise CancelledError
-
-    def ask(self, method: Any, request: Any, deadline: float | None = _CALL_DEADLINE) -> Any:
-        with self._connection.translating_errors():
-            try:
-                return self._start(method.future, request, deadline).result()
-            except grpc.FutureCancelledError:
-                raise CancelledError from None
-
-    def read(self, method: Any, request: Any, deadline: float | None = None) -> Iterator[Any]:
-        with self._connection.translating_errors():
-            yield from self._start(method, request, deadline)
-
-    def _start(self, method: Any, request: Any, deadline: float | None) -> Any:
-        if request.ByteSize() > MAX_MESSAGE_BYTES:
-            raise InvalidInput(f"the call is over the limit of {MAX_MESSAGE_BYTES:,} bytes", Reason.LIMIT_EXCEEDED)
-        self._call = method(request, timeout=deadline, metadata=self._connection.metadata)
-        if self._cancelled.is_set():
-            self._call.cancel()
-        return self._call
-
-    def retrying(self, until: float = 0.0) -> tenacity.Retrying:
-        """Gives up once the service has been away for our patience, and the monotonic time `until` has passed."""
-
-        def gives_up(state: tenacity.RetryCallState) -> bool:
-            now = time.monotonic()
-            # The service sends a header as it takes a long call, so each outage is counted from its own start.
-            if self._failing_since is None or (self._call is not None and self._call.initial_metadata()):
-                self._failing_since = now
-            return self._cancelled.is_set() or now >= max(until, self._failing_since + self._patience)
-
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(is_retryable),
-            wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
-            stop=gives_up,
-            reraise=True,
-        )
 
 
 class RemotePort:
@@ -122,7 +59,7 @@ class RemotePort:
         # With an id of our own, a call whose reply was lost can be repeated.
         request_id, stub = request_id or secrets.token_hex(16), self._stub
 
-        def receipts(errand: _Errand) -> Sequence[pb.Receipt]:
+        def receipts(errand: Errand) -> Sequence[pb.Receipt]:
             match command:
                 case Apply(directives):
                     batch = map(messages.encode_directive, directives)
@@ -150,13 +87,12 @@ class RemotePort:
     def report(self, report: Report, timeout: float | None) -> Future[bool]:
         until = time.monotonic() + (math.inf if timeout is None else timeout)
 
-        def ask(errand: _Errand) -> bool:
+        def ask(errand: Errand) -> bool:
             while True:
                 began = time.monotonic()
                 wait = max(0.0, min(until - began, messages.LONGEST_REPORT_WAIT))
-                if errand.ask(
-                    self._stub.ReportWorker, messages.encode(pb.ReportWorkerRequest, report, wait_seconds=wait)
-                ).dismissed:
+                request = messages.encode(pb.ReportWorkerRequest, report, wait_seconds=wait)
+                if errand.ask(self._stub.ReportWorker, request).dismissed:
                     return True
                 if time.monotonic() >= until:
                     return False
@@ -168,7 +104,7 @@ class RemotePort:
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
         until = time.monotonic() + (timeout or 0)
 
-        def wait(errand: _Errand) -> bool:
+        def wait(errand: Errand) -> bool:
             left = None if timeout is None else max(0.0, until - time.monotonic())
             request = pb.WaitRequest(profile=profile or "", goal=_GOALS[goal], timeout_seconds=left)
             errand.ask(self._stub.Wait, request, None if left is None else left + _TIME_TO_ANSWER)
@@ -179,7 +115,7 @@ class RemotePort:
     def status(self, *, workers: bool) -> Future[PoolStatus]:
         request = pb.GetStatusRequest(workers=workers)
         return self._run(
-            lambda errand: messages.decode_status(list(errand.read(self._stub.GetStatus, request, _CALL_DEADLINE)))
+            lambda errand: messages.decode_status(list(errand.read(self._stub.GetStatus, request, CALL_DEADLINE)))
         )
 
     def explain(self, worker: str) -> Future[Explanation]:
@@ -189,7 +125,7 @@ class RemotePort:
     def disrupt(self, worker: str, *, preempt: bool, attempt: int | None = None) -> Future[None]:
         request = pb.DisruptWorkerRequest(worker=worker, abort=not preempt, attempt=attempt)
 
-        def disrupt(errand: _Errand) -> None:
+        def disrupt(errand: Errand) -> None:
             # Pinned to an attempt, so that a retry cannot strike the replacement.
             if not request.HasField("attempt"):
                 request.attempt = errand.ask(self._stub.Explain, pb.ExplainRequest(worker=worker)).worker.attempt
@@ -198,7 +134,7 @@ class RemotePort:
         return self._run(disrupt)
 
     def change_node(self, change: NodeChange) -> Future[None]:
-        def change_node(errand: _Errand) -> None:
+        def change_node(errand: Errand) -> None:
             stub, name, labels = self._stub, change.id, change.set_labels
             if change.add:
                 errand.ask(stub.AddNode, pb.AddNodeRequest(name=name, memory_mb=change.memory_mb or 0, labels=labels))
@@ -218,7 +154,7 @@ class RemotePort:
         return self._run(lambda errand: errand.ask(self._stub.Stop, pb.StopRequest(), None))
 
     def events(self, after: int, *, follow: bool) -> Feed[Event]:
-        errand = _Errand(self._connection, self._patience)
+        errand = Errand(self._connection, self._patience)
         request = pb.StreamEventsRequest(after=after, follow=follow)
 
         def batches() -> Iterator[list[Event]]:
@@ -231,7 +167,7 @@ class RemotePort:
         return BlockingFeed(batches(), errand.cancel)
 
     def logs(self, worker: str, *, follow: bool) -> Feed[OutputLine]:
-        errand = _Errand(self._connection, self._patience)
+        errand = Errand(self._connection, self._patience)
         request = pb.StreamLogsRequest(worker=worker, follow=follow)
 
         def connect() -> Iterator[Any]:
@@ -245,9 +181,9 @@ class RemotePort:
 
         return BlockingFeed(batches(), errand.cancel)
 
-    def _run(self, work: Callable[[_Errand], Result], until: float | None = None) -> Future[Result]:
+    def _run(self, work: Callable[[Errand], Result], until: float | None = None) -> Future[Result]:
         """Retries for our patience, or else until a monotonic time."""
-        errand = _Errand(self._connection, self._patience if until is None else 0)
+        errand = Errand(self._connection, self._patience if until is None else 0)
         future = in_thread(lambda: errand.retrying(until or 0)(work, errand))
         future.add_done_callback(lambda _: errand.cancel())
         return future
