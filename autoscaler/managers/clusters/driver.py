@@ -9,6 +9,9 @@ from autoscaler.core.resources import ManagerInfo, Outcome
 from autoscaler.managers.clusters.nodes import Nodes, Target
 from autoscaler.managers.clusters.slot import Mark, Slot, Tenant
 
+WORKER_PORTS = range(20_000, 32_768)
+"""For a cluster that hands out no ports. These lie below the range from which Linux picks for outgoing connections."""
+
 
 class ClusterBusy(Exception):
     """The cluster cannot be reached, or asks us to slow down. Every call waits, and this one is made again."""

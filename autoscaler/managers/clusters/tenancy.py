@@ -28,6 +28,7 @@ from autoscaler.managers.clusters.nodes import Nodes, Target
 from autoscaler.managers.clusters.pacing import Pacer, faults_as_refusals
 from autoscaler.managers.clusters.records import Records
 from autoscaler.managers.clusters.slot import Slot, Tenant
+from autoscaler.managers.clusters.tasks import cancel_all
 from autoscaler.managers.logs.store import Logs
 
 log = logging.getLogger(__name__)
@@ -137,11 +138,11 @@ class Tenancy:
             while self.tenant.outcome is None or self.tenant.slots:
                 self._progress.clear()
                 await self._progress.wait()
-            await self._cancel_tasks()
+            await cancel_all(self._tasks)
             await self._finish(attachment, self.tenant.outcome)
             self._drop()
         finally:
-            await self._cancel_tasks()
+            await cancel_all(self._tasks)
             with suppress(ClusterBusy, NotNow), faults_as_refusals(self.tenant.id):
                 await attachment.close()
 
@@ -185,11 +186,6 @@ class Tenancy:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-    async def _cancel_tasks(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _run(self, slot: Slot) -> None:
         await self._errands[slot].run()

@@ -12,6 +12,7 @@ from autoscaler.core.resources import ContainerState, Outcome
 from autoscaler.managers.clusters.driver import Attachment, CannotLaunch, ClusterBusy, NotNow, Output
 from autoscaler.managers.clusters.nodes import Target
 from autoscaler.managers.clusters.slot import Slot, Tenant
+from autoscaler.managers.clusters.tasks import cancel_all
 from autoscaler.managers.kubernetes import gate, marks
 from autoscaler.managers.kubernetes.api import Absent, Api, Conflict, Exists, Json, Refusal
 from autoscaler.managers.kubernetes.manifest import pod_manifest, port_of, whole_seconds
@@ -131,9 +132,7 @@ class KubernetesAttachment(Attachment):
         await marks.delete_mark(self._api, self._tenant.id)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
 
     async def _expire(self, slot: Slot, seconds: int) -> bool:
         """A pod that passes its deadline is stopped as a deleted one is, with its whole grace, but keeps its log."""

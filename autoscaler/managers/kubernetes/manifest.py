@@ -7,7 +7,7 @@ import math
 import zlib
 
 from autoscaler.core.resources import ContainerRequest
-from autoscaler.managers.clusters.driver import CannotLaunch
+from autoscaler.managers.clusters.driver import WORKER_PORTS, CannotLaunch
 from autoscaler.managers.clusters.nodes import Target
 from autoscaler.managers.kubernetes import gate
 from autoscaler.managers.kubernetes.affinity import node_affinity
@@ -15,13 +15,12 @@ from autoscaler.managers.kubernetes.api import Json
 from autoscaler.managers.kubernetes.names import PROFILE, label_value
 from autoscaler.managers.launch import command_line, environment
 
-_PORTS = range(20000, 32768)
 _LONGEST_GRACE = 2**31 - 1
 
 
 def port_of(pod_name: str, request: ContainerRequest) -> int:
     """Any would do in a pod's own network. They differ for the sake of `hostNetwork`."""
-    return _PORTS[zlib.crc32(pod_name.encode()) % len(_PORTS)] if request.launch.needs_port else 0
+    return WORKER_PORTS[zlib.crc32(pod_name.encode()) % len(WORKER_PORTS)] if request.launch.needs_port else 0
 
 
 def whole_seconds(grace: float) -> int:

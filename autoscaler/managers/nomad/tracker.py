@@ -12,6 +12,7 @@ from autoscaler.core.resources import ContainerExit, ExitStatus
 from autoscaler.managers.clusters.driver import CannotLaunch, ClusterBusy, NotNow
 from autoscaler.managers.clusters.pacing import Pacer, faults_as_refusals
 from autoscaler.managers.clusters.slot import Slot, Tenant
+from autoscaler.managers.clusters.tasks import cancel_all
 from autoscaler.managers.nomad import names
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.api import Api
@@ -61,9 +62,7 @@ class Tracker:
     async def drop(self, slot: Slot) -> None:
         """Once this returns, no more calls are made for the slot."""
         chores = self._chores.pop(slot, {}).values()
-        for task in chores:
-            task.cancel()
-        await asyncio.gather(*chores, return_exceptions=True)
+        await cancel_all(chores)
 
     async def close(self) -> None:
         for slot in list(self._chores):

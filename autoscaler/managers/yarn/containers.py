@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 
 from autoscaler.core.resources import ContainerExit, ContainerState, ExitStatus
 from autoscaler.managers import launch
-from autoscaler.managers.clusters.driver import CannotLaunch, ClusterBusy, NotNow
+from autoscaler.managers.clusters.driver import WORKER_PORTS, CannotLaunch, ClusterBusy, NotNow
 from autoscaler.managers.clusters.slot import Slot
+from autoscaler.managers.clusters.tasks import cancel_all
 from autoscaler.managers.yarn import script
 from autoscaler.managers.yarn.jvm import HadoopError, call
 from autoscaler.managers.yarn.master import Grant
@@ -20,8 +21,6 @@ from autoscaler.managers.yarn.node_managers import NodeManagers
 from autoscaler.managers.yarn.resource_manager import ResourceManager
 from autoscaler.managers.yarn.staging import Staging
 
-# YARN hands out no ports. These lie below the range from which Linux picks for outgoing connections.
-_PORTS = range(20_000, 32_768)
 _MOST_CALLS_AT_ONCE = 16
 _FIRST_POLL, _LONGEST_POLL = 0.05, 1.0
 _SECONDS_BETWEEN_RELEASES = 5.0
@@ -131,9 +130,7 @@ class Containers:
 
     async def close(self) -> None:
         launches = [held.launching for held in self.held.values() if held.launching]
-        for task in launches:
-            task.cancel()
-        await asyncio.gather(*launches, return_exceptions=True)
+        await cancel_all(launches)
 
     async def _launch(self, held: Held) -> None:
         try:
@@ -205,4 +202,4 @@ class Containers:
 
     def _pick_port(self, grant: Grant) -> int:
         taken = {each.slot.notes.get("port") for each in self.held.values() if each.grant.host == grant.host}
-        return next(port for port in random.sample(_PORTS, len(taken) + 1) if str(port) not in taken)
+        return next(port for port in random.sample(WORKER_PORTS, len(taken) + 1) if str(port) not in taken)
