@@ -32,7 +32,8 @@ def _report(arguments: argparse.Namespace) -> int:
 
     address = arguments.address or os.environ.get("AUTOSCALER_ADDRESS")
     folder = arguments.state_dir or (None if address else os.environ.get("AUTOSCALER_STATE_DIR"))
-    if (arguments.state_dir or arguments.address) if arguments.events else not (address or folder):
+    names_two = arguments.events and (arguments.state_dir or arguments.address)
+    if names_two or not (arguments.events or address or folder):
         raise InvalidInput("name one run: a file of events, --state-dir DIR or --address HOST:PORT")
     if arguments.events:
         recorder = Recorder(arguments.output)

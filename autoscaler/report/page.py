@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from importlib.resources import files
 
+from autoscaler.core.errors import quoted
 from autoscaler.core.events import EventKind
 from autoscaler.core.units import format_duration, format_size
 from autoscaler.report.advice import suggest
@@ -62,6 +63,11 @@ def _warnings(timeline: Timeline) -> Iterator[Markup]:
         yield _partial(
             f"It lacks {counted(timeline.missing_within, 'event')} from within the run. "
             "Counts may be wrong from there on, and attempts that ended may be shown as running."
+        )
+    if kinds := timeline.unknown_kinds:
+        yield _partial(
+            f"It skips {counted(kinds.total(), 'event')} of a kind that this version does not know, "
+            f"such as {quoted(next(iter(kinds)))}."
         )
 
 

@@ -14,6 +14,7 @@ from autoscaler.core.status import PoolStatus
 Steps = list[tuple[float, int]]
 """Times, each with the value that holds from then on."""
 
+_KINDS = frozenset(EventKind)
 _READY_STATES = ("running", "idle", "busy", "done")
 _PROBLEMS = (EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.HOLDING, EventKind.NOTICE, EventKind.UNHEALTHY)
 
@@ -88,6 +89,7 @@ class Timeline:
     missing_before: int
     missing_within: int
     has_every_worker: bool
+    unknown_kinds: Counter[str]
 
 
 def rebuild(events: Iterable[Event], status: PoolStatus | None = None, now: float = 0.0) -> Timeline:
@@ -113,7 +115,9 @@ def rebuild(events: Iterable[Event], status: PoolStatus | None = None, now: floa
     end = max(time, now)
     problems = [each for each in kept if each.kind in _PROBLEMS or _is_setback(each)]
     profiles = [each.finish(end) for each in builders.values()]
-    return Timeline(start, end, profiles, problems, missing_before, missing_within, bool(status) or not missing_before)
+    has_every_worker = status is not None or not missing_before
+    unknown_kinds = Counter(each.kind for each in kept if each.kind not in _KINDS)
+    return Timeline(start, end, profiles, problems, missing_before, missing_within, has_every_worker, unknown_kinds)
 
 
 def _is_setback(event: Event) -> bool:

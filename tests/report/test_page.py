@@ -20,6 +20,7 @@ def test_a_page_says_when_it_is_partial():
     assert "partial" not in page(events)
     assert "This page is partial.</b> It lacks the run&#x27;s first 3 events" in page(events[3:])
     assert "This page is partial.</b> It lacks 1 event from within" in page(events[:3] + events[4:])
+    assert "This page is partial.</b> It skips 1 event of a kind" in page(Run(1).add("Started").events)
 
 
 def test_control_characters_are_spelled_out():
