@@ -109,11 +109,11 @@ def _needs_mb(profile: ProfileHistory) -> Iterator[int]:
 
 def _start_timeout(profile: ProfileHistory) -> Iterator[Suggestion]:
     late = [each.end - each.start for each in profile.attempts if each.exit and each.exit.cause == Cause.START_TIMEOUT]
-    if late and max(late):  # One that never ran does not show how long it was waited for.
+    if longest := max(late, default=0.0):  # One that never ran does not show how long it was waited for.
         yield Suggestion(
-            f'start_timeout = "{format_duration(math.ceil(2 * max(late)))}"',
+            f'start_timeout = "{format_duration(math.ceil(2 * longest))}"',
             f"{counted(len(late), 'attempt')} did not become ready in time, after running for up to "
-            f"{format_duration(max(late))}. More time helps only if they are slow, not stuck.",
+            f"{format_duration(longest)}. More time helps only if they are slow, not stuck.",
         )
 
 

@@ -34,7 +34,7 @@ def lanes_section(lanes: Lanes, axis: TimeAxis, most_attempts: int) -> Markup:
         tag("p", f"{_OPEN_LANES} of {len(lanes):,} workers: {which}. Open a range below for the rest.", class_="aside"),
         _chart({name: attempts for name, attempts in lanes.items() if name in worst}, axis),
     ]
-    names, folds = list(lanes), []
+    names, folds = list(lanes), list[Markup]()
     for first in range(0, len(names), _LANES_PER_FOLD):
         fold = {name: lanes[name] for name in names[first : first + _LANES_PER_FOLD]}
         most_attempts -= sum(map(len, fold.values()))
