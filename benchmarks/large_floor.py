@@ -18,7 +18,7 @@ from autoscaler.v1 import resource_manager_pb2 as pb
 from autoscaler.v1 import resource_manager_pb2_grpc as manager_grpc
 from benchmarks.large_service import server
 
-_BATCH = 5000
+_BATCH = 2000
 
 
 class _Manager(manager_grpc.ResourceManagerServiceServicer):

@@ -1,16 +1,24 @@
-"""The simulated manager as a program. Each line on its input, a number, preempts that many containers at once."""
+"""The simulated manager as a program.
+
+Each line on its input, a number, preempts that many containers at once. It answers when as many have been asked for.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import sys
+from functools import partial
+from itertools import islice
 
 from autoscaler.core.manager_settings import Endpoint
 from autoscaler.managers.backend import ContainerKey
+from autoscaler.managers.registry import Application
 from autoscaler.managers.server import serving
 from autoscaler.simulation.served import simulated_backend
+from autoscaler.wire.collector import collect_garbage_seldom
 
 NODE_MEMORY_MB = 64 * 1024
+PATIENCE = 300
 
 
 async def _serve(address: str, nodes: int) -> None:
@@ -19,9 +27,18 @@ async def _serve(address: str, nodes: int) -> None:
         registry = manager.front.registry
         while line := await asyncio.to_thread(sys.stdin.readline):
             (application,) = registry.applications.values()
-            for container_id in list(application.live)[: int(line)]:
+            goal = application.last_container_id + int(line)
+            for container_id in list(islice(application.live, int(line))):
                 registry.disrupt(ContainerKey(application.id, container_id), preempt=True)
+            async with asyncio.timeout(PATIENCE):
+                await manager.front.until(partial(_has_been_asked_for, application, goal))
+            print("Asked for again", flush=True)
+
+
+def _has_been_asked_for(application: Application, container_id: int) -> bool:
+    return application.last_container_id >= container_id
 
 
 if __name__ == "__main__":
+    collect_garbage_seldom()  # As `autoscaler manager` does.
     asyncio.run(_serve(sys.argv[1], int(sys.argv[2])))

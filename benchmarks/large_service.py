@@ -79,16 +79,16 @@ class LargeService:
         return time.perf_counter() - start
 
     def seconds_to_replace(self, containers: int) -> float:
-        assert self._manager.stdin
+        assert self._manager.stdin and self._manager.stdout
         goal, start = self._replaced() + containers, time.perf_counter()
         print(containers, file=self._manager.stdin, flush=True)
         # Until the controller has heard of them all, the pool could seem ready.
-        while self._replaced() < goal:
-            if time.perf_counter() - start > PATIENCE:
-                raise TimeoutError("the preempted containers were not replaced")
-            time.sleep(0.02)
+        self._manager.stdout.readline()
         self.client.wait_ready(timeout=PATIENCE)
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        if self._replaced() != goal:
+            raise RuntimeError("the preempted containers were not replaced, once each")
+        return seconds
 
     def seconds_to_restart(self) -> float:
         """From after a SIGKILL until a new process answers that every worker is ready."""

@@ -15,6 +15,7 @@ from autoscaler.core import values
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.core.manager_settings import CLUSTER_KINDS, Endpoint, LocalSettings, read_manager
 from autoscaler.core.units import parse_size
+from autoscaler.wire.collector import collect_garbage_seldom
 
 if TYPE_CHECKING:
     from autoscaler.managers.backend import Backend
@@ -89,6 +90,7 @@ def _run(arguments: argparse.Namespace) -> int:
     import asyncio
 
     start_logging(arguments)
+    collect_garbage_seldom()
     return asyncio.run(_serve(arguments))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from autoscaler.cli.listening import add_server_flags, listen_endpoint, start_logging
 from autoscaler.cli.text import Commands, inert
+from autoscaler.wire.collector import collect_garbage_seldom
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def _run(arguments: argparse.Namespace) -> int:
     import asyncio
 
     start_logging(arguments)
+    collect_garbage_seldom()
     return asyncio.run(_serve(arguments))
 
 

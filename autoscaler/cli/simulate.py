@@ -56,7 +56,9 @@ def _simulate(arguments: argparse.Namespace) -> int:
     from autoscaler.report.recorder import Recorder
     from autoscaler.simulation.replay.setups import make_setups, parse_choices
     from autoscaler.simulation.replay.trace import read_trace
+    from autoscaler.wire.collector import collect_garbage_seldom
 
+    collect_garbage_seldom()
     with located("--startup"):
         startup = parse_duration(arguments.startup)
     choices = [parse_choices(text) for text in arguments.choices]

@@ -9,8 +9,9 @@ from typing import TypeVar
 from autoscaler.core.journal import Effects
 from autoscaler.core.resources import Allocation, ContainerRequest, Launch, Registration, Session
 
-# With these a batch stays well below gRPC's limit on a message, even at four bytes a character.
-_BATCH_ITEMS = 5000
+# With these a batch stays well below gRPC's limit on a message, even at four bytes a character. Small batches also
+# let the manager work on one while the controller takes the answers to another.
+_BATCH_ITEMS = 2000
 _BATCH_LAUNCH_CHARS = 256 * 1024
 
 Item = TypeVar("Item")

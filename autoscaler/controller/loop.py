@@ -7,6 +7,7 @@ import math
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ Result = TypeVar("Result")
 
 log = logging.getLogger("autoscaler")
 
-_WARNINGS = (EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.NOTICE, EventKind.HOLDING)
+_WARNINGS = {EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.NOTICE, EventKind.HOLDING}
+_LINES_IN_A_BURST = 200
 _LONGEST_SLEEP = 3600.0
 
 
@@ -162,10 +164,6 @@ class Loop:
         now = self._clock.now()
         was_failing = self._controller.store_failure
         outcome = self._controller.step(inputs, now)
-        if outcome.effects:
-            outlet.submit(outcome.effects)
-        if outcome.wants_snapshot:
-            outlet.request_snapshot()
         orders, self._orders = self._orders, []
         ledger = self._controller.workforce.ledger
         for order in orders:
@@ -174,6 +172,11 @@ class Loop:
                 self._dismissals.add(ledger, command.worker, command.attempt, order.future, now + order.patience)
             else:
                 settle(order.future, reply)
+        # After the replies, which would otherwise wait for the sender's turn at the interpreter.
+        if outcome.effects:
+            outlet.submit(outcome.effects)
+        if outcome.wants_snapshot:
+            outlet.request_snapshot()
         self._dismissals.advance(ledger, outcome.effects.changed_workers if outcome.effects else (), now)
         self._questions = [question for question in self._questions if not _try(question, now)]
         if outcome.effects:
@@ -217,9 +220,16 @@ def _try(question: _Question[Any], now: float) -> bool:
 
 
 def _log(events: Sequence[Event]) -> None:
-    everything = log.isEnabledFor(logging.INFO)
-    for event in events:
+    """A line costs as much as the rest of a container's start, so the bulk of a burst is only counted."""
+    informs, debugs = log.isEnabledFor(logging.INFO), log.isEnabledFor(logging.DEBUG)
+    counted: Counter[str] = Counter()
+    for position, event in enumerate(events):
         if event.kind in _WARNINGS:
             log.warning("%s", event.message)
-        elif everything:
+        elif event.worker and position >= _LINES_IN_A_BURST and not debugs:
+            counted[event.kind] += 1
+        elif informs:
             log.info("%s", event.message)
+    if counted:
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in counted.items())
+        log.info("More events of workers, which the debug level would list: %s", counts)

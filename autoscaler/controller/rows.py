@@ -12,7 +12,7 @@ from operator import attrgetter, or_
 from typing import Any
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from autoscaler.core.commands import Receipt
 from autoscaler.core.events import Event
@@ -38,7 +38,10 @@ def _plain_types(record_type: Any) -> dict[str, tuple[type, ...]]:
 
 
 class _Form:
-    """Mirrors a record that comes in great numbers as a struct, which msgspec writes and checks many times faster."""
+    """Mirrors a record that comes in great numbers as a struct, which msgspec writes and checks many times faster.
+
+    What it leaves out must come first or last in the record, so that the rest can be passed by position.
+    """
 
     def __init__(self, record_type: Any, leave_out: tuple[str, ...] = (), **types: Any) -> None:
         types = {name: reduce(or_, each) for name, each in _plain_types(record_type).items()} | types
@@ -81,24 +84,29 @@ _CONTAINER = _Form(Container, _PASSING, state=ContainerState, stop_reason=StopRe
 _WORKER = _Form(Worker, ("staff", "index"), container=_CONTAINER.struct | None, predecessor=_CONTAINER.struct | None)
 _EVENT = _Form(Event)
 _SPECS = ("spec", "file_spec", "stable_spec")
+_SPEC_KEYS = [field.name for field in dataclasses.fields(Spec)]
+_spec_values = attrgetter(*_SPEC_KEYS)
+
+
+@cache
+def _defaults(record_type: Any) -> dict[str, Any]:
+    """What a repr leaves out is derived."""
+    return {field.name: field.default for field in dataclasses.fields(record_type) if field.repr}
 
 
 def _changed_fields(record: Any) -> dict[str, Any]:
-    """What a repr leaves out is derived."""
-    values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record) if field.repr)
-    return {field.name: value for field, value in values if value != field.default}
+    defaults = _defaults(record.__class__)
+    return {name: value for name, default in defaults.items() if (value := getattr(record, name)) != default}
 
 
 def encode_staff(staff: Staff) -> str:
     # In full, so that a stored profile keeps its meaning if a default changes.
-    specs = {key: _spec_fields(spec) for key in _SPECS if (spec := getattr(staff, key))}
+    specs = {
+        key: dict(zip(_SPEC_KEYS, _spec_values(spec), strict=True)) for key in _SPECS if (spec := getattr(staff, key))
+    }
     fields = _changed_fields(staff) | specs
     del fields["name"]
-    return _dumps(fields)
-
-
-def _spec_fields(spec: Spec) -> dict[str, Any]:
-    return {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
+    return _write(fields)
 
 
 def decode_staff(name: str, row: str) -> Staff:
@@ -117,14 +125,14 @@ def encode_worker(worker: Worker) -> str:
 
 def decode_worker(staff: Staff, index: int, row: str) -> Worker:
     stored = _WORKER.read(row)
-    worker = Worker(staff, index, **asdict(stored))
-    worker.container = stored.container and Container(**asdict(stored.container))
-    worker.predecessor = stored.predecessor and Container(**asdict(stored.predecessor))
+    worker = Worker(staff, index, *astuple(stored))
+    worker.container = stored.container and Container(*astuple(stored.container))
+    worker.predecessor = stored.predecessor and Container(*astuple(stored.predecessor))
     return worker
 
 
 def encode_remembered(entry: Remembered) -> str:
-    return _dumps({"digest": entry.digest, "receipts": [_changed_fields(each) for each in entry.receipts]})
+    return _write({"digest": entry.digest, "receipts": [_changed_fields(each) for each in entry.receipts]})
 
 
 def decode_remembered(row: str) -> Remembered:
@@ -137,7 +145,7 @@ def encode_event(event: Event) -> str:
 
 
 def decode_event(row: str) -> Event:
-    return Event(**asdict(_EVENT.read(row)))
+    return Event(*astuple(_EVENT.read(row)))
 
 
 def _checked(record_type: Any, fields: dict[str, Any]) -> dict[str, Any]:

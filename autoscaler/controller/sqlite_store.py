@@ -5,6 +5,7 @@ from __future__ import annotations
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain, islice
 
 from autoscaler.controller import rows
 from autoscaler.controller.history import KEPT_EVENTS
@@ -17,6 +18,8 @@ from autoscaler.core.workforce import Saved
 
 FORMAT_VERSION = 1
 FILE_KIND = int.from_bytes(b"ascl")
+
+_ROWS_IN_A_STATEMENT = 100
 
 SCHEMA = f"""
 PRAGMA application_id = {FILE_KIND};
@@ -55,13 +58,14 @@ class SqliteStore:
             (saved.last_sequence,) = query("SELECT coalesce(max(sequence), 0) FROM events").fetchone()
             for name, data in query("SELECT name, data FROM profiles ORDER BY rowid"):
                 ledger.add(rows.decode_staff(name, data))
-            for name, index, data in query("SELECT profile, number, data FROM workers"):
+            for name, index, data in query("SELECT profile, number, data FROM workers ORDER BY profile, number"):
                 staff = ledger.profiles.get(name) or ledger.removed[name]
                 # Workers that are leaving hold their indexes, so the highest can pass the limit on set points.
                 if not 0 <= index < 10 * MAX_WORKERS:
                     raise ValueError(f"{name} has a worker numbered {index}")
-                staff.place(index)
-                staff.workers[index] = rows.decode_worker(staff, index, data)
+                while len(staff.workers) < index:
+                    staff.place(len(staff.workers))
+                staff.add(rows.decode_worker(staff, index, data))
             for key, data in query("SELECT key, data FROM receipts ORDER BY rowid"):
                 saved.book[key] = rows.decode_remembered(data)
         return saved
@@ -129,10 +133,8 @@ def _write_ledger(database: sqlite3.Connection, effects: Effects) -> None:
         "INSERT INTO profiles VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET data = excluded.data",
         ((staff.name, rows.encode_staff(staff)) for staff in effects.changed_staff),
     )
-    database.executemany(
-        "INSERT OR REPLACE INTO workers VALUES (?, ?, ?)",
-        ((worker.staff.name, worker.index, rows.encode_worker(worker)) for worker in effects.changed_workers),
-    )
+    workers = ((worker.staff.name, worker.index, rows.encode_worker(worker)) for worker in effects.changed_workers)
+    _insert(database, "INSERT OR REPLACE INTO workers", workers)
 
 
 def _write_receipts(database: sqlite3.Connection, effects: Effects) -> None:
@@ -146,7 +148,17 @@ def _write_receipts(database: sqlite3.Connection, effects: Effects) -> None:
 def _write_events(database: sqlite3.Connection, events: list[Event]) -> None:
     if events:
         database.execute("DELETE FROM events WHERE sequence <= ?", (events[-1].sequence - KEPT_EVENTS,))
-        database.executemany("INSERT INTO events VALUES (?, ?)", ((e.sequence, rows.encode_event(e)) for e in events))
+        _insert(database, "INSERT INTO events", ((event.sequence, rows.encode_event(event)) for event in events))
+
+
+def _insert(database: sqlite3.Connection, into: str, values: Iterator[tuple[object, ...]]) -> None:
+    """Many rows to a statement, since after each statement this thread must queue for the interpreter again."""
+    while batch := list(islice(values, _ROWS_IN_A_STATEMENT)):
+        row = f"({','.join('?' * len(batch[0]))})"
+        if len(batch) == _ROWS_IN_A_STATEMENT:
+            database.execute(f"{into} VALUES {','.join([row] * len(batch))}", list(chain.from_iterable(batch)))
+        else:  # A statement for every length would each have to be compiled.
+            database.executemany(f"{into} VALUES {row}", batch)
 
 
 def unwritable(name: str, cause: object) -> AutoscalerError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -21,15 +22,18 @@ class NodeAvoidance:
         self._failed_workers: TTLCache[str, list[str], float] = self._expiring()
         self._avoided_until: TTLCache[str, float, float] = self._expiring()
         # Where each profile last started, less the nodes on which it has failed since.
-        self._good_nodes: LRUCache[str, list[str]] = LRUCache(_REMEMBERED)
+        self._good_nodes: LRUCache[str, dict[str, None]] = LRUCache(_REMEMBERED)
+        self._last_expiry = -math.inf  # Spares every step a walk through an empty cache, which is slow.
 
     def _expiring(self) -> TTLCache[str, Any, float]:
         return TTLCache(_REMEMBERED, AVOID_SECONDS, timer=lambda: self._now)
 
     def record_running(self, profile: str, node: str) -> None:
-        good = self._good_nodes.get(profile, [])
+        good = self._good_nodes.setdefault(profile, {})
         if node not in good:
-            self._good_nodes[profile] = [node, *good[: _GOOD_NODES - 1]]
+            good[node] = None
+            if len(good) > _GOOD_NODES:
+                del good[next(iter(good))]
 
     def record_completed(self, node: str) -> None:
         self._failed_workers.pop(node, None)
@@ -37,7 +41,7 @@ class NodeAvoidance:
     def record_failure(self, profile: str, worker: str, node: str, now: float) -> bool:
         """Whether this failure makes the node an avoided one."""
         self._now = now
-        self._good_nodes[profile] = [good for good in self._good_nodes.get(profile, []) if good != node]
+        self._good_nodes.setdefault(profile, {}).pop(node, None)
         workers = self._failed_workers[node] = [*self._failed_workers.get(node, [])[-20:], worker]
         if (
             node in self._avoided_until
@@ -47,14 +51,17 @@ class NodeAvoidance:
         ):
             return False
         self._avoided_until[node] = now + AVOID_SECONDS
+        self._last_expiry = max(self._last_expiry, now + AVOID_SECONDS)
         return True
 
     def avoided(self, nodes: Collection[str], now: float) -> frozenset[str]:
         """Never all of `nodes`."""
         self._now = now
+        if now > self._last_expiry:
+            return frozenset()
         avoided = frozenset(node for node in self._avoided_until if node in nodes)
         return avoided if len(avoided) < len(nodes) else frozenset()
 
     def next_expiry(self, now: float) -> float | None:
         self._now = now
-        return min(self._avoided_until.values(), default=None)
+        return None if now > self._last_expiry else min(self._avoided_until.values(), default=None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from autoscaler.core.directive import Directive
 from autoscaler.core.profile import Definition
+from autoscaler.core.records import record
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +25,7 @@ class Remove:
     profile: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Report:
     worker: str
     healthy: bool | None = None
@@ -35,7 +36,7 @@ class Report:
     """Marks the container as one that learns of its dismissal, and then exits by itself."""
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ReportDemand:
     profile: str
     backlog: int

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from enum import StrEnum
 from random import Random
 
 from autoscaler.core.ledger import Container, StopReason, Worker
 from autoscaler.core.profile import Spec
+from autoscaler.core.records import record
 from autoscaler.core.resources import ContainerExit, ExitStatus
 from autoscaler.core.units import format_duration, format_size
 
@@ -95,7 +95,7 @@ def describe(cause: Cause, exit: ContainerExit, container: Container, spec: Spec
             return f"exited with code {exit.status}{detail}"
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Verdict:
     done: bool = False
     failure: bool = False

@@ -60,7 +60,7 @@ class Gangs:
                 self._time_out(staff)
 
     def next_deadline(self) -> float | None:
-        return min(map(_deadline, self._queue), default=None)
+        return min(map(_deadline, self._queue)) if self._queue else None
 
     def _time_out(self, staff: Staff) -> None:
         held = f"{staff.counts[WorkerState.RESERVED]} of {staff.set_point} workers"

@@ -55,6 +55,6 @@ class Journal:
         effects, self.effects = self.effects, Effects()
         return effects
 
-    def announce(self, kind: EventKind, message: str, **details: Any) -> None:
+    def announce(self, kind: EventKind, message: str, *fields: Any, **details: Any) -> None:
         self._sequence += 1
-        self.effects.events.append(Event(self._sequence, self.now, kind.value, message, **details))
+        self.effects.events.append(Event(self._sequence, self.now, str(kind), message, *fields, **details))

@@ -25,16 +25,17 @@ class Launcher:
                 self._lifecycle.stop(worker, worker.container, StopReason.RESIZED)
             self._lifecycle.staff_changed(staff)
         if staff.counts[WorkerState.STOPPED] and staff.gang not in (Gang.QUEUED, Gang.FAILED):
-            launch = _launch_of(staff)
+            launch, cap_mb = _launch_of(staff), self._cluster.cap_mb(staff.launch_spec)
             for worker in staff.lowest_first(WorkerState.STOPPED):
-                self._launch(worker, launch)
+                own_cap_mb = self._cluster.worker_cap_mb(staff.launch_spec, worker.node) if worker.node else cap_mb
+                self._launch(worker, launch, _memory_mb(worker, own_cap_mb))
 
-    def _launch(self, worker: Worker, launch: Launch) -> None:
+    def _launch(self, worker: Worker, launch: Launch, memory_mb: int) -> None:
         staff, spec = worker.staff, worker.staff.launch_spec
         self._ledger.last_container_id += 1
         container = worker.container = Container(
             self._ledger.last_container_id,
-            self._memory_mb(worker),
+            memory_mb,
             self._journal.now,
             version=staff.launch_version,
             placeholder=staff.gang == Gang.RESERVING,
@@ -62,13 +63,13 @@ class Launcher:
         )
         self._lifecycle.changed(worker)
 
-    def _memory_mb(self, worker: Worker) -> int:
-        staff, held = worker.staff, worker.predecessor
-        cap_mb = self._cluster.worker_cap_mb(staff.launch_spec, worker.node)
-        if staff.spec.learn_memory and held and held.placeholder and held.version == staff.launch_version:
-            # It must fit the room that its gang holds, whatever has been learnt since.
-            return min(max(held.memory_mb, worker.enlarged_mb), cap_mb)
-        return next_memory_mb(worker, cap_mb)
+
+def _memory_mb(worker: Worker, cap_mb: int) -> int:
+    staff, held = worker.staff, worker.predecessor
+    if held and staff.spec.learn_memory and held.placeholder and held.version == staff.launch_version:
+        # It must fit the room that its gang holds, whatever has been learnt since.
+        return min(max(held.memory_mb, worker.enlarged_mb), cap_mb)
+    return next_memory_mb(worker, cap_mb)
 
 
 def _launch_of(staff: Staff) -> Launch:

@@ -39,6 +39,7 @@ class WorkerState(IntEnum):
 
 
 STAFF_STATES = tuple(state for state in WorkerState if state < WorkerState.DRAINING)
+_STAFF_COUNTS = slice(len(STAFF_STATES))
 READY_STATES = (WorkerState.DONE, WorkerState.IDLE, WorkerState.RUNNING, WorkerState.BUSY)
 
 
@@ -81,19 +82,14 @@ class Container:
     state: ContainerState = ContainerState.REQUESTED
     node: str = ""
     native_id: str = ""
-    waiting_for: str = ""
     launched_at: float | None = None
     running_at: float | None = None
     resumed_at: float | None = None
     """When a restarted controller found it not yet ready. Its `start_timeout` then runs from here."""
     became_ready: bool = False
-    healthy: bool | None = None
     busy: bool | None = None
     worked: bool = False
     """Whether it has ever been busy."""
-    idle_since: float = 0.0
-    may_be_busy: bool = False
-    """Whether a restart has lost track of `busy`, which is not stored under the demand policy."""
     listens: bool = False
     """Whether it learns of its dismissal, and then exits by itself."""
     drain_until: float | None = None
@@ -106,6 +102,13 @@ class Container:
     health_path: str = ""
     constraints: tuple[str, ...] = ()
     address: str = ""
+
+    # The rest is not stored.
+    waiting_for: str = ""
+    healthy: bool | None = None
+    idle_since: float = 0.0
+    may_be_busy: bool = False
+    """Whether a restart has lost track of `busy`, which is not stored under the demand policy."""
     unhealthy_since: float | None = None
     overdue: bool = False
     """Whether it has been unhealthy for so long that it is to be replaced."""
@@ -164,15 +167,21 @@ class Worker:
 
     @property
     def containers(self) -> list[Container]:
-        return [each for each in (self.container, self.predecessor) if each]
+        if self.predecessor is None:
+            return [self.container] if self.container else []
+        return [self.container, self.predecessor] if self.container else [self.predecessor]
 
     def holding(self, container_id: int) -> Container:
-        return next(each for each in self.containers if each.id == container_id)
+        held = self.container if self.container and self.container.id == container_id else self.predecessor
+        assert held and held.id == container_id
+        return held
 
     def reporting(self, attempt: int | None) -> Container | None:
         """The container that a report is about."""
-        running = (each for each in self.containers if not each.placeholder)
-        return next((each for each in running if attempt in (None, each.attempt)), None)
+        for each in (self.container, self.predecessor):
+            if each and not each.placeholder and attempt in (None, each.attempt):
+                return each
+        return None
 
     @property
     def name(self) -> str:
@@ -282,7 +291,7 @@ class Staff:
 
     @property
     def headcount(self) -> int:
-        return sum(self.counts[: len(STAFF_STATES)])
+        return sum(self.counts[_STAFF_COUNTS])
 
     @property
     def departing(self) -> int:
@@ -305,10 +314,14 @@ class Staff:
     def place(self, index: int) -> Worker:
         """The worker at an index, made vacant if it has never been used."""
         while len(self.workers) <= index:
-            self.workers.append(Worker(self, len(self.workers)))
-            self.states.append(WorkerState.VACANT)
-            self.counts[WorkerState.VACANT] += 1
+            self.add(Worker(self, len(self.workers)))
         return self.workers[index]
+
+    def add(self, worker: Worker) -> None:
+        """Takes the worker of the next index, which counts as vacant until `recount`."""
+        self.workers.append(worker)
+        self.states.append(WorkerState.VACANT)
+        self.counts[WorkerState.VACANT] += 1
 
     def recount(self, worker: Worker) -> None:
         state = worker.state
@@ -321,10 +334,36 @@ class Staff:
             self.failed.pop(worker.index, None)
         if worker.node and state is not WorkerState.VACANT:
             self.by_node[worker.node] = worker
-        elif self.by_node.get(worker.node) is worker:
+        elif worker.node and self.by_node.get(worker.node) is worker:
             del self.by_node[worker.node]
+        if self._is_ordinary(worker):
+            self._file_by_activity(worker)
+            return
         for group, belongs in self.memberships(worker):
             if belongs:
+                group[worker] = None
+            elif group:
+                group.pop(worker, None)
+
+    def _is_ordinary(self, worker: Worker) -> bool:
+        """Whether no rollout or ill health concerns it, or did when it was last counted."""
+        if worker.predecessor or worker.healing or self.old or self.overdue or self.healing:
+            return False
+        container = worker.container
+        return container is None or (container.version == self.version and not container.overdue)
+
+    def _file_by_activity(self, worker: Worker) -> None:
+        """What `memberships` comes to for an ordinary worker, at a third of the cost."""
+        container, home = worker.container, None
+        if container and worker.hired and not container.stop_reason:
+            if container.busy:
+                home = self.busy
+            elif container.busy is False:
+                home = self.idle_listeners if container.listens else self.idle
+            elif container.running_at is not None:
+                home = self.unheard
+        for group in (self.busy, self.unheard, self.idle, self.idle_listeners):
+            if group is home:
                 group[worker] = None
             elif group:
                 group.pop(worker, None)

@@ -132,6 +132,8 @@ class Lifecycle:
             self.changed(worker)
 
     def replace_unhealthy(self, staff: Staff) -> None:
+        if not staff.overdue:
+            return
         # A per-node worker on a paused node could get no replacement.
         replaceable = (worker for worker in staff.overdue if worker.node not in self._cluster.paused)
         for worker in list(islice(replaceable, replacements_allowed(staff))):
@@ -234,13 +236,5 @@ class Lifecycle:
         if container.placeholder:
             return  # Its gang speaks for it.
         name = worker.name
-        self._journal.announce(
-            kind,
-            f"{name} {predicate}",
-            profile=worker.staff.name,
-            worker=name,
-            attempt=container.attempt,
-            node=container.node or None,
-            memory_mb=container.memory_mb,
-            **details,
-        )
+        about = (worker.staff.name, name, container.attempt, container.node or None, container.memory_mb)
+        self._journal.announce(kind, f"{name} {predicate}", *about, **details)

@@ -37,6 +37,8 @@ class Placement:
 
     def advance(self) -> None:
         lifecycle = self._lifecycle
+        if not (self._changed_nodes or lifecycle.landed or lifecycle.unplaced):
+            return
         changed, self._changed_nodes = self._changed_nodes, {}
         for node_id in changed:
             for staff in self._per_node:
@@ -97,4 +99,4 @@ def _may_stay(container: Container, staff: Staff, node: Node) -> bool:
     """New constraints move an old container only as the rollout reaches it."""
     if node.state == NodeState.DRAINING:
         return False
-    return matches(container.constraints, node) or matches(staff.spec.constraints, node)
+    return not container.constraints or matches(container.constraints, node) or matches(staff.spec.constraints, node)

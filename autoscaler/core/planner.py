@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, count, islice, takewhile
 
 from autoscaler.core.ledger import STAFF_STATES, Staff, Worker, WorkerState
+from autoscaler.core.records import record
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class StaffingDelta:
     """The indexes to fill and to vacate."""
 

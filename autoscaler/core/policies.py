@@ -98,7 +98,7 @@ class Policies:
             if self._heard.pop(staff, None):
                 self.silences.set(staff, None)
             return
-        heard = self._heard.setdefault(staff, _Heard(self._journal.now))
+        heard = self._heard.get(staff) or self._heard.setdefault(staff, _Heard(self._journal.now))
         self.silences.set(staff, None if heard.silent else heard.at + staff.spec.demand_timeout)
         if heard.pace:
             heard.pace.count(sum(staff.counts[state] for state in _WORKING), self._journal.now)
@@ -143,7 +143,7 @@ class Policies:
 
     def _hear(self, staff: Staff, news: str) -> _Heard:
         now = self._journal.now
-        heard = self._heard.setdefault(staff, _Heard(now))
+        heard = self._heard.get(staff) or self._heard.setdefault(staff, _Heard(now))
         if heard.silent:
             self._journal.announce(EventKind.FOLLOWING, f"{staff.name}: reports are coming again", profile=staff.name)
         heard.at, heard.news, heard.silent = now, news, False
@@ -181,7 +181,8 @@ class Policies:
     def _spare(self, staff: Staff, named: Collection[Worker]) -> Iterator[Worker]:
         """Those that can go with no loss: first the ones that do not run, then the idle."""
         since = self._journal.now - staff.spec.idle_timeout
-        single = (each for state in _NOT_RUNNING for each in staff.highest_first(state) if each not in staff.doubled)
+        states = [state for state in _NOT_RUNNING if staff.counts[state]]
+        single = (each for state in states for each in staff.highest_first(state) if each not in staff.doubled)
         for worker in chain(single, staff.doubled):
             # A rollout that lacks room must not keep a profile from shrinking.
             rested = worker in staff.doubled and all(
@@ -195,7 +196,8 @@ class Policies:
 
     def _dismiss_done(self, staff: Staff) -> None:
         """Left in place, they would count as staff while work waits."""
-        self._dismiss(staff, list(staff.highest_first(WorkerState.DONE)), ", since workers are done")
+        if staff.counts[WorkerState.DONE]:
+            self._dismiss(staff, list(staff.highest_first(WorkerState.DONE)), ", since workers are done")
 
     def _dismiss(self, staff: Staff, workers: list[Worker], why: str) -> None:
         if workers:

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 
+from autoscaler.core.records import record
+
 
 class ExitStatus(IntEnum):
     """YARN's `ContainerExitStatus`. Every backend maps its own exits onto these."""
@@ -131,7 +133,7 @@ class Shipment:
     """Whether `source`, a .zip, .tar, .tar.gz or .tgz, is unpacked into a folder called `name`."""
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Launch:
     """What the containers of one profile have in common."""
 
@@ -154,7 +156,7 @@ class Launch:
     """Extended resources for each container, by the cluster's names for them. Each amount is at least 1."""
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ContainerRequest:
     id: int
     launch: Launch
@@ -175,7 +177,7 @@ class ContainerRequest:
         return worker_name(self.launch.profile, self.index)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ContainerExit:
     status: int
     """An `ExitStatus` if negative; else the exit code, or 128 plus the signal."""
@@ -187,7 +189,7 @@ class ContainerExit:
     stderr_tail: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ContainerReport:
     """A container's latest state. It stands alone: earlier reports may never be seen."""
 
@@ -202,7 +204,7 @@ class ContainerReport:
     """HOST:PORT, if it runs and needs a port."""
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Update:
     """What changed at the manager, or in a snapshot, everything."""
 

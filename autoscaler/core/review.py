@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from autoscaler.core.cluster import Cluster
 from autoscaler.core.directive import Directive
@@ -14,11 +13,12 @@ from autoscaler.core.limits import MAX_DIRECTIVES_PER_CALL, MAX_PROFILES, MAX_WO
 from autoscaler.core.overlay import with_overlay
 from autoscaler.core.profile import Spec
 from autoscaler.core.receipts import ReceiptBook, directive_digest, directive_key
+from autoscaler.core.records import record
 
 _DAY_MS = 86_400_000
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Standing:
     """A profile as it is after some directive. It has no spec if it does not exist."""
 

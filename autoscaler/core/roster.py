@@ -198,6 +198,8 @@ class Roster:
     def restaff(self, staff: Staff) -> None:
         if staff.enabled:
             return  # Its nodes decide.
+        if staff.headcount == staff.set_point:
+            return
         delta = plan(staff)
         for index in delta.dismiss:
             self._lifecycle.dismiss(staff.workers[index])

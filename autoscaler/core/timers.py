@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import count
 from typing import Generic, TypeVar
 
@@ -38,7 +38,10 @@ class Timers(Generic[Key]):
             heapq.heappop(self._heap)
         return None
 
-    def pop_due(self, now: float) -> Iterator[Key]:
+    def pop_due(self, now: float) -> Iterable[Key]:
+        return self._due(now) if self._heap and self._heap[0][0] <= now else ()
+
+    def _due(self, now: float) -> Iterator[Key]:
         while (deadline := self.earliest()) is not None and deadline <= now:
             key = heapq.heappop(self._heap)[2]
             del self._deadlines[key]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 from autoscaler.core.errors import InvalidInput, quoted
 from autoscaler.core.limits import MAX_MEMORY_MB, MAX_SECONDS
@@ -82,6 +83,7 @@ def _plain(value: object) -> str:
     return text if len(text) <= _LONGEST else ""
 
 
+@lru_cache(maxsize=256, typed=True)
 def format_size(size_mb: int) -> str:
     """Exact, so that it can be pasted into a pool file."""
     for unit, per_unit in (("TiB", 1024**2), ("GiB", 1024)):

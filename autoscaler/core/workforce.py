@@ -101,20 +101,20 @@ class Workforce:
             raise AutoscalerError(str(self.fault), self.fault.reason)
         if self.stopping and not isinstance(command, Report):
             raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
-        match command:
+        match command:  # The most frequent first.
+            case Report():
+                worker = self.ledger.worker(command.worker)
+                if container := worker.reporting(command.attempt):
+                    self.lifecycle.report(worker, container, command.healthy, command.busy, command.listens)
+                return []
+            case ReportDemand() | ReportProgress():
+                return [self._roster.report(command)]
             case Apply(directives):
                 return self._roster.apply(directives)
             case Rerun(profile):
                 return [self._roster.rerun(profile)]
             case Remove(profile):
                 return [self._roster.remove(profile)]
-            case Report(name, healthy, busy, attempt, listens):
-                worker = self.ledger.worker(name)
-                if container := worker.reporting(attempt):
-                    self.lifecycle.report(worker, container, healthy, busy, listens)
-                return []
-            case ReportDemand() | ReportProgress():
-                return [self._roster.report(command)]
             case UpdateProfiles(definitions):
                 return self._roster.update(definitions)
 
@@ -141,8 +141,9 @@ class Workforce:
 
     def observe(self, update: Update, now: float) -> None:
         self._journal.now = now
-        self.cluster.update_nodes(update.nodes, complete=update.snapshot)
-        self._roster.placement.observe(update)
+        if update.nodes or update.snapshot:
+            self.cluster.update_nodes(update.nodes, complete=update.snapshot)
+            self._roster.placement.observe(update)
         for report in update.containers:
             self._take_report(report)
         if update.snapshot:
@@ -150,14 +151,14 @@ class Workforce:
 
     def _take_report(self, report: ContainerReport) -> None:
         worker = self.ledger.owners.get(report.id)
-        if report.state is ContainerState.ENDED:
-            self._journal.effects.forgets.append(report.id)
-        if worker is None:
-            if report.state is not ContainerState.ENDED:
+        if report.state is not ContainerState.ENDED:
+            if worker:
+                self.lifecycle.progressed(worker, worker.holding(report.id), report)
+            else:
                 self._journal.effects.releases.append(report.id)  # A stray.
-        elif report.state is not ContainerState.ENDED:
-            self.lifecycle.progressed(worker, worker.holding(report.id), report)
-        else:
+            return
+        self._journal.effects.forgets.append(report.id)
+        if worker:
             cause = self._exits.ended(worker, worker.holding(report.id), report, report.exit or _UNKNOWN_EXIT)
             # Before the first snapshot it is the earlier application that ended, and the pool restaffs.
             if cause is Cause.APPLICATION_ENDED and self.synced:
@@ -197,7 +198,7 @@ class Workforce:
                 self.policies.silences.earliest(),
                 self.lifecycle.avoidance.next_expiry(now),
             )
-            effects.next_deadline = min((each for each in deadlines if each is not None), default=None)
+            effects.next_deadline = min([each for each in deadlines if each is not None], default=None)
         return effects
 
     def _decide(self, now: float) -> None:

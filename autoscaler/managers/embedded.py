@@ -17,6 +17,7 @@ from autoscaler.core.manager_settings import Endpoint
 from autoscaler.managers.front import Front
 from autoscaler.managers.kinds import make_backend
 from autoscaler.managers.server import serving
+from autoscaler.wire.collector import collect_garbage_seldom
 from autoscaler.wire.embedding import SOCKET_NAME, Brief, claim, remove_all_but_logs
 from autoscaler.wire.server import stop_signal
 from autoscaler.wire.sockets import socket_address
@@ -27,6 +28,7 @@ _TIME_TO_HEAR_OF_THE_END = 5.0
 
 
 def main() -> None:
+    collect_garbage_seldom()
     line = sys.stdin.buffer.readline()
     if not line:
         return

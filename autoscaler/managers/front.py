@@ -134,9 +134,10 @@ class Front(ResourceManagerServiceServicer):
         await self.until(lambda: not any(each.live for each in applications))
 
     def changed(self, application: Application) -> None:
-        for key in (application.id, None):
-            if change := self._next_change.pop(key, None):
-                change.set()
+        if self._next_change:
+            for key in (application.id, None):
+                if change := self._next_change.pop(key, None):
+                    change.set()
         if _is_over(application):
             self._feed(application).wake_readers()
 

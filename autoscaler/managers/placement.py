@@ -14,11 +14,13 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from autoscaler.core.constraints import matches
+from autoscaler.core.records import record
 from autoscaler.core.resources import Node, NodeState, NodeUsage
 from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.obstacles import obstacle_among, obstacle_on
@@ -28,14 +30,14 @@ FIRST_PATIENCE = 10.0
 LONGEST_PATIENCE = 3600.0
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Grant:
     key: ContainerKey
     node: str
     memory_mb: int
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Wait:
     key: ContainerKey
     reason: str
@@ -61,17 +63,19 @@ class _Kind(NamedTuple):
     scope: _Scope
 
 
-@dataclass(frozen=True, slots=True)
+@lru_cache(maxsize=64)
+def _kind(application_id: str, memory_mb: int, constraints: Constraints, pinned_to: str) -> _Kind:
+    return _Kind(application_id, memory_mb, _Scope(constraints, pinned_to))
+
+
+@record
 class _Request:
     key: ContainerKey
     memory_mb: int
     disfavored_node: str
     scope: _Scope
     arrival: int
-
-    @property
-    def kind(self) -> _Kind:
-        return _Kind(self.key.application_id, self.memory_mb, self.scope)
+    kind: _Kind
 
 
 @dataclass(slots=True)
@@ -167,13 +171,15 @@ class Placement:
         """The placeholder is released. If its room will do, that is granted at once; otherwise `decide` answers."""
         if key in self._waiting or key in self._granted:
             raise ValueError(f"{key} was already requested")
-        request = _Request(key, memory_mb, disfavored_node, _Scope(constraints, pinned_to), next(self._arrivals))
+        kind = _kind(key.application_id, memory_mb, constraints, pinned_to)
+        request = _Request(key, memory_mb, disfavored_node, kind.scope, next(self._arrivals), kind)
         if placeholder:
             if grant := self._swap(placeholder, request):
                 return grant
             self.release(placeholder)
         self._waiting[key] = request
-        queue = self._queues.setdefault(pinned_to, {}).setdefault(request.kind, _Queue())
+        queues = self._queues.setdefault(pinned_to, {})
+        queue = queues.get(kind) or queues.setdefault(kind, _Queue())
         queue.requests[key] = request
         queue.untold[key] = None
         self._stirred[pinned_to] = None
@@ -252,26 +258,29 @@ class Placement:
     def _avoids(self, request: _Request, node_id: str) -> bool:
         return not request.scope.pinned_to and node_id in self._avoided.get(request.key.application_id, ())
 
-    def _open_rooms(self, request: _Request) -> Iterator[Room]:
+    def _open_rooms(self, request: _Request) -> Iterable[Room]:
         """The nodes that it may use, roomiest first."""
         constraints, pinned_to = request.scope
-        if not pinned_to:
-            yield from (room for room in self._rooms.roomiest(constraints) if not self._avoids(request, room.id))
-        elif (room := self._rooms.by_id.get(pinned_to)) and room.takes(constraints):
-            yield room
+        if pinned_to:
+            room = self._rooms.by_id.get(pinned_to)
+            return (room,) if room and room.takes(constraints) else ()
+        rooms, avoided = self._rooms.roomiest(constraints), self._avoided.get(request.key.application_id)
+        return (room for room in rooms if room.id not in avoided) if avoided else rooms
 
     def _choose(self, request: _Request) -> Room | None:
-        candidates: list[Room] = []
+        last_resort = None
         reservation = self._reservation_of(request)
         if reservation and reservation.room.free_mb + reservation.room.reserved_mb >= request.memory_mb:
-            candidates.append(reservation.room)
+            if reservation.room.id != request.disfavored_node:
+                return reservation.room
+            last_resort = reservation.room
         for room in self._open_rooms(request):
             if room.free_mb < request.memory_mb:
                 break
-            candidates.append(room)
             if room.id != request.disfavored_node:
-                break
-        return min(candidates, key=lambda room: room.id == request.disfavored_node, default=None)
+                return room
+            last_resort = room
+        return last_resort
 
     def _grant(self, request: _Request, room: Room) -> Grant:
         room.containers[request.key] = None

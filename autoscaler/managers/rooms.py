@@ -5,12 +5,14 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from autoscaler.core.constraints import matches
 from autoscaler.core.resources import Node, NodeState
 from autoscaler.managers.backend import ContainerKey
 
 _SPARE_RANKINGS = 16
+_ID = itemgetter(1)
 
 Constraints = tuple[str, ...]
 
@@ -21,10 +23,10 @@ class Room:
     used_mb: int = 0
     reserved_mb: int = 0
     containers: dict[ContainerKey, None] = field(default_factory=dict)
+    id: str = field(init=False)
 
-    @property
-    def id(self) -> str:
-        return self.node.id
+    def __post_init__(self) -> None:
+        self.id = self.node.id
 
     @property
     def free_mb(self) -> int:
@@ -53,14 +55,15 @@ class Rooms:
         rankings = self._unrank(room)
         room.used_mb += used_mb
         room.reserved_mb += reserved_mb
+        rank = _rank(room)
         for ranking in rankings:
-            insort(ranking, _rank(room))
+            insort(ranking, rank)
 
     def roomiest(self, constraints: Constraints) -> Iterator[Room]:
         """The active nodes that match."""
         if constraints not in self._rankings:
             self._rankings[constraints] = self._ranking(constraints)
-        return (self.by_id[node_id] for _, node_id in self._rankings[constraints])
+        return map(self.by_id.__getitem__, map(_ID, self._rankings[constraints]))
 
     def prune(self, needed: Collection[Constraints]) -> None:
         """Each ranking adds to the cost of a grant, but making one again costs a look at every node."""
@@ -78,7 +81,7 @@ class Rooms:
         rank, found = _rank(room), []
         for ranking in self._rankings.values():
             position = bisect_left(ranking, rank)
-            if ranking[position : position + 1] == [rank]:
+            if position < len(ranking) and ranking[position] == rank:
                 del ranking[position]
                 found.append(ranking)
         return found

@@ -21,9 +21,15 @@ class Behaviour:
     seconds_to_stop: float = 0.0
 
 
+_ORDINARY = Behaviour()
+_VARIABLES = {f"SIMULATED_{name}" for name in ("SECONDS", "EXIT_CODE", "MEMORY_MB", "OUTPUT", "IGNORES_SIGTERM")}
+
+
 def from_environment(request: ContainerRequest, node: str) -> Behaviour:
     """Raises ValueError, with the variable's name, if one is malformed."""
     env = request.launch.env
+    if _VARIABLES.isdisjoint(env):
+        return _ORDINARY
 
     def number(name: str, default: float, at_most: float) -> float:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from functools import cached_property
 
 from autoscaler.core.errors import InvalidInput
 from autoscaler.core.resources import Node
@@ -15,11 +16,15 @@ from autoscaler.simulation.cluster import SimulatedCluster
 class _RunningLoop:
     """Looks the loop up on use, so that a backend can be made before its loop runs."""
 
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
     def time(self) -> float:
-        return asyncio.get_running_loop().time()
+        return self._loop.time()
 
     def call_at(self, when: float, callback: Callable[[], object], /) -> Timer:
-        return asyncio.get_running_loop().call_at(when, callback)
+        return self._loop.call_at(when, callback)
 
 
 def simulated_backend(nodes: int, node_memory_mb: int) -> Backend:

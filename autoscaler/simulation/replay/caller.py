@@ -33,7 +33,7 @@ class Caller:
             if (busy := crew.is_busy(box)) != box.reported_busy:
                 box.reported_busy = busy
                 turned_idle |= not busy
-                self._core.execute(Report(box.request.worker, busy=busy), self._clock.now)
+                self._core.execute(Report(box.worker, busy=busy), self._clock.now)
         crew.touched.clear()
         if tasks_per_worker := self._staff.spec.tasks_per_worker:
             self._report_demand(crew.outstanding, tasks_per_worker, turned_idle)

@@ -34,6 +34,7 @@ class Box:
     """A container, from its request to its end."""
 
     request: ContainerRequest
+    worker: str
     node: str | None = None
     """None until it is granted."""
     startup: VirtualTimer | None = None
@@ -68,16 +69,16 @@ class Crew:
         self._changed()
 
     def expect(self, box: Box) -> None:
-        if box.request.worker in self.retries:
+        if box.worker in self.retries:
             self.touched[box] = None
             self._changed()
 
     def is_busy(self, box: Box) -> bool:
-        return bool(box.jobs) or box.request.worker in self.retries
+        return bool(box.jobs) or box.worker in self.retries
 
     def join(self, box: Box) -> None:
         self._with_room[box] = self.touched[box] = None
-        for job in self.retries.pop(box.request.worker, ()):
+        for job in self.retries.pop(box.worker, ()):
             self._start(job, box)
         self._changed()
 
@@ -141,7 +142,7 @@ class Crew:
         if at_cap:
             self.requeue(again)
         elif again:
-            self.retries[box.request.worker] = again
+            self.retries[box.worker] = again
 
     def abandon(self, reason: str) -> None:
         jobs = [*self.queue, *(job for jobs in self.retries.values() for job in jobs)]

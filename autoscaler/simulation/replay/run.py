@@ -134,7 +134,7 @@ class _Replay:
         if effects.next_deadline != self._deadline:
             self._set_alarm(effects.next_deadline)
         for request in effects.requests:
-            box = self._boxes[request.id] = Box(request)
+            box = self._boxes[request.id] = Box(request, request.worker)
             self._crew(box).expect(box)
             self._room.ask(request)
         for container_id in effects.releases:
