@@ -15,6 +15,7 @@ from autoscaler.core.exits import Cause
 from autoscaler.core.ledger import WorkerState
 from autoscaler.core.manager_settings import _NODE_READERS, _READERS_BY_KIND
 from autoscaler.core.profile import PROFILE_READERS
+from autoscaler.v1 import control_pb2
 from tests.docs.pages import PAGES, ROOT, anchors, code_spans, code_words, links
 
 PAGE_OF_KIND = {"local": "local-manager", "grpc": "managers"}
@@ -83,6 +84,14 @@ def test_every_flag_is_documented():
 def test_every_public_name_and_method_is_documented():
     methods = {name for name in dir(autoscaler.Pool) if not name.startswith("_")}
     assert {*autoscaler.__all__, *methods} - every_word() == set()
+
+
+def test_every_call_of_the_service_is_named_as_its_method_or_listed():
+    calls = control_pb2.DESCRIPTOR.services_by_name["ControlService"].methods_by_name
+    named_otherwise = {
+        call for call in calls if not hasattr(autoscaler.Pool, re.sub(r"\B([A-Z])", r"_\1", call).lower())
+    }
+    assert named_otherwise and named_otherwise <= words_of("service")
 
 
 def test_every_code_that_programs_match_on_is_documented():

@@ -85,4 +85,4 @@ def test_the_temporal_samples_work_together(temporal_address, processes, tmp_pat
         with running(tmp_path, "control.py"):
             asyncio.run(asyncio.wait_for(scale_from_the_workflow(), stage.LONG))
         service.client.wait_ready("etl", timeout=stage.LONG)
-        assert not service.client.status().workers
+        assert not service.client.status().profiles["etl"].workers
