@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
+from autoscaler.cli.loading import loading_grpc
 from autoscaler.cli.text import Commands, add_json_flag
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 
@@ -50,7 +51,8 @@ def add_client_command(
 
 
 def connected(arguments: argparse.Namespace, action: Action) -> int:
-    from autoscaler.api.client import Client
+    with loading_grpc():
+        from autoscaler.api.client import Client
 
     address = arguments.address or os.environ.get("AUTOSCALER_ADDRESS")
     folder = arguments.state_dir or (None if address else os.environ.get("AUTOSCALER_STATE_DIR"))

@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from autoscaler.cli.loading import loading_grpc
 from autoscaler.cli.text import Commands, add_json_flag, complain
 from autoscaler.core.errors import InvalidInput
 
@@ -52,7 +53,8 @@ def _flag(key: str) -> str:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from autoscaler.cli.job import Job
+    with loading_grpc():
+        from autoscaler.cli.job import Job
     from autoscaler.core import values
 
     with values.located("--timeout"):

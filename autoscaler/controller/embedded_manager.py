@@ -28,8 +28,12 @@ from autoscaler.wire.embedding import (
 )
 from autoscaler.wire.sockets import make_private_folder, socket_address
 
-# The package may be known only to the driver's own `sys.path`.
-_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from autoscaler.managers.embedded import main; main()"
+# The package may be known only to the driver's own `sys.path`. What it imports stays for good, so the collector
+# is spared walking it, both now and at the exit, which the driver waits for.
+_BOOTSTRAP = (
+    "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); "
+    "from autoscaler.managers.embedded import main; gc.freeze(); gc.enable(); main()"
+)
 _TIME_TO_EXIT = 30.0
 _LARGEST_LOG_BYTES = 1024 * 1024
 
