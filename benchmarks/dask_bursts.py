@@ -13,7 +13,7 @@ import psutil
 from distributed import Client, LocalCluster
 
 from autoscaler.integrations.dask import ElasticCluster
-from benchmarks.results import Result, Timing
+from benchmarks.results import Result, Series
 from benchmarks.workers import TIMEOUT, now
 
 TASK_SECONDS = 0.2
@@ -132,7 +132,7 @@ def run(quick: bool) -> list[Result]:
             for samples, make_cluster in [(ours, elastic), (dasks, local)][:: -1 if number % 2 else 1]:
                 samples.append(measure(make_cluster, load, maximum))
         for field, (figure, target) in enumerate(zip(("makespan", "worker-seconds"), load.targets, strict=True)):
-            measured = Timing("`ElasticCluster`", [sample[field] for sample in ours])
-            floor = Timing("`LocalCluster`", [sample[field] for sample in dasks])
+            measured = Series("`ElasticCluster`", [sample[field] for sample in ours])
+            floor = Series("`LocalCluster`", [sample[field] for sample in dasks])
             results.append(Result(f"{load.title}: {figure}", measured, floor, target))
     return results

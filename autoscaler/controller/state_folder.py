@@ -13,6 +13,7 @@ from pathlib import Path
 from autoscaler.controller.sqlite_store import FILE_KIND, FORMAT_VERSION, SCHEMA, SqliteStore, damaged, unwritable
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.core.events import Event
+from autoscaler.core.workforce import Saved
 from autoscaler.wire.sockets import make_private_folder
 
 DATABASE_NAME = "state.db"
@@ -81,8 +82,9 @@ def open_store(folder: Path, pool_name: str) -> SqliteStore:
         lock = cleanup.enter_context(closing(FolderLock(folder, pool_name)))
         try:
             if path.exists() or _has_log(path):
-                _inspect(path)
+                saved = _inspect(path)
             else:
+                saved = Saved()
                 _create(path)
             database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             cleanup.callback(database.close)
@@ -93,7 +95,9 @@ def open_store(folder: Path, pool_name: str) -> SqliteStore:
         except (OSError, sqlite3.Error) as error:
             raise unwritable(str(path), error) from None
         cleanup.pop_all()
-    return SqliteStore(database, str(path), lock.close)
+    store = SqliteStore(database, str(path), lock.close)
+    store.preload(saved)
+    return store
 
 
 def read_events(folder: Path) -> list[Event]:
@@ -152,7 +156,7 @@ def _read_only(path: Path) -> Iterator[sqlite3.Connection]:
         yield cleanup.enter_context(closing(sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True)))
 
 
-def _inspect(path: Path) -> None:
+def _inspect(path: Path) -> Saved:
     """Reads all of it without writing: an ordinary connection would fold the log into a file that we then refuse."""
     name = str(path)
     if not path.is_file():
@@ -183,5 +187,5 @@ def _inspect(path: Path) -> None:
         if finding != "ok":
             raise damaged(name, finding.splitlines()[-1])
         store = SqliteStore(database, name)
-        store.load()
         store.load_events()
+        return store.load()

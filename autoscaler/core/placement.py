@@ -43,8 +43,7 @@ class Placement:
         for node_id in changed:
             for staff in self._per_node:
                 lifecycle.unplaced[staff, node_id] = None
-            for container_id in self._ledger.on_node.get(node_id, {}):
-                lifecycle.landed[container_id] = None
+            lifecycle.landed.update(dict.fromkeys(self._ledger.on_node.get(node_id, ())))
         for container_id in lifecycle.landed:
             self._check_container(container_id)
         lifecycle.landed.clear()

@@ -10,5 +10,5 @@ Record = TypeVar("Record")
 
 @dataclass_transform(frozen_default=True)
 def record(cls: type[Record]) -> type[Record]:
-    """A dataclass that the type checker keeps frozen. One that is frozen at run time takes four times as long to make."""
+    """A dataclass that the type checker keeps frozen. One frozen at run time takes several times as long to make."""
     return dataclass(slots=True, unsafe_hash=True)(cls)

@@ -16,13 +16,13 @@ from autoscaler.core.errors import InvalidInput
 from autoscaler.core.events import Event
 from autoscaler.core.status import Explanation, NodeStatus, PoolStatus, ProfileStatus, WorkerStatus
 from autoscaler.v1 import control_pb2 as pb
+from autoscaler.wire.text import sendable
 
 LONGEST_REPORT_WAIT = 30.0
 MOST_REPORT_WAITS = 1024
 """Any more are answered at once, so that those who wait cannot crowd out those who report."""
 
 _PART_BYTES = 1024 * 1024
-_WORKERS_IN_A_PIECE = 500
 
 Value = TypeVar("Value")
 AnyMessage = TypeVar("AnyMessage", bound=Message)
@@ -35,12 +35,7 @@ def _field_names(value_type: Any) -> tuple[str, ...]:
 
 def encode(message_type: type[AnyMessage], value: Any, **instead: Any) -> AnyMessage:
     fields = {name: getattr(value, name) for name in _field_names(value.__class__)} | instead
-    # A path need not be valid Unicode, but a message's text must.
-    return message_type(**{name: _valid(each) if isinstance(each, str) else each for name, each in fields.items()})
-
-
-def _valid(text: str) -> str:
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    return message_type(**{name: sendable(each) if isinstance(each, str) else each for name, each in fields.items()})
 
 
 def decode(value_type: type[Value], message: Message, **instead: Any) -> Value:
@@ -50,8 +45,13 @@ def decode(value_type: type[Value], message: Message, **instead: Any) -> Value:
 
 def optional(message: Message, name: str) -> Any:
     """None for an optional field that is unset."""
-    unset = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
+    unset = name in _optional_fields(message.__class__) and not message.HasField(name)
     return None if unset else getattr(message, name)
+
+
+@cache
+def _optional_fields(message_type: Any) -> frozenset[str]:
+    return frozenset(field.name for field in message_type.DESCRIPTOR.fields if field.has_presence)
 
 
 def in_parts(messages: Iterable[AnyMessage]) -> Iterator[list[AnyMessage]]:
@@ -59,11 +59,12 @@ def in_parts(messages: Iterable[AnyMessage]) -> Iterator[list[AnyMessage]]:
     part: list[AnyMessage] = []
     size = 0
     for message in messages:
-        if part and size + message.ByteSize() > _PART_BYTES:
+        length = message.ByteSize() + 4
+        if part and size + length > _PART_BYTES:
             yield part
             part, size = [], 0
         part.append(message)
-        size += message.ByteSize() + 4
+        size += length
     yield part
 
 
@@ -73,7 +74,7 @@ def encode_directive(directive: Directive) -> pb.Directive:
         set_point=directive.set_point,
         timestamp=directive.timestamp,
         basis=directive.basis,
-        add=[pb.Setting(key=key, value=_valid(value)) for key, value in directive.add],
+        add=[pb.Setting(key=key, value=sendable(value)) for key, value in directive.add],
         remove=directive.remove,
         ttl_seconds=None if directive.ttl is None else float(directive.ttl),
     )
@@ -124,17 +125,13 @@ def decode_receipt(message: pb.Receipt) -> Receipt:
 
 def encode_status(status: PoolStatus) -> Iterator[pb.GetStatusResponse]:
     pieces = (
-        encode(pb.ProfileStatus, profile, workers=[encode(pb.WorkerStatus, each) for each in workers])
+        encode(pb.ProfileStatus, profile, workers=workers)
         for profile in status.profiles.values()
-        for workers in _slices(profile.workers)
+        for workers in in_parts(encode(pb.WorkerStatus, each) for each in profile.workers)
     )
     nodes = (encode(pb.NodeStatus, node) for node in status.nodes)
     for some_profiles, some_nodes in zip_longest(in_parts(pieces), in_parts(nodes)):
         yield encode(pb.GetStatusResponse, status, profiles=some_profiles, nodes=some_nodes)
-
-
-def _slices(workers: Sequence[WorkerStatus]) -> Iterator[Sequence[WorkerStatus]]:
-    return (workers[start : start + _WORKERS_IN_A_PIECE] for start in range(0, len(workers) or 1, _WORKERS_IN_A_PIECE))
 
 
 def decode_status(parts: Sequence[pb.GetStatusResponse]) -> PoolStatus:

@@ -23,6 +23,10 @@ def is_on_this_machine(address: str) -> bool:
     host, _, port = address.rpartition(":")
     if not host or not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) <= 65_535):
         raise InvalidInput(f"{quoted(address)} is not an address; write HOST:PORT or unix:PATH")
+    return is_loopback(host)
+
+
+def is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:

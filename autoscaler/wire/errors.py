@@ -7,6 +7,7 @@ from typing import Any, NoReturn, cast
 import grpc
 
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, Refused, WaitTimeout, WorkerFailed
+from autoscaler.wire.text import shortened
 
 _Code = grpc.StatusCode
 _DOMAIN = "autoscaler"
@@ -64,20 +65,11 @@ def _ending(error: AutoscalerError) -> tuple[grpc.StatusCode, str, tuple[tuple[s
     from google.rpc import error_details_pb2, status_pb2  # Only errors need these, and they slow every start.
 
     code = _CODES.get(error.reason, _Code.FAILED_PRECONDITION)
-    message = _shortened(str(error))
+    message = shortened(str(error), _LONGEST_MESSAGE_BYTES)
     kind = next((name for name, each in _CLASSES.items() if isinstance(error, each)), AutoscalerError.__name__)
     status = status_pb2.Status(code=code.value[0], message=message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=_DOMAIN, metadata={"kind": kind}))
     return code, message, ((_DETAILS_KEY, status.SerializeToString()),)
-
-
-def _shortened(message: str) -> str:
-    """Keeps both ends: the cause comes first, and the last lines of a worker's stderr last."""
-    data = message.encode(errors="replace")
-    if len(data) > _LONGEST_MESSAGE_BYTES:
-        third = _LONGEST_MESSAGE_BYTES // 3
-        data = data[:third] + b" [...] " + data[-2 * third :]
-    return data.decode(errors="ignore")
 
 
 def from_rpc_error(failure: grpc.RpcError, peer: str) -> AutoscalerError:

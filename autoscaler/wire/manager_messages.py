@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, cast
@@ -28,8 +30,12 @@ from autoscaler.core.resources import (
     Update,
 )
 from autoscaler.v1 import resource_manager_pb2 as pb
+from autoscaler.wire.text import sendable, shortened
 
 _UPDATE_PART_BYTES = 1024 * 1024
+# A manager's words are repeated in events, of which one reply may hold 500.
+_LONGEST_REASON_BYTES = 4096
+_LAUNCH_FIELDS = [field.name for field in dataclasses.fields(Launch)]
 _STATES: dict[int, ContainerState] = {state.value: state for state in ContainerState}
 _NODE_STATE_CODES = {
     NodeState.ACTIVE.value: pb.NODE_STATE_ACTIVE,
@@ -37,11 +43,6 @@ _NODE_STATE_CODES = {
     NodeState.DRAINING.value: pb.NODE_STATE_DRAINING,
 }
 _NODE_STATES = {code: state for state, code in _NODE_STATE_CODES.items()}
-
-
-def _sendable(text: str) -> str:
-    """A path that is not UTF-8 must not make a message impossible to send."""
-    return text.encode(errors="replace").decode()
 
 
 def encode_registration(registration: Registration) -> pb.RegisterRequest:
@@ -79,7 +80,7 @@ def decode_session(message: pb.Session) -> Session:
 
 def encode_manager(manager: ManagerInfo) -> pb.ManagerInfo:
     fields = asdict(manager)
-    fields["log_location"] = _sendable(manager.log_location)
+    fields["log_location"] = sendable(manager.log_location)
     return pb.ManagerInfo(capabilities=sorted(fields.pop("capabilities")), **fields)
 
 
@@ -101,23 +102,19 @@ def encode_allocation(session: Session, allocation: Allocation) -> pb.AllocateRe
         releases=allocation.releases,
         forgets=allocation.forgets,
     )
-    launch = None
+    launch, position = None, 0
     for request in allocation.requests:
         if request.launch is not launch:
-            launch = request.launch
-            fields = asdict(launch)
+            launch, position = request.launch, len(message.launches)
+            fields = {name: getattr(launch, name) for name in _LAUNCH_FIELDS}
+            fields["shipments"] = [asdict(each) for each in launch.shipments]
             message.launches.add(grace_seconds=fields.pop("grace"), **fields)
-        message.requests.add(
-            id=request.id,
-            launch=len(message.launches) - 1,
-            index=request.index,
-            attempt=request.attempt,
-            memory_mb=request.memory_mb,
-            disfavored_node=request.disfavored_node,
-            node=request.node,
-            placeholder=request.placeholder,
-            replaces=request.replaces,
-        )
+        added = message.requests.add()
+        added.id, added.index, added.attempt = request.id, request.index, request.attempt
+        added.launch, added.memory_mb = position, request.memory_mb
+        if request.disfavored_node or request.node or request.placeholder or request.replaces:
+            added.disfavored_node, added.node = request.disfavored_node, request.node
+            added.placeholder, added.replaces = request.placeholder, request.replaces
     return message
 
 
@@ -179,25 +176,32 @@ def _add_node(part: pb.WatchResponse, node: Node) -> pb.Node:
 
 
 def _add_report(part: pb.WatchResponse | pb.ReadInventoryResponse, report: ContainerReport) -> pb.ContainerReport:
-    exit = report.exit
-    return part.containers.add(
-        id=report.id,
-        state=cast(Any, int(report.state)),
-        node=report.node,
-        memory_mb=report.memory_mb,
-        waiting_for=report.waiting_for,
-        native_id=report.native_id,
-        address=report.address,
-        exit=exit
-        and pb.ContainerExit(
-            status=exit.status,
-            raw_code=exit.raw_code,
-            diagnostics=_sendable(exit.diagnostics),
-            out_of_memory=exit.out_of_memory,
-            peak_mb=exit.peak_mb,
-            stderr_tail=exit.stderr_tail,
-        ),
-    )
+    # Setting a field costs more than asking whether it is empty, and most are.
+    message = part.containers.add()
+    message.id, message.state = report.id, cast(Any, report.state)
+    message.node, message.memory_mb, message.native_id = report.node, report.memory_mb, report.native_id
+    if report.waiting_for:
+        message.waiting_for = _reason(report.waiting_for)
+    if report.address:
+        message.address = report.address
+    if report.exit:
+        _fill_exit(message.exit, report.exit)
+    return message
+
+
+def _fill_exit(message: pb.ContainerExit, exit: ContainerExit) -> None:
+    message.SetInParent()
+    message.status, message.peak_mb = exit.status, exit.peak_mb
+    if exit.raw_code is not None:
+        message.raw_code = exit.raw_code
+    if exit.out_of_memory is not None:
+        message.out_of_memory = exit.out_of_memory
+    if exit.diagnostics or exit.stderr_tail:
+        message.diagnostics, message.stderr_tail = _reason(exit.diagnostics), sendable(exit.stderr_tail)
+
+
+def _reason(text: str) -> str:
+    return text and shortened(text, _LONGEST_REASON_BYTES)
 
 
 def decode_update(parts: Sequence[pb.WatchResponse]) -> Update:
@@ -221,9 +225,9 @@ def _decode_report(message: pb.ContainerReport) -> ContainerReport:
     return ContainerReport(
         message.id,
         _STATES.get(message.state, ContainerState.REQUESTED),
-        message.node,
+        sys.intern(message.node),
         message.memory_mb,
-        message.waiting_for,
+        _reason(message.waiting_for),
         message.native_id,
         _decode_exit(message.exit) if message.HasField("exit") else None,
         message.address,
@@ -234,7 +238,7 @@ def _decode_exit(message: pb.ContainerExit) -> ContainerExit:
     return ContainerExit(
         message.status,
         message.raw_code if message.HasField("raw_code") else None,
-        message.diagnostics,
+        _reason(message.diagnostics),
         message.out_of_memory if message.HasField("out_of_memory") else None,
         message.peak_mb,
         message.stderr_tail,
