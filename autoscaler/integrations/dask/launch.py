@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import json
 import sys
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from autoscaler.core import values
 from autoscaler.core.errors import InvalidInput
 from autoscaler.core.profile import PROFILE_READERS, Profile
 from autoscaler.integrations.dask.protocol import SETTINGS_VARIABLE
+from autoscaler.wire.endpoints import is_loopback
 
 _OWN_PROFILE_KEYS = (
     *("command", "basis", "workers", "indexed", "per_node", "restart", "health"),
@@ -32,7 +32,7 @@ def choose_security(security: Security | bool, host: str) -> Security:
         security = Security(require_encryption=False)
     if not isinstance(security, Security):
         raise InvalidInput(f"security: must be True, False or a distributed.Security, not {type(security).__name__}")
-    if not security.require_encryption and not _is_loopback(host):
+    if not security.require_encryption and not is_loopback(host):
         raise InvalidInput(
             f"security: whoever reaches the scheduler can run code, so host {host!r} needs TLS; leave security out, "
             "or give a Security with require_encryption=True"
@@ -85,10 +85,3 @@ def _refuse(table: Mapping[str, Any], keys: tuple[str, ...], prefix: str) -> Non
     for key in keys:
         if key in table:
             raise InvalidInput(f"{prefix}{key}: the cluster sets this itself; use its own arguments, scale or adapt")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

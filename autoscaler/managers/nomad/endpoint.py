@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import httpx
 
 from autoscaler.core.errors import InvalidInput
 from autoscaler.managers.nomad.options import Options
+from autoscaler.wire.endpoints import is_loopback
 
 _DEFAULT_ADDRESS = "http://127.0.0.1:4646"
 _MOST_CONNECTIONS = 24
@@ -43,7 +43,7 @@ class Endpoint:
             auth=self.login,
             verify=self.tls,
             limits=limits,
-            trust_env=not _is_loopback(url.hostname or ""),  # As in Go, no proxy is used for this machine.
+            trust_env=not is_loopback(url.hostname or ""),  # As in Go, no proxy is used for this machine.
         )
 
 
@@ -113,10 +113,3 @@ def _reading(variable: str, what: str) -> Iterator[None]:
     except OSError as error:
         cause = "not valid PEM, or not a pair" if isinstance(error, ssl.SSLError) else error.strerror
         raise InvalidInput(f"{variable}: cannot use {what}: {cause}") from None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
