@@ -39,9 +39,6 @@ class Series:
         return f"{text} ({_figure(low / scale)} to {_figure(high / scale)})"
 
 
-Timing = Series
-
-
 @dataclass(frozen=True)
 class Result:
     """One row. Every target is for the median. With none, the row is only for information."""

@@ -29,7 +29,7 @@ from autoscaler.wire.embedding import (
 from autoscaler.wire.sockets import make_private_folder, socket_address
 
 # The package may be known only to the driver's own `sys.path`. What it imports stays for good, so the collector
-# is spared walking it, both now and at the exit, which the driver waits for.
+# is spared walking it.
 _BOOTSTRAP = (
     "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); "
     "from autoscaler.managers.embedded import main; gc.freeze(); gc.enable(); main()"
@@ -130,7 +130,7 @@ class EmbeddedManager:
         """The manager may be an earlier controller's child, which cannot be waited for directly."""
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_result(lambda gone: not gone),
-            wait=tenacity.wait_exponential(multiplier=0.002, max=0.02),
+            wait=tenacity.wait_exponential(multiplier=0.001, max=0.005),
             stop=tenacity.stop_after_delay(_TIME_TO_EXIT),
             retry_error_callback=lambda _: False,
         )

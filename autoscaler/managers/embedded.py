@@ -46,12 +46,11 @@ def main() -> None:
     except Exception:
         traceback.print_exc()
         _leave(1)
-    if brief.settings.kind != "local":
-        _leave(0)
+    _leave(0)
 
 
 def _leave(code: int) -> None:
-    """At an ordinary exit a JVM waits for its threads, while we hold the folder and the pool waits for us."""
+    """The pool waits for us to let go of the folder. An ordinary exit is slow, and a JVM's waits for its threads."""
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(code)

@@ -25,7 +25,7 @@ from autoscaler.managers.local.depot import Depot
 from autoscaler.managers.local.host import Host
 from autoscaler.managers.local.machine import CAPABILITIES, machine_memory_mb
 from autoscaler.managers.local.node_book import NodeBook, with_defaults
-from autoscaler.managers.local.spawn import CannotStart, Shortage, stop_passing_on_signal_state
+from autoscaler.managers.local.spawn import CannotStart, Shortage
 from autoscaler.managers.local.supervisor import Supervisor
 from autoscaler.managers.logs.store import Logs, open_logs
 from autoscaler.managers.placement import Grant, Placement
@@ -189,8 +189,6 @@ class LocalBackend(Backend):
             self._step_soon()
 
     def _launch_some(self, supervisor: Supervisor) -> None:
-        if self._launches:
-            stop_passing_on_signal_state()
         until = self._loop.time() + _LAUNCH_SLICE
         while self._launches:
             if self._loop.time() > until:
