@@ -32,7 +32,8 @@ class DemandChecks:
     def check_dismissal(self, worker: Worker) -> None:
         container = worker.container
         attempt = container.attempt if container and container.stop_reason in (None, StopReason.SCALED_DOWN) else None
-        if not worker.done and self._spared.get(worker.staff.name, set()) & {(worker.name, None), (worker.name, attempt)}:
+        spared = self._spared.get(worker.staff.name, set())
+        if not worker.done and spared & {(worker.name, None), (worker.name, attempt)}:
             raise Violation("demand takes no busy worker", worker.name)
 
     def check_listener(self, worker: Worker, now: float) -> None:
