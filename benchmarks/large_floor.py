@@ -116,8 +116,10 @@ def floor() -> Iterator[Floor]:
 async def _serve(folder: Path) -> None:
     bare = grpc.aio.server()
     bare.add_insecure_port(f"unix:{folder}/socket")
-    manager_grpc.add_ResourceManagerServiceServicer_to_server(_Manager(), bare)
-    control_pb2_grpc.add_ControlServiceServicer_to_server(_Control(folder / "floor.db"), bare)
+    # Each has only the calls that are measured.
+    manager, control = _Manager(), _Control(folder / "floor.db")  # type: ignore[abstract]
+    manager_grpc.add_ResourceManagerServiceServicer_to_server(manager, bare)
+    control_pb2_grpc.add_ControlServiceServicer_to_server(control, bare)
     await bare.start()
     print("Serving", flush=True)
     await asyncio.to_thread(sys.stdin.read)

@@ -18,13 +18,15 @@ from autoscaler.controller.state_folder import open_store
 from autoscaler.core.errors import AutoscalerError
 from autoscaler.core.journal import Effects
 from autoscaler.core.profile import resolve
+from autoscaler.wire.collector import collect_garbage_seldom
 
 Answer = TypeVar("Answer")
 
 
 @contextmanager
 def durable_controller(profiles: Mapping[str, Profile]) -> Iterator[tuple[Controller, Path]]:
-    """With its state folder."""
+    """With its state folder, and the collector set as `autoscaler serve` sets it."""
+    collect_garbage_seldom()
     with tempfile.TemporaryDirectory() as folder, closing(open_store(Path(folder), "benchmark")) as store:
         yield Controller("benchmark", resolve(profiles), store, 0, Random(0)), Path(folder)
 

@@ -44,6 +44,8 @@ def run(quick: bool) -> Iterator[Result]:
                 yield from _calls(service, bare, size, quick)
                 restarts = [service.seconds_to_restart() for _ in range(rounds)]
                 yield Result(f"Restart with {size:,} containers", Series("pool", restarts), at_most=5)
+                each = (service.controller.memory_info().rss - empty) / size
+                yield Result("Controller memory for each, after a restart", Series("pool", [each], BYTES), at_most=2048)
 
 
 def _preemption(service: LargeService, bare: Floor, size: int, rounds: int) -> Result:

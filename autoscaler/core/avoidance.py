@@ -23,17 +23,24 @@ class NodeAvoidance:
         self._avoided_until: TTLCache[str, float, float] = self._expiring()
         # Where each profile last started, less the nodes on which it has failed since.
         self._good_nodes: LRUCache[str, dict[str, None]] = LRUCache(_REMEMBERED)
+        self._latest: tuple[str, dict[str, None]] | None = None
         self._last_expiry = -math.inf  # Spares every step a walk through an empty cache, which is slow.
 
     def _expiring(self) -> TTLCache[str, Any, float]:
         return TTLCache(_REMEMBERED, AVOID_SECONDS, timer=lambda: self._now)
 
     def record_running(self, profile: str, node: str) -> None:
-        good = self._good_nodes.setdefault(profile, {})
+        good = self._good_nodes_of(profile)
         if node not in good:
             good[node] = None
             if len(good) > _GOOD_NODES:
                 del good[next(iter(good))]
+
+    def _good_nodes_of(self, profile: str) -> dict[str, None]:
+        # Starts come in runs of one profile, and the cache is slow.
+        if self._latest is None or self._latest[0] != profile:
+            self._latest = profile, self._good_nodes.setdefault(profile, {})
+        return self._latest[1]
 
     def record_completed(self, node: str) -> None:
         self._failed_workers.pop(node, None)
@@ -41,7 +48,7 @@ class NodeAvoidance:
     def record_failure(self, profile: str, worker: str, node: str, now: float) -> bool:
         """Whether this failure makes the node an avoided one."""
         self._now = now
-        self._good_nodes.setdefault(profile, {}).pop(node, None)
+        self._good_nodes_of(profile).pop(node, None)
         workers = self._failed_workers[node] = [*self._failed_workers.get(node, [])[-20:], worker]
         if (
             node in self._avoided_until

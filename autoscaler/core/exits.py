@@ -110,7 +110,7 @@ class Verdict:
 def judge(cause: Cause, worker: Worker, container: Container, cap_mb: int, now: float, random: Random) -> Verdict:
     """What becomes of a worker that the pool still wants."""
     spec = worker.staff.spec
-    recent = tuple(time for time in worker.failure_times if now - time < FAILURE_WINDOW)
+    recent = worker.failure_times and tuple(time for time in worker.failure_times if now - time < FAILURE_WINDOW)
     if container.launched_at is None:
         quick_exits = worker.quick_exits + 1
     else:

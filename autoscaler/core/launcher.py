@@ -25,43 +25,42 @@ class Launcher:
                 self._lifecycle.stop(worker, worker.container, StopReason.RESIZED)
             self._lifecycle.staff_changed(staff)
         if staff.counts[WorkerState.STOPPED] and staff.gang not in (Gang.QUEUED, Gang.FAILED):
-            launch, cap_mb = _launch_of(staff), self._cluster.cap_mb(staff.launch_spec)
-            for worker in staff.lowest_first(WorkerState.STOPPED):
-                own_cap_mb = self._cluster.worker_cap_mb(staff.launch_spec, worker.node) if worker.node else cap_mb
-                self._launch(worker, launch, _memory_mb(worker, own_cap_mb))
+            self._launch(staff)
 
-    def _launch(self, worker: Worker, launch: Launch, memory_mb: int) -> None:
-        staff, spec = worker.staff, worker.staff.launch_spec
-        self._ledger.last_container_id += 1
-        container = worker.container = Container(
-            self._ledger.last_container_id,
-            memory_mb,
-            self._journal.now,
-            version=staff.launch_version,
-            placeholder=staff.gang == Gang.RESERVING,
-            health_source=spec.health,
-            health_path=spec.health_path if spec.health == "http" else "",
-            constraints=launch.constraints,
-        )
-        self._ledger.owners[container.id] = worker
-        if not container.placeholder:
-            worker.last_container_id = container.id
-            container.attempt = worker.attempt = worker.attempt + 1
-        held = worker.predecessor
-        self._journal.effects.requests.append(
-            ContainerRequest(
-                container.id,
-                launch,
-                worker.index,
-                container.attempt,
-                container.memory_mb,
-                worker.disfavored_node,
-                node=worker.node,
-                placeholder=container.placeholder,
-                replaces=held.id if held and held.placeholder and not held.stop_reason else 0,
+    def _launch(self, staff: Staff) -> None:
+        ledger, now, requests = self._ledger, self._journal.now, self._journal.effects.requests
+        launch, spec, version = _launch_of(staff), staff.launch_spec, staff.launch_version
+        placeholder, health_path = staff.gang == Gang.RESERVING, spec.health_path if spec.health == "http" else ""
+        usual_mb = 0
+        for worker in staff.lowest_first(WorkerState.STOPPED):
+            held = worker.predecessor
+            if held or worker.node or worker.enlarged_mb:
+                memory_mb = _memory_mb(worker, self._cluster.worker_cap_mb(spec, worker.node))
+            else:
+                memory_mb = usual_mb = usual_mb or next_memory_mb(worker, self._cluster.cap_mb(spec))
+            ledger.last_container_id += 1
+            container = worker.container = Container(ledger.last_container_id, memory_mb, now)
+            container.version, container.placeholder, container.constraints = version, placeholder, launch.constraints
+            container.health_source, container.health_path = spec.health, health_path
+            ledger.owners[container.id] = worker
+            if not placeholder:
+                worker.last_container_id = container.id
+                container.attempt = worker.attempt = worker.attempt + 1
+            replaces = held.id if held and held.placeholder and not held.stop_reason else 0
+            requests.append(
+                ContainerRequest(
+                    container.id,
+                    launch,
+                    worker.index,
+                    container.attempt,
+                    memory_mb,
+                    worker.disfavored_node,
+                    worker.node,
+                    placeholder,
+                    replaces,
+                )
             )
-        )
-        self._lifecycle.changed(worker)
+            self._lifecycle.changed(worker)
 
 
 def _memory_mb(worker: Worker, cap_mb: int) -> int:

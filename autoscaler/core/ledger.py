@@ -39,6 +39,10 @@ class WorkerState(IntEnum):
 
 
 STAFF_STATES = tuple(state for state in WorkerState if state < WorkerState.DRAINING)
+# Looking a member up on its enum costs as much as a call, and every worker passes through these.
+_VACANT, _STOPPED = WorkerState.VACANT, WorkerState.STOPPED
+_PENDING, _RUNNING = WorkerState.PENDING, WorkerState.RUNNING
+_REQUESTED = ContainerState.REQUESTED
 _STAFF_COUNTS = slice(len(STAFF_STATES))
 READY_STATES = (WorkerState.DONE, WorkerState.IDLE, WorkerState.RUNNING, WorkerState.BUSY)
 
@@ -134,7 +138,7 @@ class Container:
     @property
     def activity(self) -> WorkerState:
         if self.busy is None:
-            return WorkerState.RUNNING
+            return _RUNNING
         return WorkerState.BUSY if self.busy else WorkerState.IDLE
 
 
@@ -197,13 +201,13 @@ class Worker:
                 return WorkerState.FAILED
             if self.done:
                 return WorkerState.DONE
-            return WorkerState.STOPPED if self.retry_at is None else WorkerState.BACKING_OFF
+            return _STOPPED if self.retry_at is None else WorkerState.BACKING_OFF
         if not self.hired:
             return WorkerState.LEAVING if container.stop_reason else WorkerState.DRAINING
         if container.stop_reason:
             return WorkerState.STOPPING
-        if container.state is ContainerState.REQUESTED:
-            return WorkerState.PENDING
+        if container.state is _REQUESTED:
+            return _PENDING
         if container.placeholder:
             return WorkerState.RESERVED
         if not container.became_ready:
@@ -283,11 +287,11 @@ class Staff:
     @property
     def launch_spec(self) -> Spec:
         """While a rollout is paused, whatever starts runs the last good version."""
-        return self.stable_spec if self.rollout == Rollout.PAUSED and self.stable_spec else self.spec
+        return self.stable_spec if self.stable_spec and self.rollout == Rollout.PAUSED else self.spec
 
     @property
     def launch_version(self) -> int:
-        return self.stable_version if self.rollout == Rollout.PAUSED else self.version
+        return self.stable_version if self.rollout and self.rollout == Rollout.PAUSED else self.version
 
     @property
     def headcount(self) -> int:
@@ -320,8 +324,8 @@ class Staff:
     def add(self, worker: Worker) -> None:
         """Takes the worker of the next index, which counts as vacant until `recount`."""
         self.workers.append(worker)
-        self.states.append(WorkerState.VACANT)
-        self.counts[WorkerState.VACANT] += 1
+        self.states.append(_VACANT)
+        self.counts[_VACANT] += 1
 
     def recount(self, worker: Worker) -> None:
         state = worker.state

@@ -167,9 +167,10 @@ class Lifecycle:
         container.waiting_for = report.waiting_for
         if report.state is container.state:
             return
-        self.advance(worker, container, report, started=report.state is ContainerState.RUNNING)
+        running = report.state is ContainerState.RUNNING
+        self.advance(worker, container, report, started=running)
         self.landed[container.id] = None
-        if report.state is ContainerState.RUNNING:
+        if running:
             self.avoidance.record_running(worker.staff.name, container.node)
             self._start_probe(worker, container)
             self._check_ready(worker, container)

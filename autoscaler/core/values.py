@@ -36,8 +36,11 @@ def read_table(table: object, readers: Mapping[str, Reader], path: str = "") -> 
     for key, value in table.items():
         if key not in readers:
             raise InvalidInput(f"unknown key {quoted(f'{prefix}{key}', 160)}{suggestion(str(key), readers)}")
-        with located(prefix + key):
+        try:
             settings[key] = readers[key](value)
+        except InvalidInput:
+            with located(prefix + key):  # Only now, since it costs more than most readers do.
+                raise
     return settings
 
 

@@ -70,6 +70,8 @@ class Front(ResourceManagerServiceServicer):
         async with reporting_errors(context):
             with self._watches:
                 while True:
+                    # The backend's turn comes first, or a batch would be reported as asked for and again as granted.
+                    await asyncio.sleep(0)
                     # Taken first, so that a change made while this update is being sent is not slept through.
                     change = self._change_of(session.application_id)
                     update = self.registry.changes(session, cursor)

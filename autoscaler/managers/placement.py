@@ -211,7 +211,7 @@ class Placement:
                 continue
             reservation = self._reservation_of(request)
             self._dequeue(request)
-            self._adjust(room, used_mb=request.memory_mb)
+            self._adjust(room, request.memory_mb)
             decisions.append(self._grant(request, room))
             if reservation:
                 # What is left of the reservation may suit a request that has had its turn.
@@ -307,8 +307,8 @@ class Placement:
         queue.untold.pop(request.key, None)
         if not queue.requests:
             del queues[request.kind]
-        if not queues:
-            del self._queues[request.scope.pinned_to]
+            if not queues:
+                del self._queues[request.scope.pinned_to]
 
     def _take_out(self, node_id: str) -> Room:
         if reservation := self._reserved.get(node_id):
@@ -329,7 +329,7 @@ class Placement:
         self._stirred[room.id] = None
 
     def _reservation_of(self, request: _Request) -> _Reservation | None:
-        reservation = self._reservations.get(request.scope)
+        reservation = self._reservations.get(request.scope) if self._reservations else None
         return reservation if reservation and reservation.request is request else None
 
     def _hold(self, queue: _Queue, now: float) -> None:

@@ -100,7 +100,7 @@ class SimulatedCluster(Backend):
     def request(self, application_id: str, request: ContainerRequest) -> None:
         key = ContainerKey(application_id, request.id)
         memory_mb = request.memory_mb + -request.memory_mb % self._increment_mb
-        replaced = self.containers.get(ContainerKey(application_id, request.replaces))
+        replaced = self.containers.get(ContainerKey(application_id, request.replaces)) if request.replaces else None
         placeholder = replaced.key if replaced and replaced.request.placeholder else None
         grant = self.placement.request(
             key, memory_mb, request.disfavored_node, request.launch.constraints, request.node, placeholder
@@ -209,7 +209,7 @@ class SimulatedCluster(Backend):
         self._witness.started(container)
         if behaviour.memory_mb > container.memory_mb:
             self._after(behaviour.seconds_to_fill_memory, container, partial(self._exit, container, 137, oom=True))
-        else:
+        elif behaviour.seconds < math.inf or container.timer:
             self._after(behaviour.seconds, container, partial(self._exit, container, behaviour.exit_code))
         self._report(container, ContainerState.RUNNING)
         if behaviour.output:

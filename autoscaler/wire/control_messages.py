@@ -45,13 +45,13 @@ def decode(value_type: type[Value], message: Message, **instead: Any) -> Value:
 
 def optional(message: Message, name: str) -> Any:
     """None for an optional field that is unset."""
-    unset = name in _optional_fields(message.__class__) and not message.HasField(name)
+    unset = name in _optional_fields(message.DESCRIPTOR) and not message.HasField(name)
     return None if unset else getattr(message, name)
 
 
 @cache
-def _optional_fields(message_type: Any) -> frozenset[str]:
-    return frozenset(field.name for field in message_type.DESCRIPTOR.fields if field.has_presence)
+def _optional_fields(descriptor: Any) -> frozenset[str]:
+    return frozenset(field.name for field in descriptor.fields if field.has_presence)
 
 
 def in_parts(messages: Iterable[AnyMessage]) -> Iterator[list[AnyMessage]]:

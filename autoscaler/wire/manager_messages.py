@@ -33,6 +33,7 @@ from autoscaler.v1 import resource_manager_pb2 as pb
 from autoscaler.wire.text import sendable, shortened
 
 _UPDATE_PART_BYTES = 1024 * 1024
+_REPORT_NUMBERS_BYTES = 100
 # A manager's words are repeated in events, of which one reply may hold 500.
 _LONGEST_REASON_BYTES = 4096
 _LAUNCH_FIELDS = [field.name for field in dataclasses.fields(Launch)]
@@ -137,22 +138,23 @@ def decode_allocation(message: pb.AllocateRequest) -> Allocation:
         )
         for each in message.launches
     ]
-    if any(each.launch >= len(launches) for each in message.requests):
-        raise InvalidInput("requests.launch: not a position in launches")
-    requests = [
-        ContainerRequest(
-            each.id,
-            launches[each.launch],
-            each.index,
-            each.attempt,
-            each.memory_mb,
-            each.disfavored_node,
-            each.node,
-            each.placeholder,
-            each.replaces,
-        )
-        for each in message.requests
-    ]
+    try:
+        requests = [
+            ContainerRequest(
+                each.id,
+                launches[each.launch],
+                each.index,
+                each.attempt,
+                each.memory_mb,
+                each.disfavored_node,
+                each.node,
+                each.placeholder,
+                each.replaces,
+            )
+            for each in message.requests
+        ]
+    except IndexError:
+        raise InvalidInput("requests.launch: not a position in launches") from None
     return Allocation(frozenset(message.avoided_nodes), requests, list(message.releases), list(message.forgets))
 
 
@@ -165,8 +167,10 @@ def encode_update(update: Update) -> Iterator[pb.WatchResponse]:
             part.more = True
             yield part
             part, size = pb.WatchResponse(), 0
-        added = _add_node(part, change) if isinstance(change, Node) else _add_report(part, change)
-        size += added.ByteSize() + 4
+        if isinstance(change, Node):
+            size += _add_node(part, change).ByteSize() + 4
+        else:
+            size += _add_report(part, change)
     part.cursor, part.snapshot, part.last_container_id = update.cursor, update.snapshot, update.last_container_id
     yield part
 
@@ -175,7 +179,8 @@ def _add_node(part: pb.WatchResponse, node: Node) -> pb.Node:
     return part.nodes.add(**asdict(node) | {"state": _NODE_STATE_CODES[node.state]})
 
 
-def _add_report(part: pb.WatchResponse | pb.ReadInventoryResponse, report: ContainerReport) -> pb.ContainerReport:
+def _add_report(part: pb.WatchResponse | pb.ReadInventoryResponse, report: ContainerReport) -> int:
+    """Returns at least the bytes that it takes. Asking a message for its size would encode it."""
     # Setting a field costs more than asking whether it is empty, and most are.
     message = part.containers.add()
     message.id, message.state = report.id, cast(Any, report.state)
@@ -186,7 +191,10 @@ def _add_report(part: pb.WatchResponse | pb.ReadInventoryResponse, report: Conta
         message.address = report.address
     if report.exit:
         _fill_exit(message.exit, report.exit)
-    return message
+    characters = len(report.node) + len(report.native_id) + len(report.waiting_for) + len(report.address)
+    if report.exit:
+        characters += len(report.exit.diagnostics) + len(report.exit.stderr_tail)
+    return _REPORT_NUMBERS_BYTES + 4 * characters
 
 
 def _fill_exit(message: pb.ContainerExit, exit: ContainerExit) -> None:
@@ -201,7 +209,7 @@ def _fill_exit(message: pb.ContainerExit, exit: ContainerExit) -> None:
 
 
 def _reason(text: str) -> str:
-    return text and shortened(text, _LONGEST_REASON_BYTES)
+    return shortened(text, _LONGEST_REASON_BYTES)
 
 
 def decode_update(parts: Sequence[pb.WatchResponse]) -> Update:
@@ -224,10 +232,10 @@ def _decode_node(message: pb.Node) -> Node:
 def _decode_report(message: pb.ContainerReport) -> ContainerReport:
     return ContainerReport(
         message.id,
-        _STATES.get(message.state, ContainerState.REQUESTED),
+        _STATES.get(message.state) or ContainerState.REQUESTED,
         sys.intern(message.node),
         message.memory_mb,
-        _reason(message.waiting_for),
+        message.waiting_for and _reason(message.waiting_for),
         message.native_id,
         _decode_exit(message.exit) if message.HasField("exit") else None,
         message.address,
@@ -289,8 +297,10 @@ def encode_inventory(inventory: Inventory) -> Iterator[pb.ReadInventoryResponse]
         if size > _UPDATE_PART_BYTES:
             yield part
             part, size = pb.ReadInventoryResponse(), 0
-        added = part.nodes.add(**asdict(item)) if isinstance(item, NodeUsage) else _add_report(part, item)
-        size += added.ByteSize() + 4
+        if isinstance(item, NodeUsage):
+            size += part.nodes.add(**asdict(item)).ByteSize() + 4
+        else:
+            size += _add_report(part, item)
     part.last_container_id = inventory.last_container_id
     yield part
 
