@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from cachetools import FIFOCache
 
@@ -52,7 +52,21 @@ def directive_digest(directive: Directive) -> str:
 def command_digest(command: Command) -> str:
     if isinstance(command, Apply):
         return _digest(*((each.profile, each.timestamp, directive_digest(each)) for each in command.directives))
-    return _digest(type(command).__name__, *dataclasses.astuple(command))
+    return _digest(type(command).__name__, _essence(command))
+
+
+def _essence(value: Any) -> object:
+    """Digests are stored, so neither a table's order nor a field that a later release adds may change one."""
+    if dataclasses.is_dataclass(value):
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        value = {field.name: each for field, each in fields if each != _default(field)}
+    if isinstance(value, Mapping):
+        return [(key, _essence(value[key])) for key in sorted(value)]
+    return value
+
+
+def _default(field: dataclasses.Field[Any]) -> object:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
 def _digest(*parts: object) -> str:

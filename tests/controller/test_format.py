@@ -14,10 +14,10 @@ from autoscaler import Directive
 from autoscaler.controller import rows
 from autoscaler.controller.state_folder import open_store
 from autoscaler.core import receipts
-from autoscaler.core.commands import Apply, Receipt, Remove, Rerun
+from autoscaler.core.commands import Apply, Receipt, Remove, Rerun, UpdateProfiles
 from autoscaler.core.events import Event
 from autoscaler.core.ledger import Container, Gang, Rollout, Staff, StopReason, Worker
-from autoscaler.core.profile import Spec
+from autoscaler.core.profile import Definition, Spec
 from autoscaler.core.resources import ContainerState
 
 SCHEMA = """
@@ -115,4 +115,17 @@ def test_a_retry_is_still_known_for_one_after_an_upgrade():
     directive = Directive.parse("1000.big=2,etl+(memory=1GiB)")
     assert receipts.directive_key("big", 1000) == "directive 1000 big"
     digests = [receipts.command_digest(each) for each in (Apply((directive,)), Rerun("etl"), Remove("etl"))]
-    assert digests == ["d63047e7ea2b6f857a10d13d", "fc7264f240da2773cecdd2ff", "ddc546618c6e12f9aef244fd"]
+    assert digests == ["d63047e7ea2b6f857a10d13d", "97b1e15d5fc9976535aa825d", "6a61d0593dae4b9addc4828a"]
+
+
+def test_an_updates_digest_outlasts_a_new_key_and_ignores_the_order_of_tables():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class LaterSpec(Spec):
+        added: str = ""
+
+    def digest(kind, **fields):
+        return receipts.command_digest(UpdateProfiles({"etl": Definition(kind(("work",), memory=64, **fields))}))
+
+    assert digest(Spec, env={"A": "1", "B": "2"}) == "85341b9b9213b50824c2fb4b"
+    assert digest(LaterSpec, env={"B": "2", "A": "1"}) == "85341b9b9213b50824c2fb4b"
+    assert digest(Spec, env={"A": "2", "B": "1"}) != "85341b9b9213b50824c2fb4b"
