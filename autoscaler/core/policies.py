@@ -64,11 +64,12 @@ class Policies:
         if staff.expires_at is None:
             self._dismiss_done(staff)
             wanted = workers_for_demand(report.backlog, held, busy, spec.tasks_per_worker)
-            target, why = self._target(staff, heard, wanted, spec.idle_timeout), f", for {heard.news}"
+            target = self._target(staff, heard, wanted, spec.idle_timeout)
             if target > staff.set_point:
-                self._resize(staff, target, why)
+                self._resize(staff, target, f", for {heard.news}")
             elif target < staff.set_point:
-                self._dismiss(staff, list(islice(self._spare(staff, named), staff.set_point - target)), why)
+                spare = list(islice(self._spare(staff, named), staff.set_point - target))
+                self._dismiss(staff, spare, f", for {heard.news}")
         return _receipt(staff)
 
     def report_progress(self, staff: Staff, report: ReportProgress) -> Receipt:

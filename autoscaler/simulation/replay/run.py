@@ -196,7 +196,8 @@ class _Replay:
     def _observe(self, box: Box, state: ContainerState, exit: ContainerExit | None = None) -> None:
         report = ContainerReport(box.request.id, state, box.node or "", exit=exit)
         self._core.observe(Update([report]), self._clock.now)
-        self._unsettled = True
+        # A setup has no health checks, and starts within `start_timeout`, so a start leaves nothing to decide.
+        self._unsettled |= state is ContainerState.ENDED
 
 
 def _why_stuck(staff: Staff) -> str:
