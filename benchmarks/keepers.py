@@ -78,6 +78,7 @@ class BarePopen(Keeper):
         return kill_and_replace
 
     def _start(self) -> None:
-        process = self.cleanup.enter_context(subprocess.Popen(self.command))
+        # As the pool's workers have. Linux may share the processors out by session, which would favour the pool.
+        process = self.cleanup.enter_context(subprocess.Popen(self.command, start_new_session=True))
         self.cleanup.callback(process.kill)
         self._processes[process.pid] = process
