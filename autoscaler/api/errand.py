@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import socket
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 import tenacity
 
-from autoscaler.core.errors import InvalidInput, Reason
+from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.wire.connection import Connection
-from autoscaler.wire.endpoints import MAX_MESSAGE_BYTES
+from autoscaler.wire.endpoints import MAX_MESSAGE_BYTES, socket_path
 from autoscaler.wire.errors import is_retryable
 
 CALL_DEADLINE = 60.0
@@ -22,8 +23,9 @@ CALL_DEADLINE = 60.0
 class Errand:
     """One operation, which may take several calls. Any thread may cancel it."""
 
-    def __init__(self, connection: Connection, patience: float) -> None:
+    def __init__(self, connection: Connection, address: str, patience: float) -> None:
         self._connection = connection
+        self._address = address
         self._patience = patience
         self._cancelled = threading.Event()
         self._call: Any = None
@@ -71,5 +73,31 @@ class Errand:
             retry=tenacity.retry_if_exception(is_retryable),
             wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
             stop=gives_up,
-            reraise=True,
+            retry_error_callback=self._give_up,
         )
+
+    def _give_up(self, state: tenacity.RetryCallState) -> NoReturn:
+        error = state.outcome and state.outcome.exception()
+        assert error
+        # Any other message is the service's own, about its manager.
+        was_silent = str(error).startswith(self._connection.peer)
+        if was_silent and not self._cancelled.is_set() and _has_listener(self._address):
+            raise AutoscalerError(
+                f"a service is running at {self._address}, but cannot be reached; "
+                "resume it if it is paused, or try again if it is overloaded",
+                Reason.UNAVAILABLE,
+            ) from error
+        raise error
+
+
+def _has_listener(address: str) -> bool:
+    """The kernel takes connections for a process that is paused, until its queue is full."""
+    if (path := socket_path(address)) is None:
+        return False
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return True

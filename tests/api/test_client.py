@@ -1,6 +1,7 @@
 """The Control service, over real gRPC."""
 
 import asyncio
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -171,3 +172,13 @@ def test_a_client_gives_up_on_a_service_that_is_not_there(tmp_path):
             with pytest.raises(AutoscalerError, match="cannot be reached") as failure:
                 call()
             assert failure.value.reason == "UNAVAILABLE"
+
+
+def test_a_service_that_takes_no_calls_is_not_called_absent(tmp_path):
+    """As a paused one does. Its queue is full, so that gRPC gives up at once, and not after 20 s."""
+    with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as queued:
+        listener.bind(path := str(tmp_path / "s"))
+        listener.listen(0)
+        queued.connect(path)
+        with Client(f"unix:{path}", retry_for=0.1) as client, pytest.raises(AutoscalerError, match="is running at"):
+            client.status()
