@@ -21,6 +21,7 @@ _TYPES = {field.name: str(field.type).removesuffix(" | None") for field in datac
 _EXPECTED = {"str": "text", "bool": "true or false", "int": "a whole number in range", "float": "epoch seconds"}
 # So that an array, or objects spread over several lines, read like one object a line.
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
+_SQLITE_HEADER = b"SQLite format 3"
 _HOW = "save events with: autoscaler events --json > FILE"
 
 
@@ -53,6 +54,8 @@ def _text(path: Path) -> str:
     except OSError as error:
         raise InvalidInput(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
+        if content.startswith(_SQLITE_HEADER):
+            raise InvalidInput(f"{path}: it is a database; give its folder with --state-dir") from None
         raise InvalidInput(f"{path}: it is not UTF-8 text; {_HOW}") from None
 
 
@@ -64,7 +67,7 @@ def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         except (ValueError, RecursionError):
             line = text.count("\n", 0, position) + 1
             is_last = line > 1 and "\n" not in text[position:].rstrip()
-            advice = "if it was cut short, delete it" if is_last else _HOW
+            advice = "if it was cut short, delete that line" if is_last else _HOW
             raise InvalidInput(f"{path}: line {line}: this is not JSON; {advice}") from None
         yield position, record
         position = end
@@ -76,13 +79,18 @@ def _event(record: Any) -> Event:
         raise InvalidInput(f"this is not an event; {_HOW}")
     if "outcome" in record and "profiles" in record:
         raise InvalidInput("this is a run's summary, which has no timeline; use: autoscaler run --report FILE")
-    values = {key: value for key, value in record.items() if key in _TYPES and value is not None}
+    values = {key: _restored(key, value) for key, value in record.items() if key in _TYPES and value is not None}
     if missing := [key for key in _REQUIRED if key not in values]:
         raise InvalidInput(f"this is not an event, since it has no {missing[0]}; {_HOW}")
     for key, value in values.items():
         if not _fits(key, value):
             raise InvalidInput(f"{key}: must be {_EXPECTED[_TYPES[key]]}, not {quoted(value)}")
     return Event(**values)
+
+
+def _restored(key: str, value: Any) -> Any:
+    """A data frame saves 4 as 4.0 in a column that has gaps."""
+    return int(value) if _TYPES[key] == "int" and type(value) is float and value.is_integer() else value
 
 
 def _fits(key: str, value: Any) -> bool:

@@ -20,14 +20,12 @@ class Recorder:
     """Checks `path` at once, so that a long run does not end with nowhere to write."""
 
     def __init__(self, path: Path) -> None:
-        if path.is_dir():
-            raise InvalidInput(f"cannot write the report to {path}: it is a folder; name a file, such as report.html")
-        if not path.parent.is_dir():
-            raise InvalidInput(f"cannot write the report to {path}: there is no folder {path.parent}")
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise InvalidInput(f"cannot write the report to {path}: permission denied")
-        if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
-            raise InvalidInput(f"the report would replace {path}; name a new file, or one that ends in .html")
+        try:
+            obstacle = _obstacle(path)
+        except OSError as error:
+            obstacle = error.strerror
+        if obstacle:
+            raise InvalidInput(f"cannot write the report to {path}: {obstacle}")
         self.path = path
         self._events: deque[Event] = deque(maxlen=MOST_EVENTS)
 
@@ -41,4 +39,26 @@ class Recorder:
         self, name: str, state: str, *, status: PoolStatus | None = None, now: float = 0.0, simulated: bool = False
     ) -> None:
         page = render(rebuild(self._events, status, now), name, state, simulated=simulated)
-        self.path.write_text(page, encoding="utf-8")
+        try:
+            self.path.write_text(page, encoding="utf-8")
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise OSError(f"cannot write the report to {self.path}: {error.strerror}") from None
+
+
+def _obstacle(path: Path) -> str | None:
+    if str(path) == "-":
+        return "it takes a file, such as report.html or /dev/stdout"
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        folder = path.resolve().parent if path.is_symlink() else path.parent
+        if not folder.is_dir():
+            return f"there is no folder {folder}"
+        return None if os.access(folder, os.W_OK) else "permission denied"
+    if path.is_dir():
+        return "it is a folder; name a file, such as report.html"
+    if path.is_file() and found.st_size and path.suffix.lower() not in (".html", ".htm"):
+        return f"that would replace {path}; name a new file, or one that ends in .html"
+    return None if os.access(path, os.W_OK) else "permission denied"

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from autoscaler.controller.history import KEPT_EVENTS
+from autoscaler.report.recorder import Recorder
 from tests.report.runs import Run
 from tests.support.cli import autoscaler
 from tests.support.service import Service
@@ -80,6 +81,8 @@ def test_a_replay_is_drawn_with_the_figures_that_it_prints():
         (["report", "."], "it is a folder"),
         (["report", "--state-dir", "."], "is not a state folder"),
         (["report", "events.jsonl", "-o", "events.jsonl"], "would replace events.jsonl"),
+        (["report", "events.jsonl", "-o", "-"], "it takes a file"),
+        (["report", "events.jsonl", "-o", "a" * 300], "cannot write the report to aaa"),
         (["run", "--report", "absent/report.html", "--", "touch", "started"], "there is no folder absent"),
         (["simulate", TRACE, "--set", "max_workers=2,8", "--report", "report.html"], "draws one replay, not 2"),
     ],
@@ -90,3 +93,16 @@ def test_bad_usage_names_its_cause_and_writes_nothing(tmp_path, arguments, compl
     assert result.returncode == 2
     assert complaint in result.stderr
     assert list(tmp_path.iterdir()) == [saved]
+
+
+def test_a_link_that_leads_nowhere_is_refused_before_the_run():
+    Path("link.html").symlink_to("absent/report.html")
+    result = autoscaler("run", "--report", "link.html", "--", "touch", "started")
+    assert (result.returncode, "there is no folder" in result.stderr, Path("started").exists()) == (2, True, False)
+
+
+def test_a_write_that_fails_names_the_report(tmp_path):
+    recorder = Recorder(tmp_path / "report.html")
+    recorder.path.mkdir()
+    with pytest.raises(OSError, match=r"cannot write the report to .*report\.html: Is a directory"):
+        recorder.write("pool", "succeeded")

@@ -29,6 +29,7 @@ def changed(**fields):
         pytest.param(json.dumps([json.loads(line) for line in LINES], indent=2), id="an array"),
         pytest.param("".join(LINES[1:] + LINES[:3]), id="saves that overlap"),
         pytest.param("".join([changed(added_later=1), *LINES[1:]]), id="a later version"),
+        pytest.param("".join([changed(sequence=float(RUN.events[0].sequence)), *LINES[1:]]), id="from a data frame"),
     ],
 )
 def test_the_same_events_are_read(tmp_path, content):
@@ -40,6 +41,7 @@ def test_the_same_events_are_read(tmp_path, content):
     [
         ("", "it has no events"),
         (b"\xff\x00\x80", "not UTF-8"),
+        (b"SQLite format 3\x00\x80", "it is a database; give its folder"),
         ("12:00:00 etl-0 started\n", "line 1: this is not an event"),
         (LINES[0] + LINES[1][:30], "line 2: this is not JSON; if it was cut short"),
         ('{"a":' * 5000, "line 1: this is not JSON"),
