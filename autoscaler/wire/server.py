@@ -16,6 +16,7 @@ import grpc
 
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.core.manager_settings import Endpoint
+from autoscaler.wire.collector import expect_garbage
 from autoscaler.wire.endpoints import (
     MAX_MESSAGE_BYTES,
     is_on_this_machine,
@@ -120,8 +121,12 @@ async def _refuse(requests: object, context: Context) -> None:
 async def reporting_errors(context: Context) -> AsyncIterator[None]:
     try:
         yield
-    except AutoscalerError as error:
-        await abort(context, error)
+    except BaseException as error:
+        # A call that fails or is cancelled leaves a cycle, which holds its request and its last reply.
+        expect_garbage()
+        if isinstance(error, AutoscalerError):
+            await abort(context, error)
+        raise
 
 
 class StreamLimit:
