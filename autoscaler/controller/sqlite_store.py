@@ -69,7 +69,7 @@ class SqliteStore:
             for name, index, data in query("SELECT profile, number, data FROM workers ORDER BY profile, number"):
                 staff = ledger.profiles.get(name) or ledger.removed[name]
                 # Workers that are leaving hold their indexes, so the highest can pass the limit on set points.
-                if not 0 <= index < 10 * MAX_WORKERS:
+                if not (isinstance(index, int) and 0 <= index < 10 * MAX_WORKERS):
                     raise ValueError(f"{name} has a worker numbered {index}")
                 while len(staff.workers) < index:
                     staff.place(len(staff.workers))

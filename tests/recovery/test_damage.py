@@ -24,6 +24,7 @@ STATEMENTS = {
     "unknown field": """UPDATE workers SET data = '{"colour": 1}'""",
     "wrong type": """UPDATE workers SET data = '{"attempt": "one"}'""",
     "absurd index": "UPDATE workers SET number = 1000000000000 WHERE number = 1",
+    "fractional index": "UPDATE workers SET number = 1.5 WHERE number = 1",
     "no profile": "DELETE FROM profiles",
     "no identity": "DELETE FROM pool",
     "no table": "DROP TABLE receipts",
