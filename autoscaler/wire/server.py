@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import logging
 import os
 import signal
 import socket
@@ -35,6 +36,7 @@ _MAX_CALLS = 4096
 _SHORTEST_TOKEN = 16
 _HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 _GRPC_CALL_TASK = "_schedule_rpc_coro"
+_GRPC_LOGGER = "grpc._cython.cygrpc"
 _TIME_TO_UNWIND = 2.0
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -61,6 +63,7 @@ def create_server(endpoint: Endpoint) -> tuple[grpc.aio.Server, str]:
     if path:
         _check_socket(path, protected=bool(token or clients))
 
+    logging.getLogger(_GRPC_LOGGER).addFilter(_is_no_hang_up)
     server = grpc.aio.server(
         interceptors=[_TokenCheck(token)] if token else [], options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
     )
@@ -82,6 +85,12 @@ async def stop_server(server: grpc.aio.Server, grace: float) -> None:
     calls = [task for task in asyncio.all_tasks() if getattr(task.get_coro(), "__name__", "") == _GRPC_CALL_TASK]
     if calls:
         await asyncio.wait(calls, timeout=_TIME_TO_UNWIND)
+
+
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when its write to a caller fails before it has heard that the caller left."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, grpc.aio.InternalError) and 'Failed "execute_batch"' in str(error))
 
 
 def _check_socket(path: Path, *, protected: bool) -> None:

@@ -2,6 +2,7 @@
 
 from contextlib import closing, suppress
 
+import grpc
 import pytest
 
 from autoscaler.controller.manager_client import ManagerClient
@@ -49,6 +50,19 @@ def test_streams_are_limited_and_a_vanished_callers_are_freed(kind, address):
                 return successor.stream(MAX_OPEN_STREAMS)
 
         wait_until(reopen)
+
+
+def test_subscribers_that_hang_up_during_a_write_free_their_streams_and_log_no_error(tmp_path, processes):
+    # The history is larger than this window, so that each stream's first write is left waiting.
+    narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    with Service(tmp_path) as service, grpc.insecure_channel(service.addresses[0], narrow) as channel:
+        service.client.apply(*(f"{'p' * 100}{number}=0,etl+()" for number in range(20)))
+        stub = control_pb2_grpc.ControlServiceStub(channel)
+        for _ in range(2 * MAX_OPEN_STREAMS):
+            stream = stub.StreamEvents(control_pb2.StreamEventsRequest(follow=True))
+            assert stream.initial_metadata(), stream.details()
+            stream.cancel()
+    assert "ERROR" not in service.log.read_text()
 
 
 def test_stalled_readers_hold_up_neither_a_manager_nor_its_workers(tmp_path, processes):
