@@ -56,7 +56,7 @@ def test_subscribers_that_hang_up_during_a_write_free_their_streams_and_log_no_e
     # The history is larger than this window, so that each stream's first write is left waiting.
     narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     with Service(tmp_path) as service, grpc.insecure_channel(service.addresses[0], narrow) as channel:
-        service.client.apply(*(f"{'p' * 100}{number}=0,etl+()" for number in range(20)))
+        service.client.apply(*(f"{'p' * 90}{number}=0,etl+()" for number in range(20)))
         stub = control_pb2_grpc.ControlServiceStub(channel)
         for _ in range(2 * MAX_OPEN_STREAMS):
             stream = stub.StreamEvents(control_pb2.StreamEventsRequest(follow=True))
