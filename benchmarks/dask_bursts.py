@@ -134,5 +134,5 @@ def run(quick: bool) -> list[Result]:
         for field, (figure, target) in enumerate(zip(("makespan", "worker-seconds"), load.targets, strict=True)):
             measured = Series("`ElasticCluster`", [sample[field] for sample in ours])
             floor = Series("`LocalCluster`", [sample[field] for sample in dasks])
-            results.append(Result(f"{load.title}: {figure}", measured, floor, target))
+            results.append(Result(f"Dask, {load.title.lower()}: {figure}", measured, floor, target))
     return results
