@@ -11,7 +11,7 @@ from autoscaler.core.journal import Effects
 from autoscaler.core.ledger import Gang, Staff, WorkerState
 from autoscaler.core.profile import Spec
 from autoscaler.core.resources import ContainerRequest, ContainerState, NodeState
-from autoscaler.core.rollout import bounds, frozen_workers, head_counts
+from autoscaler.core.rollout import bounds, fewest_once_succeeded, frozen_workers, head_counts, is_succeeded
 from autoscaler.core.views import pool_status
 from autoscaler.core.workforce import Workforce
 
@@ -104,6 +104,11 @@ class Auditor:
             # What is hired next under its name is a new worker, even if a gang's timeout gives that a last exit.
             if not worker.hired or not (worker.last_exit or any(not each.placeholder for each in worker.containers)):
                 self._last_specs.pop(worker.name, None)
+        for staff in effects.changed_staff:
+            # An attempt that ends while it is outdated earns no floor, even if its version then comes back.
+            for worker in staff.workers if staff.spec.learn_memory else ():
+                if self._last_specs.get(worker.name) != staff.launch_spec:
+                    self._last_specs.pop(worker.name, None)
         for request in effects.requests:
             self._check_request(workforce, request)
         for container_id in effects.releases:
@@ -153,4 +158,6 @@ def _check_release(workforce: Workforce, container_id: int) -> None:
     superfluous = worker.container and worker.container.id < container_id
     if container.stop_reason == "updated" and container.became_ready and container.health and not superfluous:
         workers, healthy = head_counts(staff, frozen_workers(staff, workforce.ledger, workforce.cluster))
-        require(healthy >= bounds(staff.spec, workers)[0], f"stopping {worker.name} leaves too few healthy")
+        succeeded = is_succeeded(worker, container)
+        fewest = fewest_once_succeeded(staff, workers) if succeeded else bounds(staff.spec, workers)[0]
+        require(healthy >= fewest, f"stopping {worker.name} leaves too few healthy")

@@ -77,6 +77,9 @@ class Lifecycle:
         worker.predecessor, worker.container = worker.container, worker.predecessor
         if worker.container:
             worker.last_container_id = worker.container.id
+            # One that is ready already will not become so again, which is what gives the turn back.
+            if worker.container.became_ready and not worker.container.stop_reason:
+                worker.healing = False
         worker.failure, worker.retry_at = "", None
         self.changed(worker)
 

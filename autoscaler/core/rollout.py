@@ -39,6 +39,15 @@ def bounds(spec: Spec, workers: int) -> tuple[int, int]:
     return fewest, max(most, fewest + 1)
 
 
+def fewest_once_succeeded(staff: Staff, workers: int) -> int:
+    """The minimum for stopping a container whose successor serves. No wait would bring failed workers back."""
+    return bounds(staff.spec, workers - staff.counts[WorkerState.FAILED])[0]
+
+
+def is_succeeded(worker: Worker, container: Container) -> bool:
+    return container is worker.predecessor and worker.container is not None and worker.container.serves
+
+
 def _runs_alike(one: Spec, other: Spec) -> bool:
     keys = _LAUNCH_KEYS if one.per_node else (*_LAUNCH_KEYS, "constraints")
     return all(getattr(one, key) == getattr(other, key) for key in keys)
@@ -148,11 +157,12 @@ class Rollouts:
 
         workers, healthy = head_counts(staff, frozen)
         fewest, most = bounds(staff.spec, workers)
+        fewest_succeeded = fewest_once_succeeded(staff, workers)
         chosen = []
         for worker, container in _old_containers(staff, frozen):
             # One of unknown health costs nothing to stop, but only if the minimum is known to hold without it.
             healthy -= container.serves
-            if healthy < fewest:
+            if healthy < (fewest_succeeded if is_succeeded(worker, container) else fewest):
                 break
             chosen.append((worker, container))
         for worker, container in chosen:

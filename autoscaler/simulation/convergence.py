@@ -30,7 +30,7 @@ def shortcomings(
             yield from _misstaffed_nodes(staff, cluster)
         elif staff.headcount != set_points[staff.name]:
             yield f"{staff.name} has {staff.headcount} workers, not {set_points[staff.name]}"
-        if staff.rollout in (Rollout.ROLLING, Rollout.ROLLING_BACK) and not _lacks_room(staff):
+        if staff.rollout in (Rollout.ROLLING, Rollout.ROLLING_BACK) and not _is_held_up(staff):
             yield f"{staff.name} is still {staff.rollout}"
         for worker in staff.workers:
             if not _is_settled(worker, cluster, truth):
@@ -48,6 +48,8 @@ def _fault_of(container: SimulatedContainer, owner: Worker, cluster: SimulatedCl
         return "is on a node that does not match"
     if staff.rollout == Rollout.PAUSED or _lacks_room(staff):
         return ""
+    if owner.state is WorkerState.FAILED:
+        return ""  # Its successor has failed for good, so the old one stays.
     if owner.predecessor:
         return "has a double"
     return "" if current or (node and node.state == NodeState.PAUSED) else "runs an old version"
@@ -56,6 +58,10 @@ def _fault_of(container: SimulatedContainer, owner: Worker, cluster: SimulatedCl
 def _lacks_room(staff: Staff) -> bool:
     """Whether such a worker is right to wait is judged on its own."""
     return bool(staff.counts[WorkerState.PENDING])
+
+
+def _is_held_up(staff: Staff) -> bool:
+    return _lacks_room(staff) or any(worker.state is WorkerState.FAILED for worker in staff.doubled)
 
 
 def _misstaffed_nodes(staff: Staff, cluster: SimulatedCluster) -> Iterator[str]:

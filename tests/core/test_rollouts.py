@@ -142,6 +142,30 @@ def test_a_failing_version_pauses_the_rollout_until_it_is_resumed(resume, limits
     assert (pool.converge().versions(), pool.is_ready()) == (["v2"] * 3, True)
 
 
+@crashes
+def test_workers_that_failed_for_good_keep_no_other_worker_doubled(crashing):
+    pool = serving(3, max_surge=0, max_failures=1, on_update_failure="rollback", crashing=crashing)
+    pool.update("v2")
+    pool.serve(*pool.pending())
+    fail_a_new_worker(pool)
+    pool.finish(pool.request(2), status=3)
+    assert (pool.converge().versions(), pool.status().rollout) == (["v1"] * 2, "rolled_back")
+
+
+def test_an_unhealthy_successor_that_is_given_up_frees_its_turn_to_be_replaced():
+    pool = serving(3, unhealthy_timeout=10, max_surge=0)
+    pool.update("v2")
+    (new,) = pool.pending()
+    pool.restart()  # With the old workers' health unknown, none of them may stop.
+    pool.serve(new)
+    pool.tell(new, healthy=False)
+    pool.advance(10)
+    assert (pool.converge().status().rollout, pool.kept()) == ("paused", pool.requests[:3])
+    pool.tell(ill := pool.request(2), healthy=False)
+    pool.advance(10)
+    assert pool.stopping() == [ill]
+
+
 def test_what_starts_during_a_pause_runs_the_last_good_version():
     pool = serving(2, max_surge=0)
     pool.update("v2")

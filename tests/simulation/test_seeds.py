@@ -21,6 +21,11 @@ def test_every_seed_keeps_every_promise(results):
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.parametrize("seed", [4501, 5053, 5479, 7036, 8374, 9873])
+def test_seeds_that_reach_rare_corners_of_a_rollout(seed):
+    assert simulate(seed).violation is None
+
+
 @pytest.mark.parametrize("fault", Fault)
 def test_each_kind_of_fault_fires_in_many_seeds(results, fault):
     assert sum(fault in each.fired for each in results) >= 10
