@@ -105,11 +105,15 @@ class Roster:
         self.placement.profile_changed(staff)
         if spec.tasks_per_worker or spec.has_fixed_count:
             staff.paced = False
-        if earlier.tasks_per_worker and not spec.tasks_per_worker:
-            for worker in staff.workers:
-                self._lifecycle.changed(worker)  # Whether it is busy is stored again from now on.
+        self._store_who_is_busy(staff, earlier)
         if spec.min_workers > max(earlier.min_workers, staff.set_point) and staff.expires_at is None:
             self._set(staff, self._minimum(staff), why=", for min_workers")
+
+    def _store_who_is_busy(self, staff: Staff, earlier: Spec) -> None:
+        """That is not stored under the demand policy, so the store must catch up when it ends."""
+        if earlier.tasks_per_worker and not staff.spec.tasks_per_worker:
+            for worker in staff.workers:
+                self._lifecycle.changed(worker)
 
     def _minimum(self, staff: Staff) -> int:
         return min(staff.spec.min_workers, MAX_WORKERS - self._ledger.total_set_point + staff.set_point)
@@ -208,10 +212,11 @@ class Roster:
 
     def _define(self, name: str, spec: Spec) -> Staff:
         staff = self._ledger.removed.pop(name, None) or Staff(name, spec)
-        staff.spec, staff.removed = spec, False
+        earlier, staff.spec, staff.removed = staff.spec, spec, False
         staff.peak_mb, staff.replacements, staff.learnt_memory = 0, {}, {}
         self._ledger.add(staff)
         self._lifecycle.reindex(staff)
+        self._store_who_is_busy(staff, earlier)
         self._journal.announce(EventKind.DEFINED, f"{name}: defined", profile=name)
         return staff
 

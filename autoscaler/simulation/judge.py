@@ -173,7 +173,8 @@ class Judge:
                     raise Violation("a crash restarts no worker", f"{name} is dismissed for no reason")
                 self._demand.check_dismissal(worker)
         self._demand.check_listener(worker, self._world.clock.now)
-        if name not in self._hired:
+        # After a scale-down, a policy may hire a new worker under the old name within the same step.
+        if name not in self._hired or (worker.staff.name in self.promises.lowered and not worker.last_exit):
             self._floors_mb.get(worker.staff.name, {}).pop(name, None)
         if worker.hired:
             self._hired[name] = worker.node

@@ -24,6 +24,8 @@ class Pacing:
         self._truth = truth
         self._promises = promises
         self._started_gangs: set[str] = set()
+        self._abandoned: set[int] = set()
+        """Successors that were given up for the container that they were to replace."""
 
     def check_stop(self, workforce: Workforce, worker: Worker, container: Container) -> None:
         if container.stop_reason is StopReason.UNHEALTHY:
@@ -40,6 +42,9 @@ class Pacing:
                 self._started_gangs.discard(event.profile or "")
             elif event.kind == EventKind.GANG and (staff := workforce.ledger.profiles.get(event.profile or "")):
                 self._check_gang(staff)
+        for worker in effects.changed_workers:
+            if worker.predecessor and worker.container and worker.container.id < worker.predecessor.id:
+                self._abandoned.add(worker.predecessor.id)
         for request in effects.requests:
             worker = workforce.ledger.worker(request.worker)
             if request.placeholder:
@@ -69,8 +74,8 @@ class Pacing:
         staff, old = worker.staff, worker.predecessor
         if not old or old.placeholder or old.attempt != request.attempt - 1:
             return  # It takes the place of a container that has ended.
-        if old.stop_reason and old.version > staff.version:
-            return  # Likewise, but beside an abandoned successor, which the abandoned version's surge allowed.
+        if old.stop_reason and (old.version > staff.version or old.id in self._abandoned):
+            return  # Likewise, but beside an abandoned successor, which an earlier surge allowed.
         share, surge = Fraction(str(staff.spec.min_healthy)), Fraction(str(staff.spec.max_surge))
         sizes = range(_surely_in_rollout(workforce, staff), staff.set_point + 1)
         allowed = max(max(math.floor(size * surge), math.ceil(size * share) + 1 - size) for size in sizes)
