@@ -13,12 +13,11 @@ from pathlib import Path
 
 import grpc
 
+from autoscaler.controller.link import BATCH_ITEMS
 from autoscaler.v1 import control_pb2, control_pb2_grpc
 from autoscaler.v1 import resource_manager_pb2 as pb
 from autoscaler.v1 import resource_manager_pb2_grpc as manager_grpc
 from benchmarks.large_service import server
-
-_BATCH = 2000
 
 
 class _Manager(manager_grpc.ResourceManagerServiceServicer):
@@ -89,8 +88,8 @@ class Floor:
         return time.perf_counter() - start
 
     def _start(self, ids: Sequence[int], *, forgets: bool) -> None:
-        for first in range(0, len(ids), _BATCH):
-            batch = ids[first : first + _BATCH]
+        for first in range(0, len(ids), BATCH_ITEMS):
+            batch = ids[first : first + BATCH_ITEMS]
             request = pb.AllocateRequest(forgets=batch if forgets else ())
             request.launches.add(profile="w", command=["work"])
             for each in batch:

@@ -16,9 +16,9 @@ from autoscaler.managers.registry import Application
 from autoscaler.managers.server import serving
 from autoscaler.simulation.served import simulated_backend
 from autoscaler.wire.collector import collect_garbage_seldom
+from benchmarks.large_service import PATIENCE
 
 NODE_MEMORY_MB = 64 * 1024
-PATIENCE = 300
 
 
 async def _serve(address: str, nodes: int) -> None:

@@ -15,9 +15,9 @@ import psutil
 
 from autoscaler import Client
 from autoscaler.api.remote_port import control_address
+from benchmarks.running_core import CONTAINERS_PER_NODE
 
 PROFILE = "w"
-CONTAINERS_PER_NODE = 50
 PATIENCE = 300
 
 

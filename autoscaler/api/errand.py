@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.wire.connection import Connection
 from autoscaler.wire.endpoints import MAX_MESSAGE_BYTES, socket_path
 from autoscaler.wire.errors import is_retryable
+from autoscaler.wire.sockets import has_listener
 
 CALL_DEADLINE = 60.0
 
@@ -23,9 +23,8 @@ CALL_DEADLINE = 60.0
 class Errand:
     """One operation, which may take several calls. Any thread may cancel it."""
 
-    def __init__(self, connection: Connection, address: str, patience: float) -> None:
+    def __init__(self, connection: Connection, patience: float) -> None:
         self._connection = connection
-        self._address = address
         self._patience = patience
         self._cancelled = threading.Event()
         self._call: Any = None
@@ -81,23 +80,11 @@ class Errand:
         assert error
         # Any other message is the service's own, about its manager.
         was_silent = str(error).startswith(self._connection.peer)
-        if was_silent and not self._cancelled.is_set() and _has_listener(self._address):
+        address = self._connection.address
+        if was_silent and not self._cancelled.is_set() and (path := socket_path(address)) and has_listener(path):
             raise AutoscalerError(
-                f"a service is running at {self._address}, but cannot be reached; "
+                f"a service is running at {address}, but cannot be reached; "
                 "resume it if it is paused, or try again if it is overloaded",
                 Reason.UNAVAILABLE,
             ) from error
         raise error
-
-
-def _has_listener(address: str) -> bool:
-    """The kernel takes connections for a process that is paused, until its queue is full."""
-    if (path := socket_path(address)) is None:
-        return False
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            probe.connect(str(path))
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-    return True

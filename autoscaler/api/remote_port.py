@@ -50,7 +50,6 @@ class RemotePort:
     def __init__(self, endpoint: Endpoint, patience: float) -> None:
         self._connection = Connection(endpoint, "the service")
         self._stub = ControlServiceStub(self._connection.channel)
-        self._address = endpoint.address
         self._patience = patience
 
     def close(self) -> None:
@@ -155,7 +154,7 @@ class RemotePort:
         return self._run(lambda errand: errand.ask(self._stub.Stop, pb.StopRequest(), None))
 
     def events(self, after: int, *, follow: bool) -> Feed[Event]:
-        errand = Errand(self._connection, self._address, self._patience)
+        errand = Errand(self._connection, self._patience)
         request = pb.StreamEventsRequest(after=after, follow=follow)
 
         def batches() -> Iterator[list[Event]]:
@@ -168,7 +167,7 @@ class RemotePort:
         return BlockingFeed(batches(), errand.cancel)
 
     def logs(self, worker: str, *, follow: bool) -> Feed[OutputLine]:
-        errand = Errand(self._connection, self._address, self._patience)
+        errand = Errand(self._connection, self._patience)
         request = pb.StreamLogsRequest(worker=worker, follow=follow)
 
         def connect() -> Iterator[Any]:
@@ -184,7 +183,7 @@ class RemotePort:
 
     def _run(self, work: Callable[[Errand], Result], until: float | None = None) -> Future[Result]:
         """Retries for our patience, or else until a monotonic time."""
-        errand = Errand(self._connection, self._address, self._patience if until is None else 0)
+        errand = Errand(self._connection, self._patience if until is None else 0)
         future = in_thread(lambda: errand.retrying(until or 0)(work, errand))
         future.add_done_callback(lambda _: errand.cancel())
         return future

@@ -50,12 +50,18 @@ def add_client_command(
     return parser
 
 
+def service_place(arguments: argparse.Namespace) -> tuple[str | None, str | None]:
+    """Its address and its state folder, from the flags or else the environment."""
+    address = arguments.address or os.environ.get("AUTOSCALER_ADDRESS")
+    folder = arguments.state_dir or (None if address else os.environ.get("AUTOSCALER_STATE_DIR"))
+    return address, folder
+
+
 def connected(arguments: argparse.Namespace, action: Action) -> int:
     with loading_grpc():
         from autoscaler.api.client import Client
 
-    address = arguments.address or os.environ.get("AUTOSCALER_ADDRESS")
-    folder = arguments.state_dir or (None if address else os.environ.get("AUTOSCALER_STATE_DIR"))
+    address, folder = service_place(arguments)
     if not (address or folder):
         raise InvalidInput("say where the service is, with --state-dir DIR or --address HOST:PORT")
     options = {key: getattr(arguments, key) for key in (*_CREDENTIAL_FLAGS, "state_dir", "tls", "retry_for")}

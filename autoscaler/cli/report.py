@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autoscaler.cli.connecting import add_client_command, connected
+from autoscaler.cli.connecting import add_client_command, connected, service_place
 from autoscaler.cli.text import Commands, inert
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 
@@ -30,8 +30,7 @@ def _report(arguments: argparse.Namespace) -> int:
     from autoscaler.report.event_file import read_event_file
     from autoscaler.report.recorder import Recorder
 
-    address = arguments.address or os.environ.get("AUTOSCALER_ADDRESS")
-    folder = arguments.state_dir or (None if address else os.environ.get("AUTOSCALER_STATE_DIR"))
+    address, folder = service_place(arguments)
     names_two = arguments.events and (arguments.state_dir or arguments.address)
     if names_two or not (arguments.events or address or folder):
         raise InvalidInput("name one run: a file of events, --state-dir DIR or --address HOST:PORT")

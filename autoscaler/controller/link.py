@@ -11,7 +11,7 @@ from autoscaler.core.resources import Allocation, ContainerRequest, Launch, Regi
 
 # With these a batch stays well below gRPC's limit on a message, even at four bytes a character. Small batches also
 # let the manager work on one while the controller takes the answers to another.
-_BATCH_ITEMS = 2000
+BATCH_ITEMS = 2000
 _BATCH_LAUNCH_CHARS = 256 * 1024
 
 Item = TypeVar("Item")
@@ -73,7 +73,7 @@ class Link:
     def _take_requests(self) -> list[ContainerRequest]:
         batch: list[ContainerRequest] = []
         launch_chars = 0
-        while self._requests and len(batch) < _BATCH_ITEMS and launch_chars < _BATCH_LAUNCH_CHARS:
+        while self._requests and len(batch) < BATCH_ITEMS and launch_chars < _BATCH_LAUNCH_CHARS:
             request = self._requests.popleft()
             if not batch or request.launch is not batch[-1].launch:
                 launch_chars += _size(request.launch)
@@ -91,4 +91,4 @@ def _size(launch: Launch) -> int:
 
 
 def _take(queue: deque[Item]) -> list[Item]:
-    return [queue.popleft() for _ in range(min(len(queue), _BATCH_ITEMS))]
+    return [queue.popleft() for _ in range(min(len(queue), BATCH_ITEMS))]

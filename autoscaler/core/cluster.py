@@ -83,10 +83,7 @@ class Cluster:
     def _cap_mb(self, spec: Spec, node_mb: int) -> int:
         # Where the nodes that suit it are too small even to start on, a worker waits; it does not shrink.
         node_mb = node_mb and max(node_mb, spec.memory or 0)
-        cap = spec.max_memory
-        for limit in (self.manager.max_memory_mb, self._largest_node_mb, node_mb):
-            if 0 < limit < cap:
-                cap = limit
+        cap = min(filter(None, (spec.max_memory, self.largest_container_mb, node_mb)))
         increment = self.manager.increment_mb or 1
         return max(cap - cap % increment, increment)
 

@@ -21,8 +21,6 @@ def plan(staff: Staff) -> StaffingDelta:
     shortfall = staff.set_point - staff.headcount
     if shortfall < 0:
         return StaffingDelta(dismiss=[worker.index for worker in islice(_least_useful_first(staff), -shortfall)])
-    if shortfall == 0:
-        return StaffingDelta()
 
     vacant = (worker.index for worker in staff.lowest_first(WorkerState.VACANT))
     free = islice(chain(vacant, count(len(staff.workers))), shortfall)

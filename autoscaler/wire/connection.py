@@ -39,6 +39,7 @@ _OPTIONS = (
 
 class Connection:
     def __init__(self, endpoint: Endpoint, peer: str) -> None:
+        self.address = endpoint.address
         self.peer = f"{peer} at {endpoint.address}"
         token = read_token(endpoint)
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()

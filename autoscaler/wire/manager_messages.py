@@ -189,10 +189,9 @@ def _add_report(part: pb.WatchResponse | pb.ReadInventoryResponse, report: Conta
         message.waiting_for = _reason(report.waiting_for)
     if report.address:
         message.address = report.address
-    if report.exit:
-        _fill_exit(message.exit, report.exit)
     characters = len(report.node) + len(report.native_id) + len(report.waiting_for) + len(report.address)
     if report.exit:
+        _fill_exit(message.exit, report.exit)
         characters += len(report.exit.diagnostics) + len(report.exit.stderr_tail)
     return _REPORT_NUMBERS_BYTES + 4 * characters
 

@@ -7,7 +7,6 @@ import hmac
 import logging
 import os
 import signal
-import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -27,7 +26,7 @@ from autoscaler.wire.endpoints import (
     socket_path,
 )
 from autoscaler.wire.errors import abort
-from autoscaler.wire.sockets import LONGEST_SOCKET_PATH
+from autoscaler.wire.sockets import LONGEST_SOCKET_PATH, has_listener
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -103,9 +102,8 @@ def _check_socket(path: Path, *, protected: bool) -> None:
     if not protected and (folder.st_mode & 0o077 or folder.st_uid != os.geteuid()):
         raise InvalidInput(f"others can open {path.parent}; use a private folder (chmod 700), or give a token")
     # gRPC would take the name from a running server without a word.
-    with socket.socket(socket.AF_UNIX) as probe:
-        if probe.connect_ex(str(path)) == 0:
-            raise InvalidInput(f"another server already listens on {path}")
+    if has_listener(path):
+        raise InvalidInput(f"another server already listens on {path}")
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import socket
 import stat
 from pathlib import Path
 
@@ -36,3 +37,14 @@ def socket_address(folder: Path, name: str) -> str:
         make_private_folder(short)
         path = str(short / f"{hashlib.blake2b(os.fsencode(path), digest_size=12).hexdigest()}.sock")
     return f"unix:{path}"
+
+
+def has_listener(path: Path) -> bool:
+    """Also if it is paused: the kernel takes its connections, until its queue is full."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return True

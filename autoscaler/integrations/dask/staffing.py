@@ -23,6 +23,7 @@ from autoscaler.core.status import WorkerStatus
 from autoscaler.integrations.dask import load, suspects
 from autoscaler.integrations.dask.protocol import MEMORY, attempt_of, dask_name, pool_name
 from autoscaler.integrations.dask.scheduler import ElasticScheduler
+from autoscaler.wire.tasks import cancel_all
 
 PROFILE = "dask"
 REPORT_GAP_SECONDS = 0.05
@@ -61,9 +62,7 @@ class Staffing(SchedulerPlugin):
     async def close(self) -> None:
         """The scheduler calls this as it closes, so that `Client.shutdown` ends the workers too."""
         self._scheduler.abandon_work()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
         await self.pool.stop()
 
     async def scale(self, workers: int) -> None:

@@ -11,6 +11,7 @@ from autoscaler.api.client import AsyncClient
 from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.integrations.temporal.occupancy import Occupancy
 from autoscaler.integrations.temporal.outages import TRANSIENT, Outage
+from autoscaler.wire.tasks import cancel_all
 
 _INTERVAL_SECONDS = 1.0
 
@@ -39,9 +40,7 @@ async def membership(occupancy: Occupancy, leaving: asyncio.Event) -> AsyncItera
         try:
             yield
         finally:
-            for task in tasks:
-                task.cancel()
-            outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+            outcomes = await cancel_all(tasks)
         for outcome in outcomes:
             if isinstance(outcome, Exception):
                 raise outcome

@@ -28,8 +28,8 @@ from autoscaler.managers.clusters.nodes import Nodes, Target
 from autoscaler.managers.clusters.pacing import Pacer, faults_as_refusals
 from autoscaler.managers.clusters.records import Records
 from autoscaler.managers.clusters.slot import Slot, Tenant
-from autoscaler.managers.clusters.tasks import cancel_all
 from autoscaler.managers.logs.store import Logs
+from autoscaler.wire.tasks import cancel_all
 
 log = logging.getLogger(__name__)
 

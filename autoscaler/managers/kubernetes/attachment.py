@@ -12,7 +12,6 @@ from autoscaler.core.resources import ContainerState, Outcome
 from autoscaler.managers.clusters.driver import Attachment, CannotLaunch, ClusterBusy, NotNow, Output
 from autoscaler.managers.clusters.nodes import Target
 from autoscaler.managers.clusters.slot import Slot, Tenant
-from autoscaler.managers.clusters.tasks import cancel_all
 from autoscaler.managers.kubernetes import gate, marks
 from autoscaler.managers.kubernetes.api import Absent, Api, Conflict, Exists, Json, Refusal
 from autoscaler.managers.kubernetes.manifest import pod_manifest, port_of, whole_seconds
@@ -22,6 +21,7 @@ from autoscaler.managers.kubernetes.output import read_output
 from autoscaler.managers.kubernetes.pod_watch import OVERDUE, PodWatch
 from autoscaler.managers.kubernetes.shipping import Shipper
 from autoscaler.managers.launch import command_line, environment
+from autoscaler.wire.tasks import cancel_all
 
 _MALFORMED = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
 _SLACK = 2.0

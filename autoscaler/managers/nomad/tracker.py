@@ -12,13 +12,13 @@ from autoscaler.core.resources import ContainerExit, ExitStatus
 from autoscaler.managers.clusters.driver import CannotLaunch, ClusterBusy, NotNow
 from autoscaler.managers.clusters.pacing import Pacer, faults_as_refusals
 from autoscaler.managers.clusters.slot import Slot, Tenant
-from autoscaler.managers.clusters.tasks import cancel_all
 from autoscaler.managers.nomad import names
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.api import Api
 from autoscaler.managers.nomad.exits import container_exit
 from autoscaler.managers.nomad.gate import open_gate
 from autoscaler.managers.nomad.reasons import why_not_started
+from autoscaler.wire.tasks import cancel_all
 
 ALLOCATION = "allocation"
 OPENED = "opened"

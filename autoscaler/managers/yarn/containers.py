@@ -13,13 +13,13 @@ from autoscaler.core.resources import ContainerExit, ContainerState, ExitStatus
 from autoscaler.managers import launch
 from autoscaler.managers.clusters.driver import WORKER_PORTS, CannotLaunch, ClusterBusy, NotNow
 from autoscaler.managers.clusters.slot import Slot
-from autoscaler.managers.clusters.tasks import cancel_all
 from autoscaler.managers.yarn import script
 from autoscaler.managers.yarn.jvm import HadoopError, call
 from autoscaler.managers.yarn.master import Grant
 from autoscaler.managers.yarn.node_managers import NodeManagers
 from autoscaler.managers.yarn.resource_manager import ResourceManager
 from autoscaler.managers.yarn.staging import Staging
+from autoscaler.wire.tasks import cancel_all
 
 _MOST_CALLS_AT_ONCE = 16
 _FIRST_POLL, _LONGEST_POLL = 0.05, 1.0
