@@ -80,6 +80,8 @@ def _phase_gauges(status: PoolStatus) -> Iterator[Metric]:
 class MetricsServer(ThreadingHTTPServer):
     """Bound when it is made, so that a port in use is found before any worker starts."""
 
+    request_queue_size = socket.SOMAXCONN  # Past the default of 5, a burst of scrapers is delayed or reset.
+
     def __init__(self, endpoint: Endpoint) -> None:
         token = read_token(endpoint)
         if socket_path(endpoint.address):

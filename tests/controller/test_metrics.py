@@ -1,5 +1,7 @@
+import socket
 import urllib.error
 import urllib.request
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -56,6 +58,13 @@ def test_the_services_token_guards_the_metrics_too(tmp_path, monkeypatch):
         with pytest.raises(urllib.error.HTTPError, match="401"):
             scrape(url)
         assert "autoscaler_healthy 1" in scrape(url, Authorization=f"Bearer {TOKEN}")
+
+
+def test_a_burst_of_scrapers_waits_its_turn():
+    with MetricsServer(Endpoint("127.0.0.1:0")) as server, ExitStack() as stack:
+        scrapers = [stack.enter_context(socket.create_connection(server.server_address, 10)) for _ in range(50)]
+        accepted = [stack.enter_context(server.get_request()[0]) for _ in scrapers]
+        assert {each.getpeername() for each in accepted} == {each.getsockname() for each in scrapers}
 
 
 def test_metrics_beyond_loopback_need_tls():

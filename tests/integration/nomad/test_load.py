@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import socket
 import ssl
 import threading
 from collections import Counter
@@ -13,6 +14,10 @@ import pytest
 
 from tests.integration.nomad.bench import bench, synchronous, until
 from tests.support.cli import autoscaler
+
+
+class Proxy(ThreadingHTTPServer):
+    request_queue_size = socket.SOMAXCONN  # Past the default of 5, some calls of a burst are reset.
 
 
 class Relay(BaseHTTPRequestHandler):
@@ -47,7 +52,7 @@ def proxy(nomad, monkeypatch):
     context.load_cert_chain(nomad.environment["NOMAD_CLIENT_CERT"], nomad.environment["NOMAD_CLIENT_KEY"])
     with (
         httpx.Client(base_url=nomad.url, verify=context, timeout=None, trust_env=False) as upstream,
-        ThreadingHTTPServer(("127.0.0.1", 0), Relay) as server,
+        Proxy(("127.0.0.1", 0), Relay) as server,
     ):
         server.upstream, server.calls, server.logins, server.refuses = upstream, [], set(), lambda call: False
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
