@@ -87,6 +87,8 @@ async def test_waiting_containers_cost_no_calls_of_their_own(proxy, monkeypatch)
         slots = await asyncio.gather(*(it.submit(":", memory_mb=4096) for _ in range(20)))
         proxy.calls.clear()
         await until(lambda: all(slot.report.waiting_for for slot in slots))
-        assert {path for _, path in proxy.calls} <= {"/v1/jobs", "/v1/evaluations", "/v1/allocations", "/v1/nodes"}
+        # A node may update its own record at any time, and is then read again.
+        paths = [path for _, path in proxy.calls if not path.startswith("/v1/node/")]
+        assert set(paths) <= {"/v1/jobs", "/v1/evaluations", "/v1/allocations", "/v1/nodes"}
         assert len(proxy.calls) < len(slots)
     assert proxy.logins == {f"Basic {base64.b64encode(b'ann:open:sesame').decode()}"}
