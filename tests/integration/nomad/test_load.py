@@ -7,6 +7,7 @@ import ssl
 import threading
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -30,7 +31,9 @@ class Relay(BaseHTTPRequestHandler):
             answer = httpx.Response(429, text="slow down")
         else:
             headers = {"X-Nomad-Token": self.headers["X-Nomad-Token"]}
-            answer = proxy.upstream.request(self.command, self.path, content=body, headers=headers)
+            # A client for each call: a shared one's pool can close a connection that another thread has just taken.
+            with proxy.upstream() as upstream:
+                answer = upstream.request(self.command, self.path, content=body, headers=headers)
         self.send_response(answer.status_code)
         self.send_header("X-Nomad-Index", answer.headers.get("X-Nomad-Index", "0"))
         self.end_headers()
@@ -50,10 +53,8 @@ class Relay(BaseHTTPRequestHandler):
 def proxy(nomad, monkeypatch):
     context = ssl.create_default_context(cafile=nomad.environment["NOMAD_CACERT"])
     context.load_cert_chain(nomad.environment["NOMAD_CLIENT_CERT"], nomad.environment["NOMAD_CLIENT_KEY"])
-    with (
-        httpx.Client(base_url=nomad.url, verify=context, timeout=None, trust_env=False) as upstream,
-        Proxy(("127.0.0.1", 0), Relay) as server,
-    ):
+    upstream = partial(httpx.Client, base_url=nomad.url, verify=context, timeout=None, trust_env=False)
+    with Proxy(("127.0.0.1", 0), Relay) as server:
         server.upstream, server.calls, server.logins, server.refuses = upstream, [], set(), lambda call: False
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         monkeypatch.setenv("NOMAD_ADDR", f"http://127.0.0.1:{server.server_port}")
