@@ -17,8 +17,8 @@ def container_exit(allocation: Allocation) -> ContainerExit:
     kinds = [event["Type"] for event in events]
     ends = [position for position, kind in enumerate(kinds) if kind == "Terminated"]
     details = events[ends[-1]]["Details"] if ends else {}
-    code = int(details["exit_code"]) if ends else None
-    if code is not None and "Killing" not in kinds[: ends[-1]]:
+    code = _known_code(details) if ends else None
+    if ends and "Killing" not in kinds[: ends[-1]]:
         return _own_exit(code, details)
     if disruption := _disruption(allocation):
         return ContainerExit(disruption[0], code, disruption[1], out_of_memory=False)
@@ -29,10 +29,16 @@ def container_exit(allocation: Allocation) -> ContainerExit:
     return ContainerExit(ExitStatus.ABORTED, code, f"its Nomad client ended it: {why}", out_of_memory=False)
 
 
-def _own_exit(code: int, details: Json) -> ContainerExit:
+def _known_code(details: Json) -> int | None:
+    """Nomad can lose its executor before the code, even as it stops a task. It then gives -1, or 0 and a message."""
+    code = int(details["exit_code"])
+    return None if code < 0 or (code == 0 and details.get("exit_message")) else code
+
+
+def _own_exit(code: int | None, details: Json) -> ContainerExit:
     if details.get("oom_killed") == "true":
         return ContainerExit(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, code, "killed for memory", out_of_memory=True)
-    if code < 0 or (code == 0 and details.get("exit_message")):
+    if code is None:
         why = details.get("exit_message") or "no reason given"
         return ContainerExit(ExitStatus.ABORTED, None, f"Nomad lost track of it: {why}"[:LONGEST_MESSAGE])
     # Under raw_exec an OOM is a plain 137, so there is no verdict.

@@ -111,7 +111,8 @@ async def test_nomads_own_replacement_runs_no_worker_while_no_manager_runs(nomad
             await until(lambda: sorted(each["ClientStatus"] for each in nomad.api(path)) == ["complete", "failed"])
         await it.attach()
         await until(lambda: slot.exit)
-        assert (slot.exit.status, slot.exit.raw_code) == (ExitStatus.PREEMPTED, 0)
+        assert slot.exit.status == ExitStatus.PREEMPTED
+        assert slot.exit.raw_code in (0, None)  # Nomad sometimes loses the code of a task that it stops.
         assert starts.read_text().split() == [slot.report.native_id]
 
 

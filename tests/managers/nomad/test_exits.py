@@ -43,6 +43,14 @@ def test_who_ended_it_comes_before_its_exit_code(events, fields, status):
     assert exit_of(events, fields).status == status
 
 
+@pytest.mark.parametrize("code", [-1, 0])
+@pytest.mark.parametrize(("events", "fields"), [([STARTED], {}), ([STARTED, KILLING], {}), ([STARTED, KILLING], EVICT)])
+def test_a_code_that_nomad_lost_is_unknown(events, fields, code):
+    lost = terminated(code, exit_message="executor: error waiting on process")
+    assert exit_of([*events, lost], fields).raw_code is None
+    assert exit_of([*events, terminated(0)], fields).raw_code == 0
+
+
 def test_only_a_137_of_its_own_may_be_an_oom():
     assert exit_of([STARTED, terminated(137)], {}).out_of_memory is None
     assert exit_of([STARTED, KILLING, terminated(137)], EVICT).out_of_memory is False
