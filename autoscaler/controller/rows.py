@@ -79,7 +79,7 @@ def _write(struct: object) -> str:
 
 
 # Health is not stored, since after a restart it is unknown.
-_PASSING = ("waiting_for", "healthy", "unhealthy_since", "overdue", "idle_since", "may_be_busy")
+_PASSING = ("waiting_for", "healthy", "unhealthy_since", "overdue", "idle_since")
 _CONTAINER = _Form(Container, _PASSING, state=ContainerState, stop_reason=StopReason | None)
 _WORKER = _Form(Worker, ("staff", "index"), container=_CONTAINER.struct | None, predecessor=_CONTAINER.struct | None)
 _EVENT = _Form(Event)

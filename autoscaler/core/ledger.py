@@ -106,13 +106,13 @@ class Container:
     health_path: str = ""
     constraints: tuple[str, ...] = ()
     address: str = ""
+    may_be_busy: bool = False
+    """Whether a restart has lost track of `busy`, which is not stored under the demand policy."""
 
     # The rest is not stored.
     waiting_for: str = ""
     healthy: bool | None = None
     idle_since: float = 0.0
-    may_be_busy: bool = False
-    """Whether a restart has lost track of `busy`, which is not stored under the demand policy."""
     unhealthy_since: float | None = None
     overdue: bool = False
     """Whether it has been unhealthy for so long that it is to be replaced."""

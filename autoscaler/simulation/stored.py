@@ -17,10 +17,10 @@ def _values(record_type: type, *leave_out: str) -> attrgetter[object]:
 _staff_values = _values(Staff, "replacements", "learnt_memory")
 _worker_values = _values(Worker, "container", "predecessor")
 # Health is meant to be forgotten.
-_PASSING = ("waiting_for", "healthy", "unhealthy_since", "overdue", "idle_since", "may_be_busy", "worked")
+_PASSING = ("waiting_for", "healthy", "unhealthy_since", "overdue", "idle_since", "worked")
 _container_values = _values(Container, *_PASSING)
 # So is who is busy, under the demand policy.
-_on_demand_values = _values(Container, *_PASSING, "busy")
+_on_demand_values = _values(Container, *_PASSING, "busy", "may_be_busy")
 
 
 def records(ledger: Ledger) -> dict[str, object]:

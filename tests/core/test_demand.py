@@ -214,6 +214,17 @@ def test_turning_the_policy_off_or_removing_the_profile_ends_its_silence():
     assert "holding" not in kinds(pool)
 
 
+def test_a_worker_not_heard_from_since_a_restart_still_drains_after_the_policy_ends():
+    pool = running(1, **POLICY, drain_timeout=60)
+    demand(pool, 0, [0])
+    pool.restart()
+    pool.settings["tasks_per_worker"] = None
+    update(pool)
+    pool.restart()
+    pool.scale(0)
+    assert (pool.states, pool.released) == ({"draining": 1}, [])
+
+
 def test_restart_defaults_to_always_unless_it_is_chosen():
     definitions = resolve(
         {
