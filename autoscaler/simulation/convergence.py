@@ -48,7 +48,7 @@ def _fault_of(container: SimulatedContainer, owner: Worker, cluster: SimulatedCl
         return "is on a node that does not match"
     if staff.rollout == Rollout.PAUSED or _lacks_room(staff):
         return ""
-    if owner.state is WorkerState.FAILED:
+    if owner.state is WorkerState.FAILED and owner.predecessor and not owner.predecessor.stop_reason:
         return ""  # Its successor has failed for good, so the old one stays.
     if owner.predecessor:
         return "has a double"

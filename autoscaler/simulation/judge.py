@@ -174,7 +174,8 @@ class Judge:
                 self._demand.check_dismissal(worker)
         self._demand.check_listener(worker, self._world.clock.now)
         # After a scale-down, a policy may hire a new worker under the old name within the same step.
-        if name not in self._hired or (worker.staff.name in self.promises.lowered and not worker.last_exit):
+        may_be_new = worker.staff.name in self.promises.lowered & self.promises.reported and not worker.last_exit
+        if name not in self._hired or may_be_new:
             self._floors_mb.get(worker.staff.name, {}).pop(name, None)
         if worker.hired:
             self._hired[name] = worker.node

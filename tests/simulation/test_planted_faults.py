@@ -14,6 +14,7 @@ from autoscaler.core.launcher import Launcher
 from autoscaler.core.ledger import Container, StopReason, WorkerState
 from autoscaler.core.lifecycle import Lifecycle
 from autoscaler.core.resources import ContainerState, NodeState
+from autoscaler.core.roster import Roster
 from autoscaler.core.workforce import Workforce
 from autoscaler.simulation.__main__ import main
 from autoscaler.simulation.run import Result, simulate
@@ -93,6 +94,23 @@ def let_lessons_override_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(ExitHandler, "_carry_out", planted)
 
 
+def forget_the_survivors_sizes(patch: pytest.MonkeyPatch) -> None:
+    """After a scale-down, those who stay look newly hired."""
+    adopt = Roster._adopt
+
+    def planted(self, directive, standing):
+        staff = self._ledger.profiles.get(directive.profile)
+        lowers = staff and not staff.spec.per_node and 0 < directive.set_point < staff.set_point
+        receipt = adopt(self, directive, standing)
+        for worker in staff.workers if lowers else ():
+            if worker.hired and worker.enlarged_mb:
+                worker.enlarged_mb, worker.last_exit = 0, ""
+                self._lifecycle.changed(worker)
+        return receipt
+
+    patch.setattr(Roster, "_adopt", planted)
+
+
 def leave_an_enlarged_size_unstored(patch: pytest.MonkeyPatch) -> None:
     encode = rows.encode_worker
     patch.setattr(rows, "encode_worker", lambda worker: encode(replace(worker, enlarged_mb=0)))
@@ -153,6 +171,7 @@ def first_failure() -> Result:
         (send_before_storing, "nothing runs that the store does not know"),
         (forget_an_enlarged_size, "an enlarged size is kept"),
         (let_lessons_override_an_enlarged_size, "an enlarged size is kept"),
+        (forget_the_survivors_sizes, "an enlarged size is kept"),
         (leave_an_enlarged_size_unstored, "a restart forgets nothing"),
         (replace_a_released_container, "a released container is not replaced"),
         (ignore_the_healthy_minimum, "a rollout keeps its minimum"),
