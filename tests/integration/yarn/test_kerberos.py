@@ -26,6 +26,16 @@ def test_a_worker_reads_hdfs_as_the_keytabs_user_by_its_delegation_token(secure,
     assert (tmp_path / "seen").read_text() == "shipped\n" * 2
 
 
+def test_a_worker_runs_for_a_user_who_has_only_a_ticket(secure, tmp_path, monkeypatch):
+    secure.kinit(USER, tmp_path / "ticket")
+    monkeypatch.setenv("KRB5CCNAME", str(tmp_path / "ticket"))
+    (tmp_path / "data.txt").write_text("shipped\n")
+    profile = Profile(["cp", "data.txt", tmp_path / "seen"], files=[tmp_path / "data.txt"], workers=1, max_failures=1)
+    with Pool({"etl": profile}, manager="yarn") as pool:
+        pool.wait_done(timeout=PATIENCE)
+    assert (tmp_path / "seen").read_text() == "shipped\n"
+
+
 def complaint(**keys):
     with pytest.raises(AutoscalerError) as failure, Pool({"etl": Profile("true")}, manager={"kind": "yarn", **keys}):
         pass
