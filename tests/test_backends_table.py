@@ -56,6 +56,14 @@ EVIDENCE = {
         "local": ["placement/test_rollouts::test_a_tcp_probe_passes_only"],
         "clusters": ["integration/clusters/test_pool::test_a_probe_reaches_the_worker"],
     },
+    "Rolling updates": {
+        "local": ["placement/test_rollouts::test_a_rollout_with_an_http_probe"],
+        "clusters": ["integration/clusters/test_placement::test_an_update_moves_workers"],
+    },
+    "Dask's `ElasticCluster`": {
+        "local": ["integration/test_dask::test_a_large_task_among_a_thousand"],
+        "clusters": ["integration/clusters/test_dask::test_a_dask_task_that_outgrows"],
+    },
     "Logs": {
         "all": ["conformance/test_protocol::test_following_lasts_until"],
         "clusters": ["integration/clusters/test_pool::test_logs_can_be_read"],

@@ -17,6 +17,7 @@ class KubernetesLab(Lab):
     features = frozenset(Feature)
     nodes = NODES
     node_mb = files.NODE_MB
+    driver_host = files.API_HOST  # The tests share the API server's network namespace.
 
     def __init__(self, shared, cluster):
         super().__init__(shared, cluster)
@@ -61,6 +62,9 @@ class KubernetesLab(Lab):
 
     def unstartable(self):
         return {"image": "localhost/missing:1"}, "ErrImagePull|ImagePullBackOff"
+
+    def only(self, node):
+        return f"node.labels.kubernetes.io/hostname == {node}"
 
     def listening_host(self, node):
         return "0.0.0.0"  # In the pod's own network namespace.

@@ -36,6 +36,8 @@ class Lab(ABC):
     nodes: tuple[str, ...]
     node_mb: int
     """A container of this size fills a node."""
+    driver_host = "127.0.0.1"
+    """Where workers can reach the test's own process."""
     small_mb = 64
     """Enough for a Python that does nothing, and a size that the cluster does not round."""
 
@@ -80,6 +82,10 @@ class Lab(ABC):
     @abstractmethod
     def unstartable(self) -> tuple[dict, str]:
         """Profile keys with which the cluster cannot start a container, and a regular expression for its own reason."""
+
+    @abstractmethod
+    def only(self, node) -> str:
+        """A constraint, other than on the id, that this node alone meets."""
 
     def listening_host(self, node):
         """What a worker on that node binds, so that a probe of its address reaches it."""

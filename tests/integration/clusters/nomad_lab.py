@@ -2,7 +2,7 @@ from contextlib import contextmanager, suppress
 from urllib.error import HTTPError
 
 from tests.integration.clusters.lab import Container, Feature, Lab
-from tests.integration.nomad_cluster import NODE_MB
+from tests.integration.nomad_cluster import DATACENTERS, NODE_MB
 
 LIVE = ("pending", "running")
 MARKS = "autoscaler/"
@@ -36,6 +36,9 @@ class NomadLab(Lab):
 
     def unstartable(self):
         return {"resources": {"acme/abacus": 1}}, "missing devices"
+
+    def only(self, node):
+        return f"node.labels.datacenter == {DATACENTERS[self.nodes.index(node)]}"
 
     @contextmanager
     def rival(self):

@@ -1,4 +1,4 @@
-"""Per-node profiles, gangs, and workers that cannot be placed, through `Pool`."""
+"""Per-node profiles, updates, gangs, and workers that cannot be placed, through `Pool`."""
 
 import re
 import secrets
@@ -55,6 +55,24 @@ def test_a_per_node_profile_has_one_worker_on_each_node_that_matches(lab, scene)
         eventually(lambda: scene.starts("agent"), sorted(("1", node) for node in lab.nodes))
         eventually(lambda: scene.starts("picky"), [("1", chosen)])
         assert sorted(scene.containers().values()) == sorted(Container(n, lab.small_mb) for n in (*lab.nodes, chosen))
+
+
+def test_an_update_moves_workers_and_keeps_the_old_ones_until_the_new_can_start(lab, scene):
+    def on(node, **settings):
+        return scene.profile(constraints=[lab.only(node)], **settings)
+
+    old, new = lab.nodes
+    with scene.pool(web=on(old, workers=2), blocker=on(new, workers=1, memory=f"{lab.node_mb}MiB")) as pool:
+        pool.wait_ready(timeout=PATIENCE)
+        eventually(lambda: scene.starts("web"), 2 * [("1", old)])
+        before = scene.containers()
+        pool.update({"web": on(new)})
+        eventually(lambda: lab.pending(scene.name), 2)
+        assert scene.containers() == before
+        pool.scale("blocker", 0)
+        pool.wait_ready("web", PATIENCE)
+        eventually(lambda: list(scene.containers().values()), 2 * [Container(new, lab.small_mb)])
+        eventually(lambda: scene.starts("web"), 2 * [("1", old)] + 2 * [("2", new)])
 
 
 def test_a_gang_holds_its_room_and_starts_only_when_all_of_it_is_there(lab, scene):

@@ -40,6 +40,9 @@ class YarnLab(Lab):
     def leftovers(self, pool):
         return [app["id"] for app in self._live(pool)]
 
+    def only(self, node):
+        return f"node.hostname == {node}"
+
     @contextmanager
     def rival(self):
         application = self.cluster.rest("apps/new-application", method="POST")["application-id"]
