@@ -225,6 +225,17 @@ def test_a_worker_not_heard_from_since_a_restart_still_drains_after_the_policy_e
     assert (pool.states, pool.released) == ({"draining": 1}, [])
 
 
+def test_a_worker_that_reports_itself_idle_after_a_restart_needs_no_drain_after_the_next():
+    pool = running(1, **POLICY, drain_timeout=60)
+    pool.restart()
+    pool.settings["tasks_per_worker"] = None
+    update(pool)
+    pool.report(0, busy=False)
+    pool.restart()
+    pool.scale(0)
+    assert pool.released == [0]
+
+
 def test_restart_defaults_to_always_unless_it_is_chosen():
     definitions = resolve(
         {
