@@ -61,6 +61,9 @@ def test_an_update_moves_workers_and_keeps_the_old_ones_until_the_new_can_start(
     def on(node, **settings):
         return scene.profile(constraints=[lab.only(node)], **settings)
 
+    def stopped():
+        return [each.worker for each in pool.events(follow=False) if each.kind == "stopping" and each.profile == "web"]
+
     old, new = lab.nodes
     with scene.pool(web=on(old, workers=2), blocker=on(new, workers=1, memory=f"{lab.node_mb}MiB")) as pool:
         pool.wait_ready(timeout=PATIENCE)
@@ -69,8 +72,11 @@ def test_an_update_moves_workers_and_keeps_the_old_ones_until_the_new_can_start(
         pool.update({"web": on(new)})
         eventually(lambda: lab.pending(scene.name), 2)
         assert scene.containers() == before
+        # A cluster still lists a container that it is stopping.
+        assert stopped() == []
         pool.scale("blocker", 0)
         pool.wait_ready("web", PATIENCE)
+        eventually(lambda: len(stopped()), 2)
         eventually(lambda: list(scene.containers().values()), 2 * [Container(new, lab.small_mb)])
         eventually(lambda: scene.starts("web"), 2 * [("1", old)] + 2 * [("2", new)])
 
