@@ -11,22 +11,22 @@ if TYPE_CHECKING:
     from autoscaler.api.client import AsyncClient as AsyncClient
     from autoscaler.api.client import Client as Client
     from autoscaler.api.pool import Pool as Pool
+    from autoscaler.config.directive import Directive as Directive
+    from autoscaler.config.profile import Profile as Profile
     from autoscaler.core.commands import Receipt as Receipt
-    from autoscaler.core.directive import Directive as Directive
-    from autoscaler.core.errors import AutoscalerError as AutoscalerError
-    from autoscaler.core.errors import InvalidInput as InvalidInput
-    from autoscaler.core.errors import Refused as Refused
-    from autoscaler.core.errors import WaitTimeout as WaitTimeout
-    from autoscaler.core.errors import WorkerFailed as WorkerFailed
-    from autoscaler.core.events import Event as Event
-    from autoscaler.core.profile import Profile as Profile
-    from autoscaler.core.sizing import MemorySizer as MemorySizer
-    from autoscaler.core.status import Explanation as Explanation
-    from autoscaler.core.status import NodeStatus as NodeStatus
-    from autoscaler.core.status import OutputLine as OutputLine
-    from autoscaler.core.status import PoolStatus as PoolStatus
-    from autoscaler.core.status import ProfileStatus as ProfileStatus
-    from autoscaler.core.status import WorkerStatus as WorkerStatus
+    from autoscaler.core.memory.sizer import MemorySizer as MemorySizer
+    from autoscaler.model.errors import AutoscalerError as AutoscalerError
+    from autoscaler.model.errors import InvalidInput as InvalidInput
+    from autoscaler.model.errors import Refused as Refused
+    from autoscaler.model.errors import WaitTimeout as WaitTimeout
+    from autoscaler.model.errors import WorkerFailed as WorkerFailed
+    from autoscaler.model.events import Event as Event
+    from autoscaler.model.status import Explanation as Explanation
+    from autoscaler.model.status import NodeStatus as NodeStatus
+    from autoscaler.model.status import OutputLine as OutputLine
+    from autoscaler.model.status import PoolStatus as PoolStatus
+    from autoscaler.model.status import ProfileStatus as ProfileStatus
+    from autoscaler.model.status import WorkerStatus as WorkerStatus
 
 # Loaded on first use: the manager's processes and the command line need few of them, and must start quickly.
 _MODULES = {
@@ -34,12 +34,12 @@ _MODULES = {
     "api.client": ("AsyncClient", "Client"),
     "api.pool": ("Pool",),
     "core.commands": ("Receipt",),
-    "core.directive": ("Directive",),
-    "core.errors": ("AutoscalerError", "InvalidInput", "Refused", "WaitTimeout", "WorkerFailed"),
-    "core.events": ("Event",),
-    "core.profile": ("Profile",),
-    "core.sizing": ("MemorySizer",),
-    "core.status": ("Explanation", "NodeStatus", "OutputLine", "PoolStatus", "ProfileStatus", "WorkerStatus"),
+    "config.directive": ("Directive",),
+    "model.errors": ("AutoscalerError", "InvalidInput", "Refused", "WaitTimeout", "WorkerFailed"),
+    "model.events": ("Event",),
+    "config.profile": ("Profile",),
+    "core.memory.sizer": ("MemorySizer",),
+    "model.status": ("Explanation", "NodeStatus", "OutputLine", "PoolStatus", "ProfileStatus", "WorkerStatus"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

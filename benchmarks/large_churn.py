@@ -6,7 +6,7 @@ import psutil
 
 from autoscaler import Profile
 from autoscaler.controller.inputs import Registered
-from autoscaler.core.resources import (
+from autoscaler.model.protocol import (
     ContainerExit,
     ContainerReport,
     ContainerState,

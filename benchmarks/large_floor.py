@@ -13,7 +13,7 @@ from pathlib import Path
 
 import grpc
 
-from autoscaler.controller.link import BATCH_ITEMS
+from autoscaler.controller.resource_manager.session import BATCH_ITEMS
 from autoscaler.v1 import control_pb2, control_pb2_grpc
 from autoscaler.v1 import resource_manager_pb2 as pb
 from autoscaler.v1 import resource_manager_pb2_grpc as manager_grpc

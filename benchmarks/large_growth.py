@@ -10,12 +10,12 @@ import psutil
 
 from autoscaler import Directive, Profile
 from autoscaler.controller.inputs import Call, Input, Registered
-from autoscaler.controller.link import Link
+from autoscaler.controller.resource_manager.session import Link
 from autoscaler.core.commands import Apply
-from autoscaler.core.resources import Allocation, ContainerRequest, Node
-from autoscaler.managers.registry import Application, Registry
-from autoscaler.simulation.clock import VirtualClock
-from autoscaler.simulation.cluster import SimulatedCluster
+from autoscaler.managers.server.applications import Application, Registry
+from autoscaler.managers.simulated.backend import SimulatedCluster
+from autoscaler.managers.simulated.clock import VirtualClock
+from autoscaler.model.protocol import Allocation, ContainerRequest, Node
 from benchmarks.large_in_process import durable_controller, in_new_process, step
 from benchmarks.results import BYTES, SECONDS, Result, Series
 

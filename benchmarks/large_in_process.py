@@ -12,13 +12,13 @@ from random import Random
 from typing import TypeVar
 
 from autoscaler import Profile
+from autoscaler._util.gc import collect_garbage_seldom
+from autoscaler.config.profile import resolve
 from autoscaler.controller.controller import Controller
 from autoscaler.controller.inputs import Input
-from autoscaler.controller.state_folder import open_store
-from autoscaler.core.errors import AutoscalerError
-from autoscaler.core.journal import Effects
-from autoscaler.core.profile import resolve
-from autoscaler.wire.collector import collect_garbage_seldom
+from autoscaler.controller.store.state_folder import open_store
+from autoscaler.core.state.effects import Effects
+from autoscaler.model.errors import AutoscalerError
 
 Answer = TypeVar("Answer")
 

@@ -10,12 +10,12 @@ import sys
 from functools import partial
 from itertools import islice
 
-from autoscaler.core.manager_settings import Endpoint
+from autoscaler._util.gc import collect_garbage_seldom
+from autoscaler.config.manager import Endpoint
 from autoscaler.managers.backend import ContainerKey
-from autoscaler.managers.registry import Application
-from autoscaler.managers.server import serving
-from autoscaler.simulation.served import simulated_backend
-from autoscaler.wire.collector import collect_garbage_seldom
+from autoscaler.managers.server.applications import Application
+from autoscaler.managers.server.serve import serving
+from autoscaler.managers.simulated.served import simulated_backend
 from benchmarks.large_service import PATIENCE
 
 NODE_MEMORY_MB = 64 * 1024

@@ -14,7 +14,7 @@ from subprocess import PIPE
 import psutil
 
 from autoscaler import Client
-from autoscaler.api.remote_port import control_address
+from autoscaler.api.transport.grpc import control_address
 from benchmarks.running_core import CONTAINERS_PER_NODE
 
 PROFILE = "w"

@@ -5,10 +5,11 @@ from __future__ import annotations
 import time
 from random import Random
 
+from autoscaler.config.directive import Directive
+from autoscaler.config.profile import Profile, resolve
 from autoscaler.core.commands import Apply
-from autoscaler.core.directive import Directive
-from autoscaler.core.profile import Profile, resolve
-from autoscaler.core.resources import (
+from autoscaler.core.workforce import Workforce
+from autoscaler.model.protocol import (
     ContainerExit,
     ContainerReport,
     ContainerState,
@@ -17,7 +18,6 @@ from autoscaler.core.resources import (
     Node,
     Update,
 )
-from autoscaler.core.workforce import Workforce
 
 # A sample is a mean, so that work which is put off and done in bulk counts too.
 STEPS_PER_SAMPLE = 100

@@ -10,14 +10,14 @@ from datetime import datetime
 
 from autoscaler.api.pool_file import read_pool_file
 from autoscaler.api.shipments import resolve_here
-from autoscaler.core import values
+from autoscaler.config import parsers
+from autoscaler.config.directive import Directive, parse_directive
+from autoscaler.config.profile import Profile
+from autoscaler.config.units import parse_duration, parse_size
 from autoscaler.core.commands import Apply, Report, ReportDemand, ReportProgress, UpdateProfiles
-from autoscaler.core.directive import Directive, parse_directive
-from autoscaler.core.errors import InvalidInput, Reason, quoted
-from autoscaler.core.limits import MAX_DIRECTIVES_PER_CALL, MAX_SECONDS, MAX_TASKS, MAX_WORKERS
-from autoscaler.core.profile import Profile
-from autoscaler.core.resources import NodeChange, NodeState
-from autoscaler.core.units import parse_duration, parse_size
+from autoscaler.model.errors import InvalidInput, Reason, quoted
+from autoscaler.model.limits import MAX_DIRECTIVES_PER_CALL, MAX_SECONDS, MAX_TASKS, MAX_WORKERS
+from autoscaler.model.protocol import NodeChange, NodeState
 
 Profiles = Mapping[str, Profile] | str | os.PathLike[str]
 Busy = Iterable[str] | Mapping[str, int | None]
@@ -43,7 +43,7 @@ def update(profiles: Profiles) -> UpdateProfiles:
 
 
 def new_node(node: str, memory: int | str, labels: Mapping[str, str] | None) -> NodeChange:
-    with values.located("memory"):
+    with parsers.located("memory"):
         memory_mb = parse_size(memory)
     return NodeChange(name(node), memory_mb, _labels(labels), add=True)
 
@@ -51,12 +51,12 @@ def new_node(node: str, memory: int | str, labels: Mapping[str, str] | None) -> 
 def node_change(
     node: str, labels: Mapping[str, str] | None, remove_labels: Iterable[str], state: str | None
 ) -> NodeChange:
-    with values.located("remove_labels"):
+    with parsers.located("remove_labels"):
         if isinstance(remove_labels, str) or not isinstance(remove_labels, Iterable):
             raise InvalidInput("must be a list of names")
-        removed = tuple(map(values.text, remove_labels))
-    with values.located("state"):
-        state = None if state is None else values.choice(*NodeState)(state)
+        removed = tuple(map(parsers.text, remove_labels))
+    with parsers.located("state"):
+        state = None if state is None else parsers.choice(*NodeState)(state)
     return NodeChange(name(node), set_labels=_labels(labels), remove_labels=removed, state=state)
 
 
@@ -65,13 +65,13 @@ def node_removal(node: str) -> NodeChange:
 
 
 def _labels(labels: Mapping[str, str] | None) -> dict[str, str]:
-    with values.located("labels"):
-        return {} if labels is None else values.text_table(labels)
+    with parsers.located("labels"):
+        return {} if labels is None else parsers.text_table(labels)
 
 
 def report(worker: str, healthy: bool | None, busy: bool | None, attempt: int | None) -> Report:
-    with values.located("attempt"):
-        attempt = None if attempt is None else values.integer(1, 2**32 - 1)(attempt)
+    with parsers.located("attempt"):
+        attempt = None if attempt is None else parsers.integer(1, 2**32 - 1)(attempt)
     return Report(
         name(worker), None if healthy is None else bool(healthy), None if busy is None else bool(busy), attempt
     )
@@ -86,7 +86,7 @@ def demand(profile: str, backlog: int, busy: Busy | None) -> ReportDemand:
 
 
 def _busy(busy: Busy) -> dict[str, int | None]:
-    with values.located("busy"):
+    with parsers.located("busy"):
         if isinstance(busy, str | bytes) or not isinstance(busy, Iterable):
             raise InvalidInput("must be a list of workers' names, or a mapping of names to the tasks that they hold")
         held: dict[str, int | None] = {}
@@ -106,15 +106,15 @@ def progress(profile: str, remaining: int, deadline: float | datetime) -> Report
 
 
 def _tasks(what: str, count: object) -> int:
-    with values.located(what):
-        return int(values.integer(0, MAX_TASKS)(count))
+    with parsers.located(what):
+        return int(parsers.integer(0, MAX_TASKS)(count))
 
 
 def name(value: object) -> str:
     """That of a profile, a worker or a node."""
     if not isinstance(value, str):
         raise InvalidInput(f"a name must be text, not {type(value).__name__}")
-    return values.text(value)
+    return parsers.text(value)
 
 
 def optional_name(value: object) -> str | None:
@@ -122,8 +122,8 @@ def optional_name(value: object) -> str | None:
 
 
 def request_id(value: object) -> str:
-    with values.located("request_id"):
-        return "" if value is None else values.text(value)
+    with parsers.located("request_id"):
+        return "" if value is None else parsers.text(value)
 
 
 def timeout(value: float | str | None) -> float | None:
@@ -132,10 +132,10 @@ def timeout(value: float | str | None) -> float | None:
     if isinstance(value, int | float) and not math.isnan(value):
         # A negative one is what is left of a deadline that has passed.
         return max(0.0, value) if value < MAX_SECONDS else None
-    with values.located("timeout"):
+    with parsers.located("timeout"):
         return parse_duration(value)
 
 
 def cursor(value: int) -> int:
-    with values.located("after"):
-        return int(values.integer(0, 2**53)(value))
+    with parsers.located("after"):
+        return int(parsers.integer(0, 2**53)(value))

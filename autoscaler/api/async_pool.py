@@ -7,11 +7,11 @@ from asyncio import shield, wrap_future
 from collections.abc import Mapping
 from typing import Self
 
-from autoscaler.api.async_controls import AsyncControls
-from autoscaler.api.local_port import LocalPort
+from autoscaler.api.async_methods import AsyncControls
 from autoscaler.api.pool import ManagerTable, OutputCallback, Pool, outcome_of
-from autoscaler.api.port import in_thread
-from autoscaler.core.profile import Profile
+from autoscaler.api.transport.base import in_thread
+from autoscaler.api.transport.local import LocalPort
+from autoscaler.config.profile import Profile
 
 
 class AsyncPool(AsyncControls):

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Self
 
 from autoscaler.api import arguments
-from autoscaler.api.async_controls import AsyncControls
-from autoscaler.api.controls import Controls
-from autoscaler.api.port import Port
-from autoscaler.api.remote_port import RemotePort, control_address
-from autoscaler.core.errors import InvalidInput
-from autoscaler.core.manager_settings import Endpoint
+from autoscaler.api.async_methods import AsyncControls
+from autoscaler.api.methods import Controls
+from autoscaler.api.transport.base import Port
+from autoscaler.api.transport.grpc import RemotePort, control_address
+from autoscaler.config.manager import Endpoint
+from autoscaler.model.errors import InvalidInput
 
 StrPath = str | os.PathLike[str]
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from cachetools import LRUCache
 
-from autoscaler.controller.manager_client import ManagerClient
-from autoscaler.core.errors import AutoscalerError
-from autoscaler.core.resources import LogChunk
-from autoscaler.core.status import OutputLine
+from autoscaler.controller.resource_manager.client import ManagerClient
+from autoscaler.model.errors import AutoscalerError
+from autoscaler.model.protocol import LogChunk
+from autoscaler.model.status import OutputLine
 
 _LONGEST_LINE_BYTES = 1024 * 1024
 _REMEMBERED_STREAMS = 100_000

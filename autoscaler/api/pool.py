@@ -10,18 +10,18 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
-from autoscaler.api.controls import Controls
-from autoscaler.api.local_port import LocalPort
+from autoscaler.api.methods import Controls
 from autoscaler.api.output import OutputRelay
 from autoscaler.api.pool_file import read_pool_file
 from autoscaler.api.shipments import check_sources, resolve_here
+from autoscaler.api.transport.local import LocalPort
+from autoscaler.config import parsers
+from autoscaler.config.manager import read_manager
+from autoscaler.config.profile import Profile
 from autoscaler.controller.runtime import PoolConfig, Runtime
-from autoscaler.core import values
-from autoscaler.core.errors import AutoscalerError, Reason, Refused
-from autoscaler.core.manager_settings import read_manager
-from autoscaler.core.profile import Profile
-from autoscaler.core.resources import Outcome
-from autoscaler.core.status import OutputLine
+from autoscaler.model.errors import AutoscalerError, Reason, Refused
+from autoscaler.model.protocol import Outcome
+from autoscaler.model.status import OutputLine
 
 ManagerTable = str | Mapping[str, Any]
 OutputCallback = Callable[[OutputLine], object]
@@ -52,8 +52,8 @@ class Pool(Controls):
         state_dir: str | os.PathLike[str] | None = None,
         on_output: OutputCallback | None = None,
     ) -> None:
-        with values.located("name"):
-            name = values.label(name)
+        with parsers.located("name"):
+            name = parsers.label(name)
         folder = None if state_dir is None else Path(state_dir).absolute()
         self._config = PoolConfig(name, resolve_here(profiles), read_manager(manager), folder)
         self._on_output = on_output
@@ -117,7 +117,7 @@ class Pool(Controls):
             if self._closer:
                 raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
             self._owner_pid = os.getpid()
-            with values.located(str(self._source)) if self._source else nullcontext():
+            with parsers.located(str(self._source)) if self._source else nullcontext():
                 if not self._config.resumes:  # A source that has gone must not keep workers from being adopted.
                     check_sources(self._config.definitions, self._config.manager)
                 runtime = Runtime(self._config)

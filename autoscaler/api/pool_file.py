@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from autoscaler.api.shipments import anchored
-from autoscaler.core import values
-from autoscaler.core.errors import InvalidInput, Reason
-from autoscaler.core.limits import MAX_NAME_CHARS, MAX_POOL_FILE_BYTES
-from autoscaler.core.manager_settings import PATH_KEYS, read_manager
-from autoscaler.core.profile import PROFILE_READERS, Profile, resolve
+from autoscaler.config import parsers
+from autoscaler.config.manager import PATH_KEYS, read_manager
+from autoscaler.config.profile import PROFILE_READERS, Profile, resolve
+from autoscaler.model.errors import InvalidInput, Reason
+from autoscaler.model.limits import MAX_NAME_CHARS, MAX_POOL_FILE_BYTES
 
 _SYNTAX_HINTS = (
     ("[\u00a0\u202f]", "use an ordinary space, not a no-break one"),
@@ -39,13 +39,13 @@ class PoolFile:
 
 def read_pool_file(path: str | os.PathLike[str]) -> PoolFile:
     path = Path(path)
-    with values.located(str(path)):
+    with parsers.located(str(path)):
         document = _document(path)
         profiles = {}
         for name, table in document.get("profiles", {}).items():
-            with values.located("profiles"):
-                values.name(name)
-            settings = values.read_table(table, PROFILE_READERS, f"profiles.{name}")
+            with parsers.located("profiles"):
+                parsers.name(name)
+            settings = parsers.read_table(table, PROFILE_READERS, f"profiles.{name}")
             profiles[name] = anchored(Profile(**_anchored(settings, ("cwd",), path)), path.parent)
         resolve(profiles)
         name = document.get("name") or re.sub(r"[^\w -]+", "_", path.stem)[:MAX_NAME_CHARS] or "pool"
@@ -54,13 +54,13 @@ def read_pool_file(path: str | os.PathLike[str]) -> PoolFile:
 
 def read_manager_table(path: Path) -> dict[str, Any]:
     """For a manager that runs on its own, whose file needs no profiles."""
-    with values.located(str(path)):
+    with parsers.located(str(path)):
         return _manager(_document(path), path)
 
 
 def _document(path: Path) -> dict[str, Any]:
-    readers = {"name": values.label, "manager": _table, "profiles": _table}
-    return values.read_table(_parse(_decode(_read(path))), readers)
+    readers = {"name": parsers.label, "manager": _table, "profiles": _table}
+    return parsers.read_table(_parse(_decode(_read(path))), readers)
 
 
 def _manager(document: Mapping[str, Any], path: Path) -> dict[str, Any]:

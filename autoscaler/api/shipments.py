@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autoscaler.core.errors import InvalidInput, quoted
-from autoscaler.core.manager_settings import Endpoint, LocalSettings, ManagerSettings
-from autoscaler.core.profile import Definition, Profile, resolve
-from autoscaler.core.shipments import KEYS, is_url
-from autoscaler.core.values import located
+from autoscaler.config.local_resources import KEYS, is_url
+from autoscaler.config.manager import Endpoint, LocalSettings, ManagerSettings
+from autoscaler.config.parsers import located
+from autoscaler.config.profile import Definition, Profile, resolve
+from autoscaler.model.errors import InvalidInput, quoted
 
 
 def anchored(profile: Profile, folder: Path) -> Profile:

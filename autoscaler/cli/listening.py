@@ -6,9 +6,9 @@ import argparse
 import logging
 import os
 
-from autoscaler.cli.text import inert
-from autoscaler.core.errors import InvalidInput
-from autoscaler.core.manager_settings import Endpoint
+from autoscaler.cli.render.text import inert
+from autoscaler.config.manager import Endpoint
+from autoscaler.model.errors import InvalidInput
 
 _CREDENTIAL_FLAGS = {
     "token_file": "callers must send the token in this file (default: $AUTOSCALER_TOKEN)",

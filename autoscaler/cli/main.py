@@ -11,11 +11,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from autoscaler.cli import changing, check, cleanup, looking, manager, nodes, report, reporting, run, serve, simulate
-from autoscaler.cli.text import complain
-from autoscaler.core.errors import AutoscalerError, InvalidInput
+from autoscaler.cli.commands import (
+    check,
+    cleanup,
+    control,
+    inspect,
+    manager,
+    nodes,
+    report,
+    run,
+    serve,
+    signals,
+    simulate,
+)
+from autoscaler.cli.render.text import complain
+from autoscaler.model.errors import AutoscalerError, InvalidInput
 
-_COMMAND_MODULES = (run, check, serve, changing, reporting, looking, report, nodes, manager, cleanup, simulate)
+_COMMAND_MODULES = (run, check, serve, control, signals, inspect, report, nodes, manager, cleanup, simulate)
 
 
 class _ShowVersion(argparse.Action):

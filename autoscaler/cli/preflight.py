@@ -9,16 +9,16 @@ from functools import cache
 
 from autoscaler.api.pool_file import PoolFile
 from autoscaler.api.shipments import check_sources
-from autoscaler.cli.text import complain
-from autoscaler.core.cluster import Cluster
-from autoscaler.core.constraints import matches
-from autoscaler.core.manager_settings import ClusterSettings, LocalSettings, read_manager
-from autoscaler.core.profile import Definition, Profile, Spec, resolve
-from autoscaler.core.resources import ManagerInfo, Node
-from autoscaler.core.units import format_size
-from autoscaler.core.values import located
+from autoscaler.cli.render.text import complain
+from autoscaler.config.constraints import matches
+from autoscaler.config.manager import ClusterSettings, LocalSettings, read_manager
+from autoscaler.config.parsers import located
+from autoscaler.config.profile import Definition, Profile, Spec, resolve
+from autoscaler.config.units import format_size
+from autoscaler.core.state.cluster import Cluster
 from autoscaler.managers.local.machine import CAPABILITIES, machine_memory_mb
-from autoscaler.managers.local.node_book import with_defaults
+from autoscaler.managers.local.nodes import with_defaults
+from autoscaler.model.protocol import ManagerInfo, Node
 
 _SHELL_OPERATORS = ("|", "||", "&&", ">", ">>", "<", "2>", "2>&1")
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from autoscaler.core import invariants
-from autoscaler.core.resources import Capability, ContainerState, Inventory
 from autoscaler.core.workforce import Workforce
+from autoscaler.model.protocol import Capability, ContainerState, Inventory
 
 Findings = Mapping[str, str]
 """Messages by their subject, which stays the same from one reading to the next."""

@@ -9,17 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
-from autoscaler.controller.history import History
+from autoscaler.config.profile import Definition
+from autoscaler.controller.event_log import History
 from autoscaler.controller.inputs import Call, Input, Registered, Rejected, Sent, Stop, Unreachable
-from autoscaler.controller.store import Store
+from autoscaler.controller.store.base import Store
 from autoscaler.core import views
 from autoscaler.core.commands import Receipt
-from autoscaler.core.errors import AutoscalerError, Reason
-from autoscaler.core.journal import Effects
-from autoscaler.core.profile import Definition
-from autoscaler.core.resources import Registration, Update
-from autoscaler.core.status import PoolStatus
+from autoscaler.core.state.effects import Effects
 from autoscaler.core.workforce import Workforce, application_ended
+from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.model.protocol import Registration, Update
+from autoscaler.model.status import PoolStatus
 
 STORE_RETRY = 1.0
 

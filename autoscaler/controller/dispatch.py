@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from autoscaler.controller.courier import Courier
-from autoscaler.controller.probes import Prober
-from autoscaler.controller.worker_reports import WorkerReports
-from autoscaler.core.journal import Effects
+from autoscaler.controller.health.probes import Prober
+from autoscaler.controller.health.worker_endpoint import WorkerReports
+from autoscaler.controller.resource_manager.threads import Courier
+from autoscaler.core.state.effects import Effects
 
 
 @dataclass(frozen=True)

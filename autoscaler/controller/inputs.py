@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from autoscaler.core.commands import Command
-from autoscaler.core.errors import AutoscalerError
-from autoscaler.core.resources import ManagerInfo, Update
+from autoscaler.model.errors import AutoscalerError
+from autoscaler.model.protocol import ManagerInfo, Update
 
 
 @dataclass(frozen=True, slots=True, eq=False)

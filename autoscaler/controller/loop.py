@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from autoscaler.controller.controller import Controller
-from autoscaler.controller.dismissals import Dismissals, settle
 from autoscaler.controller.inputs import Call, Input
+from autoscaler.controller.waiters import Dismissals, settle
 from autoscaler.core.commands import Receipt, Report
-from autoscaler.core.errors import AutoscalerError, Reason, Refused
-from autoscaler.core.events import Event, EventKind
-from autoscaler.core.journal import Effects
+from autoscaler.core.state.effects import Effects
+from autoscaler.model.errors import AutoscalerError, Reason, Refused
+from autoscaler.model.events import Event, EventKind
 
 Result = TypeVar("Result")
 

@@ -14,23 +14,23 @@ from random import Random
 
 import tenacity
 
+from autoscaler.config.manager import CLUSTER_KINDS, Endpoint, ManagerSettings
+from autoscaler.config.profile import Definition
 from autoscaler.controller.controller import Controller
-from autoscaler.controller.courier import Courier
 from autoscaler.controller.dispatch import Dispatch
-from autoscaler.controller.embedded_manager import EmbeddedManager
+from autoscaler.controller.health.probes import Prober
+from autoscaler.controller.health.worker_endpoint import WorkerReports
 from autoscaler.controller.inputs import Stop
 from autoscaler.controller.loop import Loop
-from autoscaler.controller.manager_client import ManagerClient
-from autoscaler.controller.probes import Prober
-from autoscaler.controller.state_folder import DATABASE_NAME, open_store
-from autoscaler.controller.store import NoStore, Store
-from autoscaler.controller.worker_reports import WorkerReports
-from autoscaler.core.errors import AutoscalerError, Reason
-from autoscaler.core.manager_settings import CLUSTER_KINDS, Endpoint, ManagerSettings
-from autoscaler.core.profile import Definition
-from autoscaler.core.resources import Outcome, Session
-from autoscaler.wire.embedding import holder
-from autoscaler.wire.errors import is_retryable
+from autoscaler.controller.resource_manager.client import ManagerClient
+from autoscaler.controller.resource_manager.process import EmbeddedManager
+from autoscaler.controller.resource_manager.threads import Courier
+from autoscaler.controller.store.base import NoStore, Store
+from autoscaler.controller.store.state_folder import DATABASE_NAME, open_store
+from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.model.protocol import Outcome, Session
+from autoscaler.rpc.errors import is_retryable
+from autoscaler.rpc.manager_process import holder
 
 DEFAULT_LEASE = 600.0
 _LEASE_WITHOUT_STATE = 30.0

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from autoscaler.core.directive import Directive
-from autoscaler.core.profile import Definition
-from autoscaler.core.records import record
+from autoscaler.config.directive import Directive
+from autoscaler.config.profile import Definition
+from autoscaler.model.records import record
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from random import Random
 
-from autoscaler.core import exits
-from autoscaler.core.avoidance import AVOID_SECONDS
-from autoscaler.core.cluster import Cluster
-from autoscaler.core.events import EventKind
-from autoscaler.core.exits import Cause, Verdict
-from autoscaler.core.journal import Journal
-from autoscaler.core.ledger import Container, Ledger, Rollout, Staff, StopReason, Worker
-from autoscaler.core.lifecycle import Lifecycle, next_memory_mb
-from autoscaler.core.resources import ContainerExit, ContainerReport
-from autoscaler.core.sizing_lessons import Ending, learn, size_after_oom_mb
-from autoscaler.core.sizing_requests import may_shrink
-from autoscaler.core.units import format_duration, format_size
+from autoscaler.config.units import format_duration, format_size
+from autoscaler.core.memory.learning import Ending, learn, size_after_oom_mb
+from autoscaler.core.memory.sizing_requests import may_shrink
+from autoscaler.core.policy import exits
+from autoscaler.core.policy.avoidance import AVOID_SECONDS
+from autoscaler.core.policy.exits import Cause, Verdict
+from autoscaler.core.reconcile.lifecycle import Lifecycle, next_memory_mb
+from autoscaler.core.state.cluster import Cluster
+from autoscaler.core.state.effects import Journal
+from autoscaler.core.state.ledger import Container, Ledger, Rollout, Staff, StopReason, Worker
+from autoscaler.model.events import EventKind
+from autoscaler.model.protocol import ContainerExit, ContainerReport
 
 
 class ExitHandler:

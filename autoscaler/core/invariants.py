@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 
-from autoscaler.core.constraints import matches
-from autoscaler.core.exits import FINISHED
-from autoscaler.core.health import deadline
-from autoscaler.core.journal import Effects
-from autoscaler.core.ledger import Gang, Staff, WorkerState
-from autoscaler.core.profile import Spec
-from autoscaler.core.resources import ContainerRequest, ContainerState, NodeState
-from autoscaler.core.rollout import bounds, fewest_once_succeeded, frozen_workers, head_counts, is_succeeded
+from autoscaler.config.constraints import matches
+from autoscaler.config.profile import Spec
+from autoscaler.core.policy.exits import FINISHED
+from autoscaler.core.policy.health import deadline
+from autoscaler.core.reconcile.rollout import bounds, fewest_once_succeeded, frozen_workers, head_counts, is_succeeded
+from autoscaler.core.state.effects import Effects
+from autoscaler.core.state.ledger import Gang, Staff, WorkerState
 from autoscaler.core.views import pool_status
 from autoscaler.core.workforce import Workforce
+from autoscaler.model.protocol import ContainerRequest, ContainerState, NodeState
 
 
 class InvariantBroken(AssertionError):

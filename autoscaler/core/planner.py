@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import chain, count, islice, takewhile
 
-from autoscaler.core.ledger import STAFF_STATES, Staff, Worker, WorkerState
-from autoscaler.core.records import record
+from autoscaler.core.state.ledger import STAFF_STATES, Staff, Worker, WorkerState
+from autoscaler.model.records import record
 
 
 @record

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from autoscaler.core.errors import Reason, Refused, WorkerFailed
-from autoscaler.core.ledger import READY_STATES, Gang, Rollout, Staff, Worker, WorkerState
-from autoscaler.core.lifecycle import next_memory_mb
-from autoscaler.core.resources import Node
-from autoscaler.core.sizing_lessons import starting_mb
-from autoscaler.core.status import NodeStatus, PoolStatus, ProfileStatus, WorkerStatus
-from autoscaler.core.units import format_duration
+from autoscaler.config.units import format_duration
+from autoscaler.core.memory.learning import starting_mb
+from autoscaler.core.reconcile.lifecycle import next_memory_mb
+from autoscaler.core.state.ledger import READY_STATES, Gang, Rollout, Staff, Worker, WorkerState
 from autoscaler.core.workforce import Workforce
+from autoscaler.model.errors import Reason, Refused, WorkerFailed
+from autoscaler.model.protocol import Node
+from autoscaler.model.status import NodeStatus, PoolStatus, ProfileStatus, WorkerStatus
 
 _WAITING_STATES = (
     WorkerState.PENDING,

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
-from autoscaler.core.cluster import Cluster
+from autoscaler.config.profile import Definition
 from autoscaler.core.commands import (
     Apply,
     Command,
@@ -18,18 +18,19 @@ from autoscaler.core.commands import (
     Rerun,
     UpdateProfiles,
 )
-from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, Refused, quoted
-from autoscaler.core.events import EventKind
 from autoscaler.core.exit_handler import ExitHandler
-from autoscaler.core.exits import Cause
-from autoscaler.core.journal import Effects, Journal
-from autoscaler.core.launcher import Launcher
-from autoscaler.core.ledger import Ledger, Staff, StopReason
-from autoscaler.core.lifecycle import Lifecycle
-from autoscaler.core.limits import MAX_REQUEST_ID_CHARS
-from autoscaler.core.profile import Definition
-from autoscaler.core.receipts import ReceiptBook, Remembered, command_digest, request_key
-from autoscaler.core.resources import (
+from autoscaler.core.policy.exits import Cause
+from autoscaler.core.reconcile.launcher import Launcher
+from autoscaler.core.reconcile.lifecycle import Lifecycle
+from autoscaler.core.reconcile.profiles import Roster
+from autoscaler.core.state.cluster import Cluster
+from autoscaler.core.state.effects import Effects, Journal
+from autoscaler.core.state.idempotency import ReceiptBook, Remembered, command_digest, request_key
+from autoscaler.core.state.ledger import Ledger, Staff, StopReason
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, Refused, quoted
+from autoscaler.model.events import EventKind
+from autoscaler.model.limits import MAX_REQUEST_ID_CHARS
+from autoscaler.model.protocol import (
     ContainerExit,
     ContainerReport,
     ContainerState,
@@ -37,7 +38,6 @@ from autoscaler.core.resources import (
     ManagerInfo,
     Update,
 )
-from autoscaler.core.roster import Roster
 
 _UNKNOWN_EXIT = ContainerExit(ExitStatus.INVALID, diagnostics="the manager gave no status")
 _VANISHED = ContainerExit(ExitStatus.ABORTED, diagnostics="the manager has no record of it")

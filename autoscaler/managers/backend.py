@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from autoscaler.core.resources import (
+from autoscaler.model.protocol import (
     ContainerReport,
     ContainerRequest,
     ExitStatus,

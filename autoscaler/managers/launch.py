@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autoscaler.core.resources import ContainerRequest
+from autoscaler.model.protocol import ContainerRequest
 
 
 def command_line(request: ContainerRequest, granted_mb: int) -> list[str]:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
-from autoscaler.core.exits import Cause
-from autoscaler.core.headroom import memory_for_peak_mb
-from autoscaler.core.units import format_duration, format_size
+from autoscaler.config.units import format_duration, format_size
+from autoscaler.core.memory.headroom import memory_for_peak_mb
+from autoscaler.core.policy.exits import Cause
 from autoscaler.report.markup import counted
 from autoscaler.report.timeline import Attempt, Ending, ProfileHistory
 

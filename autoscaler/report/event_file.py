@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from autoscaler.core.errors import InvalidInput, Reason, quoted
-from autoscaler.core.events import Event, EventKind
+from autoscaler.model.errors import InvalidInput, Reason, quoted
+from autoscaler.model.events import Event, EventKind
 
 MAX_FILE_BYTES = 256 * 2**20
 _LARGEST_NUMBER = 2**63

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from importlib.resources import files
 
-from autoscaler.core.errors import quoted
-from autoscaler.core.events import EventKind
-from autoscaler.core.units import format_duration, format_size
+from autoscaler.config.units import format_duration, format_size
+from autoscaler.model.errors import quoted
+from autoscaler.model.events import EventKind
 from autoscaler.report.advice import suggest
-from autoscaler.report.axes import TimeAxis
-from autoscaler.report.lanes_chart import lanes_section, style
+from autoscaler.report.charts.axes import TimeAxis
+from autoscaler.report.charts.lanes import lanes_section, style
+from autoscaler.report.charts.memory import memory_chart
+from autoscaler.report.charts.workers import workers_chart
 from autoscaler.report.markup import Markup, counted, join, shortened, table, tag
-from autoscaler.report.memory_chart import memory_chart
 from autoscaler.report.timeline import Attempt, Ending, ProfileHistory, Timeline, count_setbacks
-from autoscaler.report.workers_chart import workers_chart
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from autoscaler.core.errors import InvalidInput
-from autoscaler.core.events import Event
-from autoscaler.core.status import PoolStatus
+from autoscaler.model.errors import InvalidInput
+from autoscaler.model.events import Event
+from autoscaler.model.status import PoolStatus
 from autoscaler.report.page import render
 from autoscaler.report.timeline import rebuild
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from autoscaler.core.events import Event, EventKind
-from autoscaler.core.exits import Cause
-from autoscaler.core.status import PoolStatus
+from autoscaler.core.policy.exits import Cause
+from autoscaler.model.events import Event, EventKind
+from autoscaler.model.status import PoolStatus
 
 Steps = list[tuple[float, int]]
 """Times, each with the value that holds from then on."""

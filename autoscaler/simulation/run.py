@@ -8,21 +8,21 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from autoscaler.core.invariants import InvariantBroken
-from autoscaler.core.ledger import Rollout
-from autoscaler.core.resources import Node
-from autoscaler.simulation.callers import Callers
-from autoscaler.simulation.cluster import SimulatedCluster
-from autoscaler.simulation.convergence import shortcomings
-from autoscaler.simulation.disasters import Disasters
-from autoscaler.simulation.disk import Disk
-from autoscaler.simulation.judge import Judge
-from autoscaler.simulation.manager import Manager
-from autoscaler.simulation.node_operator import NodeOperator
-from autoscaler.simulation.reporters import Reporters
+from autoscaler.core.state.ledger import Rollout
+from autoscaler.managers.simulated.backend import SimulatedCluster
+from autoscaler.model.protocol import Node
+from autoscaler.simulation.actors.callers import Callers
+from autoscaler.simulation.actors.faults import Disasters
+from autoscaler.simulation.actors.node_operator import NodeOperator
+from autoscaler.simulation.actors.reporters import Reporters
+from autoscaler.simulation.actors.workload import Workload
+from autoscaler.simulation.checks.checker import Judge
+from autoscaler.simulation.checks.convergence import shortcomings
+from autoscaler.simulation.checks.ground_truth import Truth
+from autoscaler.simulation.fakes.disk import Disk
+from autoscaler.simulation.fakes.manager import Manager
+from autoscaler.simulation.fakes.service import Service
 from autoscaler.simulation.scenario import pick_scenario
-from autoscaler.simulation.service import Service
-from autoscaler.simulation.truth import Truth
-from autoscaler.simulation.workload import Workload
 from autoscaler.simulation.world import Fault, Violation, World
 
 _TIME_TO_CONVERGE = 900

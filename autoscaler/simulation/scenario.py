@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from autoscaler.core.profile import Definition, Profile, Spec, resolve
-from autoscaler.core.resources import Node
+from autoscaler.config.profile import Definition, Profile, Spec, resolve
+from autoscaler.model.protocol import Node
 
 MOST_WORKERS = 6
 COLOURS = ("blue", "green")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from random import Random
 
-from autoscaler.simulation.clock import VirtualClock
+from autoscaler.managers.simulated.clock import VirtualClock
 
 START = 1_800_000_000.0
 

@@ -5,9 +5,9 @@ import os
 import threading
 from pathlib import Path
 
-from autoscaler.core.errors import InvalidInput
-from autoscaler.core.resources import ContainerExit, ManagerInfo, Node
-from autoscaler.managers.clusters.driver import Attachment, Driver, Output
+from autoscaler.managers.cluster.driver import Attachment, Driver, Output
+from autoscaler.model.errors import InvalidInput
+from autoscaler.model.protocol import ContainerExit, ManagerInfo, Node
 
 VARIABLE = "STAND_IN_CLUSTER"
 SITE_CUSTOMIZE = """

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from autoscaler import AsyncPool, AutoscalerError, InvalidInput, Pool, Profile, WorkerFailed
-from autoscaler.api.port import in_thread
+from autoscaler.api.transport.base import in_thread
 from autoscaler.controller import runtime
-from autoscaler.core.errors import Reason
+from autoscaler.model.errors import Reason
 from tests.api import stand_in_cluster
 from tests.support.cli import AUTOSCALER, autoscaler
 from tests.support.waiting import PATIENCE, wait_until

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from autoscaler import AutoscalerError, OutputLine, Pool, Profile, Refused, WaitTimeout, WorkerFailed
-from autoscaler.core.errors import Reason
+from autoscaler.model.errors import Reason
 from tests.support.processes import Processes
 from tests.support.waiting import PATIENCE, wait_until
 from tests.support.workers import SLEEP, python, runs_attempt, shell, worker

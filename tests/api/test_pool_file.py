@@ -4,7 +4,7 @@ import pytest
 
 from autoscaler import InvalidInput, Pool, Profile
 from autoscaler.api.pool_file import read_pool_file
-from autoscaler.core.limits import MAX_POOL_FILE_BYTES, MAX_PROFILES
+from autoscaler.model.limits import MAX_POOL_FILE_BYTES, MAX_PROFILES
 
 CLEAN = """\
 name = "nightly"

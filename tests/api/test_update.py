@@ -4,9 +4,9 @@ import pytest
 from google.protobuf.json_format import ParseDict
 
 from autoscaler import InvalidInput, Profile, Refused
-from autoscaler.core.profile import resolve
+from autoscaler.config.profile import resolve
+from autoscaler.rpc.profile_messages import decode_definitions, encode_definitions
 from autoscaler.v1 import control_pb2 as pb
-from autoscaler.wire.profile_messages import decode_definitions, encode_definitions
 from tests.support.service import Service
 
 

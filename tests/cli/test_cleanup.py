@@ -3,11 +3,11 @@ import json
 import pytest
 
 from autoscaler.cli.main import main
-from autoscaler.managers import kinds
-from autoscaler.managers.clusters import marks
-from autoscaler.managers.clusters.driver import NotNow
-from autoscaler.managers.clusters.slot import Mark
-from tests.managers.clusters.memory_cluster import MemoryCluster, MemoryDriver, fault
+from autoscaler.managers import discovery
+from autoscaler.managers.cluster import leases
+from autoscaler.managers.cluster.driver import NotNow
+from autoscaler.managers.cluster.handles import Mark
+from tests.managers.cluster.memory_cluster import MemoryCluster, MemoryDriver, fault
 
 
 @pytest.fixture
@@ -15,8 +15,8 @@ def cluster(monkeypatch):
     cluster = MemoryCluster()
     cluster.applications = {"a1": {}, "b2": {}}
     cluster.marks = {"a1": ("nightly", Mark(1.0, 600.0)), "b2": ("odd\x1b[2J", Mark(0, 0))}
-    monkeypatch.setattr(kinds, "make_driver", lambda settings: MemoryDriver(cluster))
-    monkeypatch.setattr(marks, "LONGEST_PERIOD", 0)
+    monkeypatch.setattr(discovery, "make_driver", lambda settings: MemoryDriver(cluster))
+    monkeypatch.setattr(leases, "LONGEST_PERIOD", 0)
     return cluster
 
 

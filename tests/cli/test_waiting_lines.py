@@ -1,8 +1,8 @@
 import io
 from types import SimpleNamespace
 
-from autoscaler.cli.display import PlainDisplay
-from autoscaler.core.status import ProfileStatus
+from autoscaler.cli.render.live import PlainDisplay
+from autoscaler.model.status import ProfileStatus
 
 
 def lines_for(*ticks):

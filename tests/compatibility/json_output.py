@@ -9,10 +9,10 @@ from pathlib import Path
 from unittest import mock
 
 from autoscaler.cli.main import main
-from autoscaler.managers import kinds
-from autoscaler.managers.clusters import marks
-from autoscaler.managers.clusters.slot import Mark
-from tests.managers.clusters.memory_cluster import MemoryCluster, MemoryDriver
+from autoscaler.managers import discovery
+from autoscaler.managers.cluster import leases
+from autoscaler.managers.cluster.handles import Mark
+from tests.managers.cluster.memory_cluster import MemoryCluster, MemoryDriver
 from tests.support.cli import autoscaler
 from tests.support.service import Service
 from tests.support.waiting import wait_until
@@ -88,8 +88,8 @@ def _outputs(folder):
     cluster = MemoryCluster()
     cluster.applications, cluster.marks = {"a1": {}}, {"a1": ("nightly", Mark(1.0, 600.0))}
     with (
-        mock.patch.object(kinds, "make_driver", lambda settings: MemoryDriver(cluster)),
-        mock.patch.object(marks, "LONGEST_PERIOD", 0),
+        mock.patch.object(discovery, "make_driver", lambda settings: MemoryDriver(cluster)),
+        mock.patch.object(leases, "LONGEST_PERIOD", 0),
     ):
         yield "cleanup", _printed("cleanup", "--manager", "nomad")
 

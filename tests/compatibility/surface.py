@@ -8,16 +8,16 @@ import sys
 
 from autoscaler import PoolStatus, ProfileStatus
 from autoscaler.cli.main import _parser
-from autoscaler.controller.metrics import _PoolCollector
-from autoscaler.core import manager_settings
-from autoscaler.core.errors import Reason
-from autoscaler.core.events import EventKind
-from autoscaler.core.exits import Cause
-from autoscaler.core.ledger import Gang, Rollout
-from autoscaler.core.profile import PROFILE_READERS, Spec
-from autoscaler.core.resources import Capability, ContainerRequest, ExitStatus, Launch, NodeState
+from autoscaler.config import manager
+from autoscaler.config.profile import PROFILE_READERS, Spec
+from autoscaler.core.policy.exits import Cause
+from autoscaler.core.state.ledger import Gang, Rollout
 from autoscaler.integrations.temporal import messages
 from autoscaler.managers import launch
+from autoscaler.model.errors import Reason
+from autoscaler.model.events import EventKind
+from autoscaler.model.protocol import Capability, ContainerRequest, ExitStatus, Launch, NodeState
+from autoscaler.service.metrics import _PoolCollector
 
 PUBLIC_MODULES = ("autoscaler", "autoscaler.integrations.dask", "autoscaler.integrations.temporal")
 _PROTOCOL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
@@ -98,8 +98,8 @@ def pool_file():
     """The keys that have a table of readers. The rest are in format_1/pool.toml."""
     defaults = {key: repr(value) for key, value in dataclasses.asdict(Spec()).items()}
     defaults["memory"] = repr(Spec().initial_mb(cap_mb=sys.maxsize))
-    tables = {f"manager {kind}": readers for kind, readers in manager_settings._READERS_BY_KIND.items()}
-    tables |= {"manager local nodes": manager_settings._NODE_READERS, "profiles": PROFILE_READERS}
+    tables = {f"manager {kind}": readers for kind, readers in manager._READERS_BY_KIND.items()}
+    tables |= {"manager local nodes": manager._NODE_READERS, "profiles": PROFILE_READERS}
     found = {}
     for table, readers in tables.items():
         for key, reader in readers.items():

@@ -12,16 +12,16 @@ import psutil
 import pytest
 
 from autoscaler import Pool, Profile, Receipt, WorkerFailed
-from autoscaler.controller.report_tokens import ReportTokens
-from autoscaler.controller.state_folder import open_store
-from autoscaler.core.resources import ContainerState, Node, Outcome, Shipment
-from autoscaler.managers.clusters.records import Records
+from autoscaler.controller.health.report_tokens import ReportTokens
+from autoscaler.controller.store.state_folder import open_store
+from autoscaler.managers.cluster.store import Records
 from autoscaler.managers.kubernetes import names as kubernetes_names
-from autoscaler.managers.local.node_book import NodeBook
-from autoscaler.managers.local.record import Remains
+from autoscaler.managers.local.nodes import NodeBook
+from autoscaler.managers.local.orphans.record import Remains
 from autoscaler.managers.logs.index import LogIndex
 from autoscaler.managers.nomad import names as nomad_names
 from autoscaler.managers.yarn.asks import Ask
+from autoscaler.model.protocol import ContainerState, Node, Outcome, Shipment
 from tests.support.waiting import PATIENCE, wait_until
 
 FORMAT_1 = Path(__file__).with_name("format_1")

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from autoscaler.core.errors import AutoscalerError
-from autoscaler.core.resources import Allocation, Capability, ContainerRequest, ContainerState, Launch, Registration
+from autoscaler.model.errors import AutoscalerError
+from autoscaler.model.protocol import Allocation, Capability, ContainerRequest, ContainerState, Launch, Registration
 from tests.conformance.subjects import POOL_NAME, Work
 from tests.support.waiting import PATIENCE, wait_until
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from autoscaler.controller.manager_client import ManagerClient
-from autoscaler.core.resources import Capability, NodeChange
+from autoscaler.controller.resource_manager.client import ManagerClient
+from autoscaler.model.protocol import Capability, NodeChange
 from tests.conformance.application import Application
 
 

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from autoscaler.core.manager_settings import Endpoint
-from tests.managers.clusters.bench import Bench
+from autoscaler.config.manager import Endpoint
+from tests.managers.cluster.bench import Bench
 from tests.support.manager import Manager
 from tests.support.workers import python
 

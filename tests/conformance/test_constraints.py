@@ -2,8 +2,8 @@
 
 import pytest
 
-from autoscaler.core.errors import Reason
-from autoscaler.core.resources import Capability, ContainerState, ExitStatus, NodeChange
+from autoscaler.model.errors import Reason
+from autoscaler.model.protocol import Capability, ContainerState, ExitStatus, NodeChange
 from tests.conformance.application import refused
 
 

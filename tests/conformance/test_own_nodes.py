@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from autoscaler.core.errors import Reason
-from autoscaler.core.resources import ExitStatus, NodeChange
+from autoscaler.model.errors import Reason
+from autoscaler.model.protocol import ExitStatus, NodeChange
 from tests.conformance.application import refused
 from tests.conformance.subjects import Work
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from autoscaler.core.resources import ContainerState, ExitStatus
+from autoscaler.model.protocol import ContainerState, ExitStatus
 from tests.conformance.subjects import Work
 
 

@@ -7,12 +7,12 @@ from itertools import islice
 
 import pytest
 
-from autoscaler.core.errors import AutoscalerError, Reason
-from autoscaler.core.resources import Allocation, Capability, ContainerState, ExitStatus
+from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.model.protocol import Allocation, Capability, ContainerState, ExitStatus
+from autoscaler.rpc.connection import Connection
+from autoscaler.rpc.manager_messages import encode_session
 from autoscaler.v1 import resource_manager_pb2 as pb
 from autoscaler.v1.resource_manager_pb2_grpc import ResourceManagerServiceStub
-from autoscaler.wire.connection import Connection
-from autoscaler.wire.manager_messages import encode_session
 from tests.conformance.application import KEEPALIVE, refused
 from tests.conformance.subjects import Work
 from tests.support.waiting import wait_until

@@ -5,8 +5,8 @@ from contextlib import closing
 
 from autoscaler import Pool, Profile
 from autoscaler.controller import loop
-from autoscaler.core.events import Event
-from tests.controller.faulty_manager import FaultyManager
+from autoscaler.model.events import Event
+from tests.controller.resource_manager.faulty_manager import FaultyManager
 from tests.support.waiting import PATIENCE
 
 

@@ -6,15 +6,16 @@ import dataclasses
 from collections.abc import Iterable
 from random import Random
 
-from autoscaler.controller import rows
+from autoscaler.config.directive import Directive, parse_directive
+from autoscaler.config.profile import Profile, resolve
+from autoscaler.controller.store import codec
 from autoscaler.core import views
 from autoscaler.core.commands import Apply, Command, Receipt, Report
-from autoscaler.core.directive import Directive, parse_directive
-from autoscaler.core.events import Event
 from autoscaler.core.invariants import Auditor
-from autoscaler.core.journal import Effects
-from autoscaler.core.profile import Profile, resolve
-from autoscaler.core.resources import (
+from autoscaler.core.state.effects import Effects
+from autoscaler.core.workforce import Saved, Workforce
+from autoscaler.model.events import Event
+from autoscaler.model.protocol import (
     ContainerExit,
     ContainerReport,
     ContainerRequest,
@@ -24,8 +25,7 @@ from autoscaler.core.resources import (
     Node,
     Update,
 )
-from autoscaler.core.status import ProfileStatus, WorkerStatus
-from autoscaler.core.workforce import Saved, Workforce
+from autoscaler.model.status import ProfileStatus, WorkerStatus
 
 START = 1_800_000_000.0
 GIB = 1024
@@ -45,9 +45,9 @@ class Store:
             self.staff.pop(name, None)
             self.workers.pop(name, None)
         for staff in effects.changed_staff:
-            self.staff[staff.name] = rows.encode_staff(staff)
+            self.staff[staff.name] = codec.encode_staff(staff)
         for worker in effects.changed_workers:
-            self.workers.setdefault(worker.staff.name, {})[worker.index] = rows.encode_worker(worker)
+            self.workers.setdefault(worker.staff.name, {})[worker.index] = codec.encode_worker(worker)
         self.receipts.update(effects.changed_receipts)
         self.last_container_id = effects.last_container_id
         self.last_sequence = effects.events[-1].sequence if effects.events else self.last_sequence
@@ -57,11 +57,11 @@ class Store:
         saved.ledger.last_container_id = self.last_container_id
         saved.book.update({key: entry for key, entry in self.receipts.items() if entry})
         for name, staff_row in self.staff.items():
-            staff = rows.decode_staff(name, staff_row)
+            staff = codec.decode_staff(name, staff_row)
             saved.ledger.add(staff)
             for index, row in self.workers.get(name, {}).items():
                 staff.place(index)
-                staff.workers[index] = rows.decode_worker(staff, index, row)
+                staff.workers[index] = codec.decode_worker(staff, index, row)
         return saved
 
 

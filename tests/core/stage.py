@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
+from autoscaler.config.profile import Profile, resolve
 from autoscaler.core import views
 from autoscaler.core.commands import Receipt, Report, UpdateProfiles
-from autoscaler.core.journal import Effects
-from autoscaler.core.profile import Profile, resolve
-from autoscaler.core.resources import (
+from autoscaler.core.state.effects import Effects
+from autoscaler.model.protocol import (
     Capability,
     ContainerExit,
     ContainerReport,

@@ -1,8 +1,8 @@
 import pytest
 
 from autoscaler.core import views
-from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, WorkerFailed
-from autoscaler.core.resources import ContainerExit, ContainerReport, ContainerState, ExitStatus, ManagerInfo, Node
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, WorkerFailed
+from autoscaler.model.protocol import ContainerExit, ContainerReport, ContainerState, ExitStatus, ManagerInfo, Node
 from tests.core.harness import GIB, Harness, running
 
 OOM = ExitStatus.EXCEEDED_PHYSICAL_MEMORY

@@ -1,10 +1,10 @@
 import pytest
 
-from autoscaler.core.errors import InvalidInput, Refused
-from autoscaler.core.overlay import misspelling_warnings, with_overlay
-from autoscaler.core.profile import Profile, Spec, resolve
-from autoscaler.core.resources import Capability, ManagerInfo
-from autoscaler.wire.profile_messages import decode_definitions, encode_definitions
+from autoscaler.config.overlay import misspelling_warnings, with_overlay
+from autoscaler.config.profile import Profile, Spec, resolve
+from autoscaler.model.errors import InvalidInput, Refused
+from autoscaler.model.protocol import Capability, ManagerInfo
+from autoscaler.rpc.profile_messages import decode_definitions, encode_definitions
 from tests.core.stage import Stage, serving
 
 GPU = "nvidia.com/gpu"

@@ -3,7 +3,7 @@
 import pytest
 
 from autoscaler.core.commands import Remove
-from autoscaler.core.resources import ContainerReport, ContainerState
+from autoscaler.model.protocol import ContainerReport, ContainerState
 from tests.core.harness import Harness, running
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from autoscaler.core import views
-from autoscaler.core.avoidance import AVOID_SECONDS
-from autoscaler.core.errors import WorkerFailed
-from autoscaler.core.resources import ContainerExit, ContainerReport, ContainerState, ExitStatus, Node
+from autoscaler.core.policy.avoidance import AVOID_SECONDS
+from autoscaler.model.errors import WorkerFailed
+from autoscaler.model.protocol import ContainerExit, ContainerReport, ContainerState, ExitStatus, Node
 from tests.core.harness import Harness, running
 
 OOM = ExitStatus.EXCEEDED_PHYSICAL_MEMORY

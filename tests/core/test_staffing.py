@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from autoscaler.config.directive import Directive
 from autoscaler.core import views
 from autoscaler.core.commands import Remove, Rerun
-from autoscaler.core.directive import Directive
-from autoscaler.core.errors import InvalidInput, Reason, Refused, WorkerFailed
-from autoscaler.core.resources import ContainerReport, ContainerState, ExitStatus, Update
+from autoscaler.model.errors import InvalidInput, Reason, Refused, WorkerFailed
+from autoscaler.model.protocol import ContainerReport, ContainerState, ExitStatus, Update
 from tests.core.harness import Harness, running
 
 

@@ -8,12 +8,13 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from autoscaler.core import exits, views
+from autoscaler.config.directive import Directive
+from autoscaler.core import views
 from autoscaler.core.commands import Rerun
-from autoscaler.core.directive import Directive
-from autoscaler.core.errors import Refused
-from autoscaler.core.lifecycle import Lifecycle
-from autoscaler.core.resources import ContainerExit, ContainerReport, ContainerState, ExitStatus
+from autoscaler.core.policy import exits
+from autoscaler.core.reconcile.lifecycle import Lifecycle
+from autoscaler.model.errors import Refused
+from autoscaler.model.protocol import ContainerExit, ContainerReport, ContainerState, ExitStatus
 from tests.core.harness import Harness
 
 CAP_MB = 1500

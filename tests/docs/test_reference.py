@@ -9,12 +9,12 @@ import pytest
 
 import autoscaler
 from autoscaler.cli.main import _parser
-from autoscaler.core.errors import Reason
-from autoscaler.core.events import EventKind
-from autoscaler.core.exits import Cause
-from autoscaler.core.ledger import WorkerState
-from autoscaler.core.manager_settings import _NODE_READERS, _READERS_BY_KIND
-from autoscaler.core.profile import PROFILE_READERS
+from autoscaler.config.manager import _NODE_READERS, _READERS_BY_KIND
+from autoscaler.config.profile import PROFILE_READERS
+from autoscaler.core.policy.exits import Cause
+from autoscaler.core.state.ledger import WorkerState
+from autoscaler.model.errors import Reason
+from autoscaler.model.events import EventKind
 from autoscaler.v1 import control_pb2
 from tests.docs.pages import PAGES, ROOT, anchors, code_spans, code_words, links
 

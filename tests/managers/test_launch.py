@@ -1,5 +1,5 @@
-from autoscaler.core.resources import ContainerRequest, Launch
 from autoscaler.managers.launch import command_line, environment
+from autoscaler.model.protocol import ContainerRequest, Launch
 
 
 def request_for(launch: Launch) -> ContainerRequest:

@@ -8,9 +8,9 @@ import pytest
 
 from autoscaler import Pool, Profile
 from autoscaler.api.pool_file import read_pool_file
-from autoscaler.api.service import serving
 from autoscaler.controller import audit
-from autoscaler.core.resources import Allocation, ContainerRequest, Launch
+from autoscaler.model.protocol import Allocation, ContainerRequest, Launch
+from autoscaler.service.server import serving
 from tests.support.cli import autoscaler
 from tests.support.service import SLEEPERS
 from tests.support.waiting import PATIENCE, wait_until

@@ -8,11 +8,11 @@ import psutil
 import pytest
 
 from autoscaler import AsyncPool, InvalidInput, Profile, Refused
-from autoscaler.controller.manager_client import ManagerClient
-from autoscaler.core.manager_settings import Endpoint
-from autoscaler.core.resources import NodeChange
-from autoscaler.wire.embedding import SOCKET_NAME
-from autoscaler.wire.sockets import socket_address
+from autoscaler.config.manager import Endpoint
+from autoscaler.controller.resource_manager.client import ManagerClient
+from autoscaler.model.protocol import NodeChange
+from autoscaler.rpc.manager_process import SOCKET_NAME
+from autoscaler.rpc.sockets import socket_address
 from tests.placement.harness import pids, placed, profile
 from tests.support.cli import autoscaler
 from tests.support.service import Service

@@ -10,10 +10,10 @@ from contextlib import closing
 import pytest
 
 from autoscaler import AutoscalerError
-from autoscaler.controller import probe_request
-from autoscaler.controller.probes import Prober
+from autoscaler.controller.health import probe_request
+from autoscaler.controller.health.probes import Prober
 from autoscaler.core.commands import Report
-from autoscaler.core.journal import Probe
+from autoscaler.core.state.effects import Probe
 from tests.support.waiting import PATIENCE, wait_until
 
 OK = b"HTTP/1.1 200 OK\r\n\r\n"

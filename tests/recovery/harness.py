@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from autoscaler.wire.embedding import holder
+from autoscaler.rpc.manager_process import holder
 from tests.support.service import Service
 from tests.support.waiting import wait_until
 

@@ -3,9 +3,10 @@
 from contextlib import closing
 
 from autoscaler import Pool, Profile
-from autoscaler.controller import history, sqlite_store
-from autoscaler.core import receipts
-from tests.controller.faulty_manager import FaultyManager
+from autoscaler.controller import event_log
+from autoscaler.controller.store import sqlite
+from autoscaler.core.state import idempotency
+from tests.controller.resource_manager.faulty_manager import FaultyManager
 from tests.recovery.harness import size_of
 from tests.support.waiting import PATIENCE
 from tests.support.workers import shell
@@ -15,9 +16,9 @@ KEPT = 100
 
 
 def test_the_store_its_log_and_the_history_stop_growing(tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "KEPT_EVENTS", KEPT)
-    monkeypatch.setattr(sqlite_store, "KEPT_EVENTS", KEPT)
-    monkeypatch.setattr(receipts, "REMEMBERED_RECEIPTS", KEPT)
+    monkeypatch.setattr(event_log, "KEPT_EVENTS", KEPT)
+    monkeypatch.setattr(sqlite, "KEPT_EVENTS", KEPT)
+    monkeypatch.setattr(idempotency, "REMEMBERED_RECEIPTS", KEPT)
     state = tmp_path / "state"
 
     def run(rounds):

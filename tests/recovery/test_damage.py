@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from autoscaler import AutoscalerError, Pool, Profile
-from autoscaler.core.errors import Reason
-from tests.controller.faulty_manager import FaultyManager
+from autoscaler.model.errors import Reason
+from tests.controller.resource_manager.faulty_manager import FaultyManager
 from tests.recovery.harness import contents, kill_manager, manager_pid, refusal
 from tests.support.service import Service
 from tests.support.waiting import PATIENCE

@@ -8,7 +8,7 @@ import pytest
 
 from autoscaler import AutoscalerError, Pool, Profile, Refused
 from autoscaler.api import pool as pool_module
-from autoscaler.core.errors import Reason
+from autoscaler.model.errors import Reason
 from tests.recovery.harness import FINISH, RUN_OUT_OF_MEMORY
 from tests.support.waiting import PATIENCE
 

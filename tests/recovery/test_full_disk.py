@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from autoscaler import AutoscalerError
-from autoscaler.core.errors import Reason
+from autoscaler.model.errors import Reason
 from tests.recovery.harness import RUN_OUT_OF_MEMORY, refusal
 from tests.support.service import Service
 from tests.support.waiting import PATIENCE, wait_until

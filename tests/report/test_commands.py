@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler.controller.history import KEPT_EVENTS
+from autoscaler.controller.event_log import KEPT_EVENTS
 from autoscaler.report.recorder import Recorder
 from tests.report.runs import Run
 from tests.support.cli import autoscaler

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from autoscaler.core.errors import InvalidInput
+from autoscaler.model.errors import InvalidInput
 from autoscaler.report.event_file import read_event_file
 from tests.report.runs import Run
 

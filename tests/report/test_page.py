@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autoscaler import Event
-from autoscaler.core.events import EventKind
-from autoscaler.core.exits import Cause
+from autoscaler.core.policy.exits import Cause
+from autoscaler.model.events import EventKind
 from autoscaler.report.page import render
 from autoscaler.report.timeline import rebuild
 from tests.report.runs import HOSTILE, Run

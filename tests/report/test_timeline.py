@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler.core.exits import Cause
+from autoscaler.core.policy.exits import Cause
+from autoscaler.replay.run import replay
+from autoscaler.replay.setups import make_setups
+from autoscaler.replay.trace.trace import read_trace
 from autoscaler.report.timeline import Ending, rebuild
-from autoscaler.simulation.replay.run import replay
-from autoscaler.simulation.replay.setups import make_setups
-from autoscaler.simulation.replay.trace import read_trace
 from tests.report.runs import Run
 
 

@@ -6,8 +6,8 @@ from random import Random
 import pytest
 
 from autoscaler.core.commands import Report, ReportProgress
-from autoscaler.core.errors import Refused
-from autoscaler.simulation.clock import VirtualClock
+from autoscaler.managers.simulated.clock import VirtualClock
+from autoscaler.model.errors import Refused
 from tests.core.harness import START, Harness, running
 
 HOUR = 3600

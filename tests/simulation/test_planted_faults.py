@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import pytest
 
-from autoscaler.controller import rows
-from autoscaler.controller.link import Link
-from autoscaler.core import gang, placement, policies, rollout
+from autoscaler.controller.resource_manager.session import Link
+from autoscaler.controller.store import codec
 from autoscaler.core.exit_handler import ExitHandler
-from autoscaler.core.launcher import Launcher
-from autoscaler.core.ledger import Container, StopReason, WorkerState
-from autoscaler.core.lifecycle import Lifecycle
-from autoscaler.core.resources import ContainerState, NodeState
-from autoscaler.core.roster import Roster
+from autoscaler.core.reconcile import autoscaling, gang, node_assignment, rollout
+from autoscaler.core.reconcile.launcher import Launcher
+from autoscaler.core.reconcile.lifecycle import Lifecycle
+from autoscaler.core.reconcile.profiles import Roster
+from autoscaler.core.state.ledger import Container, StopReason, WorkerState
 from autoscaler.core.workforce import Workforce
+from autoscaler.model.protocol import ContainerState, NodeState
 from autoscaler.simulation.__main__ import main
 from autoscaler.simulation.run import Result, simulate
 
@@ -112,8 +112,8 @@ def forget_the_survivors_sizes(patch: pytest.MonkeyPatch) -> None:
 
 
 def leave_an_enlarged_size_unstored(patch: pytest.MonkeyPatch) -> None:
-    encode = rows.encode_worker
-    patch.setattr(rows, "encode_worker", lambda worker: encode(replace(worker, enlarged_mb=0)))
+    encode = codec.encode_worker
+    patch.setattr(codec, "encode_worker", lambda worker: encode(replace(worker, enlarged_mb=0)))
 
 
 def replace_a_released_container(patch: pytest.MonkeyPatch) -> None:
@@ -141,16 +141,16 @@ def start_a_gang_early(patch: pytest.MonkeyPatch) -> None:
 
 
 def ignore_a_drain(patch: pytest.MonkeyPatch) -> None:
-    may_stay = placement._may_stay
+    may_stay = node_assignment._may_stay
 
     def planted(container, staff, node):
         return may_stay(container, staff, replace(node, state=NodeState.ACTIVE))
 
-    patch.setattr(placement, "_may_stay", planted)
+    patch.setattr(node_assignment, "_may_stay", planted)
 
 
 def take_any_worker_for_idle(patch: pytest.MonkeyPatch) -> None:
-    patch.setattr(policies.Policies, "_spare", lambda self, staff, named: (w for w in staff.workers if w.hired))
+    patch.setattr(autoscaling.Policies, "_spare", lambda self, staff, named: (w for w in staff.workers if w.hired))
 
 
 def signal_an_idle_listener(patch: pytest.MonkeyPatch) -> None:

@@ -32,7 +32,7 @@ class Processes:
         return self._matching(matches)
 
     def managers(self) -> list[psutil.Process]:
-        return self._matching(lambda process: "autoscaler.managers.embedded" in " ".join(process.cmdline()))
+        return self._matching(lambda process: "autoscaler.managers.server.embedded" in " ".join(process.cmdline()))
 
     def kill_all(self) -> None:
         for process in self.all():

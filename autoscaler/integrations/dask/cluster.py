@@ -19,15 +19,15 @@ from distributed.objects import SchedulerInfo
 from distributed.utils import silence_logging_cmgr
 
 from autoscaler.api.pool import ManagerTable
-from autoscaler.core import values
-from autoscaler.core.errors import InvalidInput, Reason, Refused, quoted, suggestion
-from autoscaler.core.limits import MAX_WORKERS
-from autoscaler.core.manager_settings import LocalSettings, read_manager
-from autoscaler.core.status import PoolStatus
-from autoscaler.core.units import parse_duration
+from autoscaler.config import parsers
+from autoscaler.config.manager import LocalSettings, read_manager
+from autoscaler.config.units import parse_duration
 from autoscaler.integrations.dask.launch import Launch, choose_security
+from autoscaler.integrations.dask.pool_bridge import Staffing
 from autoscaler.integrations.dask.scheduler import ElasticScheduler
-from autoscaler.integrations.dask.staffing import Staffing
+from autoscaler.model.errors import InvalidInput, Reason, Refused, quoted, suggestion
+from autoscaler.model.limits import MAX_WORKERS
+from autoscaler.model.status import PoolStatus
 
 IDLE_TIMEOUT = 1.0
 """About what a new worker takes to start: keeping an idle one for longer can cost more than replacing it."""
@@ -117,7 +117,7 @@ class ElasticCluster(Cluster):
         least = _count("minimum", minimum)
         if maximum is None or maximum == math.inf:
             raise InvalidInput("maximum: missing; without it, every waiting task would get a worker of its own")
-        with values.located("idle_timeout"):
+        with parsers.located("idle_timeout"):
             idle_seconds = parse_duration(idle_timeout)
         policy = {
             "min_workers": least,
@@ -223,6 +223,6 @@ def _refuse(method: str, unsupported: Iterable[str], supported: Iterable[str]) -
 
 
 def _count(name: str, value: object, *, least: int = 0, most: int = MAX_WORKERS) -> int:
-    with values.located(name):
-        count: int = values.integer(least, most)(value)
+    with parsers.located(name):
+        count: int = parsers.integer(least, most)(value)
     return count

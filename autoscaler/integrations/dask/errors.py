@@ -5,7 +5,7 @@ from __future__ import annotations
 from dask.typing import Key
 from distributed.scheduler import KilledWorker, WorkerState
 
-from autoscaler.core.units import format_size
+from autoscaler.config.units import format_size
 
 
 class TaskOutOfMemory(KilledWorker):

@@ -10,11 +10,11 @@ from typing import Any
 import dask.config
 from distributed import Security
 
-from autoscaler.core import values
-from autoscaler.core.errors import InvalidInput
-from autoscaler.core.profile import PROFILE_READERS, Profile
+from autoscaler.config import parsers
+from autoscaler.config.profile import PROFILE_READERS, Profile
 from autoscaler.integrations.dask.protocol import SETTINGS_VARIABLE
-from autoscaler.wire.endpoints import is_loopback
+from autoscaler.model.errors import InvalidInput
+from autoscaler.rpc.endpoints import is_loopback
 
 _OWN_PROFILE_KEYS = (
     *("command", "basis", "workers", "indexed", "per_node", "restart", "health"),
@@ -48,7 +48,7 @@ class Launch:
     ) -> None:
         _refuse(keys, _OWN_PROFILE_KEYS, "")
         _refuse(worker_options, _OWN_WORKER_OPTIONS, "worker_options.")
-        given = values.read_table({key: value for key, value in keys.items() if value is not None}, PROFILE_READERS)
+        given = parsers.read_table({key: value for key, value in keys.items() if value is not None}, PROFILE_READERS)
         self._keys = {"drain_timeout": _DRAIN_TIMEOUT, "cores": threads, **given}
         self._command = [python, "-m", "autoscaler.integrations.dask"]
         self._options = {**worker_options, "nthreads": threads}

@@ -9,9 +9,9 @@ from typing import Any, Literal
 from dask.typing import Key
 from distributed.scheduler import Scheduler, WorkerState
 
-from autoscaler.core.events import Event
+from autoscaler.integrations.dask.lost_tasks import Suspects
 from autoscaler.integrations.dask.protocol import LEAVING, MEMORY, RUNNING
-from autoscaler.integrations.dask.suspects import Suspects
+from autoscaler.model.events import Event
 
 VERDICT_SECONDS = 120
 """How long tasks are held for a worker that Dask has lost, but whose container does not end."""

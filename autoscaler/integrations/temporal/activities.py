@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from autoscaler.core.errors import AutoscalerError, Reason
 from autoscaler.integrations.temporal import messages
 from autoscaler.integrations.temporal.messages import ScaleRequest, ScaleResult, WaitRequest
 from autoscaler.integrations.temporal.outages import TRANSIENT
+from autoscaler.model.errors import AutoscalerError, Reason
 
 if TYPE_CHECKING:  # Workflows import this package too, and gRPC cannot load in their sandbox.
     from autoscaler.api.client import AsyncClient

@@ -12,14 +12,14 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.service import RPCError, RPCStatusCode
 
-from autoscaler.core.errors import AutoscalerError, Reason, Refused
 from autoscaler.integrations.temporal.outages import TRANSIENT, Outage
+from autoscaler.model.errors import AutoscalerError, Reason, Refused
 
 if TYPE_CHECKING:
     from temporalio.client import Client as TemporalClient
 
-    from autoscaler.api.async_controls import AsyncControls
-    from autoscaler.api.controls import Controls
+    from autoscaler.api.async_methods import AsyncControls
+    from autoscaler.api.methods import Controls
 
 _INTERVAL_SECONDS = 1.0
 _READ_TIMEOUT = timedelta(seconds=5)

@@ -7,11 +7,11 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
+from autoscaler._util.tasks import cancel_all
 from autoscaler.api.client import AsyncClient
-from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.integrations.temporal.occupancy import Occupancy
 from autoscaler.integrations.temporal.outages import TRANSIENT, Outage
-from autoscaler.wire.tasks import cancel_all
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 
 _INTERVAL_SECONDS = 1.0
 

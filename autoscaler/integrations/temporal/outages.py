@@ -2,7 +2,7 @@
 
 import logging
 
-from autoscaler.core.errors import Reason
+from autoscaler.model.errors import Reason
 
 TRANSIENT = (Reason.UNAVAILABLE, Reason.STATE_UNWRITABLE)
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from temporalio.worker import FixedSizeSlotSupplier, Worker, WorkerTuner
 
-from autoscaler.core.errors import InvalidInput, quoted
 from autoscaler.integrations.temporal.occupancy import Occupancy
 from autoscaler.integrations.temporal.slots import ActivitySlots
+from autoscaler.model.errors import InvalidInput, quoted
 
 if TYPE_CHECKING:
     from temporalio.client import Client as TemporalClient

@@ -14,9 +14,9 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from autoscaler.core.errors import Reason
 from autoscaler.integrations.temporal import messages
 from autoscaler.integrations.temporal.messages import ScaleRequest, ScaleResult, WaitRequest
+from autoscaler.model.errors import Reason
 
 _RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=10))
 _HEARTBEAT_TIMEOUT = timedelta(seconds=15)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.kubernetes.api import Json
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

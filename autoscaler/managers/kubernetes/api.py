@@ -13,10 +13,10 @@ from urllib.parse import urlencode
 import aiohttp
 from kubernetes.aio.client.rest import RESTClientObject
 
-from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
-from autoscaler.managers.clusters.driver import ClusterBusy, NotNow
-from autoscaler.managers.clusters.wording import one_line
+from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
+from autoscaler.managers.cluster.wording import one_line
 from autoscaler.managers.kubernetes.credentials import Credentials
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 
 Json = dict[str, Any]
 

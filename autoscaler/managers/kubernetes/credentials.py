@@ -16,7 +16,7 @@ from kubernetes.aio.config import kube_config
 from kubernetes.aio.config.config_exception import ConfigException
 from kubernetes.aio.config.incluster_config import InClusterConfigLoader
 
-from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, quoted, suggestion
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, quoted, suggestion
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _TIME_TO_LOG_IN = 30.0

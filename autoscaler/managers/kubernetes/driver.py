@@ -9,17 +9,17 @@ from contextlib import AsyncExitStack
 from http import HTTPStatus
 from typing import Any
 
-from autoscaler.core.resources import Capability, ManagerInfo
-from autoscaler.managers.clusters.driver import Attachment, ClusterBusy, Driver, MarkingDriver, NotNow, Sighting
-from autoscaler.managers.clusters.nodes import Nodes
-from autoscaler.managers.clusters.slot import Tenant
-from autoscaler.managers.kubernetes import marks
+from autoscaler.managers.cluster.driver import Attachment, ClusterBusy, Driver, MarkingDriver, NotNow, Sighting
+from autoscaler.managers.cluster.handles import Tenant
+from autoscaler.managers.cluster.nodes import Nodes
+from autoscaler.managers.kubernetes import leases
 from autoscaler.managers.kubernetes.api import Api, Json, Refusal, explain
-from autoscaler.managers.kubernetes.attachment import KubernetesAttachment
 from autoscaler.managers.kubernetes.credentials import find_credentials, forget_copies
 from autoscaler.managers.kubernetes.node_watch import NodeWatch
 from autoscaler.managers.kubernetes.owner import own_pod, owner_reference
+from autoscaler.managers.kubernetes.session import KubernetesAttachment
 from autoscaler.managers.kubernetes.template import load_template
+from autoscaler.model.protocol import Capability, ManagerInfo
 
 _CAPABILITIES = frozenset(
     {Capability.PLACEHOLDERS, Capability.PORTS, Capability.SHIPMENTS, Capability.IMAGES, Capability.RESOURCES}
@@ -79,10 +79,10 @@ class KubernetesDriver(MarkingDriver):
         return attachment
 
     async def applications(self) -> list[Sighting]:
-        return await marks.sightings(self._api)
+        return await leases.sightings(self._api)
 
     async def remove_application(self, seen: Sighting) -> bool:
-        return await marks.remove_application(self._api, seen)
+        return await leases.remove_application(self._api, seen)
 
     async def close(self) -> None:
         await self._opened.aclose()

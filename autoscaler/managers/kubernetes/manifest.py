@@ -6,14 +6,14 @@ import copy
 import math
 import zlib
 
-from autoscaler.core.resources import ContainerRequest
-from autoscaler.managers.clusters.driver import WORKER_PORTS, CannotLaunch
-from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.cluster.driver import WORKER_PORTS, CannotLaunch
+from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.kubernetes import gate
 from autoscaler.managers.kubernetes.affinity import node_affinity
 from autoscaler.managers.kubernetes.api import Json
 from autoscaler.managers.kubernetes.names import PROFILE, label_value
 from autoscaler.managers.launch import command_line, environment
+from autoscaler.model.protocol import ContainerRequest
 
 _LONGEST_GRACE = 2**31 - 1
 

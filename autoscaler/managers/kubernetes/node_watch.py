@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from kubernetes.utils.quantity import parse_quantity
 
-from autoscaler.core.resources import Node, NodeState
-from autoscaler.managers.clusters.nodes import Nodes
+from autoscaler.managers.cluster.nodes import Nodes
 from autoscaler.managers.kubernetes.api import Api, Json
 from autoscaler.managers.kubernetes.watch import Watch
+from autoscaler.model.protocol import Node, NodeState
 
 _ROLE = "node-role.kubernetes.io/"
 

@@ -10,7 +10,7 @@ import re
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
-from autoscaler.managers.clusters.driver import Output
+from autoscaler.managers.cluster.driver import Output
 from autoscaler.managers.kubernetes.api import Api, Refusal
 from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
 

@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from autoscaler.core.resources import ContainerState
-from autoscaler.managers.clusters.driver import ClusterBusy, NotNow
-from autoscaler.managers.clusters.slot import Slot, Tenant
+from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
+from autoscaler.managers.cluster.handles import Slot, Tenant
 from autoscaler.managers.kubernetes import gate
 from autoscaler.managers.kubernetes.api import Absent, Api, Json
 from autoscaler.managers.kubernetes.manifest import port_of
@@ -18,6 +17,7 @@ from autoscaler.managers.kubernetes.names import selector, slug
 from autoscaler.managers.kubernetes.node_watch import NodeWatch
 from autoscaler.managers.kubernetes.status import is_over, pod_exit, waiting_for, worker_state
 from autoscaler.managers.kubernetes.watch import Watch
+from autoscaler.model.protocol import ContainerState
 
 OVERDUE = 30.0
 """How long after its grace a pod is given up, if its node has not reported its end."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from autoscaler.core.resources import ContainerExit, ExitStatus
-from autoscaler.managers.clusters.wording import one_line
+from autoscaler.managers.cluster.wording import one_line
 from autoscaler.managers.kubernetes.api import Json
 from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
+from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 _DISRUPTIONS = {
     "PreemptionByScheduler": ExitStatus.PREEMPTED,

@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 
-from autoscaler.core import values
-from autoscaler.core.errors import InvalidInput, quoted, suggestion
-from autoscaler.managers.clusters.wording import one_line
+from autoscaler.config import parsers
+from autoscaler.managers.cluster.wording import one_line
 from autoscaler.managers.kubernetes.api import Json
 from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
+from autoscaler.model.errors import InvalidInput, quoted, suggestion
 
 _LARGEST = 256 * 1024
 _TOP_KEYS = ("apiVersion", "kind", "metadata", "spec")
@@ -34,7 +34,7 @@ _LISTS = (
 
 def load_template(given: str | Mapping[str, Any]) -> Json:
     """Gives `metadata` and `spec`, with the worker's container first."""
-    with values.located("manager.pod_template"):
+    with parsers.located("manager.pod_template"):
         pod = _checked((_read(given) if isinstance(given, str) else given) if given else {}, "")
         if pod.get("kind", "Pod") != "Pod":
             raise InvalidInput(f"must be a Pod, not a {quoted(pod['kind'])}")

@@ -9,8 +9,8 @@ import random
 from collections.abc import Callable
 from http import HTTPStatus
 
-from autoscaler.managers.clusters.driver import ClusterBusy, NotNow
-from autoscaler.managers.clusters.pacing import LONGEST_ASKED_PAUSE
+from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
+from autoscaler.managers.cluster.throttle import LONGEST_ASKED_PAUSE
 from autoscaler.managers.kubernetes.api import TIME_TO_ANSWER, Api, Json, Refusal
 
 WATCH_SECONDS = 45

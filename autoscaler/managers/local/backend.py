@@ -8,9 +8,18 @@ from collections import OrderedDict
 from dataclasses import replace
 from pathlib import Path
 
-from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, quoted, suggestion
-from autoscaler.core.manager_settings import LocalSettings
-from autoscaler.core.resources import (
+from autoscaler.config.manager import LocalSettings
+from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
+from autoscaler.managers.local.file_cache import Depot
+from autoscaler.managers.local.host import Host
+from autoscaler.managers.local.machine import CAPABILITIES, machine_memory_mb
+from autoscaler.managers.local.nodes import NodeBook, with_defaults
+from autoscaler.managers.local.process.spawn import CannotStart, Shortage
+from autoscaler.managers.local.supervisor import Supervisor
+from autoscaler.managers.logs.store import Logs, open_logs
+from autoscaler.managers.scheduler.scheduler import Grant, Placement
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, quoted, suggestion
+from autoscaler.model.protocol import (
     ContainerExit,
     ContainerReport,
     ContainerRequest,
@@ -20,15 +29,6 @@ from autoscaler.core.resources import (
     Node,
     NodeUsage,
 )
-from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
-from autoscaler.managers.local.depot import Depot
-from autoscaler.managers.local.host import Host
-from autoscaler.managers.local.machine import CAPABILITIES, machine_memory_mb
-from autoscaler.managers.local.node_book import NodeBook, with_defaults
-from autoscaler.managers.local.spawn import CannotStart, Shortage
-from autoscaler.managers.local.supervisor import Supervisor
-from autoscaler.managers.logs.store import Logs, open_logs
-from autoscaler.managers.placement import Grant, Placement
 
 _ENFORCEMENTS = ("auto", "cgroup", "watch")
 _LAUNCH_SLICE = 0.01  # A large batch yields to the loop this often.

@@ -9,13 +9,13 @@ import signal
 import subprocess
 from contextlib import suppress
 
-from autoscaler.core.resources import ContainerExit, ExitStatus
-from autoscaler.managers.local.limit import Limit
+from autoscaler.managers.local.memory.limit import Limit
 from autoscaler.managers.local.output import Output
-from autoscaler.managers.local.portable import max_resident
-from autoscaler.managers.local.processes import Processes
-from autoscaler.managers.local.reaper import Death
-from autoscaler.managers.local.spawn import late_failure
+from autoscaler.managers.local.process.portable import max_resident
+from autoscaler.managers.local.process.processes import Processes
+from autoscaler.managers.local.process.reaper import Death
+from autoscaler.managers.local.process.spawn import late_failure
+from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 # The alarm sounds before the kernel picks its victim, and also for an ancestor's shortage.
 _CHECKS_AFTER_ALARM = (0.002, 0.02, 0.1)

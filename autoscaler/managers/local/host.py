@@ -8,17 +8,18 @@ import resource
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from autoscaler.managers.local import cgroup_tree, sweep
-from autoscaler.managers.local.enforcement import by_cgroup, watching
-from autoscaler.managers.local.guard import Guard
-from autoscaler.managers.local.linux import LinuxProcesses, adopt_orphans
+from autoscaler.managers.local import sweep
 from autoscaler.managers.local.machine import own_cgroup
-from autoscaler.managers.local.marks import Marks
-from autoscaler.managers.local.portable import PortableProcesses
-from autoscaler.managers.local.processes import Processes
-from autoscaler.managers.local.reaper import reap
-from autoscaler.managers.local.record import Record, Remains
-from autoscaler.managers.local.spawn import stop_passing_on_signal_state
+from autoscaler.managers.local.memory import cgroup_tree
+from autoscaler.managers.local.memory.enforcement import by_cgroup, watching
+from autoscaler.managers.local.orphans.guard import Guard
+from autoscaler.managers.local.orphans.record import Record, Remains
+from autoscaler.managers.local.process.linux import LinuxProcesses, adopt_orphans
+from autoscaler.managers.local.process.portable import PortableProcesses
+from autoscaler.managers.local.process.processes import Processes
+from autoscaler.managers.local.process.reaper import reap
+from autoscaler.managers.local.process.spawn import stop_passing_on_signal_state
+from autoscaler.managers.local.process.tags import Marks
 
 logger = logging.getLogger(__name__)
 

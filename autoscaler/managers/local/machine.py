@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from autoscaler.core.resources import Capability
-from autoscaler.managers.local.kernel_files import MIB
+from autoscaler.managers.local.memory.kernel_files import MIB
+from autoscaler.model.protocol import Capability
 
 CAPABILITIES = frozenset(
     {

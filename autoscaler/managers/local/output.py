@@ -6,7 +6,7 @@ import asyncio
 import os
 from collections.abc import Callable
 
-from autoscaler.managers.local.kernel_files import KIB, MIB
+from autoscaler.managers.local.memory.kernel_files import KIB, MIB
 
 _READ_SIZE = 64 * KIB
 _LARGEST_PIPE = MIB

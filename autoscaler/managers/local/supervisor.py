@@ -12,19 +12,19 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
-from autoscaler.core.resources import ContainerExit, ContainerRequest, ExitStatus
 from autoscaler.managers import launch
 from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.local.container import Container
 from autoscaler.managers.local.host import Host
-from autoscaler.managers.local.limit import Limit
+from autoscaler.managers.local.memory.limit import Limit
+from autoscaler.managers.local.memory.sampler import Sampler
 from autoscaler.managers.local.output import Output
 from autoscaler.managers.local.ports import LOOPBACK, Ports
-from autoscaler.managers.local.reaper import Death, Reaper
-from autoscaler.managers.local.sampler import Sampler
-from autoscaler.managers.local.spawn import explain, spawn
+from autoscaler.managers.local.process.reaper import Death, Reaper
+from autoscaler.managers.local.process.spawn import explain, spawn
 from autoscaler.managers.logs.store import Logs
-from autoscaler.managers.placement import Grant
+from autoscaler.managers.scheduler.scheduler import Grant
+from autoscaler.model.protocol import ContainerExit, ContainerRequest, ExitStatus
 
 _WATCH_INTERVAL = 0.05
 _CGROUP_INTERVAL = 0.25  # Only for the peak: the kernel does the enforcing.

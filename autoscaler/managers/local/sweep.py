@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from autoscaler.core.errors import AutoscalerError, Reason
-from autoscaler.managers.local import cgroup_tree
-from autoscaler.managers.local.marks import Marks
-from autoscaler.managers.local.portable import is_alive
-from autoscaler.managers.local.record import SUFFIX, Remains
+from autoscaler.managers.local.memory import cgroup_tree
+from autoscaler.managers.local.orphans.record import SUFFIX, Remains
+from autoscaler.managers.local.process.portable import is_alive
+from autoscaler.managers.local.process.tags import Marks
+from autoscaler.model.errors import AutoscalerError, Reason
 
 TIMEOUT = 30.0
 

@@ -9,8 +9,8 @@ import threading
 import zipfile
 from pathlib import Path, PurePosixPath
 
-from autoscaler.core.errors import quoted
-from autoscaler.core.resources import Shipment
+from autoscaler.model.errors import quoted
+from autoscaler.model.protocol import Shipment
 
 
 def bring(shipment: Shipment, destination: Path, abandoned: threading.Event) -> None:

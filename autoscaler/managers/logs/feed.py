@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from cachetools import FIFOCache
 
-from autoscaler.core.resources import LogChunk
 from autoscaler.managers.backend import Backend, ContainerKey
-from autoscaler.managers.registry import Application
+from autoscaler.managers.server.applications import Application
+from autoscaler.model.protocol import LogChunk
 
 _CHUNK_BYTES = 256 * 1024
 _REMEMBERED_ENDED = 10_000

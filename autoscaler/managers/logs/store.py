@@ -11,10 +11,10 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 
-from autoscaler.core.errors import InvalidInput
 from autoscaler.managers.backend import ContainerKey, LogPiece
 from autoscaler.managers.logs.file import ROTATED
 from autoscaler.managers.logs.index import ContainerLog, LogIndex
+from autoscaler.model.errors import InvalidInput
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import httpx
 
-from autoscaler.managers.clusters.driver import ClusterBusy, NotNow
-from autoscaler.managers.clusters.pacing import FIRST_PAUSE, LONGEST_ASKED_PAUSE
-from autoscaler.managers.clusters.wording import one_line
+from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
+from autoscaler.managers.cluster.throttle import FIRST_PAUSE, LONGEST_ASKED_PAUSE
+from autoscaler.managers.cluster.wording import one_line
 from autoscaler.managers.nomad.endpoint import Endpoint
 
 Json = dict[str, Any]

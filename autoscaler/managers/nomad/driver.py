@@ -8,19 +8,19 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
-from autoscaler.core.resources import Capability, ManagerInfo
-from autoscaler.managers.clusters.driver import Attachment, Driver, MarkingDriver, Sighting
-from autoscaler.managers.clusters.nodes import Nodes
-from autoscaler.managers.clusters.pacing import Pacer
-from autoscaler.managers.clusters.slot import Tenant
-from autoscaler.managers.nomad import marks, names
+from autoscaler.managers.cluster.driver import Attachment, Driver, MarkingDriver, Sighting
+from autoscaler.managers.cluster.handles import Tenant
+from autoscaler.managers.cluster.nodes import Nodes
+from autoscaler.managers.cluster.throttle import Pacer
+from autoscaler.managers.nomad import leases, names
 from autoscaler.managers.nomad.allocation_watch import AllocationWatch
 from autoscaler.managers.nomad.api import Api
-from autoscaler.managers.nomad.attachment import NomadAttachment
 from autoscaler.managers.nomad.endpoint import find_endpoint
 from autoscaler.managers.nomad.node_watch import NodeWatch
 from autoscaler.managers.nomad.options import Options
 from autoscaler.managers.nomad.preflight import check_rights, explained, find_node_pool
+from autoscaler.managers.nomad.session import NomadAttachment
+from autoscaler.model.protocol import Capability, ManagerInfo
 
 _CAPABILITIES = frozenset({Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.RESOURCES})
 
@@ -50,14 +50,14 @@ class NomadDriver(MarkingDriver):
 
     async def attach(self, tenant: Tenant) -> Attachment:
         needs = f"the right to read and write {names.MARKS}*"
-        await explained(self._api, "write variables", needs, lambda: marks.renew(self._api, tenant))
+        await explained(self._api, "write variables", needs, lambda: leases.renew(self._api, tenant))
         return NomadAttachment(self._api, self._options, self._watch, self._pacer, tenant)
 
     async def applications(self) -> list[Sighting]:
-        return await marks.applications(self._api)
+        return await leases.applications(self._api)
 
     async def remove_application(self, seen: Sighting) -> bool:
-        return await marks.remove_application(self._api, seen)
+        return await leases.remove_application(self._api, seen)
 
     async def close(self) -> None:
         await self._opened.aclose()

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from autoscaler.core.errors import InvalidInput
 from autoscaler.managers.nomad.options import Options
-from autoscaler.wire.endpoints import is_loopback
+from autoscaler.model.errors import InvalidInput
+from autoscaler.rpc.endpoints import is_loopback
 
 _DEFAULT_ADDRESS = "http://127.0.0.1:4646"
 _MOST_CONNECTIONS = 24

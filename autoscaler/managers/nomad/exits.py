@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from autoscaler.core.resources import ContainerExit, ExitStatus
-from autoscaler.managers.clusters.wording import LONGEST_MESSAGE, one_line
+from autoscaler.managers.cluster.wording import LONGEST_MESSAGE, one_line
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.api import Json
 from autoscaler.managers.nomad.names import CHECK_TASK
+from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 _CANNOT_START = ("Driver Failure", "Setup Failure", "Failed Validation", "Task hook failed")
 

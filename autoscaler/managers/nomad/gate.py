@@ -9,13 +9,13 @@ from __future__ import annotations
 import os
 from http import HTTPStatus
 
-from autoscaler.core.resources import ContainerRequest
-from autoscaler.managers.clusters.driver import CannotLaunch
+from autoscaler.managers.cluster.driver import CannotLaunch
 from autoscaler.managers.launch import command_line, environment
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.api import Api, Json, Refusal
 from autoscaler.managers.nomad.names import GATES
 from autoscaler.managers.nomad.script import script
+from autoscaler.model.protocol import ContainerRequest
 
 SCRIPT = "${NOMAD_SECRETS_DIR}/start"
 _MOST_BYTES = 64 * 1024

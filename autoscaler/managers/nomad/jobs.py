@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from autoscaler.core.resources import ContainerRequest, Launch, Registration
-from autoscaler.managers.clusters.driver import CannotLaunch
-from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.cluster.driver import CannotLaunch
+from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.nomad import gate
 from autoscaler.managers.nomad.api import Json
 from autoscaler.managers.nomad.names import CHECK_TASK, PORT, TASK, job_id
 from autoscaler.managers.nomad.options import Options
+from autoscaler.model.protocol import ContainerRequest, Launch, Registration
 
 LEAST_MEMORY_MB = 32
 """Nomad takes 10, but under `exec` its own start-up of a task needs over 20, and counts against the task."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 from fnmatch import fnmatchcase
 
-from autoscaler.core.resources import Node, NodeState
-from autoscaler.managers.clusters.nodes import Nodes
-from autoscaler.managers.clusters.pacing import MOST_CALLS_AT_ONCE
+from autoscaler.managers.cluster.nodes import Nodes
+from autoscaler.managers.cluster.throttle import MOST_CALLS_AT_ONCE
 from autoscaler.managers.nomad.api import Api, Json
 from autoscaler.managers.nomad.options import Options
+from autoscaler.model.protocol import Node, NodeState
 
 
 class NodeWatch:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autoscaler.managers.clusters.driver import Output
+from autoscaler.managers.cluster.driver import Output
 from autoscaler.managers.nomad.api import Api, Json
 from autoscaler.managers.nomad.names import TASK
 

@@ -10,14 +10,14 @@ from http import HTTPStatus
 from typing import TypeVar
 from urllib.parse import quote
 
-from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason, quoted
-from autoscaler.core.resources import ContainerRequest, Launch, Registration
-from autoscaler.managers.clusters.driver import ClusterBusy
-from autoscaler.managers.clusters.nodes import Target
-from autoscaler.managers.clusters.pacing import FIRST_PAUSE
+from autoscaler.managers.cluster.driver import ClusterBusy
+from autoscaler.managers.cluster.nodes import Target
+from autoscaler.managers.cluster.throttle import FIRST_PAUSE
 from autoscaler.managers.nomad import jobs, names
 from autoscaler.managers.nomad.api import Api, Refusal, Unreachable
 from autoscaler.managers.nomad.options import Options
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, quoted
+from autoscaler.model.protocol import ContainerRequest, Launch, Registration
 
 _TRIAL = Registration("trial", "trial", 0, "")
 _NO_SUCH_INDEX = str(2**62)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from shlex import quote
 
-from autoscaler.managers.clusters.shell import exports
+from autoscaler.managers.cluster.shell import exports
 
 # The kernel drops a signal for process 1 of a namespace unless that handles it, so there the shell stays as an init.
 # Only there can `kill -1` be used: it reaches the rest of the namespace, which is the task.

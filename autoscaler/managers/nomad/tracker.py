@@ -8,17 +8,17 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from autoscaler.core.resources import ContainerExit, ExitStatus
-from autoscaler.managers.clusters.driver import CannotLaunch, ClusterBusy, NotNow
-from autoscaler.managers.clusters.pacing import Pacer, faults_as_refusals
-from autoscaler.managers.clusters.slot import Slot, Tenant
+from autoscaler._util.tasks import cancel_all
+from autoscaler.managers.cluster.driver import CannotLaunch, ClusterBusy, NotNow
+from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.managers.cluster.throttle import Pacer, faults_as_refusals
 from autoscaler.managers.nomad import names
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.api import Api
 from autoscaler.managers.nomad.exits import container_exit
 from autoscaler.managers.nomad.gate import open_gate
 from autoscaler.managers.nomad.reasons import why_not_started
-from autoscaler.wire.tasks import cancel_all
+from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 ALLOCATION = "allocation"
 OPENED = "opened"

@@ -9,8 +9,8 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from autoscaler.managers.clusters.nodes import Target
-from autoscaler.managers.clusters.slot import Slot
+from autoscaler.managers.cluster.handles import Slot
+from autoscaler.managers.cluster.nodes import Target
 
 _IDS_A_SECOND = 1_000_000
 _MOST_PREFERRED_NODES = 20

@@ -9,17 +9,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from autoscaler.core.resources import ContainerExit, ContainerState, ExitStatus
+from autoscaler._util.tasks import cancel_all
 from autoscaler.managers import launch
-from autoscaler.managers.clusters.driver import WORKER_PORTS, CannotLaunch, ClusterBusy, NotNow
-from autoscaler.managers.clusters.slot import Slot
+from autoscaler.managers.cluster.driver import WORKER_PORTS, CannotLaunch, ClusterBusy, NotNow
+from autoscaler.managers.cluster.handles import Slot
 from autoscaler.managers.yarn import script
-from autoscaler.managers.yarn.jvm import HadoopError, call
-from autoscaler.managers.yarn.master import Grant
-from autoscaler.managers.yarn.node_managers import NodeManagers
-from autoscaler.managers.yarn.resource_manager import ResourceManager
+from autoscaler.managers.yarn.hadoop.jvm import HadoopError, call
+from autoscaler.managers.yarn.hadoop.master import Grant
+from autoscaler.managers.yarn.hadoop.node_managers import NodeManagers
+from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
 from autoscaler.managers.yarn.staging import Staging
-from autoscaler.wire.tasks import cancel_all
+from autoscaler.model.protocol import ContainerExit, ContainerState, ExitStatus
 
 _MOST_CALLS_AT_ONCE = 16
 _FIRST_POLL, _LONGEST_POLL = 0.05, 1.0

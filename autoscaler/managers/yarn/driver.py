@@ -8,21 +8,21 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
-from autoscaler.core.errors import AutoscalerError, InvalidInput, Reason
-from autoscaler.core.resources import Capability, ManagerInfo
-from autoscaler.managers.clusters.driver import Attachment, Driver
-from autoscaler.managers.clusters.nodes import Nodes
-from autoscaler.managers.clusters.slot import Tenant
-from autoscaler.managers.yarn import jvm
-from autoscaler.managers.yarn.attachment import attach
-from autoscaler.managers.yarn.configuration import load_configuration
-from autoscaler.managers.yarn.installation import find_installation
-from autoscaler.managers.yarn.jvm import HadoopError, call
-from autoscaler.managers.yarn.login import Login
+from autoscaler.managers.cluster.driver import Attachment, Driver
+from autoscaler.managers.cluster.handles import Tenant
+from autoscaler.managers.cluster.nodes import Nodes
+from autoscaler.managers.yarn.hadoop import jvm
+from autoscaler.managers.yarn.hadoop.configuration import load_configuration
+from autoscaler.managers.yarn.hadoop.installation import find_installation
+from autoscaler.managers.yarn.hadoop.jvm import HadoopError, call
+from autoscaler.managers.yarn.hadoop.login import Login
+from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
 from autoscaler.managers.yarn.node_watch import NodeWatch
 from autoscaler.managers.yarn.options import Options
 from autoscaler.managers.yarn.output import OutputReader
-from autoscaler.managers.yarn.resource_manager import ResourceManager
+from autoscaler.managers.yarn.session import attach
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.model.protocol import Capability, ManagerInfo
 
 _CAPABILITIES = frozenset({Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.SHIPMENTS})
 _TIME_TO_ANSWER = 10.0

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from autoscaler.core.resources import ContainerExit, ExitStatus
-from autoscaler.managers.clusters.wording import one_line
+from autoscaler.managers.cluster.wording import one_line
 from autoscaler.managers.yarn.script import PORT_TAKEN
+from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 _OUT_OF_MEMORY = (ExitStatus.EXCEEDED_PHYSICAL_MEMORY, ExitStatus.EXCEEDED_VIRTUAL_MEMORY)
 _TIMESTAMP = re.compile(r"\[\d{4}-\d\d-\d\d [\d:.]+\]")

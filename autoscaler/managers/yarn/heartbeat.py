@@ -8,20 +8,20 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from autoscaler.core.errors import quoted
-from autoscaler.core.resources import ContainerExit, ExitStatus
-from autoscaler.core.units import format_size
-from autoscaler.managers.clusters.nodes import Target
-from autoscaler.managers.clusters.slot import Slot, Tenant
+from autoscaler.config.units import format_size
+from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.yarn.asks import Ask, Asks
-from autoscaler.managers.yarn.audit import Audit
 from autoscaler.managers.yarn.containers import Containers, noted_grant
-from autoscaler.managers.yarn.jvm import HadoopError, call
-from autoscaler.managers.yarn.master import Grant, Master
-from autoscaler.managers.yarn.node_managers import NodeManagers
+from autoscaler.managers.yarn.hadoop.jvm import HadoopError, call
+from autoscaler.managers.yarn.hadoop.master import Grant, Master
+from autoscaler.managers.yarn.hadoop.node_managers import NodeManagers
+from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
 from autoscaler.managers.yarn.node_watch import NodeWatch
-from autoscaler.managers.yarn.resource_manager import ResourceManager
+from autoscaler.managers.yarn.resync import Audit
 from autoscaler.managers.yarn.staging import Staging
+from autoscaler.model.errors import quoted
+from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 # YARN answers only when asked. It is asked often after a change, and then less and less.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _SLOWING = 0.05, 1.0, 1.25

@@ -7,10 +7,10 @@ import logging
 import time
 from contextlib import suppress
 
-from autoscaler.core.resources import Node
-from autoscaler.managers.clusters.nodes import Nodes
-from autoscaler.managers.yarn.jvm import HadoopError, call
-from autoscaler.managers.yarn.resource_manager import ResourceManager
+from autoscaler.managers.cluster.nodes import Nodes
+from autoscaler.managers.yarn.hadoop.jvm import HadoopError, call
+from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
+from autoscaler.model.protocol import Node
 
 TIME_TO_REJOIN = 60.0
 """A restarted ResourceManager knows no node until that node's next heartbeat."""

@@ -1,4 +1,4 @@
-"""The keys under `[manager]`, as `core.cluster_keys` reads them."""
+"""The keys under `[manager]`, as `config.clusters` reads them."""
 
 from __future__ import annotations
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import urlencode
 
-from autoscaler.managers.clusters.driver import Output
-from autoscaler.managers.yarn.jvm import Java, as_user, hadoop, implement, java
-from autoscaler.managers.yarn.master import Grant
-from autoscaler.managers.yarn.resource_manager import ResourceManager
+from autoscaler.managers.cluster.driver import Output
+from autoscaler.managers.yarn.hadoop.jvm import Java, as_user, hadoop, implement, java
+from autoscaler.managers.yarn.hadoop.master import Grant
+from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
 
 _FIRST_GUESS = 64 * 1024
 _TIMEOUT_MS = 4000

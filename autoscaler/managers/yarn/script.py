@@ -10,8 +10,8 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from autoscaler.core.resources import Launch
-from autoscaler.managers.clusters.shell import exports
+from autoscaler.managers.cluster.shell import exports
+from autoscaler.model.protocol import Launch
 
 PORT_TAKEN = "the port that was picked for it is in use on its node"
 

@@ -10,12 +10,12 @@ from contextlib import suppress
 
 import jpype
 
-from autoscaler.core.errors import InvalidInput, quoted
-from autoscaler.core.resources import Shipment
-from autoscaler.managers.clusters.driver import CannotLaunch
-from autoscaler.managers.clusters.slot import Tenant
-from autoscaler.managers.yarn.jvm import HadoopError, Java, call, hadoop, java, record
-from autoscaler.managers.yarn.resource_manager import ResourceManager
+from autoscaler.managers.cluster.driver import CannotLaunch
+from autoscaler.managers.cluster.handles import Tenant
+from autoscaler.managers.yarn.hadoop.jvm import HadoopError, Java, call, hadoop, java, record
+from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
+from autoscaler.model.errors import InvalidInput, quoted
+from autoscaler.model.protocol import Shipment
 
 _ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".zip")
 _TIME_TO_ANSWER = 10.0

@@ -4,7 +4,7 @@ import secrets
 
 import pytest
 
-from autoscaler.core.resources import ExitStatus
+from autoscaler.model.protocol import ExitStatus
 from tests.integration.clusters.lab import PATIENCE
 from tests.integration.clusters.trial import Trial, containers, eventually, replaced
 from tests.recovery.harness import kill_manager

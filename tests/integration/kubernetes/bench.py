@@ -3,14 +3,14 @@
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
-from autoscaler.controller.manager_client import ManagerClient
-from autoscaler.core.manager_settings import ClusterSettings, read_manager
-from autoscaler.managers.clusters.backend import ClusterBackend
-from autoscaler.managers.kinds import make_driver
-from autoscaler.managers.server import serving
+from autoscaler.config.manager import ClusterSettings, read_manager
+from autoscaler.controller.resource_manager.client import ManagerClient
+from autoscaler.managers.cluster.backend import ClusterBackend
+from autoscaler.managers.discovery import make_driver
+from autoscaler.managers.server.serve import serving
 from tests.conformance.application import Application
 from tests.integration.kubernetes_cluster.files import IMAGE
-from tests.managers.clusters.bench import Bench
+from tests.managers.cluster.bench import Bench
 
 FOR_EVER = "exec sleep 600"
 

@@ -2,7 +2,7 @@
 
 import shutil
 
-from autoscaler.core.resources import ExitStatus, Shipment
+from autoscaler.model.protocol import ExitStatus, Shipment
 from tests.integration.kubernetes_cluster.files import IMAGE
 from tests.support.waiting import wait_until
 

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from kubernetes.aio.client.rest import RESTClientObject
 
-from autoscaler.core.resources import ContainerState
 from autoscaler.managers.kubernetes.api import Api
+from autoscaler.model.protocol import ContainerState
 from tests.support.waiting import PATIENCE, wait_until
 
 

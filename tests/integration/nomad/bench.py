@@ -5,11 +5,11 @@ import functools
 import secrets
 from contextlib import asynccontextmanager
 
-from autoscaler.core.manager_settings import read_manager
-from autoscaler.core.resources import ContainerReport, ContainerRequest, ContainerState, Launch, Outcome, Registration
-from autoscaler.managers.clusters.nodes import Nodes, Target
-from autoscaler.managers.clusters.slot import Slot, Tenant
-from autoscaler.managers.kinds import make_driver
+from autoscaler.config.manager import read_manager
+from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.managers.cluster.nodes import Nodes, Target
+from autoscaler.managers.discovery import make_driver
+from autoscaler.model.protocol import ContainerReport, ContainerRequest, ContainerState, Launch, Outcome, Registration
 from tests.integration.clusters.lab import PATIENCE
 
 ANYWHERE = Target()

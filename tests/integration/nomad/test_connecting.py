@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from autoscaler.core.errors import AutoscalerError, Reason
-from autoscaler.managers.clusters.nodes import Nodes
+from autoscaler.managers.cluster.nodes import Nodes
+from autoscaler.model.errors import AutoscalerError, Reason
 from tests.integration.nomad.bench import bench, driver_with, synchronous
 from tests.integration.nomad_cluster import POLICY
 from tests.support.cli import autoscaler

@@ -1,7 +1,7 @@
 """What an application touches, and what cleanup does."""
 
-from autoscaler.core.resources import ExitStatus, Outcome
-from autoscaler.managers.clusters.slot import Mark
+from autoscaler.managers.cluster.handles import Mark
+from autoscaler.model.protocol import ExitStatus, Outcome
 from tests.integration.nomad.bench import bench, synchronous, until
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from autoscaler.core.resources import ContainerState, ExitStatus
-from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.cluster.nodes import Target
+from autoscaler.model.protocol import ContainerState, ExitStatus
 from tests.integration.clusters.test_pool import AWKWARD
 from tests.integration.nomad.bench import bench, synchronous, until
 

@@ -1,7 +1,7 @@
-from autoscaler.core.resources import NodeState
-from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.kubernetes.affinity import node_affinity
 from autoscaler.managers.kubernetes.node_watch import read_node
+from autoscaler.model.protocol import NodeState
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 

@@ -1,7 +1,7 @@
 import pytest
 
-from autoscaler.core.resources import ExitStatus
 from autoscaler.managers.kubernetes.status import is_over, pod_exit
+from autoscaler.model.protocol import ExitStatus
 
 
 def pod(code=None, why="", *, disruption="", deleted=False, **status):

@@ -9,12 +9,12 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from kubernetes.aio.client import Configuration
 
-from autoscaler.core.resources import ContainerReport, ContainerRequest, ContainerState, Launch, Registration
-from autoscaler.managers.clusters.slot import Slot, Tenant
+from autoscaler.managers.cluster.handles import Slot, Tenant
 from autoscaler.managers.kubernetes import watch
 from autoscaler.managers.kubernetes.api import Api
 from autoscaler.managers.kubernetes.credentials import Credentials
 from autoscaler.managers.kubernetes.pod_watch import PodWatch
+from autoscaler.model.protocol import ContainerReport, ContainerRequest, ContainerState, Launch, Registration
 from tests.support.waiting import PATIENCE
 
 HANG = object()

@@ -11,8 +11,8 @@ from typing import Any
 
 import pytest
 
-from autoscaler.core.errors import AutoscalerError, Reason
-from autoscaler.core.manager_settings import LocalSettings
+from autoscaler.config.manager import LocalSettings
+from autoscaler.model.errors import AutoscalerError, Reason
 from tests.managers.local.harness import Manager
 
 

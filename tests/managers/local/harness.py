@@ -14,8 +14,12 @@ from typing import Any
 
 import psutil
 
-from autoscaler.core.manager_settings import LocalSettings
-from autoscaler.core.resources import (
+from autoscaler.config.manager import LocalSettings
+from autoscaler.managers.backend import ContainerKey
+from autoscaler.managers.local.machine import own_cgroup
+from autoscaler.managers.local.memory.cgroup_tree import home_of
+from autoscaler.managers.local.process.portable import is_alive
+from autoscaler.model.protocol import (
     ContainerExit,
     ContainerReport,
     ContainerRequest,
@@ -25,10 +29,6 @@ from autoscaler.core.resources import (
     ManagerInfo,
     Node,
 )
-from autoscaler.managers.backend import ContainerKey
-from autoscaler.managers.local.cgroup_tree import home_of
-from autoscaler.managers.local.machine import own_cgroup
-from autoscaler.managers.local.portable import is_alive
 from tests.support.waiting import PATIENCE, wait_until
 
 MIB = 1 << 20

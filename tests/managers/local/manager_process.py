@@ -11,10 +11,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from autoscaler.core.errors import AutoscalerError
-from autoscaler.core.resources import ContainerReport, Node
 from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.local.backend import LocalBackend
+from autoscaler.model.errors import AutoscalerError
+from autoscaler.model.protocol import ContainerReport, Node
 
 
 class Relay:

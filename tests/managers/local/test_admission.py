@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler.core.errors import AutoscalerError, InvalidInput
-from autoscaler.core.resources import ContainerState, ExitStatus, Node
 from autoscaler.managers.local.machine import machine_memory_mb
-from autoscaler.managers.local.node_book import with_defaults
+from autoscaler.managers.local.nodes import with_defaults
+from autoscaler.model.errors import AutoscalerError, InvalidInput
+from autoscaler.model.protocol import ContainerState, ExitStatus, Node
 from tests.managers.local.harness import Manager, is_running
 from tests.support.workers import shell
 

@@ -25,8 +25,8 @@ NESTED_POOL = """
 import asyncio, sys
 from pathlib import Path
 from unittest.mock import Mock
-from autoscaler.core.manager_settings import LocalSettings
-from autoscaler.core.resources import ContainerRequest, Launch
+from autoscaler.config.manager import LocalSettings
+from autoscaler.model.protocol import ContainerRequest, Launch
 from autoscaler.managers.local.backend import LocalBackend
 
 async def main():

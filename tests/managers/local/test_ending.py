@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler.core.resources import ExitStatus
+from autoscaler.model.protocol import ExitStatus
 from tests.managers.local.harness import Manager, is_running, python, survivors
 from tests.support.workers import shell
 

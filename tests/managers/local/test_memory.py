@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from autoscaler.core.resources import ContainerExit, ExitStatus
-from autoscaler.managers.local.portable import max_resident
+from autoscaler.managers.local.process.portable import max_resident
+from autoscaler.model.protocol import ContainerExit, ExitStatus
 from tests.managers.local.harness import Manager, python
 from tests.support.workers import shell
 

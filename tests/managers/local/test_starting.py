@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from autoscaler.core.resources import ContainerState, ExitStatus
+from autoscaler.model.protocol import ContainerState, ExitStatus
 from tests.managers.local.harness import Manager, python
 from tests.support.waiting import wait_until
 from tests.support.workers import shell

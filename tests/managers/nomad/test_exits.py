@@ -1,8 +1,8 @@
 import pytest
 
-from autoscaler.core.resources import ExitStatus
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.exits import container_exit
+from autoscaler.model.protocol import ExitStatus
 
 STARTED, KILLING = {"Type": "Started"}, {"Type": "Killing", "DisplayMessage": "Sent interrupt"}
 EVICT = {"DesiredStatus": "evict"}

@@ -1,11 +1,11 @@
 import pytest
 
-from autoscaler.core.resources import ContainerRequest, Launch, Registration
-from autoscaler.managers.clusters.driver import CannotLaunch
-from autoscaler.managers.clusters.nodes import Target
+from autoscaler.managers.cluster.driver import CannotLaunch
+from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.nomad import names
 from autoscaler.managers.nomad.jobs import job
 from autoscaler.managers.nomad.options import Options
+from autoscaler.model.protocol import ContainerRequest, Launch, Registration
 
 
 def task(options, memory_mb=64, **launch):

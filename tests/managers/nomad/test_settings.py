@@ -1,9 +1,9 @@
 import pytest
 
-from autoscaler.core.errors import InvalidInput
-from autoscaler.core.manager_settings import read_manager
+from autoscaler.config.manager import read_manager
 from autoscaler.managers.nomad.endpoint import find_endpoint
 from autoscaler.managers.nomad.options import Options
+from autoscaler.model.errors import InvalidInput
 
 
 @pytest.mark.parametrize(

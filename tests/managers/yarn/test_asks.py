@@ -1,9 +1,9 @@
 import time
 
-from autoscaler.core.resources import ContainerReport, ContainerRequest, ContainerState, Launch
-from autoscaler.managers.clusters.nodes import Target
-from autoscaler.managers.clusters.slot import Slot
+from autoscaler.managers.cluster.handles import Slot
+from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.yarn.asks import Asks
+from autoscaler.model.protocol import ContainerReport, ContainerRequest, ContainerState, Launch
 
 NODES = ("a", "b", "c")
 

@@ -6,7 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from autoscaler.core.resources import (
+from autoscaler.managers.cluster.handles import Slot
+from autoscaler.managers.yarn import containers as module
+from autoscaler.managers.yarn.containers import Containers
+from autoscaler.managers.yarn.hadoop.jvm import HadoopError
+from autoscaler.managers.yarn.hadoop.master import Grant
+from autoscaler.model.protocol import (
     ContainerExit,
     ContainerReport,
     ContainerRequest,
@@ -14,11 +19,6 @@ from autoscaler.core.resources import (
     ExitStatus,
     Launch,
 )
-from autoscaler.managers.clusters.slot import Slot
-from autoscaler.managers.yarn import containers as module
-from autoscaler.managers.yarn.containers import Containers
-from autoscaler.managers.yarn.jvm import HadoopError
-from autoscaler.managers.yarn.master import Grant
 
 GRANT = Grant("container_1", "a", "a:1", "a:2", 64, container=object())
 RELEASED = ContainerExit(ExitStatus.ABORTED, diagnostics="Container released by application")

@@ -1,8 +1,8 @@
 import pytest
 
-from autoscaler.core.resources import ContainerExit, ExitStatus
 from autoscaler.managers.yarn.exits import container_exit
 from autoscaler.managers.yarn.script import PORT_TAKEN
+from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 CRASH = """\
 [2026-01-02 03:04:05.678]Exception from container-launch.

@@ -1,9 +1,9 @@
 import pytest
 
-from autoscaler.core.errors import AutoscalerError, InvalidInput
-from autoscaler.core.manager_settings import read_manager
+from autoscaler.config.manager import read_manager
 from autoscaler.managers.yarn.driver import make_driver
-from autoscaler.managers.yarn.installation import find_installation
+from autoscaler.managers.yarn.hadoop.installation import find_installation
+from autoscaler.model.errors import AutoscalerError, InvalidInput
 
 
 @pytest.fixture

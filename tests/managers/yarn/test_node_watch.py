@@ -1,6 +1,6 @@
-from autoscaler.core.resources import Node
-from autoscaler.managers.clusters.nodes import Nodes
+from autoscaler.managers.cluster.nodes import Nodes
 from autoscaler.managers.yarn.node_watch import TIME_TO_REJOIN, NodeWatch
+from autoscaler.model.protocol import Node
 
 
 def watching(*names):

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from autoscaler.core.resources import Launch, Shipment
 from autoscaler.managers.yarn import script
+from autoscaler.model.protocol import Launch, Shipment
 
 AWKWARD = [
     "",

@@ -1,0 +1,189 @@
+"""The port of a pool that a service runs. Calls ride out a restart of the service."""
+
+from __future__ import annotations
+
+import math
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from autoscaler.api.transport.base import BlockingFeed, Feed, Goal, in_thread
+from autoscaler.api.transport.errand import CALL_DEADLINE, Errand
+from autoscaler.config.manager import Endpoint
+from autoscaler.core.commands import (
+    Apply,
+    Command,
+    Receipt,
+    Remove,
+    Report,
+    ReportDemand,
+    ReportProgress,
+    Rerun,
+    UpdateProfiles,
+)
+from autoscaler.model.events import Event
+from autoscaler.model.protocol import NodeChange
+from autoscaler.model.status import Explanation, OutputLine, PoolStatus
+from autoscaler.rpc import control_messages as messages
+from autoscaler.rpc.connection import Connection
+from autoscaler.rpc.profile_messages import encode_definitions
+from autoscaler.rpc.sockets import socket_address
+from autoscaler.v1 import control_pb2 as pb
+from autoscaler.v1.control_pb2_grpc import ControlServiceStub
+
+Result = TypeVar("Result")
+
+_TIME_TO_ANSWER = 10.0
+_PAUSE_WHEN_CROWDED = 1.0
+_GOALS = {Goal.READY: pb.WAIT_GOAL_READY, Goal.DONE: pb.WAIT_GOAL_DONE, Goal.ENDED: pb.WAIT_GOAL_ENDED}
+
+
+def control_address(state_dir: Path) -> str:
+    return socket_address(state_dir, "control.sock")
+
+
+class RemotePort:
+    def __init__(self, endpoint: Endpoint, patience: float) -> None:
+        self._connection = Connection(endpoint, "the service")
+        self._stub = ControlServiceStub(self._connection.channel)
+        self._patience = patience
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def execute(self, command: Command, request_id: str) -> Future[Sequence[Receipt]]:
+        # With an id of our own, a call whose reply was lost can be repeated.
+        request_id, stub = request_id or secrets.token_hex(16), self._stub
+
+        def receipts(errand: Errand) -> Sequence[pb.Receipt]:
+            match command:
+                case Apply(directives):
+                    batch = map(messages.encode_directive, directives)
+                    return list(
+                        errand.ask(stub.Apply, pb.ApplyRequest(directives=batch, request_id=request_id)).receipts
+                    )
+                case UpdateProfiles(definitions):
+                    request = pb.UpdateRequest(profiles=encode_definitions(definitions), request_id=request_id)
+                    by_name = {each.profile: each for each in errand.ask(stub.Update, request).receipts}
+                    return [by_name[name] for name in definitions if name in by_name]
+                case Rerun(profile):
+                    return [errand.ask(stub.Rerun, pb.RerunRequest(profile=profile, request_id=request_id)).receipt]
+                case Remove(profile):
+                    return [errand.ask(stub.Remove, pb.RemoveRequest(profile=profile, request_id=request_id)).receipt]
+                case Report():
+                    errand.ask(stub.ReportWorker, messages.encode(pb.ReportWorkerRequest, command))
+                    return []
+                case ReportDemand():
+                    return [errand.ask(stub.ReportDemand, messages.encode_demand(command)).receipt]
+                case ReportProgress():
+                    return [errand.ask(stub.ReportProgress, messages.encode(pb.ReportProgressRequest, command)).receipt]
+
+        return self._run(lambda errand: [messages.decode_receipt(each) for each in receipts(errand)])
+
+    def report(self, report: Report, timeout: float | None) -> Future[bool]:
+        until = time.monotonic() + (math.inf if timeout is None else timeout)
+
+        def ask(errand: Errand) -> bool:
+            while True:
+                began = time.monotonic()
+                wait = max(0.0, min(until - began, messages.LONGEST_REPORT_WAIT))
+                request = messages.encode(pb.ReportWorkerRequest, report, wait_seconds=wait)
+                if errand.ask(self._stub.ReportWorker, request).dismissed:
+                    return True
+                if time.monotonic() >= until:
+                    return False
+                errand.pause(min(until, began + _PAUSE_WHEN_CROWDED) - time.monotonic())
+
+        # A worker outlives its controller, so a wait rides out an outage of any length.
+        return self._run(ask, until if timeout != 0 else None)
+
+    def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
+        until = time.monotonic() + (timeout or 0)
+
+        def wait(errand: Errand) -> bool:
+            left = None if timeout is None else max(0.0, until - time.monotonic())
+            request = pb.WaitRequest(profile=profile or "", goal=_GOALS[goal], timeout_seconds=left)
+            errand.ask(self._stub.Wait, request, None if left is None else left + _TIME_TO_ANSWER)
+            return True
+
+        return self._run(wait, None if timeout is None else until)
+
+    def status(self, *, workers: bool) -> Future[PoolStatus]:
+        request = pb.GetStatusRequest(workers=workers)
+        return self._run(
+            lambda errand: messages.decode_status(list(errand.read(self._stub.GetStatus, request, CALL_DEADLINE)))
+        )
+
+    def explain(self, worker: str) -> Future[Explanation]:
+        request = pb.ExplainRequest(worker=worker)
+        return self._run(lambda errand: messages.decode_explanation(errand.ask(self._stub.Explain, request)))
+
+    def disrupt(self, worker: str, *, preempt: bool, attempt: int | None = None) -> Future[None]:
+        request = pb.DisruptWorkerRequest(worker=worker, abort=not preempt, attempt=attempt)
+
+        def disrupt(errand: Errand) -> None:
+            # Pinned to an attempt, so that a retry cannot strike the replacement.
+            if not request.HasField("attempt"):
+                request.attempt = errand.ask(self._stub.Explain, pb.ExplainRequest(worker=worker)).worker.attempt
+            errand.ask(self._stub.DisruptWorker, request)
+
+        return self._run(disrupt)
+
+    def change_node(self, change: NodeChange) -> Future[None]:
+        def change_node(errand: Errand) -> None:
+            stub, name, labels = self._stub, change.id, change.set_labels
+            if change.add:
+                errand.ask(stub.AddNode, pb.AddNodeRequest(name=name, memory_mb=change.memory_mb or 0, labels=labels))
+            elif change.remove:
+                errand.ask(stub.RemoveNode, pb.RemoveNodeRequest(name=name))
+            else:
+                removed, state = change.remove_labels, change.state or ""
+                request = pb.EditNodeRequest(name=name, labels=labels, remove_labels=removed, state=state)
+                errand.ask(stub.EditNode, request)
+
+        return self._run(change_node)
+
+    def audit(self) -> Future[Sequence[str]]:
+        return self._run(lambda errand: list(errand.ask(self._stub.Audit, pb.AuditRequest()).findings))
+
+    def stop(self) -> Future[object]:
+        return self._run(lambda errand: errand.ask(self._stub.Stop, pb.StopRequest(), None))
+
+    def events(self, after: int, *, follow: bool) -> Feed[Event]:
+        errand = Errand(self._connection, self._patience)
+        request = pb.StreamEventsRequest(after=after, follow=follow)
+
+        def batches() -> Iterator[list[Event]]:
+            for attempt in errand.retrying():
+                with attempt:
+                    for reply in errand.read(self._stub.StreamEvents, request):
+                        request.after = reply.events[-1].sequence
+                        yield [messages.decode(Event, event) for event in reply.events]
+
+        return BlockingFeed(batches(), errand.cancel)
+
+    def logs(self, worker: str, *, follow: bool) -> Feed[OutputLine]:
+        errand = Errand(self._connection, self._patience)
+        request = pb.StreamLogsRequest(worker=worker, follow=follow)
+
+        def connect() -> Iterator[Any]:
+            replies = errand.read(self._stub.StreamLogs, request)
+            return chain(list(islice(replies, 1)), replies)
+
+        def batches() -> Iterator[list[OutputLine]]:
+            # Only the start is retried: a stream that began again would repeat its lines.
+            for reply in errand.retrying()(connect):
+                yield [messages.decode(OutputLine, line) for line in reply.lines]
+
+        return BlockingFeed(batches(), errand.cancel)
+
+    def _run(self, work: Callable[[Errand], Result], until: float | None = None) -> Future[Result]:
+        """Retries for our patience, or else until a monotonic time."""
+        errand = Errand(self._connection, self._patience if until is None else 0)
+        future = in_thread(lambda: errand.retrying(until or 0)(work, errand))
+        future.add_done_callback(lambda _: errand.cancel())
+        return future

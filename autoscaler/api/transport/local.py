@@ -1,0 +1,214 @@
+"""The port of a pool that runs in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+
+from autoscaler.api.output import LineSplitter
+from autoscaler.api.shipments import check_sources
+from autoscaler.api.transport.base import BlockingFeed, Feed, Goal, in_thread
+from autoscaler.config.units import format_duration
+from autoscaler.controller import audit
+from autoscaler.controller.inputs import Call
+from autoscaler.controller.runtime import Runtime
+from autoscaler.core import views
+from autoscaler.core.commands import Command, Receipt, Report, UpdateProfiles
+from autoscaler.model.errors import AutoscalerError, Reason, Refused, WaitTimeout
+from autoscaler.model.events import Event
+from autoscaler.model.protocol import LogChunk, Node, NodeChange
+from autoscaler.model.status import Explanation, OutputLine, PoolStatus, WorkerStatus
+from autoscaler.rpc.connection import Stream
+
+_PROFILES_IN_A_MESSAGE = 5
+_TIME_TO_SEE_A_NODE = 30.0
+
+
+class LocalPort:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._loop = runtime.loop
+        self._controller = runtime.controller
+
+    def execute(self, command: Command, request_id: str) -> Future[Sequence[Receipt]]:
+        if isinstance(command, UpdateProfiles):
+            check_sources(command.definitions, self._runtime.config.manager)
+        return self._loop.execute(Call(command, request_id))
+
+    def report(self, report: Report, timeout: float | None) -> Future[bool]:
+        return self._loop.report(report, timeout)
+
+    def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
+        def reached(now: float) -> bool | None:
+            workforce = self._controller.workforce
+            if goal is Goal.READY:
+                # Without news from the manager, the workers that the ledger lists may be gone.
+                informed = not (self._controller.unreachable or self._controller.store_failure)
+                return (views.is_ready(workforce, profile) and informed) or None
+            return views.is_done(workforce, profile, fail_fast=goal is Goal.DONE) or None
+
+        def give_up(now: float) -> bool:
+            status = self._controller.status(now, workers=False)
+            raise WaitTimeout(f"timed out after {format_duration(timeout or 0)}: {_progress(status, goal, profile)}")
+
+        return self._loop.ask(reached, timeout, give_up)
+
+    def status(self, *, workers: bool) -> Future[PoolStatus]:
+        return self._loop.ask(lambda now: self._controller.status(now, workers=workers))
+
+    def explain(self, worker: str) -> Future[Explanation]:
+        def ask(now: float) -> Explanation:
+            status = self._worker_status(worker, now)
+            return Explanation(status, tuple(self._controller.history.about(status.name)))
+
+        return self._loop.ask(ask)
+
+    def disrupt(self, worker: str, *, preempt: bool, attempt: int | None = None) -> Future[None]:
+        def container_id(now: float) -> int:
+            found = self._controller.workforce.ledger.worker(worker)
+            if attempt not in (None, self._worker_status(worker, now).attempt):
+                return 0
+            if found.container is None or found.container.launched_at is None:
+                state = found.state.name.lower()
+                raise Refused(f"{found.name} has no running container: it is {state}", Reason.UNKNOWN_WORKER)
+            return found.container.id
+
+        def disrupt() -> None:
+            if target := self._loop.ask(container_id).result():
+                self._runtime.manager.disrupt(self._runtime.application_id, target, preempt=preempt)
+
+        return in_thread(disrupt)
+
+    def change_node(self, change: NodeChange) -> Future[None]:
+        def seen(now: float) -> bool | None:
+            return _shows(self._controller.workforce.cluster.nodes.get(change.id), change) or None
+
+        def give_up(now: float) -> bool:
+            cause = self._controller.status(now, workers=False).problem or "another change may have undone it"
+            raise WaitTimeout(f"the manager has changed node {change.id}, but the pool has not seen that: {cause}")
+
+        def change_node() -> None:
+            self._loop.ask(self._is_running).result()
+            self._runtime.manager.change_node(change)
+            self._loop.ask(seen, _TIME_TO_SEE_A_NODE, give_up).result()
+
+        return in_thread(change_node)
+
+    def audit(self) -> Future[Sequence[str]]:
+        def read() -> audit.Findings:
+            self._loop.ask(self._is_running).result()
+            inventory = self._runtime.manager.inventory(self._runtime.application_id)
+            return self._loop.ask(lambda now: audit.compare(self._controller.workforce, inventory)).result()
+
+        return in_thread(lambda: audit.lasting(read))
+
+    def _is_running(self, now: float) -> bool | None:
+        """Raises if it is not. A loop that has ended does so itself, for a question with no answer."""
+        workforce = self._controller.workforce
+        if workforce.fault:
+            raise AutoscalerError(str(workforce.fault), workforce.fault.reason)
+        if workforce.stopping:
+            raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
+        return None if self._loop.ended else True
+
+    def until_ending(self) -> Future[bool]:
+        """True once the pool has begun to stop; an error if it cannot go on."""
+
+        def ending(now: float) -> bool | None:
+            workforce = self._controller.workforce
+            if workforce.fault and not workforce.stopping:
+                raise workforce.fault
+            return workforce.stopping or None
+
+        return self._loop.ask(ending)
+
+    def events(self, after: int, *, follow: bool) -> Feed[Event]:
+        return _EventFeed(self._runtime, after, follow)
+
+    def logs(self, worker: str, *, follow: bool) -> Feed[OutputLine]:
+        reader = _LogReader(self._runtime, self._loop.ask(lambda now: self._worker_status(worker, now)), follow)
+        return BlockingFeed(reader.batches(), reader.cancel)
+
+    def _worker_status(self, name: str, now: float) -> WorkerStatus:
+        workforce = self._controller.workforce
+        worker = workforce.ledger.worker(name)
+        return views.worker_status(worker, workforce.cluster.cap_mb(worker.staff.spec), now)
+
+
+def _shows(node: Node | None, change: NodeChange) -> bool:
+    if node is None or change.remove:
+        return node is None and change.remove
+    return (
+        change.state in (None, node.state)
+        and change.set_labels.items() <= node.labels.items()
+        and node.labels.keys().isdisjoint(change.remove_labels)
+    )
+
+
+def _progress(status: PoolStatus, goal: Goal, profile: str | None) -> str:
+    parts = [status.problem] if status.problem else []
+    for each in status.profiles.values():
+        reached = each.ready if goal is Goal.READY else each.states.get("done", 0)
+        if profile in (None, each.name) and (reached != each.set_point or each.waiting_for or each.outdated):
+            part = f"{each.name} has {reached} of {each.set_point} workers {'ready' if goal is Goal.READY else 'done'}"
+            part += f", with {each.outdated} outdated" if each.outdated else ""
+            parts.append(f"{part}, and waits on {each.waiting_for}" if each.waiting_for else part)
+    return "; ".join(parts[:_PROFILES_IN_A_MESSAGE])
+
+
+class _EventFeed:
+    def __init__(self, runtime: Runtime, after: int, follow: bool) -> None:
+        self._runtime = runtime
+        self._cursor = after
+        self._follow = follow
+        self._last: int | None = None
+
+    def next_batch(self) -> Future[Sequence[Event]]:
+        return self._runtime.loop.ask(self._take)
+
+    def _take(self, now: float) -> Sequence[Event] | None:
+        history = self._runtime.controller.history
+        if self._last is None:
+            self._last = history.last_sequence
+            if self._cursor > self._last:
+                raise Refused(f"after: the latest event is {self._last}, not {self._cursor}", Reason.INVALID_ARGUMENT)
+        if not self._follow and self._cursor >= self._last:
+            return ()
+        if events := history.after(self._cursor):
+            self._cursor = events[-1].sequence
+            return events
+        # A controller that leaves its workers running has a successor, so that is no end: the loop raises.
+        return () if self._runtime.loop.ended and self._runtime.controller.workforce.stopping else None
+
+    def close(self) -> None:
+        pass
+
+
+class _LogReader:
+    def __init__(self, runtime: Runtime, worker: Future[WorkerStatus], follow: bool) -> None:
+        self._runtime = runtime
+        self._worker = worker
+        self._follow = follow
+        self._stream: Stream[LogChunk] | None = None
+        self._cancelled = False
+
+    def batches(self) -> Iterator[list[OutputLine]]:
+        worker, runtime = self._worker.result(), self._runtime
+        if not worker.container_id:
+            return
+        if runtime.loop.ended:
+            location = runtime.controller.workforce.cluster.manager.log_location
+            raise Refused(f"the pool has been stopped; its logs are in {location}", Reason.POOL_STOPPED)
+        self._stream = runtime.manager.read_logs(runtime.application_id, worker.container_id, follow=self._follow)
+        if self._cancelled:
+            self._stream.cancel()
+        splitter = LineSplitter()
+        for chunk in self._stream:
+            yield splitter.add(replace(chunk, worker=worker.name))
+        yield splitter.flush()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._stream:
+            self._stream.cancel()

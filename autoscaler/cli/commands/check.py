@@ -1,0 +1,79 @@
+"""`autoscaler check`: validates a pool file, and starts nothing."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import shlex
+from typing import TYPE_CHECKING, Any
+
+from autoscaler.cli.render.text import Commands, add_json_flag, inert, print_json
+from autoscaler.config.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from autoscaler.config.profile import Definition
+
+_DURATIONS = (
+    "idle_timeout",
+    "demand_timeout",
+    "health_interval",
+    "unhealthy_timeout",
+    "gang_timeout",
+    "ready_after",
+    "start_timeout",
+    "allocation_timeout",
+    "grace",
+    "drain_timeout",
+)
+
+
+def add_commands(commands: Commands) -> None:
+    parser = commands.add_parser("check", help="validate a pool file, and print its resolved profiles")
+    parser.add_argument("pool_file", metavar="POOL.toml")
+    add_json_flag(parser)
+    parser.set_defaults(handle=_check)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from autoscaler.api.pool_file import read_pool_file
+    from autoscaler.cli.preflight import check_against_machine
+
+    file = read_pool_file(arguments.pool_file)
+    definitions, cluster = check_against_machine(file)
+    profiles = {name: _settings(each, cluster.cap_mb(each.spec)) for name, each in definitions.items()}
+    if arguments.json:
+        print_json({"name": file.name, "manager": file.manager.get("kind", "local"), "profiles": profiles})
+        return 0
+    print(f"Pool {file.name} is valid.")
+    for name, settings in profiles.items():
+        print(f"\n{name}")
+        for key, value in settings.items():
+            if shown := _shown(key, value):
+                print(f"  {key.removesuffix('_mb'):<19}{inert(shown)}")
+    return 0
+
+
+def _settings(definition: Definition, cap_mb: int) -> dict[str, Any]:
+    spec = definition.spec
+    settings = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
+    # Names alone: the values may be secrets.
+    settings["env"], settings["properties"] = sorted(spec.env), sorted(spec.properties)
+    del settings["memory"]
+    sizes = {"memory_mb": spec.initial_mb(cap_mb), "max_memory_mb": settings.pop("max_memory"), "cap_mb": cap_mb}
+    return {"command": spec.command, "workers": definition.workers, **sizes, **settings}
+
+
+def _shown(key: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if key == "command":
+        return shlex.join(value)
+    if key.endswith("_mb"):
+        return format_size(value)
+    if key in _DURATIONS:
+        return format_duration(value)
+    if key == "resources":
+        return ", ".join(f"{name}={amount}" for name, amount in value.items())
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,122 @@
+"""The commands that show a running service's pool."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from autoscaler.cli.flags import add_client_command
+from autoscaler.cli.render.text import Commands, event_line, fields, inert, print_json
+from autoscaler.model.errors import AutoscalerError
+
+if TYPE_CHECKING:
+    from autoscaler.api.client import Client
+    from autoscaler.model.status import PoolStatus
+
+_WATCH_INTERVAL = 0.5
+_WORKERS_SHOWN_UNASKED = 50
+
+
+def add_commands(commands: Commands) -> None:
+    status = add_client_command(commands, "status", "show the profiles and their workers", _status)
+    mode = status.add_mutually_exclusive_group()
+    mode.add_argument("--watch", action="store_true", help="show it again whenever it changes")
+    mode.add_argument("--check", action="store_true", help="audit the pool against its manager; fail on any finding")
+    status.add_argument("--workers", action="store_true", help=f"list them even if over {_WORKERS_SHOWN_UNASKED}")
+
+    events = add_client_command(commands, "events", "show what has happened", _events)
+    events.add_argument("--after", metavar="SEQUENCE", type=int, default=0, help="start after this event")
+    events.add_argument("-f", "--follow", action="store_true", help="wait for more until the pool stops")
+
+    logs = add_client_command(commands, "logs", "show the output of a worker's latest attempt", _logs)
+    logs.add_argument("worker", metavar="WORKER")
+    logs.add_argument("-f", "--follow", action="store_true", help="wait for more until the attempt ends")
+
+    explain = add_client_command(commands, "explain", "tell a worker's story, and what it waits for", _explain)
+    explain.add_argument("worker", metavar="WORKER")
+
+
+def _status(client: Client, arguments: argparse.Namespace) -> None:
+    from autoscaler.cli.render.status import status_lines
+
+    if arguments.check:
+        _check(client, arguments)
+    elif arguments.json and not arguments.watch:
+        print_json(_read_status(client, arguments))
+    elif not arguments.watch:
+        print(*status_lines(_read_status(client, arguments)), sep="\n")
+    elif arguments.json:
+        for status in _changes(client, arguments):
+            print_json(status, one_line=True)
+    elif sys.stdout.isatty():
+        from rich.live import Live
+        from rich.text import Text
+
+        with Live(auto_refresh=False) as live:
+            for status in _changes(client, arguments):
+                live.update(Text("\n".join(status_lines(status)), no_wrap=True, overflow="ellipsis"), refresh=True)
+    else:
+        for status in _changes(client, arguments):
+            print(*status_lines(status), "", sep="\n")
+
+
+def _check(client: Client, arguments: argparse.Namespace) -> None:
+    from autoscaler.cli.render.status import status_lines
+
+    findings, status = client.audit(), _read_status(client, arguments)
+    if arguments.json:
+        print_json(fields(status) | {"findings": findings})
+    else:
+        verdict = [inert(f"finding: {each}") for each in findings] or ["The audit found nothing wrong."]
+        print(*status_lines(status), "", *verdict, sep="\n")
+    if findings:
+        raise AutoscalerError(f"the audit has {len(findings)} finding{'s' * (len(findings) > 1)}")
+
+
+def _read_status(client: Client, arguments: argparse.Namespace) -> PoolStatus:
+    if arguments.json or arguments.workers:
+        return client.status()
+    status = client.status(workers=False)
+    few = sum(sum(each.states.values()) for each in status.profiles.values()) <= _WORKERS_SHOWN_UNASKED
+    return client.status() if few else status
+
+
+def _changes(client: Client, arguments: argparse.Namespace) -> Iterator[PoolStatus]:
+    """Asks at intervals, since what a worker waits for can change with no event."""
+    shown = None
+    while True:
+        status = _read_status(client, arguments)
+        if status != shown:
+            yield (shown := status)
+        if status.state == "stopped":
+            return
+        time.sleep(_WATCH_INTERVAL)
+
+
+def _events(client: Client, arguments: argparse.Namespace) -> None:
+    for event in client.events(arguments.after, follow=arguments.follow):
+        if arguments.json:
+            print_json(event, one_line=True)
+        else:
+            print(f"{event.sequence:>6}  {event_line(event)}")
+
+
+def _logs(client: Client, arguments: argparse.Namespace) -> None:
+    for line in client.logs(arguments.worker, follow=arguments.follow):
+        if arguments.json:
+            print_json(line, one_line=True)
+        else:
+            print(inert(line.text))
+
+
+def _explain(client: Client, arguments: argparse.Namespace) -> None:
+    from autoscaler.cli.render.status import explanation_lines
+
+    explanation = client.explain(arguments.worker)
+    if arguments.json:
+        print_json(explanation)
+    else:
+        print(*explanation_lines(explanation), sep="\n")

@@ -1,0 +1,135 @@
+"""`autoscaler manager KIND`: serves one backend on its own, for pools with `kind = "grpc"`."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autoscaler._util.gc import collect_garbage_seldom
+from autoscaler.cli.listening import add_server_flags, listen_endpoint, start_logging
+from autoscaler.cli.render.text import Commands, inert
+from autoscaler.config import parsers
+from autoscaler.config.manager import CLUSTER_KINDS, Endpoint, LocalSettings, read_manager
+from autoscaler.config.units import parse_size
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
+
+if TYPE_CHECKING:
+    from autoscaler.managers.backend import Backend
+
+_LOG_FLAGS = {
+    "log_dir": ("DIR", "where workers' output goes (default: logs in the manager's folder)"),
+    "log_limit": ("SIZE", "the most kept of each stream of each container"),
+}
+_LOCAL_FLAGS = {
+    "memory": ("SIZE", "the memory to share out (default: the machine's)"),
+    "memory_enforcement": ("HOW", "auto, cgroup or watch"),
+    **_LOG_FLAGS,
+}
+_MOST_SIMULATED_NODES = 100_000
+
+
+def add_commands(commands: Commands) -> None:
+    parser = commands.add_parser("manager", help='serve a resource manager, for pools with kind = "grpc"')
+    kinds = parser.add_subparsers(title="kinds", metavar="KIND", dest="kind", required=True)
+
+    for kind in ("local", *CLUSTER_KINDS):
+        where = "as processes on this machine" if kind == "local" else f"on a {kind} cluster"
+        real = _add_kind(kinds, kind, f"run containers {where}")
+        real.add_argument("--config", metavar="FILE", type=Path, help="a TOML file with a [manager] table; flags win")
+        for key, (metavar, help) in (_LOCAL_FLAGS if kind == "local" else _LOG_FLAGS).items():
+            real.add_argument("--" + key.replace("_", "-"), metavar=metavar, help=help)
+        real.set_defaults(make_backend=_real)
+
+    simulated = _add_kind(kinds, "simulated", "pretend to run containers, for load tests")
+    simulated.add_argument("--nodes", metavar="N", type=int, default=10, help="how many nodes (default 10)")
+    simulated.add_argument("--node-memory", metavar="SIZE", default="64GiB", help="of each node (default 64GiB)")
+    simulated.set_defaults(make_backend=_simulated)
+
+
+def _add_kind(kinds: Commands, name: str, help: str) -> argparse.ArgumentParser:
+    parser = kinds.add_parser(name, help=help, description=help.capitalize() + ".")
+    parser.add_argument("--state-dir", metavar="DIR", type=Path, help="the manager's folder (default: a temporary one)")
+    add_server_flags(parser, "listen on HOST:PORT or unix:PATH, in place of the private socket in DIR")
+    parser.set_defaults(handle=_run)
+    return parser
+
+
+def configured_table(config: Path | None, kind: str) -> dict[str, Any]:
+    from autoscaler.api.pool_file import read_manager_table
+
+    table = read_manager_table(config) if config else {}
+    if config and not (table and table.get("kind", "local") == kind):
+        raise InvalidInput(f'{config}: needs a [manager] table of kind "{kind}"')
+    return table | {"kind": kind}
+
+
+def _real(arguments: argparse.Namespace, folder: Path) -> Backend:
+    from autoscaler.managers.discovery import make_backend
+
+    flags = {key: value for key in _LOCAL_FLAGS if (value := getattr(arguments, key, None)) is not None}
+    settings = read_manager(configured_table(arguments.config, arguments.kind) | flags).backend
+    assert not isinstance(settings, Endpoint)
+    return make_backend(settings, folder)
+
+
+def _simulated(arguments: argparse.Namespace, folder: Path) -> Backend:
+    from autoscaler.managers.simulated.served import simulated_backend
+
+    if not 1 <= arguments.nodes <= _MOST_SIMULATED_NODES:
+        raise InvalidInput(f"--nodes: must be from 1 to {_MOST_SIMULATED_NODES:,}")
+    with parsers.located("--node-memory"):
+        memory_mb = parse_size(arguments.node_memory)
+    return simulated_backend(arguments.nodes, memory_mb)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    import asyncio
+
+    start_logging(arguments)
+    collect_garbage_seldom()
+    return asyncio.run(_serve(arguments))
+
+
+async def _serve(arguments: argparse.Namespace) -> int:
+    from autoscaler.managers.server.serve import serving
+    from autoscaler.rpc.manager_process import SOCKET_NAME
+    from autoscaler.rpc.server import stop_signal
+    from autoscaler.rpc.sockets import socket_address
+
+    signalled = stop_signal()
+    with _own_folder(arguments.state_dir) as folder:
+        endpoint = listen_endpoint(arguments) or Endpoint(socket_address(folder, SOCKET_NAME))
+        backend = arguments.make_backend(arguments, folder)
+        async with serving(backend, endpoint, introspection=True, has_successor=bool(arguments.state_dir)) as manager:
+            print(inert(f"Serving the {arguments.kind} manager on {manager.address}"))
+            await signalled
+    return 128 + signal.SIGINT if signalled.result() == signal.SIGINT else 0
+
+
+@contextmanager
+def _own_folder(state_dir: Path | None) -> Iterator[Path]:
+    """A manager kills what the folder's last one left running, so it must be sure that one is dead."""
+    import tempfile
+
+    from autoscaler.rpc.manager_process import claim, holder, remove_all_but_logs
+    from autoscaler.rpc.sockets import make_private_folder
+
+    try:
+        folder = (state_dir or Path(tempfile.mkdtemp(prefix="autoscaler-manager-"))).absolute()
+        make_private_folder(folder)
+        claimed = claim(folder, LocalSettings())  # Only a pool that starts its own manager compares the settings.
+    except OSError as error:
+        raise InvalidInput(f"cannot use the manager's folder: {error}") from None
+    if not claimed:
+        process = f" (process {pid})" if (pid := holder(folder)) else ""
+        message = f"another manager{process} already uses {folder}; stop that, or use another folder"
+        raise AutoscalerError(message, Reason.STATE_IN_USE)
+    try:
+        yield folder
+    finally:
+        if state_dir is None:
+            remove_all_but_logs(folder)

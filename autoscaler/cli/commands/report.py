@@ -1,0 +1,71 @@
+"""`autoscaler report`: finds a run's events, and writes its page."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from autoscaler.cli.flags import add_client_command, connected, service_place
+from autoscaler.cli.render.text import Commands, inert
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
+
+if TYPE_CHECKING:
+    from autoscaler.api.client import Client
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_client_command(commands, "report", "draw a run as one HTML page", _from_service, prints_data=False)
+    parser.add_argument("events", nargs="?", type=Path, metavar="EVENTS.jsonl", help="saved by events --json")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html"
+    )
+    parser.set_defaults(handle=_report)
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from autoscaler.controller.store.state_folder import read_events
+    from autoscaler.report.event_file import read_event_file
+    from autoscaler.report.recorder import Recorder
+
+    address, folder = service_place(arguments)
+    names_two = arguments.events and (arguments.state_dir or arguments.address)
+    if names_two or not (arguments.events or address or folder):
+        raise InvalidInput("name one run: a file of events, --state-dir DIR or --address HOST:PORT")
+    if arguments.events:
+        recorder = Recorder(arguments.output)
+        recorder.extend(read_event_file(arguments.events))
+        recorder.write(arguments.events.stem, "saved events")
+    elif folder and not _is_served(folder):
+        recorder = Recorder(arguments.output)
+        recorder.extend(read_events(Path(folder)))
+        recorder.write(Path(folder).resolve().name, "stored state")
+    else:
+        connected(arguments, _from_service)
+    print(inert(f"Report: {arguments.output}"))
+    return 0
+
+
+def _is_served(folder: str) -> bool:
+    from autoscaler.api.client import Client
+
+    if not os.path.isdir(folder):
+        raise InvalidInput(f"--state-dir: there is no folder {folder}")
+    try:
+        with Client(state_dir=folder, retry_for=0) as client:
+            client.status(workers=False)
+    except AutoscalerError as error:
+        return error.reason is not Reason.UNAVAILABLE
+    return True
+
+
+def _from_service(client: Client, arguments: argparse.Namespace) -> None:
+    from autoscaler.report.recorder import Recorder
+
+    recorder = Recorder(arguments.output)
+    # First, so that a worker that starts meanwhile is not taken for one that is older than the events.
+    status = client.status()
+    recorder.extend(client.events(follow=False))
+    recorder.write(status.name, status.state, status=status, now=time.time())

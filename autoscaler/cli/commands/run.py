@@ -1,0 +1,126 @@
+"""`autoscaler run`: the flags, and the pool that they describe."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autoscaler.cli.loading import loading_grpc
+from autoscaler.cli.render.text import Commands, add_json_flag, complain
+from autoscaler.model.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from autoscaler.api.pool_file import PoolFile
+
+_PROFILE = "worker"
+_PROFILE_FLAGS = {
+    "workers": ("N", "how many to run; each is a shard, numbered from 0 (default 1)"),
+    "memory": ("SIZE", "what each starts with (default 512MiB)"),
+    "max_memory": ("SIZE", "the most that one may grow to (default 64GiB, or all there is)"),
+    "max_failures": ("N", "failures after which a worker is given up (default 5)"),
+    "grace": ("DURATION", "the time between SIGTERM and SIGKILL (default 30s)"),
+    "image": ("IMAGE", "the container image, on Kubernetes or Nomad"),
+}
+_SHIPMENT_FLAGS = {
+    "files": ("--file", "put this file in each worker's folder; may be repeated"),
+    "archives": ("--archive", "unpack this .zip, .tar, .tar.gz or .tgz there; may be repeated"),
+}
+
+
+def add_commands(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run workers in the foreground until each is done or has failed",
+        usage="%(prog)s [options] POOL.toml\n       %(prog)s [options] [-n N] [--memory SIZE] -- COMMAND...",
+    )
+    parser.add_argument("pool_files", nargs="*", metavar="POOL.toml")
+    parser.add_argument("--timeout", metavar="DURATION", help="stop and fail after this long")
+    parser.add_argument("--fail-fast", action="store_true", help="stop as soon as one worker has failed")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="draw the run as one HTML page, however it ends")
+    add_json_flag(parser, "print the summary as JSON, and all else on stderr")
+    group = parser.add_argument_group("with a command in place of a pool file")
+    for key, (metavar, help) in _PROFILE_FLAGS.items():
+        group.add_argument(*(["-n"] if key == "workers" else []), _flag(key), metavar=metavar, help=help)
+    for key, (flag, help) in _SHIPMENT_FLAGS.items():
+        group.add_argument(flag, dest=key, action="append", metavar="PATH[#NAME]", help=help)
+    group.add_argument("--manager", metavar="KIND", help="where to run: local (the default), yarn, kubernetes or nomad")
+    parser.set_defaults(handle=_run)
+
+
+def _flag(key: str) -> str:
+    return _SHIPMENT_FLAGS[key][0] if key in _SHIPMENT_FLAGS else "--" + key.replace("_", "-")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    with loading_grpc():
+        from autoscaler.cli.commands.job import Job
+    from autoscaler.config import parsers
+
+    with parsers.located("--timeout"):
+        timeout = None if arguments.timeout is None else parsers.timeout(arguments.timeout)
+    keys = (*_PROFILE_FLAGS, *_SHIPMENT_FLAGS, "manager")
+    flags = {key: getattr(arguments, key) for key in keys if getattr(arguments, key) is not None}
+    if arguments.worker_command and not arguments.pool_files:
+        file = _from_flags(arguments.worker_command, flags)
+    elif len(arguments.pool_files) == 1 and not flags and arguments.worker_command is None:
+        file = _from_file(arguments.pool_files[0])
+    else:
+        raise InvalidInput(
+            "give either one pool file, or flags and a command after --, as in: autoscaler run -n 4 -- python work.py"
+        )
+    recorder = None
+    if arguments.report:
+        from autoscaler.report.recorder import Recorder
+
+        recorder = Recorder(arguments.report)
+    return Job(file, as_json=arguments.json, recorder=recorder).run(timeout, fail_fast=arguments.fail_fast)
+
+
+def _from_file(path: str) -> PoolFile:
+    from autoscaler.api.pool_file import read_pool_file
+    from autoscaler.cli.preflight import check_against_machine
+
+    file = read_pool_file(path)
+    definitions, _ = check_against_machine(file)
+    if not any(definition.workers for definition in definitions.values()):
+        raise InvalidInput(f"{path}: profiles.{next(iter(file.profiles))}.workers: no profile has any; set it")
+    return file
+
+
+def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
+    from autoscaler.api.pool_file import PoolFile
+    from autoscaler.api.shipments import anchored, check_sources
+    from autoscaler.cli.preflight import launch_warnings
+    from autoscaler.config import parsers
+    from autoscaler.config.manager import CLUSTER_KINDS, read_manager
+    from autoscaler.config.profile import PROFILE_READERS, Profile, Spec, resolve
+    from autoscaler.managers.local.machine import machine_memory_mb
+    from autoscaler.model.limits import MAX_WORKERS
+
+    readers = PROFILE_READERS | {
+        "workers": parsers.integer(1, MAX_WORKERS),
+        "manager": parsers.choice("local", *CLUSTER_KINDS),
+    }
+    settings: dict[str, Any] = {"workers": 1}
+    for key, value in flags.items():
+        with parsers.located(_flag(key)):
+            settings[key] = readers[key](value)
+    kind = settings.pop("manager", "local")
+    if kind == "local" and settings.get("image"):
+        raise InvalidInput("--image: the local manager runs no images; add --manager kubernetes or nomad")
+    profiles = {_PROFILE: anchored(Profile(command, indexed=True, **settings), Path())}
+    try:
+        if kind == "local":  # The machine comes first, since raising --max-memory cannot help with that.
+            Spec(memory=settings.get("memory")).check_fits(f"profiles.{_PROFILE}", machine_memory_mb())
+        definitions = resolve(profiles)
+        check_sources(definitions, read_manager(kind))
+    except InvalidInput as error:
+        key, _, cause = str(error).removeprefix(f"profiles.{_PROFILE}.").partition(":")
+        if key not in _SHIPMENT_FLAGS:
+            cause = cause.replace("max_memory", "--max-memory")
+        message = f"{_flag(key) if key in readers else key}:{cause}"
+        raise InvalidInput(message, error.reason) from None
+    for warning in launch_warnings(definitions[_PROFILE].spec, here=kind == "local"):
+        complain(f"warning: {warning}")
+    return PoolFile(Path(), "run", profiles, {"kind": kind})

@@ -1,0 +1,63 @@
+"""`autoscaler serve`: runs the Control service in the foreground."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+from autoscaler._util.gc import collect_garbage_seldom
+from autoscaler.cli.listening import add_server_flags, listen_endpoint, start_logging
+from autoscaler.cli.render.text import Commands, inert
+
+log = logging.getLogger(__name__)
+
+
+def add_commands(commands: Commands) -> None:
+    parser = commands.add_parser("serve", help="run a pool as a gRPC service that survives crashes")
+    parser.add_argument("pool_file", metavar="POOL.toml")
+    parser.add_argument("--state-dir", metavar="DIR", type=Path, required=True, help="keeps the state; resumed from")
+    add_server_flags(parser, "listen on HOST:PORT or unix:PATH, as well as on the private socket in DIR")
+    parser.add_argument("--directive-dir", metavar="DIR", type=Path, help="apply the directive files that appear here")
+    parser.add_argument("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics, guarded as --listen is")
+    parser.set_defaults(handle=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    import asyncio
+
+    start_logging(arguments)
+    collect_garbage_seldom()
+    return asyncio.run(_serve(arguments))
+
+
+async def _serve(arguments: argparse.Namespace) -> int:
+    import asyncio
+
+    from autoscaler.api.pool_file import read_pool_file
+    from autoscaler.cli.preflight import check_against_machine
+    from autoscaler.config.manager import Endpoint
+    from autoscaler.controller.store.state_folder import DATABASE_NAME
+    from autoscaler.rpc.server import stop_signal
+    from autoscaler.service.server import serving
+
+    file = read_pool_file(arguments.pool_file)
+    check_against_machine(file, resuming=os.path.exists(arguments.state_dir / DATABASE_NAME))
+    listen = listen_endpoint(arguments)
+    metrics = replace(listen or Endpoint(""), address=arguments.metrics) if arguments.metrics else None
+    signalled = stop_signal()
+    async with serving(file, arguments.state_dir, listen, arguments.directive_dir, metrics) as service:
+        print(inert(f"Serving pool {file.name} on {' and '.join(service.addresses)}"))
+        if service.metrics_url:
+            print(f"Metrics are at {service.metrics_url}")
+        ended = asyncio.create_task(service.until_ended())
+        await asyncio.wait((ended, signalled), return_when=asyncio.FIRST_COMPLETED)
+        if ended.done() or service.stopping:
+            await ended
+            return 0
+        ended.cancel()
+    log.info("The workers go on until their lease runs out. Serve again to adopt them, or to stop them.")
+    return 128 + signal.SIGINT if signalled.result() == signal.SIGINT else 0

@@ -1,0 +1,137 @@
+"""Where a running job's lines go: under a live table on a terminal, or plainly into a pipe."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self, TextIO
+
+from autoscaler.cli.render.status import profile_lines
+from autoscaler.cli.render.text import inert
+from autoscaler.model.events import Event, EventKind
+from autoscaler.model.status import PoolStatus
+
+_REFRESH = 0.1
+_QUIET_TIME = 2.0
+_MOST_UNDRAWN_LINES = 5000
+
+
+class PlainDisplay:
+    """With no table to say what the pool waits for, it says so in a line when that goes on."""
+
+    _interval = _QUIET_TIME
+
+    def __init__(self, status: Callable[[], PoolStatus], stream: TextIO) -> None:
+        self._status = status
+        self._stream = stream
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._ticker = threading.Thread(target=self._tick_until_closed, name="display", daemon=True)
+        self._reasons: dict[str, Counter[str]] = {}
+
+    def __enter__(self) -> Self:
+        self._ticker.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closed.set()
+        self._ticker.join()
+
+    def wants(self, event: Event) -> bool:
+        return event.kind != EventKind.DEFINED
+
+    def show(self, line: str, *, stderr: bool) -> None:
+        with self._lock:
+            (sys.stderr if stderr else self._stream).write(line + "\n")
+
+    def _tick_until_closed(self) -> None:
+        while not self._closed.wait(self._interval):
+            try:
+                self._tick()
+            except OSError:
+                return  # The reader has gone; the next line of the job's own finds that out.
+
+    def _tick(self) -> None:
+        for profile in self._status().profiles.values():
+            if not profile.states.keys() & {"pending", "starting"}:
+                self._reasons.pop(profile.name, None)
+                continue
+            seen = self._reasons.setdefault(profile.name, Counter())
+            # Every start takes a moment, so only a reason that stays is news, such as an image that cannot be pulled.
+            is_pending = "pending" in profile.states
+            reason = "" if is_pending else profile.waiting_for.partition(": ")[2]
+            seen[reason] += 1
+            if seen[reason] == (1 if is_pending else 2):
+                self.show(inert(f"waiting: {profile.waiting_for}"), stderr=False)
+
+
+class LiveDisplay(PlainDisplay):
+    """Lines are drawn in batches, since each drawing redraws the table."""
+
+    _interval = _REFRESH
+
+    def __init__(self, status: Callable[[], PoolStatus], stream: TextIO) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
+        super().__init__(status, stream)
+        self._live = Live(
+            console=Console(file=stream),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._undrawn: list[str] = []
+
+    def __enter__(self) -> Self:
+        self._live.start()
+        return super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        with suppress(OSError):  # The terminal may have been closed.
+            self._tick()
+        with suppress(OSError):
+            self._live.stop()
+
+    def wants(self, event: Event) -> bool:
+        """The table shows the ordinary course of things."""
+        if event.kind == EventKind.EXITED:
+            return event.cause not in ("completed", "stopped")
+        return event.kind in (EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.NOTICE, EventKind.HOLDING)
+
+    def show(self, line: str, *, stderr: bool) -> None:
+        if stderr and not sys.stderr.isatty():
+            super().show(line, stderr=True)
+            return
+        with self._lock:
+            self._undrawn.append(line)
+            if len(self._undrawn) >= _MOST_UNDRAWN_LINES:
+                self._draw_lines()
+
+    def _tick(self) -> None:
+        from rich.text import Text
+
+        table = Text("\n" + "\n".join(profile_lines(self._status())), no_wrap=True, overflow="ellipsis")
+        table.highlight_regex(r"(?m)^PROFILE .*$", "bold")
+        with self._lock:
+            self._draw_lines()
+            self._live.update(table, refresh=True)
+
+    def _draw_lines(self) -> None:
+        from rich.segment import Segment, Segments
+
+        lines, self._undrawn = self._undrawn, []
+        if lines:
+            self._live.console.print(Segments([Segment("\n".join(lines) + "\n")]), crop=False, end="")
+
+
+def open_display(status: Callable[[], PoolStatus], *, keep_stdout_clear: bool) -> PlainDisplay:
+    stream = sys.stderr if keep_stdout_clear else sys.stdout
+    live = stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+    return (LiveDisplay if live else PlainDisplay)(status, stream)

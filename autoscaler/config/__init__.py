@@ -1,0 +1,1 @@
+"""What users write (profiles, directives, the `[manager]` table), and its parsing."""

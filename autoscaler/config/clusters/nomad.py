@@ -1,0 +1,68 @@
+"""The `[manager]` keys of `kind = "nomad"`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from autoscaler.config import parsers
+from autoscaler.model.errors import InvalidInput
+
+_OUR_CONFIG = ("command", "args", "entrypoint")
+_DEEPEST = 10
+
+
+def _datacenters(value: object) -> list[str]:
+    """A list, or text with commas between them."""
+    items = [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not items:
+        raise InvalidInput('must be a list of one or more datacenters, such as ["east", "west-*"]')
+    return [parsers.label(parsers.text(each).strip()) for each in items]
+
+
+def _config(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidInput(f"must be a table of the task driver's settings, not {type(value).__name__}")
+    for key in _OUR_CONFIG:
+        if key in value:
+            raise InvalidInput(f"cannot set {key}, since each profile's command is what runs")
+    return {parsers.text(key): _plain(each, _DEEPEST) for key, each in value.items()}
+
+
+def _plain(value: object, depth: int) -> Any:
+    """What JSON can carry."""
+    if not depth:
+        raise InvalidInput(f"is nested more than {_DEEPEST} deep")
+    if isinstance(value, Mapping):
+        return {parsers.text(key): _plain(each, depth - 1) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each, depth - 1) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InvalidInput("numbers must be finite")
+    return value if isinstance(value, int | float) else parsers.text(value)
+
+
+def _volumes(value: object) -> list[dict[str, Any]]:
+    if not isinstance(value, list | tuple) or not all(isinstance(each, Mapping) for each in value):
+        raise InvalidInput('must be a list of tables, such as [{source = "data", destination = "/data"}]')
+    readers: dict[str, parsers.Reader] = {
+        "source": parsers.text,
+        "destination": parsers.text,
+        "read_only": parsers.boolean,
+    }
+    volumes = [{"read_only": False, **parsers.read_table(each, readers)} for each in value]
+    if not all(each.get("source") and each.get("destination") for each in volumes):
+        raise InvalidInput("each needs a source, which is a host volume's name, and a destination")
+    return volumes
+
+
+READERS: dict[str, parsers.Reader] = {
+    **dict.fromkeys(("address", "region", "namespace", "node_pool", "driver"), parsers.text),
+    "datacenters": _datacenters,
+    "priority": parsers.integer(1, 2**15 - 2),
+    "config": _config,
+    "volumes": _volumes,
+    "mhz_per_core": parsers.integer(1, 100_000),
+}
+PATH_KEYS: tuple[str, ...] = ()

@@ -1,0 +1,178 @@
+"""Scaling directives, and their text form, which is Apache Gobblin's."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from urllib.parse import unquote_plus
+
+from autoscaler.config import parsers
+from autoscaler.model.errors import InvalidInput, Reason, quoted
+from autoscaler.model.limits import MAX_DIRECTIVE_CHARS, MAX_WORKERS
+
+_BASELINE = "baseline"
+_SPACE = " \t\n\r\f\v"
+_PLACEHOLDER = "..."
+_FORM = "TIMESTAMP.PROFILE=SET_POINT, optionally followed by ,BASIS+(KEY=VALUE, ...) or ,BASIS-(KEY, ...)"
+
+# Possessive quantifiers keep matching linear, whatever the input.
+_NAME = rf"(?:baseline\(\)|(?>{parsers.NAME_PATTERN}))?"
+_DIRECTIVE = re.compile(
+    rf"""\s*+ (?: (?P<timestamp>\d++) \s*+ \. \s*+ )? (?P<profile>{_NAME}) \s*+ = \s*+ (?P<set_point>\d++) \s*+
+    (?: (?P<separator>[,;]) \s*+ (?P<basis>{_NAME}) \s*+ (?P<sign>[+-]) \s*+ \( (?P<overlay>[^)]*+) \) \s*+ )?""",
+    re.ASCII | re.VERBOSE,
+)
+_KEY = re.compile(r"\w++(?:\.\w++)*+", re.ASCII)
+_BAD_ESCAPE = re.compile(r"%(?![0-9A-Fa-f]{2})")
+
+
+class OverlayNeeded(InvalidInput):
+    """The text is well formed, but its overlay is `(...)`, which stands for a file's content."""
+
+
+@dataclass(frozen=True)
+class Directive:
+    """Gives a profile's set point, and may define the profile as `basis` with keys added or removed."""
+
+    profile: str
+    set_point: int
+    _: dataclasses.KW_ONLY
+    timestamp: int | None = None
+    """Epoch milliseconds. If left out, the pool picks one later than the profile's last."""
+    basis: str | None = None
+    add: Sequence[tuple[str, str]] = field(default=(), repr=False)
+    remove: Sequence[str] = ()
+    ttl: float | str | None = None
+    """The set point returns to zero after this long, unless a later directive comes."""
+
+    def __post_init__(self) -> None:
+        given = {key: value for key, value in vars(self).items() if value is not None or key in _REQUIRED}
+        for key, value in parsers.read_table(given, _READERS).items():
+            object.__setattr__(self, key, value)
+        if (self.add or self.remove) and self.basis is None:
+            raise InvalidInput("basis: needed, since keys are added or removed")
+        _check_length(sum(len(key) + len(value) for key, value in self.add) + sum(map(len, self.remove)))
+
+    @classmethod
+    def parse(cls, text: str, overlay: str | None = None) -> Directive:
+        """Reads `1766620800000.big=4,etl+(memory=2GiB)`. `overlay` is what a `(...)` in it stands for."""
+        directive = parse_directive(text, overlay)
+        if directive.timestamp is None:
+            raise InvalidInput(f"directive {_shown(text)} has no timestamp; the form is {_FORM}")
+        return directive
+
+
+def parse_directive(text: str, overlay: str | None = None) -> Directive:
+    """Like `Directive.parse`, but the timestamp may be left out."""
+    if not isinstance(text, str):
+        raise InvalidInput(f"a directive is text or a Directive, not {type(text).__name__}")
+    _check_length(len(text) + len(overlay or ""))
+    match = _DIRECTIVE.fullmatch(text)
+    if not match:
+        raise InvalidInput(f"directive {_shown(text)} is malformed; the form is {_FORM}")
+    needs_overlay = (match["overlay"] or "").strip(_SPACE) == _PLACEHOLDER
+    with parsers.located(f"directive {_shown(text)}"):
+        if needs_overlay:
+            # People who write an overlay in a file often put one item on each line.
+            separator = rf"{match['separator']}\s*+|[\r\n]\s*+{match['separator']}?"
+            items = _split(overlay or "", separator)
+        else:
+            items = _split(match["overlay"] or "", match["separator"])
+        directive = Directive(
+            _profile_name(match["profile"]),
+            _digits(match["set_point"]),
+            timestamp=_digits(match["timestamp"]) if match["timestamp"] else None,
+            basis=_profile_name(match["basis"]) if match["sign"] else None,
+            add=[_pair(item) for item in items] if match["sign"] == "+" else (),
+            remove=items if match["sign"] == "-" else (),
+        )
+    if needs_overlay and overlay is None:
+        raise OverlayNeeded(f"directive {_shown(text)} has the placeholder (...) in place of its overlay")
+    return directive
+
+
+def _shown(text: str) -> str:
+    """Without the overlay, which may hold environment values."""
+    head = re.split(r"(?<=[+\-\s])\(|env\.", text, maxsplit=1)[0]
+    return quoted(head if head == text else head + "(...)")
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_DIRECTIVE_CHARS:
+        raise InvalidInput(
+            f"the directive is longer than the limit of {MAX_DIRECTIVE_CHARS:,} characters",
+            Reason.LIMIT_EXCEEDED,
+        )
+
+
+def _profile_name(token: str) -> str:
+    return _BASELINE if token in ("", "baseline()") else token
+
+
+def _digits(token: str) -> int:
+    # Twenty digits are out of every range, and int() refuses thousands of them.
+    return int(token.lstrip("0")[:20] or "0")
+
+
+def _split(overlay: str, separator: str) -> list[str]:
+    overlay = overlay.strip(_SPACE)
+    return [item.strip(_SPACE) for item in re.split(separator, overlay)] if overlay else []
+
+
+def _pair(item: str) -> tuple[str, str]:
+    key, equals, value = item.partition("=")
+    if not equals:
+        raise InvalidInput("each item of the overlay must be KEY=VALUE, with no separator after the last")
+    key = _key(key.strip(_SPACE))
+    if _BAD_ESCAPE.search(value):
+        raise InvalidInput(f"the value of {key} has a bad escape; values are URL-encoded, so write % as %25")
+    return key, unquote_plus(value.strip(_SPACE))
+
+
+def _key(key: object) -> str:
+    if not isinstance(key, str) or not _KEY.fullmatch(key):
+        raise InvalidInput(f"{quoted(key)} is not a key; a key is words joined by dots")
+    return key
+
+
+def _pairs(pairs: object) -> tuple[tuple[str, str], ...]:
+    if isinstance(pairs, dict):
+        pairs = list(pairs.items())
+    if not isinstance(pairs, list | tuple) or any(not isinstance(p, list | tuple) or len(p) != 2 for p in pairs):
+        raise InvalidInput("must be pairs of a key and a value")
+    # Parsing checks syntax alone, so text is left for the profile to judge.
+    return tuple((_key(key), value if isinstance(value, str) else parsers.text(value)) for key, value in pairs)
+
+
+def _keys(keys: object) -> tuple[str, ...]:
+    if not isinstance(keys, list | tuple):
+        raise InvalidInput("must be a list of keys")
+    return tuple(map(_key, keys))
+
+
+def _set_point(value: object) -> int:
+    """The syntax allows 31 bits, but the limit that people need to hear of is the pool's."""
+    try:
+        return int(parsers.integer(0, 2**31 - 1)(value))
+    except InvalidInput:
+        raise InvalidInput(f"{quoted(value)} is not a whole number from 0 to the limit of {MAX_WORKERS:,}") from None
+
+
+def _timestamp(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**63:
+        raise InvalidInput(f"{quoted(value)} is not a whole number of milliseconds since 1970")
+    return value
+
+
+_REQUIRED = ("profile", "set_point", "add", "remove")
+_READERS: dict[str, parsers.Reader] = {
+    "profile": parsers.name,
+    "set_point": _set_point,
+    "timestamp": _timestamp,
+    "basis": parsers.name,
+    "add": _pairs,
+    "remove": _keys,
+    "ttl": parsers.timeout,
+}

@@ -1,0 +1,215 @@
+"""Readers for the values of settings. Each takes its own type, or text, since an overlay has only text."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from autoscaler.config.units import parse_duration
+from autoscaler.model.errors import InvalidInput, Reason, quoted, suggestion
+from autoscaler.model.limits import MAX_NAME_CHARS, MAX_RESOURCES
+
+Reader = Callable[[object], Any]
+
+NAME_PATTERN = r"\w+(?:-+\w+)*"
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Adds where it was found to any complaint about input."""
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidInput(f"{place}: {error}", error.reason) from None
+
+
+def read_table(table: object, readers: Mapping[str, Reader], path: str = "") -> dict[str, Any]:
+    prefix = f"{path}." if path else ""
+    if not isinstance(table, Mapping):
+        raise InvalidInput(f"{path}: must be a table of keys and values, not {type(table).__name__}")
+    settings = {}
+    for key, value in table.items():
+        if key not in readers:
+            raise InvalidInput(f"unknown key {quoted(f'{prefix}{key}', 160)}{suggestion(str(key), readers)}")
+        try:
+            settings[key] = readers[key](value)
+        except InvalidInput:
+            with located(prefix + key):  # Only now, since it costs more than most readers do.
+                raise
+    return settings
+
+
+def name(value: object) -> str:
+    if isinstance(value, str) and len(value) <= MAX_NAME_CHARS and re.fullmatch(NAME_PATTERN, value, re.ASCII):
+        return value
+    raise InvalidInput(
+        f"{quoted(value)} is not a name; use up to {MAX_NAME_CHARS} letters, digits and _, with - between them"
+    )
+
+
+def label(value: object) -> str:
+    """A name that only people read."""
+    if not 0 < len(text(value)) <= MAX_NAME_CHARS or re.search(r"[\x00-\x1f\x7f-\x9f]", text(value)):
+        raise InvalidInput(f"{quoted(value)} must be one line of 1 to {MAX_NAME_CHARS} characters")
+    return text(value)
+
+
+def text(value: object) -> str:
+    """The value stays out of these messages, since it may be a secret."""
+    if hasattr(value, "__fspath__"):
+        value = value.__fspath__()
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str | int | float):
+        raise InvalidInput(f"must be text, not {type(value).__name__}")
+    if re.search("[\0\ud800-\udfff]", str(value)):
+        raise InvalidInput("must be valid Unicode text with no NUL character")
+    return str(value)
+
+
+def boolean(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _BOOLEANS:
+        raise InvalidInput(f"{quoted(value)} is not true or false")
+    return _BOOLEANS[word]
+
+
+def number(*, above: float, at_most: float) -> Reader:
+    def read(value: object) -> float:
+        result = _as_float(value)
+        if not above < result <= at_most:
+            raise InvalidInput(f"{quoted(value)} is not a number above {above:g} and at most {at_most:g}")
+        return result
+
+    return read
+
+
+def share(*, at_most: float) -> Reader:
+    """From zero up, as a number or a percentage."""
+
+    def read(value: object) -> float:
+        percent = isinstance(value, str) and value.rstrip().endswith("%")
+        result = round(_as_float(str(value).rstrip()[:-1]) / 100, 12) if percent else _as_float(value)
+        if not 0 <= result <= at_most:
+            raise InvalidInput(f"{quoted(value)} is not a share from 0 to {at_most:g}, like 0.25 or 25%")
+        return result
+
+    return read
+
+
+def url_path(value: object) -> str:
+    if not re.fullmatch(r"/[!-~]{0,2000}", text(value)):
+        raise InvalidInput(f"{quoted(value)} is not a URL's path, like /healthz")
+    return text(value)
+
+
+def integer(least: int, most: int) -> Reader:
+    def read(value: object) -> int:
+        result = _as_float(value)
+        if not (least <= result <= most and result.is_integer()):
+            raise InvalidInput(f"{quoted(value)} is not a whole number from {least} to the limit of {most:,}")
+        return int(result)
+
+    return read
+
+
+def _as_float(value: object) -> float:
+    """NaN, which fails every range check, for what is no number."""
+    if isinstance(value, bool) or not (isinstance(value, str) or hasattr(value, "__float__")):
+        return math.nan
+    try:
+        return float(value)
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def timeout(value: object) -> float:
+    seconds = parse_duration(value)
+    if not seconds:
+        raise InvalidInput("must be longer than 0s")
+    return seconds
+
+
+def choice(*options: str) -> Reader:
+    def read(value: object) -> str:
+        word = str(value).strip().lower().replace("_", "-")
+        if word not in options:
+            raise InvalidInput(f"{quoted(value)} is not one of {', '.join(options)}")
+        return word
+
+    return read
+
+
+def command(value: object) -> tuple[str, ...]:
+    if isinstance(value, list | tuple):
+        arguments = tuple(map(text, value))
+    elif isinstance(value, str) or hasattr(value, "__fspath__"):
+        line = text(value)
+        try:
+            arguments = tuple(shlex.split(line)) if isinstance(value, str) else (line,)
+        except ValueError as error:
+            raise InvalidInput(f"cannot be split into arguments: {str(error).lower()}") from None
+    else:
+        raise InvalidInput(f"must be a list of arguments or a string, not {type(value).__name__}")
+    if not arguments or not arguments[0]:
+        raise InvalidInput("names no program")
+    return arguments
+
+
+def text_table(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise InvalidInput(f"must be a table of names and values, not {type(value).__name__}")
+    table = {}
+    for key, item in value.items():
+        with located(quoted(key)):
+            table[text(key)] = text(item)
+    return table
+
+
+def environment(value: object) -> dict[str, str]:
+    variables = text_table(value)
+    if any(not variable or "=" in variable for variable in variables):
+        raise InvalidInput("a variable's name cannot be empty or hold '='")
+    return variables
+
+
+def exit_codes(value: object) -> tuple[int, ...]:
+    if isinstance(value, str):
+        value = re.findall(r"[^\s,;\[\]]+", value)
+    codes = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    return tuple(sorted(set(map(integer(1, 255), codes))))
+
+
+def image(value: object) -> str:
+    """Only the cluster knows which references it can pull, so this refuses just what none could."""
+    reference = text(value).strip()
+    if not re.fullmatch(r"(?!-)[!-~]{0,1024}", reference):
+        raise InvalidInput(f"{quoted(value)} is not an image's name, like python:3.13-slim")
+    return reference
+
+
+def resources(value: object) -> dict[str, int]:
+    """A table, or text such as "nvidia.com/gpu=1, example.com/fpga=2"."""
+    if isinstance(value, str):
+        pairs = [each.partition("=") for each in value.split(",") if each.strip()]
+        value = {resource.strip(): amount.strip() for resource, _, amount in pairs}
+    if not isinstance(value, Mapping):
+        raise InvalidInput(f"must be a table of names and whole numbers, not {type(value).__name__}")
+    if len(value) > MAX_RESOURCES:
+        raise InvalidInput(f"more than the limit of {MAX_RESOURCES}", Reason.LIMIT_EXCEEDED)
+    amounts = {}
+    for resource, amount in value.items():
+        with located(quoted(resource)):
+            if not re.fullmatch(r"\w(?:[\w./ -]{0,315}\w)?", text(resource), re.ASCII):
+                raise InvalidInput("is not a resource's name, like nvidia.com/gpu")
+            if resource in ("cpu", "cores", "memory"):
+                raise InvalidInput("is not an extended resource; use the profile's cores or memory")
+            if isinstance(amount, Mapping):
+                raise InvalidInput('must be a number; put a name with dots in quotes, as in "nvidia.com/gpu" = 1')
+            amounts[text(resource)] = integer(0, 2**31 - 1)(amount)
+    return amounts

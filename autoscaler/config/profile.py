@@ -1,0 +1,307 @@
+"""Profiles: as users write them, and with every default and inherited value filled in."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from autoscaler.config import parsers
+from autoscaler.config.constraints import read_constraints
+from autoscaler.config.local_resources import check_together, parse_shipment, read_archives, read_files
+from autoscaler.config.units import format_duration, format_size, parse_duration, parse_size
+from autoscaler.model.errors import InvalidInput, Reason, suggestion
+from autoscaler.model.limits import MAX_LAUNCH_CHARS, MAX_PROFILES, MAX_WORKERS
+from autoscaler.model.protocol import Shipment
+
+if TYPE_CHECKING:
+    from _typeshed import StrPath
+
+_DEFAULT_MEMORY_MB = 512
+
+SPEC_READERS: dict[str, parsers.Reader] = {
+    "command": parsers.command,
+    "env": parsers.environment,
+    "cwd": parsers.text,
+    "image": parsers.image,
+    "files": read_files,
+    "archives": read_archives,
+    "properties": parsers.text_table,
+    "memory": parse_size,
+    "max_memory": parse_size,
+    "memory_factor": parsers.number(above=1, at_most=1024),
+    "learn_memory": parsers.boolean,
+    "heap_fraction": parsers.number(above=0, at_most=1),
+    "oom_exit_codes": parsers.exit_codes,
+    "cores": parsers.number(above=0, at_most=65_536),
+    "resources": parsers.resources,
+    "min_workers": parsers.integer(0, MAX_WORKERS),
+    "max_workers": parsers.integer(0, MAX_WORKERS),
+    "tasks_per_worker": parsers.integer(1, 2**31 - 1),
+    "idle_timeout": parse_duration,
+    "demand_timeout": parsers.timeout,
+    "indexed": parsers.boolean,
+    "restart": parsers.choice("on-failure", "always"),
+    "max_failures": parsers.integer(0, 2**31 - 1),
+    "health": parsers.choice("running", "report", "tcp", "http"),
+    "health_path": parsers.url_path,
+    "health_interval": parsers.timeout,
+    "unhealthy_timeout": parsers.timeout,
+    "min_healthy": parsers.share(at_most=1),
+    "max_surge": parsers.share(at_most=10),
+    "on_update_failure": parsers.choice("pause", "rollback"),
+    "constraints": read_constraints,
+    "per_node": parsers.boolean,
+    "gang": parsers.choice("hard", "soft", "none"),
+    "gang_timeout": parsers.timeout,
+    "ready_after": parse_duration,
+    "start_timeout": parsers.timeout,
+    "allocation_timeout": parsers.timeout,
+    "grace": parse_duration,
+    "drain_timeout": parse_duration,
+}
+TABLE_KEYS = ("env", "properties", "resources")
+PROFILE_READERS = SPEC_READERS | {"basis": parsers.name, "workers": parsers.integer(0, MAX_WORKERS)}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A kind of worker. What is left out comes from `basis`, or else from the defaults.
+
+    Sizes are MiB, or text such as "1.5GiB". Durations are seconds, or text such as "5m".
+    """
+
+    command: str | Sequence[StrPath] | None = None
+    _: dataclasses.KW_ONLY
+    basis: str | None = None
+    workers: int | None = None
+    env: Mapping[str, str] | None = field(default=None, repr=False)
+    cwd: StrPath | None = None
+    image: str | None = None
+    files: Sequence[StrPath] | None = None
+    archives: Sequence[StrPath] | None = None
+    properties: Mapping[str, str] | None = field(default=None, repr=False)
+    memory: int | str | None = None
+    max_memory: int | str | None = None
+    memory_factor: float | None = None
+    learn_memory: bool | None = None
+    heap_fraction: float | None = None
+    oom_exit_codes: Sequence[int] | None = None
+    cores: float | None = None
+    resources: Mapping[str, int] | None = None
+    min_workers: int | None = None
+    max_workers: int | None = None
+    tasks_per_worker: int | None = None
+    idle_timeout: float | str | None = None
+    demand_timeout: float | str | None = None
+    indexed: bool | None = None
+    restart: Literal["on-failure", "always"] | None = None
+    max_failures: int | None = None
+    health: Literal["running", "report", "tcp", "http"] | None = None
+    health_path: str | None = None
+    health_interval: float | str | None = None
+    unhealthy_timeout: float | str | None = None
+    min_healthy: float | str | None = None
+    max_surge: float | str | None = None
+    on_update_failure: Literal["pause", "rollback"] | None = None
+    constraints: Sequence[str] | None = None
+    per_node: bool | None = None
+    gang: Literal["hard", "soft", "none"] | None = None
+    gang_timeout: float | str | None = None
+    ready_after: float | str | None = None
+    start_timeout: float | str | None = None
+    allocation_timeout: float | str | None = None
+    grace: float | str | None = None
+    drain_timeout: float | str | None = None
+
+    def __post_init__(self) -> None:
+        for key, value in parsers.read_table(_given(self), PROFILE_READERS).items():
+            object.__setattr__(self, key, value)
+
+
+def _given(profile: Profile) -> dict[str, Any]:
+    return {key: value for key, value in vars(profile).items() if value is not None}
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """A resolved profile, in MiB and seconds."""
+
+    command: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    cwd: str = ""
+    image: str = ""
+    files: tuple[str, ...] = ()
+    archives: tuple[str, ...] = ()
+    properties: Mapping[str, str] = field(default_factory=dict, repr=False)
+    memory: int | None = None
+    max_memory: int = 64 * 1024
+    memory_factor: float = 2.0
+    learn_memory: bool = False
+    heap_fraction: float = 0.8
+    oom_exit_codes: tuple[int, ...] = (137,)
+    cores: float = 1.0
+    resources: Mapping[str, int] = field(default_factory=dict)
+    min_workers: int = 0
+    max_workers: int = MAX_WORKERS
+    tasks_per_worker: int | None = None
+    idle_timeout: float = 60.0
+    demand_timeout: float = 60.0
+    indexed: bool = False
+    restart: str = "on-failure"
+    max_failures: int = 5
+    health: str = "running"
+    health_path: str = "/"
+    health_interval: float = 2.0
+    unhealthy_timeout: float = 60.0
+    min_healthy: float = 1.0
+    max_surge: float = 1.0
+    on_update_failure: str = "pause"
+    constraints: tuple[str, ...] = ()
+    per_node: bool = False
+    gang: str = "none"
+    gang_timeout: float = 900.0
+    ready_after: float = 0.0
+    start_timeout: float = 600.0
+    allocation_timeout: float | None = None
+    grace: float = 30.0
+    drain_timeout: float = 600.0
+
+    @property
+    def has_fixed_count(self) -> bool:
+        """Whether its workers belong together, so that no policy may add or take one."""
+        return self.indexed or self.per_node or self.gang != "none"
+
+    def initial_mb(self, cap_mb: int) -> int:
+        return min(self.memory or _DEFAULT_MEMORY_MB, cap_mb)
+
+    def shipments(self) -> tuple[Shipment, ...]:
+        files = (parse_shipment(each, archive=False) for each in self.files)
+        return (*files, *(parse_shipment(each, archive=True) for each in self.archives))
+
+    def derive(self, settings: Mapping[str, Any]) -> Spec:
+        """A copy with `settings` laid over it. Tables are merged key by key, and a resource of 0 is dropped."""
+        tables = {key: {**getattr(self, key), **settings.get(key, {})} for key in TABLE_KEYS}
+        tables["resources"] = {name: amount for name, amount in tables["resources"].items() if amount}
+        implied = {"restart": "always"} if settings.get("tasks_per_worker") and not self.tasks_per_worker else {}
+        return dataclasses.replace(self, **{**implied, **settings, **tables})
+
+    def check(self, path: str) -> None:
+        """Refuses settings that do not fit together."""
+        if not self.command:
+            raise InvalidInput(f"{path}.command: missing; give the profile a command, or a basis that has one")
+        if self.memory and self.memory > self.max_memory:
+            raise InvalidInput(
+                f"{path}.memory: {format_size(self.memory)} is above max_memory, "
+                f"{format_size(self.max_memory)}; raise max_memory or lower memory",
+                Reason.MEMORY_OVER_CAP,
+            )
+        if self.ready_after >= self.start_timeout:
+            raise InvalidInput(
+                f"{path}.ready_after: {format_duration(self.ready_after)} must be shorter than start_timeout, "
+                f"{format_duration(self.start_timeout)}"
+            )
+        if self.per_node and (self.indexed or self.gang != "none"):
+            raise InvalidInput(f"{path}.per_node: cannot be combined with indexed or gang, which need a fixed count")
+        if self.min_workers > self.max_workers:
+            raise InvalidInput(
+                f"{path}.min_workers: {self.min_workers} is above max_workers, {self.max_workers}",
+                Reason.OVER_MAX_WORKERS,
+            )
+        for key in ("tasks_per_worker", "min_workers"):
+            if getattr(self, key) and self.has_fixed_count:
+                raise InvalidInput(f"{path}.{key}: cannot be combined with indexed, per_node or gang")
+        check_together(self.shipments(), self.cwd, f"{path}.")
+        texts = (*self.command, self.cwd, *self.files, *self.archives, *self.env, *self.env.values(), *self.properties)
+        if sum(len(text) + 1 for text in (*texts, *self.properties.values())) > MAX_LAUNCH_CHARS:
+            raise InvalidInput(
+                f"{path}: command, env, properties, files and archives exceed the limit of "
+                f"{MAX_LAUNCH_CHARS:,} characters",
+                Reason.LIMIT_EXCEEDED,
+            )
+
+    def check_fits(self, path: str, largest_container_mb: int) -> None:
+        if self.memory and 0 < largest_container_mb < self.memory:
+            raise InvalidInput(
+                f"{path}.memory: {format_size(self.memory)} is more than this machine or cluster can give "
+                f"one worker, {format_size(largest_container_mb)}; lower memory",
+                Reason.MEMORY_OVER_CAP,
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    """A profile that a pool starts with."""
+
+    spec: Spec
+    workers: int = 0
+
+
+def resolve(profiles: Mapping[str, Profile]) -> dict[str, Definition]:
+    """Follows each profile's chain of bases, and checks the result."""
+    if not isinstance(profiles, Mapping) or not profiles:
+        raise InvalidInput("profiles: at least one named profile is needed")
+    if len(profiles) > MAX_PROFILES:
+        raise InvalidInput(f"profiles: more than the limit of {MAX_PROFILES:,}", Reason.LIMIT_EXCEEDED)
+    for name, profile in profiles.items():
+        with parsers.located("profiles"):
+            parsers.name(name)
+        if not isinstance(profile, Profile):
+            raise InvalidInput(f"profiles.{name}: must be a Profile, not {type(profile).__name__}")
+
+    specs: dict[str, Spec] = {}
+    chosen_restarts: dict[str, str] = {}
+    for name in profiles:
+        for link in reversed(_unresolved_chain(name, profiles, specs)):
+            settings = _given(profiles[link])
+            settings.pop("workers", None)
+            basis = settings.pop("basis", None)
+            if restart := settings.get("restart") or chosen_restarts.get(basis):
+                settings["restart"] = chosen_restarts[link] = restart  # It outranks the demand policy's default.
+            specs[link] = (specs[basis] if basis else Spec()).derive(settings)
+            specs[link].check(f"profiles.{link}")
+
+    definitions = {name: _definition(specs[name], profile.workers) for name, profile in profiles.items()}
+    _check_workers(definitions)
+    return definitions
+
+
+def _definition(spec: Spec, workers: int | None) -> Definition:
+    # A per-node profile is on unless it says 0.
+    return Definition(spec, max(spec.min_workers, int(spec.per_node) if workers is None else workers))
+
+
+def _unresolved_chain(name: str, profiles: Mapping[str, Profile], specs: Mapping[str, Spec]) -> list[str]:
+    chain: dict[str, None] = {}
+    link: str | None = name
+    while link and link not in specs:
+        chain[link] = None
+        basis = profiles[link].basis
+        if basis in chain:
+            cycle = [*chain][[*chain].index(basis) :]
+            shown = cycle if len(cycle) <= 10 else [*cycle[:9], "..."]
+            raise InvalidInput(f"profiles.{link}.basis: forms a cycle, {' -> '.join([*shown, basis])}")
+        if basis and basis not in profiles:
+            raise InvalidInput(
+                f"profiles.{link}.basis: there is no profile {basis!r}{suggestion(basis, profiles)}",
+                Reason.UNKNOWN_BASIS,
+            )
+        link = basis
+    return list(chain)
+
+
+def _check_workers(definitions: Mapping[str, Definition]) -> None:
+    total = 0
+    for name, definition in definitions.items():
+        total += definition.workers
+        if definition.workers > definition.spec.max_workers:
+            raise InvalidInput(
+                f"profiles.{name}.workers: {definition.workers} is above max_workers, {definition.spec.max_workers}",
+                Reason.OVER_MAX_WORKERS,
+            )
+        if total > MAX_WORKERS:
+            raise InvalidInput(
+                f"profiles.{name}.workers: takes the pool over the limit of {MAX_WORKERS:,} workers",
+                Reason.LIMIT_EXCEEDED,
+            )

@@ -1,0 +1,38 @@
+"""The latest events. Readers keep their own cursors, so a slow one costs the loop nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autoscaler.model.events import Event, EventKind
+
+KEPT_EVENTS = 10_000
+_BATCH = 500
+
+
+class History:
+    def __init__(self, events: Sequence[Event]) -> None:
+        self._events = list(events)
+
+    @property
+    def last_sequence(self) -> int:
+        return self._events[-1].sequence if self._events else 0
+
+    def extend(self, events: Sequence[Event]) -> None:
+        self._events += events
+        if len(self._events) > 2 * KEPT_EVENTS:
+            del self._events[:-KEPT_EVENTS]
+
+    def after(self, sequence: int) -> list[Event]:
+        """The next batch. A gap stands in for events that are no longer kept."""
+        if not self._events:
+            return []
+        first = self._events[0]
+        missed = first.sequence - 1 - sequence
+        if missed > 0:
+            gap = Event(first.sequence - 1, first.time, EventKind.GAP.value, f"{missed:,} events are no longer kept")
+            return [gap, *self._events[:_BATCH]]
+        return self._events[-missed : _BATCH - missed]
+
+    def about(self, worker: str) -> list[Event]:
+        return [event for event in self._events if event.worker == worker][-_BATCH:]

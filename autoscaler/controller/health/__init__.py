@@ -1,0 +1,1 @@
+"""Learns workers' health, by probing them or by receiving their heartbeats."""

@@ -1,0 +1,93 @@
+"""Serves the Control service's ReportWorker call alone, to workers that hold a token."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import grpc
+
+from autoscaler.controller.health.report_tokens import ReportTokens
+from autoscaler.core.commands import Report
+from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.rpc.control_messages import MOST_REPORT_WAITS, decode, report_wait
+from autoscaler.rpc.errors import abort_blocking
+from autoscaler.v1 import control_pb2 as pb
+
+_REPORT_METHOD = f"/{pb.DESCRIPTOR.services_by_name['ControlService'].full_name}/ReportWorker"
+# Clients try again when they are turned away.
+_MOST_CALLS = 128
+_LARGEST_REQUEST_BYTES = 4096
+
+
+class _ThreadPerCall(ThreadPoolExecutor):
+    """The standard executor takes no work once the program begins to exit, which is when a pool may be stopped."""
+
+    def submit(self, work: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work(*arguments, **options))
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, name="autoscaler-report", daemon=True).start()
+        return future
+
+
+class ReportServer(grpc.GenericRpcHandler):
+    """It uses threads: gRPC's asyncio form does not share a process well with a driver's own event loop."""
+
+    def __init__(self, address: str, tokens: ReportTokens, deliver: Callable[[Report, float], Future[bool]]) -> None:
+        self.address = address
+        self.tokens = tokens
+        self._deliver = deliver
+        self._waits = threading.Semaphore(MOST_REPORT_WAITS)
+        options = [("grpc.max_receive_message_length", _LARGEST_REQUEST_BYTES)]
+        most = _MOST_CALLS + MOST_REPORT_WAITS
+        self._server = grpc.server(_ThreadPerCall(), [self], options=options, maximum_concurrent_rpcs=most)
+        try:
+            self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise AutoscalerError(f"cannot listen on {address}") from None
+        self._server.start()
+
+    def close(self) -> None:
+        self._server.stop(None).wait()
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler[Any, Any]:
+        if handler_call_details.method != _REPORT_METHOD:
+            return grpc.stream_stream_rpc_method_handler(_refuse_other_call)
+        return grpc.unary_unary_rpc_method_handler(
+            self._report, pb.ReportWorkerRequest.FromString, pb.ReportWorkerResponse.SerializeToString
+        )
+
+    def _report(self, request: pb.ReportWorkerRequest, context: grpc.ServicerContext) -> pb.ReportWorkerResponse:
+        given = str(dict(context.invocation_metadata()).get("authorization", ""))
+        bearer = self.tokens.bearer(given.removeprefix("Bearer "))
+        if not bearer:
+            _refuse(context, "the token is missing or wrong")
+        (worker, attempt), report = bearer, decode(Report, request)
+        if report.worker != worker or report.attempt not in (None, attempt):
+            _refuse(context, f"this token is good only for reports on attempt {attempt} of {worker}")
+        waits = request.wait_seconds > 0 and self._waits.acquire(blocking=False)
+        try:
+            answer = self._deliver(replace(report, attempt=attempt), report_wait(request) if waits else 0)
+            return pb.ReportWorkerResponse(dismissed=answer.result())
+        except AutoscalerError as error:
+            abort_blocking(context, error)
+        finally:
+            if waits:
+                self._waits.release()
+
+
+def _refuse_other_call(requests: object, context: grpc.ServicerContext) -> NoReturn:
+    _refuse(context, "a worker's address and token are good only for its own reports")
+
+
+def _refuse(context: grpc.ServicerContext, message: str) -> NoReturn:
+    abort_blocking(context, AutoscalerError(message, Reason.UNAUTHENTICATED))

@@ -1,0 +1,93 @@
+"""Gives the workers that report on themselves an address and a token. The core and the store never see either."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from autoscaler.controller.controller import Controller
+from autoscaler.controller.health.report_tokens import ReportTokens
+from autoscaler.core.commands import Report
+from autoscaler.core.state.effects import Effects
+from autoscaler.model.errors import AutoscalerError
+from autoscaler.model.protocol import ContainerRequest
+from autoscaler.rpc.sockets import socket_address
+
+if TYPE_CHECKING:
+    from autoscaler.controller.health.report_server import ReportServer
+
+SOCKET_NAME = "reports.sock"
+
+log = logging.getLogger(__name__)
+
+
+class WorkerReports:
+    """It listens only once a worker needs it: in the state folder, or else in the run's, or else in one of its own."""
+
+    def __init__(
+        self,
+        controller: Controller,
+        report: Callable[[Report, float], Future[bool]],
+        state_dir: Path | None,
+        run_dir: Path | None,
+    ) -> None:
+        self._controller = controller
+        self._report = report
+        self._state_dir = state_dir
+        self._folder = state_dir or run_dir
+        self._server: ReportServer | None = None
+        self._has_seen_adopted = False
+        self._cleanup = ExitStack()
+
+    def equip(self, effects: Effects) -> Effects:
+        """Reads the ledger, so it is for the loop's thread alone."""
+        if self._controller.started and not self._has_seen_adopted:
+            self._has_seen_adopted = True
+            if any(map(self._reports, self._controller.workforce.ledger.owners)):
+                self._listen()
+        if not any(map(self._needs_token, effects.requests)) or not (server := self._listen()):
+            return effects
+        requests = [_equipped(each, server) if self._needs_token(each) else each for each in effects.requests]
+        return replace(effects, requests=requests)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _needs_token(self, request: ContainerRequest) -> bool:
+        # A profile with an address of its own reports there, as workers on other machines must.
+        return self._reports(request.id) and not request.placeholder and "AUTOSCALER_ADDRESS" not in request.launch.env
+
+    def _reports(self, container_id: int) -> bool:
+        worker = self._controller.workforce.ledger.owners.get(container_id)
+        if worker is None:
+            return False
+        container = worker.holding(container_id)
+        return container.health_source == "report" or container.listens or bool(worker.staff.spec.tasks_per_worker)
+
+    def _listen(self) -> ReportServer | None:
+        if not self._server:
+            from autoscaler.controller.health.report_server import ReportServer  # Most pools never need it.
+
+            try:
+                if not self._folder:
+                    self._folder = Path(tempfile.mkdtemp(prefix="autoscaler-reports-"))
+                    self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+                tokens = ReportTokens(self._controller.registration.application_id, self._state_dir)
+                self._server = ReportServer(socket_address(self._folder, SOCKET_NAME), tokens, self._report)
+                self._cleanup.callback(self._server.close)
+            except (AutoscalerError, OSError) as error:
+                log.error("Workers cannot report on themselves: %s", error)
+        return self._server
+
+
+def _equipped(request: ContainerRequest, server: ReportServer) -> ContainerRequest:
+    token = server.tokens.issue(request.worker, request.attempt)
+    env = {**request.launch.env, "AUTOSCALER_ADDRESS": server.address, "AUTOSCALER_TOKEN": token}
+    return replace(request, launch=replace(request.launch, env=env))

@@ -1,0 +1,1 @@
+"""The gRPC resource-manager client, which allocates and releases containers."""

@@ -1,0 +1,89 @@
+"""The resource manager's calls, in the core's values, each with a deadline."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autoscaler.config.manager import Endpoint
+from autoscaler.model.protocol import (
+    Allocation,
+    Inventory,
+    LogChunk,
+    ManagerInfo,
+    NodeChange,
+    Outcome,
+    Registration,
+    Session,
+    Update,
+)
+from autoscaler.rpc import manager_messages as messages
+from autoscaler.rpc.connection import Connection, Stream
+from autoscaler.v1 import resource_manager_pb2 as pb
+from autoscaler.v1.resource_manager_pb2_grpc import ResourceManagerServiceStub
+
+CALL_DEADLINE = 20.0
+
+
+class ManagerClient:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._connection = Connection(endpoint, "the manager")
+        self._stub = ResourceManagerServiceStub(self._connection.channel)
+        self._metadata = self._connection.metadata
+
+    def register(self, registration: Registration) -> tuple[Session, ManagerInfo]:
+        with self._connection.translating_errors():
+            request = messages.encode_registration(registration)
+            reply = self._stub.Register(request, timeout=CALL_DEADLINE, metadata=self._metadata)
+        return messages.decode_session(reply.session), messages.decode_manager(reply.manager)
+
+    def allocate(self, session: Session, allocation: Allocation) -> None:
+        with self._connection.translating_errors():
+            request = messages.encode_allocation(session, allocation)
+            self._stub.Allocate(request, timeout=CALL_DEADLINE, metadata=self._metadata)
+
+    def watch(self, session: Session, cursor: int, keepalive: float) -> Stream[Update]:
+        request = pb.WatchRequest(session=messages.encode_session(session), cursor=cursor, keepalive_seconds=keepalive)
+        with self._connection.translating_errors():
+            return Stream(self._stub.Watch(request, metadata=self._metadata), self._connection, _whole_updates)
+
+    def finish(self, session: Session, *, kill: bool, timeout: float, outcome: Outcome = Outcome.KILLED) -> None:
+        with self._connection.translating_errors():
+            request = pb.FinishRequest(
+                session=messages.encode_session(session), kill=kill, outcome=messages.encode_outcome(outcome)
+            )
+            self._stub.Finish(request, timeout=timeout, metadata=self._metadata)
+
+    def disrupt(self, application_id: str, container_id: int, *, preempt: bool) -> None:
+        disruption = pb.DISRUPTION_PREEMPT if preempt else pb.DISRUPTION_ABORT
+        request = pb.DisruptRequest(application_id=application_id, container_id=container_id, disruption=disruption)
+        with self._connection.translating_errors():
+            self._stub.Disrupt(request, timeout=CALL_DEADLINE, metadata=self._metadata)
+
+    def change_node(self, change: NodeChange) -> None:
+        request = messages.encode_node_change(change)
+        with self._connection.translating_errors():
+            self._stub.ChangeNode(request, timeout=CALL_DEADLINE, metadata=self._metadata)
+
+    def inventory(self, application_id: str) -> Inventory:
+        request = pb.ReadInventoryRequest(application_id=application_id)
+        with self._connection.translating_errors():
+            parts = self._stub.ReadInventory(request, timeout=CALL_DEADLINE, metadata=self._metadata)
+            return messages.decode_inventory(parts)
+
+    def read_logs(self, application_id: str, container_id: int, *, follow: bool) -> Stream[LogChunk]:
+        request = pb.ReadLogsRequest(application_id=application_id, container_id=container_id, follow=follow)
+        with self._connection.translating_errors():
+            call = self._stub.ReadLogs(request, metadata=self._metadata)
+        return Stream(call, self._connection, lambda replies: map(messages.decode_log_chunk, replies))
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def _whole_updates(parts: Iterator[pb.WatchResponse]) -> Iterator[Update]:
+    received = []
+    for part in parts:
+        received.append(part)
+        if not part.more:
+            yield messages.decode_update(received)
+            received = []

@@ -1,0 +1,55 @@
+"""What a controller needs of the place where its state is kept."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+from autoscaler.core.state.effects import Effects
+from autoscaler.core.workforce import Saved
+from autoscaler.model.events import Event
+
+
+class Identity(NamedTuple):
+    application_id: str
+    epoch: int
+
+
+class Store(Protocol):
+    """A write that fails raises an error with the reason STATE_UNWRITABLE, and changes nothing."""
+
+    def begin_epoch(self, new_application_id: str) -> Identity:
+        """Stores an epoch above every earlier one. The id is used only if none is stored."""
+
+    def load(self) -> Saved: ...
+
+    def load_events(self) -> list[Event]: ...
+
+    def commit(self, effects: Effects) -> None:
+        """Stores all the changes or none, and returns once they are on disk."""
+
+    def probe(self) -> None:
+        """Tries a write, to see if commits can succeed again."""
+
+    def close(self) -> None: ...
+
+
+class NoStore:
+    """For a pool whose workers end with its driver, so that there is nothing to recover."""
+
+    def begin_epoch(self, new_application_id: str) -> Identity:
+        return Identity(new_application_id, 1)
+
+    def load(self) -> Saved:
+        return Saved()
+
+    def load_events(self) -> list[Event]:
+        return []
+
+    def commit(self, effects: Effects) -> None:
+        pass
+
+    def probe(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,71 @@
+"""The callers that wait for a worker to be chosen to go. A step looks only at those whose worker has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from autoscaler.core.state.ledger import Ledger, Worker
+from autoscaler.core.state.timers import Timers
+from autoscaler.model.errors import Refused
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Wait:
+    worker: str
+    container_id: int
+    future: Future[bool]
+
+
+class Dismissals:
+    def __init__(self) -> None:
+        self._waits: dict[str, list[_Wait]] = {}
+        self.timeouts: Timers[_Wait] = Timers()
+
+    def add(self, ledger: Ledger, name: str, attempt: int | None, future: Future[bool], until: float) -> None:
+        try:
+            worker = ledger.worker(name)
+        except Refused:  # Its profile was forgotten within the same step.
+            settle(future, True)
+            return
+        container = worker.reporting(attempt)
+        wait = _Wait(worker.name, container.id if container else 0, future)
+        self._waits.setdefault(worker.name, []).append(wait)
+        self.timeouts.set(wait, until)
+        self._review(ledger, worker.name)
+
+    def advance(self, ledger: Ledger, changed: Iterable[Worker], now: float) -> None:
+        if self._waits:
+            for worker in changed:
+                self._review(ledger, worker.name)
+        for wait in self.timeouts.pop_due(now):
+            self._end(wait, False)
+
+    def abandon(self, error: Exception) -> None:
+        for wait in [wait for waits in self._waits.values() for wait in waits]:
+            self._end(wait, error)
+
+    def _review(self, ledger: Ledger, name: str) -> None:
+        for wait in list(self._waits.get(name, ())):
+            worker = ledger.owners.get(wait.container_id)
+            staying = worker and worker.hired and not worker.holding(wait.container_id).stop_reason
+            if not staying or wait.future.cancelled():
+                self._end(wait, True)
+
+    def _end(self, wait: _Wait, answer: bool | Exception) -> None:
+        self.timeouts.set(wait, None)
+        self._waits[wait.worker].remove(wait)
+        if not self._waits[wait.worker]:
+            del self._waits[wait.worker]
+        settle(wait.future, answer)
+
+
+def settle(future: Future[Any], answer: object) -> None:
+    with suppress(InvalidStateError):  # The caller has cancelled it.
+        if isinstance(answer, Exception):
+            future.set_exception(answer)
+        else:
+            future.set_result(answer)

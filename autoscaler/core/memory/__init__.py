@@ -1,0 +1,1 @@
+"""Chooses how much memory a container gets."""

@@ -1,0 +1,163 @@
+"""What a profile with `learn_memory` learns from the ends of its containers. It is stored as plain JSON."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from typing import NamedTuple, TypedDict
+
+from autoscaler.core.memory.ladder import best_ladder, is_stale, weighted
+from autoscaler.core.policy.exits import Cause
+from autoscaler.core.state.ledger import Container, Staff, StopReason, Worker
+
+_HISTORY = 128
+"""Shorter than a MemorySizer's, since it is written out whenever a container ends."""
+# A manager's peak may be a sample, and in a pool an OOM costs time as well as memory.
+_HEADROOM = 1.1
+_HEADROOM_MB = 16
+_WHOLE = -1
+
+
+class _Run(NamedTuple):
+    used_mb: int
+    """The peak, or the size if there is none. Unless the run was whole, it needs more."""
+    wanted_mb: int
+    """A size that should do."""
+    seconds: float
+    unfinished_index: int
+    """The worker whose next run supersedes this one, or _WHOLE."""
+
+
+class Lessons(TypedDict):
+    """Those of one version."""
+
+    memory: int | None
+    """The version's setting."""
+    sizes_mb: list[int]
+    """What a new worker starts with, and then what to try after each OOM."""
+    runs: list[list[float]]
+    count: int
+    """Of all runs so far. The next three are what it was when each thing was last done."""
+    planned: int
+    reviewed: int
+    resized: int
+
+
+def lessons_of(staff: Staff) -> Lessons | None:
+    """Those of the version that is launched, if it has any of its own."""
+    lessons: Lessons | None = staff.learnt_memory.get(str(staff.launch_version))
+    return lessons if staff.spec.learn_memory else None
+
+
+def starting_mb(staff: Staff, cap_mb: int) -> int:
+    """The size of a new worker."""
+    spec = staff.launch_spec
+    sizes_mb = _sizes_mb(staff, staff.launch_version, spec.memory)
+    return min(sizes_mb[0], cap_mb) if sizes_mb else spec.initial_mb(cap_mb)
+
+
+def size_after_oom_mb(staff: Staff, size_mb: int, cap_mb: int) -> int:
+    """0 if no run is known to have needed more."""
+    sizes_mb = _sizes_mb(staff, staff.launch_version, staff.launch_spec.memory)
+    return min(next((each for each in sizes_mb if each > size_mb), 0), cap_mb)
+
+
+def _sizes_mb(staff: Staff, version: int, memory: int | None) -> list[int]:
+    """A version that has learnt nothing yet goes by an earlier one, unless its `memory` says otherwise."""
+    if not staff.spec.learn_memory:
+        return []
+    known = [int(key) for key, each in staff.learnt_memory.items() if int(key) <= version and each["memory"] == memory]
+    lessons: Lessons | None = staff.learnt_memory[str(max(known))] if known else None
+    return lessons["sizes_mb"] if lessons else []
+
+
+class Ending(NamedTuple):
+    cause: Cause
+    peak_mb: int
+    seconds: float
+    grown_mb: int
+    """The size that an OOM earns."""
+
+
+def learn(worker: Worker, container: Container, ending: Ending, cap_mb: int, increment_mb: int) -> bool:
+    """Returns whether the profile has changed."""
+    staff = worker.staff
+    if container.version not in (staff.version, staff.stable_version):
+        return False
+    spec = staff.spec if container.version == staff.version else staff.stable_spec or staff.spec
+    sizes_mb = _sizes_mb(staff, container.version, spec.memory) or [spec.initial_mb(cap_mb)]
+    run = _run_of(worker, container, ending, _rounded(sizes_mb[0], increment_mb))
+    if run is None:
+        return False
+
+    fresh = Lessons(memory=spec.memory, sizes_mb=sizes_mb, runs=[], count=0, planned=0, reviewed=0, resized=0)
+    lessons: Lessons = staff.learnt_memory.setdefault(str(container.version), fresh)
+    for key in staff.learnt_memory.keys() - {str(staff.version), str(staff.stable_version)}:
+        del staff.learnt_memory[key]
+    runs = lessons["runs"] = [*(each for each in lessons["runs"] if each[-1] != worker.index), list(run)][-_HISTORY:]
+    lessons["count"] += 1
+    whole = run.unfinished_index == _WHOLE
+    if not whole or is_stale(lessons["count"] - lessons["planned"], len(runs)):
+        first_mb, *later_mb = _plan([_Run._make(each) for each in runs])
+        if not whole:
+            first_mb = max(first_mb, sizes_mb[0])  # A lower bound is no reason to go down.
+        if ending.cause is not Cause.OUT_OF_MEMORY:
+            # A margin alone must not outgrow a size that works: a gang that has just run might never fit again.
+            first_mb = min(first_mb, max(sizes_mb[0], container.memory_mb))
+        planned = {_rounded(max(each, first_mb), increment_mb) for each in (first_mb, *later_mb)}
+        lessons["sizes_mb"] = sorted(planned)
+        lessons["planned"] = lessons["count"]
+    return True
+
+
+def _run_of(worker: Worker, container: Container, ending: Ending, learnt_mb: int) -> _Run | None:
+    seconds, size_mb = round(ending.seconds, 3), container.memory_mb
+    wanted_mb = math.ceil(ending.peak_mb * _HEADROOM) + _HEADROOM_MB
+    if ending.cause is Cause.OUT_OF_MEMORY:
+        return _Run(size_mb, ending.grown_mb, seconds, worker.index)
+    if not _ran_whole(container, ending.cause):
+        tells = ending.peak_mb and wanted_mb > learnt_mb
+        return _Run(ending.peak_mb, wanted_mb, seconds, worker.index) if tells else None
+    if ending.peak_mb:
+        return _Run(ending.peak_mb, wanted_mb, seconds, _WHOLE)
+    # With no peak, all that is known is that its size was enough. That says nothing for a size it never had to earn.
+    return _Run(size_mb, size_mb, seconds, _WHOLE) if size_mb <= learnt_mb or worker.enlarged_mb else None
+
+
+def _ran_whole(container: Container, cause: Cause) -> bool:
+    """One that reports being idle has finished its work, if it ever had any."""
+    if container.busy is False and (cause is Cause.COMPLETED or container.stop_reason is StopReason.SCALED_DOWN):
+        return container.worked
+    return cause is Cause.COMPLETED
+
+
+def _plan(runs: list[_Run]) -> list[float]:
+    """A run that was not whole hands its weight on to those that used more, as in the Kaplan-Meier estimator."""
+    whole = [run for run in runs if run.unfinished_index == _WHOLE]
+    weights = [weight for _, weight in weighted([(run.used_mb, run.seconds) for run in whole])] if whole else [1.0]
+    ordered = sorted(
+        [(run.used_mb, False, run.wanted_mb, weight) for run, weight in zip(whole, weights, strict=False)]
+        + [(run.used_mb, True, run.wanted_mb, 0.0) for run in runs if run.unfinished_index != _WHOLE]
+    )
+    samples, share = [], 1.0
+    for position, (_, unfinished, wanted_mb, weight) in enumerate(ordered):
+        above = len(ordered) - position - 1
+        if not unfinished:
+            samples.append((wanted_mb, weight * share))
+        elif above:
+            share *= 1 + 1 / above
+        else:
+            samples.append((wanted_mb, statistics.fmean(weights) * share))
+
+    used_mb, unfinished, wanted_mb, _ = ordered[-1]
+    largest_mb = max(size_mb for size_mb, _ in samples)
+    rungs = best_ladder(samples).rungs
+    # Only a measured peak calls for a margin. Beyond the largest, `memory_factor` takes over.
+    measured = not unfinished and wanted_mb > used_mb
+    last = next(rung for rung in rungs if rung >= largest_mb) if measured else largest_mb
+    return [*(rung for rung in rungs if rung < last), last]
+
+
+def _rounded(size_mb: float, increment_mb: int) -> int:
+    step = increment_mb or 1
+    return math.ceil(size_mb / step) * step

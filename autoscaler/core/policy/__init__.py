@@ -1,0 +1,1 @@
+"""Rules that read the ledger and never change it."""

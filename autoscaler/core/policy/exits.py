@@ -1,0 +1,148 @@
+"""The exit table: why a container ended, and what becomes of its worker."""
+
+from __future__ import annotations
+
+import math
+from enum import StrEnum
+from random import Random
+
+from autoscaler.config.profile import Spec
+from autoscaler.config.units import format_duration, format_size
+from autoscaler.core.state.ledger import Container, StopReason, Worker
+from autoscaler.model.protocol import ContainerExit, ExitStatus
+from autoscaler.model.records import record
+
+FAILURE_WINDOW = 600.0
+"""Under `restart = "always"`, a failure counts for this long."""
+QUICK_EXIT = 10.0
+FREE_QUICK_INTERRUPTIONS = 3
+LONGEST_BACKOFF = 60.0
+FINISHED = "finished"
+
+
+class Cause(StrEnum):
+    STOPPED = "stopped"
+    START_TIMEOUT = "start_timeout"
+    ALLOCATION_TIMEOUT = "allocation_timeout"
+    UNHEALTHY = "unhealthy"
+    PREEMPTED = "preempted"
+    LOST = "lost"
+    OUT_OF_MEMORY = "out_of_memory"
+    COMPLETED = "completed"
+    APPLICATION_ENDED = "application_ended"
+    CRASHED = "crashed"
+
+
+_STOP_CAUSES = {
+    StopReason.START_TIMEOUT: Cause.START_TIMEOUT,
+    StopReason.ALLOCATION_TIMEOUT: Cause.ALLOCATION_TIMEOUT,
+    StopReason.UNHEALTHY: Cause.UNHEALTHY,
+}
+_INTERRUPTIONS: dict[int, tuple[Cause, str]] = {
+    ExitStatus.PREEMPTED: (Cause.PREEMPTED, "was preempted"),
+    ExitStatus.KILLED_BY_SCHEDULER: (Cause.PREEMPTED, "was preempted by its node"),
+    ExitStatus.ABORTED: (Cause.LOST, "was aborted or lost"),
+    ExitStatus.DISKS_FAILED: (Cause.LOST, "was lost with its node's disks"),
+    ExitStatus.KILLED_BY_MANAGER: (Cause.LOST, "was killed by the manager"),
+}
+_OVER_LIMIT = (ExitStatus.EXCEEDED_VIRTUAL_MEMORY, ExitStatus.EXCEEDED_PHYSICAL_MEMORY)
+
+
+def classify(exit: ContainerExit, stop_reason: StopReason | None, spec: Spec) -> Cause:
+    """The first row that fits applies."""
+    if stop_reason:
+        return _STOP_CAUSES.get(stop_reason, Cause.STOPPED)
+    if exit.status in _INTERRUPTIONS:
+        return _INTERRUPTIONS[exit.status][0]
+    if exit.status in _OVER_LIMIT or exit.out_of_memory:
+        return Cause.OUT_OF_MEMORY
+    # The backend can vouch for a SIGKILL, but not for a code by which a program reports its own full heap.
+    if exit.status in spec.oom_exit_codes and not (exit.status == 137 and exit.out_of_memory is False):
+        return Cause.OUT_OF_MEMORY
+    if exit.status == ExitStatus.SUCCESS:
+        return Cause.COMPLETED
+    if exit.status == ExitStatus.APPLICATION_ENDED:
+        return Cause.APPLICATION_ENDED
+    return Cause.CRASHED
+
+
+def describe(cause: Cause, exit: ContainerExit, container: Container, spec: Spec) -> str:
+    """What happened, to follow the worker's name."""
+    detail = f" ({exit.diagnostics})" if exit.diagnostics else ""
+    match cause:
+        case Cause.STOPPED if container.stop_reason is StopReason.RESIZED:
+            return "was withdrawn, to be asked for at the learnt size"
+        case Cause.STOPPED:
+            return "was stopped"
+        case Cause.START_TIMEOUT:
+            return f"was not ready within start_timeout, {format_duration(spec.start_timeout)}"
+        case Cause.ALLOCATION_TIMEOUT:
+            return f"got no container within allocation_timeout ({container.waiting_for or 'no reason given'})"
+        case Cause.UNHEALTHY:
+            return "was stopped as unhealthy"
+        case Cause.PREEMPTED | Cause.LOST:
+            return _INTERRUPTIONS[exit.status][1] + detail
+        case Cause.OUT_OF_MEMORY:
+            code = f" (exit code {exit.status})" if exit.status > 0 else ""
+            return f"ran out of memory at {format_size(container.memory_mb)}{code}"
+        case Cause.COMPLETED:
+            return FINISHED
+        case Cause.APPLICATION_ENDED:
+            return "ended with its application"
+        case Cause.CRASHED if exit.status == ExitStatus.INVALID:
+            return "could not be launched" + detail
+        case Cause.CRASHED:
+            return f"exited with code {exit.status}{detail}"
+
+
+@record
+class Verdict:
+    done: bool = False
+    failure: bool = False
+    """Whether the exit uses up one of `max_failures`."""
+    gives_up: bool = False
+    enlarged_mb: int = 0
+    delay: float = 0.0
+    quick_exits: int = 0
+    failure_times: tuple[float, ...] = ()
+
+
+def judge(cause: Cause, worker: Worker, container: Container, cap_mb: int, now: float, random: Random) -> Verdict:
+    """What becomes of a worker that the pool still wants."""
+    spec = worker.staff.spec
+    recent = worker.failure_times and tuple(time for time in worker.failure_times if now - time < FAILURE_WINDOW)
+    if container.launched_at is None:
+        quick_exits = worker.quick_exits + 1
+    else:
+        quick_exits = worker.quick_exits + 1 if now - container.launched_at < QUICK_EXIT else 0
+
+    if cause in (Cause.STOPPED, Cause.APPLICATION_ENDED):
+        return Verdict(failure_times=recent)
+    if cause in (Cause.PREEMPTED, Cause.LOST):
+        delay = backoff(quick_exits - FREE_QUICK_INTERRUPTIONS, random)
+        return Verdict(delay=delay, quick_exits=quick_exits, failure_times=recent)
+    if cause is Cause.OUT_OF_MEMORY and container.memory_mb < cap_mb:
+        return Verdict(enlarged_mb=grown_mb(container, spec, cap_mb), failure_times=recent)
+    if cause is Cause.COMPLETED and spec.restart == "always":
+        return Verdict(delay=backoff(quick_exits - 1, random), quick_exits=quick_exits, failure_times=recent)
+    if cause is Cause.COMPLETED:
+        return Verdict(done=True)
+
+    failure_times = (*recent, now) if spec.restart == "always" else ()
+    failures = len(failure_times) or worker.failures + 1
+    if failures >= spec.max_failures or cause is Cause.ALLOCATION_TIMEOUT:
+        return Verdict(failure=True, gives_up=True, failure_times=failure_times)
+    return Verdict(failure=True, delay=backoff(failures - 1, random), failure_times=failure_times)
+
+
+def grown_mb(container: Container, spec: Spec, cap_mb: int) -> int:
+    """The size that running out of memory earns."""
+    grown = math.ceil(round(container.memory_mb * spec.memory_factor, 6))  # Rounding first keeps 100 x 1.1 at 110.
+    return min(max(grown, container.memory_mb + 1), cap_mb)
+
+
+def backoff(step: int, random: Random) -> float:
+    """Nothing before step 1; then 1 s, doubling to the longest, less up to a fifth for jitter."""
+    if step < 1:
+        return 0.0
+    return min(2.0 ** min(step - 1, 16), LONGEST_BACKOFF) * random.uniform(0.8, 1.0)

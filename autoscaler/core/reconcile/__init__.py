@@ -1,0 +1,1 @@
+"""The steps that change the ledger to match the set points."""

@@ -1,0 +1,160 @@
+"""Checks a batch of directives against the pool, changing nothing, so that it applies whole or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autoscaler.config.directive import Directive
+from autoscaler.config.overlay import with_overlay
+from autoscaler.config.profile import Spec
+from autoscaler.core.reconcile.gang import WAITING
+from autoscaler.core.state.cluster import Cluster
+from autoscaler.core.state.idempotency import ReceiptBook, directive_digest, directive_key
+from autoscaler.core.state.ledger import Gang, Ledger, unknown_profile
+from autoscaler.model.errors import InvalidInput, Reason, Refused, suggestion
+from autoscaler.model.limits import MAX_DIRECTIVES_PER_CALL, MAX_PROFILES, MAX_WORKERS
+from autoscaler.model.records import record
+
+_DAY_MS = 86_400_000
+
+
+@record
+class Standing:
+    """A profile as it is after some directive. It has no spec if it does not exist."""
+
+    spec: Spec | None = None
+    set_point: int = 0
+    timestamp: int = -1
+    digest: str = ""
+
+
+def review(
+    directives: Sequence[Directive], ledger: Ledger, cluster: Cluster, book: ReceiptBook, now: float
+) -> list[Standing | None]:
+    """What each directive leads to, or None for an exact repeat. Raises if any is refused."""
+    if len(directives) > MAX_DIRECTIVES_PER_CALL:
+        raise Refused(f"more than the limit of {MAX_DIRECTIVES_PER_CALL:,} directives", Reason.LIMIT_EXCEEDED)
+    draft = _Draft(ledger, cluster, book, int(now * 1000))
+    return [draft.add(directive) for directive in directives]
+
+
+class _Draft:
+    def __init__(self, ledger: Ledger, cluster: Cluster, book: ReceiptBook, now_ms: int) -> None:
+        self._ledger = ledger
+        self._cluster = cluster
+        self._book = book
+        self._now_ms = now_ms
+        self._changed: dict[str, Standing] = {}
+        self._digests: dict[str, str] = {}
+        self._profile_count = len(ledger.profiles)
+        self._total_set_point = ledger.total_set_point
+
+    def add(self, directive: Directive) -> Standing | None:
+        before = self._standing(directive.profile)
+        digest = directive_digest(directive)
+        timestamp = directive.timestamp
+        if timestamp is None:
+            timestamp = max(self._now_ms, before.timestamp + 1)
+        elif self._is_repeat(directive.profile, timestamp, digest, before):
+            return None
+        spec = self._spec(directive, before)
+        self._check_set_point(directive, spec, before)
+        self._digests[directive_key(directive.profile, timestamp)] = digest
+        after = self._changed[directive.profile] = Standing(spec, directive.set_point, timestamp, digest)
+        return after
+
+    def _standing(self, name: str) -> Standing:
+        if name in self._changed:
+            return self._changed[name]
+        if staff := self._ledger.find(name):
+            spec = None if staff.removed else staff.spec
+            return Standing(spec, staff.set_point, staff.timestamp, staff.directive_digest)
+        return Standing()
+
+    def _is_repeat(self, name: str, timestamp: int, digest: str, before: Standing) -> bool:
+        """Raises if the timestamp is neither a repeat's nor acceptable."""
+        key = directive_key(name, timestamp)
+        if timestamp == before.timestamp:
+            earlier: str | None = before.digest
+        else:
+            earlier = self._book[key].digest if key in self._book else self._digests.get(key)
+        if earlier == digest:
+            return True
+        if earlier is not None:
+            raise Refused(
+                f"{name}: a different directive already has timestamp {timestamp}; use a later one",
+                Reason.CONFLICTING_TIMESTAMP,
+            )
+        if timestamp < before.timestamp:
+            raise Refused(
+                f"{name}: timestamp {timestamp} is older than the profile's last, {before.timestamp}",
+                Reason.STALE_TIMESTAMP,
+            )
+        if timestamp > self._now_ms + _DAY_MS:
+            raise Refused(
+                f"{name}: timestamp {timestamp} is over a day ahead of now, {self._now_ms}; "
+                "timestamps are epoch milliseconds",
+                Reason.FUTURE_TIMESTAMP,
+            )
+        return False
+
+    def _spec(self, directive: Directive, before: Standing) -> Spec:
+        name = directive.profile
+        if directive.basis is None:
+            if before.spec is None:
+                raise unknown_profile(name, self._ledger)
+            return before.spec
+
+        basis = self._standing(directive.basis).spec
+        if basis is None:
+            raise Refused(
+                f"{name}: there is no profile {directive.basis!r} to be its basis"
+                + suggestion(directive.basis, self._ledger.profiles),
+                Reason.UNKNOWN_BASIS,
+            )
+        try:
+            spec = with_overlay(basis, directive.add, directive.remove, name)
+            if before.spec is None:  # One that has outgrown the cluster must still be able to scale down.
+                self._cluster.check_fits(spec, name)
+                self._cluster.check_supports(spec, name)
+        except InvalidInput as error:
+            raise Refused(str(error), error.reason) from None
+        if before.spec is None:
+            self._profile_count += 1
+            if self._profile_count > MAX_PROFILES:
+                raise Refused(
+                    f"{name}: the pool is at its limit of {MAX_PROFILES:,} profiles; remove some",
+                    Reason.LIMIT_EXCEEDED,
+                )
+        elif spec != before.spec:
+            raise Refused(
+                f"{name}: already defined with different settings; remove it first, or use another name",
+                Reason.PROFILE_REDEFINED,
+            )
+        return spec
+
+    def _check_set_point(self, directive: Directive, spec: Spec, before: Standing) -> None:
+        name, set_point = directive.profile, directive.set_point
+        self._total_set_point += set_point - before.set_point
+        if self._total_set_point > MAX_WORKERS:
+            raise Refused(
+                f"{name}: set point {set_point:,} takes the pool over its limit of {MAX_WORKERS:,} workers",
+                Reason.LIMIT_EXCEEDED,
+            )
+        if set_point > spec.max_workers:
+            raise Refused(
+                f"{name}: set point {set_point} is above max_workers, {spec.max_workers}",
+                Reason.OVER_MAX_WORKERS,
+            )
+        staff = self._ledger.profiles.get(name)
+        if not before.set_point or (staff and staff.gang in (*WAITING, Gang.FAILED)):
+            try:
+                self._cluster.check_gang_fits(spec, set_point, name)
+            except InvalidInput as error:
+                raise Refused(str(error), error.reason) from None
+        if spec.indexed and set_point and before.set_point not in (0, set_point):
+            raise Refused(
+                f"{name}: is indexed, and its work is split into {before.set_point} shards; "
+                f"scale it to 0 before scaling it to {set_point}",
+                Reason.SHARD_COUNT_FIXED,
+            )

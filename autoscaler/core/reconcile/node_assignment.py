@@ -1,0 +1,101 @@
+"""Keeps workers on the nodes where they belong. A node's change costs work for that node alone."""
+
+from __future__ import annotations
+
+from autoscaler.config.constraints import matches
+from autoscaler.core.reconcile.lifecycle import Lifecycle
+from autoscaler.core.state.cluster import Cluster
+from autoscaler.core.state.ledger import Container, Ledger, Staff, StopReason, WorkerState
+from autoscaler.model.protocol import ContainerState, Node, NodeState, Update
+
+
+class Placement:
+    def __init__(self, ledger: Ledger, cluster: Cluster, lifecycle: Lifecycle) -> None:
+        self._ledger = ledger
+        self._cluster = cluster
+        self._lifecycle = lifecycle
+        self._changed_nodes: dict[str, None] = {}
+        self._per_node = {staff: None for staff in ledger.profiles.values() if staff.spec.per_node}
+
+    def observe(self, update: Update) -> None:
+        self._changed_nodes.update(dict.fromkeys(node.id for node in update.nodes))
+        if update.snapshot:
+            for staff in self._per_node:
+                self._recheck_nodes(staff)
+
+    def profile_changed(self, staff: Staff) -> None:
+        if staff.spec.per_node and staff.enabled:
+            self._per_node[staff] = None
+            self._recheck_nodes(staff)
+        else:
+            self._per_node.pop(staff, None)
+
+    def _recheck_nodes(self, staff: Staff) -> None:
+        if self._cluster.knows_nodes:
+            for node_id in (*self._cluster.nodes, *staff.by_node):
+                self._lifecycle.unplaced[staff, node_id] = None
+
+    def advance(self) -> None:
+        lifecycle = self._lifecycle
+        if not (self._changed_nodes or lifecycle.landed or lifecycle.unplaced):
+            return
+        changed, self._changed_nodes = self._changed_nodes, {}
+        for node_id in changed:
+            for staff in self._per_node:
+                lifecycle.unplaced[staff, node_id] = None
+            lifecycle.landed.update(dict.fromkeys(self._ledger.on_node.get(node_id, ())))
+        for container_id in lifecycle.landed:
+            self._check_container(container_id)
+        lifecycle.landed.clear()
+        # A dismissal frees its node, which may then need another look.
+        while lifecycle.unplaced:
+            unplaced, lifecycle.unplaced = lifecycle.unplaced, {}
+            for staff, node_id in unplaced:
+                if staff.spec.per_node and staff.enabled:
+                    self._staff_node(staff, node_id)
+
+    def _check_container(self, container_id: int) -> None:
+        """A lost node's containers are left to the manager, which reports each as lost."""
+        worker = self._ledger.owners.get(container_id)
+        if worker is None:
+            return
+        self._lifecycle.unplanned[worker.staff] = None  # A rollout may have been waiting for this node.
+        container = worker.holding(container_id)
+        node = self._cluster.nodes.get(container.node)
+        if node and not worker.node and not _may_stay(container, worker.staff, node):
+            self._lifecycle.stop(worker, container, StopReason.NODE_CHANGED)
+
+    def _staff_node(self, staff: Staff, node_id: str) -> None:
+        lifecycle, node, worker = self._lifecycle, self._cluster.nodes.get(node_id), staff.by_node.get(node_id)
+        belongs = node is not None and matches(staff.spec.constraints, node)
+        state = node.state if node else None
+        if worker is None:
+            if belongs and state == NodeState.ACTIVE:
+                vacant = next(staff.lowest_first(WorkerState.VACANT), None)
+                lifecycle.hire(vacant or staff.place(len(staff.workers)), node_id)
+        elif not worker.hired:
+            pass  # The node is staffed again once this one has gone.
+        elif worker.done and not self._cluster.knows_nodes:
+            pass  # Or it would run again when the list comes back.
+        elif not belongs or (state == NodeState.DRAINING and not worker.done):
+            lifecycle.dismiss(worker, StopReason.NODE_CHANGED)
+        elif state == NodeState.PAUSED and not (worker.done or worker.failure) and _is_unplaced(worker.container):
+            if worker.predecessor and not worker.predecessor.stop_reason:
+                lifecycle.keep_predecessor(worker)
+            else:
+                lifecycle.dismiss(worker, StopReason.NODE_CHANGED)
+        if staff.set_point != staff.headcount:
+            self._ledger.total_set_point += staff.headcount - staff.set_point
+            staff.set_point = staff.headcount
+            lifecycle.staff_changed(staff)
+
+
+def _is_unplaced(container: Container | None) -> bool:
+    return container is None or container.state is ContainerState.REQUESTED
+
+
+def _may_stay(container: Container, staff: Staff, node: Node) -> bool:
+    """New constraints move an old container only as the rollout reaches it."""
+    if node.state == NodeState.DRAINING:
+        return False
+    return not container.constraints or matches(container.constraints, node) or matches(staff.spec.constraints, node)

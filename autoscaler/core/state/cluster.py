@@ -1,0 +1,134 @@
+"""What is known of the manager and its nodes, and the memory cap that follows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from cachetools import LRUCache
+
+from autoscaler.config.constraints import matches
+from autoscaler.config.profile import Spec
+from autoscaler.config.units import format_size
+from autoscaler.model.errors import InvalidInput, Reason
+from autoscaler.model.protocol import Capability, ManagerInfo, Node, NodeState
+
+_REMEMBERED_CONSTRAINTS = 1000
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.manager = ManagerInfo(kind="")
+        self.nodes: dict[str, Node] = {}
+        self.paused: dict[str, None] = {}
+        # How many nodes of each size match a list of constraints; kept up node by node.
+        self._sizes: LRUCache[tuple[str, ...], Counter[int]] = LRUCache(_REMEMBERED_CONSTRAINTS)
+        self._largest_node_mb = 0
+        self._listed = False
+
+    def update_nodes(self, nodes: Iterable[Node], *, complete: bool) -> None:
+        if complete:
+            self._listed = True
+            self.nodes.clear()
+            self.paused.clear()
+            self._sizes.clear()
+        for node in nodes:
+            if earlier := self.nodes.pop(node.id, None):
+                self._count(earlier, -1)
+            self.paused.pop(node.id, None)
+            if not node.gone:
+                self.nodes[node.id] = node
+                self._count(node, 1)
+                if node.state == NodeState.PAUSED:
+                    self.paused[node.id] = None
+        if self.nodes and (nodes or complete):
+            self._largest_node_mb = self._largest_matching_mb(())
+
+    def _count(self, node: Node, change: int) -> None:
+        for constraints, sizes in list(self._sizes.items()):
+            if matches(constraints, node):
+                sizes[node.memory_mb] += change
+                if not sizes[node.memory_mb]:
+                    del sizes[node.memory_mb]
+
+    def _matching_sizes(self, constraints: tuple[str, ...]) -> Counter[int]:
+        if constraints not in self._sizes:
+            matching = (node for node in self.nodes.values() if matches(constraints, node))
+            self._sizes[constraints] = Counter(node.memory_mb for node in matching)
+        return self._sizes[constraints]
+
+    def _largest_matching_mb(self, constraints: tuple[str, ...]) -> int:
+        sizes = self._matching_sizes(constraints)
+        return 0 if 0 in sizes else max(sizes, default=0)
+
+    @property
+    def knows_nodes(self) -> bool:
+        """Unless the manager owns its nodes, an empty list is more likely a hiccup than the loss of them all."""
+        return bool(self.nodes) or (self._listed and Capability.OWN_NODES in self.manager.capabilities)
+
+    @property
+    def largest_container_mb(self) -> int:
+        """0 if unknown. A node of unknown size sets no limit, and an empty node list leaves the last one."""
+        return min(filter(None, (self.manager.max_memory_mb, self._largest_node_mb)), default=0)
+
+    def cap_mb(self, spec: Spec) -> int:
+        matching_mb = self._largest_matching_mb(spec.constraints) if spec.constraints else 0
+        return self._cap_mb(spec, matching_mb)
+
+    def worker_cap_mb(self, spec: Spec, node_id: str) -> int:
+        """A per-node worker can grow only as far as its own node allows."""
+        node = self.nodes.get(node_id)
+        return self._cap_mb(spec, node.memory_mb) if node else self.cap_mb(spec)
+
+    def _cap_mb(self, spec: Spec, node_mb: int) -> int:
+        # Where the nodes that suit it are too small even to start on, a worker waits; it does not shrink.
+        node_mb = node_mb and max(node_mb, spec.memory or 0)
+        cap = min(filter(None, (spec.max_memory, self.largest_container_mb, node_mb)))
+        increment = self.manager.increment_mb or 1
+        return max(cap - cap % increment, increment)
+
+    def check_supports(self, spec: Spec, path: str) -> None:
+        for key, used, capability in (
+            ("constraints", spec.constraints, Capability.CONSTRAINTS),
+            ("per_node", spec.per_node, Capability.CONSTRAINTS),
+            ("gang", spec.gang != "none", Capability.PLACEHOLDERS),
+            ("health", spec.health in ("tcp", "http"), Capability.PORTS),
+            ("files", spec.files, Capability.SHIPMENTS),
+            ("archives", spec.archives, Capability.SHIPMENTS),
+            ("image", spec.image, Capability.IMAGES),
+            ("resources", spec.resources, Capability.RESOURCES),
+        ):
+            if used and capability not in self.manager.capabilities:
+                raise InvalidInput(
+                    f"{path}.{key}: the {self.manager.kind} manager lacks the capability {capability.value!r}",
+                    Reason.UNSUPPORTED,
+                )
+        if not spec.image and Capability.IMAGES_ONLY in self.manager.capabilities:
+            raise InvalidInput(
+                f"{path}.image: the {self.manager.kind} manager needs an image; set this key or manager.image",
+                Reason.UNSUPPORTED,
+            )
+
+    def check_gang_fits(self, spec: Spec, workers: int, path: str) -> None:
+        """Only where the nodes are all that there can be. Elsewhere a gang waits, since the cluster may grow."""
+        if spec.gang == "none" or Capability.OWN_NODES not in self.manager.capabilities or not self.nodes:
+            return
+        size_mb = spec.initial_mb(self.cap_mb(spec))
+        room = sum(node_mb // size_mb * count for node_mb, count in self._matching_sizes(spec.constraints).items())
+        if workers > room:
+            raise InvalidInput(
+                f"{path}: a gang of {workers} workers of {format_size(size_mb)} can never start, since the nodes "
+                f"that suit it have room for {room} in all; lower workers or memory",
+                Reason.GANG_TOO_LARGE,
+            )
+
+    def check_fits(self, spec: Spec, path: str) -> None:
+        """Refuses a profile whose workers would get less memory than it asks for."""
+        spec.check_fits(path, self.largest_container_mb)
+        if spec.memory and spec.memory > (cap_mb := self.cap_mb(spec)):
+            raise InvalidInput(
+                f"{path}.memory: {format_size(spec.memory)} is above the cap, which is {format_size(cap_mb)} since "
+                f"the manager grants multiples of {format_size(self.manager.increment_mb)}; "
+                "lower memory or raise max_memory",
+                Reason.MEMORY_OVER_CAP,
+            )

@@ -1,0 +1,73 @@
+"""Remembers recent directives and request ids, so that a retry changes nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cachetools import FIFOCache
+
+from autoscaler.config.directive import Directive
+from autoscaler.core.commands import Apply, Command, Receipt
+
+REMEMBERED_RECEIPTS = 50_000
+
+
+class Remembered(NamedTuple):
+    digest: str
+    receipts: Sequence[Receipt] = ()
+
+
+class ReceiptBook(FIFOCache[str, Remembered]):
+    """Forgetting is safe: a directive that is repeated too late is refused as stale, not applied twice."""
+
+    def __init__(self) -> None:
+        super().__init__(REMEMBERED_RECEIPTS, getsizeof=lambda entry: len(entry.receipts) or 1)
+        self.changed: dict[str, Remembered | None] = {}
+        """What to store, with None for what was forgotten."""
+
+    def remember(self, key: str, entry: Remembered) -> None:
+        self[key] = self.changed[key] = entry
+
+    def popitem(self) -> tuple[str, Remembered]:
+        key, entry = super().popitem()
+        self.changed[key] = None
+        return key, entry
+
+
+def directive_key(profile: str, timestamp: int) -> str:
+    return f"directive {timestamp} {profile}"
+
+
+def request_key(request_id: str) -> str:
+    return f"request {request_id}"
+
+
+def directive_digest(directive: Directive) -> str:
+    return _digest(directive.set_point, directive.basis, directive.add, directive.remove, directive.ttl)
+
+
+def command_digest(command: Command) -> str:
+    if isinstance(command, Apply):
+        return _digest(*((each.profile, each.timestamp, directive_digest(each)) for each in command.directives))
+    return _digest(type(command).__name__, _essence(command))
+
+
+def _essence(value: Any) -> object:
+    """Digests are stored, so neither a table's order nor a field that a later release adds may change one."""
+    if dataclasses.is_dataclass(value):
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        value = {field.name: each for field, each in fields if each != _default(field)}
+    if isinstance(value, Mapping):
+        return [(key, _essence(value[key])) for key in sorted(value)]
+    return value
+
+
+def _default(field: dataclasses.Field[Any]) -> object:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=12).hexdigest()

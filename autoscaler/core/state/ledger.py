@@ -1,0 +1,434 @@
+"""The record of every profile, worker and container. All counts derive from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum
+from typing import Any
+
+from autoscaler.config.profile import Spec
+from autoscaler.model.errors import Reason, Refused, quoted, suggestion
+from autoscaler.model.protocol import ContainerState, worker_name
+
+
+class WorkerState(IntEnum):
+    """The states that count as staff come first, in the order in which a scale-down takes them."""
+
+    FAILED = 0
+    BACKING_OFF = 1
+    STOPPED = 2
+    """Has no container, and gets one at the next plan unless the pool is stopping."""
+    DONE = 3
+    PENDING = 4
+    RESERVED = 5
+    """Its gang holds room for it."""
+    STOPPING = 6
+    """Its container is being stopped, but the worker stays."""
+    STARTING = 7
+    UNHEALTHY = 8
+    UNKNOWN = 9
+    """It was ready, but its health has not been seen since the controller started."""
+    IDLE = 10
+    RUNNING = 11
+    BUSY = 12
+
+    DRAINING = 13
+    LEAVING = 14
+    VACANT = 15
+
+
+STAFF_STATES = tuple(state for state in WorkerState if state < WorkerState.DRAINING)
+# Looking a member up on its enum costs as much as a call, and every worker passes through these.
+_VACANT, _STOPPED = WorkerState.VACANT, WorkerState.STOPPED
+_PENDING, _RUNNING = WorkerState.PENDING, WorkerState.RUNNING
+_REQUESTED = ContainerState.REQUESTED
+_STAFF_COUNTS = slice(len(STAFF_STATES))
+READY_STATES = (WorkerState.DONE, WorkerState.IDLE, WorkerState.RUNNING, WorkerState.BUSY)
+
+
+class StopReason(StrEnum):
+    SCALED_DOWN = "scaled_down"
+    POOL_STOPPED = "pool_stopped"
+    START_TIMEOUT = "start_timeout"
+    ALLOCATION_TIMEOUT = "allocation_timeout"
+    UNHEALTHY = "unhealthy"
+    UPDATED = "updated"
+    RESIZED = "resized"
+    NODE_CHANGED = "node_changed"
+    GANG_TIMEOUT = "gang_timeout"
+
+
+class Rollout(StrEnum):
+    NONE = ""
+    ROLLING = "rolling"
+    PAUSED = "paused"
+    ROLLING_BACK = "rolling_back"
+    ROLLED_BACK = "rolled_back"
+
+
+class Gang(StrEnum):
+    NONE = ""
+    QUEUED = "queued"
+    RESERVING = "reserving"
+    FORMED = "formed"
+    TIMED_OUT = "timed_out"
+    FAILED = "failed"
+
+
+@dataclass(slots=True, eq=False)
+class Container:
+    """One attempt of a worker, from its request until its end is confirmed."""
+
+    id: int
+    memory_mb: int
+    requested_at: float
+    state: ContainerState = ContainerState.REQUESTED
+    node: str = ""
+    native_id: str = ""
+    launched_at: float | None = None
+    running_at: float | None = None
+    resumed_at: float | None = None
+    """When a restarted controller found it not yet ready. Its `start_timeout` then runs from here."""
+    became_ready: bool = False
+    busy: bool | None = None
+    worked: bool = False
+    """Whether it has ever been busy."""
+    listens: bool = False
+    """Whether it learns of its dismissal, and then exits by itself."""
+    drain_until: float | None = None
+    stop_reason: StopReason | None = None
+    attempt: int = 0
+    version: int = 1
+    placeholder: bool = False
+    health_source: str = "running"
+    """The profile's `health` at its launch, which an update does not change."""
+    health_path: str = ""
+    constraints: tuple[str, ...] = ()
+    address: str = ""
+    may_be_busy: bool = False
+    """Whether a restart has lost track of `busy`, which is not stored under the demand policy."""
+
+    # The rest is not stored.
+    waiting_for: str = ""
+    healthy: bool | None = None
+    idle_since: float = 0.0
+    unhealthy_since: float | None = None
+    overdue: bool = False
+    """Whether it has been unhealthy for so long that it is to be replaced."""
+
+    @property
+    def health(self) -> bool | None:
+        """None if unknown. Where running is enough, only a report says otherwise."""
+        return True if self.healthy is None and self.health_source == "running" else self.healthy
+
+    @property
+    def serves(self) -> bool:
+        return bool(self.became_ready and self.health and not self.stop_reason)
+
+    @property
+    def ails(self) -> bool:
+        """Whether it is known not to serve."""
+        return not self.became_ready or self.healthy is False
+
+    @property
+    def may_have_work(self) -> bool:
+        return bool(self.busy or self.may_be_busy or self.listens)
+
+    @property
+    def activity(self) -> WorkerState:
+        if self.busy is None:
+            return _RUNNING
+        return WorkerState.BUSY if self.busy else WorkerState.IDLE
+
+
+@dataclass(slots=True, eq=False)
+class Worker:
+    """A numbered place in a profile. A vacant one is kept, so that its attempt number never repeats."""
+
+    staff: Staff = field(repr=False)
+    index: int
+    hired: bool = False
+    attempt: int = 0
+    container: Container | None = None
+    last_container_id: int = 0
+    enlarged_mb: int = 0
+    done: bool = False
+    failure: str = ""
+    """Why it has failed for good. It outlasts a scale-down, so that a waiter still hears of it."""
+    failures: int = 0
+    failure_times: tuple[float, ...] = ()
+    quick_exits: int = 0
+    retry_at: float | None = None
+    disfavored_node: str = ""
+    last_exit: str = ""
+    predecessor: Container | None = None
+    """What its container takes over from: an old version that serves meanwhile, or a gang's placeholder."""
+    node: str = ""
+    """That of a per-node worker."""
+    healing: bool = False
+    """Whether it was stopped as unhealthy, and has not been ready since."""
+
+    @property
+    def containers(self) -> list[Container]:
+        if self.predecessor is None:
+            return [self.container] if self.container else []
+        return [self.container, self.predecessor] if self.container else [self.predecessor]
+
+    def holding(self, container_id: int) -> Container:
+        held = self.container if self.container and self.container.id == container_id else self.predecessor
+        assert held and held.id == container_id
+        return held
+
+    def reporting(self, attempt: int | None) -> Container | None:
+        """The container that a report is about."""
+        for each in (self.container, self.predecessor):
+            if each and not each.placeholder and attempt in (None, each.attempt):
+                return each
+        return None
+
+    @property
+    def name(self) -> str:
+        return worker_name(self.staff.name, self.index)
+
+    @property
+    def state(self) -> WorkerState:
+        container = self.container
+        if container is None:
+            if not self.hired:
+                return WorkerState.LEAVING if self.predecessor else WorkerState.VACANT
+            if self.failure:
+                return WorkerState.FAILED
+            if self.done:
+                return WorkerState.DONE
+            return _STOPPED if self.retry_at is None else WorkerState.BACKING_OFF
+        if not self.hired:
+            return WorkerState.LEAVING if container.stop_reason else WorkerState.DRAINING
+        if container.stop_reason:
+            return WorkerState.STOPPING
+        if container.state is _REQUESTED:
+            return _PENDING
+        if container.placeholder:
+            return WorkerState.RESERVED
+        if not container.became_ready:
+            return WorkerState.STARTING
+        if not container.health:
+            return WorkerState.UNKNOWN if container.healthy is None else WorkerState.UNHEALTHY
+        return container.activity
+
+    def clear_history(self) -> None:
+        self.done = self.healing = False
+        self.failure = self.disfavored_node = ""
+        self.failures = self.quick_exits = 0
+        self.failure_times = ()
+        self.retry_at = None
+
+
+@dataclass(slots=True, eq=False)
+class Staff:
+    """A profile, its set point and its workers. A removed one is kept to refuse late directives."""
+
+    name: str
+    spec: Spec
+    set_point: int = 0
+    timestamp: int = -1
+    directive_digest: str = ""
+    expires_at: float | None = None
+    removed: bool = False
+    file_spec: Spec | None = None
+    """What the pool file last said. Only a change of that outranks what callers have made of the profile since."""
+    enabled: bool = False
+    """Whether a per-node profile is on. Its set point is then the number of its workers."""
+    paced: bool = False
+    """Whether it is being staffed for a deadline."""
+    version: int = 1
+    last_version: int = 1
+    stable_version: int = 1
+    """The last one that was rolled out to the end."""
+    stable_spec: Spec | None = None
+    """That version's settings, while a later one is on trial."""
+    rollout: str = Rollout.NONE
+    rollout_failure: str = ""
+    gang: str = Gang.NONE
+    gang_requested_at: float = 0.0
+    peak_mb: int = 0
+    replacements: dict[str, int] = field(default_factory=dict)
+    learnt_memory: dict[str, Any] = field(default_factory=dict)
+    """What `learn_memory` has found out, as plain JSON."""
+
+    workers: list[Worker] = field(default_factory=list, repr=False)
+    # One byte a worker: finding the lowest or highest index in a state is then a memchr.
+    states: bytearray = field(default_factory=bytearray, repr=False)
+    counts: list[int] = field(default_factory=lambda: [0] * len(WorkerState), repr=False)
+    failed: dict[int, Worker] = field(default_factory=dict, repr=False)
+    by_node: dict[str, Worker] = field(default_factory=dict, repr=False)
+    old: dict[Worker, None] = field(default_factory=dict, repr=False)
+    """Workers with any container of another version, even one that is being stopped."""
+    outdated: dict[Worker, None] = field(default_factory=dict, repr=False)
+    """Those whose own container has yet to be replaced."""
+    ailing: dict[Worker, None] = field(default_factory=dict, repr=False)
+    """The outdated ones that are known not to serve."""
+    doubled: dict[Worker, None] = field(default_factory=dict, repr=False)
+    overdue: dict[Worker, None] = field(default_factory=dict, repr=False)
+    healing: dict[Worker, None] = field(default_factory=dict, repr=False)
+    busy: dict[Worker, None] = field(default_factory=dict, repr=False)
+    unheard: dict[Worker, None] = field(default_factory=dict, repr=False)
+    """Running workers that are known to be neither busy nor idle."""
+    idle: dict[Worker, None] = field(default_factory=dict, repr=False)
+    """Longest idle first, and without those that listen for their dismissal."""
+    idle_listeners: dict[Worker, None] = field(default_factory=dict, repr=False)
+    replacing_old: bool = field(default=False, repr=False)
+    """Whether the last plan found old containers other than on paused nodes."""
+
+    @property
+    def has_policy(self) -> bool:
+        return not self.removed and bool(self.spec.tasks_per_worker or self.paced)
+
+    @property
+    def launch_spec(self) -> Spec:
+        """While a rollout is paused, whatever starts runs the last good version."""
+        return self.stable_spec if self.stable_spec and self.rollout == Rollout.PAUSED else self.spec
+
+    @property
+    def launch_version(self) -> int:
+        return self.stable_version if self.rollout and self.rollout == Rollout.PAUSED else self.version
+
+    @property
+    def headcount(self) -> int:
+        return sum(self.counts[_STAFF_COUNTS])
+
+    @property
+    def departing(self) -> int:
+        return self.counts[WorkerState.DRAINING] + self.counts[WorkerState.LEAVING]
+
+    @property
+    def ready(self) -> int:
+        return sum(self.counts[state] for state in READY_STATES)
+
+    def lowest_first(self, state: WorkerState) -> Iterator[Worker]:
+        index = -1
+        while self.counts[state] and (index := self.states.find(state, index + 1)) >= 0:
+            yield self.workers[index]
+
+    def highest_first(self, state: WorkerState) -> Iterator[Worker]:
+        index = len(self.states)
+        while self.counts[state] and (index := self.states.rfind(state, 0, index)) >= 0:
+            yield self.workers[index]
+
+    def place(self, index: int) -> Worker:
+        """The worker at an index, made vacant if it has never been used."""
+        while len(self.workers) <= index:
+            self.add(Worker(self, len(self.workers)))
+        return self.workers[index]
+
+    def add(self, worker: Worker) -> None:
+        """Takes the worker of the next index, which counts as vacant until `recount`."""
+        self.workers.append(worker)
+        self.states.append(_VACANT)
+        self.counts[_VACANT] += 1
+
+    def recount(self, worker: Worker) -> None:
+        state = worker.state
+        self.counts[self.states[worker.index]] -= 1
+        self.counts[state] += 1
+        self.states[worker.index] = state
+        if worker.failure:
+            self.failed[worker.index] = worker
+        elif self.failed:
+            self.failed.pop(worker.index, None)
+        if worker.node and state is not WorkerState.VACANT:
+            self.by_node[worker.node] = worker
+        elif worker.node and self.by_node.get(worker.node) is worker:
+            del self.by_node[worker.node]
+        if self._is_ordinary(worker):
+            self._file_by_activity(worker)
+            return
+        for group, belongs in self.memberships(worker):
+            if belongs:
+                group[worker] = None
+            elif group:
+                group.pop(worker, None)
+
+    def _is_ordinary(self, worker: Worker) -> bool:
+        """Whether no rollout or ill health concerns it, or did when it was last counted."""
+        if worker.predecessor or worker.healing or self.old or self.overdue or self.healing:
+            return False
+        container = worker.container
+        return container is None or (container.version == self.version and not container.overdue)
+
+    def _file_by_activity(self, worker: Worker) -> None:
+        """What `memberships` comes to for an ordinary worker, at a third of the cost."""
+        container, home = worker.container, None
+        if container and worker.hired and not container.stop_reason:
+            if container.busy:
+                home = self.busy
+            elif container.busy is False:
+                home = self.idle_listeners if container.listens else self.idle
+            elif container.running_at is not None:
+                home = self.unheard
+        for group in (self.busy, self.unheard, self.idle, self.idle_listeners):
+            if group is home:
+                group[worker] = None
+            elif group:
+                group.pop(worker, None)
+
+    def memberships(self, worker: Worker) -> tuple[tuple[dict[Worker, None], object], ...]:
+        container, earlier = worker.container, worker.predecessor
+        kept = container if container and worker.hired and not container.stop_reason else None
+        outdated = kept and kept.version != self.version
+        doubled = worker.hired and earlier and not earlier.placeholder
+        idle = kept and kept.busy is False and not doubled
+        return (
+            (self.busy, (kept and kept.busy) or (doubled and earlier and earlier.busy)),
+            (self.unheard, kept and kept.busy is None and kept.running_at is not None),
+            (self.idle, idle and kept and not kept.listens),
+            (self.idle_listeners, idle and kept and kept.listens),
+            (self.old, doubled or (worker.hired and container and container.version != self.version)),
+            (self.outdated, outdated),
+            (self.ailing, outdated and kept and kept.ails),
+            (self.doubled, doubled),
+            (self.overdue, kept and kept.overdue),
+            (self.healing, worker.hired and worker.healing and not worker.done),
+        )
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.profiles: dict[str, Staff] = {}
+        self.removed: dict[str, Staff] = {}
+        self.owners: dict[int, Worker] = {}
+        """The worker of each container that has not ended."""
+        self.on_node: dict[str, dict[int, Worker]] = {}
+        """The same, by node, for those that have been granted."""
+        self.last_container_id = 0
+        self.total_set_point = 0
+
+    def add(self, staff: Staff) -> None:
+        (self.removed if staff.removed else self.profiles)[staff.name] = staff
+        self.total_set_point += staff.set_point
+
+    def find(self, name: str) -> Staff | None:
+        """Finds a removed profile too."""
+        return self.profiles.get(name) or self.removed.get(name)
+
+    def all_staff(self) -> list[Staff]:
+        return [*self.profiles.values(), *self.removed.values()]
+
+    def staff(self, name: str) -> Staff:
+        if name not in self.profiles:
+            raise unknown_profile(name, self)
+        return self.profiles[name]
+
+    def worker(self, name: str) -> Worker:
+        profile, _, index = name.rpartition("-")
+        staff = self.find(profile)
+        if staff and index.isdecimal() and len(index) < 10 and int(index) < len(staff.workers):
+            return staff.workers[int(index)]
+        raise Refused(
+            f"there is no worker {quoted(name)}; workers are named PROFILE-INDEX, as the status lists them",
+            Reason.UNKNOWN_WORKER,
+        )
+
+
+def unknown_profile(name: str, ledger: Ledger) -> Refused:
+    return Refused(f"there is no profile {quoted(name)}{suggestion(name, ledger.profiles)}", Reason.UNKNOWN_PROFILE)

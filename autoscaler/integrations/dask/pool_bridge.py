@@ -1,0 +1,190 @@
+"""Joins the scheduler to the pool: demand goes one way, exits and dismissals the other."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
+from typing import Any
+
+from dask.system import CPU_COUNT
+from distributed.diagnostics.plugin import SchedulerPlugin
+from distributed.scheduler import Scheduler
+
+from autoscaler._util.tasks import cancel_all
+from autoscaler.api.async_pool import AsyncPool
+from autoscaler.api.pool import ManagerTable
+from autoscaler.config.profile import Profile
+from autoscaler.core.policy.exits import Cause
+from autoscaler.integrations.dask import load, lost_tasks
+from autoscaler.integrations.dask.protocol import MEMORY, attempt_of, dask_name, pool_name
+from autoscaler.integrations.dask.scheduler import ElasticScheduler
+from autoscaler.model.errors import AutoscalerError, Refused, WaitTimeout
+from autoscaler.model.events import Event, EventKind
+from autoscaler.model.status import WorkerStatus
+
+PROFILE = "dask"
+REPORT_GAP_SECONDS = 0.05
+LONGEST_SILENCE_SECONDS = 5
+EXIT_SECONDS = 30
+"""How long a retired worker has to exit."""
+
+# Under Dask's logger, which prints by default: otherwise tasks could wait for ever with no word of why.
+logger = logging.getLogger("distributed.deploy.autoscaler")
+
+
+class Staffing(SchedulerPlugin):
+    name = "autoscaler-staffing"
+
+    def __init__(
+        self, scheduler: ElasticScheduler, profile: Profile, name: str, manager: ManagerTable | None, *, local: bool
+    ) -> None:
+        self.pool = AsyncPool({PROFILE: profile}, name=name, manager=manager)
+        self._scheduler = scheduler
+        self._profile = profile
+        self._local = local
+        self._policy: Mapping[str, Any] = {}
+        self._joined: set[str] = set()
+        """The Dask names of the workers that have joined, until their containers end."""
+        self._proven: set[str] = set()
+        """The pool's names of the workers whose latest ended attempt had joined."""
+        self._turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def open(self) -> None:
+        await self.pool.__aenter__()
+        self._scheduler.add_plugin(self)
+        self._spawn(self._follow_events())
+        self._spawn(self._follow_load())
+
+    async def close(self) -> None:
+        """The scheduler calls this as it closes, so that `Client.shutdown` ends the workers too."""
+        self._scheduler.abandon_work()
+        await cancel_all(self._tasks)
+        await self.pool.stop()
+
+    async def scale(self, workers: int) -> None:
+        async with self._turn:
+            await self._set_policy({})
+            # The pool takes idle workers first.
+            needed = load.needed_workers(self._scheduler) | await self._keep_enlarged()
+            for worker in await self.workers():
+                await self.pool.report_worker(worker.name, busy=worker.name in needed)
+            await self.pool.scale(PROFILE, workers)
+
+    async def adapt(self, policy: Mapping[str, Any]) -> None:
+        async with self._turn:
+            await self._set_policy(policy)
+        self._scheduler.changed.set()
+
+    async def workers(self) -> list[WorkerStatus]:
+        """Those that the pool means to keep."""
+        listed = (await self.pool.status()).profiles[PROFILE].workers
+        return [worker for worker in listed if worker.state not in ("draining", "leaving", "vacant")]
+
+    async def check_workers(self) -> None:
+        """Raises `WorkerFailed` if one has been given up without joining."""
+        if any(worker.state == "failed" and worker.name not in self._proven for worker in await self.workers()):
+            with suppress(WaitTimeout):
+                await self.pool.wait_ready(PROFILE, timeout=1)
+
+    async def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        state = scheduler.workers[worker]
+        if MEMORY in state.resources:
+            name = str(state.name)
+            self._joined.add(name)
+            # From now on the pool does not signal it in a scale-down, but says that it is draining.
+            with suppress(Refused):
+                if await self.pool.wait_dismissed(pool_name(name), 0, attempt=attempt_of(name)):
+                    self._spawn(self._dismiss(name))
+        self._scheduler.changed.set()
+
+    async def _set_policy(self, policy: Mapping[str, Any]) -> None:
+        if policy != self._policy:
+            await self.pool.update({PROFILE: dataclasses.replace(self._profile, **policy)})
+            self._policy = policy
+
+    async def _follow_load(self) -> None:
+        while True:
+            self._scheduler.changed.clear()
+            patience: float = LONGEST_SILENCE_SECONDS
+            async with self._turn:
+                busy = await self._keep_enlarged() | load.needed_workers(self._scheduler)
+                if self._policy:
+                    receipt = await self.pool.report_demand(PROFILE, self._backlog(busy), busy=busy)
+                    if receipt.set_point > max(len(busy), self._policy["min_workers"]):
+                        # The pool shrinks only when it gets a report.
+                        patience = min(patience, self._policy["idle_timeout"] / 20)
+            await asyncio.sleep(REPORT_GAP_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._scheduler.changed.wait()
+
+    def _backlog(self, busy: set[str]) -> int:
+        waiting = load.waiting_tasks(self._scheduler)
+        if not self._local:
+            return waiting
+        # Starting is all computation. More at once than there are cores would only make the first ones late.
+        idle = {pool_name(worker.name) for worker in self._scheduler.running} - busy
+        room: int = (len(idle) + CPU_COUNT) * self._policy["tasks_per_worker"]
+        return min(waiting, room)
+
+    async def _keep_enlarged(self) -> set[str]:
+        """The workers that tasks are waiting for, since they may be the only ones large enough."""
+        awaited = {pool_name(name) for name in self._scheduler.awaiting_verdict}
+        needs = lost_tasks.waiting_for_memory(self._scheduler)
+        if needs and (workers := [worker for worker in await self.workers() if worker.state != "failed"]):
+            largest = max(workers, key=lambda worker: worker.memory_mb)
+            lost_tasks.settle_for(self._scheduler, needs, largest.memory_mb)
+            awaited.add(largest.name)
+        return awaited
+
+    async def _follow_events(self) -> None:
+        async for event in self.pool.events(follow=True):
+            if not event.worker:
+                continue
+            name = dask_name(event.worker, event.attempt)
+            if event.kind in (EventKind.DRAINING, EventKind.STOPPING):
+                self._spawn(self._dismiss(name))
+            elif event.kind == EventKind.EXITED:
+                if name in self._joined:
+                    self._joined.remove(name)
+                    self._proven.add(event.worker)
+                else:
+                    self._proven.discard(event.worker)
+                self._spawn(self._explain_exit(name, event))
+            elif event.kind == EventKind.FAILED and event.worker in self._proven:
+                # Tasks killed it, and those have their own count of failures.
+                await self.pool.rerun(PROFILE)
+            elif event.kind == EventKind.FAILED:
+                logger.error("%s; its logs are in %s", event.message, (await self.pool.status()).log_location)
+
+    async def _explain_exit(self, name: str, exit: Event) -> None:
+        can_grow = False
+        if exit.cause == Cause.OUT_OF_MEMORY and exit.memory_mb:
+            logger.warning("%s", exit.message)
+            can_grow = exit.memory_mb < (await self.pool.status(workers=False)).profiles[PROFILE].cap_mb
+        await self._scheduler.container_ended(name, exit, can_grow=can_grow)
+
+    async def _dismiss(self, name: str) -> None:
+        if name not in self._joined:
+            # It has no work, whatever was reported of it.
+            await self.pool.report_worker(pool_name(name), busy=False, attempt=attempt_of(name))
+            return
+        await self._scheduler.dismiss(name)
+        await asyncio.sleep(EXIT_SECONDS)
+        if name in self._joined:
+            await self.pool.abort(pool_name(name))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            trace = None if isinstance(error, AutoscalerError) else error
+            logger.error("the Dask cluster has trouble with its pool: %s", error, exc_info=trace)

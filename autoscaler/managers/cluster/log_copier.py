@@ -1,0 +1,93 @@
+"""Copies a container's output into the manager's own logs: when somebody reads it, and when it ends."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+from autoscaler.managers.backend import ContainerKey
+from autoscaler.managers.cluster.driver import Attachment, ClusterBusy
+from autoscaler.managers.cluster.handles import Slot
+from autoscaler.managers.cluster.throttle import Pacer
+from autoscaler.managers.logs.store import Logs
+from autoscaler.model.protocol import ContainerState
+
+SHORTEST_POLL = 0.5
+_LONGEST_POLL = 8.0
+_MOST_BYTES = 32 * 1024 * 1024
+_TAIL_BYTES = 2048
+_TIME_TO_READ = 15.0
+
+log = logging.getLogger(__name__)
+
+
+class Mirror:
+    def __init__(
+        self, application_id: str, slot: Slot, logs: Logs, pacer: Pacer, written: Callable[[ContainerKey], None]
+    ) -> None:
+        self._application_id = application_id
+        self._slot = slot
+        self._logs = logs
+        self._pacer = pacer
+        self._written = written
+        self._cursors = ["", ""]
+        self._tail = b""
+        self._lock = asyncio.Lock()
+        self._poll = SHORTEST_POLL
+        self.due_at = 0.0
+        """When a follower should next fetch. A quiet container is asked less and less often."""
+
+    @property
+    def stderr_tail(self) -> str:
+        return self._tail.decode(errors="replace")
+
+    async def fetch(self, attachment: Attachment, *, last: bool = False) -> None:
+        """Output is not worth holding up an exit for, so what cannot be read in time is passed over."""
+        slot = self._slot
+        if slot.request.placeholder or slot.report.state in (ContainerState.REQUESTED, ContainerState.ENDED):
+            return
+        async with self._lock:
+            if self.due_at == math.inf:
+                return
+            self._poll = min(2 * self._poll, _LONGEST_POLL)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TIME_TO_READ), self._pacer.reads:
+                    while not await self._copy_both(attachment) and last:
+                        pass
+            self.due_at = math.inf if last else asyncio.get_running_loop().time() + self._poll
+            if last:
+                self._logs.end(self._key)
+
+    @property
+    def _key(self) -> ContainerKey:
+        return ContainerKey(self._application_id, self._slot.request.id)
+
+    async def _copy_both(self, attachment: Attachment) -> bool:
+        try:
+            async with self._pacer.turn("output"):
+                for stderr in (True, False):
+                    await self._copy(attachment, stderr)
+        except ClusterBusy:
+            return False
+        return True
+
+    async def _copy(self, attachment: Attachment, stderr: bool) -> None:
+        request = self._slot.request
+        try:
+            data, self._cursors[stderr] = await attachment.read_output(
+                self._slot, stderr, self._cursors[stderr], _MOST_BYTES
+            )
+        except ClusterBusy:
+            raise
+        except Exception as error:  # One dead node must not slow the reading of the others.
+            log.warning("Cannot read the output of %s: %s", request.worker, error)
+            return
+        if data:
+            self._poll = SHORTEST_POLL
+            if stderr:
+                self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            self._logs.write(self._key, f"{request.worker}.{request.attempt}", stderr, data)
+            self._written(self._key)

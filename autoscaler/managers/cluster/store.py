@@ -1,0 +1,139 @@
+"""The manager's record of what it has on the cluster, by which its successor adopts it."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.model.protocol import (
+    ContainerExit,
+    ContainerReport,
+    ContainerRequest,
+    ContainerState,
+    Launch,
+    Outcome,
+    Registration,
+    Shipment,
+)
+
+FORMAT_VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE tenants (id TEXT PRIMARY KEY, data TEXT NOT NULL);
+CREATE TABLE slots (tenant TEXT, id INTEGER, data TEXT NOT NULL, PRIMARY KEY (tenant, id));
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+_SLOT_FIELDS = ("notes", "stop_status", "kill_at", "attempted", "start_due", "removed")
+
+log = logging.getLogger(__name__)
+
+
+class Records:
+    """A write outlives the process at once, but not a power cut: a container whose record is lost is replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.failure = ""
+        """Why the last write failed, if it did."""
+        try:
+            path.touch(0o600)
+            self._db = sqlite3.connect(path, isolation_level=None)
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise AutoscalerError(f"{path} was written by a newer release; upgrade", Reason.STATE_UNREADABLE)
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+            if not version:
+                self._db.executescript(_SCHEMA)
+        except (OSError, sqlite3.Error) as error:
+            raise self._unreadable(error) from None
+
+    def load(self) -> Iterator[tuple[Tenant, list[Slot]]]:
+        try:
+            for tenant_id, data in self._db.execute("SELECT id, data FROM tenants").fetchall():
+                rows = self._db.execute("SELECT id, data FROM slots WHERE tenant = ? ORDER BY id", (tenant_id,))
+                yield _tenant(json.loads(data)), [_slot(slot_id, json.loads(text)) for slot_id, text in rows]
+        except (sqlite3.Error, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise self._unreadable(error) from None
+
+    def put_tenant(self, tenant: Tenant) -> bool:
+        data = {"registration": asdict(tenant.registration), "notes": tenant.notes, "outcome": tenant.outcome}
+        return self._write("INSERT OR REPLACE INTO tenants VALUES (?, ?)", tenant.id, json.dumps(data))
+
+    def put_slot(self, tenant: Tenant, slot: Slot) -> bool:
+        data = {name: getattr(slot, name) for name in (*_SLOT_FIELDS, "request", "report", "exit")}
+        text = json.dumps(data, default=_plain)
+        return self._write("INSERT OR REPLACE INTO slots VALUES (?, ?, ?)", tenant.id, slot.id, text)
+
+    def drop_slot(self, tenant: Tenant, slot: Slot) -> None:
+        self._write("DELETE FROM slots WHERE tenant = ? AND id = ?", tenant.id, slot.id)
+
+    def drop_tenant(self, tenant: Tenant) -> None:
+        if self._write("DELETE FROM slots WHERE tenant = ?", tenant.id):
+            self._write("DELETE FROM tenants WHERE id = ?", tenant.id)
+
+    def close(self) -> None:
+        """The file stays only while it records something."""
+        is_empty = False
+        with suppress(sqlite3.Error):
+            is_empty = not self._db.execute("SELECT 1 FROM tenants").fetchone()
+        self._db.close()
+        if is_empty:
+            self._path.unlink(missing_ok=True)
+
+    def _write(self, statement: str, *parameters: object) -> bool:
+        try:
+            self._db.execute(statement, parameters)
+        except sqlite3.Error as error:
+            failure = f"cannot write {self._path}: {error}"
+            if failure != self.failure:
+                log.error("%s", failure)
+            self.failure = failure
+        else:
+            self.failure = ""
+        return not self.failure
+
+    def _unreadable(self, error: Exception) -> AutoscalerError:
+        return AutoscalerError(
+            f"cannot read the manager's records in {self._path} ({error}); "
+            "if the file is damaged, end its applications with the cluster's own tools, and delete it",
+            Reason.STATE_UNREADABLE,
+        )
+
+
+def _plain(value: Any) -> dict[str, Any]:
+    return (
+        dict(value) if isinstance(value, Mapping) else {each.name: getattr(value, each.name) for each in fields(value)}
+    )
+
+
+def _tenant(data: dict[str, Any]) -> Tenant:
+    return Tenant(Registration(**data["registration"]), data["notes"], data["outcome"] and Outcome(data["outcome"]))
+
+
+def _slot(slot_id: int, data: dict[str, Any]) -> Slot:
+    request, report = data["request"], data["report"]
+    launch: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in request["launch"].items()
+    }
+    launch["shipments"] = tuple(Shipment(**each) for each in launch["shipments"])
+    return Slot(
+        slot_id,
+        ContainerRequest(**request | {"launch": Launch(**launch)}),
+        ContainerReport(**report | {"state": ContainerState(report["state"]), "exit": _exit(report["exit"])}),
+        submitted=data["attempted"],
+        exit=_exit(data["exit"]),
+        **{name: data[name] for name in _SLOT_FIELDS},
+    )
+
+
+def _exit(data: dict[str, Any] | None) -> ContainerExit | None:
+    return ContainerExit(**data) if data else None

@@ -1,0 +1,87 @@
+"""The Lease that shows that an application has a manager, and the removal of all that an application has."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import suppress
+from datetime import UTC, datetime
+from http import HTTPStatus
+
+from autoscaler.managers.cluster.driver import Sighting
+from autoscaler.managers.cluster.handles import Mark
+from autoscaler.managers.kubernetes.api import Absent, Api, Conflict, Exists, Json, Refusal
+from autoscaler.managers.kubernetes.names import APPLICATION, OURS, POOL, Ownership, lease_name, selector
+
+_LEASE = "autoscaler/lease"
+
+
+async def create_mark(api: Api, ownership: Ownership, mark: Mark) -> None:
+    metadata, content = ownership.metadata(lease_name(ownership.application_id)), _content(mark)
+    metadata["annotations"] |= content["metadata"]["annotations"]
+    try:
+        await api.call("POST", api.path("leases"), {**content, "metadata": metadata})
+    except Exists:
+        await renew_mark(api, ownership.application_id, mark)
+
+
+async def renew_mark(api: Api, application_id: str, mark: Mark) -> None:
+    await api.call("PATCH", api.path("leases", lease_name(application_id)), _content(mark))
+
+
+async def delete_mark(api: Api, application_id: str, version: str = "") -> None:
+    options = {"preconditions": {"resourceVersion": version}} if version else None
+    with suppress(Absent):
+        await api.call("DELETE", api.path("leases", lease_name(application_id)), options)
+
+
+async def delete_contents(api: Api, application_id: str, grace: int | None) -> None:
+    """With no `grace`, each pod has its own."""
+    pods, _ = await api.list(api.path("pods"), selector(application_id))
+    for pod in pods:
+        with suppress(Absent):
+            await api.call("DELETE", api.path("pods", pod["metadata"]["name"]), {"gracePeriodSeconds": grace})
+    try:
+        await api.call("DELETE", api.path("configmaps"), labelSelector=selector(application_id))
+    except Refusal as refusal:
+        if refusal.code != HTTPStatus.FORBIDDEN:  # A pool that ships nothing needs no right to them.
+            raise
+
+
+async def sightings(api: Api) -> list[Sighting]:
+    # Pods first: a lease is made before its pods, so a new application is never seen without one.
+    pods, _ = await api.list(api.path("pods"), OURS)
+    leases, _ = await api.list(api.path("leases"), OURS)
+    pods = [pod for pod in pods if not pod["metadata"].get("deletionTimestamp")]
+    counts = Counter(_said(pod, APPLICATION) for pod in pods)
+    found = {}
+    for item in (*pods, *leases):
+        application_id, renewed = _said(item, APPLICATION), item["spec"].get("renewTime")
+        mark, version = Mark(0, 0), ""
+        if renewed:
+            mark = Mark(datetime.fromisoformat(renewed).timestamp(), float(_said(item, _LEASE) or 0))
+            version = item["metadata"]["resourceVersion"]
+        found[application_id] = Sighting(application_id, _said(item, POOL), mark, counts[application_id], version)
+    return list(found.values())
+
+
+async def remove_application(api: Api, seen: Sighting) -> bool:
+    if seen.version:
+        try:
+            await delete_mark(api, seen.id, seen.version)
+        except Conflict:
+            return False
+    elif (await api.list(api.path("leases"), selector(seen.id)))[0]:
+        return False
+    await delete_contents(api, seen.id, None)
+    return True
+
+
+def _content(mark: Mark) -> Json:
+    renewed = f"{datetime.fromtimestamp(mark.renewed_at, UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+    return {"metadata": {"annotations": {_LEASE: str(mark.lease)}}, "spec": {"renewTime": renewed}}
+
+
+def _said(item: Json, key: str) -> str:
+    """A label may have had to be shortened, so the annotation comes first."""
+    metadata = item["metadata"]
+    return str(metadata.get("annotations", {}).get(key) or metadata["labels"].get(key, ""))

@@ -1,0 +1,127 @@
+"""Keeps one copy of each shipment, and gives each container a folder with links to those that it needs."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import secrets
+import shutil
+import stat
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autoscaler.config.local_resources import is_url
+from autoscaler.managers.backend import ContainerKey
+from autoscaler.managers.local.process.spawn import CannotStart
+from autoscaler.managers.local.unpacking import bring
+from autoscaler.model.errors import quoted
+from autoscaler.model.protocol import Shipment
+
+_KEPT_UNUSED = 120.0  # Longer than any backoff, so that a replacement finds the copy.
+_THREADS = 4
+
+
+@dataclass(eq=False)
+class _Copy:
+    version: tuple[object, ...]
+    path: Path
+    failure: asyncio.Future[str]
+    """Empty once the copy is whole."""
+    users: int = 0
+    expiry: asyncio.TimerHandle | None = None
+
+
+@dataclass
+class _Home:
+    folder: Path
+    copies: list[_Copy] = field(default_factory=list)
+
+
+class Depot:
+    def __init__(self, folder: Path) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._folder = folder
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="depot")
+        self._closed = threading.Event()
+        self._copies: dict[tuple[object, ...], _Copy] = {}
+        self._homes: dict[ContainerKey, _Home] = {}
+        for leftover in list(folder.glob("*")):  # Of a manager that was killed.
+            self._remove(leftover)
+
+    async def furnish(self, key: ContainerKey, shipments: Sequence[Shipment]) -> None:
+        """Raises CannotStart. However it ends, `vacate` must follow."""
+        home = self._homes[key] = _Home(self._new_path("worker"))
+        for shipment in shipments:
+            try:
+                home.folder.mkdir(parents=True, exist_ok=True)
+                home.copies.append(copy := self._take(shipment))
+                if failure := await asyncio.shield(copy.failure):
+                    self._forget(copy)
+                    raise ValueError(failure)
+                (home.folder / shipment.name).symlink_to(copy.path / "content")
+            except (OSError, ValueError) as error:
+                raise CannotStart(f"cannot ship {quoted(shipment.source, 200)}: {_cause(error)}") from None
+
+    def folder_of(self, key: ContainerKey) -> str:
+        return str(self._homes[key].folder) if key in self._homes else ""
+
+    def vacate(self, key: ContainerKey) -> None:
+        if home := self._homes.pop(key, None):
+            self._remove(home.folder)
+            for copy in home.copies:
+                copy.users -= 1
+                if not copy.users:
+                    copy.expiry = self._loop.call_later(_KEPT_UNUSED, self._expire, copy)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._threads.shutdown(cancel_futures=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _take(self, shipment: Shipment) -> _Copy:
+        if is_url(shipment.source):
+            raise ValueError("only a cluster can fetch a URL")
+        found = os.stat(shipment.source)
+        if not stat.S_ISREG(found.st_mode):
+            raise ValueError("it is not a regular file")
+        version = (shipment.source, shipment.archive, found.st_ino, found.st_size, found.st_ctime_ns)
+        if version not in self._copies:
+            path = self._new_path("copy")
+            failure = self._loop.run_in_executor(self._threads, self._bring, shipment, path)
+            self._copies[version] = _Copy(version, path, failure)
+        copy = self._copies[version]
+        copy.users += 1
+        if copy.expiry:
+            copy.expiry.cancel()
+        return copy
+
+    def _bring(self, shipment: Shipment, path: Path) -> str:
+        try:
+            path.mkdir()
+            bring(shipment, path / "content", self._closed)
+        except Exception as error:  # A damaged archive raises errors of many kinds.
+            shutil.rmtree(path, ignore_errors=True)
+            return _cause(error)
+        return ""
+
+    def _forget(self, copy: _Copy) -> None:
+        if self._copies.get(copy.version) is copy:
+            del self._copies[copy.version]
+
+    def _expire(self, copy: _Copy) -> None:
+        self._forget(copy)
+        copy.failure.add_done_callback(lambda _: self._remove(copy.path))
+
+    def _new_path(self, kind: str) -> Path:
+        return self._folder / f"{kind}-{secrets.token_hex(6)}"
+
+    def _remove(self, path: Path) -> None:
+        if not self._closed.is_set():
+            self._threads.submit(shutil.rmtree, path, ignore_errors=True)
+
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error) or type(error).__name__

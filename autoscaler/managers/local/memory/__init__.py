@@ -1,0 +1,1 @@
+"""Enforces each container's memory limit, with a cgroup or by sampling."""

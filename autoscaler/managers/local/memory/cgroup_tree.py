@@ -1,0 +1,113 @@
+"""Makes and removes the cgroup that holds one manager's containers, below the one it was started in."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Iterator, Set
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from autoscaler.managers.local.machine import OwnCgroup
+from autoscaler.managers.local.memory.kernel_files import number, read, read_pids, write
+
+# A v2 cgroup cannot both hold processes and limit its children, so its processes move here.
+LEAF = "autoscaler-driver"
+
+
+def home_of(own: OwnCgroup) -> Path:
+    """The cgroup that the driver was started in, which an earlier manager may have moved it out of."""
+    return own.folder.parent if own.version == 2 and own.folder.name == LEAF else own.folder
+
+
+def build(folder: Path, version: int, movable: Set[int]) -> None:
+    """Make `folder`, ready for children with memory limits. Only `movable` processes are moved aside."""
+    if version == 1:
+        folder.mkdir()
+        if read(f"{folder}/memory.use_hierarchy").strip() != b"1":
+            write(f"{folder}/memory.use_hierarchy", 1)
+        # Children inherit this, and would hang at their limit.
+        if number(read(f"{folder}/memory.oom_control"), b"oom_kill_disable "):
+            write(f"{folder}/memory.oom_control", 0)
+        return
+    home = folder.parent
+    if b"memory" not in read(f"{home}/cgroup.controllers").split():
+        raise OSError(f"{home} has no memory controller")
+    with _locked(home):
+        folder.mkdir()
+        if b"memory" not in read(f"{home}/cgroup.subtree_control").split():
+            _vacate(home, movable)
+            write(f"{home}/cgroup.subtree_control", "+memory")
+        write(f"{folder}/cgroup.subtree_control", "+memory")
+
+
+def dismantle(folder: Path) -> None:
+    """Undo `build`, or as much of it as was done."""
+    for _ in range(200):  # A process stays in its cgroup for a moment after it is last listed.
+        if remove(str(folder)):
+            break
+        time.sleep(0.01)
+    home = folder.parent
+    with suppress(OSError):
+        if (home / LEAF).exists():
+            with _locked(home):
+                _move_back(home)
+
+
+def members(folder: str) -> list[int]:
+    """The processes in a cgroup and below it. Those of another pid namespace show as 0, and are left out."""
+    return [pid for path in _deepest_first(folder) for pid in read_pids(f"{path}/cgroup.procs") if pid]
+
+
+def remove(folder: str) -> bool:
+    """Remove a cgroup and those below it. False if it is still busy."""
+    for path in _deepest_first(folder):
+        try:
+            os.rmdir(path)
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                return False
+    return True
+
+
+def _deepest_first(folder: str) -> list[str]:
+    try:
+        if os.stat(folder).st_nlink == 2:  # No subfolders, which saves listing some forty files.
+            return [folder]
+    except OSError:
+        return []
+    return [path for path, _, _ in os.walk(folder, topdown=False)]
+
+
+def _vacate(home: Path, movable: Set[int]) -> None:
+    if not (home / "cgroup.type").exists():
+        return  # The root of the whole hierarchy may hold processes.
+    residents = read_pids(f"{home}/cgroup.procs")
+    if not movable >= set(residents):
+        raise OSError(f"{home} holds other programs' processes")
+    (home / LEAF).mkdir(exist_ok=True)
+    for pid in residents:
+        write(f"{home / LEAF}/cgroup.procs", pid)
+
+
+def _move_back(home: Path) -> None:
+    if any(child.is_dir() and child.name != LEAF for child in home.iterdir()):
+        return  # Another manager still needs it so.
+    write(f"{home}/cgroup.subtree_control", "-memory")
+    for pid in members(str(home / LEAF)):
+        with suppress(ProcessLookupError):
+            write(f"{home}/cgroup.procs", pid)
+    remove(str(home / LEAF))
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps two managers of one driver from rearranging its cgroup at once."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,95 @@
+"""The local nodes: those in the settings, with an operator's changes, which are kept in a file.
+
+Each entry has the node as the settings had it and as the operator left it, so later edits to the settings count.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from autoscaler.managers.local.ports import LOOPBACK
+from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.model.protocol import Node, NodeState
+
+FILE_NAME = "nodes.json"
+
+
+def with_defaults(node: Node) -> Node:
+    hostname = node.hostname or socket.gethostname()
+    return replace(node, hostname=hostname, role=node.role or "worker", ip=node.ip or LOOPBACK)
+
+
+class NodeBook:
+    def __init__(self, run_dir: Path, configured: Iterable[Node]) -> None:
+        self._path = run_dir / FILE_NAME
+        self._configured = {node.id: node for node in configured}
+        self._changed: dict[str, Node] = {}
+        entries = self._load()
+        for then, changed in entries:
+            now = self._configured.get(changed.id)
+            if now and changed.gone:
+                self._changed[now.id] = changed
+            elif now:
+                self._changed[now.id] = _merged(then or replace(changed, state=now.state), changed, now)
+            elif then is None:
+                self._changed[changed.id] = changed
+        if entries != self._entries(self._changed):
+            with suppress(OSError):  # The next start comes to the same nodes.
+                self._save(self._changed)
+
+    def __iter__(self) -> Iterator[Node]:
+        return (node for node in (self._configured | self._changed).values() if not node.gone)
+
+    def put(self, node: Node) -> None:
+        changed = self._changed | {node.id: node}
+        if self._configured.get(node.id) == (None if node.gone else node):
+            del changed[node.id]
+        try:
+            self._save(changed)
+        except OSError as error:
+            message = f"cannot write {self._path} ({error.strerror}), so the node was not changed"
+            raise AutoscalerError(message, Reason.STATE_UNWRITABLE) from None
+        self._changed = changed
+
+    def _entries(self, changed: Mapping[str, Node]) -> list[tuple[Node | None, Node]]:
+        return [(self._configured.get(node.id), node) for node in changed.values()]
+
+    def _load(self) -> list[tuple[Node | None, Node]]:
+        try:
+            return [(then and _node(then), _node(changed)) for then, changed in json.loads(self._path.read_bytes())]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except (OSError, ValueError, TypeError) as error:
+            message = f"cannot read {self._path} ({error}); delete it to go back to the nodes in the settings"
+            raise AutoscalerError(message, Reason.STATE_UNREADABLE) from None
+
+    def _save(self, changed: Mapping[str, Node]) -> None:
+        draft = self._path.with_suffix(".new")
+        with draft.open("w") as file:
+            file.write(json.dumps(self._entries(changed), default=asdict))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._path)
+
+
+def _node(fields: dict[str, Any]) -> Node:
+    node = Node(**fields)
+    return replace(node, memory_mb=int(node.memory_mb), labels=dict(node.labels), state=NodeState(node.state).value)
+
+
+def _merged(then: Node, changed: Node, now: Node) -> Node:
+    fields = _merged_values(asdict(then), asdict(changed), asdict(now))
+    return replace(Node(**fields), labels=_merged_values(then.labels, changed.labels, now.labels))
+
+
+def _merged_values(then: Mapping[str, Any], changed: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """The operator's value holds, unless the settings have changed that same value since."""
+    merged = {key: (changed if then.get(key) == now.get(key) else now).get(key) for key in {**now, **changed}}
+    return {key: value for key, value in merged.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Starts, tracks and reaps containers' processes."""

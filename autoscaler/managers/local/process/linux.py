@@ -1,0 +1,142 @@
+"""Tracks processes on Linux, where the manager adopts every orphan below it.
+
+Whatever a container leaves behind thus becomes our own child, whose id cannot be reused until we reap it.
+Only such children and their groups are signalled; each death hands us the next generation.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+from contextlib import AbstractContextManager, suppress
+
+from autoscaler.managers.local.memory.kernel_files import KIB, number, read, read_pids
+from autoscaler.managers.local.process.processes import Processes, Resident
+from autoscaler.managers.local.process.tags import Marks
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans(adopt: bool) -> bool:
+    """Become a subreaper, or cease to be one. False if the system has no such thing."""
+    if sys.platform != "linux" or not os.path.exists(_children_file()):
+        return False
+    arguments = map(ctypes.c_ulong, (adopt, 0, 0, 0))
+    return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *arguments) == 0)
+
+
+def _children_file() -> str:
+    return f"/proc/self/task/{os.getpid()}/children"
+
+
+class LinuxProcesses(Processes):
+    def __init__(self, marks: Marks) -> None:
+        self._marks = marks
+        self._latest_serial = 0
+        self._known = set(read_pids(_children_file()))
+        self._owners: dict[int, int] = {}
+        self._children: dict[int, set[int]] = {}
+        """By serial, oldest first."""
+        self._main_pids: dict[int, int] = {}
+        self._sessions: dict[int, int] = {}
+        self._unclaimed: dict[int, int] = {}
+        """Orphans that shed every mark, with the latest serial that may be theirs."""
+
+    def starting(self, serial: int) -> AbstractContextManager[None]:
+        return self._marks.stamping(serial)
+
+    def started(self, serial: int, pid: int) -> None:
+        self._latest_serial = self._sessions[pid] = serial
+        self._main_pids[serial] = pid
+        self._children[serial] = set()
+        self._claim(serial, pid)
+
+    def exempt(self, pid: int) -> None:
+        self._known.add(pid)
+
+    def reaped(self, pid: int) -> None:
+        self._known.discard(pid)
+        self._unclaimed.pop(pid, None)
+        if (serial := self._owners.pop(pid, None)) in self._children:
+            self._children[serial].discard(pid)
+
+    def refresh(self) -> None:
+        for pid in set(map(int, read(_children_file()).split())) - self._known:
+            self._known.add(pid)
+            session = os.getsid(pid)
+            if session == os.getsid(0):
+                continue  # No container's process can be in our session.
+            if (serial := self._owner_of(pid, session)) is None:
+                self._unclaimed[pid] = self._latest_serial
+            else:
+                self._claim(serial, pid)
+
+    def members(self, serial: int) -> list[int]:
+        members = list(self._children[serial])
+        for pid in members:  # Grows as it is walked.
+            with suppress(OSError):
+                for thread in os.listdir(f"/proc/{pid}/task"):
+                    members += read_pids(f"/proc/{pid}/task/{thread}/children")
+        return list(dict.fromkeys(members))
+
+    def kill(self, serial: int) -> bool:
+        doomed = [*self._children[serial], *self._unclaimed_of(serial)]
+        for pid in doomed:
+            with suppress(OSError):
+                os.killpg(os.getpgid(pid), signal.SIGKILL)
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        return bool(doomed)
+
+    def forget(self, serial: int) -> None:
+        del self._children[serial]
+        self._sessions.pop(self._main_pids.pop(serial), None)
+
+    def resident(self, pid: int) -> Resident:
+        try:
+            status = read(f"/proc/{pid}/status")
+        except OSError:
+            return Resident()
+        mapped = number(status, b"RssFile:", 0)
+        held = number(status, b"VmRSS:", 0) - mapped + number(status, b"VmSwap:", 0)
+        return Resident(held * KIB, mapped * KIB)
+
+    def share(self, pid: int) -> int:
+        try:
+            totals = read(f"/proc/{pid}/smaps_rollup")
+            held = number(totals, b"Pss:") - number(totals, b"Pss_File:", 0) + number(totals, b"SwapPss:", 0)
+        except OSError:
+            return self.resident(pid).held
+        return held * KIB
+
+    def own_peak(self) -> int:
+        return number(read("/proc/self/status"), b"VmHWM:", sys.maxsize) * KIB
+
+    def oom_kills(self) -> int | None:
+        try:
+            return number(read("/proc/vmstat"), b"oom_kill ")
+        except OSError:
+            return None
+
+    def close(self) -> None:
+        adopt_orphans(False)
+
+    def _claim(self, serial: int, pid: int) -> None:
+        self._known.add(pid)
+        self._owners[pid] = serial
+        self._children[serial].add(pid)
+
+    def _owner_of(self, pid: int, session: int) -> int | None:
+        serial = self._marks.stamp_of(pid, self._latest_serial)
+        if serial not in self._children:
+            serial = self._marks.variable_of(pid)
+        if serial not in self._children:
+            serial = self._sessions.get(session)
+        return serial
+
+    def _unclaimed_of(self, serial: int) -> list[int]:
+        """An orphan of unknown origin ends with the last container that could have started it."""
+        oldest_other = next((other for other in self._children if other != serial), sys.maxsize)
+        return [pid for pid, latest in self._unclaimed.items() if latest < oldest_other]

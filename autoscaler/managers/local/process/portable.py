@@ -1,0 +1,146 @@
+"""Tracks processes where orphans cannot be adopted, as on macOS, by scanning the process table.
+
+A process is a container's if it was seen to be before, or by its parent, its session or its environment.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import sys
+import time
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+import psutil
+
+from autoscaler.managers.local.memory.kernel_files import KIB
+from autoscaler.managers.local.orphans.record import Record
+from autoscaler.managers.local.process.processes import Processes, Resident
+from autoscaler.managers.local.process.tags import Marks
+
+# After a longer gap between scans, a stranger's id may have passed to a process of ours.
+_STRANGERS_TRUSTED_FOR = 5.0
+
+
+def max_resident(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else KIB)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    """False for a zombie, and for a process whose id has passed to another."""
+    try:
+        # A process whose first thread has exited shows as a zombie while its others run.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.Error:
+        return False
+
+
+class PortableProcesses(Processes):
+    def __init__(self, marks: Marks, record: Record) -> None:
+        self._marks = marks
+        self._record = record
+        self._members: dict[int, dict[int, psutil.Process]] = {}
+        self._owners: dict[int, int] = {}
+        self._sessions: dict[int, int] = {}
+        self._strangers: set[int] = set()
+        self._newcomers: set[int] = set()
+        self._scanned_at = 0.0
+
+    def starting(self, serial: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def started(self, serial: int, pid: int) -> None:
+        self._members[serial] = {}
+        self._sessions[pid] = serial
+        with suppress(psutil.Error):
+            self._claim(serial, psutil.Process(pid))
+
+    def exempt(self, pid: int) -> None:
+        self._strangers.add(pid)
+
+    def reaped(self, pid: int) -> None:
+        self._disown(pid)
+
+    def refresh(self) -> None:
+        pids = set(psutil.pids())
+        for pid in self._owners.keys() - pids:
+            self._disown(pid)
+        if time.monotonic() - self._scanned_at > _STRANGERS_TRUSTED_FOR:
+            self._strangers.clear()
+        self._scanned_at = time.monotonic()
+        self._strangers &= pids
+        # A newcomer gets a second look, since a process in mid-exec shows no environment.
+        second_look, self._newcomers = self._newcomers & pids, pids - self._strangers - self._owners.keys()
+        self._strangers -= second_look
+        for pid in self._newcomers | second_look:
+            self._classify(pid)
+        self._record.compact(len(self._owners), (p for group in self._members.values() for p in group.values()))
+
+    def members(self, serial: int) -> list[int]:
+        for pid, process in list(self._members[serial].items()):
+            if not is_alive(process):
+                self._disown(pid)
+        return list(self._members[serial])
+
+    def kill(self, serial: int) -> bool:
+        # Even one that has just died counts: it may have forked since the last scan.
+        doomed = list(self._members[serial].values())
+        for process in doomed:
+            with suppress(psutil.Error):
+                process.kill()  # Checks that the id has not been reused.
+        self.members(serial)
+        return bool(doomed)
+
+    def forget(self, serial: int) -> None:
+        for pid in self._members.pop(serial):
+            del self._owners[pid]
+        self._sessions = {session: owner for session, owner in self._sessions.items() if owner != serial}
+
+    def resident(self, pid: int) -> Resident:
+        try:
+            return Resident(psutil.Process(pid).memory_info().rss)
+        except psutil.Error:
+            return Resident()
+
+    def share(self, pid: int) -> int:
+        try:
+            memory = psutil.Process(pid).memory_full_info()
+        except psutil.Error:
+            return self.resident(pid).held
+        return int(getattr(memory, "pss", memory.uss))
+
+    def own_peak(self) -> int:
+        return max_resident(resource.getrusage(resource.RUSAGE_SELF))
+
+    def oom_kills(self) -> int | None:
+        return None
+
+    def close(self) -> None:
+        """Nothing was changed in the process itself."""
+
+    def _classify(self, pid: int) -> int | None:
+        if pid in self._owners or pid in self._strangers or pid == 0:
+            return self._owners.get(pid)
+        self._strangers.add(pid)
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            serial = self._sessions.get(os.getsid(pid))
+            if serial is None:
+                serial = self._classify(process.ppid())
+            if serial is None:
+                serial = self._marks.variable_of(pid)
+            if serial in self._members and is_alive(process):
+                self._claim(serial, process)
+                return serial
+        return None
+
+    def _claim(self, serial: int, process: psutil.Process) -> None:
+        self._strangers.discard(process.pid)
+        self._disown(process.pid)
+        self._owners[process.pid] = serial
+        self._members[serial][process.pid] = process
+        self._record.add_process(process)
+
+    def _disown(self, pid: int) -> None:
+        if (serial := self._owners.pop(pid, None)) is not None:
+            del self._members[serial][pid]

@@ -1,0 +1,1 @@
+"""Assigns containers to nodes, for the local and simulated backends."""

@@ -1,0 +1,91 @@
+"""The nodes' memory, and the nodes that suit each set of constraints, in order of room."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from operator import itemgetter
+
+from autoscaler.config.constraints import matches
+from autoscaler.managers.backend import ContainerKey
+from autoscaler.model.protocol import Node, NodeState
+
+_SPARE_RANKINGS = 16
+_ID = itemgetter(1)
+
+Constraints = tuple[str, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Room:
+    node: Node
+    used_mb: int = 0
+    reserved_mb: int = 0
+    containers: dict[ContainerKey, None] = field(default_factory=dict)
+    id: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.id = self.node.id
+
+    @property
+    def free_mb(self) -> int:
+        return self.node.memory_mb - self.used_mb - self.reserved_mb
+
+    def takes(self, constraints: Constraints) -> bool:
+        return self.node.state == NodeState.ACTIVE and matches(constraints, self.node)
+
+
+class Rooms:
+    def __init__(self) -> None:
+        self.by_id: dict[str, Room] = {}
+        self._rankings: dict[Constraints, list[tuple[int, str]]] = {}
+
+    def add(self, room: Room) -> None:
+        self.by_id[room.id] = room
+        for constraints, ranking in self._rankings.items():
+            if room.takes(constraints):
+                insort(ranking, _rank(room))
+
+    def remove(self, room: Room) -> None:
+        del self.by_id[room.id]
+        self._unrank(room)
+
+    def adjust(self, room: Room, used_mb: int, reserved_mb: int) -> None:
+        rankings = self._unrank(room)
+        room.used_mb += used_mb
+        room.reserved_mb += reserved_mb
+        rank = _rank(room)
+        for ranking in rankings:
+            insort(ranking, rank)
+
+    def roomiest(self, constraints: Constraints) -> Iterator[Room]:
+        """The active nodes that match."""
+        if constraints not in self._rankings:
+            self._rankings[constraints] = self._ranking(constraints)
+        return map(self.by_id.__getitem__, map(_ID, self._rankings[constraints]))
+
+    def prune(self, needed: Collection[Constraints]) -> None:
+        """Each ranking adds to the cost of a grant, but making one again costs a look at every node."""
+        if len(self._rankings) > len(needed) + _SPARE_RANKINGS:
+            self._rankings = {key: ranking for key, ranking in self._rankings.items() if key in needed}
+
+    def are_ranked(self) -> bool:
+        return all(ranking == self._ranking(constraints) for constraints, ranking in self._rankings.items())
+
+    def _ranking(self, constraints: Constraints) -> list[tuple[int, str]]:
+        return sorted(_rank(room) for room in self.by_id.values() if room.takes(constraints))
+
+    def _unrank(self, room: Room) -> list[list[tuple[int, str]]]:
+        """Returns the rankings that it was in."""
+        rank, found = _rank(room), []
+        for ranking in self._rankings.values():
+            position = bisect_left(ranking, rank)
+            if position < len(ranking) and ranking[position] == rank:
+                del ranking[position]
+                found.append(ranking)
+        return found
+
+
+def _rank(room: Room) -> tuple[int, str]:
+    return -room.free_mb, room.id

@@ -1,0 +1,1 @@
+"""The resource-manager gRPC server that every backend shares."""

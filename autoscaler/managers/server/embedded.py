@@ -1,0 +1,105 @@
+"""The manager process that a pool starts for itself."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from autoscaler._util.gc import collect_garbage_seldom
+from autoscaler.config.manager import Endpoint
+from autoscaler.managers.discovery import make_backend
+from autoscaler.managers.server.serve import serving
+from autoscaler.managers.server.servicer import Front
+from autoscaler.model.errors import AutoscalerError
+from autoscaler.rpc.manager_process import SOCKET_NAME, Brief, claim, remove_all_but_logs
+from autoscaler.rpc.server import stop_signal
+from autoscaler.rpc.sockets import socket_address
+
+_PARENT_POLL = 0.25
+_PATIENCE_FOR_A_CONTROLLER = 30.0
+_TIME_TO_HEAR_OF_THE_END = 5.0
+
+
+def main() -> None:
+    collect_garbage_seldom()
+    line = sys.stdin.buffer.readline()
+    if not line:
+        return
+    brief = Brief.decode(line)
+    # Whatever a cluster's libraries print must go to the log, and not be taken for the answer.
+    answer = partial(_write_line, os.dup(sys.stdout.fileno()))
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    if not claim(Path(brief.run_dir), brief.settings):
+        answer("")  # The manager that holds the folder will serve.
+        return
+    try:
+        asyncio.run(_serve(brief, answer))
+    except AutoscalerError as error:
+        answer(json.dumps({"message": str(error), "reason": error.reason}))
+    except Exception:
+        traceback.print_exc()
+        _leave(1)
+    _leave(0)
+
+
+def _leave(code: int) -> None:
+    """The pool waits for us to let go of the folder. An ordinary exit is slow, and a JVM's waits for its threads."""
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)
+
+
+def _write_line(descriptor: int, line: str) -> None:
+    with suppress(BrokenPipeError):
+        os.write(descriptor, line.encode() + b"\n")
+
+
+async def _serve(brief: Brief, answer: Callable[[str], None]) -> None:
+    run_dir = Path(brief.run_dir)
+    signalled = stop_signal()
+    endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
+    async with serving(make_backend(brief.settings, run_dir), endpoint) as manager:
+        for application in manager.front.registry.applications.values():
+            if application.id != brief.application_id:
+                # Left by a pool whose state is gone, so nothing could adopt its workers, and ours would double them.
+                manager.front.registry.finish(application, longest_grace=0)
+        answer("")
+        unneeded = asyncio.create_task(_driver_gone(brief.driver_pid) if brief.driver_pid else _idle(manager.front))
+        await asyncio.wait((unneeded, signalled), return_when=asyncio.FIRST_COMPLETED)
+    if brief.driver_pid and unneeded.done():
+        remove_all_but_logs(run_dir)
+
+
+async def _driver_gone(pid: int) -> None:
+    """The pipe tells at once, even of an exec, but a child that the driver forked can hold it open."""
+    loop, gone = asyncio.get_running_loop(), asyncio.Event()
+    descriptors, poll = [sys.stdin.fileno()], None
+    try:
+        descriptors.append(os.pidfd_open(pid))
+    except (AttributeError, OSError):
+        poll = _PARENT_POLL
+    for descriptor in descriptors:
+        loop.add_reader(descriptor, gone.set)
+    try:
+        while os.getppid() == pid and not gone.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(gone.wait(), poll)
+    finally:
+        for descriptor in descriptors:
+            loop.remove_reader(descriptor)
+
+
+async def _idle(front: Front) -> None:
+    """Returns once the application has ended, as when its lease runs out, or if none ever comes."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(front.until(lambda: not front.is_idle()), _PATIENCE_FOR_A_CONTROLLER)
+    while not front.is_idle():
+        await front.until(front.is_idle)
+        await asyncio.sleep(_TIME_TO_HEAR_OF_THE_END)

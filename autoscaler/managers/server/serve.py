@@ -1,0 +1,54 @@
+"""Serves a backend for as long as a block runs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import NamedTuple
+
+from autoscaler.config.manager import Endpoint
+from autoscaler.managers.backend import Backend
+from autoscaler.managers.server.servicer import Front
+from autoscaler.rpc.server import create_server, stop_server
+from autoscaler.v1.resource_manager_pb2 import DESCRIPTOR
+from autoscaler.v1.resource_manager_pb2_grpc import add_ResourceManagerServiceServicer_to_server
+
+LONGEST_GRACE_AT_SHUTDOWN = 3.0
+_TIME_TO_DIE = 10.0
+_TIME_TO_REPORT = 0.1
+
+
+class RunningManager(NamedTuple):
+    front: Front
+    address: str
+
+
+@asynccontextmanager
+async def serving(
+    backend: Backend, endpoint: Endpoint, *, introspection: bool = False, has_successor: bool = False
+) -> AsyncIterator[RunningManager]:
+    """Every container is ended on the way out, unless there will be a successor, and it can adopt them."""
+    async with AsyncExitStack() as cleanup:
+        vacate = False  # A start that fails leaves adopted containers as they are.
+        cleanup.callback(backend.close)
+        cleanup.push_async_callback(lambda: backend.disconnect(vacate=vacate))
+        await backend.connect()
+        server, address = create_server(endpoint)
+        front = Front(backend)
+        try:
+            add_ResourceManagerServiceServicer_to_server(front, server)
+            if introspection:
+                # Imported here, since a pool's own manager has no use for it and must start quickly.
+                from autoscaler.rpc.introspection import add_introspection
+
+                await add_introspection(server, DESCRIPTOR.services_by_name["ResourceManagerService"].full_name)
+            await server.start()
+            vacate = not (has_successor and backend.adopts)
+            yield RunningManager(front, address)
+        finally:
+            if vacate:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LONGEST_GRACE_AT_SHUTDOWN + _TIME_TO_DIE):
+                        await front.stop_containers(LONGEST_GRACE_AT_SHUTDOWN)
+            await stop_server(server, _TIME_TO_REPORT)

@@ -1,0 +1,172 @@
+"""The gRPC front that every backend shares."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, suppress
+
+from autoscaler.managers.backend import Backend, ContainerKey
+from autoscaler.managers.logs.feed import LogFeed
+from autoscaler.managers.server.applications import Application, Registry
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.model.protocol import ContainerRequest, ExitStatus, Outcome
+from autoscaler.rpc import manager_messages as messages
+from autoscaler.rpc.server import Context, StreamLimit, reporting_errors
+from autoscaler.v1 import resource_manager_pb2 as pb
+from autoscaler.v1.resource_manager_pb2_grpc import ResourceManagerServiceServicer
+
+_DEFAULT_KEEPALIVE = 10.0
+_SHORTEST_KEEPALIVE = 0.05
+
+
+class Front(ResourceManagerServiceServicer):
+    def __init__(self, backend: Backend) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._backend = backend
+        self._next_change: dict[str | None, asyncio.Event] = {}
+        self._feeds: dict[str, LogFeed] = {}
+        # Apart, so that readers of logs cannot keep a controller from its watch.
+        self._watches = StreamLimit()
+        self._log_readers = StreamLimit()
+        self._lease_timer: asyncio.TimerHandle | None = None
+        self._closing = False
+        self.registry = Registry(backend, self, lambda: secrets.token_hex(8))
+        self.registry.renew_leases(self._loop.time())
+        self._expire_leases()
+
+    async def Register(self, request: pb.RegisterRequest, context: Context) -> pb.RegisterResponse:
+        async with reporting_errors(context):
+            self._check_open()
+            registration = messages.decode_registration(request)
+            session = self.registry.register(registration, self._loop.time())
+            application = self.registry.application(session)
+            self._feeds = {key: feed for key, feed in self._feeds.items() if key in self.registry.applications}
+            application.expires_at = math.inf  # Attaching may take longer than the lease.
+            try:
+                await self._backend.attach(registration)
+            finally:
+                if application.ended:
+                    self._backend.finish(application.id, Outcome.KILLED)
+                else:
+                    application.renew(self._loop.time())
+                self._expire_leases()
+        return pb.RegisterResponse(
+            session=messages.encode_session(session), manager=messages.encode_manager(self.registry.info)
+        )
+
+    async def Allocate(self, request: pb.AllocateRequest, context: Context) -> pb.AllocateResponse:
+        async with reporting_errors(context):
+            self._check_open()
+            session = messages.decode_session(request.session)
+            self.registry.allocate(session, messages.decode_allocation(request), self._loop.time())
+        return pb.AllocateResponse()
+
+    async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.WatchResponse]:
+        session, cursor = messages.decode_session(request.session), request.cursor
+        keepalive = max(_SHORTEST_KEEPALIVE, request.keepalive_seconds or _DEFAULT_KEEPALIVE)
+        async with reporting_errors(context):
+            with self._watches:
+                while True:
+                    # The backend's turn comes first, or a batch would be reported as asked for and again as granted.
+                    await asyncio.sleep(0)
+                    # Taken first, so that a change made while this update is being sent is not slept through.
+                    change = self._change_of(session.application_id)
+                    update = self.registry.changes(session, cursor)
+                    cursor = update.cursor
+                    for part in messages.encode_update(update):
+                        yield part
+                    if not _is_over(self.registry.application(session)):
+                        with suppress(TimeoutError):
+                            async with asyncio.timeout(keepalive):
+                                await change.wait()
+
+    async def Finish(self, request: pb.FinishRequest, context: Context) -> pb.FinishResponse:
+        async with reporting_errors(context):
+            application = self.registry.application(messages.decode_session(request.session))
+        self.registry.finish(application, 0 if request.kill else math.inf, messages.decode_outcome(request.outcome))
+        await self.until(lambda: not application.live)
+        await self._backend.finished(application.id)
+        return pb.FinishResponse()
+
+    async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> AsyncIterator[pb.ReadLogsResponse]:
+        async with reporting_errors(context):
+            feed = self._feed(self.registry.find(request.application_id))
+            with self._log_readers:
+                async with aclosing(feed.read(request.container_id, follow=request.follow)) as chunks:
+                    async for chunk in chunks:
+                        yield messages.encode_log_chunk(chunk)
+
+    async def Disrupt(self, request: pb.DisruptRequest, context: Context) -> pb.DisruptResponse:
+        async with reporting_errors(context):
+            if request.disruption not in (pb.DISRUPTION_PREEMPT, pb.DISRUPTION_ABORT):
+                raise InvalidInput("disruption: must be DISRUPTION_PREEMPT or DISRUPTION_ABORT")
+            key = ContainerKey(request.application_id, request.container_id)
+            self.registry.disrupt(key, preempt=request.disruption == pb.DISRUPTION_PREEMPT)
+        return pb.DisruptResponse()
+
+    async def ChangeNode(self, request: pb.ChangeNodeRequest, context: Context) -> pb.ChangeNodeResponse:
+        async with reporting_errors(context):
+            self._check_open()
+            self.registry.change_node(messages.decode_node_change(request))
+        return pb.ChangeNodeResponse()
+
+    async def ReadInventory(
+        self, request: pb.ReadInventoryRequest, context: Context
+    ) -> AsyncIterator[pb.ReadInventoryResponse]:
+        async with reporting_errors(context):
+            for part in messages.encode_inventory(self.registry.inventory(request.application_id)):
+                yield part
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._change_of(None).wait()
+
+    def is_idle(self) -> bool:
+        return all(map(_is_over, self.registry.applications.values()))
+
+    async def stop_containers(self, longest_grace: float) -> None:
+        """Their controllers hear that the manager killed them, and ask its successor for others."""
+        self._closing = True
+        applications = list(self.registry.applications.values())
+        for application in applications:
+            self.registry.stop_all(application, ExitStatus.KILLED_BY_MANAGER, longest_grace)
+        await self.until(lambda: not any(each.live for each in applications))
+
+    def changed(self, application: Application) -> None:
+        if self._next_change:
+            for key in (application.id, None):
+                if change := self._next_change.pop(key, None):
+                    change.set()
+        if _is_over(application):
+            self._feed(application).wake_readers()
+
+    def log_changed(self, application: Application, request: ContainerRequest, *, ended: bool) -> None:
+        self._feed(application).note(request.id, request.worker, ended=ended)
+
+    def _feed(self, application: Application) -> LogFeed:
+        if application.id not in self._feeds:
+            self._feeds[application.id] = LogFeed(self._backend, application)
+        return self._feeds[application.id]
+
+    def _change_of(self, application_id: str | None) -> asyncio.Event:
+        """Set at the application's next change; with None, at any application's."""
+        if application_id is not None:
+            self.registry.find(application_id)
+        return self._next_change.setdefault(application_id, asyncio.Event())
+
+    def _check_open(self) -> None:
+        if self._closing:
+            raise AutoscalerError("the manager is shutting down", Reason.UNAVAILABLE)
+
+    def _expire_leases(self) -> None:
+        if self._lease_timer:
+            self._lease_timer.cancel()
+        earliest = self.registry.expire_leases(self._loop.time())
+        self._lease_timer = self._loop.call_at(earliest, self._expire_leases) if earliest < math.inf else None
+
+
+def _is_over(application: Application) -> bool:
+    return application.ended and not application.live

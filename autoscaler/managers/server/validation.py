@@ -1,0 +1,96 @@
+"""Refuses a malformed call before any of it is applied."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from autoscaler.config import parsers
+from autoscaler.config.constraints import parse_constraint, read_constraints
+from autoscaler.config.local_resources import check_together
+from autoscaler.config.manager import ip_address
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, quoted
+from autoscaler.model.protocol import Allocation, Capability, Launch, ManagerInfo, NodeChange, NodeState
+
+_MOST_NODE_MEMORY_MB = 2**40
+_LONGEST_LABEL = 256
+
+
+def validate_allocation(allocation: Allocation, manager: ManagerInfo) -> None:
+    launch, last_id = None, 0
+    for request in allocation.requests:
+        if request.id <= last_id or not request.memory_mb:
+            raise InvalidInput("requests: ids must rise from 1, and each needs memory")
+        if request.replaces >= request.id or (request.replaces and request.placeholder):
+            raise InvalidInput("requests.replaces: must be an earlier id, and cannot be set on a placeholder")
+        last_id = request.id
+        if request.node:
+            _require(manager, Capability.CONSTRAINTS)
+        if request.placeholder or request.replaces:
+            _require(manager, Capability.PLACEHOLDERS)
+        if request.launch is not launch:
+            launch = request.launch
+            with parsers.located("launches"):
+                _validate_launch(launch, manager)
+
+
+def _validate_launch(launch: Launch, manager: ManagerInfo) -> None:
+    parsers.name(launch.profile)
+    parsers.command(launch.command)
+    parsers.environment(launch.env)
+    parsers.text(launch.cwd)
+    if not (0 <= launch.grace < math.inf and 0 <= launch.heap_fraction <= 1):
+        raise InvalidInput("grace_seconds or heap_fraction is out of range")
+    if launch.constraints:
+        _require(manager, Capability.CONSTRAINTS)
+        with parsers.located("constraints"):
+            read_constraints(launch.constraints)
+            for text in launch.constraints:
+                parse_constraint(text)  # As placement will see it, untrimmed.
+    if launch.needs_port:
+        _require(manager, Capability.PORTS)
+    if launch.shipments:
+        _require(manager, Capability.SHIPMENTS)
+        check_together(launch.shipments, launch.cwd, "")
+    if launch.image:
+        _require(manager, Capability.IMAGES)
+        with parsers.located("image"):
+            if parsers.image(launch.image) != launch.image:
+                raise InvalidInput("must have no spaces around it")
+    if launch.resources:
+        _require(manager, Capability.RESOURCES)
+        with parsers.located("resources"):
+            if not all(parsers.resources(launch.resources).values()):
+                raise InvalidInput("each amount must be at least 1")
+
+
+def _require(manager: ManagerInfo, capability: Capability) -> None:
+    if capability not in manager.capabilities:
+        raise AutoscalerError(f"the {manager.kind} manager does not support {capability}", Reason.UNSUPPORTED)
+
+
+def validate_node_change(change: NodeChange) -> None:
+    if change.remove and change != NodeChange(change.id, remove=True):
+        raise InvalidInput("a node cannot be removed and changed at once")
+    if change.add and change.memory_mb is None:
+        raise InvalidInput("memory: missing; a new node needs some")
+    checks: list[tuple[str, object, parsers.Reader]] = [
+        ("name", change.id if change.add else None, parsers.label),
+        ("memory", change.memory_mb, parsers.integer(1, _MOST_NODE_MEMORY_MB)),
+        ("state", change.state, parsers.choice(*NodeState)),
+        ("hostname", change.hostname, parsers.label),
+        ("role", change.role, parsers.label),
+        ("ip", change.ip, ip_address),
+    ]
+    for name, value, read in checks:
+        if value is not None:
+            with parsers.located(name):
+                read(value)
+    for key, text in change.set_labels.items():
+        # No constraint could name any other.
+        if len(key) > _LONGEST_LABEL or not key.isprintable() or not re.fullmatch(r"[^\s=!]+", key):
+            raise InvalidInput(f"labels: {quoted(key)} is not 1 to {_LONGEST_LABEL} characters without spaces, = or !")
+        if len(text) > _LONGEST_LABEL or not text.isprintable():
+            raise InvalidInput(f"labels: {quoted(key)} must be one line of up to {_LONGEST_LABEL} characters")
+        if key in change.remove_labels:
+            raise InvalidInput(f"labels: {quoted(key)} is both set and removed")

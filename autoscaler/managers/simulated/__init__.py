@@ -1,0 +1,1 @@
+"""A backend whose nodes and containers exist only in memory."""

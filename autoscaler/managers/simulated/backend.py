@@ -1,0 +1,251 @@
+"""A backend whose nodes and processes are only records. It places containers as the local one does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+from cachetools import FIFOCache
+
+from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
+from autoscaler.managers.scheduler.scheduler import Grant, Placement
+from autoscaler.managers.simulated.behaviour import Behaviour, from_environment
+from autoscaler.managers.simulated.clock import Scheduler, Timer
+from autoscaler.model.protocol import (
+    Capability,
+    ContainerExit,
+    ContainerReport,
+    ContainerRequest,
+    ContainerState,
+    ExitStatus,
+    ManagerInfo,
+    Node,
+    NodeUsage,
+)
+
+_KEPT_OUTPUTS = 200_000
+_CAPABILITIES = frozenset(
+    {
+        Capability.DISRUPT,
+        Capability.PEAK_MEMORY,
+        Capability.CONSTRAINTS,
+        Capability.PLACEHOLDERS,
+        Capability.PORTS,
+        Capability.OWN_NODES,
+    }
+)
+
+
+@dataclass(slots=True, eq=False)
+class SimulatedContainer:
+    key: ContainerKey
+    request: ContainerRequest
+    memory_mb: int
+    node: str = ""
+    behaviour: Behaviour | None = None
+    running: bool = False
+    stop_status: ExitStatus | None = None
+    timer: Timer | None = field(default=None, repr=False)
+    due: float = math.inf
+
+
+class Witness:
+    """Sees what really happens, whatever the controller comes to hear of it."""
+
+    def requested(self, container: SimulatedContainer) -> None: ...
+
+    def placed(self, container: SimulatedContainer, node: Node) -> None: ...
+
+    def started(self, container: SimulatedContainer) -> None: ...
+
+    def ended(self, container: SimulatedContainer, exit: ContainerExit) -> None: ...
+
+
+class SimulatedCluster(Backend):
+    _observer: Observer
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        nodes: Iterable[Node],
+        *,
+        increment_mb: int = 1,
+        behave: Callable[[ContainerRequest, str], Behaviour] = from_environment,
+        witness: Witness | None = None,
+    ) -> None:
+        self.nodes = {node.id: node for node in nodes}
+        self.containers: dict[ContainerKey, SimulatedContainer] = {}
+        self.placement = Placement()
+        self._scheduler = scheduler
+        self._increment_mb = increment_mb
+        self._behave = behave
+        self._witness = witness or Witness()
+        self._outputs: FIFOCache[ContainerKey, str] = FIFOCache(_KEPT_OUTPUTS)
+        self._step_timer: Timer | None = None
+        self._step_due = math.inf
+
+    def open(self, observer: Observer) -> ManagerInfo:
+        self._observer = observer
+        for node in list(self.nodes.values()):
+            self.add_node(node)
+        return ManagerInfo(
+            kind="simulated",
+            increment_mb=self._increment_mb,
+            capabilities=_CAPABILITIES,
+            memory_enforcement="simulated",
+        )
+
+    def request(self, application_id: str, request: ContainerRequest) -> None:
+        key = ContainerKey(application_id, request.id)
+        memory_mb = request.memory_mb + -request.memory_mb % self._increment_mb
+        replaced = self.containers.get(ContainerKey(application_id, request.replaces)) if request.replaces else None
+        placeholder = replaced.key if replaced and replaced.request.placeholder else None
+        grant = self.placement.request(
+            key, memory_mb, request.disfavored_node, request.launch.constraints, request.node, placeholder
+        )
+        if placeholder:
+            exit = ContainerExit(ExitStatus.KILLED_BY_CONTROLLER, diagnostics="replaced by its worker")
+            self._end(self.containers[placeholder], exit)
+        container = self.containers[key] = SimulatedContainer(key, request, memory_mb, grant.node if grant else "")
+        self._witness.requested(container)
+        if grant:
+            # Not at once, since the same batch may cancel it.
+            self._after(0, container, partial(self._launch, container, grant.node))
+        self._step_soon()
+
+    def stop(self, key: ContainerKey, status: ExitStatus, grace: float) -> None:
+        container = self.containers[key]
+        status = container.stop_status = container.stop_status or status
+        if not (container.running and container.behaviour):
+            self._end(container, ContainerExit(status, diagnostics="cancelled before it started"))
+            return
+        needed = math.inf if container.behaviour.ignores_sigterm else container.behaviour.seconds_to_stop
+        if self._scheduler.time() + min(needed, grace) < container.due:
+            self._after(min(needed, grace), container, partial(self._exit, container, 143 if needed < grace else 137))
+
+    def avoid(self, application_id: str, nodes: frozenset[str]) -> None:
+        self.placement.avoid(application_id, nodes)
+        self._step_soon()
+
+    def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
+        data = b"" if stderr else self._outputs.get(key, "").encode()[offset : offset + limit]
+        return LogPiece(data, offset + len(data))
+
+    def close(self) -> None:
+        """Whatever still runs dies unreported, as it does when a manager is killed."""
+        if self._step_timer:
+            self._step_timer.cancel()
+        while self.containers:
+            _, container = self.containers.popitem()
+            if container.timer:
+                container.timer.cancel()
+            self._witness.ended(container, ContainerExit(ExitStatus.ABORTED, diagnostics="its manager died"))
+
+    def put_node(self, node: Node) -> None:
+        if node.gone:
+            self.lose_node(node.id)
+        else:
+            self.add_node(node)
+
+    def usage(self) -> list[NodeUsage]:
+        return self.placement.usage(self.containers.values())
+
+    def add_node(self, node: Node) -> None:
+        self.nodes[node.id] = node
+        self.placement.put_node(node)
+        self._observer.node_changed(node)
+        self._step_soon()
+
+    def lose_node(self, node_id: str) -> None:
+        self._observer.node_changed(Node(node_id, self.nodes.pop(node_id).memory_mb, gone=True))
+        for key in self.placement.remove_node(node_id):
+            container = self.containers[key]
+            status = container.stop_status or ExitStatus.ABORTED
+            self._end(container, ContainerExit(status, diagnostics=f"node {node_id} was lost"))
+        self._step_soon()
+
+    def _step_soon(self) -> None:
+        """One step serves a whole batch, and starts nothing that the same batch cancels."""
+        self._step_at(self._scheduler.time())
+
+    def _step_at(self, when: float) -> None:
+        if when < self._step_due:
+            if self._step_timer:
+                self._step_timer.cancel()
+            self._step_due, self._step_timer = when, self._scheduler.call_at(when, self._step)
+
+    def _step(self) -> None:
+        self._step_due, self._step_timer = math.inf, None
+        for decision in self.placement.decide(self._scheduler.time()):
+            container = self.containers.get(decision.key)
+            if container and isinstance(decision, Grant):
+                self._launch(container, decision.node)
+            elif container and not isinstance(decision, Grant):
+                self._report(container, ContainerState.REQUESTED, waiting_for=decision.reason)
+        if self.placement.deadline is not None:
+            self._step_at(self.placement.deadline)
+
+    def _launch(self, container: SimulatedContainer, node: str) -> None:
+        container.node = node
+        self._witness.placed(container, self.nodes[node])
+        if container.request.placeholder:
+            self._report(container, ContainerState.STARTING)
+            return
+        try:
+            behaviour = container.behaviour = self._behave(container.request, node)
+        except ValueError as error:
+            self._end(container, ContainerExit(ExitStatus.INVALID, diagnostics=str(error)))
+            return
+        if behaviour.seconds_to_launch:
+            self._after(behaviour.seconds_to_launch, container, partial(self._start, container, behaviour))
+            self._report(container, ContainerState.STARTING)
+        else:
+            self._start(container, behaviour)
+
+    def _start(self, container: SimulatedContainer, behaviour: Behaviour) -> None:
+        container.running = True
+        self._witness.started(container)
+        if behaviour.memory_mb > container.memory_mb:
+            self._after(behaviour.seconds_to_fill_memory, container, partial(self._exit, container, 137, oom=True))
+        elif behaviour.seconds < math.inf or container.timer:
+            self._after(behaviour.seconds, container, partial(self._exit, container, behaviour.exit_code))
+        self._report(container, ContainerState.RUNNING)
+        if behaviour.output:
+            self._outputs[container.key] = behaviour.output
+            self._observer.output_written(container.key)
+
+    def _after(self, seconds: float, container: SimulatedContainer, action: Callable[[], None]) -> None:
+        if container.timer:
+            container.timer.cancel()
+        container.due = self._scheduler.time() + seconds
+        container.timer = self._scheduler.call_at(container.due, action) if seconds < math.inf else None
+
+    def _exit(self, container: SimulatedContainer, code: int, *, oom: bool = False) -> None:
+        assert container.behaviour is not None
+        status = container.stop_status or (ExitStatus.EXCEEDED_PHYSICAL_MEMORY if oom else code)
+        peak_mb = min(container.behaviour.memory_mb, container.memory_mb)
+        self._end(container, ContainerExit(status, code, out_of_memory=oom, peak_mb=peak_mb))
+
+    def _end(self, container: SimulatedContainer, exit: ContainerExit) -> None:
+        if container.timer:
+            container.timer.cancel()
+        del self.containers[container.key]
+        self.placement.release(container.key)
+        self._step_soon()
+        self._witness.ended(container, exit)
+        self._report(container, ContainerState.ENDED, exit=exit)
+
+    def _report(
+        self,
+        container: SimulatedContainer,
+        state: ContainerState,
+        waiting_for: str = "",
+        exit: ContainerExit | None = None,
+    ) -> None:
+        application_id, container_id = container.key
+        memory_mb = container.memory_mb if container.node else 0
+        native_id = f"simulated-{container_id}" if container.running else ""
+        report = ContainerReport(container_id, state, container.node, memory_mb, waiting_for, native_id, exit)
+        self._observer.container_changed(application_id, report)

@@ -1,0 +1,1 @@
+"""Wrappers around Hadoop's Java clients."""

@@ -1,0 +1,136 @@
+"""One pool's YARN application, from its submission to its final status."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from autoscaler.managers.cluster.driver import Attachment, ClusterBusy, Output
+from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.managers.cluster.nodes import Target
+from autoscaler.managers.yarn.containers import noted_grant
+from autoscaler.managers.yarn.hadoop.jvm import HadoopError, call
+from autoscaler.managers.yarn.hadoop.master import Master
+from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
+from autoscaler.managers.yarn.heartbeat import Heartbeat
+from autoscaler.managers.yarn.node_watch import NodeWatch
+from autoscaler.managers.yarn.output import OutputReader
+from autoscaler.managers.yarn.staging import Staging, check_staging_dir
+from autoscaler.model.errors import AutoscalerError
+from autoscaler.model.protocol import ContainerExit, ExitStatus, Outcome
+
+log = logging.getLogger(__name__)
+
+
+async def attach(manager: ResourceManager, watch: NodeWatch, reader: OutputReader, tenant: Tenant) -> Attachment:
+    is_new = "token" not in tenant.notes
+    try:
+        if is_new:
+            await _submit(manager, tenant)
+        master = await call(Master, manager, tenant.notes["token"])
+        attachment = YarnAttachment(manager, master, watch, reader, tenant)
+        await attachment.begin()
+    except (HadoopError, AutoscalerError):
+        if is_new and "application" in tenant.notes:
+            with suppress(HadoopError):
+                await call(manager.kill, tenant.notes["application"])
+        raise
+    return attachment
+
+
+async def _submit(manager: ResourceManager, tenant: Tenant) -> None:
+    if "application" in tenant.notes:  # An earlier manager crashed in mid-submission.
+        await call(manager.kill, tenant.notes["application"])
+    await check_staging_dir(manager)
+    tenant.note(application=await call(manager.new_application_id))
+    tenant.note(token=await call(manager.submit, tenant.notes["application"], tenant.registration.name))
+
+
+class YarnAttachment(Attachment):
+    def __init__(
+        self, manager: ResourceManager, master: Master, watch: NodeWatch, reader: OutputReader, tenant: Tenant
+    ) -> None:
+        self._manager = manager
+        self._master = master
+        self._reader = reader
+        self._tenant = tenant
+        self._application_id = tenant.notes["application"]
+        self._staging = Staging(manager, tenant)
+        self._heartbeat = Heartbeat(manager, master, watch, tenant, self._staging)
+        self._containers = self._heartbeat.containers
+        self._beating: asyncio.Task[None] | None = None
+
+    async def begin(self) -> None:
+        if ending := await call(self._manager.ending, self._application_id):
+            self._tenant.lost(ending)
+        else:
+            await self._heartbeat.join()
+            self._beating = asyncio.create_task(self._heartbeat.run())
+
+    async def submit(self, slot: Slot, target: Target) -> None:
+        if self._beating is None or self._beating.done():
+            slot.ends(ContainerExit(ExitStatus.APPLICATION_ENDED, diagnostics=f"{self._application_id} has ended"))
+        elif "container" not in slot.notes:
+            self._heartbeat.ask(slot, target)
+
+    async def retarget(self, slot: Slot, target: Target) -> None:
+        if slot in self._heartbeat.asks.waiting:
+            self._heartbeat.ask(slot, target)
+
+    async def start_held(self, slot: Slot) -> None:
+        if held := self._containers.of(slot):
+            self._containers.start(held)
+
+    async def stop(self, slot: Slot, grace: float) -> None:
+        if held := self._containers.of(slot):
+            await self._containers.stop(held, grace)
+        else:
+            # A grant that is already on its way is given back, and runs nothing.
+            self._withdraw(slot)
+            slot.ends(ContainerExit(ExitStatus.ABORTED, diagnostics="cancelled before it started"))
+
+    async def read_output(self, slot: Slot, stderr: bool, cursor: str, most: int) -> Output:
+        grant = noted_grant(slot)
+        return await call(self._reader.read, grant, stderr, cursor, most) if grant else Output(b"", cursor)
+
+    async def remove(self, slot: Slot) -> None:
+        self._withdraw(slot)
+        if (held := self._containers.of(slot)) and slot.exit:
+            self._containers.give_up(held, slot.exit)
+
+    async def finish(self, outcome: Outcome) -> None:
+        if self._beating:
+            self._heartbeat.stop()
+            await asyncio.wait([self._beating])
+        try:
+            await self._staging.clear()
+        except HadoopError as error:
+            log.error("Cannot delete %s, so delete it by hand: %s", self._tenant.notes["staging"], error)
+        try:
+            if not await call(self._manager.ending, self._application_id):
+                await self._unregister(outcome)
+        except HadoopError as error:
+            raise ClusterBusy(f"YARN's ResourceManager at {self._manager.address}: {error}") from None
+
+    async def close(self) -> None:
+        if self._beating:
+            self._beating.cancel()
+            await asyncio.wait([self._beating])
+        await self._containers.close()
+        with suppress(HadoopError):
+            await call(self._master.close)
+
+    async def _unregister(self, outcome: Outcome) -> None:
+        try:
+            await call(self._master.unregister, outcome)
+        except HadoopError as error:
+            if error.is_network_fault:
+                raise
+            log.warning("Cannot set the final status of %s, so it is killed: %s", self._application_id, error)
+            await call(self._manager.kill, self._application_id)
+
+    def _withdraw(self, slot: Slot) -> None:
+        if slot in self._heartbeat.asks.waiting:
+            self._heartbeat.asks.withdraw(slot)
+            self._heartbeat.hurry()

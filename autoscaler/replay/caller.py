@@ -1,0 +1,67 @@
+"""Tells the core of one profile's backlog, and of who is busy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from autoscaler.core.commands import Report, ReportDemand
+from autoscaler.core.policy.demand import workers_for_demand
+from autoscaler.core.state.ledger import Staff
+from autoscaler.core.workforce import Workforce
+from autoscaler.managers.simulated.clock import VirtualClock
+from autoscaler.replay.workers import Crew
+
+
+class Caller:
+    """Has the effect of reporting without pause, but sends only the reports that can change something."""
+
+    def __init__(self, staff: Staff, core: Workforce, clock: VirtualClock, wake: Callable[[], None]) -> None:
+        self._staff = staff
+        self._core = core
+        self._clock = clock
+        self._wake = wake
+        self._wanted = staff.set_point
+        self._due = True
+
+    def report(self, crew: Crew) -> bool:
+        """Whether the core may now have something to start or to stop."""
+        if not (self._staff.spec.tasks_per_worker or self._staff.spec.learn_memory):
+            crew.touched.clear()  # Nothing in the core depends on who is busy.
+        set_point, turned_idle = self._staff.set_point, False
+        for box in crew.touched:
+            if (busy := crew.is_busy(box)) != box.reported_busy:
+                box.reported_busy = busy
+                turned_idle |= not busy
+                self._core.execute(Report(box.worker, busy=busy), self._clock.now)
+        crew.touched.clear()
+        if tasks_per_worker := self._staff.spec.tasks_per_worker:
+            self._report_demand(crew.outstanding, tasks_per_worker, turned_idle)
+        return self._staff.set_point != set_point or (turned_idle and self._staff.spec.learn_memory)
+
+    def _report_demand(self, tasks: int, tasks_per_worker: int, turned_idle: bool) -> None:
+        staff, spec, now = self._staff, self._staff.spec, self._clock.now
+        busy_workers = len(staff.busy)
+        wanted = workers_for_demand(tasks, 0, busy_workers, tasks_per_worker)
+        wanted = min(max(wanted, spec.min_workers), spec.max_workers)
+        if wanted != self._wanted or self._due or staff.set_point < wanted:
+            # The core takes a busy worker for a full one, so the backlog is what would not fit on those.
+            self._core.execute(ReportDemand(staff.name, max(tasks - busy_workers * tasks_per_worker, 0)), now)
+        if staff.set_point > wanted and (turned_idle or wanted < self._wanted):
+            due_at = now + spec.idle_timeout
+            if due_at - spec.idle_timeout < now:  # It was rounded down.
+                due_at = math.nextafter(due_at, math.inf)
+            self._clock.call_at(due_at, self._look_for_spare_workers)
+        self._wanted, self._due = wanted, False
+
+    def _look_for_spare_workers(self) -> None:
+        """The pool shrinks only as it takes a report, and only by workers that are long idle or do not run."""
+        staff = self._staff
+        longest_idle = next((worker.container for worker in staff.idle), None)
+        rested = longest_idle and longest_idle.idle_since <= self._clock.now - staff.spec.idle_timeout
+        if rested or len(staff.busy) + len(staff.idle) < staff.set_point:
+            self.remind()
+
+    def remind(self) -> None:
+        self._due = True
+        self._wake()

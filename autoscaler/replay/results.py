@@ -1,0 +1,90 @@
+"""Adds up what a replay costs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from autoscaler.replay.omissions import Omission, Omissions
+from autoscaler.replay.trace.trace import Task
+
+_MB_SECONDS_PER_GIB_HOUR = 1024 * 3600
+_PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    finished: int
+    unfinished: list[Omission]
+    makespan_seconds: float
+    wait_seconds: dict[str, float | None]
+    """Percentiles, by nearest rank, of the time from a task's submission to its first start."""
+    worker_hours: float
+    peak_workers: int
+    workers_started: int
+    reserved_gib_hours: float
+    wasted_gib_hours: float
+    ooms: int
+
+
+class Tally:
+    """The meters are read at the last end of a task, so a pool that is stuck runs up no more cost."""
+
+    def __init__(self) -> None:
+        self._unfinished = Omissions()
+        self.waits: list[float] = []
+        self.finished = self.given_up = self.ooms = self.workers_started = 0
+        self._workers = self._peak_workers = self._held_mb = 0
+        self._metered_to = self._worker_seconds = self._held_mb_seconds = self._used_mb_seconds = 0.0
+        self._reading = (0.0, 0.0, 0.0)
+
+    @property
+    def last_end(self) -> float:
+        return self._reading[0]
+
+    def containers_changed(self, change: int, memory_mb: int, now: float) -> None:
+        self._meter(now)
+        self._workers += change
+        self._held_mb += change * memory_mb
+        self._peak_workers = max(self._peak_workers, self._workers)
+
+    def task_finished(self, task: Task, now: float) -> None:
+        self.finished += 1
+        self._used_mb_seconds += task.peak_mb * task.duration
+        self._read_meters(now)
+
+    def give_up(self, reason: str, task: Task) -> None:
+        self.given_up += 1
+        self._unfinished.add(reason, task.line)
+
+    def ran_out_of_memory(self, now: float) -> None:
+        self.ooms += 1
+        self._read_meters(now)
+
+    def _meter(self, now: float) -> None:
+        elapsed, self._metered_to = now - self._metered_to, now
+        self._worker_seconds += self._workers * elapsed
+        self._held_mb_seconds += self._held_mb * elapsed
+
+    def _read_meters(self, now: float) -> None:
+        self._meter(now)
+        self._reading = (now, self._worker_seconds, self._held_mb_seconds)
+
+    def outcome(self) -> Outcome:
+        end, worker_seconds, held = self._reading
+        waits = sorted(self.waits)
+        return Outcome(
+            finished=self.finished,
+            unfinished=list(self._unfinished.values()),
+            makespan_seconds=round(end, 6),
+            wait_seconds={
+                name: round(waits[math.ceil(len(waits) * percent / 100) - 1], 6) if waits else None
+                for name, percent in _PERCENTILES.items()
+            },
+            worker_hours=worker_seconds / 3600,
+            peak_workers=self._peak_workers,
+            workers_started=self.workers_started,
+            reserved_gib_hours=held / _MB_SECONDS_PER_GIB_HOUR,
+            wasted_gib_hours=max(held - self._used_mb_seconds, 0) / _MB_SECONDS_PER_GIB_HOUR,
+            ooms=self.ooms,
+        )

@@ -1,0 +1,115 @@
+"""Numbers, durations and sizes in a trace, with either decimal mark."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from autoscaler.config.units import format_size, parse_duration, parse_size
+from autoscaler.model.errors import InvalidInput, quoted
+from autoscaler.model.limits import MAX_MEMORY_MB, MAX_SECONDS
+
+_LONGEST = 64
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d|\s*[a-zA-Z]+\s*\d))")
+_MARKED = re.compile(r"\d*(?:[.,]\d+)+")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])(?:\d{2,3}\1)*\d{3}")
+_NUMBER_AND_UNIT = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*([a-zA-Z]*)", re.ASCII)
+_CLOCK = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)", re.ASCII)
+_ALREADY_PLAIN = re.compile(r"(?:\d++(?:\.\d++)? ?[a-zA-Z]++ ?)++")
+_OTHER_MARK = {".": ",", ",": "."}
+
+# Durations such as "3m 2s" are slow to read, and recur.
+_duration = lru_cache(maxsize=8192)(parse_duration)
+
+
+class Ambiguous(InvalidInput):
+    """Two readings are possible, so the whole file is refused: to skip such rows would bias it."""
+
+
+def _implied_mark(number: str) -> str:
+    """The decimal mark that a number with a dot or comma shows; empty for one like 1,234."""
+    last = number[max(number.rfind("."), number.rfind(","))]
+    if not _GROUPED.fullmatch(number):
+        return last
+    return _OTHER_MARK[last] if number.count(last) > 1 else ""
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """Those that some cell shows to be in use."""
+    marked = [cell for cell in cells if ("." in cell or "," in cell) and len(cell) <= _LONGEST and ":" not in cell]
+    marks = set()
+    for mark, other in _OTHER_MARK.items():
+        telling = (cell for cell in marked if mark in cell or cell.count(other) > 1)
+        if any(_implied_mark(number) == mark for cell in telling for number in _MARKED.findall(cell)):
+            marks.add(mark)
+    return marks
+
+
+class Quantities:
+    def __init__(self, decimal_mark: str) -> None:
+        """With no `decimal_mark`, a number that needs one is `Ambiguous`."""
+        self._mark = decimal_mark
+        self._seconds_per_unit: dict[str, float] = {}
+        self._mb_per_unit: dict[str, float] = {}
+
+    def plain(self, cell: str) -> str:
+        """With decimal points, and no thousands separators."""
+        if len(cell) > _LONGEST:
+            raise InvalidInput(f"{quoted(cell, 30)} is longer than the limit of {_LONGEST} characters")
+        if cell.isdecimal() or (self._mark == "." and cell.replace(".", "", 1).isdecimal()):
+            return cell
+        if self._mark == "." and _ALREADY_PLAIN.fullmatch(cell):
+            return cell
+        return _MARKED.sub(self._plain_number, _SPACED_THOUSANDS.sub("", cell))
+
+    def _plain_number(self, match: re.Match[str]) -> str:
+        number = match[0]
+        mark = _implied_mark(number) or self._mark
+        if not mark:
+            raise Ambiguous(
+                f"{quoted(number)} may have decimals or thousands; say which with --decimal-mark point or comma"
+            )
+        whole, point, decimals = number.partition(mark)
+        if _GROUPED.fullmatch(whole):
+            whole = whole.replace(_OTHER_MARK[mark], "")
+        return f"{whole}.{decimals}" if point else whole
+
+    def seconds(self, cell: str, bare_unit: str, most: float = MAX_SECONDS) -> float:
+        text = self.plain(cell)
+        try:
+            if match := _NUMBER_AND_UNIT.fullmatch(text):
+                unit = match[2] or bare_unit
+                if unit not in self._seconds_per_unit:
+                    self._seconds_per_unit[unit] = parse_duration("1" + unit)
+                seconds = float(match[1]) * self._seconds_per_unit[unit]
+            elif clock := _CLOCK.fullmatch(text):
+                seconds = ((int(clock[1] or 0) * 24 + int(clock[2])) * 60 + int(clock[3])) * 60 + float(clock[4])
+            else:
+                seconds = _duration(text)
+        except InvalidInput:
+            raise InvalidInput(f"{quoted(cell)} is not a duration like 90, 1.5s, 3m 2s or 0:03:02") from None
+        if seconds > most:
+            raise InvalidInput(f"{quoted(cell)} is beyond the limit of ten years")
+        return seconds
+
+    def size_mb(self, cell: str, bare_unit: str) -> float:
+        """Unlike a setting, a measurement may be under 1 MiB, and is not rounded."""
+        match = _NUMBER_AND_UNIT.fullmatch(self.plain(cell))
+        size = float(match[1]) * self._unit_mb(match[2] or bare_unit) if match else math.nan
+        if math.isnan(size):
+            raise InvalidInput(f"{quoted(cell)} is not a size like 512, 512MiB or 1.2 GB")
+        if size > MAX_MEMORY_MB:
+            raise InvalidInput(f"{quoted(cell)} is above the limit of {format_size(MAX_MEMORY_MB)}")
+        return size
+
+    def _unit_mb(self, unit: str) -> float:
+        if unit not in self._mb_per_unit:
+            # `parse_size` gives whole MiB, so small units are measured by the million.
+            count = 2**20 if unit[0] in "bBkK" else 1
+            try:
+                self._mb_per_unit[unit] = parse_size(f"{count}{unit}") / count
+            except InvalidInput:
+                return math.nan
+        return self._mb_per_unit[unit]

@@ -1,0 +1,134 @@
+"""A client's connection to either service."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from autoscaler.config.manager import Endpoint
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.rpc.endpoints import (
+    MAX_MESSAGE_BYTES,
+    is_on_this_machine,
+    read_key_pair,
+    read_pem,
+    read_token,
+    socket_path,
+)
+from autoscaler.rpc.errors import from_rpc_error, is_retryable
+
+Item = TypeVar("Item")
+
+_OPTIONS = (
+    # A restarted server should be found at once, and not be held to an earlier channel's backoff.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.keepalive_time_ms", 30_000),
+    # A batch's receipts, with their notes, can be larger than the batch.
+    ("grpc.max_receive_message_length", 16 * MAX_MESSAGE_BYTES),
+)
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint, peer: str) -> None:
+        self.address = endpoint.address
+        self.peer = f"{peer} at {endpoint.address}"
+        token = read_token(endpoint)
+        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self.channel = _open_channel(endpoint)
+        self._endpoint = endpoint
+        self._closed = False
+
+    @contextmanager
+    def translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as failure:
+            error = from_rpc_error(failure, self.peer)
+            if is_retryable(error) and (advice := _tls_advice(self._endpoint, failure.details() or "")):
+                error = AutoscalerError(f"{self.peer} cannot be reached: {advice}\n{failure.details()}", error.reason)
+            raise error from None
+        except ValueError:
+            if self._closed:
+                raise AutoscalerError(f"the connection to {self.peer} is closed", Reason.POOL_STOPPED) from None
+            raise
+
+    def close(self) -> None:
+        self._closed = True
+        self.channel.close()
+
+
+class Stream(Generic[Item]):
+    """The decoded replies of a streaming call. Any thread may cancel it."""
+
+    def __init__(self, call: Any, connection: Connection, decode: Callable[[Iterator[Any]], Iterator[Item]]) -> None:
+        self._call = call
+        self._items = decode(self._replies(connection))
+        self.heard_at = time.monotonic()
+
+    def _replies(self, connection: Connection) -> Iterator[Any]:
+        with connection.translating_errors():
+            for reply in self._call:
+                self.heard_at = time.monotonic()
+                yield reply
+
+    def __iter__(self) -> Iterator[Item]:
+        return self._items
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+def _uses_tls(endpoint: Endpoint) -> bool:
+    return bool(endpoint.tls or endpoint.ca_file or endpoint.cert_file)
+
+
+def _tls_advice(endpoint: Endpoint, details: str) -> str:
+    """gRPC reports a failed handshake in its TLS library's words, or only as a closed socket."""
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        return "its certificate is not trusted, or has expired; check the CA file"
+    if re.search("Hostname Verification|not in peer certificate", details):
+        return "its certificate is for another name; use the name that it was issued for"
+    if "WRONG_VERSION_NUMBER" in details:
+        return "it does not use TLS"
+    hung_up = re.search("(?i)failed to connect.*(closed|reset|broken pipe|end of tcp|handshake|ssl|unwrap)", details)
+    if not hung_up or socket_path(endpoint.address):
+        return ""
+    if _uses_tls(endpoint):
+        return "it hung up; check that it uses TLS, and whether it needs a client certificate that it trusts"
+    return "it hung up; if it uses TLS, give a CA file"
+
+
+@cache
+def _quieten_grpc() -> None:
+    """gRPC writes a notice to stderr at every fork, unless told not to by a variable that it reads once.
+
+    The variable is taken away again, so that workers do not inherit it.
+    """
+    if "GRPC_VERBOSITY" not in os.environ:
+        os.putenv("GRPC_VERBOSITY", "ERROR")
+        try:
+            grpc.insecure_channel("unix:unused").close()  # It never connects.
+        finally:
+            os.unsetenv("GRPC_VERBOSITY")
+
+
+def _open_channel(endpoint: Endpoint) -> grpc.Channel:
+    local = is_on_this_machine(endpoint.address)
+    key, chain = read_key_pair(endpoint) or (None, None)
+    if not (local or _uses_tls(endpoint)):
+        raise InvalidInput(f"{endpoint.address} is beyond loopback, so it needs TLS; give a CA file, or turn TLS on")
+    _quieten_grpc()
+    options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
+    if _uses_tls(endpoint):
+        credentials = grpc.ssl_channel_credentials(read_pem(endpoint.ca_file) or None, key, chain)
+        return grpc.secure_channel(endpoint.address, credentials, options)
+    return grpc.insecure_channel(endpoint.address, options)

@@ -1,0 +1,166 @@
+"""Converts between the core's values and the Control service's messages, whose fields have the same names."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from autoscaler._util.text import sendable
+from autoscaler.config.directive import Directive, parse_directive
+from autoscaler.core.commands import Receipt, ReportDemand
+from autoscaler.model.errors import InvalidInput
+from autoscaler.model.events import Event
+from autoscaler.model.status import Explanation, NodeStatus, PoolStatus, ProfileStatus, WorkerStatus
+from autoscaler.v1 import control_pb2 as pb
+
+LONGEST_REPORT_WAIT = 30.0
+MOST_REPORT_WAITS = 1024
+"""Any more are answered at once, so that those who wait cannot crowd out those who report."""
+
+_PART_BYTES = 1024 * 1024
+
+Value = TypeVar("Value")
+AnyMessage = TypeVar("AnyMessage", bound=Message)
+
+
+@cache
+def _field_names(value_type: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(value_type))
+
+
+def encode(message_type: type[AnyMessage], value: Any, **instead: Any) -> AnyMessage:
+    fields = {name: getattr(value, name) for name in _field_names(value.__class__)} | instead
+    return message_type(**{name: sendable(each) if isinstance(each, str) else each for name, each in fields.items()})
+
+
+def decode(value_type: type[Value], message: Message, **instead: Any) -> Value:
+    names = _field_names(value_type)  # type: ignore[arg-type]
+    return value_type(**{name: optional(message, name) for name in names if name not in instead}, **instead)
+
+
+def optional(message: Message, name: str) -> Any:
+    """None for an optional field that is unset."""
+    unset = name in _optional_fields(message.DESCRIPTOR) and not message.HasField(name)
+    return None if unset else getattr(message, name)
+
+
+@cache
+def _optional_fields(descriptor: Any) -> frozenset[str]:
+    return frozenset(field.name for field in descriptor.fields if field.has_presence)
+
+
+def in_parts(messages: Iterable[AnyMessage]) -> Iterator[list[AnyMessage]]:
+    """Batches that stay well below gRPC's limit on a message; at least one."""
+    part: list[AnyMessage] = []
+    size = 0
+    for message in messages:
+        length = message.ByteSize() + 4
+        if part and size + length > _PART_BYTES:
+            yield part
+            part, size = [], 0
+        part.append(message)
+        size += length
+    yield part
+
+
+def encode_directive(directive: Directive) -> pb.Directive:
+    structured = pb.StructuredDirective(
+        profile=directive.profile,
+        set_point=directive.set_point,
+        timestamp=directive.timestamp,
+        basis=directive.basis,
+        add=[pb.Setting(key=key, value=sendable(value)) for key, value in directive.add],
+        remove=directive.remove,
+        ttl_seconds=None if directive.ttl is None else float(directive.ttl),
+    )
+    return pb.Directive(structured=structured)
+
+
+def decode_directive(message: pb.Directive) -> Directive:
+    if message.HasField("text"):
+        return parse_directive(message.text)
+    if not message.HasField("structured"):
+        raise InvalidInput("directives: each needs text or structured")
+    fields = message.structured
+    add = [(setting.key, setting.value) for setting in fields.add]
+    ttl = optional(fields, "ttl_seconds")
+    return decode(Directive, fields, set_point=set_point(fields), add=add, remove=list(fields.remove), ttl=ttl)
+
+
+def set_point(message: pb.ScaleRequest | pb.StructuredDirective) -> int:
+    return int(required(message, "set_point"))
+
+
+def report_wait(request: pb.ReportWorkerRequest) -> float:
+    return min(request.wait_seconds, LONGEST_REPORT_WAIT) if request.wait_seconds > 0 else 0.0
+
+
+def encode_demand(report: ReportDemand) -> pb.ReportDemandRequest:
+    request = pb.ReportDemandRequest(profile=report.profile, backlog=report.backlog)
+    if report.busy is not None:
+        workers = [pb.BusyWorker(name=name, tasks=tasks) for name, tasks in report.busy.items()]
+        request.busy.CopyFrom(pb.BusyWorkers(workers=workers))
+        request.busy.SetInParent()
+    return request
+
+
+def decode_busy(request: pb.ReportDemandRequest) -> dict[str, int | None] | None:
+    return {each.name: optional(each, "tasks") for each in request.busy.workers} if request.HasField("busy") else None
+
+
+def required(message: Message, name: str) -> Any:
+    if not message.HasField(name):
+        raise InvalidInput(f"{name}: missing; give it even if it is 0 or unchanged")
+    return getattr(message, name)
+
+
+def decode_receipt(message: pb.Receipt) -> Receipt:
+    return decode(Receipt, message, notes=tuple(message.notes))
+
+
+def encode_status(status: PoolStatus) -> Iterator[pb.GetStatusResponse]:
+    pieces = (
+        encode(pb.ProfileStatus, profile, workers=workers)
+        for profile in status.profiles.values()
+        for workers in in_parts(encode(pb.WorkerStatus, each) for each in profile.workers)
+    )
+    nodes = (encode(pb.NodeStatus, node) for node in status.nodes)
+    for some_profiles, some_nodes in zip_longest(in_parts(pieces), in_parts(nodes)):
+        yield encode(pb.GetStatusResponse, status, profiles=some_profiles, nodes=some_nodes)
+
+
+def decode_status(parts: Sequence[pb.GetStatusResponse]) -> PoolStatus:
+    pieces: dict[str, list[pb.ProfileStatus]] = {}
+    for part in parts:
+        for piece in part.profiles:
+            pieces.setdefault(piece.name, []).append(piece)
+    profiles = {name: _decode_profile(each) for name, each in pieces.items()}
+    nodes = tuple(
+        decode(NodeStatus, node, labels=dict(sorted(node.labels.items()))) for part in parts for node in part.nodes
+    )
+    return decode(PoolStatus, parts[0], avoided_nodes=tuple(parts[0].avoided_nodes), profiles=profiles, nodes=nodes)
+
+
+def _decode_profile(pieces: Sequence[pb.ProfileStatus]) -> ProfileStatus:
+    first = pieces[0]
+    return decode(
+        ProfileStatus,
+        first,
+        states=dict(sorted(first.states.items())),
+        replacements=dict(sorted(first.replacements.items())),
+        workers=tuple(decode(WorkerStatus, worker) for piece in pieces for worker in piece.workers),
+    )
+
+
+def encode_explanation(explanation: Explanation) -> pb.ExplainResponse:
+    events = [encode(pb.Event, event) for event in explanation.events]
+    return pb.ExplainResponse(worker=encode(pb.WorkerStatus, explanation.worker), events=events)
+
+
+def decode_explanation(message: pb.ExplainResponse) -> Explanation:
+    return Explanation(decode(WorkerStatus, message.worker), tuple(decode(Event, event) for event in message.events))

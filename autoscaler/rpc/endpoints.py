@@ -1,0 +1,68 @@
+"""Reads an endpoint's address and credentials."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from pathlib import Path
+
+from autoscaler.config.manager import Endpoint
+from autoscaler.model.errors import InvalidInput, quoted
+
+MAX_MESSAGE_BYTES = 4 * 1024 * 1024
+_LARGEST_CREDENTIAL_BYTES = 1024 * 1024
+
+
+def socket_path(address: str) -> Path | None:
+    return Path(re.sub("^unix:(//)?", "", address)) if address.startswith("unix:") else None
+
+
+def is_on_this_machine(address: str) -> bool:
+    if socket_path(address):
+        return True
+    host, _, port = address.rpartition(":")
+    if not host or not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) <= 65_535):
+        raise InvalidInput(f"{quoted(address)} is not an address; write HOST:PORT or unix:PATH")
+    return is_loopback(host)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
+
+
+def read_token(endpoint: Endpoint) -> str:
+    token = endpoint.token
+    if endpoint.token_file:
+        content = read_credential(endpoint.token_file)
+        encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+        token = content.decode(encoding, errors="replace")
+    if (token or endpoint.token_file) and not re.fullmatch(r"[!-~]{1,4096}", token.strip()):
+        raise InvalidInput(f"{endpoint.token_file or 'the token'}: must be one word of printable ASCII characters")
+    return token.strip()
+
+
+def read_key_pair(endpoint: Endpoint) -> tuple[bytes, bytes] | None:
+    """The private key and its certificate chain."""
+    if bool(endpoint.cert_file) != bool(endpoint.key_file):
+        raise InvalidInput("a certificate file and a key file must be given together")
+    return (read_pem(endpoint.key_file), read_pem(endpoint.cert_file)) if endpoint.cert_file else None
+
+
+def read_pem(path: str) -> bytes:
+    content = read_credential(path).removeprefix(b"\xef\xbb\xbf")
+    if path and b"-----BEGIN " not in content:
+        raise InvalidInput(f"{path}: not a PEM file")
+    return content
+
+
+def read_credential(path: str) -> bytes:
+    if not path:
+        return b""
+    try:
+        with open(path, "rb") as file:
+            return file.read(_LARGEST_CREDENTIAL_BYTES)
+    except OSError as error:
+        raise InvalidInput(f"{path}: cannot be read: {error.strerror}") from None

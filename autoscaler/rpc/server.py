@@ -1,0 +1,167 @@
+"""A server for either service, which listens only where that is safe."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from autoscaler._util.gc import expect_garbage
+from autoscaler.config.manager import Endpoint
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.rpc.endpoints import (
+    MAX_MESSAGE_BYTES,
+    is_on_this_machine,
+    read_key_pair,
+    read_pem,
+    read_token,
+    socket_path,
+)
+from autoscaler.rpc.errors import abort
+from autoscaler.rpc.sockets import LONGEST_SOCKET_PATH, has_listener
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+MAX_OPEN_STREAMS = 256
+_MAX_CALLS = 4096
+_SHORTEST_TOKEN = 16
+_HEALTH_METHOD = "/grpc.health.v1.Health/Check"
+_GRPC_CALL_TASK = "_schedule_rpc_coro"
+_GRPC_LOGGER = "grpc._cython.cygrpc"
+_TIME_TO_UNWIND = 2.0
+_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Otherwise a second server could share the port unnoticed.
+    ("grpc.so_reuseport", 0),
+    # Pings find the peers that vanished, and free their streams.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+)
+
+
+def create_server(endpoint: Endpoint) -> tuple[grpc.aio.Server, str]:
+    """The bound server, and its address with the port filled in."""
+    token, key_pair, clients = read_token(endpoint), read_key_pair(endpoint), read_pem(endpoint.ca_file)
+    path = socket_path(endpoint.address)
+    if clients and not key_pair:
+        raise InvalidInput("client certificates need TLS; give the server a certificate and a key as well")
+    if not is_on_this_machine(endpoint.address) and not key_pair:
+        raise InvalidInput(f"{endpoint.address} is beyond loopback, so it needs TLS; give a certificate and a key")
+    if not (path or token or clients):
+        raise InvalidInput(f"{endpoint.address} is a TCP address, so it needs a token or client certificates")
+    if 0 < len(token) < _SHORTEST_TOKEN:
+        raise InvalidInput(f"the token is too easy to guess; make it at least {_SHORTEST_TOKEN} characters")
+    if path:
+        _check_socket(path, protected=bool(token or clients))
+
+    logging.getLogger(_GRPC_LOGGER).addFilter(_is_no_hang_up)
+    server = grpc.aio.server(
+        interceptors=[_TokenCheck(token)] if token else [], options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
+    )
+    try:
+        if key_pair:
+            credentials = grpc.ssl_server_credentials([key_pair], clients or None, require_client_auth=bool(clients))
+            port = server.add_secure_port(endpoint.address, credentials)
+        else:
+            port = server.add_insecure_port(endpoint.address)
+    except RuntimeError:
+        hint = ", and that the key belongs to the certificate" if key_pair else ""
+        raise InvalidInput(f"cannot listen on {endpoint.address}; check that it is free{hint}") from None
+    return server, endpoint.address if path else f"{endpoint.address.rpartition(':')[0]}:{port}"
+
+
+async def stop_server(server: grpc.aio.Server, grace: float) -> None:
+    """gRPC returns before the calls that it cut off have unwound, and prints a traceback for each if the loop ends."""
+    await server.stop(grace)
+    calls = [task for task in asyncio.all_tasks() if getattr(task.get_coro(), "__name__", "") == _GRPC_CALL_TASK]
+    if calls:
+        await asyncio.wait(calls, timeout=_TIME_TO_UNWIND)
+
+
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when its write to a caller fails before it has heard that the caller left."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, grpc.aio.InternalError) and 'Failed "execute_batch"' in str(error))
+
+
+def _check_socket(path: Path, *, protected: bool) -> None:
+    # gRPC reads its address as a URI, so with these it would bind a path other than the one checked here.
+    if set(str(path)) & set("%?#") or len(os.fsencode(path)) > LONGEST_SOCKET_PATH:
+        raise InvalidInput(f"cannot listen on {path}: use at most {LONGEST_SOCKET_PATH} bytes, and none of % ? #")
+    if not os.path.isdir(path.parent):
+        raise InvalidInput(f"cannot listen on {path}: its folder does not exist")
+    folder = path.parent.stat()
+    if not protected and (folder.st_mode & 0o077 or folder.st_uid != os.geteuid()):
+        raise InvalidInput(f"others can open {path.parent}; use a private folder (chmod 700), or give a token")
+    # gRPC would take the name from a running server without a word.
+    if has_listener(path):
+        raise InvalidInput(f"another server already listens on {path}")
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._expected = f"Bearer {token}".encode()
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        given = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
+        # Load balancers' health checks carry no token, and learn nothing.
+        if hmac.compare_digest(given.encode(), self._expected) or handler_call_details.method == _HEALTH_METHOD:
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(requests: object, context: Context) -> None:
+    await abort(context, AutoscalerError("the token is missing or wrong", Reason.UNAUTHENTICATED))
+
+
+@asynccontextmanager
+async def reporting_errors(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # A call that fails or is cancelled leaves a cycle, which holds its request and its last reply.
+        expect_garbage()
+        if isinstance(error, AutoscalerError):
+            await abort(context, error)
+        raise
+
+
+class StreamLimit:
+    """Keeps long calls from crowding out the short ones."""
+
+    def __init__(self, most: int = MAX_OPEN_STREAMS) -> None:
+        self._most = most
+        self._open = 0
+
+    def __enter__(self) -> None:
+        if self._open >= self._most:
+            raise AutoscalerError(f"the limit of {self._most} open streams is reached", Reason.UNAVAILABLE)
+        self._open += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self._open -= 1
+
+
+def stop_signal() -> asyncio.Future[int]:
+    """The first of SIGTERM, SIGINT and SIGHUP to come. SIGHUP stays ignored under nohup."""
+    loop = asyncio.get_running_loop()
+    received: asyncio.Future[int] = loop.create_future()
+
+    def receive(number: int) -> None:
+        if not received.done():
+            received.set_result(number)
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+            loop.add_signal_handler(number, receive, number)
+    return received

@@ -1,0 +1,1 @@
+"""What only `autoscaler serve` runs: the Control service, metrics and the directive folder."""

@@ -1,0 +1,162 @@
+"""The Control service: a pool's port, over gRPC."""
+
+from __future__ import annotations
+
+from asyncio import wrap_future
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import closing
+
+from autoscaler.api import arguments
+from autoscaler.api.transport.base import Goal, Port
+from autoscaler.config.directive import Directive
+from autoscaler.core import commands
+from autoscaler.model.errors import InvalidInput
+from autoscaler.rpc import control_messages as messages
+from autoscaler.rpc.control_messages import encode, in_parts, optional
+from autoscaler.rpc.profile_messages import decode_definitions
+from autoscaler.rpc.server import Context, StreamLimit, reporting_errors
+from autoscaler.v1 import control_pb2 as pb
+from autoscaler.v1.control_pb2_grpc import ControlServiceServicer
+
+_GOALS: dict[int, Goal] = {
+    pb.WAIT_GOAL_UNSPECIFIED: Goal.READY,
+    pb.WAIT_GOAL_READY: Goal.READY,
+    pb.WAIT_GOAL_DONE: Goal.DONE,
+    pb.WAIT_GOAL_ENDED: Goal.ENDED,
+}
+_MOST_WAITS = 2048
+# Lets a caller tell a long call that was cut off from one that never got through.
+_ACCEPTED = (("autoscaler-accepted", "true"),)
+
+
+class ControlService(ControlServiceServicer):
+    def __init__(self, port: Port, stop: Callable[[], Awaitable[None]]) -> None:
+        self._port = port
+        self._stop = stop
+        # Apart, so that watchers cannot keep a workflow from waiting.
+        self._streams = StreamLimit()
+        self._waits = StreamLimit(_MOST_WAITS)
+        self._report_waits = 0
+
+    async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.ScaleResponse:
+        async with reporting_errors(context):
+            timestamp, ttl = optional(request, "timestamp"), optional(request, "ttl_seconds")
+            directive = Directive(request.profile, messages.set_point(request), timestamp=timestamp, ttl=ttl)
+            (receipt,) = await self._execute(commands.Apply((directive,)), request.request_id)
+        return pb.ScaleResponse(receipt=receipt)
+
+    async def Apply(self, request: pb.ApplyRequest, context: Context) -> pb.ApplyResponse:
+        async with reporting_errors(context):
+            arguments.check_batch(len(request.directives))
+            command = commands.Apply(tuple(map(messages.decode_directive, request.directives)))
+            return pb.ApplyResponse(receipts=await self._execute(command, request.request_id))
+
+    async def Update(self, request: pb.UpdateRequest, context: Context) -> pb.UpdateResponse:
+        async with reporting_errors(context):
+            command = commands.UpdateProfiles(decode_definitions(request.profiles))
+            return pb.UpdateResponse(receipts=await self._execute(command, request.request_id))
+
+    async def Rerun(self, request: pb.RerunRequest, context: Context) -> pb.RerunResponse:
+        async with reporting_errors(context):
+            (receipt,) = await self._execute(commands.Rerun(request.profile), request.request_id)
+        return pb.RerunResponse(receipt=receipt)
+
+    async def Remove(self, request: pb.RemoveRequest, context: Context) -> pb.RemoveResponse:
+        async with reporting_errors(context):
+            (receipt,) = await self._execute(commands.Remove(request.profile), request.request_id)
+        return pb.RemoveResponse(receipt=receipt)
+
+    async def ReportWorker(self, request: pb.ReportWorkerRequest, context: Context) -> pb.ReportWorkerResponse:
+        wait = messages.report_wait(request) if self._report_waits < messages.MOST_REPORT_WAITS else 0
+        self._report_waits += bool(wait)
+        try:
+            async with reporting_errors(context):
+                dismissed = await wrap_future(self._port.report(messages.decode(commands.Report, request), wait))
+        finally:
+            self._report_waits -= bool(wait)
+        return pb.ReportWorkerResponse(dismissed=dismissed)
+
+    async def ReportDemand(self, request: pb.ReportDemandRequest, context: Context) -> pb.ReportDemandResponse:
+        async with reporting_errors(context):
+            backlog, busy = messages.required(request, "backlog"), messages.decode_busy(request)
+            (receipt,) = await self._execute(arguments.demand(request.profile, backlog, busy), "")
+        return pb.ReportDemandResponse(receipt=receipt)
+
+    async def ReportProgress(self, request: pb.ReportProgressRequest, context: Context) -> pb.ReportProgressResponse:
+        async with reporting_errors(context):
+            command = arguments.progress(request.profile, messages.required(request, "remaining"), request.deadline)
+            (receipt,) = await self._execute(command, "")
+        return pb.ReportProgressResponse(receipt=receipt)
+
+    async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
+        async with reporting_errors(context):
+            if request.goal not in _GOALS:
+                raise InvalidInput(f"goal: {request.goal} is not a WaitGoal")
+            timeout = arguments.timeout(optional(request, "timeout_seconds"))
+            with self._waits:
+                await context.send_initial_metadata(_ACCEPTED)
+                await wrap_future(self._port.wait(_GOALS[request.goal], request.profile or None, timeout))
+        return pb.WaitResponse()
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> AsyncIterator[pb.GetStatusResponse]:
+        async with reporting_errors(context):
+            for part in messages.encode_status(await wrap_future(self._port.status(workers=request.workers))):
+                yield part
+
+    async def Explain(self, request: pb.ExplainRequest, context: Context) -> pb.ExplainResponse:
+        async with reporting_errors(context):
+            return messages.encode_explanation(await wrap_future(self._port.explain(request.worker)))
+
+    async def StreamEvents(
+        self, request: pb.StreamEventsRequest, context: Context
+    ) -> AsyncIterator[pb.StreamEventsResponse]:
+        async with reporting_errors(context):
+            with self._streams, closing(self._port.events(request.after, follow=request.follow)) as feed:
+                await context.send_initial_metadata(_ACCEPTED)
+                while batch := await wrap_future(feed.next_batch()):
+                    for part in in_parts(encode(pb.Event, event) for event in batch):
+                        yield pb.StreamEventsResponse(events=part)
+
+    async def StreamLogs(self, request: pb.StreamLogsRequest, context: Context) -> AsyncIterator[pb.StreamLogsResponse]:
+        async with reporting_errors(context):
+            with self._streams, closing(self._port.logs(request.worker, follow=request.follow)) as feed:
+                while batch := await wrap_future(feed.next_batch()):
+                    for part in in_parts(encode(pb.OutputLine, line) for line in batch):
+                        yield pb.StreamLogsResponse(lines=part)
+
+    async def DisruptWorker(self, request: pb.DisruptWorkerRequest, context: Context) -> pb.DisruptWorkerResponse:
+        async with reporting_errors(context):
+            attempt = optional(request, "attempt")
+            await wrap_future(self._port.disrupt(request.worker, preempt=not request.abort, attempt=attempt))
+        return pb.DisruptWorkerResponse()
+
+    async def AddNode(self, request: pb.AddNodeRequest, context: Context) -> pb.AddNodeResponse:
+        async with reporting_errors(context):
+            change = arguments.new_node(request.name, request.memory_mb, dict(request.labels))
+            await wrap_future(self._port.change_node(change))
+        return pb.AddNodeResponse()
+
+    async def EditNode(self, request: pb.EditNodeRequest, context: Context) -> pb.EditNodeResponse:
+        async with reporting_errors(context):
+            labels, removed = dict(request.labels), list(request.remove_labels)
+            change = arguments.node_change(request.name, labels, removed, request.state or None)
+            await wrap_future(self._port.change_node(change))
+        return pb.EditNodeResponse()
+
+    async def RemoveNode(self, request: pb.RemoveNodeRequest, context: Context) -> pb.RemoveNodeResponse:
+        async with reporting_errors(context):
+            await wrap_future(self._port.change_node(arguments.node_removal(request.name)))
+        return pb.RemoveNodeResponse()
+
+    async def Audit(self, request: pb.AuditRequest, context: Context) -> pb.AuditResponse:
+        async with reporting_errors(context):
+            return pb.AuditResponse(findings=await wrap_future(self._port.audit()))
+
+    async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
+        async with reporting_errors(context):
+            await self._stop()
+        return pb.StopResponse()
+
+    async def _execute(self, command: commands.Command, request_id: str) -> list[pb.Receipt]:
+        receipts = await wrap_future(self._port.execute(command, arguments.request_id(request_id)))
+        return [encode(pb.Receipt, receipt) for receipt in receipts]

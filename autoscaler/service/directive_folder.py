@@ -1,0 +1,137 @@
+"""Applies the directives that appear in a folder as files, the way that Apache Gobblin's users write them."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from autoscaler.config.directive import Directive
+from autoscaler.core.commands import Receipt
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, Refused
+from autoscaler.service.directive_file import Unfinished, read_directive_file
+
+# Looked at, not watched: such folders are often network mounts, which send no notifications.
+SCAN_INTERVAL = 0.5
+QUIET_TIME_FOR_AN_OVERLAY = 3.0
+PATIENCE_FOR_A_WRITER = 10.0
+_UNFINISHED_SUFFIXES = ("._COPYING_", ".tmp", "~")
+_LONGEST_NAME_BYTES = 240
+
+log = logging.getLogger(__name__)
+
+Apply = Callable[[Directive], Sequence[Receipt]]
+
+
+class _Sighting(NamedTuple):
+    stamp: tuple[int, int]
+    since: float
+    handled: bool = False
+
+
+class DirectiveFolder:
+    """A file is moved only after its directive is stored. If a crash comes between, the repeat changes nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._seen: dict[str, _Sighting] = {}
+        self._trouble = ""
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if folder.stat().st_mode & 0o002:
+                raise InvalidInput(f"anyone can write to {folder}, and so run commands; use chmod o-w on it")
+        except OSError as error:
+            raise InvalidInput(f"cannot use the directive folder {folder}: {error.strerror}") from None
+
+    @contextmanager
+    def applying(self, apply: Apply) -> Iterator[None]:
+        closed = threading.Event()
+
+        def run() -> None:
+            while not closed.wait(SCAN_INTERVAL):
+                self.scan(apply, time.monotonic(), closed.is_set)
+
+        thread = threading.Thread(target=run, name="autoscaler-directives", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            closed.set()
+            thread.join()
+
+    def scan(self, apply: Apply, now: float, interrupted: Callable[[], bool] = lambda: False) -> None:
+        try:
+            self._look(now)
+            for name in sorted(self._seen, key=_order):
+                if interrupted() or not (self._seen[name].handled or self._take(name, apply, now)):
+                    break  # Later ones wait, since they would make this one stale.
+            self._trouble = ""
+        except (OSError, AutoscalerError) as error:
+            if self._trouble != str(error):
+                log.warning("The directives in %s must wait: %s", self._folder, error)
+            self._trouble = str(error)
+
+    def _look(self, now: float) -> None:
+        found = {}
+        with os.scandir(self._folder) as entries:
+            for entry in entries:
+                if entry.name.startswith((".", "_")) or entry.name.endswith(_UNFINISHED_SUFFIXES):
+                    continue
+                with suppress(FileNotFoundError):
+                    if entry.is_file():
+                        stamp = (entry.stat().st_mtime_ns, entry.stat().st_size)
+                        earlier = self._seen.get(entry.name)
+                        found[entry.name] = earlier if earlier and earlier.stamp == stamp else _Sighting(stamp, now)
+        self._seen = found
+
+    def _take(self, name: str, apply: Apply, now: float) -> bool:
+        """Whether the file has been dealt with."""
+        unchanged_for = now - self._seen[name].since
+        # It may have been copied in ahead of an earlier one, and nothing shows whether plain text is complete.
+        if not unchanged_for or ("..." in name and unchanged_for < QUIET_TIME_FOR_AN_OVERLAY):
+            return False
+        try:
+            (receipt,) = apply(read_directive_file(self._folder / name))
+        except (InvalidInput, Refused) as error:
+            being_written = isinstance(error, Unfinished) and unchanged_for < PATIENCE_FOR_A_WRITER
+            if being_written or error.reason is Reason.POOL_STOPPED:
+                return False
+            log.warning("A directive file was refused, and is moved to %s: %s", self._folder / "errors", error)
+            self._file_away(name, "errors", f"{error.reason}: {error}\n")
+        else:
+            for note in receipt.notes:
+                log.warning("%s: %s", receipt.profile, note)
+            self._file_away(name, "applied")
+        return True
+
+    def _file_away(self, name: str, subfolder: str, reason: str = "") -> None:
+        try:
+            (self._folder / subfolder).mkdir(exist_ok=True)
+            target = _free_path(self._folder / subfolder, name)
+            if reason:
+                Path(f"{target}.reason").write_text(reason, encoding="utf-8", errors="replace")
+            (self._folder / name).rename(target)
+            del self._seen[name]
+        except OSError as error:
+            log.warning("Cannot move a directive file to %s: %s", self._folder / subfolder, error.strerror)
+            self._seen[name] = self._seen[name]._replace(handled=True)
+
+
+def _order(name: str) -> tuple[int, str]:
+    """By timestamp, as a number. A name that has none comes first, to be refused."""
+    digits = re.match(r"\s*([0-9]*)", name)
+    return int(digits[1] or 0) if digits else 0, name
+
+
+def _free_path(folder: Path, name: str) -> Path:
+    """No earlier file is overwritten, and there is room for a suffix."""
+    name = os.fsdecode(os.fsencode(name)[:_LONGEST_NAME_BYTES])
+    candidates = (folder / (f"{name}.{number}" if number else name) for number in count())
+    return next(path for path in candidates if not os.path.lexists(path))

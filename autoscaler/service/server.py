@@ -1,0 +1,89 @@
+"""Serves a durable pool until it is stopped, or the process is told to leave."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import grpc
+
+from autoscaler.api.async_pool import AsyncPool
+from autoscaler.api.pool_file import PoolFile
+from autoscaler.api.transport.grpc import control_address
+from autoscaler.config.manager import Endpoint
+from autoscaler.controller.store.state_folder import FolderLock
+from autoscaler.core.commands import Apply
+from autoscaler.model.errors import InvalidInput
+from autoscaler.rpc.introspection import add_introspection
+from autoscaler.rpc.server import create_server, stop_server
+from autoscaler.service.control_servicer import ControlService
+from autoscaler.service.directive_folder import DirectiveFolder
+from autoscaler.service.metrics import MetricsServer
+from autoscaler.v1.control_pb2 import DESCRIPTOR
+from autoscaler.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
+
+_TIME_TO_REPLY = 1.0
+
+
+class Service:
+    def __init__(self, pool: AsyncPool) -> None:
+        self.pool = pool
+        self.addresses: list[str] = []
+        self.metrics_url = ""
+        self.stopping: asyncio.Task[None] | None = None
+
+    async def stop(self) -> None:
+        """Goes on even if the caller hangs up."""
+        self.stopping = self.stopping or asyncio.create_task(self.pool.stop())
+        await asyncio.shield(self.stopping)
+
+    async def until_ended(self) -> None:
+        """Returns once the pool has been stopped, and raises if it cannot go on."""
+        await asyncio.wrap_future((await self.pool._port()).until_ending())
+        if self.stopping:
+            await asyncio.shield(self.stopping)
+
+
+@asynccontextmanager
+async def serving(
+    file: PoolFile, state_dir: Path, listen: Endpoint | None, directive_dir: Path | None, metrics: Endpoint | None
+) -> AsyncIterator[Service]:
+    """On the way out the workers are left running, unless the pool has been stopped."""
+    service = Service(AsyncPool(file.profiles, name=file.name, manager=file.manager, state_dir=state_dir))
+    async with AsyncExitStack() as cleanup:
+        # Whatever can be refused is refused before any worker starts.
+        FolderLock(state_dir, file.name).close()
+        if directive_dir and _holds_our_files(directive_dir.resolve(), state_dir.resolve(), file):
+            raise InvalidInput(f"{directive_dir} holds other files, which would be moved; give directives their own")
+        servers = [create_server(listen)] if listen else []
+        directives = DirectiveFolder(directive_dir) if directive_dir else None
+        metrics_server = cleanup.enter_context(MetricsServer(metrics)) if metrics else None
+
+        cleanup.push_async_callback(service.pool.detach)
+        port = await service.pool._port()
+        if directives:
+            cleanup.enter_context(directives.applying(lambda each: port.execute(Apply((each,)), "").result()))
+        if metrics_server:
+            cleanup.enter_context(metrics_server.serving(lambda: port.status(workers=False).result()))
+            service.metrics_url = metrics_server.url
+        control = ControlService(port, service.stop)
+        # Only now is the folder ours, and its socket with it.
+        servers.insert(0, create_server(Endpoint(control_address(state_dir))))
+        cleanup.push_async_callback(_stop_servers, [server for server, _ in servers], service)
+        for server, address in servers:
+            add_ControlServiceServicer_to_server(control, server)
+            await add_introspection(server, DESCRIPTOR.services_by_name["ControlService"].full_name)
+            await server.start()
+            service.addresses.append(address)
+        yield service
+
+
+def _holds_our_files(folder: Path, state_dir: Path, file: PoolFile) -> bool:
+    return folder in (state_dir, file.path.resolve().parent) or folder.is_relative_to(state_dir / "manager")
+
+
+async def _stop_servers(servers: list[grpc.aio.Server], service: Service) -> None:
+    # After a stop, streams send their last events. Otherwise callers are cut off at once, and try our successor.
+    await asyncio.gather(*(stop_server(server, _TIME_TO_REPLY if service.stopping else 0) for server in servers))

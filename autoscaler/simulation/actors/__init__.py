@@ -1,0 +1,1 @@
+"""Simulated callers, workers, operators and faults, which drive a run."""

@@ -1,0 +1,153 @@
+"""Those who call the controller, and retry until it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+
+from autoscaler.config.directive import Directive
+from autoscaler.controller.inputs import Call
+from autoscaler.core.commands import (
+    Apply,
+    Command,
+    Receipt,
+    Remove,
+    Report,
+    ReportDemand,
+    ReportProgress,
+    Rerun,
+    UpdateProfiles,
+)
+from autoscaler.core.state.ledger import Rollout
+from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.simulation.fakes.network import Network, Respond
+from autoscaler.simulation.fakes.service import Service
+from autoscaler.simulation.scenario import CRASHING, MOST_WORKERS, NEVER_HEALTHY, RELEASE, Scenario, pick_update
+from autoscaler.simulation.world import Fault, World
+
+_PASSING = (Reason.UNAVAILABLE, Reason.STATE_UNWRITABLE, Reason.APPLICATION_ENDED, Reason.POOL_STOPPED)
+AnyReport = Report | ReportDemand | ReportProgress
+_DERIVED = "big"
+_RELEASES = {Fault.GOOD_UPDATE: "good", Fault.CRASHING_UPDATE: CRASHING, Fault.UNHEALTHY_UPDATE: NEVER_HEALTHY}
+
+
+class Callers:
+    def __init__(self, world: World, scenario: Scenario, service: Service) -> None:
+        self.unanswered = 0
+        self._world = world
+        self._scenario = scenario
+        self._service = service
+        self._network = Network(world)
+        self._numbers = count(1)
+        self._given = {name: [definition] for name, definition in scenario.definitions.items()}
+
+    def start(self) -> None:
+        for _ in range(self._world.random.randint(2, 12)):
+            when = self._world.random.uniform(0, self._scenario.seconds)
+            # Some come in bursts, so that a scale-down meets requests that are not yet filled.
+            for _ in range(self._world.random.choice((1, 1, 1, 3))):
+                self._world.within(when, when + 0.5, self._command)
+        for fault in (*_RELEASES, Fault.GOOD_UPDATE):
+            if self._world.tempts(fault, 0.5):
+                profile = self._world.random.choice([*self._given])
+                self._world.within(0, self._scenario.seconds, partial(self._update, profile, fault))
+
+    def resume(self, profile: str) -> None:
+        self._call(Rerun(profile), f"call-{next(self._numbers)}")
+
+    def _update(self, profile: str, fault: Fault) -> None:
+        world, given, number = self._world, self._given[profile], next(self._numbers)
+        if world.healed:
+            return
+        if fault is Fault.REVERTING_UPDATE:
+            definition = world.random.choice(given)  # The latest again resumes a paused rollout.
+        else:
+            definition = pick_update(world.random, given[0], f"{_RELEASES[fault]}-{number}")
+            given.append(definition)
+        if fault in (Fault.GOOD_UPDATE, Fault.REVERTING_UPDATE):  # The others fire when a worker suffers.
+            world.record(fault, profile)
+        controller = self._service.controller
+        staff = controller.workforce.ledger.find(profile) if controller else None
+        if staff and staff.rollout == Rollout.ROLLING:
+            world.record(Fault.SUPERSEDING_UPDATE, profile)
+        self._call(UpdateProfiles({profile: definition}), f"call-{number}")
+        if world.tempts(Fault.SUPERSEDING_UPDATE, 0.3):
+            world.within(0, 4, partial(self._update, profile, world.random.choice([*_RELEASES])))
+        elif world.tempts(Fault.REVERTING_UPDATE, 0.3):
+            world.within(0, 12, partial(self._update, profile, Fault.REVERTING_UPDATE))
+
+    def report(self, report: AnyReport, answered: Callable[[], None]) -> None:
+        subject = report.worker if isinstance(report, Report) else report.profile
+        self._send(f"report of {subject}", report, "", lambda reply: answered())
+
+    def _send(self, name: str, command: Command, request_id: str, answered: Callable[[object], None]) -> None:
+        awaited = not isinstance(command, AnyReport)  # Reports never cease.
+
+        def serve(respond: Respond[Sequence[Receipt]]) -> None:
+            self._service.call(Call(command, request_id), respond)
+
+        def done(reply: Sequence[Receipt] | AutoscalerError) -> None:
+            if isinstance(reply, AutoscalerError) and reply.reason in _PASSING:
+                self._world.within(0.5, 4, lambda: self._network.call(name, serve, done))
+            else:
+                self.unanswered -= awaited
+                answered(reply)
+
+        self.unanswered += awaited
+        self._network.call(name, serve, done)
+
+    def _command(self) -> None:
+        world, name = self._world, f"call-{next(self._numbers)}"
+        request_id = name
+        command: Command
+        match world.random.choices(("scale", "stamped", "batch", "rerun", "remove"), (8, 4, 2, 2, 1))[0]:
+            case "scale":
+                command = Apply((self._directive(None),))
+            case "stamped":  # Its timestamp alone must make a retry safe.
+                command, request_id = Apply((self._directive(int(world.clock.now * 1000)),)), ""
+            case "batch":
+                command = Apply((self._directive(None), self._directive(None)))
+            case "rerun":
+                command = Rerun(self._profile())
+            case _:
+                command = Remove(self._profile())
+        self._call(command, name, with_id=bool(request_id))
+
+    def _call(self, command: Command, name: str, *, with_id: bool = True) -> None:
+        world, request_id = self._world, name if with_id else ""
+        world.trace("caller", "%s: %s", name, _shown(command))
+        self._send(name, command, request_id, lambda reply: world.trace("caller", "%s: %s", name, _verdict(reply)))
+
+    def _profile(self) -> str:
+        return self._world.random.choice((*self._scenario.definitions, *self._scenario.definitions, _DERIVED))
+
+    def _directive(self, timestamp: int | None) -> Directive:
+        random, profile = self._world.random, self._profile()
+        set_point = max(0, random.randint(-1, MOST_WORKERS))
+        ttl = random.uniform(1, 20) if self._world.chance(0.15) else None
+        if not self._world.chance(0.7 if profile == _DERIVED else 0.1):
+            return Directive(profile, set_point, timestamp=timestamp, ttl=ttl)
+        basis = random.choice([*self._scenario.definitions])
+        return Directive(profile, set_point, timestamp=timestamp, ttl=ttl, basis=basis, add=[("memory", "500")])
+
+
+def _shown(command: Command) -> str:
+    if isinstance(command, UpdateProfiles):
+        specs = {name: each.spec for name, each in command.definitions.items()}
+        return "; ".join(
+            f"update {name} to {spec.env[RELEASE]} {list(spec.constraints)}" for name, spec in specs.items()
+        )
+    if not isinstance(command, Apply):
+        return repr(command)
+    return "; ".join(
+        f"{each.profile}={each.set_point}"
+        + (f" from {each.basis}" if each.basis else "")
+        + (f" at {each.timestamp}" if each.timestamp else "")
+        + (f" for {each.ttl:.1f}s" if each.ttl else "")
+        for each in command.directives
+    )
+
+
+def _verdict(reply: object) -> str:
+    return f"refused: {reply}" if isinstance(reply, AutoscalerError) else "acknowledged"

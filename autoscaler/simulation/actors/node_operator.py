@@ -1,0 +1,61 @@
+"""The operator who adds, relabels, pauses, drains, resumes and removes nodes."""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import count
+
+from autoscaler.model.protocol import NodeChange, NodeState
+from autoscaler.simulation.fakes.manager import Manager
+from autoscaler.simulation.fakes.service import Service
+from autoscaler.simulation.scenario import COLOURS, Scenario
+from autoscaler.simulation.world import Fault, World
+
+_STATES = {Fault.NODE_PAUSED: NodeState.PAUSED, Fault.NODE_DRAINED: NodeState.DRAINING}
+
+
+class NodeOperator:
+    def __init__(self, world: World, scenario: Scenario, manager: Manager, service: Service) -> None:
+        self._world = world
+        self._scenario = scenario
+        self._manager = manager
+        self._service = service
+        self._numbers = count(len(scenario.nodes))
+
+    def schedule(self) -> None:
+        for fault in (Fault.NODE_ADDED, Fault.NODE_RELABELLED, *_STATES, Fault.NODE_REMOVED):
+            for _ in range(2):
+                if self._world.tempts(fault, 0.3):
+                    self._world.within(0, self._scenario.seconds, partial(self._act, fault))
+
+    def _act(self, fault: Fault) -> None:
+        world, random, nodes = self._world, self._world.random, list(self._manager.cluster.nodes)
+        if not self._manager.registry or len(nodes) < 1 + (fault is Fault.NODE_REMOVED):
+            return
+        node_id, labels = random.choice(nodes), {"colour": random.choice(COLOURS)}
+        if fault is Fault.NODE_ADDED:
+            memory_mb = random.choice(self._scenario.nodes).memory_mb
+            change = NodeChange(f"node-{next(self._numbers)}", memory_mb, labels, add=True)
+        elif fault is Fault.NODE_RELABELLED:
+            unlabel = world.chance(0.2)
+            change = NodeChange(node_id, remove_labels=("colour",)) if unlabel else NodeChange(node_id, None, labels)
+        elif fault is Fault.NODE_REMOVED:
+            change = NodeChange(node_id, remove=True)
+        else:
+            change = NodeChange(node_id, state=_STATES[fault])
+            if world.chance(0.6):
+                world.within(0.1, 30, partial(self._resume, node_id))
+        if self._service.controller and world.tempts(Fault.UNSEEN_NODE_CHANGE, 0.25):
+            self._service.kill()
+        self._change(fault, change)
+
+    def _resume(self, node_id: str) -> None:
+        if self._manager.registry and node_id in self._manager.cluster.nodes:
+            self._change(Fault.NODE_RESUMED, NodeChange(node_id, state=NodeState.ACTIVE))
+
+    def _change(self, fault: Fault, change: NodeChange) -> None:
+        assert self._manager.registry
+        self._world.record(fault, " ".join((change.id, *change.set_labels.values())))
+        if not self._service.controller:
+            self._world.record(Fault.UNSEEN_NODE_CHANGE, change.id)
+        self._manager.registry.change_node(change)

@@ -1,0 +1,69 @@
+"""The callers that report a backlog or a job's progress, and now and then fall silent."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from autoscaler.core.commands import ReportDemand, ReportProgress
+from autoscaler.core.state.ledger import Ledger
+from autoscaler.simulation.checks.ground_truth import Truth
+from autoscaler.simulation.scenario import MOST_WORKERS, Scenario
+from autoscaler.simulation.world import Fault, World
+
+
+class Reporters:
+    def __init__(
+        self,
+        world: World,
+        scenario: Scenario,
+        truth: Truth,
+        send: Callable[[ReportDemand | ReportProgress, Callable[[], None]], None],
+    ) -> None:
+        self._world = world
+        self._truth = truth
+        self._send = send
+        self._deadline = world.clock.now + scenario.seconds
+        self._specs = {
+            name: each.spec for name, each in scenario.definitions.items() if each.spec.max_workers <= MOST_WORKERS
+        }
+        self._last_backlog = world.random.choice((0, 0, 3))
+        self._backlogs = dict.fromkeys(self._specs, 0)
+        self._names_the_busy = world.chance(0.5)
+
+    def start(self) -> None:
+        for name in self._specs:
+            self._world.within(0, 3, partial(self._report, name))
+
+    def shortcomings(self, ledger: Ledger) -> Iterator[str]:
+        """Once the faults have stopped, the backlog is steady and nobody is busy."""
+        for name, given in self._specs.items():
+            staff = ledger.profiles.get(name)
+            if staff and staff.spec.tasks_per_worker and given.tasks_per_worker:
+                wanted = math.ceil(self._last_backlog / staff.spec.tasks_per_worker)
+                if staff.set_point != min(max(wanted, staff.spec.min_workers), staff.spec.max_workers):
+                    yield f"{name} is at {staff.set_point} for a backlog of {self._last_backlog}"
+
+    def _report(self, name: str) -> None:
+        world = self._world
+        report = self._demand(name) if self._specs[name].tasks_per_worker else self._progress(name)
+        world.trace("caller", "%s", report)
+        pause = 20 if world.strikes(Fault.SILENT_REPORTER, 0.08, name) else 0
+        self._send(report, lambda: world.within(pause + 1, pause + 5, partial(self._report, name)))
+
+    def _demand(self, name: str) -> ReportDemand:
+        world = self._world
+        if world.healed:
+            return ReportDemand(name, self._last_backlog, {})
+        if world.chance(0.3):
+            self._backlogs[name] = world.random.choice((0, 0, 0, 2, 5, 40))
+        if not self._names_the_busy:
+            return ReportDemand(name, self._backlogs[name])
+        running = [each.request for each in self._truth.live.values() if each.running]
+        busy = [each.worker for each in running if each.launch.profile == name and world.chance(0.3)]
+        return ReportDemand(name, self._backlogs[name], {each: world.random.choice((None, 1)) for each in busy})
+
+    def _progress(self, name: str) -> ReportProgress:
+        left = max(0, self._deadline - self._world.clock.now)
+        return ReportProgress(name, math.ceil(left * self._world.random.uniform(0.8, 1)), self._deadline)

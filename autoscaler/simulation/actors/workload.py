@@ -1,0 +1,117 @@
+"""What the workers do: run, finish, crash, hang, run out of memory, and report on themselves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from autoscaler.core.commands import Report
+from autoscaler.managers.simulated.backend import SimulatedContainer, Witness
+from autoscaler.managers.simulated.behaviour import Behaviour
+from autoscaler.model.protocol import ContainerExit, ContainerRequest, ExitStatus, Node
+from autoscaler.simulation.checks.ground_truth import Truth
+from autoscaler.simulation.scenario import CRASHING, HEALTH, NEVER_HEALTHY, RELEASE, Scenario
+from autoscaler.simulation.world import Fault, World
+
+_CRASHED, _ON_BAD_NODE, _BAD_RELEASE = 1, 2, 3
+
+
+class Workload(Witness):
+    """Stands between the cluster and the truth, since it acts when a process starts."""
+
+    send_report: Callable[[Report, Callable[[], None]], None]
+
+    def __init__(self, world: World, scenario: Scenario, truth: Truth) -> None:
+        self._world = world
+        self._truth = truth
+        self._needs_mb: dict[str, int] = {}
+        self._bad_node = scenario.nodes[0].id if world.tempts(Fault.BAD_NODE, 0.4) else ""
+        self._finishing = world.random.choice((0, 0.2, 0.7))
+        self._chatty = world.random.choice((0, 0.5))
+        self._ill_until: dict[int, float] = {}
+        self._reporting: set[int] = set()
+
+    def behave(self, request: ContainerRequest, node: str) -> Behaviour:
+        world, random = self._world, self._world.random
+        if world.healed:
+            return Behaviour()
+        if request.worker not in self._needs_mb:
+            hungry = world.tempts(Fault.OUT_OF_MEMORY, 0.3)
+            self._needs_mb[request.worker] = random.choice((550, 1000, 2500, 9000)) if hungry else 100
+        behaviour = Behaviour(
+            seconds=random.uniform(0, 20) if world.chance(self._finishing) else math.inf,
+            memory_mb=self._needs_mb[request.worker],
+            ignores_sigterm=world.chance(0.2),
+            seconds_to_launch=random.choice((0, 0.2, 3)),
+            seconds_to_fill_memory=random.uniform(0, 5),
+            seconds_to_stop=random.choice((0, 1)),
+        )
+        if request.launch.env[RELEASE].startswith(CRASHING):
+            return replace(behaviour, seconds=random.uniform(0, 3), exit_code=_BAD_RELEASE)
+        if node == self._bad_node:
+            return replace(behaviour, seconds=random.uniform(0, 1), exit_code=_ON_BAD_NODE)
+        if world.tempts(Fault.WORKER_CRASH, 0.2):
+            return replace(behaviour, seconds=random.uniform(0, 15), exit_code=_CRASHED)
+        if world.strikes(Fault.WORKER_HANG, 0.05, request.worker):
+            return replace(behaviour, seconds_to_launch=math.inf)
+        return behaviour
+
+    def requested(self, container: SimulatedContainer) -> None:
+        self._truth.requested(container)
+
+    def placed(self, container: SimulatedContainer, node: Node) -> None:
+        self._truth.placed(container, node)
+
+    def started(self, container: SimulatedContainer) -> None:
+        self._truth.started(container)
+        world, env = self._world, container.request.launch.env
+        chatty = world.chance(self._chatty)
+        if env[RELEASE].startswith(NEVER_HEALTHY) and not world.healed:
+            world.record(Fault.UNHEALTHY_UPDATE, container.request.worker)
+            self._ill_until[container.request.id] = math.inf
+        if chatty or env[HEALTH] == "report" or container.request.id in self._ill_until:
+            self._start_reporting(container, chatty)
+
+    def sicken(self, fault: Fault) -> None:
+        """Makes one running worker unhealthy, or all; for a while, or until it is replaced."""
+        world = self._world
+        victims = [each for each in self._truth.live.values() if each.running]
+        if victims and fault is Fault.UNHEALTHY_WORKER:
+            victims = [world.random.choice(victims)]
+        until = world.clock.now + world.random.choice((10, 30, math.inf))
+        for container in victims:
+            world.record(fault, container.request.worker)
+            self._ill_until[container.request.id] = until
+            self._start_reporting(container, chatty=False)
+
+    def ended(self, container: SimulatedContainer, exit: ContainerExit) -> None:
+        faults = {
+            ExitStatus.EXCEEDED_PHYSICAL_MEMORY: Fault.OUT_OF_MEMORY,
+            _CRASHED: Fault.WORKER_CRASH,
+            _ON_BAD_NODE: Fault.BAD_NODE,
+            _BAD_RELEASE: Fault.CRASHING_UPDATE,
+        }
+        if exit.status in faults:
+            self._world.record(faults[exit.status], container.request.worker)
+        self._truth.ended(container, exit)
+
+    def _start_reporting(self, container: SimulatedContainer, chatty: bool) -> None:
+        if container.request.id not in self._reporting:
+            self._reporting.add(container.request.id)
+            self._world.within(0, 1, lambda: self._report(container, chatty))
+
+    def _report(self, container: SimulatedContainer, chatty: bool) -> None:
+        """Again and again, since a controller that restarts has forgotten."""
+        world, request = self._world, container.request
+        if request.id not in self._truth.live:
+            return
+        chatty = chatty and not world.healed
+        ill = world.clock.now < self._ill_until.get(request.id, 0) or (chatty and world.chance(0.1))
+        busy = chatty and world.chance(0.7)
+        world.trace(
+            "worker", "%s, attempt %d, reports healthy=%s, busy=%s", request.worker, request.attempt, not ill, busy
+        )
+        self._truth.reported(container, not ill)
+        report = Report(request.worker, not ill, busy, request.attempt, listens=request.id % 3 == 0)
+        self.send_report(report, lambda: world.within(5, 25, lambda: self._report(container, chatty)))

@@ -1,0 +1,1 @@
+"""The properties that every simulated run must satisfy."""

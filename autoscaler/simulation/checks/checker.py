@@ -1,0 +1,216 @@
+"""Holds each step of the controller against the cluster's truth and the callers' promises."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from autoscaler.config.constraints import matches
+from autoscaler.controller.controller import Outcome
+from autoscaler.core import invariants
+from autoscaler.core.policy.exits import Cause
+from autoscaler.core.state.effects import Effects
+from autoscaler.core.state.ledger import Gang, StopReason, Worker
+from autoscaler.core.workforce import Workforce
+from autoscaler.model.errors import AutoscalerError
+from autoscaler.model.events import Event, EventKind
+from autoscaler.model.protocol import ContainerRequest, ExitStatus, NodeState
+from autoscaler.simulation.checks.demand import DemandChecks
+from autoscaler.simulation.checks.ground_truth import Truth
+from autoscaler.simulation.checks.rates import Pacing
+from autoscaler.simulation.checks.set_points import Promises
+from autoscaler.simulation.checks.stored import records
+from autoscaler.simulation.scenario import Scenario
+from autoscaler.simulation.world import Fault, Violation, World
+
+_TIME_TO_REPORT = 5.0
+_GANG_FAULTS: dict[str, Fault] = {
+    Gang.QUEUED: Fault.GANG_CONTENTION,
+    Gang.TIMED_OUT: Fault.GANG_TIMEOUT,
+    Gang.FAILED: Fault.GANG_TIMEOUT,
+}
+
+
+class Judge:
+    def __init__(self, world: World, scenario: Scenario, truth: Truth) -> None:
+        self.promises = Promises(scenario)
+        self.steps = 0
+        self._world = world
+        self._scenario = scenario
+        self._truth = truth
+        self._pacing = Pacing(world, truth, self.promises)
+        self._demand = DemandChecks()
+        self._gangs: dict[str, str] = {}
+        self._auditor = invariants.Auditor()
+        self._workforce: Workforce | None = None
+        self._synced_at = math.inf
+        self._open: dict[tuple[str, int], ContainerRequest] = {}
+        """By worker and attempt, each stored request for a process, until its exit is stored."""
+        self._stopped: set[int] = set()
+        self._hired: dict[str, str] = {}
+        """With the node, for a per-node worker."""
+        self._finished: set[str] = set()
+        """Those that have completed, and have not been asked for since."""
+        self._failures: Counter[str] = Counter()
+        self._floors_mb: dict[str, dict[str, int]] = {}
+        """By profile and worker, the least that an OOM entitles it to."""
+        self._committed: dict[str, object] = {}
+
+    @property
+    def uncounted(self) -> list[str]:
+        """The workers that have a container whose exit is not stored."""
+        return [name for name, _ in self._open]
+
+    def loaded(self, workforce: Workforce) -> None:
+        """After a restart, or a commit that failed."""
+        self._workforce, self._synced_at = workforce, math.inf
+        self.promises.check(workforce.ledger, self._world.clock.now, deciding=False)
+        self._check_known(workforce)
+        for worker in workforce.ledger.owners.values():
+            if any(each.healthy is not None for each in worker.containers):
+                raise Violation("health is unknown after a restart", worker.name)
+        found = records(workforce.ledger)
+        if not workforce.stopping and found != self._committed:
+            lost = sorted(name for name in found | self._committed if found.get(name) != self._committed.get(name))
+            raise Violation("a restart forgets nothing", ", ".join(lost))
+
+    def stepped(self, workforce: Workforce, outcome: Outcome) -> None:
+        self.steps += 1
+        now, effects = self._world.clock.now, outcome.effects
+        if workforce is not self._workforce:
+            self.loaded(workforce)
+        for call, reply in outcome.replies.items():
+            if not isinstance(reply, AutoscalerError):
+                self.promises.acknowledged(call, reply, now)
+                self._demand.heard(call.command)
+        if effects is None:
+            invariants.check(workforce)
+            return
+        for event in effects.events:
+            self._world.trace("controller", "%s", event.message)
+        if workforce.synced:
+            self._synced_at = min(self._synced_at, now)
+        deciding = workforce.synced and not workforce.stopping and not workforce.fault
+        self.promises.check(workforce.ledger, now, deciding=deciding)
+        self._check_effects(workforce, effects)
+        self.promises.shrunk.clear()
+        self.promises.reported.clear()
+        self._demand.end_step()
+        if deciding:
+            self.promises.lowered.clear()
+            _check_drains(workforce)
+        self._auditor.check(workforce, effects)
+        self._check_known(workforce)
+        self._committed = records(workforce.ledger)
+        self._note_gangs(effects)
+
+    def _check_known(self, workforce: Workforce) -> None:
+        for container_id, container in self._truth.live.items():
+            if container_id not in workforce.ledger.owners:
+                raise Violation("nothing runs that the store does not know", container.request.worker)
+
+    def _note_gangs(self, effects: Effects) -> None:
+        """Nothing causes these but a lack of room, so they are counted where they show."""
+        for staff in effects.changed_staff:
+            if staff.gang != self._gangs.get(staff.name) and staff.gang in _GANG_FAULTS:
+                self._world.record(_GANG_FAULTS[staff.gang], staff.name)
+            self._gangs[staff.name] = staff.gang
+
+    def _check_effects(self, workforce: Workforce, effects: Effects) -> None:
+        exited = set()
+        for event in effects.events:
+            if event.kind == EventKind.EXITED:
+                self._check_exit(workforce, event)
+                exited.add(event.worker)
+        for event in effects.events:
+            # Its workers may have been dismissed and hired anew within this one step.
+            if event.kind == EventKind.SCALED and event.profile and not event.set_point:
+                self._floors_mb.pop(event.profile, None)
+        for worker in effects.changed_workers:
+            self._check_worker(workforce, worker, exited=worker.name in exited)
+        for request in effects.requests:
+            if not request.placeholder:
+                self._check_request(workforce, request)
+        self._pacing.check_requests(workforce, effects)
+        for container_id in effects.releases:
+            if container_id in self._truth.live and container_id not in self._stopped:
+                raise Violation("a crash restarts no worker", f"container {container_id} is released for no reason")
+
+    def _check_exit(self, workforce: Workforce, event: Event) -> None:
+        request = self._open.pop((event.worker or "", event.attempt or 0), None)
+        if request is None:
+            raise Violation("each exit is counted once", f"attempt {event.attempt} of {event.worker} ends again")
+        if request.id in self._truth.live:
+            raise Violation("a crash restarts no worker", f"container {request.id} is written off while it lives")
+        exit = self._truth.exits.get(request.id)
+        if event.exit_status not in (ExitStatus.ABORTED, exit and exit.status):
+            raise Violation("each exit is counted once", f"container {request.id} never had {event.exit_status}")
+        if exit and request.worker in self._hired:
+            spec = workforce.ledger.worker(request.worker).staff.spec
+            floors_mb = self._floors_mb.setdefault(request.launch.profile, {})
+            if event.cause == Cause.OUT_OF_MEMORY:
+                earned_mb = int(exit.peak_mb * spec.memory_factor)
+                floors_mb[request.worker] = min(earned_mb, self._scenario.lowest_cap_mb(spec))
+            elif event.cause == Cause.COMPLETED:
+                if spec.restart != "always":
+                    self._finished.add(request.worker)
+                if spec.learn_memory:
+                    floors_mb.pop(request.worker, None)  # Its next run starts at the learnt size.
+
+    def _check_worker(self, workforce: Workforce, worker: Worker, *, exited: bool) -> None:
+        name = worker.name
+        if worker.failures > self._failures[name] + exited:
+            raise Violation("each exit is counted once", f"{name} has more failures than exits")
+        self._failures[name] = worker.failures
+        if name in self._finished and worker.staff.name in self.promises.reported:
+            self._hired.pop(name, None)  # If it is still hired, it is a new worker under the old name.
+        if name in self._hired and not (worker.hired and worker.node == self._hired[name]):
+            node_id = self._hired.pop(name)
+            node = workforce.cluster.nodes.get(node_id)
+            suits = node and node.state == NodeState.ACTIVE and matches(worker.staff.spec.constraints, node)
+            if worker.staff.name not in self.promises.lowered and (suits or not node_id):
+                if worker.staff.name not in self.promises.shrunk:
+                    raise Violation("a crash restarts no worker", f"{name} is dismissed for no reason")
+                self._demand.check_dismissal(worker)
+        self._demand.check_listener(worker, self._world.clock.now)
+        # After a scale-down, a policy may hire a new worker under the old name within the same step.
+        may_be_new = worker.staff.name in self.promises.lowered & self.promises.reported and not worker.last_exit
+        if name not in self._hired or may_be_new:
+            self._floors_mb.get(worker.staff.name, {}).pop(name, None)
+        if worker.hired:
+            self._hired[name] = worker.node
+        for container in worker.containers:
+            if container.stop_reason and container.id not in self._stopped:
+                self._stopped.add(container.id)
+                self._pacing.check_stop(workforce, worker, container)
+                real = self._truth.live.get(container.id)
+                just_back = self._world.clock.now - self._synced_at < _TIME_TO_REPORT
+                if container.stop_reason is StopReason.START_TIMEOUT and real and real.running and just_back:
+                    raise Violation("a crash restarts no worker", f"{name} timed out while no controller could hear it")
+
+    def _check_request(self, workforce: Workforce, request: ContainerRequest) -> None:
+        name, profile = request.worker, request.launch.profile
+        staff = workforce.ledger.worker(name).staff
+        self._open[name, request.attempt] = request
+        self._finished.discard(name)
+        colleagues = {
+            other
+            for (other, _), each in self._open.items()
+            if each.launch.profile == profile and (other in self._hired or other == name)
+        }
+        promised = self.promises.set_points[profile]
+        if len(colleagues) > (staff.set_point if promised and staff.spec.per_node else promised):
+            raise Violation("a released container is not replaced", f"{name} takes {profile} over its set point")
+        floor_mb = min(self._floors_mb.get(profile, {}).get(name, 0), self._scenario.lowest_cap_mb(staff.launch_spec))
+        if request.memory_mb + -request.memory_mb % self._scenario.increment_mb < floor_mb:
+            raise Violation("an enlarged size is kept", f"{name} asks for {request.memory_mb} MiB, not {floor_mb}")
+
+
+def _check_drains(workforce: Workforce) -> None:
+    """At each step, since most drains are over before the pool converges."""
+    draining = [node.id for node in workforce.cluster.nodes.values() if node.state == NodeState.DRAINING]
+    for node_id in draining:
+        for container_id, worker in workforce.ledger.on_node.get(node_id, {}).items():
+            container = worker.holding(container_id)
+            if not container.stop_reason and container.drain_until is None:
+                raise Violation("a drained node's workers go", f"{worker.name} stays on {node_id}")

@@ -1,0 +1,57 @@
+"""Checks that the demand policy grows at once, and that shrinking loses no work. It goes by what callers said."""
+
+from __future__ import annotations
+
+import math
+
+from autoscaler.config.profile import Spec
+from autoscaler.core.commands import Command, Receipt, Report, ReportDemand
+from autoscaler.core.state.ledger import StopReason, Worker
+from autoscaler.simulation.world import Violation
+
+
+class DemandChecks:
+    def __init__(self) -> None:
+        self._busy: dict[str, set[tuple[str, int | None]]] = {}
+        """By profile, the workers that were last said to be busy, with the attempt if they said so themselves."""
+        self._spared: dict[str, set[tuple[str, int | None]]] = {}
+        """Those that were busy at every report of this step."""
+        self._listeners: set[int] = set()
+
+    def heard(self, command: Command) -> None:
+        if isinstance(command, Report) and command.busy is not None:
+            busy = self._busy.setdefault(command.worker.rpartition("-")[0], set())
+            (busy.add if command.busy else busy.discard)((command.worker, command.attempt))
+        elif isinstance(command, ReportDemand):
+            name = command.profile
+            if command.busy is not None:
+                self._busy[name] = set()
+            now_busy = self._busy.get(name, set()) | {(worker, None) for worker in command.busy or ()}
+            self._spared[name] = self._spared.get(name, now_busy) & now_busy
+
+    def check_dismissal(self, worker: Worker) -> None:
+        container = worker.container
+        attempt = container.attempt if container and container.stop_reason in (None, StopReason.SCALED_DOWN) else None
+        spared = self._spared.get(worker.staff.name, set())
+        if not worker.done and spared & {(worker.name, None), (worker.name, attempt)}:
+            raise Violation("demand takes no busy worker", worker.name)
+
+    def check_listener(self, worker: Worker, now: float) -> None:
+        if not (container := worker.container):
+            return
+        if container.id in self._listeners and container.stop_reason:
+            self._listeners.remove(container.id)
+            early = worker.staff.spec.drain_timeout and (container.drain_until or math.inf) > now
+            if early and container.stop_reason is StopReason.SCALED_DOWN:
+                raise Violation("a worker that listens gets its drain_timeout", worker.name)
+        elif container.listens and container.launched_at is not None and not container.stop_reason:
+            self._listeners.add(container.id)
+
+    def end_step(self) -> None:
+        self._spared.clear()
+
+
+def check_growth(report: ReportDemand, receipt: Receipt, spec: Spec, before: int) -> None:
+    needed = math.ceil(report.backlog / (spec.tasks_per_worker or 1))
+    if not min(max(needed, spec.min_workers), spec.max_workers) <= receipt.set_point <= max(before, spec.max_workers):
+        raise Violation("demand is met at once, within bounds", f"{receipt.set_point} workers for {report}")

@@ -1,0 +1,110 @@
+"""The set points that callers were promised, worked out from the replies alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from autoscaler.config.profile import Spec
+from autoscaler.controller.inputs import Call
+from autoscaler.core.commands import Apply, Receipt, Remove, ReportDemand, ReportProgress, UpdateProfiles
+from autoscaler.core.state.ledger import Ledger, Rollout, Staff
+from autoscaler.simulation.checks.demand import check_growth
+from autoscaler.simulation.scenario import Scenario
+from autoscaler.simulation.world import Violation
+
+
+class Promises:
+    def __init__(self, scenario: Scenario) -> None:
+        self.set_points = {name: definition.workers for name, definition in scenario.definitions.items()}
+        self.lowered: set[str] = set()
+        """The profiles that have a reason to dismiss workers."""
+        self.shrunk: set[str] = set()
+        """Those that may dismiss idle workers, for a report of demand."""
+        self.reported: set[str] = set()
+        """Those whose done workers may be dismissed, or hired anew, for a report of either kind."""
+        self.updated: set[str] = set()
+        self._removed: set[str] = set()
+        self._expiries: dict[str, float] = {}
+        self._specs: dict[str, Spec] = {}
+        self._timestamps: dict[str, int] = {}
+        self._receipts: dict[str, list[Receipt]] = {}
+        self._stored = False
+
+    def acknowledged(self, call: Call, receipts: Sequence[Receipt], now: float) -> None:
+        if call.request_id in self._receipts:
+            if self._receipts[call.request_id] != list(receipts):
+                raise Violation("a retry changes nothing", f"{call.request_id} got a different answer")
+            return
+        if call.request_id:
+            self._receipts[call.request_id] = list(receipts)
+        if isinstance(call.command, Remove):
+            self._set(call.command.profile, 0)
+            self._specs.pop(call.command.profile, None)
+            self._removed.add(call.command.profile)
+        elif isinstance(call.command, UpdateProfiles):
+            for (name, definition), receipt in zip(call.command.definitions.items(), receipts, strict=True):
+                if name in self._removed:
+                    self._removed.remove(name)
+                    self._set(name, definition.workers)
+                elif receipt.set_point == definition.spec.min_workers > self.set_points[name]:
+                    self._set(name, receipt.set_point)
+                self._specs[name] = definition.spec
+                self.updated.add(name)
+        elif isinstance(call.command, ReportDemand | ReportProgress):
+            self._reported(call.command, receipts[0])
+        elif isinstance(call.command, Apply):
+            for directive, receipt in zip(call.command.directives, receipts, strict=True):
+                if not receipt.repeated:
+                    self._check_order(receipt)
+                    self._removed.discard(directive.profile)
+                    self._set(directive.profile, directive.set_point, now + float(directive.ttl or math.inf))
+
+    def _reported(self, report: ReportDemand | ReportProgress, receipt: Receipt) -> None:
+        name = report.profile
+        if self._expiries.get(name, math.inf) < math.inf:
+            return  # It is pinned, so the promise stands.
+        self.reported.add(name)
+        if isinstance(report, ReportProgress):
+            self._set(name, receipt.set_point)
+            return
+        if name in self._specs:
+            check_growth(report, receipt, self._specs[name], self.set_points[name])
+        self.set_points[name] = receipt.set_point
+        self.shrunk.add(name)
+
+    def check(self, ledger: Ledger, now: float, *, deciding: bool) -> None:
+        """A ttl runs out when the controller next decides."""
+        self._stored |= deciding
+        for name, promised in self.set_points.items():
+            staff = ledger.find(name)
+            if staff and deciding and self._expiries.get(name, math.inf) <= now:
+                taken_over = staff.has_policy and staff.set_point == promised
+                self._set(name, promised := promised if taken_over else min(promised, staff.spec.min_workers))
+            found = staff.set_point if staff else None
+            if staff and staff.spec.per_node:
+                found, promised = staff.enabled, promised > 0
+            if self._stored and found != promised:
+                raise Violation("no acknowledged directive is lost", f"{name} is at {found}, not {promised}")
+            if staff and not staff.removed:
+                self._check_settings(staff)
+
+    def _check_settings(self, staff: Staff) -> None:
+        given = self._specs.setdefault(staff.name, staff.spec)
+        if given != staff.spec:
+            rolled_back = staff.rollout in (Rollout.ROLLING_BACK, Rollout.ROLLED_BACK) and staff.rollout_failure
+            if not (rolled_back and given.on_update_failure == "rollback"):
+                raise Violation(
+                    "no acknowledged directive is lost", f"{staff.name} has other settings than it was given"
+                )
+            self._specs[staff.name] = staff.spec
+
+    def _check_order(self, receipt: Receipt) -> None:
+        if receipt.timestamp is None or receipt.timestamp <= self._timestamps.get(receipt.profile, -1):
+            raise Violation("directives apply once, in order", f"{receipt.profile} at {receipt.timestamp}")
+        self._timestamps[receipt.profile] = receipt.timestamp
+
+    def _set(self, name: str, set_point: int, expires_at: float = math.inf) -> None:
+        if set_point < self.set_points.get(name, 0):
+            self.lowered.add(name)
+        self.set_points[name], self._expiries[name] = set_point, expires_at

@@ -1,0 +1,35 @@
+"""What a restart must find again."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from operator import attrgetter
+
+from autoscaler.core.state.ledger import Container, Ledger, Staff, Worker
+
+
+def _values(record_type: type, *leave_out: str) -> attrgetter[object]:
+    fields = dataclasses.fields(record_type)
+    return attrgetter(*(field.name for field in fields if field.repr and field.name not in leave_out))
+
+
+_staff_values = _values(Staff, "replacements", "learnt_memory")
+_worker_values = _values(Worker, "container", "predecessor")
+# Health is meant to be forgotten.
+_PASSING = ("waiting_for", "healthy", "unhealthy_since", "overdue", "idle_since", "worked")
+_container_values = _values(Container, *_PASSING)
+# So is who is busy, under the demand policy.
+_on_demand_values = _values(Container, *_PASSING, "busy", "may_be_busy")
+
+
+def records(ledger: Ledger) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for staff in ledger.all_staff():
+        found[staff.name] = (_staff_values(staff), dict(staff.replacements), json.dumps(staff.learnt_memory))
+        values = _on_demand_values if staff.spec.tasks_per_worker else _container_values
+        for worker in staff.workers:
+            if worker.hired or worker.attempt or worker.container or worker.predecessor:
+                held = [each and values(each) for each in (worker.container, worker.predecessor)]
+                found[worker.name] = (_worker_values(worker), held)
+    return found

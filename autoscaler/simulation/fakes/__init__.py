@@ -1,0 +1,1 @@
+"""Simulated processes, network and disk around the production controller and manager."""

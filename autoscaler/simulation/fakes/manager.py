@@ -1,0 +1,101 @@
+"""The production registry over the simulated cluster, with what the gRPC front adds: calls, streams and a lease."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+from autoscaler.managers.server.applications import Application, Registry
+from autoscaler.managers.simulated.backend import SimulatedCluster
+from autoscaler.managers.simulated.clock import Timer
+from autoscaler.model.errors import AutoscalerError
+from autoscaler.model.protocol import Allocation, ContainerRequest, ManagerInfo, Node, Registration, Session, Update
+from autoscaler.simulation.fakes.network import Network, Reply, Respond, unavailable
+from autoscaler.simulation.fakes.watch import Watch
+from autoscaler.simulation.world import Fault, World
+
+
+class Manager:
+    """Its methods are the controller's stubs: each goes through the network."""
+
+    cluster: SimulatedCluster
+
+    def __init__(self, world: World, nodes: list[Node], new_cluster: Callable[[list[Node]], SimulatedCluster]) -> None:
+        self.network = Network(world)
+        self.registry: Registry | None = None
+        self._world = world
+        self._new_cluster = new_cluster
+        self._incarnations = count(1)
+        self._watch: Watch | None = None
+        self._lease_timer: Timer | None = None
+        self._start(nodes)
+
+    def restart(self, downtime: float) -> None:
+        self.registry = None
+        self.cluster.close()
+        self._wake_watch()
+        self._world.clock.call_later(downtime, lambda: self._start(list(self.cluster.nodes.values())))
+
+    def _start(self, nodes: list[Node]) -> None:
+        self._world.trace("manager", "starts")
+        self.cluster = self._new_cluster(nodes)
+        self.registry = Registry(self.cluster, self, lambda: str(next(self._incarnations)))
+
+    def register(self, registration: Registration, done: Respond[tuple[Session, ManagerInfo]]) -> None:
+        def work(registry: Registry) -> tuple[Session, ManagerInfo]:
+            session = registry.register(registration, self._world.clock.now)
+            self._world.trace("manager", "registers epoch %d, incarnation %s", session.epoch, session.incarnation)
+            self._expire_leases()
+            return session, registry.info
+
+        self._call("register", work, done)
+
+    def allocate(self, session: Session, allocation: Allocation, done: Respond[None]) -> None:
+        self._call("allocate", lambda registry: registry.allocate(session, allocation, self._world.clock.now), done)
+
+    def finish(self, session: Session, done: Respond[None]) -> None:
+        self._call("finish", lambda registry: registry.finish(registry.application(session)), done)
+
+    def watch(self, session: Session, cursor: int, receive: Respond[Update]) -> Watch:
+        changes = partial(self._changes, self.registry, session)
+        self._watch = Watch(self._world, self.network, changes, cursor, receive)
+        return self._watch
+
+    def _changes(self, registry: Registry | None, session: Session, cursor: int) -> Update:
+        if registry is None or registry is not self.registry:
+            raise unavailable("the manager is down")
+        return registry.changes(session, cursor)
+
+    def _call(self, name: str, work: Callable[[Registry], Reply], done: Respond[Reply]) -> None:
+        def serve(respond: Respond[Reply]) -> None:
+            try:
+                if self.registry is None:
+                    raise unavailable("the manager is down")
+                reply = work(self.registry)
+            except AutoscalerError as error:
+                self._world.trace("manager", "refuses %s: %s", name, error)
+                respond(error)
+            else:
+                respond(reply)
+
+        self.network.call(name, serve, done)
+
+    def _expire_leases(self) -> None:
+        if self._lease_timer:
+            self._lease_timer.cancel()
+        if self.registry:
+            now = self._world.clock.now
+            if any(each.expires_at <= now for each in self.registry.applications.values()):
+                self._world.record(Fault.LEASE_EXPIRY, "the application ends")
+            self._lease_timer = self._world.clock.call_at(self.registry.expire_leases(now), self._expire_leases)
+
+    def _wake_watch(self) -> None:
+        if self._watch:
+            self._watch.wake()
+
+    def changed(self, application: Application) -> None:
+        self._wake_watch()
+
+    def log_changed(self, application: Application, request: ContainerRequest, *, ended: bool) -> None:
+        pass

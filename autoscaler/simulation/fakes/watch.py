@@ -1,0 +1,68 @@
+"""One watch stream, from the manager's end to the controller's. It keeps its order, but may break or stall."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from autoscaler.controller.resource_manager.threads import KEEPALIVE
+from autoscaler.model.errors import AutoscalerError
+from autoscaler.model.protocol import Update
+from autoscaler.simulation.fakes.network import Network, Respond, unavailable
+from autoscaler.simulation.world import Fault, World
+
+
+class Watch:
+    def __init__(
+        self, world: World, network: Network, changes: Callable[[int], Update], cursor: int, receive: Respond[Update]
+    ) -> None:
+        self._world = world
+        self._network = network
+        self._changes = changes
+        self._cursor = cursor
+        self._receive = receive
+        self._sending = True
+        self._cancelled = False
+        self._last_arrival = 0.0
+        self._woken = True
+        self._timer = world.clock.call_later(network.latency("watch"), self._send)
+        self.heard_at = world.clock.now
+
+    def wake(self) -> None:
+        """The pause lets changes merge, so that the controller misses states."""
+        if self._sending and not self._woken:
+            self._woken = True
+            self._timer.cancel()
+            self._timer = self._world.clock.call_later(self._world.random.uniform(0, 0.1), self._send)
+
+    def cancel(self) -> None:
+        self._sending, self._cancelled = False, True
+
+    def _send(self) -> None:
+        world = self._world
+        self._woken = False
+        if not self._sending:
+            return
+        if self._network.is_cut or world.strikes(Fault.STALLED_WATCH, 0.02, "watch"):
+            self._sending = False
+            return
+        try:
+            if world.strikes(Fault.BROKEN_WATCH, 0.05, "watch"):
+                raise unavailable("the watch broke")
+            update = self._changes(self._cursor)
+        except AutoscalerError as error:
+            self._sending = False
+            self._carry(error)
+        else:
+            self._cursor = update.cursor
+            self._carry(update)
+            self._timer = world.clock.call_later(KEEPALIVE, self._send)
+
+    def _carry(self, message: Update | AutoscalerError) -> None:
+        self._last_arrival = max(self._last_arrival, self._world.clock.now + self._network.latency("update"))
+        self._world.clock.call_at(self._last_arrival, partial(self._arrive, message))
+
+    def _arrive(self, message: Update | AutoscalerError) -> None:
+        if not self._cancelled:
+            self.heard_at = self._world.clock.now
+            self._receive(message)

@@ -1,0 +1,31 @@
+"""Whatever text a record holds is read back as it was, and a row that is not a record is refused."""
+
+import pytest
+
+from autoscaler.config.profile import Spec
+from autoscaler.controller.store import codec
+from autoscaler.core.state.ledger import Container, Staff, StopReason, Worker
+from autoscaler.model.events import Event
+from autoscaler.model.protocol import ContainerState
+
+
+class Name(str):
+    pass
+
+
+@pytest.mark.parametrize("text", ["plain", "é 世 🙂", '"\\\n\0', "not UTF-8: \udcff", Name("a subclass")], ids=ascii)
+def test_any_text_is_read_back(text):
+    staff = Staff("etl", Spec())
+    container = Container(1, 64, 0.1 + 0.2, ContainerState.RUNNING, text, stop_reason=StopReason.UPDATED)
+    container.constraints = (text,)
+    worker = Worker(staff, 0, container=container, failure=text, failure_times=(1.5,))
+    event = Event(1, 2.5, "notice", text)
+    worker_row, event_row = (row.encode().decode() for row in (codec.encode_worker(worker), codec.encode_event(event)))
+    assert ascii(codec.decode_worker(staff, 0, worker_row)) == ascii(worker)
+    assert codec.decode_event(event_row) == event
+
+
+@pytest.mark.parametrize("row", ["", "[]", '{"attempt": "one"}', '{"other": 1}', '{"container": {"id": 1}}'])
+def test_a_damaged_row_is_refused(row):
+    with pytest.raises(ValueError):
+        codec.decode_worker(Staff("etl", Spec()), 0, row)

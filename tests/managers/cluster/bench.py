@@ -1,0 +1,85 @@
+"""A manager over the cluster in memory, behind the real gRPC front, on a thread of the test's own process."""
+
+import asyncio
+import threading
+from contextlib import AsyncExitStack
+
+from autoscaler.config.manager import ClusterSettings, Endpoint
+from autoscaler.managers.cluster.backend import ClusterBackend
+from autoscaler.managers.cluster.cleanup import clean_up
+from autoscaler.managers.server.serve import serving
+from autoscaler.rpc.sockets import make_private_folder, socket_address
+from tests.managers.cluster.memory_cluster import MemoryCluster, MemoryDriver, fault
+from tests.support.waiting import PATIENCE, wait_until
+
+KIND = "yarn"
+"""It only names the records' file."""
+
+
+class Visitor(MemoryDriver):
+    """It comes and goes beside a manager's driver."""
+
+    async def connect(self, nodes):
+        pass
+
+    async def close(self):
+        pass
+
+
+class Bench:
+    def __init__(self, folder):
+        make_private_folder(folder)
+        self.folder = folder
+        self.cluster = MemoryCluster()
+        self.endpoint = Endpoint(socket_address(folder, "manager.sock"))
+        self._serving = AsyncExitStack()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def start(self, *, has_successor=True):
+        async def start():
+            backend = ClusterBackend(MemoryDriver(self.cluster), ClusterSettings(KIND), self.folder)
+            await self._serving.enter_async_context(serving(backend, self.endpoint, has_successor=has_successor))
+
+        self._await(start())
+
+    def stop(self):
+        """With a successor this is as good as a crash: calls are cut off where they stand, and nothing is stored."""
+        self._await(self._serving.aclose())
+
+    def do(self, action, *arguments):
+        """On the manager's loop, where drivers run."""
+
+        async def do():
+            return action(*arguments)
+
+        return self._await(do())
+
+    def clean_up(self, pool=None, *, dry_run=False, **options):
+        findings = self._await(clean_up(Visitor(self.cluster), pool, dry_run=dry_run, **options))
+        return {each.id: each.state for each in findings}
+
+    def inject(self, call, *arguments, **options):
+        self.cluster.faults[call] = fault(*arguments, **options)
+
+    def met(self, call, times=1):
+        wait_until(lambda: self.cluster.faults[call].met >= times)
+        self._await(asyncio.sleep(0))
+
+    def lift(self, call):
+        self.do(lambda: self.cluster.faults.pop(call).lifted.set())
+
+    def containers(self):
+        return self.do(self.cluster.containers)
+
+    def close(self):
+        try:
+            self.stop()
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def _await(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(PATIENCE)

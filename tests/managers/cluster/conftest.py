@@ -1,0 +1,46 @@
+from contextlib import closing
+
+import pytest
+
+from autoscaler.controller.resource_manager.client import ManagerClient
+from autoscaler.managers.cluster import backend, throttle
+from autoscaler.managers.server import serve
+from tests.conformance.application import Application
+from tests.conformance.subjects import InMemory
+from tests.managers.cluster.bench import Bench
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(throttle, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(throttle, "LONGEST_PAUSE", 0.05)
+    monkeypatch.setattr(backend, "_TIME_TO_FINISH", 0)
+    monkeypatch.setattr(serve, "_TIME_TO_REPORT", 0)
+    with closing(Bench(tmp_path / "manager")) as bench:
+        yield bench
+    assert not [record for record in caplog.get_records("call") if record.name == "asyncio"]
+
+
+@pytest.fixture
+def app(bench):
+    bench.start()
+    app = Application(ManagerClient(bench.endpoint), InMemory())
+    yield app
+    app.client.close()
+
+
+@pytest.fixture
+def restart(bench, app):
+    """Ends the manager, runs `meanwhile`, and registers with its successor."""
+
+    def restart(meanwhile=lambda: None, **changes):
+        bench.stop()
+        bench.cluster.faults.clear()
+        bench.cluster.reports_flow = True
+        bench.do(meanwhile)
+        bench.start()
+        app.client.close()
+        app.client, app.reports = ManagerClient(bench.endpoint), {}
+        app.register(**changes)
+
+    return restart

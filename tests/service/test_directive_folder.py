@@ -1,0 +1,204 @@
+from itertools import count
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from autoscaler import AutoscalerError, InvalidInput
+from autoscaler.config.profile import Profile, resolve
+from autoscaler.core.commands import Apply
+from autoscaler.core.workforce import Workforce
+from autoscaler.model.errors import Reason
+from autoscaler.service.directive_folder import PATIENCE_FOR_A_WRITER, DirectiveFolder
+from tests.support.cli import autoscaler
+from tests.support.service import SLEEPERS, Service
+from tests.support.waiting import wait_until
+
+OVERLAY = "memory=1GiB, env.NOTE=café 🙂"
+
+
+class Rig:
+    def __init__(self, path):
+        self.path, self.folder = path, DirectiveFolder(path)
+        self.workforce = Workforce(Random(0))
+        self.workforce.configure(resolve({"etl": Profile("true")}), 0)
+        self.applied = []
+        self.clock = count(1)
+
+    def apply(self, directive):
+        receipts = self.workforce.execute(Apply((directive,)), 1000)
+        self.applied += [(each.profile, each.set_point) for each in receipts if not each.repeated]
+        return receipts
+
+    def drop(self, name, content=b""):
+        (self.path / name).write_bytes(content)
+
+    def scan(self, times=4):
+        for _ in range(times):
+            self.folder.scan(self.apply, next(self.clock))
+
+    def names(self, subfolder=""):
+        return sorted(path.name for path in (self.path / subfolder).iterdir() if path.is_file())
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path / "directives")
+
+
+def java_utf(text):
+    halves = text.encode("utf-16-be")
+    units = (chr(int.from_bytes(halves[at : at + 2])) for at in range(0, len(halves), 2))
+    data = b"".join(unit.encode(errors="surrogatepass") for unit in units)
+    return len(data).to_bytes(2) + data
+
+
+def test_files_apply_once_in_the_order_of_their_timestamps(rig):
+    for name in ("100.etl=3", "9.etl=1", "20.etl=2"):
+        rig.drop(name)
+    rig.scan(5)
+    assert rig.applied == [("etl", 1), ("etl", 2), ("etl", 3)]
+    assert (rig.names(), len(rig.names("applied"))) == ([], 3)
+
+
+def test_a_file_copied_in_just_ahead_of_an_earlier_one_waits_for_it(rig):
+    rig.drop("2.etl=2")
+    rig.scan(1)
+    rig.drop("1.etl=1")
+    rig.scan()
+    assert rig.applied == [("etl", 1), ("etl", 2)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        java_utf(OVERLAY),
+        OVERLAY.encode(),
+        (OVERLAY + "\r\n").encode("utf-8-sig"),
+        (OVERLAY + "\r\n").encode("utf-16"),
+        OVERLAY.replace(", ", "\n").encode(),
+    ],
+    ids=["java", "plain", "bom-crlf", "utf-16", "one-a-line"],
+)
+def test_a_placeholder_stands_for_the_files_content(rig, content):
+    rig.drop("1.big=2,etl+(...)", content)
+    rig.scan()
+    spec = rig.workforce.ledger.staff("big").spec
+    assert (spec.memory, spec.env) == (1024, {"NOTE": "café 🙂"})
+
+
+@pytest.mark.parametrize("so_far", [b"", java_utf(OVERLAY)[:9]])
+def test_an_unfinished_overlay_holds_back_later_files(rig, so_far):
+    rig.drop("1.big=2,etl+(...)", so_far)
+    rig.drop("2.big=3")
+    rig.scan(4)
+    rig.drop("1.big=2,etl+(...)", java_utf(OVERLAY))
+    rig.scan()
+    assert rig.applied == [("big", 2), ("big", 3)]
+
+
+def test_a_writer_of_plain_text_may_pause(rig):
+    rig.drop("1.big=2,etl+(...)", b"memory=1GiB\n")
+    rig.scan(3)
+    rig.drop("1.big=2,etl+(...)", b"memory=1GiB\nenv.MODE=fast\n")
+    rig.scan()
+    assert rig.workforce.ledger.staff("big").spec.env == {"MODE": "fast"}
+
+
+def test_an_overlay_that_never_comes_is_refused_in_the_end(rig):
+    rig.drop("1.big=2,etl+(...)")
+    rig.drop("2.etl=3")
+    rig.scan(int(PATIENCE_FOR_A_WRITER) + 1)
+    assert rig.applied == [("etl", 3)]
+    assert "empty" in (rig.path / "errors/1.big=2,etl+(...).reason").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("notes.txt", b"keep me", "INVALID_ARGUMENT"),
+        ("x" * 255, b"", "INVALID_ARGUMENT"),
+        ("7.nope=1", b"", "UNKNOWN_PROFILE"),
+        ("4.etl=9", b"", "STALE_TIMESTAMP"),
+        ("7.big=1,etl+(...)", b"memory=lots", "INVALID_ARGUMENT"),
+        ("7.big=1,etl+(...)", b"k=" + b"v" * 300_000, "INVALID_ARGUMENT"),
+    ],
+    ids=["stray", "longest-name", "unknown", "stale", "bad-value", "too-long"],
+)
+def test_a_refused_file_moves_whole_to_errors_with_its_reason(rig, name, content, reason):
+    rig.drop("5.etl=1")
+    rig.scan()
+    rig.drop(name, content)
+    rig.scan()
+    moved, why = (rig.path / "errors" / each for each in rig.names("errors"))
+    assert (rig.names(), moved.read_bytes()) == ([], content)
+    assert why.read_text().startswith(reason)
+
+
+def test_a_second_refusal_of_a_name_overwrites_nothing(rig):
+    for content in (b"first", b"second"):
+        rig.drop("notes", content)
+        rig.scan()
+    assert [(rig.path / "errors" / name).read_bytes() for name in ("notes", "notes.1")] == [b"first", b"second"]
+
+
+def test_hadoops_leftovers_are_ignored(rig):
+    names = [".1.etl=1.crc", "1.etl=1._COPYING_", "_SUCCESS"]
+    for name in names:
+        rig.drop(name)
+    rig.scan()
+    assert (rig.applied, rig.names()) == ([], names)
+
+
+def test_a_file_that_was_applied_but_not_moved_is_not_applied_again(rig, monkeypatch):
+    def read_only(*_):
+        raise PermissionError(13, "read-only")
+
+    rig.drop("1.etl=1")
+    rig.drop("2.etl=2")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", read_only)
+        rig.scan(4)
+    rig.folder = DirectiveFolder(rig.path)
+    rig.scan()
+    assert (rig.applied, len(rig.names("applied"))) == ([("etl", 1), ("etl", 2)], 2)
+
+
+def test_a_full_disk_leaves_the_file_for_later(rig):
+    def full(directive):
+        raise AutoscalerError("full", Reason.STATE_UNWRITABLE)
+
+    rig.drop("1.etl=1")
+    for now in (-2, -1):
+        rig.folder.scan(full, now)
+    assert rig.names() == ["1.etl=1"]
+    rig.scan()
+    assert rig.applied == [("etl", 1)]
+
+
+def test_a_folder_that_anyone_can_write_is_refused(tmp_path):
+    tmp_path.chmod(0o777)
+    with pytest.raises(InvalidInput, match="anyone can write"):
+        DirectiveFolder(tmp_path)
+
+
+def test_a_service_takes_files_once_across_a_crash(tmp_path, processes):
+    folder = tmp_path / "directives"
+    with Service(tmp_path, SLEEPERS, "--directive-dir", folder) as service:
+        (folder / "1.etl=2").touch()
+        wait_until((folder / "applied/1.etl=2").exists)
+        service.kill()
+        for name in ("1.etl=2", "3.etl=1", "2.etl=3"):
+            (folder / name).touch()
+        service.start()
+        wait_until((folder / "applied/3.etl=1").exists)
+        events = service.client.events(follow=False)
+        assert [event.set_point for event in events if event.kind == "scaled"] == [2, 3, 1]
+        assert not (folder / "errors").exists()
+
+
+@pytest.mark.parametrize("folder", [".", "state", "state/manager", "state/manager/logs"])
+def test_a_folder_that_holds_our_own_files_is_refused(tmp_path, folder):
+    (tmp_path / "pool.toml").write_text(SLEEPERS)
+    result = autoscaler("serve", "pool.toml", "--state-dir", "state", "--directive-dir", folder, cwd=tmp_path)
+    assert (result.returncode, "holds other files" in result.stderr) == (2, True)
