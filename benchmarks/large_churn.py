@@ -5,7 +5,7 @@ from __future__ import annotations
 import psutil
 
 from autoscaler import Profile
-from autoscaler.controller.inputs import Registered
+from autoscaler.controller.controller import Registered
 from autoscaler.model.protocol import (
     ContainerExit,
     ContainerReport,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import psutil
 
 from autoscaler import Directive, Profile
-from autoscaler.controller.inputs import Call, Input, Registered
+from autoscaler.controller.controller import Call, Input, Registered
 from autoscaler.controller.resource_manager.session import Link
 from autoscaler.core.commands import Apply
 from autoscaler.managers.server.applications import Application, Registry

@@ -14,9 +14,8 @@ from typing import TypeVar
 from autoscaler import Profile
 from autoscaler._util.gc import collect_garbage_seldom
 from autoscaler.config.profile import resolve
-from autoscaler.controller.controller import Controller
-from autoscaler.controller.inputs import Input
-from autoscaler.controller.store.state_folder import open_store
+from autoscaler.controller.controller import Controller, Input
+from autoscaler.controller.store.sqlite import open_store
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError
 

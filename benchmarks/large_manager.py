@@ -11,11 +11,11 @@ from functools import partial
 from itertools import islice
 
 from autoscaler._util.gc import collect_garbage_seldom
-from autoscaler.config.manager import Endpoint
 from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.server.applications import Application
 from autoscaler.managers.server.serve import serving
 from autoscaler.managers.simulated.served import simulated_backend
+from autoscaler.model.endpoint import Endpoint
 from benchmarks.large_service import PATIENCE
 
 NODE_MEMORY_MB = 64 * 1024

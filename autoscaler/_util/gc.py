@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _YOUNG_OBJECTS = 100_000
 _YOUNG_OBJECTS_AMID_GARBAGE = 700
@@ -23,3 +26,17 @@ def expect_garbage() -> None:
 
 def _go_back_to_seldom(phase: str, details: dict[str, int]) -> None:
     gc.set_threshold(_YOUNG_OBJECTS)
+
+
+@contextmanager
+def loading_grpc() -> Iterator[None]:
+    """What is imported within lasts as long as the process, so the collector need not walk it, now or at the exit."""
+    if "grpc" in sys.modules or not gc.isenabled():  # The process is somebody else's, and so is its heap.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 _GAP = b" [...] "
+LONGEST_MESSAGE = 1000
 
 
 def sendable(text: str) -> str:
@@ -19,3 +20,7 @@ def shortened(text: str, most_bytes: int) -> str:
         third = (most_bytes - len(_GAP)) // 3
         data = data[:third] + _GAP + data[-2 * third :]
     return data.decode(errors="ignore")
+
+
+def one_line(text: str, longest: int = LONGEST_MESSAGE) -> str:
+    return " ".join(text.split())[:longest]

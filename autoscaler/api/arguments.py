@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 
-from autoscaler.api.pool_file import read_pool_file
-from autoscaler.api.shipments import resolve_here
+from autoscaler.api.pool_file import read_pool_file, resolve_here
 from autoscaler.config import parsers
 from autoscaler.config.directive import Directive, parse_directive
 from autoscaler.config.profile import Profile

@@ -12,7 +12,7 @@ from autoscaler.api.async_methods import AsyncControls
 from autoscaler.api.methods import Controls
 from autoscaler.api.transport.base import Port
 from autoscaler.api.transport.grpc import RemotePort, control_address
-from autoscaler.config.manager import Endpoint
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput
 
 StrPath = str | os.PathLike[str]

@@ -12,8 +12,7 @@ from typing import Any, Self
 
 from autoscaler.api.methods import Controls
 from autoscaler.api.output import OutputRelay
-from autoscaler.api.pool_file import read_pool_file
-from autoscaler.api.shipments import check_sources, resolve_here
+from autoscaler.api.pool_file import check_sources, read_pool_file, resolve_here
 from autoscaler.api.transport.local import LocalPort
 from autoscaler.config import parsers
 from autoscaler.config.manager import read_manager

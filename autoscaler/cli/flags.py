@@ -1,14 +1,16 @@
-"""How a command finds its service."""
+"""The flags that commands share: how a client finds its service, and how a server listens and logs."""
 
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
-from autoscaler.cli.loading import loading_grpc
-from autoscaler.cli.render.text import Commands, add_json_flag
+from autoscaler._util.gc import loading_grpc
+from autoscaler.cli.render.text import Commands, add_json_flag, inert
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 
 if TYPE_CHECKING:
@@ -17,11 +19,17 @@ if TYPE_CHECKING:
 Action: TypeAlias = "Callable[[Client, argparse.Namespace], None]"
 
 _RETRY_FOR = "3s"
-_CREDENTIAL_FLAGS = {
+_CLIENT_CREDENTIAL_FLAGS = {
     "token_file": "send the token in this file (default: $AUTOSCALER_TOKEN)",
     "ca_file": "use TLS, and trust this authority",
     "cert_file": "present this client certificate",
     "key_file": "the certificate's private key",
+}
+_SERVER_CREDENTIAL_FLAGS = {
+    "token_file": "callers must send the token in this file (default: $AUTOSCALER_TOKEN)",
+    "cert_file": "serve TLS with this certificate chain",
+    "key_file": "the certificate's private key",
+    "ca_file": "callers must have a certificate that this authority signed",
 }
 
 
@@ -38,7 +46,7 @@ def add_client_command(
     where = group.add_mutually_exclusive_group()
     where.add_argument("--state-dir", metavar="DIR", help="its state folder (default: $AUTOSCALER_STATE_DIR)")
     where.add_argument("--address", help="HOST:PORT or unix:PATH (default: $AUTOSCALER_ADDRESS)")
-    for key, flag_help in _CREDENTIAL_FLAGS.items():
+    for key, flag_help in _CLIENT_CREDENTIAL_FLAGS.items():
         group.add_argument("--" + key.replace("_", "-"), metavar="FILE", help=flag_help)
     group.add_argument("--tls", action="store_true", help="use TLS, and trust the usual authorities")
     group.add_argument(
@@ -64,7 +72,7 @@ def connected(arguments: argparse.Namespace, action: Action) -> int:
     address, folder = service_place(arguments)
     if not (address or folder):
         raise InvalidInput("say where the service is, with --state-dir DIR or --address HOST:PORT")
-    options = {key: getattr(arguments, key) for key in (*_CREDENTIAL_FLAGS, "state_dir", "tls", "retry_for")}
+    options = {key: getattr(arguments, key) for key in (*_CLIENT_CREDENTIAL_FLAGS, "state_dir", "tls", "retry_for")}
     try:
         with Client(arguments.address, **options) as client:
             action(client, arguments)
@@ -74,3 +82,32 @@ def connected(arguments: argparse.Namespace, action: Action) -> int:
             raise AutoscalerError(message, error.reason) from None
         raise
     return 0
+
+
+def add_server_flags(parser: argparse.ArgumentParser, listen_help: str) -> None:
+    group = parser.add_argument_group("listening")
+    group.add_argument("--listen", "--address", metavar="ADDRESS", help=listen_help)
+    for key, help in _SERVER_CREDENTIAL_FLAGS.items():
+        group.add_argument("--" + key.replace("_", "-"), metavar="FILE", default="", help=help)
+    parser.add_argument("--log-level", choices=("debug", "info", "warning", "error"), default="info")
+
+
+def listen_endpoint(arguments: argparse.Namespace) -> Endpoint | None:
+    files = {key: getattr(arguments, key) for key in _SERVER_CREDENTIAL_FLAGS}
+    if arguments.listen:
+        return Endpoint(arguments.listen, os.environ.get("AUTOSCALER_TOKEN", ""), **files)
+    if any(files.values()):
+        raise InvalidInput("a token or a certificate protects the address given by --listen, and there is none")
+    return None
+
+
+class _InertFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return inert(super().formatMessage(record))
+
+
+def start_logging(arguments: argparse.Namespace) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_InertFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.getLogger().addHandler(handler)
+    logging.getLogger("autoscaler").setLevel(arguments.log_level.upper())

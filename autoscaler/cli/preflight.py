@@ -7,8 +7,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from autoscaler.api.pool_file import PoolFile
-from autoscaler.api.shipments import check_sources
+from autoscaler.api.pool_file import PoolFile, check_sources
 from autoscaler.cli.render.text import complain
 from autoscaler.config.constraints import matches
 from autoscaler.config.manager import ClusterSettings, LocalSettings, read_manager
@@ -16,8 +15,7 @@ from autoscaler.config.parsers import located
 from autoscaler.config.profile import Definition, Profile, Spec, resolve
 from autoscaler.config.units import format_size
 from autoscaler.core.state.cluster import Cluster
-from autoscaler.managers.local.machine import CAPABILITIES, machine_memory_mb
-from autoscaler.managers.local.nodes import with_defaults
+from autoscaler.managers.local.nodes import CAPABILITIES, machine_memory_mb, with_defaults
 from autoscaler.model.protocol import ManagerInfo, Node
 
 _SHELL_OPERATORS = ("|", "||", "&&", ">", ">>", "<", "2>", "2>&1")

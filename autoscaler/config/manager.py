@@ -10,6 +10,7 @@ from typing import Any
 from autoscaler.config import parsers
 from autoscaler.config.clusters import CLUSTER_PATH_KEYS, CLUSTER_READERS
 from autoscaler.config.units import parse_size
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput, quoted
 from autoscaler.model.protocol import Node
 
@@ -34,21 +35,6 @@ class ClusterSettings:
     """The keys of its kind that were given, as values that JSON can hold."""
     log_dir: str = ""
     log_limit_mb: int = 64
-
-
-@dataclass(frozen=True, slots=True)
-class Endpoint:
-    """One end of a gRPC connection: where the server is, and this end's credentials."""
-
-    address: str
-    token: str = field(default="", repr=False)
-    token_file: str = ""
-    ca_file: str = ""
-    """Whom this end trusts. A server that has one demands client certificates."""
-    cert_file: str = ""
-    key_file: str = ""
-    tls: bool = False
-    """For a client with no `ca_file`: use TLS, and trust the usual authorities."""
 
 
 @dataclass(frozen=True, slots=True)

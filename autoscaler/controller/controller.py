@@ -11,17 +11,56 @@ from random import Random
 
 from autoscaler.config.profile import Definition
 from autoscaler.controller.event_log import History
-from autoscaler.controller.inputs import Call, Input, Registered, Rejected, Sent, Stop, Unreachable
 from autoscaler.controller.store.base import Store
 from autoscaler.core import views
-from autoscaler.core.commands import Receipt
+from autoscaler.core.commands import Command, Receipt
 from autoscaler.core.state.effects import Effects
 from autoscaler.core.workforce import Workforce, application_ended
 from autoscaler.model.errors import AutoscalerError, Reason
-from autoscaler.model.protocol import Registration, Update
+from autoscaler.model.protocol import ManagerInfo, Registration, Update
 from autoscaler.model.status import PoolStatus
 
 STORE_RETRY = 1.0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Call:
+    command: Command
+    request_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Registered:
+    manager: ManagerInfo
+
+
+@dataclass(frozen=True, slots=True)
+class Unreachable:
+    """The manager does not answer, and is being tried again. The next update ends that."""
+
+    error: AutoscalerError
+    sending: bool = False
+    """Whether it is a call that fails, not the watch. Then an update proves nothing, and only `Sent` ends it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sent:
+    """A call has got through, after some that failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    """The manager refused a call in a way that no retry can mend."""
+
+    error: AutoscalerError
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    pass
+
+
+Input = Call | Registered | Update | Unreachable | Sent | Rejected | Stop
 
 
 @dataclass(slots=True)

@@ -13,8 +13,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-from autoscaler.controller.controller import Controller
-from autoscaler.controller.inputs import Call, Input
+from autoscaler.controller.controller import Call, Controller, Input
+from autoscaler.controller.health.probes import Prober
+from autoscaler.controller.health.worker_endpoint import WorkerReports
+from autoscaler.controller.resource_manager.threads import Courier
 from autoscaler.controller.waiters import Dismissals, settle
 from autoscaler.core.commands import Receipt, Report
 from autoscaler.core.state.effects import Effects
@@ -233,3 +235,17 @@ def _log(events: Sequence[Event]) -> None:
     if counted:
         counts = ", ".join(f"{count:,} {kind}" for kind, count in counted.items())
         log.info("More events of workers, which the debug level would list: %s", counts)
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    courier: Courier
+    prober: Prober
+    reports: WorkerReports
+
+    def submit(self, effects: Effects) -> None:
+        self.courier.submit(self.reports.equip(effects))
+        self.prober.follow(effects.probes)
+
+    def request_snapshot(self) -> None:
+        self.courier.request_snapshot()

@@ -14,19 +14,18 @@ from random import Random
 
 import tenacity
 
-from autoscaler.config.manager import CLUSTER_KINDS, Endpoint, ManagerSettings
+from autoscaler.config.manager import CLUSTER_KINDS, ManagerSettings
 from autoscaler.config.profile import Definition
-from autoscaler.controller.controller import Controller
-from autoscaler.controller.dispatch import Dispatch
+from autoscaler.controller.controller import Controller, Stop
 from autoscaler.controller.health.probes import Prober
 from autoscaler.controller.health.worker_endpoint import WorkerReports
-from autoscaler.controller.inputs import Stop
-from autoscaler.controller.loop import Loop
+from autoscaler.controller.loop import Dispatch, Loop
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.controller.resource_manager.process import EmbeddedManager
 from autoscaler.controller.resource_manager.threads import Courier
 from autoscaler.controller.store.base import NoStore, Store
-from autoscaler.controller.store.state_folder import DATABASE_NAME, open_store
+from autoscaler.controller.store.sqlite import DATABASE_NAME, open_store
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import Outcome, Session
 from autoscaler.rpc.errors import is_retryable

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from autoscaler.config.directive import Directive
 from autoscaler.config.profile import Definition
-from autoscaler.model.records import record
+from autoscaler.model.protocol import record
 
 
 @dataclass(frozen=True, slots=True)

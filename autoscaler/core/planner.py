@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, count, islice, takewhile
 
 from autoscaler.core.state.ledger import STAFF_STATES, Staff, Worker, WorkerState
-from autoscaler.model.records import record
+from autoscaler.model.protocol import record
 
 
 @record

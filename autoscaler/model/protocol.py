@@ -5,8 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
+from typing import TypeVar, dataclass_transform
 
-from autoscaler.model.records import record
+Record = TypeVar("Record")
+
+
+@dataclass_transform(frozen_default=True)
+def record(cls: type[Record]) -> type[Record]:
+    """A dataclass that the type checker keeps frozen. One frozen at run time takes several times as long to make."""
+    return dataclass(slots=True, unsafe_hash=True)(cls)
 
 
 class ExitStatus(IntEnum):

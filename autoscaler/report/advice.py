@@ -10,7 +10,7 @@ from itertools import pairwise
 from statistics import median
 
 from autoscaler.config.units import format_duration, format_size
-from autoscaler.core.memory.headroom import memory_for_peak_mb
+from autoscaler.core.memory.sizer import memory_for_peak_mb
 from autoscaler.core.policy.exits import Cause
 from autoscaler.report.markup import counted
 from autoscaler.report.timeline import Attempt, Ending, ProfileHistory

@@ -15,10 +15,12 @@ from typing import Any
 import grpc
 
 from autoscaler._util.gc import expect_garbage
-from autoscaler.config.manager import Endpoint
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.rpc.endpoints import (
+    LONGEST_SOCKET_PATH,
     MAX_MESSAGE_BYTES,
+    has_listener,
     is_on_this_machine,
     read_key_pair,
     read_pem,
@@ -26,7 +28,6 @@ from autoscaler.rpc.endpoints import (
     socket_path,
 )
 from autoscaler.rpc.errors import abort
-from autoscaler.rpc.sockets import LONGEST_SOCKET_PATH, has_listener
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

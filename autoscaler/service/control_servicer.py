@@ -12,8 +12,7 @@ from autoscaler.config.directive import Directive
 from autoscaler.core import commands
 from autoscaler.model.errors import InvalidInput
 from autoscaler.rpc import control_messages as messages
-from autoscaler.rpc.control_messages import encode, in_parts, optional
-from autoscaler.rpc.profile_messages import decode_definitions
+from autoscaler.rpc.control_messages import decode_definitions, encode, in_parts, optional
 from autoscaler.rpc.server import Context, StreamLimit, reporting_errors
 from autoscaler.v1 import control_pb2 as pb
 from autoscaler.v1.control_pb2_grpc import ControlServiceServicer

@@ -17,8 +17,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from autoscaler.config.manager import Endpoint
 from autoscaler.core.state.ledger import WorkerState
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput
 from autoscaler.model.status import PoolStatus
 from autoscaler.rpc.endpoints import is_on_this_machine, read_token, socket_path

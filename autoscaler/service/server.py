@@ -12,9 +12,9 @@ import grpc
 from autoscaler.api.async_pool import AsyncPool
 from autoscaler.api.pool_file import PoolFile
 from autoscaler.api.transport.grpc import control_address
-from autoscaler.config.manager import Endpoint
-from autoscaler.controller.store.state_folder import FolderLock
+from autoscaler.controller.store.lock import FolderLock
 from autoscaler.core.commands import Apply
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput
 from autoscaler.rpc.introspection import add_introspection
 from autoscaler.rpc.server import create_server, stop_server

@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 
 from autoscaler import InvalidInput, Pool, Profile, WorkerFailed
-from autoscaler.api.pool_file import read_pool_file
-from autoscaler.api.shipments import resolve_here
-from autoscaler.config.overlay import with_overlay
+from autoscaler.api.pool_file import read_pool_file, resolve_here
+from autoscaler.config.directive import with_overlay
 from autoscaler.config.profile import Spec, resolve
 from autoscaler.model.protocol import Shipment
-from autoscaler.rpc.profile_messages import decode_definitions, encode_definitions
+from autoscaler.rpc.control_messages import decode_definitions, encode_definitions
 from tests.support.cli import autoscaler
 from tests.support.waiting import PATIENCE, wait_until
 from tests.support.workers import SLEEP, shell, worker

@@ -5,7 +5,7 @@ from google.protobuf.json_format import ParseDict
 
 from autoscaler import InvalidInput, Profile, Refused
 from autoscaler.config.profile import resolve
-from autoscaler.rpc.profile_messages import decode_definitions, encode_definitions
+from autoscaler.rpc.control_messages import decode_definitions, encode_definitions
 from autoscaler.v1 import control_pb2 as pb
 from tests.support.service import Service
 

@@ -13,7 +13,7 @@ import pytest
 
 from autoscaler import Pool, Profile, Receipt, WorkerFailed
 from autoscaler.controller.health.report_tokens import ReportTokens
-from autoscaler.controller.store.state_folder import open_store
+from autoscaler.controller.store.sqlite import open_store
 from autoscaler.managers.cluster.store import Records
 from autoscaler.managers.kubernetes import names as kubernetes_names
 from autoscaler.managers.local.nodes import NodeBook

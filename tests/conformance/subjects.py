@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from autoscaler.config.manager import Endpoint
+from autoscaler.model.endpoint import Endpoint
 from tests.managers.cluster.bench import Bench
 from tests.support.manager import Manager
 from tests.support.workers import python

@@ -1,10 +1,10 @@
 import pytest
 
-from autoscaler.config.overlay import misspelling_warnings, with_overlay
+from autoscaler.config.directive import misspelling_warnings, with_overlay
 from autoscaler.config.profile import Profile, Spec, resolve
 from autoscaler.model.errors import InvalidInput, Refused
 from autoscaler.model.protocol import Capability, ManagerInfo
-from autoscaler.rpc.profile_messages import decode_definitions, encode_definitions
+from autoscaler.rpc.control_messages import decode_definitions, encode_definitions
 from tests.core.stage import Stage, serving
 
 GPU = "nvidia.com/gpu"

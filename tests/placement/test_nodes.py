@@ -8,11 +8,11 @@ import psutil
 import pytest
 
 from autoscaler import AsyncPool, InvalidInput, Profile, Refused
-from autoscaler.config.manager import Endpoint
 from autoscaler.controller.resource_manager.client import ManagerClient
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.protocol import NodeChange
+from autoscaler.rpc.endpoints import socket_address
 from autoscaler.rpc.manager_process import SOCKET_NAME
-from autoscaler.rpc.sockets import socket_address
 from tests.placement.harness import pids, placed, profile
 from tests.support.cli import autoscaler
 from tests.support.service import Service

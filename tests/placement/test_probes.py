@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from autoscaler import AutoscalerError
-from autoscaler.controller.health import probe_request
+from autoscaler.controller.health import probes
 from autoscaler.controller.health.probes import Prober
 from autoscaler.core.commands import Report
 from autoscaler.core.state.effects import Probe
@@ -51,9 +51,9 @@ def server():
 )
 def test_an_http_probe_judges_the_status_of_one_request(server, monkeypatch, answer, healthy):
     if answer is None:
-        monkeypatch.setattr(probe_request, "TIMEOUT", 0.2)
+        monkeypatch.setattr(probes, "TIMEOUT", 0.2)
     server.answer = answer
-    assert asyncio.run(probe_request.is_healthy(server.address, "/healthz")) is healthy
+    assert asyncio.run(probes.is_healthy(server.address, "/healthz")) is healthy
     assert [request.split()[:2] for request in wait_until(lambda: server.requests)] == [[b"GET", b"/healthz"]]
 
 

@@ -7,13 +7,13 @@ from contextlib import closing
 import pytest
 
 from autoscaler import Refused
-from autoscaler.config.manager import Endpoint
 from autoscaler.controller.resource_manager.client import ManagerClient
-from autoscaler.controller.store.state_folder import open_store
+from autoscaler.controller.store.sqlite import open_store
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import Reason
 from autoscaler.model.protocol import Allocation, ContainerRequest, Launch, Registration
+from autoscaler.rpc.endpoints import socket_address
 from autoscaler.rpc.manager_process import SOCKET_NAME
-from autoscaler.rpc.sockets import socket_address
 from tests.recovery.harness import CRASH, FINISH, RUN_OUT_OF_MEMORY, kill_manager, manager_pid, refusal
 from tests.support.service import Service
 from tests.support.waiting import PATIENCE, wait_until

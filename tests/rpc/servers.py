@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 import trustme
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from autoscaler.config.manager import Endpoint
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.rpc.connection import Connection
 from autoscaler.v1 import control_pb2, control_pb2_grpc, resource_manager_pb2, resource_manager_pb2_grpc
 from tests.support.manager import Manager

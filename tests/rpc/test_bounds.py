@@ -5,8 +5,8 @@ from contextlib import closing, suppress
 import grpc
 import pytest
 
-from autoscaler.config.manager import Endpoint
 from autoscaler.controller.resource_manager.client import ManagerClient
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.protocol import Allocation, ContainerRequest, Launch, Registration
 from autoscaler.rpc.connection import Connection

@@ -9,7 +9,7 @@ import pytest
 
 from autoscaler import Client
 from autoscaler.cli.main import main
-from autoscaler.config.manager import Endpoint
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput
 from autoscaler.rpc.endpoints import read_token
 from autoscaler.rpc.server import create_server

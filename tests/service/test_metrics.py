@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from autoscaler import InvalidInput
-from autoscaler.config.manager import Endpoint
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.service.metrics import MetricsServer
 from tests.support.service import SLEEPERS, Service
 from tests.support.waiting import wait_until

@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from autoscaler.api.output import LineSplitter
-from autoscaler.api.shipments import check_sources
+from autoscaler.api.pool_file import check_sources
 from autoscaler.api.transport.base import BlockingFeed, Feed, Goal, in_thread
 from autoscaler.config.units import format_duration
 from autoscaler.controller import audit
-from autoscaler.controller.inputs import Call
+from autoscaler.controller.controller import Call
 from autoscaler.controller.runtime import Runtime
 from autoscaler.core import views
 from autoscaler.core.commands import Command, Receipt, Report, UpdateProfiles

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 
 from autoscaler.cli.render.text import Commands, add_json_flag, complain, print_json, table
 from autoscaler.config import parsers
-from autoscaler.config.manager import CLUSTER_KINDS, ClusterSettings, Endpoint, LocalSettings, read_manager
+from autoscaler.config.manager import CLUSTER_KINDS, ClusterSettings, LocalSettings, read_manager
 from autoscaler.config.units import format_duration
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from autoscaler.managers.cluster.cleanup import Finding
+    from autoscaler.managers.cluster.leases import Finding
 
 _NEEDLESS = {
     "local": "Local workers need no cleanup: they end with their manager.",
@@ -82,8 +83,8 @@ def _scope(arguments: argparse.Namespace) -> tuple[LocalSettings | ClusterSettin
 def _clean_up(settings: ClusterSettings, pool: str | None, *, dry_run: bool) -> list[Finding]:
     import asyncio
 
-    from autoscaler.managers.cluster.cleanup import clean_up
     from autoscaler.managers.cluster.driver import MarkingDriver
+    from autoscaler.managers.cluster.leases import clean_up
     from autoscaler.managers.discovery import make_driver
 
     def watching(seconds: float) -> None:

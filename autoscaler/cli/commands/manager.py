@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autoscaler._util.gc import collect_garbage_seldom
-from autoscaler.cli.listening import add_server_flags, listen_endpoint, start_logging
+from autoscaler.cli.flags import add_server_flags, listen_endpoint, start_logging
 from autoscaler.cli.render.text import Commands, inert
 from autoscaler.config import parsers
-from autoscaler.config.manager import CLUSTER_KINDS, Endpoint, LocalSettings, read_manager
+from autoscaler.config.manager import CLUSTER_KINDS, LocalSettings, read_manager
 from autoscaler.config.units import parse_size
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 
 if TYPE_CHECKING:
@@ -96,9 +97,9 @@ def _run(arguments: argparse.Namespace) -> int:
 
 async def _serve(arguments: argparse.Namespace) -> int:
     from autoscaler.managers.server.serve import serving
+    from autoscaler.rpc.endpoints import socket_address
     from autoscaler.rpc.manager_process import SOCKET_NAME
     from autoscaler.rpc.server import stop_signal
-    from autoscaler.rpc.sockets import socket_address
 
     signalled = stop_signal()
     with _own_folder(arguments.state_dir) as folder:
@@ -115,8 +116,8 @@ def _own_folder(state_dir: Path | None) -> Iterator[Path]:
     """A manager kills what the folder's last one left running, so it must be sure that one is dead."""
     import tempfile
 
+    from autoscaler.rpc.endpoints import make_private_folder
     from autoscaler.rpc.manager_process import claim, holder, remove_all_but_logs
-    from autoscaler.rpc.sockets import make_private_folder
 
     try:
         folder = (state_dir or Path(tempfile.mkdtemp(prefix="autoscaler-manager-"))).absolute()

@@ -26,7 +26,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    from autoscaler.controller.store.state_folder import read_events
+    from autoscaler.controller.store.sqlite import read_events
     from autoscaler.report.event_file import read_event_file
     from autoscaler.report.recorder import Recorder
 

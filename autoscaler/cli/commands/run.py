@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from autoscaler.cli.loading import loading_grpc
+from autoscaler._util.gc import loading_grpc
 from autoscaler.cli.render.text import Commands, add_json_flag, complain
 from autoscaler.model.errors import InvalidInput
 
@@ -89,13 +89,12 @@ def _from_file(path: str) -> PoolFile:
 
 
 def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
-    from autoscaler.api.pool_file import PoolFile
-    from autoscaler.api.shipments import anchored, check_sources
+    from autoscaler.api.pool_file import PoolFile, anchored, check_sources
     from autoscaler.cli.preflight import launch_warnings
     from autoscaler.config import parsers
     from autoscaler.config.manager import CLUSTER_KINDS, read_manager
     from autoscaler.config.profile import PROFILE_READERS, Profile, Spec, resolve
-    from autoscaler.managers.local.machine import machine_memory_mb
+    from autoscaler.managers.local.nodes import machine_memory_mb
     from autoscaler.model.limits import MAX_WORKERS
 
     readers = PROFILE_READERS | {

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autoscaler._util.gc import collect_garbage_seldom
-from autoscaler.cli.listening import add_server_flags, listen_endpoint, start_logging
+from autoscaler.cli.flags import add_server_flags, listen_endpoint, start_logging
 from autoscaler.cli.render.text import Commands, inert
 
 log = logging.getLogger(__name__)
@@ -39,8 +39,8 @@ async def _serve(arguments: argparse.Namespace) -> int:
 
     from autoscaler.api.pool_file import read_pool_file
     from autoscaler.cli.preflight import check_against_machine
-    from autoscaler.config.manager import Endpoint
-    from autoscaler.controller.store.state_folder import DATABASE_NAME
+    from autoscaler.controller.store.sqlite import DATABASE_NAME
+    from autoscaler.model.endpoint import Endpoint
     from autoscaler.rpc.server import stop_signal
     from autoscaler.service.server import serving
 

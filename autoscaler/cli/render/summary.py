@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from autoscaler.cli.render.status import counts
 from autoscaler.cli.render.text import inert, table
 from autoscaler.config.units import format_duration, format_size
-from autoscaler.core.memory.headroom import memory_for_peak_mb
+from autoscaler.core.memory.sizer import memory_for_peak_mb
 from autoscaler.model.events import Event
 from autoscaler.model.status import PoolStatus, ProfileStatus
 

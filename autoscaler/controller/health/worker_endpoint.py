@@ -18,7 +18,7 @@ from autoscaler.core.commands import Report
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.protocol import ContainerRequest
-from autoscaler.rpc.sockets import socket_address
+from autoscaler.rpc.endpoints import socket_address
 
 if TYPE_CHECKING:
     from autoscaler.controller.health.report_server import ReportServer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autoscaler.config.manager import Endpoint
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.protocol import (
     Allocation,
     Inventory,

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import tenacity
 
-from autoscaler.config.manager import Endpoint
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.rpc.endpoints import make_private_folder, socket_address
 from autoscaler.rpc.manager_process import (
     LOG_NAME,
     SOCKET_NAME,
@@ -26,7 +27,6 @@ from autoscaler.rpc.manager_process import (
     records_path,
     remove_all_but_logs,
 )
-from autoscaler.rpc.sockets import make_private_folder, socket_address
 
 # The package may be known only to the driver's own `sys.path`. What it imports stays for good, so the collector
 # is spared walking it.

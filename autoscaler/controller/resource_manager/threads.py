@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import tenacity
 
-from autoscaler.controller.inputs import Input, Registered, Rejected, Sent, Unreachable
+from autoscaler.controller.controller import Input, Registered, Rejected, Sent, Unreachable
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.controller.resource_manager.session import Link
 from autoscaler.core.state.effects import Effects

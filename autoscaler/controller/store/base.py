@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from autoscaler.core.state.effects import Effects
 from autoscaler.core.workforce import Saved
+from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.events import Event
 
 
@@ -53,3 +54,11 @@ class NoStore:
 
     def close(self) -> None:
         pass
+
+
+def unwritable(name: str, cause: object) -> AutoscalerError:
+    return AutoscalerError(
+        f"cannot write the state in {name}: {cause}; free some space there. "
+        "Running workers are kept, and changes are refused until then",
+        Reason.STATE_UNWRITABLE,
+    )

@@ -17,6 +17,8 @@ _FEWEST_FOR_A_TREND = 8
 _LARGEST_NUMBER = 1e15
 
 _Task = tuple[float, float]
+_HEADROOM = 1.15
+_STEP_MB = 16
 
 
 class MemorySizer:
@@ -108,3 +110,7 @@ def _checked(name: str, value: object, unit: str, *, zero: bool) -> float:
         lowest = "from 0" if zero else "above 0 and up"
         raise InvalidInput(f"{name}: must be a number of {unit} {lowest} to {_LARGEST_NUMBER:g}, not {quoted(value)}")
     return float(value)
+
+
+def memory_for_peak_mb(peak_mb: int) -> int:
+    return math.ceil(peak_mb * _HEADROOM / _STEP_MB) * _STEP_MB

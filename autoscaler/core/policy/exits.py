@@ -9,8 +9,7 @@ from random import Random
 from autoscaler.config.profile import Spec
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.state.ledger import Container, StopReason, Worker
-from autoscaler.model.protocol import ContainerExit, ExitStatus
-from autoscaler.model.records import record
+from autoscaler.model.protocol import ContainerExit, ExitStatus, record
 
 FAILURE_WINDOW = 600.0
 """Under `restart = "always"`, a failure counts for this long."""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autoscaler.config.directive import Directive
-from autoscaler.config.overlay import with_overlay
+from autoscaler.config.directive import Directive, with_overlay
 from autoscaler.config.profile import Spec
 from autoscaler.core.reconcile.gang import WAITING
 from autoscaler.core.state.cluster import Cluster
@@ -13,7 +12,7 @@ from autoscaler.core.state.idempotency import ReceiptBook, directive_digest, dir
 from autoscaler.core.state.ledger import Gang, Ledger, unknown_profile
 from autoscaler.model.errors import InvalidInput, Reason, Refused, suggestion
 from autoscaler.model.limits import MAX_DIRECTIVES_PER_CALL, MAX_PROFILES, MAX_WORKERS
-from autoscaler.model.records import record
+from autoscaler.model.protocol import record
 
 _DAY_MS = 86_400_000
 

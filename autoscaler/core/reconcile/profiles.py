@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from autoscaler.config.directive import Directive
-from autoscaler.config.overlay import misspelling_warnings
+from autoscaler.config.directive import Directive, misspelling_warnings
 from autoscaler.config.profile import Definition, Spec
 from autoscaler.core.commands import Receipt, ReportDemand, ReportProgress
 from autoscaler.core.planner import plan

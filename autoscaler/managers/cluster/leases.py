@@ -5,15 +5,22 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from autoscaler.managers.cluster.driver import Attachment, ClusterBusy, MarkingDriver, NotNow, Sighting
 from autoscaler.managers.cluster.handles import Mark, Tenant
+from autoscaler.managers.cluster.nodes import Nodes
 from autoscaler.managers.cluster.throttle import faults_as_refusals
+from autoscaler.model.errors import AutoscalerError, Reason
 
 SHORTEST_PERIOD = 1.0
 LONGEST_PERIOD = 10.0
 _PERIODS_TO_WATCH = 3
+
+
+State = Literal["kept", "abandoned", "removed", "failed"]
 
 log = logging.getLogger(__name__)
 
@@ -51,3 +58,45 @@ async def still_silent(driver: MarkingDriver, suspects: Sequence[Sighting]) -> l
     await asyncio.sleep(time_to_watch(suspects))
     marks = {each.id: each.mark for each in suspects}
     return [each for each in await driver.applications() if marks.get(each.id) == each.mark]
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    id: str
+    pool: str
+    containers: int
+    renewed_at: float | None
+    """None if it has lost its mark."""
+    lease: float
+    state: State
+    error: str = ""
+
+
+async def clean_up(
+    driver: MarkingDriver, pool: str | None, *, dry_run: bool, watching: Callable[[float], None] = lambda _: None
+) -> list[Finding]:
+    """Covers every pool if `pool` is None. `watching` is told how many seconds the wait for signs of life takes."""
+    try:
+        await driver.connect(Nodes(lambda _: None))
+        seen = [each for each in await driver.applications() if pool in (None, each.pool)]
+        findings = {each.id: _finding(each, "kept") for each in sorted(seen, key=lambda each: (each.pool, each.id))}
+        if suspects := [each for each in seen if is_overdue(each.mark)]:
+            watching(time_to_watch(suspects))
+            for each in await still_silent(driver, suspects):
+                findings[each.id] = _finding(each, "abandoned") if dry_run else await _remove(driver, each)
+        return list(findings.values())
+    except (ClusterBusy, NotNow) as error:
+        raise AutoscalerError(f"cannot list the applications: {error}", Reason.UNAVAILABLE) from None
+    finally:
+        await driver.close()
+
+
+async def _remove(driver: MarkingDriver, seen: Sighting) -> Finding:
+    try:
+        return _finding(seen, "removed" if await driver.remove_application(seen) else "kept")
+    except (ClusterBusy, NotNow, AutoscalerError) as error:
+        return _finding(seen, "failed", str(error))
+
+
+def _finding(seen: Sighting, state: State, error: str = "") -> Finding:
+    return Finding(seen.id, seen.pool, seen.containers, seen.mark.renewed_at or None, seen.mark.lease, state, error)

@@ -13,8 +13,8 @@ from urllib.parse import urlencode
 import aiohttp
 from kubernetes.aio.client.rest import RESTClientObject
 
+from autoscaler._util.text import one_line
 from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
-from autoscaler.managers.cluster.wording import one_line
 from autoscaler.managers.kubernetes.credentials import Credentials
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 

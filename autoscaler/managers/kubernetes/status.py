@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autoscaler.managers.cluster.wording import one_line
+from autoscaler._util.text import one_line
 from autoscaler.managers.kubernetes.api import Json
 from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
 from autoscaler.model.protocol import ContainerExit, ExitStatus

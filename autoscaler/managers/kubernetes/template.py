@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from autoscaler._util.text import one_line
 from autoscaler.config import parsers
-from autoscaler.managers.cluster.wording import one_line
 from autoscaler.managers.kubernetes.api import Json
 from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
 from autoscaler.model.errors import InvalidInput, quoted, suggestion

@@ -12,8 +12,7 @@ from autoscaler.config.manager import LocalSettings
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
 from autoscaler.managers.local.file_cache import Depot
 from autoscaler.managers.local.host import Host
-from autoscaler.managers.local.machine import CAPABILITIES, machine_memory_mb
-from autoscaler.managers.local.nodes import NodeBook, with_defaults
+from autoscaler.managers.local.nodes import CAPABILITIES, NodeBook, machine_memory_mb, with_defaults
 from autoscaler.managers.local.process.spawn import CannotStart, Shortage
 from autoscaler.managers.local.supervisor import Supervisor
 from autoscaler.managers.logs.store import Logs, open_logs

@@ -9,9 +9,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from autoscaler.managers.local import sweep
-from autoscaler.managers.local.machine import own_cgroup
 from autoscaler.managers.local.memory import cgroup_tree
 from autoscaler.managers.local.memory.enforcement import by_cgroup, watching
+from autoscaler.managers.local.nodes import own_cgroup
 from autoscaler.managers.local.orphans.guard import Guard
 from autoscaler.managers.local.orphans.record import Record, Remains
 from autoscaler.managers.local.process.linux import LinuxProcesses, adopt_orphans

@@ -17,7 +17,7 @@ from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.local.container import Container
 from autoscaler.managers.local.host import Host
 from autoscaler.managers.local.memory.limit import Limit
-from autoscaler.managers.local.memory.sampler import Sampler
+from autoscaler.managers.local.memory.watched_limit import Sampler
 from autoscaler.managers.local.output import Output
 from autoscaler.managers.local.ports import LOOPBACK, Ports
 from autoscaler.managers.local.process.reaper import Death, Reaper

@@ -12,9 +12,9 @@ from typing import Any
 
 import httpx
 
+from autoscaler._util.text import one_line
 from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
 from autoscaler.managers.cluster.throttle import FIRST_PAUSE, LONGEST_ASKED_PAUSE
-from autoscaler.managers.cluster.wording import one_line
 from autoscaler.managers.nomad.endpoint import Endpoint
 
 Json = dict[str, Any]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autoscaler.managers.cluster.wording import LONGEST_MESSAGE, one_line
+from autoscaler._util.text import LONGEST_MESSAGE, one_line
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.api import Json
 from autoscaler.managers.nomad.names import CHECK_TASK

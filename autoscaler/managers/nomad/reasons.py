@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autoscaler.managers.cluster.wording import LONGEST_MESSAGE
+from autoscaler._util.text import LONGEST_MESSAGE
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.api import Json
 from autoscaler.managers.nomad.names import CHECK_TASK, TASK

@@ -21,10 +21,8 @@ from typing import NamedTuple, Protocol
 
 from autoscaler.config.constraints import matches
 from autoscaler.managers.backend import ContainerKey
-from autoscaler.managers.scheduler.capacity import Constraints, Room, Rooms
-from autoscaler.managers.scheduler.obstacles import obstacle_among, obstacle_on
-from autoscaler.model.protocol import Node, NodeState, NodeUsage
-from autoscaler.model.records import record
+from autoscaler.managers.scheduler.capacity import Constraints, Room, Rooms, obstacle_among, obstacle_on
+from autoscaler.model.protocol import Node, NodeState, NodeUsage, record
 
 FIRST_PATIENCE = 10.0
 LONGEST_PATIENCE = 3600.0

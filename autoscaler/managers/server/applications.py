@@ -11,8 +11,13 @@ from itertools import takewhile
 from typing import Protocol, TypeVar
 
 from autoscaler.managers.backend import Backend, ContainerKey
-from autoscaler.managers.server.node_changes import changed_node, check_room, unknown_node
-from autoscaler.managers.server.validation import validate_allocation, validate_node_change
+from autoscaler.managers.server.validation import (
+    changed_node,
+    check_room,
+    unknown_node,
+    validate_allocation,
+    validate_node_change,
+)
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.model.protocol import (
     Allocation,

@@ -13,14 +13,14 @@ from functools import partial
 from pathlib import Path
 
 from autoscaler._util.gc import collect_garbage_seldom
-from autoscaler.config.manager import Endpoint
 from autoscaler.managers.discovery import make_backend
 from autoscaler.managers.server.serve import serving
 from autoscaler.managers.server.servicer import Front
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError
+from autoscaler.rpc.endpoints import socket_address
 from autoscaler.rpc.manager_process import SOCKET_NAME, Brief, claim, remove_all_but_logs
 from autoscaler.rpc.server import stop_signal
-from autoscaler.rpc.sockets import socket_address
 
 _PARENT_POLL = 0.25
 _PATIENCE_FOR_A_CONTROLLER = 30.0

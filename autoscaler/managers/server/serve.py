@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NamedTuple
 
-from autoscaler.config.manager import Endpoint
 from autoscaler.managers.backend import Backend
 from autoscaler.managers.server.servicer import Front
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.rpc.server import create_server, stop_server
 from autoscaler.v1.resource_manager_pb2 import DESCRIPTOR
 from autoscaler.v1.resource_manager_pb2_grpc import add_ResourceManagerServiceServicer_to_server

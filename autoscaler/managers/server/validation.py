@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 
 from autoscaler.config import parsers
 from autoscaler.config.constraints import parse_constraint, read_constraints
 from autoscaler.config.local_resources import check_together
 from autoscaler.config.manager import ip_address
-from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, quoted
-from autoscaler.model.protocol import Allocation, Capability, Launch, ManagerInfo, NodeChange, NodeState
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, Refused, quoted, suggestion
+from autoscaler.model.protocol import (
+    Allocation,
+    Capability,
+    Launch,
+    ManagerInfo,
+    Node,
+    NodeChange,
+    NodeState,
+    NodeUsage,
+)
 
 _MOST_NODE_MEMORY_MB = 2**40
 _LONGEST_LABEL = 256
+_MOST_LABELS = 100
 
 
 def validate_allocation(allocation: Allocation, manager: ManagerInfo) -> None:
@@ -94,3 +106,38 @@ def validate_node_change(change: NodeChange) -> None:
             raise InvalidInput(f"labels: {quoted(key)} must be one line of up to {_LONGEST_LABEL} characters")
         if key in change.remove_labels:
             raise InvalidInput(f"labels: {quoted(key)} is both set and removed")
+
+
+def changed_node(before: Node | None, change: NodeChange) -> Node:
+    node = before or Node(change.id)
+    if change.remove:
+        return Node(node.id, node.memory_mb, gone=True)
+    labels = {**node.labels, **change.set_labels}
+    for key in change.remove_labels:
+        labels.pop(key, None)
+    if len(labels) > max(_MOST_LABELS, len(node.labels)):
+        raise Refused(f"a node can have up to {_MOST_LABELS} labels", Reason.LIMIT_EXCEEDED)
+    after = replace(
+        node,
+        memory_mb=change.memory_mb or node.memory_mb,
+        labels=labels,
+        state=change.state or node.state,
+        hostname=change.hostname or node.hostname,
+        role=change.role or node.role,
+        ip=change.ip or node.ip,
+    )
+    if change.add and before and after != before:
+        message = f"node {quoted(node.id)} already exists, with other values; change it, or remove it first"
+        raise Refused(message, Reason.INVALID_ARGUMENT)
+    return after
+
+
+def check_room(node: Node, usage: Iterable[NodeUsage]) -> None:
+    used_mb = next(each.used_mb for each in usage if each.id == node.id)
+    if used_mb > node.memory_mb:
+        message = f"the containers on node {quoted(node.id)} hold {used_mb} MiB; drain it before making it smaller"
+        raise Refused(message, Reason.LIMIT_EXCEEDED)
+
+
+def unknown_node(node_id: str, known: Iterable[str]) -> Refused:
+    return Refused(f"unknown node {quoted(node_id)}{suggestion(node_id, list(known))}", Reason.INVALID_ARGUMENT)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from autoscaler.managers.cluster.wording import one_line
+from autoscaler._util.text import one_line
 from autoscaler.managers.yarn.script import PORT_TAKEN
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 
 from autoscaler.config.directive import Directive
-from autoscaler.controller.inputs import Call
+from autoscaler.controller.controller import Call
 from autoscaler.core.commands import (
     Apply,
     Command,

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from autoscaler.config.profile import Spec
-from autoscaler.controller.inputs import Call
+from autoscaler.controller.controller import Call
 from autoscaler.core.commands import Apply, Receipt, Remove, ReportDemand, ReportProgress, UpdateProfiles
 from autoscaler.core.state.ledger import Ledger, Rollout, Staff
 from autoscaler.simulation.checks.demand import check_growth

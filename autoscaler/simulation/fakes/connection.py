@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from autoscaler.controller.inputs import Input, Registered, Rejected, Sent, Unreachable
+from autoscaler.controller.controller import Input, Registered, Rejected, Sent, Unreachable
 from autoscaler.controller.resource_manager.session import Link
 from autoscaler.controller.resource_manager.threads import KEEPALIVE
 from autoscaler.core.state.effects import Effects

@@ -6,8 +6,7 @@ import math
 from collections.abc import Sequence
 from random import Random
 
-from autoscaler.controller.controller import Controller, Outcome
-from autoscaler.controller.inputs import Call, Input, Stop
+from autoscaler.controller.controller import Call, Controller, Input, Outcome, Stop
 from autoscaler.controller.store.sqlite import SqliteStore
 from autoscaler.core.commands import Receipt
 from autoscaler.managers.simulated.clock import Timer

@@ -10,9 +10,9 @@ from typing import Any
 
 import grpc
 
-from autoscaler.config.manager import Endpoint
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
 from autoscaler.managers.server.servicer import Front
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.protocol import (
     ContainerExit,
     ContainerReport,
@@ -22,8 +22,8 @@ from autoscaler.model.protocol import (
     ManagerInfo,
     Node,
 )
+from autoscaler.rpc.endpoints import socket_address
 from autoscaler.rpc.server import Context, create_server
-from autoscaler.rpc.sockets import socket_address
 from autoscaler.v1 import resource_manager_pb2 as pb
 from autoscaler.v1.resource_manager_pb2_grpc import add_ResourceManagerServiceServicer_to_server
 from tests.support.waiting import PATIENCE

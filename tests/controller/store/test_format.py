@@ -13,7 +13,7 @@ import pytest
 from autoscaler import Directive
 from autoscaler.config.profile import Definition, Spec
 from autoscaler.controller.store import codec
-from autoscaler.controller.store.state_folder import open_store
+from autoscaler.controller.store.sqlite import open_store
 from autoscaler.core.commands import Apply, Receipt, Remove, Rerun, UpdateProfiles
 from autoscaler.core.state import idempotency
 from autoscaler.core.state.ledger import Container, Gang, Rollout, Staff, StopReason, Worker

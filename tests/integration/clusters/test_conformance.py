@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler.config.manager import Endpoint
+from autoscaler.model.endpoint import Endpoint
 from tests.conformance import subjects
 from tests.conformance.fixtures import *  # noqa: F403
 from tests.support.manager import Manager

@@ -4,11 +4,12 @@ import asyncio
 import threading
 from contextlib import AsyncExitStack
 
-from autoscaler.config.manager import ClusterSettings, Endpoint
+from autoscaler.config.manager import ClusterSettings
 from autoscaler.managers.cluster.backend import ClusterBackend
-from autoscaler.managers.cluster.cleanup import clean_up
+from autoscaler.managers.cluster.leases import clean_up
 from autoscaler.managers.server.serve import serving
-from autoscaler.rpc.sockets import make_private_folder, socket_address
+from autoscaler.model.endpoint import Endpoint
+from autoscaler.rpc.endpoints import make_private_folder, socket_address
 from tests.managers.cluster.memory_cluster import MemoryCluster, MemoryDriver, fault
 from tests.support.waiting import PATIENCE, wait_until
 

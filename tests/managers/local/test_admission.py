@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler.managers.local.machine import machine_memory_mb
-from autoscaler.managers.local.nodes import with_defaults
+from autoscaler.managers.local.nodes import machine_memory_mb, with_defaults
 from autoscaler.model.errors import AutoscalerError, InvalidInput
 from autoscaler.model.protocol import ContainerState, ExitStatus, Node
 from tests.managers.local.harness import Manager, is_running

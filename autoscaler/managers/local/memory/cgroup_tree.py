@@ -10,8 +10,8 @@ from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from autoscaler.managers.local.machine import OwnCgroup
 from autoscaler.managers.local.memory.kernel_files import number, read, read_pids, write
+from autoscaler.managers.local.nodes import OwnCgroup
 
 # A v2 cgroup cannot both hold processes and limit its children, so its processes move here.
 LEAF = "autoscaler-driver"

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import jpype
 import jpype.config
 
-from autoscaler.managers.cluster.wording import one_line
+from autoscaler._util.text import one_line
 from autoscaler.managers.yarn.hadoop.installation import Installation
 from autoscaler.model.errors import AutoscalerError, Reason
 

@@ -1,0 +1,20 @@
+"""The address and credentials of a gRPC connection."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """One end of a gRPC connection: where the server is, and this end's credentials."""
+
+    address: str
+    token: str = field(default="", repr=False)
+    token_file: str = ""
+    ca_file: str = ""
+    """Whom this end trusts. A server that has one demands client certificates."""
+    cert_file: str = ""
+    key_file: str = ""
+    tls: bool = False
+    """For a client with no `ca_file`: use TLS, and trust the usual authorities."""
