@@ -8,12 +8,12 @@ from autoscaler import Profile
 from autoscaler.controller.controller import Registered
 from autoscaler.model.protocol import (
     ContainerExit,
-    ContainerReport,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     ManagerInfo,
     Node,
-    Update,
+    WatchBatch,
 )
 from benchmarks.large_in_process import durable_controller, step
 from benchmarks.results import BYTES, Result, Series
@@ -28,14 +28,14 @@ def run(quick: bool) -> list[Result]:
     sizes = []
     with durable_controller({"w": Profile(["work"], workers=workers)}) as (controller, folder):
         now = 0.0
-        snapshot = Update(nodes=[_NODE], snapshot=True)
+        snapshot = WatchBatch(nodes=[_NODE], snapshot=True)
         requests = step(controller, now, Registered(ManagerInfo("benchmark")), snapshot).requests
         for so_far in range(workers, exits + 1, workers):
-            running = [ContainerReport(each.id, ContainerState.RUNNING, _NODE.id) for each in requests]
-            step(controller, now, Update(running))
+            running = [ContainerStatus(each.id, ContainerState.RUNNING, _NODE.id) for each in requests]
+            step(controller, now, WatchBatch(running))
             now += _SECONDS_A_LIFE
-            ended = [ContainerReport(each.id, ContainerState.ENDED, _NODE.id, exit=_PREEMPTED) for each in requests]
-            requests = step(controller, now, Update(ended)).requests
+            ended = [ContainerStatus(each.id, ContainerState.ENDED, _NODE.id, exit=_PREEMPTED) for each in requests]
+            requests = step(controller, now, WatchBatch(ended)).requests
             if len(requests) != workers:
                 raise RuntimeError(f"{len(requests):,} of {workers:,} workers were replaced")
             if so_far in (exits // 10, exits):

@@ -10,12 +10,12 @@ import psutil
 
 from autoscaler import Directive, Profile
 from autoscaler.controller.controller import Call, Input, Registered
-from autoscaler.controller.resource_manager.session import Link
+from autoscaler.controller.resource_manager.session import ManagerSession
 from autoscaler.core.commands import Apply
-from autoscaler.managers.server.applications import Application, Registry
+from autoscaler.managers.server.applications import Application, ApplicationTable
 from autoscaler.managers.simulated.backend import SimulatedCluster
 from autoscaler.managers.simulated.clock import VirtualClock
-from autoscaler.model.protocol import Allocation, ContainerRequest, Node
+from autoscaler.model.protocol import AllocateBatch, ContainerRequest, Node
 from benchmarks.large_in_process import durable_controller, in_new_process, step
 from benchmarks.results import BYTES, SECONDS, Result, Series
 
@@ -64,8 +64,8 @@ def _cost(dimension: str, size: int) -> tuple[float, float]:
     before, start = process.memory_info().rss, time.perf_counter()
     with durable_controller(work.profiles) as (controller, _):
         cluster = SimulatedCluster(clock, (Node(f"node-{number}", 2**30) for number in range(work.nodes)))
-        registry, link = Registry(cluster, _NoListener(), lambda: "only"), Link(controller.registration)
-        session = registry.register(controller.registration, clock.now)
+        table, link = ApplicationTable(cluster, _NoListener(), lambda: "only"), ManagerSession(controller.registration)
+        session = table.register(controller.registration, clock.now)
         link.registered(session)
         cursor = 0
 
@@ -73,22 +73,22 @@ def _cost(dimension: str, size: int) -> tuple[float, float]:
             nonlocal cursor
             while True:
                 clock.run_for(0.001)
-                update = registry.changes(session, cursor)
+                update = table.changes(session, cursor)
                 cursor = update.cursor
                 link.submit(step(controller, clock.now, *inputs, update))
                 inputs = ()
                 if not link.has_work:
                     return
                 allocation = link.next_call()
-                assert isinstance(allocation, Allocation)
-                registry.allocate(session, allocation, clock.now)
+                assert isinstance(allocation, AllocateBatch)
+                table.allocate(session, allocation, clock.now)
                 link.acknowledged(allocation)
 
-        settle(Registered(registry.info))
+        settle(Registered(table.info))
         for number in range(1, work.directives + 1):
             settle(Call(Apply((Directive("w", work.workers + number % 2),))))
         cost = time.perf_counter() - start, process.memory_info().rss - before
-        ready = sum(staff.ready for staff in controller.workforce.ledger.all_staff())
+        ready = sum(profile.ready for profile in controller.workforce.ledger.all_profiles())
     if ready != work.workers:
         raise RuntimeError(f"{ready:,} workers are ready, not {work.workers:,}")
     return cost

@@ -24,14 +24,14 @@ NODE_MEMORY_MB = 64 * 1024
 async def _serve(address: str, nodes: int) -> None:
     async with serving(simulated_backend(nodes, NODE_MEMORY_MB), Endpoint(address)) as manager:
         print("Serving", flush=True)
-        registry = manager.front.registry
+        table = manager.servicer.table
         while line := await asyncio.to_thread(sys.stdin.readline):
-            (application,) = registry.applications.values()
+            (application,) = table.applications.values()
             goal = application.last_container_id + int(line)
             for container_id in list(islice(application.live, int(line))):
-                registry.disrupt(ContainerKey(application.id, container_id), preempt=True)
+                table.disrupt(ContainerKey(application.id, container_id), preempt=True)
             async with asyncio.timeout(PATIENCE):
-                await manager.front.until(partial(_has_been_asked_for, application, goal))
+                await manager.servicer.until(partial(_has_been_asked_for, application, goal))
             print("Asked for again", flush=True)
 
 

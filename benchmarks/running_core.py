@@ -11,12 +11,12 @@ from autoscaler.core.commands import Apply
 from autoscaler.core.workforce import Workforce
 from autoscaler.model.protocol import (
     ContainerExit,
-    ContainerReport,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     ManagerInfo,
     Node,
-    Update,
+    WatchBatch,
 )
 
 # A sample is a mean, so that work which is put off and done in bulk counts too.
@@ -34,10 +34,10 @@ class RunningCore:
         self._core.registered(ManagerInfo("benchmark"))
         self._core.configure(resolve({"w": Profile(["work"], workers=containers)}), self._now)
         nodes = [Node(f"node{number}", 64 * 1024) for number in range(containers // CONTAINERS_PER_NODE)]
-        self._core.observe(Update(nodes=nodes, snapshot=True), self._now)
+        self._core.observe(WatchBatch(nodes=nodes, snapshot=True), self._now)
         self._victims = [
-            ContainerReport(request.id, ContainerState.RUNNING, nodes[request.index % len(nodes)].id)
-            for request in self._core.settle(self._now).requests
+            ContainerStatus(request.id, ContainerState.RUNNING, nodes[request.index % len(nodes)].id)
+            for request in self._core.step(self._now).requests
         ]
         self._tell(*self._victims)
         Random(0).shuffle(self._victims)
@@ -48,10 +48,10 @@ class RunningCore:
         for _ in range(STEPS_PER_SAMPLE):
             self._now += 0.01
             victim = self._victims.pop()
-            ended = ContainerReport(victim.id, ContainerState.ENDED, victim.node, exit=_KILLED)
-            core.observe(Update([ended]), self._now)
-            (replacement,) = core.settle(self._now).requests
-            self._tell(ContainerReport(replacement.id, ContainerState.RUNNING, victim.node))
+            ended = ContainerStatus(victim.id, ContainerState.ENDED, victim.node, exit=_KILLED)
+            core.observe(WatchBatch([ended]), self._now)
+            (replacement,) = core.step(self._now).requests
+            self._tell(ContainerStatus(replacement.id, ContainerState.RUNNING, victim.node))
         return (time.perf_counter() - start) / STEPS_PER_SAMPLE
 
     def seconds_per_decision(self) -> float:
@@ -62,14 +62,14 @@ class RunningCore:
             self._now += 0.01
             start = time.perf_counter()
             core.execute(grow, self._now)
-            (request,) = core.settle(self._now).requests
+            (request,) = core.step(self._now).requests
             total += time.perf_counter() - start
-            self._tell(ContainerReport(request.id, ContainerState.RUNNING, "node0"))
+            self._tell(ContainerStatus(request.id, ContainerState.RUNNING, "node0"))
             core.execute(shrink, self._now)
-            (released,) = core.settle(self._now).releases
-            self._tell(ContainerReport(released, ContainerState.ENDED, "node0", exit=_RELEASED))
+            (released,) = core.step(self._now).releases
+            self._tell(ContainerStatus(released, ContainerState.ENDED, "node0", exit=_RELEASED))
         return total / STEPS_PER_SAMPLE
 
-    def _tell(self, *reports: ContainerReport) -> None:
-        self._core.observe(Update(reports), self._now)
-        self._core.settle(self._now)
+    def _tell(self, *reports: ContainerStatus) -> None:
+        self._core.observe(WatchBatch(reports), self._now)
+        self._core.step(self._now)

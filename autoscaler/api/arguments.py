@@ -13,7 +13,7 @@ from autoscaler.config import parsers
 from autoscaler.config.directive import Directive, parse_directive
 from autoscaler.config.profile import Profile
 from autoscaler.config.units import parse_duration, parse_size
-from autoscaler.core.commands import Apply, Report, ReportDemand, ReportProgress, UpdateProfiles
+from autoscaler.core.commands import Apply, ReportDemand, ReportProgress, UpdateProfiles, WorkerHeartbeat
 from autoscaler.model.errors import InvalidInput, Reason, quoted
 from autoscaler.model.limits import MAX_DIRECTIVES_PER_CALL, MAX_SECONDS, MAX_TASKS, MAX_WORKERS
 from autoscaler.model.protocol import NodeChange, NodeState
@@ -68,15 +68,15 @@ def _labels(labels: Mapping[str, str] | None) -> dict[str, str]:
         return {} if labels is None else parsers.text_table(labels)
 
 
-def report(worker: str, healthy: bool | None, busy: bool | None, attempt: int | None) -> Report:
+def report(worker: str, healthy: bool | None, busy: bool | None, attempt: int | None) -> WorkerHeartbeat:
     with parsers.located("attempt"):
         attempt = None if attempt is None else parsers.integer(1, 2**32 - 1)(attempt)
-    return Report(
+    return WorkerHeartbeat(
         name(worker), None if healthy is None else bool(healthy), None if busy is None else bool(busy), attempt
     )
 
 
-def listening(worker: str, attempt: int | None) -> Report:
+def listening(worker: str, attempt: int | None) -> WorkerHeartbeat:
     return replace(report(worker, None, None, attempt), listens=True)
 
 

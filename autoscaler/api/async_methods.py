@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Literal
 
 from autoscaler.api import arguments
-from autoscaler.api.transport.base import Goal, Port, in_thread
+from autoscaler.api.transport.base import Goal, Transport, in_thread
 from autoscaler.config.directive import Directive
 from autoscaler.core.commands import Command, Receipt, Remove, Rerun
 from autoscaler.model.events import Event
@@ -21,7 +21,7 @@ class AsyncControls(ABC):
     """No method blocks the event loop, and a wait may be cancelled."""
 
     @abstractmethod
-    async def _port(self) -> Port: ...
+    async def _transport(self) -> Transport: ...
 
     @abstractmethod
     async def stop(self) -> None: ...
@@ -52,13 +52,13 @@ class AsyncControls(ABC):
     async def report_worker(
         self, worker: str, *, healthy: bool | None = None, busy: bool | None = None, attempt: int | None = None
     ) -> bool:
-        return await wrap_future((await self._port()).report(arguments.report(worker, healthy, busy, attempt), 0))
+        return await wrap_future((await self._transport()).report(arguments.report(worker, healthy, busy, attempt), 0))
 
     async def wait_dismissed(
         self, worker: str, timeout: float | str | None = None, *, attempt: int | None = None
     ) -> bool:
         return await wrap_future(
-            (await self._port()).report(arguments.listening(worker, attempt), arguments.timeout(timeout))
+            (await self._transport()).report(arguments.listening(worker, attempt), arguments.timeout(timeout))
         )
 
     async def report_demand(self, profile: str, backlog: int, *, busy: arguments.Busy | None = None) -> Receipt:
@@ -76,31 +76,31 @@ class AsyncControls(ABC):
         await self._wait(Goal.DONE if fail_fast else Goal.ENDED, profile, timeout)
 
     async def status(self, *, workers: bool = True) -> PoolStatus:
-        return await wrap_future((await self._port()).status(workers=workers))
+        return await wrap_future((await self._transport()).status(workers=workers))
 
     async def explain(self, worker: str) -> Explanation:
-        return await wrap_future((await self._port()).explain(arguments.name(worker)))
+        return await wrap_future((await self._transport()).explain(arguments.name(worker)))
 
     async def events(self, after: int = 0, *, follow: bool = False) -> AsyncIterator[Event]:
-        with closing((await self._port()).events(arguments.cursor(after), follow=follow)) as feed:
+        with closing((await self._transport()).events(arguments.cursor(after), follow=follow)) as feed:
             while batch := await wrap_future(feed.next_batch()):
                 for event in batch:
                     yield event
 
     async def logs(self, worker: str, *, follow: bool = False) -> AsyncIterator[OutputLine]:
-        with closing((await self._port()).logs(arguments.name(worker), follow=follow)) as feed:
+        with closing((await self._transport()).logs(arguments.name(worker), follow=follow)) as feed:
             while batch := await wrap_future(feed.next_batch()):
                 for line in batch:
                     yield line
 
     async def preempt(self, worker: str) -> None:
-        await wrap_future((await self._port()).disrupt(arguments.name(worker), preempt=True))
+        await wrap_future((await self._transport()).disrupt(arguments.name(worker), preempt=True))
 
     async def abort(self, worker: str) -> None:
-        await wrap_future((await self._port()).disrupt(arguments.name(worker), preempt=False))
+        await wrap_future((await self._transport()).disrupt(arguments.name(worker), preempt=False))
 
     async def add_node(self, name: str, memory: int | str, *, labels: Mapping[str, str] | None = None) -> None:
-        await wrap_future((await self._port()).change_node(arguments.new_node(name, memory, labels)))
+        await wrap_future((await self._transport()).change_node(arguments.new_node(name, memory, labels)))
 
     async def edit_node(
         self,
@@ -110,17 +110,19 @@ class AsyncControls(ABC):
         remove_labels: Iterable[str] = (),
         state: Literal["active", "paused", "draining"] | None = None,
     ) -> None:
-        await wrap_future((await self._port()).change_node(arguments.node_change(name, labels, remove_labels, state)))
+        await wrap_future(
+            (await self._transport()).change_node(arguments.node_change(name, labels, remove_labels, state))
+        )
 
     async def remove_node(self, name: str) -> None:
-        await wrap_future((await self._port()).change_node(arguments.node_removal(name)))
+        await wrap_future((await self._transport()).change_node(arguments.node_removal(name)))
 
     async def audit(self) -> Sequence[str]:
-        return await wrap_future((await self._port()).audit())
+        return await wrap_future((await self._transport()).audit())
 
     async def _execute(self, command: Command, request_id: str | None) -> Sequence[Receipt]:
-        return await wrap_future((await self._port()).execute(command, arguments.request_id(request_id)))
+        return await wrap_future((await self._transport()).execute(command, arguments.request_id(request_id)))
 
     async def _wait(self, goal: Goal, profile: str | None, timeout: float | str | None) -> None:
-        port = await self._port()
+        port = await self._transport()
         await wrap_future(port.wait(goal, arguments.optional_name(profile), arguments.timeout(timeout)))

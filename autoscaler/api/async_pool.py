@@ -10,7 +10,7 @@ from typing import Self
 from autoscaler.api.async_methods import AsyncControls
 from autoscaler.api.pool import ManagerTable, OutputCallback, Pool, outcome_of
 from autoscaler.api.transport.base import in_thread
-from autoscaler.api.transport.local import LocalPort
+from autoscaler.api.transport.local import LocalTransport
 from autoscaler.config.profile import Profile
 
 
@@ -43,7 +43,7 @@ class AsyncPool(AsyncControls):
 
     async def __aenter__(self) -> Self:
         try:
-            await self._port()
+            await self._transport()
         except BaseException as error:
             # If this task was cancelled, the start goes on in its thread, and must be undone.
             await self.__aexit__(type(error), error, None)
@@ -59,5 +59,5 @@ class AsyncPool(AsyncControls):
     async def detach(self) -> None:
         await shield(wrap_future(in_thread(self._pool.detach)))
 
-    async def _port(self) -> LocalPort:
-        return self._pool._port() if self._pool._runtime else await wrap_future(in_thread(self._pool._port))
+    async def _transport(self) -> LocalTransport:
+        return self._pool._transport() if self._pool._runtime else await wrap_future(in_thread(self._pool._transport))

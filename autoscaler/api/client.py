@@ -10,8 +10,8 @@ from typing import Self
 from autoscaler.api import arguments
 from autoscaler.api.async_methods import AsyncControls
 from autoscaler.api.methods import Controls
-from autoscaler.api.transport.base import Port
-from autoscaler.api.transport.grpc import RemotePort, control_address
+from autoscaler.api.transport.base import Transport
+from autoscaler.api.transport.grpc import GrpcTransport, control_address
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput
 
@@ -40,7 +40,7 @@ class _Connected:
         files = [os.fspath(path or "") for path in (token_file, ca_file, cert_file, key_file)]
         token = token or os.environ.get("AUTOSCALER_TOKEN", "")
         endpoint = Endpoint(_address(address, state_dir), token, files[0], files[1], files[2], files[3], tls)
-        self._remote = RemotePort(endpoint, arguments.timeout(retry_for) or 0)
+        self._remote = GrpcTransport(endpoint, arguments.timeout(retry_for) or 0)
 
 
 def _address(address: str | None, state_dir: StrPath | None) -> str:
@@ -72,7 +72,7 @@ class Client(_Connected, Controls):
         """Ends the workers, the manager if the service started it, and the service."""
         self._remote.stop().result()
 
-    def _port(self) -> Port:
+    def _transport(self) -> Transport:
         return self._remote
 
 
@@ -91,5 +91,5 @@ class AsyncClient(_Connected, AsyncControls):
     async def stop(self) -> None:
         await wrap_future(self._remote.stop())
 
-    async def _port(self) -> Port:
+    async def _transport(self) -> Transport:
         return self._remote

@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Literal, TypeVar
 
 from autoscaler.api import arguments
-from autoscaler.api.transport.base import Feed, Goal, Port
+from autoscaler.api.transport.base import Feed, Goal, Transport
 from autoscaler.config.directive import Directive
 from autoscaler.core.commands import Command, Receipt, Remove, Rerun
 from autoscaler.model.events import Event
@@ -23,7 +23,7 @@ class Controls(ABC):
     """Any thread may call any method. A call that is repeated with the same `request_id` changes nothing."""
 
     @abstractmethod
-    def _port(self) -> Port: ...
+    def _transport(self) -> Transport: ...
 
     @abstractmethod
     def stop(self) -> None:
@@ -64,14 +64,14 @@ class Controls(ABC):
 
         With `attempt`, a late report about an earlier container is ignored.
         """
-        return _result(self._port().report(arguments.report(worker, healthy, busy, attempt), 0))
+        return _result(self._transport().report(arguments.report(worker, healthy, busy, attempt), 0))
 
     def wait_dismissed(self, worker: str, timeout: float | str | None = None, *, attempt: int | None = None) -> bool:
         """True once a worker's container has been chosen to go, or has ended; False at the timeout.
 
         From the first call on, a scale-down does not signal that container: it has `drain_timeout` to exit by itself.
         """
-        return _result(self._port().report(arguments.listening(worker, attempt), arguments.timeout(timeout)))
+        return _result(self._transport().report(arguments.listening(worker, attempt), arguments.timeout(timeout)))
 
     def report_demand(self, profile: str, backlog: int, *, busy: arguments.Busy | None = None) -> Receipt:
         """Sizes a profile by the tasks that wait. Repeat it: the profile shrinks only on a report.
@@ -89,42 +89,42 @@ class Controls(ABC):
 
         A rollout must have ended too; one that pauses or is rolled back raises `WorkerFailed`.
         """
-        _result(self._port().wait(Goal.READY, arguments.optional_name(profile), arguments.timeout(timeout)))
+        _result(self._transport().wait(Goal.READY, arguments.optional_name(profile), arguments.timeout(timeout)))
 
     def wait_done(
         self, profile: str | None = None, timeout: float | str | None = None, *, fail_fast: bool = True
     ) -> None:
         """Waits until every worker is done. A failed one raises at once, or without `fail_fast`, at the end."""
         goal = Goal.DONE if fail_fast else Goal.ENDED
-        _result(self._port().wait(goal, arguments.optional_name(profile), arguments.timeout(timeout)))
+        _result(self._transport().wait(goal, arguments.optional_name(profile), arguments.timeout(timeout)))
 
     def status(self, *, workers: bool = True) -> PoolStatus:
         """Without `workers`, it has the counts alone, and is quick for a pool of any size."""
-        return _result(self._port().status(workers=workers))
+        return _result(self._transport().status(workers=workers))
 
     def explain(self, worker: str) -> Explanation:
         """A worker's story, and what it waits for."""
-        return _result(self._port().explain(arguments.name(worker)))
+        return _result(self._transport().explain(arguments.name(worker)))
 
     def events(self, after: int = 0, *, follow: bool = False) -> Iterator[Event]:
         """The events after a sequence number, and with `follow`, those to come until the pool stops."""
-        return _items(self._port().events(arguments.cursor(after), follow=follow))
+        return _items(self._transport().events(arguments.cursor(after), follow=follow))
 
     def logs(self, worker: str, *, follow: bool = False) -> Iterator[OutputLine]:
         """The output of a worker's latest attempt, and with `follow`, the rest until that attempt ends."""
-        return _items(self._port().logs(arguments.name(worker), follow=follow))
+        return _items(self._transport().logs(arguments.name(worker), follow=follow))
 
     def preempt(self, worker: str) -> None:
         """Rehearses a preemption: the worker's container gets SIGTERM, its grace, then SIGKILL."""
-        _result(self._port().disrupt(arguments.name(worker), preempt=True))
+        _result(self._transport().disrupt(arguments.name(worker), preempt=True))
 
     def abort(self, worker: str) -> None:
         """Rehearses the loss of a node: the worker's container gets SIGKILL."""
-        _result(self._port().disrupt(arguments.name(worker), preempt=False))
+        _result(self._transport().disrupt(arguments.name(worker), preempt=False))
 
     def add_node(self, name: str, memory: int | str, *, labels: Mapping[str, str] | None = None) -> None:
         """For a manager that owns its nodes. Like the next two, it returns once the pool has seen the change."""
-        _result(self._port().change_node(arguments.new_node(name, memory, labels)))
+        _result(self._transport().change_node(arguments.new_node(name, memory, labels)))
 
     def edit_node(
         self,
@@ -135,18 +135,18 @@ class Controls(ABC):
         state: Literal["active", "paused", "draining"] | None = None,
     ) -> None:
         """`labels` are added to those it has. A paused node takes no new workers; a draining one also loses its own."""
-        _result(self._port().change_node(arguments.node_change(name, labels, remove_labels, state)))
+        _result(self._transport().change_node(arguments.node_change(name, labels, remove_labels, state)))
 
     def remove_node(self, name: str) -> None:
         """Whatever still runs on it is killed, so drain it first."""
-        _result(self._port().change_node(arguments.node_removal(name)))
+        _result(self._transport().change_node(arguments.node_removal(name)))
 
     def audit(self) -> Sequence[str]:
         """What is wrong with the ledger, in itself or against the manager. Empty if all is well."""
-        return _result(self._port().audit())
+        return _result(self._transport().audit())
 
     def _execute(self, command: Command, request_id: str | None) -> Sequence[Receipt]:
-        return _result(self._port().execute(command, arguments.request_id(request_id)))
+        return _result(self._transport().execute(command, arguments.request_id(request_id)))
 
 
 def _result(future: Future[Item]) -> Item:

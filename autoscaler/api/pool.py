@@ -13,7 +13,7 @@ from typing import Any, Self
 from autoscaler.api.methods import Controls
 from autoscaler.api.output import OutputRelay
 from autoscaler.api.pool_file import check_sources, read_pool_file, resolve_here
-from autoscaler.api.transport.local import LocalPort
+from autoscaler.api.transport.local import LocalTransport
 from autoscaler.config import parsers
 from autoscaler.config.manager import read_manager
 from autoscaler.config.profile import Profile
@@ -82,7 +82,7 @@ class Pool(Controls):
         return pool
 
     def __enter__(self) -> Self:
-        self._port()
+        self._transport()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -101,10 +101,10 @@ class Pool(Controls):
     def _stop(self, outcome: Outcome) -> None:
         self._close(lambda runtime: runtime.stop(self._relay.drain if self._relay else None, outcome))
 
-    def _port(self) -> LocalPort:
+    def _transport(self) -> LocalTransport:
         if self._is_forked_copy():
             raise AutoscalerError("a pool belongs to the process that started it, not to a fork", Reason.UNSUPPORTED)
-        return LocalPort(self._runtime or self._start())
+        return LocalTransport(self._runtime or self._start())
 
     def _is_forked_copy(self) -> bool:
         return self._owner_pid not in (None, os.getpid())

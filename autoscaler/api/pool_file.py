@@ -16,7 +16,7 @@ from autoscaler.config import parsers
 from autoscaler.config.local_resources import KEYS, is_url
 from autoscaler.config.manager import PATH_KEYS, LocalSettings, ManagerSettings, read_manager
 from autoscaler.config.parsers import located
-from autoscaler.config.profile import PROFILE_READERS, Definition, Profile, resolve
+from autoscaler.config.profile import PROFILE_READERS, InitialProfile, Profile, resolve
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput, Reason, quoted
 from autoscaler.model.limits import MAX_NAME_CHARS, MAX_POOL_FILE_BYTES
@@ -135,7 +135,7 @@ def anchored(profile: Profile, folder: Path) -> Profile:
     return replace(profile, **changes) if changes else profile
 
 
-def resolve_here(profiles: Mapping[str, Profile]) -> dict[str, Definition]:
+def resolve_here(profiles: Mapping[str, Profile]) -> dict[str, InitialProfile]:
     """Relative paths start from the current folder."""
     if isinstance(profiles, Mapping):
         profiles = {
@@ -144,7 +144,7 @@ def resolve_here(profiles: Mapping[str, Profile]) -> dict[str, Definition]:
     return resolve(profiles)
 
 
-def check_sources(definitions: Mapping[str, Definition], manager: ManagerSettings) -> None:
+def check_sources(definitions: Mapping[str, InitialProfile], manager: ManagerSettings) -> None:
     """A manager that runs on its own reads them on its machine, which may not be this one."""
     if isinstance(manager.backend, Endpoint):
         return

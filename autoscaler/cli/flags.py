@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from autoscaler._util.gc import loading_grpc
-from autoscaler.cli.render.text import Commands, add_json_flag, inert
+from autoscaler.cli.render.text import Commands, add_json_flag, escape_control_chars
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 
@@ -101,13 +101,13 @@ def listen_endpoint(arguments: argparse.Namespace) -> Endpoint | None:
     return None
 
 
-class _InertFormatter(logging.Formatter):
+class _EscapingFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return inert(super().formatMessage(record))
+        return escape_control_chars(super().formatMessage(record))
 
 
 def start_logging(arguments: argparse.Namespace) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_InertFormatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.getLogger().addHandler(handler)
     logging.getLogger("autoscaler").setLevel(arguments.log_level.upper())

@@ -24,7 +24,7 @@ from autoscaler.cli.commands import (
     signals,
     simulate,
 )
-from autoscaler.cli.render.text import complain
+from autoscaler.cli.render.text import print_error
 from autoscaler.model.errors import AutoscalerError, InvalidInput
 
 _COMMAND_MODULES = (run, check, serve, control, signals, inspect, report, nodes, manager, cleanup, simulate)
@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         return int(arguments.handle(arguments))
     except AutoscalerError as error:
-        complain(str(error))
+        print_error(str(error))
         return 2 if isinstance(error, InvalidInput) else 1
     except KeyboardInterrupt as interruption:
         return getattr(interruption, "exit_code", 128 + signal.SIGINT)
@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except OSError as error:
         with suppress(OSError):
-            complain(str(error))
+            print_error(str(error))
         return 1
     finally:
         _drop_unwritable_output()

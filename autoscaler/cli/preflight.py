@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 
 from autoscaler.api.pool_file import PoolFile, check_sources
-from autoscaler.cli.render.text import complain
+from autoscaler.cli.render.text import print_error
 from autoscaler.config.constraints import matches
 from autoscaler.config.manager import ClusterSettings, LocalSettings, read_manager
 from autoscaler.config.parsers import located
-from autoscaler.config.profile import Definition, Profile, Spec, resolve
+from autoscaler.config.profile import InitialProfile, Profile, ResolvedProfile, resolve
 from autoscaler.config.units import format_size
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.managers.local.nodes import CAPABILITIES, machine_memory_mb, with_defaults
@@ -23,7 +23,7 @@ _SHELL_OPERATORS = ("|", "||", "&&", ">", ">>", "<", "2>", "2>&1")
 _which = cache(shutil.which)
 
 
-def check_against_machine(file: PoolFile, *, resuming: bool = False) -> tuple[Mapping[str, Definition], Cluster]:
+def check_against_machine(file: PoolFile, *, resuming: bool = False) -> tuple[Mapping[str, InitialProfile], Cluster]:
     """Raises if a source is missing, or a profile cannot fit the local manager. Warns of what is likely to go wrong.
 
     A pool that resumes may have other nodes and set points than its file's, so its controller checks the fit.
@@ -41,12 +41,12 @@ def check_against_machine(file: PoolFile, *, resuming: bool = False) -> tuple[Ma
         if reports_here and isinstance(manager.backend, ClusterSettings):
             warnings.append(f"profiles.{name}.health: workers on other machines need env.AUTOSCALER_ADDRESS to report")
     for warning in warnings:
-        complain(f"warning: {file.path}: {warning}")
+        print_error(f"warning: {file.path}: {warning}")
     return definitions, cluster
 
 
 def _check_nodes(
-    file: PoolFile, definitions: Mapping[str, Definition], backend: LocalSettings, cluster: Cluster, resuming: bool
+    file: PoolFile, definitions: Mapping[str, InitialProfile], backend: LocalSettings, cluster: Cluster, resuming: bool
 ) -> list[str]:
     """Tells `cluster` of the local manager's nodes, and returns warnings."""
     machine_mb = machine_memory_mb()
@@ -75,7 +75,7 @@ def _manager_warnings(settings: LocalSettings, shared_out_mb: int, machine_mb: i
         yield f"manager.log_dir: {settings.log_dir} is a file, not a folder"
 
 
-def idle_keys(profile: Profile, spec: Spec) -> Iterator[str]:
+def idle_keys(profile: Profile, spec: ResolvedProfile) -> Iterator[str]:
     """Only warnings: a derived profile may put these keys to use."""
     if profile.health_path is not None and spec.health != "http":
         yield 'health_path: has no effect without health = "http"'
@@ -85,7 +85,7 @@ def idle_keys(profile: Profile, spec: Spec) -> Iterator[str]:
         yield "workers: a per-node profile runs one on each matching node, whatever the number"
 
 
-def launch_warnings(spec: Spec, *, here: bool) -> Iterator[str]:
+def launch_warnings(spec: ResolvedProfile, *, here: bool) -> Iterator[str]:
     """Only warnings: a program or folder may be there by the time that its profile is scaled up."""
     program = spec.command[0]
     may_be_shipped = spec.shipments() and not os.path.isabs(program) and (os.sep in program or "PATH" in spec.env)
@@ -95,7 +95,7 @@ def launch_warnings(spec: Spec, *, here: bool) -> Iterator[str]:
         yield f'command: no shell runs it, so {operator} is a plain argument; for a shell, use ["sh", "-c", "..."]'
 
 
-def _missing_here(spec: Spec, program: str) -> Iterator[str]:
+def _missing_here(spec: ResolvedProfile, program: str) -> Iterator[str]:
     if spec.cwd and not os.path.isdir(spec.cwd):
         yield f"cwd: there is no folder {spec.cwd}"
     elif not _which(os.path.join(spec.cwd, program) if os.sep in program else program, path=spec.env.get("PATH")):

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote_plus
 
 from autoscaler.config import parsers
-from autoscaler.config.profile import PROFILE_READERS, SPEC_READERS, TABLE_KEYS, Spec
+from autoscaler.config.profile import PROFILE_READERS, SPEC_READERS, TABLE_KEYS, ResolvedProfile
 from autoscaler.model.errors import InvalidInput, Reason, nearest, quoted
 from autoscaler.model.limits import MAX_DIRECTIVE_CHARS, MAX_WORKERS
 
@@ -182,7 +182,9 @@ _READERS: dict[str, parsers.Reader] = {
 }
 
 
-def with_overlay(basis: Spec, add: Iterable[tuple[str, str]], remove: Iterable[str], path: str) -> Spec:
+def with_overlay(
+    basis: ResolvedProfile, add: Iterable[tuple[str, str]], remove: Iterable[str], path: str
+) -> ResolvedProfile:
     spec = _without(basis, remove)
     settings: dict[str, Any] = {}
     for key, value in add:
@@ -217,9 +219,9 @@ def misspelling_warnings(keys: Iterable[str]) -> list[str]:
     return warnings
 
 
-def _without(basis: Spec, keys: Iterable[str]) -> Spec:
+def _without(basis: ResolvedProfile, keys: Iterable[str]) -> ResolvedProfile:
     """A removed field goes back to its default."""
-    defaults = Spec()
+    defaults = ResolvedProfile()
     changes: dict[str, Any] = {key: dict(getattr(basis, key)) for key in TABLE_KEYS}
     for key in keys:
         key = _ALIASES.get(key, key)

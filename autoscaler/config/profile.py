@@ -125,7 +125,7 @@ def _given(profile: Profile) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, slots=True)
-class Spec:
+class ResolvedProfile:
     """A resolved profile, in MiB and seconds."""
 
     command: tuple[str, ...] = ()
@@ -180,7 +180,7 @@ class Spec:
         files = (parse_shipment(each, archive=False) for each in self.files)
         return (*files, *(parse_shipment(each, archive=True) for each in self.archives))
 
-    def derive(self, settings: Mapping[str, Any]) -> Spec:
+    def derive(self, settings: Mapping[str, Any]) -> ResolvedProfile:
         """A copy with `settings` laid over it. Tables are merged key by key, and a resource of 0 is dropped."""
         tables = {key: {**getattr(self, key), **settings.get(key, {})} for key in TABLE_KEYS}
         tables["resources"] = {name: amount for name, amount in tables["resources"].items() if amount}
@@ -231,14 +231,14 @@ class Spec:
 
 
 @dataclass(frozen=True, slots=True)
-class Definition:
+class InitialProfile:
     """A profile that a pool starts with."""
 
-    spec: Spec
+    spec: ResolvedProfile
     workers: int = 0
 
 
-def resolve(profiles: Mapping[str, Profile]) -> dict[str, Definition]:
+def resolve(profiles: Mapping[str, Profile]) -> dict[str, InitialProfile]:
     """Follows each profile's chain of bases, and checks the result."""
     if not isinstance(profiles, Mapping) or not profiles:
         raise InvalidInput("profiles: at least one named profile is needed")
@@ -250,7 +250,7 @@ def resolve(profiles: Mapping[str, Profile]) -> dict[str, Definition]:
         if not isinstance(profile, Profile):
             raise InvalidInput(f"profiles.{name}: must be a Profile, not {type(profile).__name__}")
 
-    specs: dict[str, Spec] = {}
+    specs: dict[str, ResolvedProfile] = {}
     chosen_restarts: dict[str, str] = {}
     for name in profiles:
         for link in reversed(_unresolved_chain(name, profiles, specs)):
@@ -259,7 +259,7 @@ def resolve(profiles: Mapping[str, Profile]) -> dict[str, Definition]:
             basis = settings.pop("basis", None)
             if restart := settings.get("restart") or chosen_restarts.get(basis):
                 settings["restart"] = chosen_restarts[link] = restart  # It outranks the demand policy's default.
-            specs[link] = (specs[basis] if basis else Spec()).derive(settings)
+            specs[link] = (specs[basis] if basis else ResolvedProfile()).derive(settings)
             specs[link].check(f"profiles.{link}")
 
     definitions = {name: _definition(specs[name], profile.workers) for name, profile in profiles.items()}
@@ -267,12 +267,12 @@ def resolve(profiles: Mapping[str, Profile]) -> dict[str, Definition]:
     return definitions
 
 
-def _definition(spec: Spec, workers: int | None) -> Definition:
+def _definition(spec: ResolvedProfile, workers: int | None) -> InitialProfile:
     # A per-node profile is on unless it says 0.
-    return Definition(spec, max(spec.min_workers, int(spec.per_node) if workers is None else workers))
+    return InitialProfile(spec, max(spec.min_workers, int(spec.per_node) if workers is None else workers))
 
 
-def _unresolved_chain(name: str, profiles: Mapping[str, Profile], specs: Mapping[str, Spec]) -> list[str]:
+def _unresolved_chain(name: str, profiles: Mapping[str, Profile], specs: Mapping[str, ResolvedProfile]) -> list[str]:
     chain: dict[str, None] = {}
     link: str | None = name
     while link and link not in specs:
@@ -291,7 +291,7 @@ def _unresolved_chain(name: str, profiles: Mapping[str, Profile], specs: Mapping
     return list(chain)
 
 
-def _check_workers(definitions: Mapping[str, Definition]) -> None:
+def _check_workers(definitions: Mapping[str, InitialProfile]) -> None:
     total = 0
     for name, definition in definitions.items():
         total += definition.workers

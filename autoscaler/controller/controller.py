@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
-from autoscaler.config.profile import Definition
-from autoscaler.controller.event_log import History
+from autoscaler.config.profile import InitialProfile
+from autoscaler.controller.event_log import EventLog
 from autoscaler.controller.store.base import Store
 from autoscaler.core import views
 from autoscaler.core.commands import Command, Receipt
 from autoscaler.core.state.effects import Effects
 from autoscaler.core.workforce import Workforce, application_ended
 from autoscaler.model.errors import AutoscalerError, Reason
-from autoscaler.model.protocol import ManagerInfo, Registration, Update
+from autoscaler.model.protocol import ManagerInfo, Registration, WatchBatch
 from autoscaler.model.status import PoolStatus
 
 STORE_RETRY = 1.0
@@ -60,11 +60,11 @@ class Stop:
     pass
 
 
-Input = Call | Registered | Update | Unreachable | Sent | Rejected | Stop
+Input = Call | Registered | WatchBatch | Unreachable | Sent | Rejected | Stop
 
 
 @dataclass(slots=True)
-class Outcome:
+class StepResult:
     replies: dict[Call, Sequence[Receipt] | AutoscalerError] = field(default_factory=dict)
     effects: Effects | None = None
     """Stored, and ready to be sent; None if the store has failed."""
@@ -74,14 +74,14 @@ class Outcome:
 
 class Controller:
     def __init__(
-        self, name: str, definitions: Mapping[str, Definition], store: Store, lease: float, random: Random
+        self, name: str, definitions: Mapping[str, InitialProfile], store: Store, lease: float, random: Random
     ) -> None:
         self.name = name
         self._definitions = definitions
         self._store = store
         self._random = random
         self.workforce = Workforce(random, store.load())
-        self.history = History(store.load_events())
+        self.history = EventLog(store.load_events())
         identity = store.begin_epoch(f"{random.getrandbits(64):016x}")
         self.registration = Registration(
             identity.application_id,
@@ -95,12 +95,12 @@ class Controller:
         self.started = False
         """Whether the ledger has been checked against the manager, and the pool's profiles are stored."""
         self.unreachable: AutoscalerError | None = None
-        self._troubles: dict[bool, AutoscalerError] = {}
+        self._link_errors: dict[bool, AutoscalerError] = {}
         self.store_failure: AutoscalerError | None = None
         self._probe_at = 0.0
 
-    def step(self, inputs: Sequence[Input], now: float) -> Outcome:
-        outcome = Outcome()
+    def step(self, inputs: Sequence[Input], now: float) -> StepResult:
+        outcome = StepResult()
         for item in inputs:
             if isinstance(item, Call):
                 outcome.replies[item] = self._answer(item, now)
@@ -129,8 +129,8 @@ class Controller:
     def _absorb(self, item: Input, now: float) -> None:
         workforce = self.workforce
         match item:
-            case Update():
-                self._mended(now, sending=False)
+            case WatchBatch():
+                self._clear_link_error(now, sending=False)
                 # What is dropped here, the manager keeps, and the next snapshot brings.
                 if not self.store_failure and (workforce.synced or item.snapshot):
                     workforce.observe(item, now)
@@ -139,21 +139,21 @@ class Controller:
             case Unreachable(error, sending):
                 if not self.unreachable and self.started:
                     workforce.notice(f"{error}; trying again", now)
-                self.unreachable = self._troubles[sending] = error
+                self.unreachable = self._link_errors[sending] = error
             case Sent():
-                self._mended(now, sending=True)
+                self._clear_link_error(now, sending=True)
             case Rejected(error):
                 workforce.halt(application_ended() if error.reason is Reason.APPLICATION_ENDED else error, now)
             case Stop():
                 workforce.stop(now)
 
-    def _mended(self, now: float, *, sending: bool) -> None:
-        if self._troubles.pop(sending, None):
-            self.unreachable = self._troubles.get(not sending)
+    def _clear_link_error(self, now: float, *, sending: bool) -> None:
+        if self._link_errors.pop(sending, None):
+            self.unreachable = self._link_errors.get(not sending)
             if not self.unreachable and self.started:
                 self.workforce.notice("the manager answers again", now)
 
-    def _commit(self, outcome: Outcome, now: float) -> None:
+    def _commit(self, outcome: StepResult, now: float) -> None:
         starting = self.workforce.synced and not self.started and not self.workforce.fault
         if starting:
             try:
@@ -161,7 +161,7 @@ class Controller:
             except AutoscalerError as error:
                 self.workforce.halt(error, now)
                 starting = False
-        effects = self.workforce.settle(now)
+        effects = self.workforce.step(now)
         try:
             self._store.commit(effects)
         except AutoscalerError as error:
@@ -181,7 +181,7 @@ class Controller:
             self.workforce.stop(now)
         self.store_failure, self._probe_at = error, now + STORE_RETRY
 
-    def _probe(self, outcome: Outcome, now: float) -> None:
+    def _probe(self, outcome: StepResult, now: float) -> None:
         try:
             self._store.probe()
         except AutoscalerError:

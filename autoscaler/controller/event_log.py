@@ -10,7 +10,7 @@ KEPT_EVENTS = 10_000
 _BATCH = 500
 
 
-class History:
+class EventLog:
     def __init__(self, events: Sequence[Event]) -> None:
         self._events = list(events)
 

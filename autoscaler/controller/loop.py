@@ -16,9 +16,9 @@ from typing import Any, Generic, Protocol, TypeVar
 from autoscaler.controller.controller import Call, Controller, Input
 from autoscaler.controller.health.probes import Prober
 from autoscaler.controller.health.worker_endpoint import WorkerReports
-from autoscaler.controller.resource_manager.threads import Courier
-from autoscaler.controller.waiters import Dismissals, settle
-from autoscaler.core.commands import Receipt, Report
+from autoscaler.controller.resource_manager.threads import ManagerConnection
+from autoscaler.controller.waiters import Dismissals, resolve_future
+from autoscaler.core.commands import Receipt, WorkerHeartbeat
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError, Reason, Refused
 from autoscaler.model.events import Event, EventKind
@@ -32,14 +32,14 @@ _LINES_IN_A_BURST = 200
 _LONGEST_SLEEP = 3600.0
 
 
-class Outlet(Protocol):
+class EffectSink(Protocol):
     def submit(self, effects: Effects) -> None: ...
 
     def request_snapshot(self) -> None: ...
 
 
 @dataclass(slots=True)
-class _Question(Generic[Result]):
+class _Waiter(Generic[Result]):
     """Asked after every step, until the answer is not None."""
 
     ask: Callable[[float], Result | None]
@@ -49,7 +49,7 @@ class _Question(Generic[Result]):
 
 
 @dataclass(slots=True)
-class _Order:
+class _PendingCall:
     call: Call
     future: Future[Any]
     patience: float | None = None
@@ -75,17 +75,17 @@ class _Clock:
 class Loop:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
-        self._inbox: queue.SimpleQueue[Input | _Order | _Question[Any] | _Close] = queue.SimpleQueue()
-        self._questions: list[_Question[Any]] = []
-        self._orders: list[_Order] = []
+        self._inbox: queue.SimpleQueue[Input | _PendingCall | _Waiter[Any] | _Close] = queue.SimpleQueue()
+        self._questions: list[_Waiter[Any]] = []
+        self._orders: list[_PendingCall] = []
         self._dismissals = Dismissals()
         self._clock = _Clock()
         self._thread: threading.Thread | None = None
         self._after_life = threading.RLock()
         self.ended = False
 
-    def start(self, outlet: Outlet) -> None:
-        self._thread = threading.Thread(target=self._run, args=(outlet,), name="autoscaler-loop", daemon=True)
+    def start(self, sink: EffectSink) -> None:
+        self._thread = threading.Thread(target=self._run, args=(sink,), name="autoscaler-loop", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -97,13 +97,13 @@ class Loop:
         self._post(item)
 
     def execute(self, call: Call) -> Future[Sequence[Receipt]]:
-        order = _Order(call, Future())
+        order = _PendingCall(call, Future())
         self._post(order)
         return order.future
 
-    def report(self, report: Report, timeout: float | None) -> Future[bool]:
+    def report(self, report: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
         """True once the container has been chosen to go, or has ended; False at the timeout."""
-        order = _Order(Call(report), Future(), math.inf if timeout is None else timeout)
+        order = _PendingCall(Call(report), Future(), math.inf if timeout is None else timeout)
         self._post(order)
         return order.future
 
@@ -115,28 +115,28 @@ class Loop:
     ) -> Future[Result]:
         """The first answer that is not None, or at the timeout that of `give_up`. Both are given the time."""
         deadline = math.inf if timeout is None else self._clock.now() + timeout
-        question = _Question(ask, Future(), deadline, give_up)
+        question = _Waiter(ask, Future(), deadline, give_up)
         self._post(question)
         return question.future
 
-    def _post(self, item: Input | _Order | _Question[Any]) -> None:
+    def _post(self, item: Input | _PendingCall | _Waiter[Any]) -> None:
         self._inbox.put(item)
         if self.ended:
-            self._answer_after_life()
+            self._drain_after_exit()
 
-    def _run(self, outlet: Outlet) -> None:
+    def _run(self, sink: EffectSink) -> None:
         try:
             deadline: float | None = None
             closing = False
             while not closing:
                 inputs, closing = self._sort(self._receive(deadline))
-                deadline = self._step(inputs, outlet)
+                deadline = self._step(inputs, sink)
         except Exception as error:
             log.exception("The controller failed")
             self._controller.workforce.fault = AutoscalerError(f"the controller failed: {error!r}")
         finally:
             self.ended = True
-            self._answer_after_life()
+            self._drain_after_exit()
 
     def _receive(self, deadline: float | None) -> list[Any]:
         earliest = min((question.deadline for question in self._questions), default=math.inf)
@@ -153,16 +153,16 @@ class Loop:
     def _sort(self, items: list[Any]) -> tuple[list[Input], bool]:
         inputs: list[Input] = []
         for item in items:
-            if isinstance(item, _Question):
+            if isinstance(item, _Waiter):
                 self._questions.append(item)
-            elif isinstance(item, _Order):
+            elif isinstance(item, _PendingCall):
                 self._orders.append(item)
                 inputs.append(item.call)
             elif not isinstance(item, _Close):
                 inputs.append(item)
         return inputs, any(isinstance(item, _Close) for item in items)
 
-    def _step(self, inputs: list[Input], outlet: Outlet) -> float | None:
+    def _step(self, inputs: list[Input], sink: EffectSink) -> float | None:
         now = self._clock.now()
         was_failing = self._controller.store_failure
         outcome = self._controller.step(inputs, now)
@@ -170,15 +170,15 @@ class Loop:
         ledger = self._controller.workforce.ledger
         for order in orders:
             reply, command = outcome.replies[order.call], order.call.command
-            if order.patience is not None and isinstance(command, Report) and not isinstance(reply, Exception):
+            if order.patience is not None and isinstance(command, WorkerHeartbeat) and not isinstance(reply, Exception):
                 self._dismissals.add(ledger, command.worker, command.attempt, order.future, now + order.patience)
             else:
-                settle(order.future, reply)
+                resolve_future(order.future, reply)
         # After the replies, which would otherwise wait for the sender's turn at the interpreter.
         if outcome.effects:
-            outlet.submit(outcome.effects)
+            sink.submit(outcome.effects)
         if outcome.wants_snapshot:
-            outlet.request_snapshot()
+            sink.request_snapshot()
         self._dismissals.advance(ledger, outcome.effects.changed_workers if outcome.effects else (), now)
         self._questions = [question for question in self._questions if not _try(question, now)]
         if outcome.effects:
@@ -187,14 +187,14 @@ class Loop:
             log.error("%s", self._controller.store_failure)
         return outcome.next_deadline
 
-    def _answer_after_life(self) -> None:
+    def _drain_after_exit(self) -> None:
         """The last state can still be read, but nothing will change it."""
         with self._after_life:
             self._sort(self._waiting())
             orders, questions, self._orders, self._questions = self._orders, self._questions, [], []
             unanswered = [each.future for each in questions if not _try(each, self._clock.now())]
             for future in (*(order.future for order in orders), *unanswered):
-                settle(future, self._why_ended())
+                resolve_future(future, self._why_ended())
             self._dismissals.abandon(self._why_ended())
 
     def _why_ended(self) -> AutoscalerError:
@@ -206,7 +206,7 @@ class Loop:
         return AutoscalerError("the controller has shut down, and left its workers running", Reason.UNAVAILABLE)
 
 
-def _try(question: _Question[Any], now: float) -> bool:
+def _try(question: _Waiter[Any], now: float) -> bool:
     """Whether the question is settled."""
     if question.future.cancelled():
         return True
@@ -217,7 +217,7 @@ def _try(question: _Question[Any], now: float) -> bool:
     except Exception as error:  # It is the asker's, and must not end the loop.
         answer = error
     if answer is not None:
-        settle(question.future, answer)
+        resolve_future(question.future, answer)
     return answer is not None
 
 
@@ -239,12 +239,12 @@ def _log(events: Sequence[Event]) -> None:
 
 @dataclass(frozen=True)
 class Dispatch:
-    courier: Courier
+    courier: ManagerConnection
     prober: Prober
     reports: WorkerReports
 
     def submit(self, effects: Effects) -> None:
-        self.courier.submit(self.reports.equip(effects))
+        self.courier.submit(self.reports.add_report_credentials(effects))
         self.prober.follow(effects.probes)
 
     def request_snapshot(self) -> None:

@@ -15,21 +15,21 @@ from random import Random
 import tenacity
 
 from autoscaler.config.manager import CLUSTER_KINDS, ManagerSettings
-from autoscaler.config.profile import Definition
+from autoscaler.config.profile import InitialProfile
 from autoscaler.controller.controller import Controller, Stop
 from autoscaler.controller.health.probes import Prober
 from autoscaler.controller.health.worker_endpoint import WorkerReports
 from autoscaler.controller.loop import Dispatch, Loop
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.controller.resource_manager.process import EmbeddedManager
-from autoscaler.controller.resource_manager.threads import Courier
+from autoscaler.controller.resource_manager.threads import ManagerConnection
 from autoscaler.controller.store.base import NoStore, Store
 from autoscaler.controller.store.sqlite import DATABASE_NAME, open_store
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import Outcome, Session
 from autoscaler.rpc.errors import is_retryable
-from autoscaler.rpc.manager_process import holder
+from autoscaler.rpc.manager_process import lock_owner_pid
 
 DEFAULT_LEASE = 600.0
 _LEASE_WITHOUT_STATE = 30.0
@@ -45,7 +45,7 @@ _TIME_TO_RECONNECT = 5.0
 @dataclass(frozen=True)
 class PoolConfig:
     name: str
-    definitions: Mapping[str, Definition]
+    definitions: Mapping[str, InitialProfile]
     manager: ManagerSettings
     state_dir: Path | None = None
 
@@ -70,14 +70,16 @@ class Runtime:
             self._revive_manager()
             self.loop = Loop(self.controller)
             self.manager = ManagerClient(endpoint)
-            self._courier = Courier(self.manager, self.controller.registration, self.loop.tell, self._revive_manager)
+            self._connection = ManagerConnection(
+                self.manager, self.controller.registration, self.loop.tell, self._revive_manager
+            )
             prober = cleanup.enter_context(closing(Prober(self.loop.execute)))
             reports = WorkerReports(self.controller, self.loop.report, config.state_dir, self._run_dir)
             cleanup.callback(reports.close)
-            for step in reversed((self._courier.close, self.manager.close, self._courier.join, self.loop.close)):
+            for step in reversed((self._connection.close, self.manager.close, self._connection.join, self.loop.close)):
                 cleanup.callback(step)
-            self.loop.start(Dispatch(self._courier, prober, reports))
-            self._courier.start()
+            self.loop.start(Dispatch(self._connection, prober, reports))
+            self._connection.start()
             self._wait_for_start(config)
             self._cleanup = cleanup.pop_all()
 
@@ -113,7 +115,7 @@ class Runtime:
 
     def _find_manager(self, config: PoolConfig) -> Endpoint:
         if isinstance(config.manager.backend, Endpoint):
-            if config.state_dir and (pid := holder(config.state_dir / _MANAGER_FOLDER)):
+            if config.state_dir and (pid := lock_owner_pid(config.state_dir / _MANAGER_FOLDER)):
                 raise AutoscalerError(
                     f"the pool's own manager still runs, so another would double its workers; "
                     f"end it and them with `kill {pid}`, and start again",
@@ -139,7 +141,7 @@ class Runtime:
             self.loop.ask(self._has_started, _TIME_FOR_A_SNAPSHOT, self._give_up_connecting).result()
         except AutoscalerError as error:
             # We hold the folder, so it is no rival that is newer, but our own past.
-            pid = config.state_dir and holder(config.state_dir / _MANAGER_FOLDER)
+            pid = config.state_dir and lock_owner_pid(config.state_dir / _MANAGER_FOLDER)
             if error.reason is Reason.STALE_EPOCH and pid:
                 raise AutoscalerError(
                     f"the state in {config.state_dir} is older than its running manager, as a restored backup is; "
@@ -164,7 +166,7 @@ class Runtime:
             self._embedded.end()
 
     def _has_registered(self, now: float) -> bool | None:
-        return self._has_started(now) or self._courier.session is not None or None
+        return self._has_started(now) or self._connection.session is not None or None
 
     def _has_started(self, now: float) -> bool | None:
         if error := self.controller.workforce.fault or self.controller.store_failure:
@@ -182,10 +184,10 @@ class Runtime:
 
     def _has_failed(self, now: float) -> bool:
         workforce = self.controller.workforce
-        return bool(workforce.fault) or any(staff.failed for staff in workforce.ledger.all_staff())
+        return bool(workforce.fault) or any(profile.failed for profile in workforce.ledger.all_profiles())
 
     def _longest_grace(self, now: float) -> float:
-        return max((staff.spec.grace for staff in self.controller.workforce.ledger.all_staff()), default=0.0)
+        return max((profile.spec.grace for profile in self.controller.workforce.ledger.all_profiles()), default=0.0)
 
     def _can_finish(self, now: float) -> bool | None:
         """Once the containers are gone, or when the controller can do nothing about them."""
@@ -198,8 +200,8 @@ class Runtime:
 
         # A cluster's containers outlive their manager, so a successor must be told to end them.
         on_cluster = self.controller.workforce.cluster.manager.kind in CLUSTER_KINDS
-        session = self._courier.session
-        self._courier.close()
+        session = self._connection.session
+        self._connection.close()
         give_up_at = time.monotonic() + timeout
         try:
             try:

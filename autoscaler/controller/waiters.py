@@ -29,7 +29,7 @@ class Dismissals:
         try:
             worker = ledger.worker(name)
         except Refused:  # Its profile was forgotten within the same step.
-            settle(future, True)
+            resolve_future(future, True)
             return
         container = worker.reporting(attempt)
         wait = _Wait(worker.name, container.id if container else 0, future)
@@ -60,10 +60,10 @@ class Dismissals:
         self._waits[wait.worker].remove(wait)
         if not self._waits[wait.worker]:
             del self._waits[wait.worker]
-        settle(wait.future, answer)
+        resolve_future(wait.future, answer)
 
 
-def settle(future: Future[Any], answer: object) -> None:
+def resolve_future(future: Future[Any], answer: object) -> None:
     with suppress(InvalidStateError):  # The caller has cancelled it.
         if isinstance(answer, Exception):
             future.set_exception(answer)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from autoscaler.config.directive import Directive
-from autoscaler.config.profile import Definition
-from autoscaler.model.protocol import record
+from autoscaler.config.profile import InitialProfile
+from autoscaler.model.protocol import value_type
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +25,8 @@ class Remove:
     profile: str
 
 
-@record
-class Report:
+@value_type
+class WorkerHeartbeat:
     worker: str
     healthy: bool | None = None
     busy: bool | None = None
@@ -36,7 +36,7 @@ class Report:
     """Marks the container as one that learns of its dismissal, and then exits by itself."""
 
 
-@record
+@value_type
 class ReportDemand:
     profile: str
     backlog: int
@@ -55,10 +55,10 @@ class ReportProgress:
 class UpdateProfiles:
     """Rolls each profile out, or defines it if it is new. Set points stay, and other profiles are left alone."""
 
-    definitions: Mapping[str, Definition]
+    definitions: Mapping[str, InitialProfile]
 
 
-Command = Apply | Rerun | Remove | Report | ReportDemand | ReportProgress | UpdateProfiles
+Command = Apply | Rerun | Remove | WorkerHeartbeat | ReportDemand | ReportProgress | UpdateProfiles
 
 
 @dataclass(frozen=True, slots=True)

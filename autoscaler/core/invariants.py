@@ -1,16 +1,22 @@
-"""What must hold after every `settle`. Checking costs time in proportion to the pool, so tests do it."""
+"""What must hold after every `step`. Checking costs time in proportion to the pool, so tests do it."""
 
 from __future__ import annotations
 
 from collections import Counter
 
 from autoscaler.config.constraints import matches
-from autoscaler.config.profile import Spec
+from autoscaler.config.profile import ResolvedProfile
 from autoscaler.core.policy.exits import FINISHED
 from autoscaler.core.policy.health import deadline
-from autoscaler.core.reconcile.rollout import bounds, fewest_once_succeeded, frozen_workers, head_counts, is_succeeded
+from autoscaler.core.reconcile.rollout import (
+    bounds,
+    frozen_workers,
+    has_ready_replacement,
+    head_counts,
+    min_available_after_replacement,
+)
 from autoscaler.core.state.effects import Effects
-from autoscaler.core.state.ledger import Gang, Staff, WorkerState
+from autoscaler.core.state.ledger import Gang, ProfileState, WorkerState
 from autoscaler.core.views import pool_status
 from autoscaler.core.workforce import Workforce
 from autoscaler.model.protocol import ContainerRequest, ContainerState, NodeState
@@ -29,9 +35,9 @@ def check(workforce: Workforce) -> None:
     """The invariants of a single moment."""
     ledger = workforce.ledger
     containers = {}
-    for staff in ledger.all_staff():
-        _check_indexes(workforce, staff)
-        for worker in staff.workers:
+    for profile in ledger.all_profiles():
+        _check_indexes(workforce, profile)
+        for worker in profile.workers:
             for container in worker.containers:
                 require(container.id not in containers, f"container {container.id} has two workers")
                 require(container.state is not ContainerState.ENDED, f"{worker.name} holds an ended container")
@@ -45,51 +51,56 @@ def check(workforce: Workforce) -> None:
     placed = {(each.node, each.id) for worker in containers.values() for each in worker.containers if each.node}
     indexed = {(node, container_id) for node, ids in ledger.on_node.items() for container_id in ids}
     require(placed == indexed, "the index of nodes is wrong")
-    require(ledger.total_set_point == sum(s.set_point for s in ledger.all_staff()), "the total is wrong")
+    require(ledger.total_set_point == sum(s.set_point for s in ledger.all_profiles()), "the total is wrong")
     nodes = workforce.cluster.nodes
     if workforce.synced and not workforce.stopping and not workforce.fault:
         require(not nodes or not workforce.avoided_nodes.issuperset(nodes), "every node is avoided")
         _check_staffing(workforce)
 
 
-def _check_indexes(workforce: Workforce, staff: Staff) -> None:
-    states = [worker.state for worker in staff.workers]
+def _check_indexes(workforce: Workforce, profile: ProfileState) -> None:
+    states = [worker.state for worker in profile.workers]
     counts = Counter(states)
-    require(list(staff.states) == states, f"{staff.name}: the index of states is wrong")
-    require(staff.counts == [counts[state] for state in WorkerState], f"{staff.name}: the counts are wrong")
-    failed = {worker.index for worker in staff.workers if worker.failure}
-    require(set(staff.failed) == failed, f"{staff.name}: the index of failures is wrong")
-    pinned = [(worker.node, worker) for worker in staff.workers if worker.node and (worker.hired or worker.containers)]
-    require(len(pinned) == len(staff.by_node) and dict(pinned) == staff.by_node, f"{staff.name} doubles up on a node")
-    for worker in staff.workers:
-        filed = all((worker in group) == bool(belongs) for group, belongs in staff.memberships(worker))
+    require(list(profile.states) == states, f"{profile.name}: the index of states is wrong")
+    require(profile.counts == [counts[state] for state in WorkerState], f"{profile.name}: the counts are wrong")
+    failed = {worker.index for worker in profile.workers if worker.failure}
+    require(set(profile.failed) == failed, f"{profile.name}: the index of failures is wrong")
+    pinned = [
+        (worker.node, worker) for worker in profile.workers if worker.node and (worker.hired or worker.containers)
+    ]
+    require(
+        len(pinned) == len(profile.by_node) and dict(pinned) == profile.by_node, f"{profile.name} doubles up on a node"
+    )
+    for worker in profile.workers:
+        filed = all((worker in group) == bool(belongs) for group, belongs in profile.memberships(worker))
         require(filed, f"{worker.name}: the indexes of rollouts and health are wrong")
         require(workforce.lifecycle.timers.get(worker) == deadline(worker), f"{worker.name}: its timer is wrong")
 
 
 def _check_staffing(workforce: Workforce) -> None:
-    for staff in workforce.ledger.all_staff():
-        require(staff.headcount <= staff.set_point, f"{staff.name} exceeds its set point")
+    for profile in workforce.ledger.all_profiles():
+        require(profile.headcount <= profile.set_point, f"{profile.name} exceeds its set point")
         require(
-            not staff.counts[WorkerState.STOPPED] or staff.gang == Gang.QUEUED, f"{staff.name} has a forgotten worker"
+            not profile.counts[WorkerState.STOPPED] or profile.gang == Gang.QUEUED,
+            f"{profile.name} has a forgotten worker",
         )
-        waits_for_index = staff.spec.indexed and staff.departing
-        require(staff.headcount == staff.set_point or waits_for_index, f"{staff.name} is short of workers")
-        if staff.spec.indexed:
-            shards = [worker.index for worker in staff.workers if worker.hired]
-            require(max(shards, default=-1) < staff.set_point, f"{staff.name} has a shard out of range")
-    reserving = [staff for staff in workforce.ledger.all_staff() if staff.gang == Gang.RESERVING]
+        waits_for_index = profile.spec.indexed and profile.departing
+        require(profile.headcount == profile.set_point or waits_for_index, f"{profile.name} is short of workers")
+        if profile.spec.indexed:
+            shards = [worker.index for worker in profile.workers if worker.hired]
+            require(max(shards, default=-1) < profile.set_point, f"{profile.name} has a shard out of range")
+    reserving = [profile for profile in workforce.ledger.all_profiles() if profile.gang == Gang.RESERVING]
     require(len(reserving) <= 1, "two gangs reserve at once")
     for status in pool_status(workforce, "", 0, workers=False).profiles.values():
         require(status.ready == status.set_point or status.waiting_for, f"{status.name} waits for no reason")
 
 
-class Auditor:
+class HistoryChecker:
     """The invariants that span time. Show it every step, across restarts too; it forgets nothing."""
 
     def __init__(self) -> None:
         self._last_requests: dict[str, ContainerRequest] = {}
-        self._last_specs: dict[str, Spec] = {}
+        self._last_specs: dict[str, ResolvedProfile] = {}
         self._ended: set[tuple[str | None, int | None]] = set()
         self._released: set[int] = set()
         self._last_id = 0
@@ -104,10 +115,10 @@ class Auditor:
             # What is hired next under its name is a new worker, even if a gang's timeout gives that a last exit.
             if not worker.hired or not (worker.last_exit or any(not each.placeholder for each in worker.containers)):
                 self._last_specs.pop(worker.name, None)
-        for staff in effects.changed_staff:
+        for profile in effects.changed_profiles:
             # An attempt that ends while it is outdated earns no floor, even if its version then comes back.
-            for worker in staff.workers if staff.spec.learn_memory else ():
-                if self._last_specs.get(worker.name) != staff.launch_spec:
+            for worker in profile.workers if profile.spec.learn_memory else ():
+                if self._last_specs.get(worker.name) != profile.launch_spec:
                     self._last_specs.pop(worker.name, None)
         for request in effects.requests:
             self._check_request(workforce, request)
@@ -119,7 +130,7 @@ class Auditor:
     def _check_request(self, workforce: Workforce, request: ContainerRequest) -> None:
         name = request.worker
         worker = workforce.ledger.worker(name)
-        spec = worker.staff.launch_spec
+        spec = worker.profile.launch_spec
         cap_mb = workforce.cluster.worker_cap_mb(spec, worker.node)
         require(request.id > self._last_id, f"container id {request.id} is reused")
         self._last_id = request.id
@@ -136,16 +147,16 @@ class Auditor:
             if worker.last_exit and spec == self._last_specs.get(name) and not relearnt:
                 require(request.memory_mb >= min(earlier.memory_mb, cap_mb), f"{name} shrank")
         if worker.predecessor and not worker.predecessor.placeholder and not worker.predecessor.stop_reason:
-            require(worker.predecessor.version != worker.staff.version, f"{name} has two containers")
+            require(worker.predecessor.version != worker.profile.version, f"{name} has two containers")
         self._last_specs[name] = spec
         self._last_requests[name] = request
 
 
 def _check_placement(workforce: Workforce, request: ContainerRequest) -> None:
-    staff = workforce.ledger.worker(request.worker).staff
-    require(request.placeholder == (staff.gang == Gang.RESERVING), f"{request.worker} starts ahead of its gang")
+    profile = workforce.ledger.worker(request.worker).profile
+    require(request.placeholder == (profile.gang == Gang.RESERVING), f"{request.worker} starts ahead of its gang")
     if node := workforce.cluster.nodes.get(request.node):
-        suits = node.state == NodeState.ACTIVE and matches(staff.spec.constraints, node)
+        suits = node.state == NodeState.ACTIVE and matches(profile.spec.constraints, node)
         require(suits, f"{request.worker} asks for {node.id}, which cannot take it")
 
 
@@ -153,11 +164,11 @@ def _check_release(workforce: Workforce, container_id: int) -> None:
     worker = workforce.ledger.owners.get(container_id)
     if worker is None or not worker.hired or worker.done:
         return
-    container, staff = worker.holding(container_id), worker.staff
+    container, profile = worker.holding(container_id), worker.profile
     # A rollback that keeps the outgoing container drops its successor, whatever the count.
     superfluous = worker.container and worker.container.id < container_id
     if container.stop_reason == "updated" and container.became_ready and container.health and not superfluous:
-        workers, healthy = head_counts(staff, frozen_workers(staff, workforce.ledger, workforce.cluster))
-        succeeded = is_succeeded(worker, container)
-        fewest = fewest_once_succeeded(staff, workers) if succeeded else bounds(staff.spec, workers)[0]
+        workers, healthy = head_counts(profile, frozen_workers(profile, workforce.ledger, workforce.cluster))
+        succeeded = has_ready_replacement(worker, container)
+        fewest = min_available_after_replacement(profile, workers) if succeeded else bounds(profile.spec, workers)[0]
         require(healthy >= fewest, f"stopping {worker.name} leaves too few healthy")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import chain, count, islice, takewhile
 
-from autoscaler.core.state.ledger import STAFF_STATES, Staff, Worker, WorkerState
-from autoscaler.model.protocol import record
+from autoscaler.core.state.ledger import STAFF_STATES, ProfileState, Worker, WorkerState
+from autoscaler.model.protocol import value_type
 
 
-@record
+@value_type
 class StaffingDelta:
     """The indexes to fill and to vacate."""
 
@@ -17,25 +17,25 @@ class StaffingDelta:
     dismiss: Sequence[int] = ()
 
 
-def plan(staff: Staff) -> StaffingDelta:
-    shortfall = staff.set_point - staff.headcount
+def plan(profile: ProfileState) -> StaffingDelta:
+    shortfall = profile.set_point - profile.headcount
     if shortfall < 0:
-        return StaffingDelta(dismiss=[worker.index for worker in islice(_least_useful_first(staff), -shortfall)])
+        return StaffingDelta(dismiss=[worker.index for worker in islice(_least_useful_first(profile), -shortfall)])
 
-    vacant = (worker.index for worker in staff.lowest_first(WorkerState.VACANT))
-    free = islice(chain(vacant, count(len(staff.workers))), shortfall)
-    if staff.spec.indexed:
+    vacant = (worker.index for worker in profile.lowest_first(WorkerState.VACANT))
+    free = islice(chain(vacant, count(len(profile.workers))), shortfall)
+    if profile.spec.indexed:
         # A shard whose index is still taken waits for it, where another worker would take the next.
-        return StaffingDelta(hire=list(takewhile(lambda index: index < staff.set_point, free)))
+        return StaffingDelta(hire=list(takewhile(lambda index: index < profile.set_point, free)))
     return StaffingDelta(hire=list(free))
 
 
-def _least_useful_first(staff: Staff) -> Iterator[Worker]:
+def _least_useful_first(profile: ProfileState) -> Iterator[Worker]:
     """In a surge, a worker is worth as much as the better of its two containers."""
     worth = {}
-    for worker in sorted(staff.doubled, key=lambda each: -each.index):
-        if (old := worker.predecessor) and not (old.stop_reason or old.ails):
+    for worker in sorted(profile.surging, key=lambda each: -each.index):
+        if (old := worker.predecessor) and not (old.stop_reason or old.is_unavailable):
             worth[worker] = max(worker.state, old.activity if old.health else WorkerState.UNKNOWN)
     for state in STAFF_STATES:
         yield from (worker for worker, rank in worth.items() if rank is state)
-        yield from (worker for worker in staff.highest_first(state) if worker not in worth)
+        yield from (worker for worker in profile.highest_first(state) if worker not in worth)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from autoscaler.config.units import format_duration
 from autoscaler.core.memory.learning import starting_mb
 from autoscaler.core.reconcile.lifecycle import next_memory_mb
-from autoscaler.core.state.ledger import READY_STATES, Gang, Rollout, Staff, Worker, WorkerState
+from autoscaler.core.state.ledger import READY_STATES, Gang, ProfileState, Rollout, Worker, WorkerState
 from autoscaler.core.workforce import Workforce
 from autoscaler.model.errors import Reason, Refused, WorkerFailed
 from autoscaler.model.protocol import Node
@@ -26,47 +26,47 @@ _WAITING_STATES = (
 _HEALTH = {True: "healthy", False: "unhealthy", None: "unknown"}
 
 
-def is_ready(workforce: Workforce, profile: str | None) -> bool:
+def is_ready(workforce: Workforce, name: str | None) -> bool:
     """Whether exactly the workers asked for are there. Raises if one has failed, so that they never will be."""
-    chosen = _chosen(workforce, profile)
-    for staff in chosen:
-        if staff.rollout in (Rollout.PAUSED, Rollout.ROLLED_BACK):
-            raise WorkerFailed(staff.rollout_failure)
-        if staff.counts[WorkerState.FAILED]:
-            raise _failure(next(staff.lowest_first(WorkerState.FAILED)), staff.counts[WorkerState.FAILED])
+    chosen = _chosen(workforce, name)
+    for profile in chosen:
+        if profile.rollout in (Rollout.PAUSED, Rollout.ROLLED_BACK):
+            raise WorkerFailed(profile.rollout_failure)
+        if profile.counts[WorkerState.FAILED]:
+            raise _failure(next(profile.lowest_first(WorkerState.FAILED)), profile.counts[WorkerState.FAILED])
     return workforce.synced and all(
-        staff.ready == staff.headcount == staff.set_point and not (staff.departing or _rollout(staff))
-        for staff in chosen
+        profile.ready == profile.headcount == profile.set_point and not (profile.departing or _rollout(profile))
+        for profile in chosen
     )
 
 
-def is_done(workforce: Workforce, profile: str | None, *, fail_fast: bool = True) -> bool:
+def is_done(workforce: Workforce, name: str | None, *, fail_fast: bool = True) -> bool:
     """Raises if a worker has failed, even one since scaled away: at once, or when the others have ended."""
-    chosen = _chosen(workforce, profile)
+    chosen = _chosen(workforce, name)
     ended = all(
-        staff.counts[WorkerState.DONE] + staff.counts[WorkerState.FAILED] == staff.headcount == staff.set_point
-        and not staff.departing
-        for staff in chosen
+        profile.counts[WorkerState.DONE] + profile.counts[WorkerState.FAILED] == profile.headcount == profile.set_point
+        and not profile.departing
+        for profile in chosen
     )
-    ended = ended and not any(staff.doubled for staff in chosen if not staff.failed)
-    failed = [staff.failed for staff in chosen if staff.failed]
+    ended = ended and not any(profile.surging for profile in chosen if not profile.failed)
+    failed = [profile.failed for profile in chosen if profile.failed]
     if failed and (ended or fail_fast):
         raise _failure(next(iter(failed[0].values())), sum(map(len, failed)))
     return ended
 
 
-def _chosen(workforce: Workforce, profile: str | None) -> list[Staff]:
+def _chosen(workforce: Workforce, name: str | None) -> list[ProfileState]:
     if workforce.fault:
         raise type(workforce.fault)(str(workforce.fault), workforce.fault.reason)
     if workforce.stopping:
         raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
     ledger = workforce.ledger
-    return ledger.all_staff() if profile is None else [ledger.staff(profile)]
+    return ledger.all_profiles() if name is None else [ledger.profile(name)]
 
 
-def _rollout(staff: Staff) -> str:
+def _rollout(profile: ProfileState) -> str:
     """Workers on a node that was paused catch up after their rollout has ended."""
-    return str(staff.rollout or (Rollout.ROLLING if staff.replacing_old else Rollout.NONE))
+    return str(profile.rollout or (Rollout.ROLLING if profile.replacing_old else Rollout.NONE))
 
 
 def _failure(worker: Worker, count: int) -> WorkerFailed:
@@ -88,9 +88,9 @@ def pool_status(workforce: Workforce, name: str, now: float, *, workers: bool, p
         problem=str(workforce.fault or problem),
         avoided_nodes=tuple(sorted(workforce.avoided_nodes)),
         profiles={
-            staff.name: _profile_status(workforce, staff, now, workers=workers)
-            for staff in workforce.ledger.all_staff()
-            if not staff.removed or staff.departing
+            profile.name: _profile_status(workforce, profile, now, workers=workers)
+            for profile in workforce.ledger.all_profiles()
+            if not profile.removed or profile.departing
         },
         nodes=tuple(map(_node_status, workforce.cluster.nodes.values())) if workers else (),
     )
@@ -100,32 +100,32 @@ def _node_status(node: Node) -> NodeStatus:
     return NodeStatus(node.id, node.memory_mb, dict(node.labels), node.state, node.hostname, node.role, node.ip)
 
 
-def _profile_status(workforce: Workforce, staff: Staff, now: float, *, workers: bool) -> ProfileStatus:
-    cap_mb = workforce.cluster.cap_mb(staff.spec)
-    listed = [worker for worker in staff.workers if worker.hired or worker.containers] if workers else []
+def _profile_status(workforce: Workforce, profile: ProfileState, now: float, *, workers: bool) -> ProfileStatus:
+    cap_mb = workforce.cluster.cap_mb(profile.spec)
+    listed = [worker for worker in profile.workers if worker.hired or worker.containers] if workers else []
     return ProfileStatus(
-        name=staff.name,
-        set_point=staff.set_point,
-        ready=staff.ready + sum(map(_is_covered, staff.doubled)),
-        memory_mb=starting_mb(staff, cap_mb) if staff.spec.learn_memory else staff.spec.initial_mb(cap_mb),
+        name=profile.name,
+        set_point=profile.set_point,
+        ready=profile.ready + sum(map(_is_covered, profile.surging)),
+        memory_mb=starting_mb(profile, cap_mb) if profile.spec.learn_memory else profile.spec.initial_mb(cap_mb),
         cap_mb=cap_mb,
         states={
-            state.name.lower(): staff.counts[state]
+            state.name.lower(): profile.counts[state]
             for state in WorkerState
-            if staff.counts[state] and state is not WorkerState.VACANT
+            if profile.counts[state] and state is not WorkerState.VACANT
         },
-        peak_mb=staff.peak_mb,
-        replacements=dict(staff.replacements),
-        waiting_for=_staff_waiting_for(staff, now),
-        timestamp=staff.timestamp if staff.timestamp >= 0 else None,
-        expires_at=staff.expires_at,
+        peak_mb=profile.peak_mb,
+        replacements=dict(profile.replacements),
+        waiting_for=_profile_waiting_for(profile, now),
+        timestamp=profile.timestamp if profile.timestamp >= 0 else None,
+        expires_at=profile.expires_at,
         workers=tuple(worker_status(worker, cap_mb, now) for worker in listed),
-        version=staff.version,
-        rollout=_rollout(staff),
-        outdated=len(staff.old),
-        gang=str(staff.gang),
-        policy=workforce.policies.describe(staff, now),
-        holding=workforce.policies.is_holding(staff),
+        version=profile.version,
+        rollout=_rollout(profile),
+        outdated=len(profile.with_old_version),
+        gang=str(profile.gang),
+        policy=workforce.policies.describe(profile, now),
+        holding=workforce.policies.is_holding(profile),
     )
 
 
@@ -157,16 +157,16 @@ def worker_status(worker: Worker, cap_mb: int, now: float) -> WorkerStatus:
     )
 
 
-def _staff_waiting_for(staff: Staff, now: float) -> str:
-    if staff.rollout == Rollout.PAUSED:
-        return "an update or a rerun; " + staff.rollout_failure.partition("\n")[0]
-    if staff.gang == Gang.QUEUED:
-        return f"{staff.name}: its gang's turn to reserve"
+def _profile_waiting_for(profile: ProfileState, now: float) -> str:
+    if profile.rollout == Rollout.PAUSED:
+        return "an update or a rerun; " + profile.rollout_failure.partition("\n")[0]
+    if profile.gang == Gang.QUEUED:
+        return f"{profile.name}: its gang's turn to reserve"
     for state in _WAITING_STATES:
-        for worker in staff.lowest_first(state):
-            others = f" and {staff.counts[state] - 1} more" if staff.counts[state] > 1 else ""
+        for worker in profile.lowest_first(state):
+            others = f" and {profile.counts[state] - 1} more" if profile.counts[state] > 1 else ""
             return f"{worker.name}{others}: {_waiting_for(worker, now)}"
-    return f"{staff.name}: {len(staff.old)} old containers to end" if staff.replacing_old else ""
+    return f"{profile.name}: {len(profile.with_old_version)} old containers to end" if profile.replacing_old else ""
 
 
 def _waiting_for(worker: Worker, now: float) -> str:
@@ -176,7 +176,7 @@ def _waiting_for(worker: Worker, now: float) -> str:
             return f"a retry in {format_duration(max(0, worker.retry_at - now))}; it {worker.last_exit}"
         if worker.predecessor and not worker.hired:
             return "its container to end"
-        if worker.hired and worker.staff.gang == Gang.QUEUED:
+        if worker.hired and worker.profile.gang == Gang.QUEUED:
             return "its gang's turn to reserve"
         return f"a rerun; it {worker.last_exit}" if worker.state is WorkerState.FAILED else ""
     match worker.state:
@@ -185,7 +185,7 @@ def _waiting_for(worker: Worker, now: float) -> str:
         case WorkerState.STARTING if container.running_at is None:
             return container.waiting_for or "its command to start"
         case WorkerState.STARTING if container.health:
-            return f"ready_after, {format_duration(worker.staff.spec.ready_after)}, to pass"
+            return f"ready_after, {format_duration(worker.profile.spec.ready_after)}, to pass"
         case WorkerState.UNHEALTHY if container.overdue:
             return "its turn to be replaced, once the earlier replacements are healthy"
         case WorkerState.STARTING | WorkerState.UNHEALTHY | WorkerState.UNKNOWN:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from autoscaler.model.protocol import (
-    ContainerReport,
     ContainerRequest,
+    ContainerStatus,
     ExitStatus,
     ManagerInfo,
     Node,
@@ -31,14 +31,14 @@ class LogPiece(NamedTuple):
 class Observer(Protocol):
     """Told of every change. A backend may call it from inside any of its own methods."""
 
-    def container_changed(self, application_id: str, report: ContainerReport) -> None: ...
+    def container_changed(self, application_id: str, report: ContainerStatus) -> None: ...
 
     def node_changed(self, node: Node) -> None: ...
 
     def output_written(self, key: ContainerKey) -> None: ...
 
     def adopted(
-        self, registration: Registration, containers: Sequence[tuple[ContainerRequest, ContainerReport]]
+        self, registration: Registration, containers: Sequence[tuple[ContainerRequest, ContainerStatus]]
     ) -> None:
         """During `open`: an application that an earlier manager left running."""
 

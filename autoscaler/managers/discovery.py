@@ -34,9 +34,9 @@ def make_backend(settings: LocalSettings | ClusterSettings, folder: Path) -> Bac
 
 def _records_anything(path: Path) -> bool:
     if path.exists():
-        from autoscaler.managers.cluster.store import Records
+        from autoscaler.managers.cluster.store import ClusterStore
 
-        Records(path).close()  # Deletes an empty one, as a manager that was killed while idle leaves.
+        ClusterStore(path).close()  # Deletes an empty one, as a manager that was killed while idle leaves.
     return path.exists()
 
 

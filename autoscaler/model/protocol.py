@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from typing import TypeVar, dataclass_transform
 
-Record = TypeVar("Record")
+Value = TypeVar("Value")
 
 
 @dataclass_transform(frozen_default=True)
-def record(cls: type[Record]) -> type[Record]:
+def value_type(cls: type[Value]) -> type[Value]:
     """A dataclass that the type checker keeps frozen. One frozen at run time takes several times as long to make."""
     return dataclass(slots=True, unsafe_hash=True)(cls)
 
@@ -140,7 +140,7 @@ class Shipment:
     """Whether `source`, a .zip, .tar, .tar.gz or .tgz, is unpacked into a folder called `name`."""
 
 
-@record
+@value_type
 class Launch:
     """What the containers of one profile have in common."""
 
@@ -163,7 +163,7 @@ class Launch:
     """Extended resources for each container, by the cluster's names for them. Each amount is at least 1."""
 
 
-@record
+@value_type
 class ContainerRequest:
     id: int
     launch: Launch
@@ -184,7 +184,7 @@ class ContainerRequest:
         return worker_name(self.launch.profile, self.index)
 
 
-@record
+@value_type
 class ContainerExit:
     status: int
     """An `ExitStatus` if negative; else the exit code, or 128 plus the signal."""
@@ -196,8 +196,8 @@ class ContainerExit:
     stderr_tail: str = ""
 
 
-@record
-class ContainerReport:
+@value_type
+class ContainerStatus:
     """A container's latest state. It stands alone: earlier reports may never be seen."""
 
     id: int
@@ -211,11 +211,11 @@ class ContainerReport:
     """HOST:PORT, if it runs and needs a port."""
 
 
-@record
-class Update:
+@value_type
+class WatchBatch:
     """What changed at the manager, or in a snapshot, everything."""
 
-    containers: Sequence[ContainerReport] = ()
+    containers: Sequence[ContainerStatus] = ()
     nodes: Sequence[Node] = ()
     snapshot: bool = False
     last_container_id: int = 0
@@ -227,13 +227,13 @@ class Update:
 class Inventory:
     """One application's containers, with the ended ones not yet forgotten, and all nodes, at one instant."""
 
-    containers: Sequence[ContainerReport]
+    containers: Sequence[ContainerStatus]
     nodes: Sequence[NodeUsage]
     last_container_id: int
 
 
 @dataclass(frozen=True, slots=True)
-class Allocation:
+class AllocateBatch:
     """A batch of changes for the manager, applied in the order of the fields."""
 
     avoided_nodes: frozenset[str] = frozenset()

@@ -5,26 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from autoscaler.core.commands import Report, ReportDemand
+from autoscaler.core.commands import ReportDemand, WorkerHeartbeat
 from autoscaler.core.policy.demand import workers_for_demand
-from autoscaler.core.state.ledger import Staff
+from autoscaler.core.state.ledger import ProfileState
 from autoscaler.core.workforce import Workforce
 from autoscaler.managers.simulated.clock import VirtualClock
-from autoscaler.replay.workers import Crew
+from autoscaler.replay.workers import WorkerGroup
 
 
 class Caller:
     """Has the effect of reporting without pause, but sends only the reports that can change something."""
 
-    def __init__(self, staff: Staff, core: Workforce, clock: VirtualClock, wake: Callable[[], None]) -> None:
-        self._staff = staff
+    def __init__(self, profile: ProfileState, core: Workforce, clock: VirtualClock, wake: Callable[[], None]) -> None:
+        self._staff = profile
         self._core = core
         self._clock = clock
         self._wake = wake
-        self._wanted = staff.set_point
+        self._wanted = profile.set_point
         self._due = True
 
-    def report(self, crew: Crew) -> bool:
+    def report(self, crew: WorkerGroup) -> bool:
         """Whether the core may now have something to start or to stop."""
         if not (self._staff.spec.tasks_per_worker or self._staff.spec.learn_memory):
             crew.touched.clear()  # Nothing in the core depends on who is busy.
@@ -33,21 +33,21 @@ class Caller:
             if (busy := crew.is_busy(box)) != box.reported_busy:
                 box.reported_busy = busy
                 turned_idle |= not busy
-                self._core.execute(Report(box.worker, busy=busy), self._clock.now)
+                self._core.execute(WorkerHeartbeat(box.worker, busy=busy), self._clock.now)
         crew.touched.clear()
         if tasks_per_worker := self._staff.spec.tasks_per_worker:
             self._report_demand(crew.outstanding, tasks_per_worker, turned_idle)
         return self._staff.set_point != set_point or (turned_idle and self._staff.spec.learn_memory)
 
     def _report_demand(self, tasks: int, tasks_per_worker: int, turned_idle: bool) -> None:
-        staff, spec, now = self._staff, self._staff.spec, self._clock.now
-        busy_workers = len(staff.busy)
+        profile, spec, now = self._staff, self._staff.spec, self._clock.now
+        busy_workers = len(profile.busy)
         wanted = workers_for_demand(tasks, 0, busy_workers, tasks_per_worker)
         wanted = min(max(wanted, spec.min_workers), spec.max_workers)
-        if wanted != self._wanted or self._due or staff.set_point < wanted:
+        if wanted != self._wanted or self._due or profile.set_point < wanted:
             # The core takes a busy worker for a full one, so the backlog is what would not fit on those.
-            self._core.execute(ReportDemand(staff.name, max(tasks - busy_workers * tasks_per_worker, 0)), now)
-        if staff.set_point > wanted and (turned_idle or wanted < self._wanted):
+            self._core.execute(ReportDemand(profile.name, max(tasks - busy_workers * tasks_per_worker, 0)), now)
+        if profile.set_point > wanted and (turned_idle or wanted < self._wanted):
             due_at = now + spec.idle_timeout
             if due_at - spec.idle_timeout < now:  # It was rounded down.
                 due_at = math.nextafter(due_at, math.inf)
@@ -56,10 +56,10 @@ class Caller:
 
     def _look_for_spare_workers(self) -> None:
         """The pool shrinks only as it takes a report, and only by workers that are long idle or do not run."""
-        staff = self._staff
-        longest_idle = next((worker.container for worker in staff.idle), None)
-        rested = longest_idle and longest_idle.idle_since <= self._clock.now - staff.spec.idle_timeout
-        if rested or len(staff.busy) + len(staff.idle) < staff.set_point:
+        profile = self._staff
+        longest_idle = next((worker.container for worker in profile.idle), None)
+        rested = longest_idle and longest_idle.idle_since <= self._clock.now - profile.spec.idle_timeout
+        if rested or len(profile.busy) + len(profile.idle) < profile.set_point:
             self.remind()
 
     def remind(self) -> None:

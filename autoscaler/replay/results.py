@@ -13,7 +13,7 @@ _PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class ReplayResult:
     finished: int
     unfinished: list[Omission]
     makespan_seconds: float
@@ -70,10 +70,10 @@ class Tally:
         self._meter(now)
         self._reading = (now, self._worker_seconds, self._held_mb_seconds)
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> ReplayResult:
         end, worker_seconds, held = self._reading
         waits = sorted(self.waits)
-        return Outcome(
+        return ReplayResult(
             finished=self.finished,
             unfinished=list(self._unfinished.values()),
             makespan_seconds=round(end, 6),

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from autoscaler.core.state.ledger import Staff
+from autoscaler.core.state.ledger import ProfileState
 from autoscaler.core.workforce import Workforce
 from autoscaler.managers.simulated.clock import VirtualClock, VirtualTimer
 from autoscaler.model.errors import quoted
@@ -15,18 +15,18 @@ from autoscaler.model.events import Event
 from autoscaler.model.protocol import (
     Capability,
     ContainerExit,
-    ContainerReport,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     ManagerInfo,
-    Update,
+    WatchBatch,
 )
 from autoscaler.replay.caller import Caller
-from autoscaler.replay.results import Outcome, Tally
+from autoscaler.replay.results import ReplayResult, Tally
 from autoscaler.replay.room import Room
 from autoscaler.replay.setups import Setup
 from autoscaler.replay.trace.trace import Trace
-from autoscaler.replay.workers import BYTES_PER_MB, Box, Crew, Job
+from autoscaler.replay.workers import BYTES_PER_MB, Job, ReplayContainer, WorkerGroup
 
 _MANAGER = ManagerInfo("simulated", capabilities=frozenset({Capability.PEAK_MEMORY}))
 _PATIENCE = 3600.0
@@ -40,7 +40,7 @@ def replay(
     *,
     on_event: Callable[[Event], object] | None = None,
     on_progress: Callable[[int], object] | None = None,
-) -> Outcome:
+) -> ReplayResult:
     """`on_event` gets the core's events, timed from the first submission; `on_progress`, how many tasks are over."""
     return _Replay(trace, setup, on_event).run(on_progress)
 
@@ -53,7 +53,7 @@ class _Replay:
         self._clock = VirtualClock()
         self._tally = Tally()
         self._room = Room(setup.nodes)
-        self._boxes: dict[int, Box] = {}
+        self._boxes: dict[int, ReplayContainer] = {}
         self._submitted = 0
         self._changed = dict.fromkeys(setup.profiles)
         self._unsettled = True
@@ -62,16 +62,16 @@ class _Replay:
 
         self._core = core = Workforce(Random(0))
         core.registered(_MANAGER)
-        core.observe(Update(nodes=setup.nodes, snapshot=True), 0)
+        core.observe(WatchBatch(nodes=setup.nodes, snapshot=True), 0)
         core.configure({name: each.definition for name, each in setup.profiles.items()}, 0)
-        self._crews: dict[str, Crew] = {}
+        self._crews: dict[str, WorkerGroup] = {}
         self._callers: dict[str, Caller] = {}
         for name, workplace in setup.profiles.items():
             changed = partial(self._changed.setdefault, name, None)
-            self._crews[name] = Crew(workplace.slots, self._clock, self._tally, changed, self._kill)
-            self._callers[name] = Caller(core.ledger.staff(name), core, self._clock, changed)
+            self._crews[name] = WorkerGroup(workplace.slots, self._clock, self._tally, changed, self._kill)
+            self._callers[name] = Caller(core.ledger.profile(name), core, self._clock, changed)
 
-    def run(self, on_progress: Callable[[int], object] | None) -> Outcome:
+    def run(self, on_progress: Callable[[int], object] | None) -> ReplayResult:
         clock, tally, total = self._clock, self._tally, len(self._tasks)
         patience = _PATIENCE + max(
             each.startup + each.definition.spec.idle_timeout + (each.definition.spec.allocation_timeout or 0)
@@ -91,7 +91,7 @@ class _Replay:
             if clock.now - last_work > patience and not any(crew.running for crew in self._crews.values()):
                 break
         for name, crew in self._crews.items():
-            crew.abandon(f"of {name} {_why_stuck(self._core.ledger.staff(name))}")
+            crew.abandon(f"of {name} {_why_stuck(self._core.ledger.profile(name))}")
         self._core.stop(clock.now)
         self._unsettled = True
         self._changed.clear()
@@ -126,7 +126,7 @@ class _Replay:
                 self._settle()
 
     def _settle(self) -> None:
-        effects = self._core.settle(self._clock.now)
+        effects = self._core.step(self._clock.now)
         self._unsettled = False
         if self._on_event:
             for event in effects.events:
@@ -134,7 +134,7 @@ class _Replay:
         if effects.next_deadline != self._deadline:
             self._set_alarm(effects.next_deadline)
         for request in effects.requests:
-            box = self._boxes[request.id] = Box(request, request.worker)
+            box = self._boxes[request.id] = ReplayContainer(request, request.worker)
             self._crew(box).expect(box)
             self._room.ask(request)
         for container_id in effects.releases:
@@ -142,7 +142,7 @@ class _Replay:
                 box = self._boxes[container_id]
                 self._crew(box).requeue(self._end(box, ExitStatus.KILLED_BY_CONTROLLER))
         for worker in effects.changed_workers:
-            crew = self._crews[worker.staff.name]
+            crew = self._crews[worker.profile.name]
             if crew.retries and (worker.failure or not worker.hired):
                 crew.requeue(crew.retries.pop(worker.name, []))
         if effects.requests or effects.forgets:
@@ -158,10 +158,10 @@ class _Replay:
     def _ring(self) -> None:
         self._deadline, self._unsettled = None, True
 
-    def _crew(self, box: Box) -> Crew:
+    def _crew(self, box: ReplayContainer) -> WorkerGroup:
         return self._crews[box.request.launch.profile]
 
-    def _grant(self, box: Box, node: str) -> None:
+    def _grant(self, box: ReplayContainer, node: str) -> None:
         box.node = node
         self._tally.containers_changed(1, box.request.memory_mb, self._clock.now)
         if startup := self._setup.profiles[box.request.launch.profile].startup:
@@ -170,18 +170,18 @@ class _Replay:
         else:
             self._start(box)
 
-    def _start(self, box: Box) -> None:
+    def _start(self, box: ReplayContainer) -> None:
         self._tally.workers_started += 1
         self._observe(box, ContainerState.RUNNING)
         self._crew(box).join(box)
 
-    def _kill(self, box: Box) -> None:
+    def _kill(self, box: ReplayContainer) -> None:
         cap_mb = self._core.cluster.cap_mb(self._setup.profiles[box.request.launch.profile].definition.spec)
         self._crew(box).retry(self._end(box, ExitStatus.EXCEEDED_PHYSICAL_MEMORY), box, cap_mb)
         self._settle()  # Before the next report, to which a worker with no container would look spare.
         self._callers[box.request.launch.profile].remind()
 
-    def _end(self, box: Box, status: ExitStatus) -> list[Job]:
+    def _end(self, box: ReplayContainer, status: ExitStatus) -> list[Job]:
         del self._boxes[box.request.id]
         self._room.give_back(box.request, box.node)
         if box.node is not None:
@@ -193,16 +193,16 @@ class _Replay:
         )
         return self._crew(box).leave(box)
 
-    def _observe(self, box: Box, state: ContainerState, exit: ContainerExit | None = None) -> None:
-        report = ContainerReport(box.request.id, state, box.node or "", exit=exit)
-        self._core.observe(Update([report]), self._clock.now)
+    def _observe(self, box: ReplayContainer, state: ContainerState, exit: ContainerExit | None = None) -> None:
+        report = ContainerStatus(box.request.id, state, box.node or "", exit=exit)
+        self._core.observe(WatchBatch([report]), self._clock.now)
         # A setup has no health checks, and starts within `start_timeout`, so a start leaves nothing to decide.
         self._unsettled |= state is ContainerState.ENDED
 
 
-def _why_stuck(staff: Staff) -> str:
-    if staff.failed:
+def _why_stuck(profile: ProfileState) -> str:
+    if profile.failed:
         return "were left when its workers had failed for good"
-    if not staff.set_point:
+    if not profile.set_point:
         return "had no worker; give the profile workers, or tasks_per_worker and a max_workers above 0"
     return "had no worker, since the nodes had no room for one"

@@ -13,7 +13,7 @@ from typing import Any
 from autoscaler.api.pool_file import PoolFile
 from autoscaler.config import parsers
 from autoscaler.config.manager import LocalSettings, read_manager
-from autoscaler.config.profile import PROFILE_READERS, Definition, Profile, Spec, resolve
+from autoscaler.config.profile import PROFILE_READERS, InitialProfile, Profile, ResolvedProfile, resolve
 from autoscaler.config.units import format_duration, parse_duration
 from autoscaler.model.errors import InvalidInput, Reason, quoted, suggestion
 from autoscaler.model.limits import MAX_NAME_CHARS, MAX_WORKERS
@@ -44,10 +44,10 @@ class Setting:
 
 
 @dataclass(frozen=True, slots=True)
-class Workplace:
+class ProfileSetup:
     """A profile, and what the pool file cannot say of its workers."""
 
-    definition: Definition
+    definition: InitialProfile
     startup: float
     slots: int
     """How many tasks a worker runs at once."""
@@ -55,7 +55,7 @@ class Workplace:
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    profiles: Mapping[str, Workplace]
+    profiles: Mapping[str, ProfileSetup]
     routes: Mapping[str, str]
     """The profile for each kind of task that has one."""
     nodes: Sequence[Node] = ()
@@ -131,12 +131,12 @@ def _default(overrides: Mapping[str, Any], requested_mb: float | None) -> Profil
         least = max(overrides.get("min_workers", 0), overrides.get("workers", 0))
         keys = {"tasks_per_worker": 1, "max_workers": max(DEFAULT_MAX_WORKERS, least)}
     memory = overrides.get("memory") or math.ceil(requested_mb or 0)
-    keys["max_memory"] = overrides.get("max_memory", max(Spec().max_memory, memory))
+    keys["max_memory"] = overrides.get("max_memory", max(ResolvedProfile().max_memory, memory))
     keys["memory"] = min(memory, keys["max_memory"]) or None
     return Profile(["simulated"], **{**keys, **overrides})
 
 
-def _workplace(name: str, definition: Definition, startup: float, slots: int | None) -> Workplace:
+def _workplace(name: str, definition: InitialProfile, startup: float, slots: int | None) -> ProfileSetup:
     spec = definition.spec
     if spec.per_node:
         raise InvalidInput(f"profiles.{name}.per_node: cannot be simulated; give the profile a number of workers")
@@ -147,9 +147,9 @@ def _workplace(name: str, definition: Definition, startup: float, slots: int | N
         )
     modelled = {key: getattr(spec, key) for key in (*_PROFILE_KEYS, "indexed") if key != "workers"}
     # The replay stands for a caller that never stops reporting, but sends only the reports that matter.
-    simulated = Spec(command=("simulated",), demand_timeout=math.inf, **modelled)
-    return Workplace(
-        Definition(simulated, definition.workers), startup + spec.ready_after, slots or spec.tasks_per_worker or 1
+    simulated = ResolvedProfile(command=("simulated",), demand_timeout=math.inf, **modelled)
+    return ProfileSetup(
+        InitialProfile(simulated, definition.workers), startup + spec.ready_after, slots or spec.tasks_per_worker or 1
     )
 
 

@@ -30,7 +30,7 @@ class Job:
 
 
 @dataclass(slots=True, eq=False)
-class Box:
+class ReplayContainer:
     """A container, from its request to its end."""
 
     request: ContainerRequest
@@ -44,9 +44,14 @@ class Box:
     reported_busy: bool | None = None
 
 
-class Crew:
+class WorkerGroup:
     def __init__(
-        self, slots: int, clock: VirtualClock, tally: Tally, changed: Callable[[], None], killed: Callable[[Box], None]
+        self,
+        slots: int,
+        clock: VirtualClock,
+        tally: Tally,
+        changed: Callable[[], None],
+        killed: Callable[[ReplayContainer], None],
     ) -> None:
         self._slots = slots
         self._clock = clock
@@ -59,24 +64,24 @@ class Crew:
         self.outstanding = 0
         """Jobs that wait or run."""
         self.running = 0
-        self.touched: dict[Box, None] = {}
+        self.touched: dict[ReplayContainer, None] = {}
         """Those that may have turned busy or idle."""
-        self._with_room: OrderedDict[Box, None] = OrderedDict()
+        self._with_room: OrderedDict[ReplayContainer, None] = OrderedDict()
 
     def submit(self, task: Task) -> None:
         self.queue.append(Job(task, round(task.peak_mb * BYTES_PER_MB)))
         self.outstanding += 1
         self._changed()
 
-    def expect(self, box: Box) -> None:
+    def expect(self, box: ReplayContainer) -> None:
         if box.worker in self.retries:
             self.touched[box] = None
             self._changed()
 
-    def is_busy(self, box: Box) -> bool:
+    def is_busy(self, box: ReplayContainer) -> bool:
         return bool(box.jobs) or box.worker in self.retries
 
-    def join(self, box: Box) -> None:
+    def join(self, box: ReplayContainer) -> None:
         self._with_room[box] = self.touched[box] = None
         for job in self.retries.pop(box.worker, ()):
             self._start(job, box)
@@ -87,7 +92,7 @@ class Crew:
         while self.queue and self._with_room:
             self._start(self.queue.popleft(), next(iter(self._with_room)))
 
-    def _start(self, job: Job, box: Box) -> None:
+    def _start(self, job: Job, box: ReplayContainer) -> None:
         if not job.started:
             job.started = True
             self._tally.waits.append(self._clock.now - job.task.submit)
@@ -98,7 +103,7 @@ class Crew:
         if len(box.jobs) == self._slots:
             del self._with_room[box]
 
-    def _end(self, job: Job, box: Box) -> None:
+    def _end(self, job: Job, box: ReplayContainer) -> None:
         # A trace does not say when the peak came. At the end, running out of memory costs the most.
         if box.used_bytes > box.request.memory_mb * BYTES_PER_MB:
             box.peak_bytes = box.request.memory_mb * BYTES_PER_MB
@@ -114,7 +119,7 @@ class Crew:
         self._tally.task_finished(job.task, self._clock.now)
         self._changed()
 
-    def leave(self, box: Box) -> list[Job]:
+    def leave(self, box: ReplayContainer) -> list[Job]:
         """Gives the jobs that were cut short."""
         self._with_room.pop(box, None)
         self.touched.pop(box, None)
@@ -128,7 +133,7 @@ class Crew:
         self.queue.extendleft(reversed(jobs))
         self._changed()
 
-    def retry(self, jobs: list[Job], box: Box, cap_mb: int) -> None:
+    def retry(self, jobs: list[Job], box: ReplayContainer, cap_mb: int) -> None:
         """Decides what becomes of the jobs of a container that ran out of memory."""
         at_cap, again = box.request.memory_mb >= cap_mb, []
         for job in jobs:

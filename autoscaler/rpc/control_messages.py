@@ -14,7 +14,7 @@ from google.protobuf.struct_pb2 import ListValue, Struct
 from autoscaler._util.text import sendable
 from autoscaler.config import parsers
 from autoscaler.config.directive import Directive, parse_directive
-from autoscaler.config.profile import PROFILE_READERS, SPEC_READERS, Definition, Profile, resolve
+from autoscaler.config.profile import PROFILE_READERS, SPEC_READERS, InitialProfile, Profile, resolve
 from autoscaler.core.commands import Receipt, ReportDemand
 from autoscaler.model.errors import InvalidInput
 from autoscaler.model.events import Event
@@ -169,7 +169,7 @@ def decode_explanation(message: pb.ExplainResponse) -> Explanation:
     return Explanation(decode(WorkerStatus, message.worker), tuple(decode(Event, event) for event in message.events))
 
 
-def encode_definitions(definitions: Mapping[str, Definition]) -> dict[str, Struct]:
+def encode_definitions(definitions: Mapping[str, InitialProfile]) -> dict[str, Struct]:
     tables = {name: Struct() for name in definitions}
     for name, definition in definitions.items():
         settings = {key: getattr(definition.spec, key) for key in SPEC_READERS} | {"workers": definition.workers}
@@ -179,7 +179,7 @@ def encode_definitions(definitions: Mapping[str, Definition]) -> dict[str, Struc
     return tables
 
 
-def decode_definitions(tables: Mapping[str, Struct]) -> dict[str, Definition]:
+def decode_definitions(tables: Mapping[str, Struct]) -> dict[str, InitialProfile]:
     profiles = {}
     for name in sorted(tables):
         with parsers.located("profiles"):

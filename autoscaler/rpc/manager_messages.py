@@ -11,11 +11,11 @@ from typing import Any, cast
 from autoscaler._util.text import sendable, shortened
 from autoscaler.model.errors import InvalidInput, quoted
 from autoscaler.model.protocol import (
-    Allocation,
+    AllocateBatch,
     ContainerExit,
-    ContainerReport,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     Inventory,
     Launch,
     LogChunk,
@@ -28,7 +28,7 @@ from autoscaler.model.protocol import (
     Registration,
     Session,
     Shipment,
-    Update,
+    WatchBatch,
 )
 from autoscaler.v1 import resource_manager_pb2 as pb
 
@@ -96,7 +96,7 @@ def decode_manager(message: pb.ManagerInfo) -> ManagerInfo:
     )
 
 
-def encode_allocation(session: Session, allocation: Allocation) -> pb.AllocateRequest:
+def encode_allocation(session: Session, allocation: AllocateBatch) -> pb.AllocateRequest:
     message = pb.AllocateRequest(
         session=encode_session(session),
         avoided_nodes=sorted(allocation.avoided_nodes),
@@ -119,7 +119,7 @@ def encode_allocation(session: Session, allocation: Allocation) -> pb.AllocateRe
     return message
 
 
-def decode_allocation(message: pb.AllocateRequest) -> Allocation:
+def decode_allocation(message: pb.AllocateRequest) -> AllocateBatch:
     launches = [
         Launch(
             each.profile,
@@ -155,13 +155,13 @@ def decode_allocation(message: pb.AllocateRequest) -> Allocation:
         ]
     except IndexError:
         raise InvalidInput("requests.launch: not a position in launches") from None
-    return Allocation(frozenset(message.avoided_nodes), requests, list(message.releases), list(message.forgets))
+    return AllocateBatch(frozenset(message.avoided_nodes), requests, list(message.releases), list(message.forgets))
 
 
-def encode_update(update: Update) -> Iterator[pb.WatchResponse]:
+def encode_update(update: WatchBatch) -> Iterator[pb.WatchResponse]:
     """In parts that stay well below gRPC's limit on a message."""
     part, size = pb.WatchResponse(), 0
-    changes: list[Node | ContainerReport] = [*update.nodes, *update.containers]
+    changes: list[Node | ContainerStatus] = [*update.nodes, *update.containers]
     for change in changes:
         if size > _UPDATE_PART_BYTES:
             part.more = True
@@ -179,7 +179,7 @@ def _add_node(part: pb.WatchResponse, node: Node) -> pb.Node:
     return part.nodes.add(**asdict(node) | {"state": _NODE_STATE_CODES[node.state]})
 
 
-def _add_report(part: pb.WatchResponse | pb.ReadInventoryResponse, report: ContainerReport) -> int:
+def _add_report(part: pb.WatchResponse | pb.ReadInventoryResponse, report: ContainerStatus) -> int:
     """Returns at least the bytes that it takes. Asking a message for its size would encode it."""
     # Setting a field costs more than asking whether it is empty, and most are.
     message = part.containers.add()
@@ -211,8 +211,8 @@ def _reason(text: str) -> str:
     return shortened(text, _LONGEST_REASON_BYTES)
 
 
-def decode_update(parts: Sequence[pb.WatchResponse]) -> Update:
-    return Update(
+def decode_update(parts: Sequence[pb.WatchResponse]) -> WatchBatch:
+    return WatchBatch(
         [_decode_report(each) for part in parts for each in part.containers],
         [_decode_node(each) for part in parts for each in part.nodes],
         parts[-1].snapshot,
@@ -228,8 +228,8 @@ def _decode_node(message: pb.Node) -> Node:
     return Node(message.id, message.memory_mb, labels, message.gone, state, message.hostname, message.role, message.ip)
 
 
-def _decode_report(message: pb.ContainerReport) -> ContainerReport:
-    return ContainerReport(
+def _decode_report(message: pb.ContainerReport) -> ContainerStatus:
+    return ContainerStatus(
         message.id,
         _STATES.get(message.state) or ContainerState.REQUESTED,
         sys.intern(message.node),
@@ -291,7 +291,7 @@ def decode_node_change(message: pb.ChangeNodeRequest) -> NodeChange:
 
 def encode_inventory(inventory: Inventory) -> Iterator[pb.ReadInventoryResponse]:
     part, size = pb.ReadInventoryResponse(), 0
-    items: list[NodeUsage | ContainerReport] = [*inventory.nodes, *inventory.containers]
+    items: list[NodeUsage | ContainerStatus] = [*inventory.nodes, *inventory.containers]
     for item in items:
         if size > _UPDATE_PART_BYTES:
             yield part
@@ -305,7 +305,7 @@ def encode_inventory(inventory: Inventory) -> Iterator[pb.ReadInventoryResponse]
 
 
 def decode_inventory(parts: Iterable[pb.ReadInventoryResponse]) -> Inventory:
-    containers: list[ContainerReport] = []
+    containers: list[ContainerStatus] = []
     nodes: list[NodeUsage] = []
     last_container_id = 0
     for part in parts:

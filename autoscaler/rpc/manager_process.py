@@ -22,7 +22,7 @@ OwnSettings = LocalSettings | ClusterSettings
 
 
 @dataclass(frozen=True)
-class Brief:
+class ManagerConfig:
     """The first line of the manager's standard input. It answers with one: empty, or its error as JSON."""
 
     settings: OwnSettings
@@ -35,7 +35,7 @@ class Brief:
         return json.dumps(asdict(self)).encode() + b"\n"
 
     @classmethod
-    def decode(cls, line: bytes) -> Brief:
+    def decode(cls, line: bytes) -> ManagerConfig:
         fields = json.loads(line)
         settings = fields.pop("settings")
         if settings["kind"] != "local":
@@ -53,7 +53,7 @@ def records_path(run_dir: Path, kind: str) -> Path:
     return run_dir / f"{kind}.sqlite"
 
 
-def claim(run_dir: Path, settings: OwnSettings) -> bool:
+def acquire_lock(run_dir: Path, settings: OwnSettings) -> bool:
     """Makes this process the folder's one manager until it ends, unless another is."""
     descriptor = os.open(run_dir / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -65,7 +65,7 @@ def claim(run_dir: Path, settings: OwnSettings) -> bool:
     return True
 
 
-def holder(run_dir: Path) -> int | None:
+def lock_owner_pid(run_dir: Path) -> int | None:
     """The process id of the folder's manager, if one runs; 0 if it has yet to say."""
     with suppress(FileNotFoundError), open(run_dir / LOCK_NAME, "rb") as file:
         try:
@@ -79,7 +79,7 @@ def holder(run_dir: Path) -> int | None:
 
 def has_other_settings(run_dir: Path, settings: OwnSettings) -> bool:
     """Whether the folder's manager runs, and was started with other settings."""
-    return bool(holder(run_dir)) and _digest(settings) not in (run_dir / LOCK_NAME).read_bytes()
+    return bool(lock_owner_pid(run_dir)) and _digest(settings) not in (run_dir / LOCK_NAME).read_bytes()
 
 
 def remove_all_but_logs(run_dir: Path) -> None:

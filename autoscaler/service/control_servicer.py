@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing
 
 from autoscaler.api import arguments
-from autoscaler.api.transport.base import Goal, Port
+from autoscaler.api.transport.base import Goal, Transport
 from autoscaler.config.directive import Directive
 from autoscaler.core import commands
 from autoscaler.model.errors import InvalidInput
@@ -29,8 +29,8 @@ _ACCEPTED = (("autoscaler-accepted", "true"),)
 
 
 class ControlService(ControlServiceServicer):
-    def __init__(self, port: Port, stop: Callable[[], Awaitable[None]]) -> None:
-        self._port = port
+    def __init__(self, port: Transport, stop: Callable[[], Awaitable[None]]) -> None:
+        self._transport = port
         self._stop = stop
         # Apart, so that watchers cannot keep a workflow from waiting.
         self._streams = StreamLimit()
@@ -70,7 +70,9 @@ class ControlService(ControlServiceServicer):
         self._report_waits += bool(wait)
         try:
             async with reporting_errors(context):
-                dismissed = await wrap_future(self._port.report(messages.decode(commands.Report, request), wait))
+                dismissed = await wrap_future(
+                    self._transport.report(messages.decode(commands.WorkerHeartbeat, request), wait)
+                )
         finally:
             self._report_waits -= bool(wait)
         return pb.ReportWorkerResponse(dismissed=dismissed)
@@ -94,23 +96,23 @@ class ControlService(ControlServiceServicer):
             timeout = arguments.timeout(optional(request, "timeout_seconds"))
             with self._waits:
                 await context.send_initial_metadata(_ACCEPTED)
-                await wrap_future(self._port.wait(_GOALS[request.goal], request.profile or None, timeout))
+                await wrap_future(self._transport.wait(_GOALS[request.goal], request.profile or None, timeout))
         return pb.WaitResponse()
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> AsyncIterator[pb.GetStatusResponse]:
         async with reporting_errors(context):
-            for part in messages.encode_status(await wrap_future(self._port.status(workers=request.workers))):
+            for part in messages.encode_status(await wrap_future(self._transport.status(workers=request.workers))):
                 yield part
 
     async def Explain(self, request: pb.ExplainRequest, context: Context) -> pb.ExplainResponse:
         async with reporting_errors(context):
-            return messages.encode_explanation(await wrap_future(self._port.explain(request.worker)))
+            return messages.encode_explanation(await wrap_future(self._transport.explain(request.worker)))
 
     async def StreamEvents(
         self, request: pb.StreamEventsRequest, context: Context
     ) -> AsyncIterator[pb.StreamEventsResponse]:
         async with reporting_errors(context):
-            with self._streams, closing(self._port.events(request.after, follow=request.follow)) as feed:
+            with self._streams, closing(self._transport.events(request.after, follow=request.follow)) as feed:
                 await context.send_initial_metadata(_ACCEPTED)
                 while batch := await wrap_future(feed.next_batch()):
                     for part in in_parts(encode(pb.Event, event) for event in batch):
@@ -118,7 +120,7 @@ class ControlService(ControlServiceServicer):
 
     async def StreamLogs(self, request: pb.StreamLogsRequest, context: Context) -> AsyncIterator[pb.StreamLogsResponse]:
         async with reporting_errors(context):
-            with self._streams, closing(self._port.logs(request.worker, follow=request.follow)) as feed:
+            with self._streams, closing(self._transport.logs(request.worker, follow=request.follow)) as feed:
                 while batch := await wrap_future(feed.next_batch()):
                     for part in in_parts(encode(pb.OutputLine, line) for line in batch):
                         yield pb.StreamLogsResponse(lines=part)
@@ -126,30 +128,30 @@ class ControlService(ControlServiceServicer):
     async def DisruptWorker(self, request: pb.DisruptWorkerRequest, context: Context) -> pb.DisruptWorkerResponse:
         async with reporting_errors(context):
             attempt = optional(request, "attempt")
-            await wrap_future(self._port.disrupt(request.worker, preempt=not request.abort, attempt=attempt))
+            await wrap_future(self._transport.disrupt(request.worker, preempt=not request.abort, attempt=attempt))
         return pb.DisruptWorkerResponse()
 
     async def AddNode(self, request: pb.AddNodeRequest, context: Context) -> pb.AddNodeResponse:
         async with reporting_errors(context):
             change = arguments.new_node(request.name, request.memory_mb, dict(request.labels))
-            await wrap_future(self._port.change_node(change))
+            await wrap_future(self._transport.change_node(change))
         return pb.AddNodeResponse()
 
     async def EditNode(self, request: pb.EditNodeRequest, context: Context) -> pb.EditNodeResponse:
         async with reporting_errors(context):
             labels, removed = dict(request.labels), list(request.remove_labels)
             change = arguments.node_change(request.name, labels, removed, request.state or None)
-            await wrap_future(self._port.change_node(change))
+            await wrap_future(self._transport.change_node(change))
         return pb.EditNodeResponse()
 
     async def RemoveNode(self, request: pb.RemoveNodeRequest, context: Context) -> pb.RemoveNodeResponse:
         async with reporting_errors(context):
-            await wrap_future(self._port.change_node(arguments.node_removal(request.name)))
+            await wrap_future(self._transport.change_node(arguments.node_removal(request.name)))
         return pb.RemoveNodeResponse()
 
     async def Audit(self, request: pb.AuditRequest, context: Context) -> pb.AuditResponse:
         async with reporting_errors(context):
-            return pb.AuditResponse(findings=await wrap_future(self._port.audit()))
+            return pb.AuditResponse(findings=await wrap_future(self._transport.audit()))
 
     async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
         async with reporting_errors(context):
@@ -157,5 +159,5 @@ class ControlService(ControlServiceServicer):
         return pb.StopResponse()
 
     async def _execute(self, command: commands.Command, request_id: str) -> list[pb.Receipt]:
-        receipts = await wrap_future(self._port.execute(command, arguments.request_id(request_id)))
+        receipts = await wrap_future(self._transport.execute(command, arguments.request_id(request_id)))
         return [encode(pb.Receipt, receipt) for receipt in receipts]

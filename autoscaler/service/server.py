@@ -41,7 +41,7 @@ class Service:
 
     async def until_ended(self) -> None:
         """Returns once the pool has been stopped, and raises if it cannot go on."""
-        await asyncio.wrap_future((await self.pool._port()).until_ending())
+        await asyncio.wrap_future((await self.pool._transport()).until_ending())
         if self.stopping:
             await asyncio.shield(self.stopping)
 
@@ -62,7 +62,7 @@ async def serving(
         metrics_server = cleanup.enter_context(MetricsServer(metrics)) if metrics else None
 
         cleanup.push_async_callback(service.pool.detach)
-        port = await service.pool._port()
+        port = await service.pool._transport()
         if directives:
             cleanup.enter_context(directives.applying(lambda each: port.execute(Apply((each,)), "").result()))
         if metrics_server:

@@ -12,13 +12,13 @@ from autoscaler.core.state.ledger import Rollout
 from autoscaler.managers.simulated.backend import SimulatedCluster
 from autoscaler.model.protocol import Node
 from autoscaler.simulation.actors.callers import Callers
-from autoscaler.simulation.actors.faults import Disasters
+from autoscaler.simulation.actors.faults import FaultScheduler
 from autoscaler.simulation.actors.node_operator import NodeOperator
 from autoscaler.simulation.actors.reporters import Reporters
 from autoscaler.simulation.actors.workload import Workload
-from autoscaler.simulation.checks.checker import Judge
+from autoscaler.simulation.checks.checker import Checker
 from autoscaler.simulation.checks.convergence import shortcomings
-from autoscaler.simulation.checks.ground_truth import Truth
+from autoscaler.simulation.checks.ground_truth import GroundTruth
 from autoscaler.simulation.fakes.disk import Disk
 from autoscaler.simulation.fakes.manager import Manager
 from autoscaler.simulation.fakes.service import Service
@@ -56,7 +56,7 @@ def simulate(seed: int, write: Callable[[str], object] | None = None) -> Result:
             check = "the core's invariants hold" if isinstance(error, InvariantBroken) else "nothing raises"
             violation = Violation(check, repr(error))
             violation.__cause__ = error
-    return Result(seed, world.fired, run.judge.steps, len(run.truth.exits), violation)
+    return Result(seed, world.fired, run.checker.steps, len(run.truth.exits), violation)
 
 
 class _Run:
@@ -64,11 +64,11 @@ class _Run:
         self.world = world
         self.scenario = scenario = pick_scenario(world.random)
         self._introduce()
-        self.truth = Truth(world, disk)
-        self.judge = Judge(world, scenario, self.truth)
+        self.truth = GroundTruth(world, disk)
+        self.checker = Checker(world, scenario, self.truth)
         self.workload = Workload(world, scenario, self.truth)
         self.manager = Manager(world, list(scenario.nodes), self._new_cluster)
-        self.service = Service(world, scenario, disk, self.manager, self.judge)
+        self.service = Service(world, scenario, disk, self.manager, self.checker)
         self.callers = Callers(world, scenario, self.service)
         self.workload.send_report = self.callers.report
         self.reporters = Reporters(world, scenario, self.truth, self.callers.report)
@@ -78,7 +78,7 @@ class _Run:
         self.service.start()
         self.callers.start()
         self.reporters.start()
-        Disasters(world, self.manager, self.service, self.workload).schedule(self.scenario.seconds)
+        FaultScheduler(world, self.manager, self.service, self.workload).schedule(self.scenario.seconds)
         NodeOperator(world, self.scenario, self.manager, self.service).schedule()
         world.clock.run_for(self.scenario.seconds)
         world.trace("simulator", "the faults stop")
@@ -105,12 +105,12 @@ class _Run:
     def _paused_rollouts(self) -> list[str]:
         assert self.service.controller
         profiles = self.service.controller.workforce.ledger.profiles
-        return [name for name, staff in profiles.items() if staff.rollout == Rollout.PAUSED]
+        return [name for name, profile in profiles.items() if profile.rollout == Rollout.PAUSED]
 
     def _check_accounts(self) -> None:
-        if not self.manager.registry:
+        if not self.manager.table:
             return
-        self.manager.cluster.placement.check()
+        self.manager.cluster.scheduler.check()
         for node in self.manager.cluster.usage():
             used_mb = sum(each.memory_mb for each in self.truth.live.values() if each.node == node.id)
             if (node.used_mb, node.free_mb) != (used_mb, node.total_mb - used_mb):
@@ -119,20 +119,20 @@ class _Run:
     def _unconverged(self) -> Iterator[str]:
         if self.callers.unanswered:
             yield f"{self.callers.unanswered} calls have no answer"
-        if self.manager.network.is_cut or not self.manager.registry:
+        if self.manager.network.is_cut or not self.manager.table:
             yield "the manager is away"
-        elif any(each.ended for each in self.manager.registry.applications.values()):
+        elif any(each.ended for each in self.manager.table.applications.values()):
             yield "the application has ended"
         if self.service.controller:
             yield from self.reporters.shortcomings(self.service.controller.workforce.ledger)
         yield from shortcomings(
-            self.service.controller, self.manager.cluster, self.truth, self.judge.promises.set_points
+            self.service.controller, self.manager.cluster, self.truth, self.checker.promises.set_points
         )
 
     def _leftovers(self) -> Iterator[str]:
         for container_id, container in self.truth.live.items():
             yield f"container {container_id} of {container.request.worker} lives on"
-        for name in self.judge.uncounted:
+        for name in self.checker.uncounted:
             yield f"the exit of {name} is not counted"
 
     def _new_cluster(self, nodes: list[Node]) -> SimulatedCluster:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from autoscaler.config.profile import Definition, Profile, Spec, resolve
+from autoscaler.config.profile import InitialProfile, Profile, ResolvedProfile, resolve
 from autoscaler.model.protocol import Node
 
 MOST_WORKERS = 6
@@ -21,14 +21,14 @@ _CONSTRAINTS = (("node.labels.colour == blue",), ("node.labels.colour != blue",)
 
 @dataclass(frozen=True)
 class Scenario:
-    definitions: Mapping[str, Definition]
+    definitions: Mapping[str, InitialProfile]
     nodes: Sequence[Node]
     increment_mb: int
     lease: float
     seconds: float
     """How long commands and faults keep coming."""
 
-    def lowest_cap_mb(self, spec: Spec) -> int:
+    def lowest_cap_mb(self, spec: ResolvedProfile) -> int:
         """The memory cap if only the smallest node is left."""
         cap_mb = min(spec.max_memory, *(node.memory_mb for node in self.nodes))
         return cap_mb - cap_mb % self.increment_mb
@@ -51,7 +51,7 @@ def pick_scenario(random: Random) -> Scenario:
     )
 
 
-def pick_update(random: Random, definition: Definition, release: str) -> Definition:
+def pick_update(random: Random, definition: InitialProfile, release: str) -> InitialProfile:
     spec = definition.spec
     spec = replace(spec, env={**spec.env, RELEASE: release})
     if random.random() < 0.25:

@@ -84,12 +84,12 @@ class World:
     def chance(self, probability: float) -> bool:
         return self.random.random() < probability
 
-    def tempts(self, fault: Fault, probability: float) -> bool:
+    def should_inject(self, fault: Fault, probability: float) -> bool:
         """Whether to set a fault up. It is recorded only once it has an effect."""
         return not self.healed and self.random.random() < probability * self._strength[fault]
 
-    def strikes(self, fault: Fault, probability: float, victim: str) -> bool:
-        if struck := self.tempts(fault, probability):
+    def inject(self, fault: Fault, probability: float, victim: str) -> bool:
+        if struck := self.should_inject(fault, probability):
             self.record(fault, victim)
         return struck
 

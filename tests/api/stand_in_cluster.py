@@ -5,7 +5,7 @@ import os
 import threading
 from pathlib import Path
 
-from autoscaler.managers.cluster.driver import Attachment, Driver, Output
+from autoscaler.managers.cluster.driver import ApplicationSession, Driver, Output
 from autoscaler.model.errors import InvalidInput
 from autoscaler.model.protocol import ContainerExit, ManagerInfo, Node
 
@@ -32,41 +32,41 @@ class FolderDriver(Driver):
         nodes.put(Node("a", MEMORY_MB))
         return ManagerInfo("yarn", MEMORY_MB)
 
-    async def attach(self, tenant):
-        return FolderAttachment(Path(os.environ[VARIABLE]))
+    async def attach(self, application):
+        return FolderSession(Path(os.environ[VARIABLE]))
 
     async def close(self):
         pass
 
 
-class FolderAttachment(Attachment):
+class FolderSession(ApplicationSession):
     def __init__(self, folder):
         self._folder = folder
 
-    async def submit(self, slot, target):
-        slot.runs("a", slot.request.memory_mb, str(slot.id))
-        if slot.request.launch.command[0] in ("true", "false"):
-            slot.ends(ContainerExit(int(slot.request.launch.command[0] == "false")))
+    async def submit(self, handle, target):
+        handle.runs("a", handle.request.memory_mb, str(handle.id))
+        if handle.request.launch.command[0] in ("true", "false"):
+            handle.ends(ContainerExit(int(handle.request.launch.command[0] == "false")))
         else:
-            (self._folder / f"container-{slot.id}").touch()
+            (self._folder / f"container-{handle.id}").touch()
 
-    async def stop(self, slot, grace):
-        (self._folder / f"container-{slot.id}").unlink(missing_ok=True)
-        slot.ends(ContainerExit(143))
+    async def stop(self, handle, grace):
+        (self._folder / f"container-{handle.id}").unlink(missing_ok=True)
+        handle.ends(ContainerExit(143))
 
     async def finish(self, outcome):
         (self._folder / "outcome").write_text(outcome)
 
-    async def read_output(self, slot, stderr, cursor, most):
+    async def read_output(self, handle, stderr, cursor, most):
         return Output(b"", cursor)
 
-    async def retarget(self, slot, target):
+    async def retarget(self, handle, target):
         pass
 
-    async def start_held(self, slot):
+    async def start_held(self, handle):
         pass
 
-    async def remove(self, slot):
+    async def remove(self, handle):
         pass
 
     async def close(self):

@@ -11,7 +11,7 @@ import pytest
 from autoscaler import InvalidInput, Pool, Profile, WorkerFailed
 from autoscaler.api.pool_file import read_pool_file, resolve_here
 from autoscaler.config.directive import with_overlay
-from autoscaler.config.profile import Spec, resolve
+from autoscaler.config.profile import ResolvedProfile, resolve
 from autoscaler.model.protocol import Shipment
 from autoscaler.rpc.control_messages import decode_definitions, encode_definitions
 from tests.support.cli import autoscaler
@@ -140,7 +140,7 @@ def test_paths_start_from_the_pool_file_and_cross_the_wire(tmp_path):
 def test_an_overlay_takes_only_absolute_paths():
     basis = resolve({"etl": Profile("true", archives=["/a.zip"])})["etl"].spec
     derived = with_overlay(basis, [("files", "/a, /b#c")], ["archives"], "big")
-    assert derived == Spec(("true",), files=("/a#a", "/b#c"))
+    assert derived == ResolvedProfile(("true",), files=("/a#a", "/b#c"))
     with pytest.raises(InvalidInput, match=r"big\.files: 'a' must be an absolute path"):
         with_overlay(basis, [("files", "a")], [], "big")
 

@@ -5,8 +5,8 @@ import pytest
 from autoscaler.cli.main import main
 from autoscaler.managers import discovery
 from autoscaler.managers.cluster import leases
-from autoscaler.managers.cluster.driver import NotNow
-from autoscaler.managers.cluster.handles import Mark
+from autoscaler.managers.cluster.driver import RetryLater
+from autoscaler.managers.cluster.handles import LivenessLease
 from tests.managers.cluster.memory_cluster import MemoryCluster, MemoryDriver, fault
 
 
@@ -14,7 +14,7 @@ from tests.managers.cluster.memory_cluster import MemoryCluster, MemoryDriver, f
 def cluster(monkeypatch):
     cluster = MemoryCluster()
     cluster.applications = {"a1": {}, "b2": {}}
-    cluster.marks = {"a1": ("nightly", Mark(1.0, 600.0)), "b2": ("odd\x1b[2J", Mark(0, 0))}
+    cluster.marks = {"a1": ("nightly", LivenessLease(1.0, 600.0)), "b2": ("odd\x1b[2J", LivenessLease(0, 0))}
     monkeypatch.setattr(discovery, "make_driver", lambda settings: MemoryDriver(cluster))
     monkeypatch.setattr(leases, "LONGEST_PERIOD", 0)
     return cluster
@@ -40,7 +40,7 @@ def test_a_kind_covers_every_pool_and_their_names_stay_text(cluster, capsys):
 
 
 def test_a_refusal_is_named_and_fails_the_command(cluster, capsys):
-    cluster.faults["remove_application"] = fault(NotNow("forbidden"), times=1)
+    cluster.faults["remove_application"] = fault(RetryLater("forbidden"), times=1)
     assert main(["cleanup", "--manager", "nomad"]) == 1
     assert "cannot remove a1: forbidden" in capsys.readouterr().err
 

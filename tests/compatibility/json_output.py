@@ -11,7 +11,7 @@ from unittest import mock
 from autoscaler.cli.main import main
 from autoscaler.managers import discovery
 from autoscaler.managers.cluster import leases
-from autoscaler.managers.cluster.handles import Mark
+from autoscaler.managers.cluster.handles import LivenessLease
 from tests.managers.cluster.memory_cluster import MemoryCluster, MemoryDriver
 from tests.support.cli import autoscaler
 from tests.support.service import Service
@@ -86,7 +86,7 @@ def _outputs(folder):
     yield "run", autoscaler("run", "--json", "--memory", "64MiB", "--", "sh", "-c", fails_once).stdout
 
     cluster = MemoryCluster()
-    cluster.applications, cluster.marks = {"a1": {}}, {"a1": ("nightly", Mark(1.0, 600.0))}
+    cluster.applications, cluster.marks = {"a1": {}}, {"a1": ("nightly", LivenessLease(1.0, 600.0))}
     with (
         mock.patch.object(discovery, "make_driver", lambda settings: MemoryDriver(cluster)),
         mock.patch.object(leases, "LONGEST_PERIOD", 0),

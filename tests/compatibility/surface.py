@@ -9,7 +9,7 @@ import sys
 from autoscaler import PoolStatus, ProfileStatus
 from autoscaler.cli.main import _parser
 from autoscaler.config import manager
-from autoscaler.config.profile import PROFILE_READERS, Spec
+from autoscaler.config.profile import PROFILE_READERS, ResolvedProfile
 from autoscaler.core.policy.exits import Cause
 from autoscaler.core.state.ledger import Gang, Rollout
 from autoscaler.integrations.temporal import messages
@@ -96,8 +96,8 @@ def _argument(action):
 
 def pool_file():
     """The keys that have a table of readers. The rest are in format_1/pool.toml."""
-    defaults = {key: repr(value) for key, value in dataclasses.asdict(Spec()).items()}
-    defaults["memory"] = repr(Spec().initial_mb(cap_mb=sys.maxsize))
+    defaults = {key: repr(value) for key, value in dataclasses.asdict(ResolvedProfile()).items()}
+    defaults["memory"] = repr(ResolvedProfile().initial_mb(cap_mb=sys.maxsize))
     tables = {f"manager {kind}": readers for kind, readers in manager._READERS_BY_KIND.items()}
     tables |= {"manager local nodes": manager._NODE_READERS, "profiles": PROFILE_READERS}
     found = {}

@@ -14,10 +14,10 @@ import pytest
 from autoscaler import Pool, Profile, Receipt, WorkerFailed
 from autoscaler.controller.health.report_tokens import ReportTokens
 from autoscaler.controller.store.sqlite import open_store
-from autoscaler.managers.cluster.store import Records
+from autoscaler.managers.cluster.store import ClusterStore
 from autoscaler.managers.kubernetes import names as kubernetes_names
-from autoscaler.managers.local.nodes import NodeBook
-from autoscaler.managers.local.orphans.record import Remains
+from autoscaler.managers.local.nodes import NodeStore
+from autoscaler.managers.local.orphans.record import Orphans
 from autoscaler.managers.logs.index import LogIndex
 from autoscaler.managers.nomad import names as nomad_names
 from autoscaler.managers.yarn.asks import Ask
@@ -62,11 +62,11 @@ def test_the_controllers_store_is_read_whole(tmp_path):
     with closing(open_store(tmp_path, "pool")) as store:
         saved, events = store.load(), store.load_events()
 
-    profiles = list(saved.ledger.all_staff())
+    profiles = list(saved.ledger.all_profiles())
     read = {
-        "profiles": {(staff.name,): staff for staff in profiles},
-        "workers": {(staff.name, each.index): each for staff in profiles for each in staff.workers},
-        "receipts": {(key,): entry for key, entry in saved.book.items()},
+        "profiles": {(profile.name,): profile for profile in profiles},
+        "workers": {(profile.name, each.index): each for profile in profiles for each in profile.workers},
+        "receipts": {(key,): entry for key, entry in saved.idempotency.items()},
         "events": {(event.sequence,): event for event in events},
     }
     for table, old in written.items():
@@ -106,15 +106,15 @@ def test_a_cluster_managers_records_are_read_whole(tmp_path):
     old, new = restore("cluster.sql", tmp_path / "old.sqlite"), tmp_path / "new.sqlite"
     queries = ("SELECT id, data FROM tenants", "SELECT tenant, id, data FROM slots")
     written = [stored(old, query) for query in queries]
-    with closing(Records(old)) as records, closing(Records(new)) as copy:
-        (live, slots), (ended, _) = found = list(records.load())
-        for tenant, its_slots in found:
-            assert copy.put_tenant(tenant)
-            assert all(copy.put_slot(tenant, slot) for slot in its_slots)
+    with closing(ClusterStore(old)) as records, closing(ClusterStore(new)) as copy:
+        (live, handles), (ended, _) = found = list(records.load())
+        for application, its_slots in found:
+            assert copy.put_application(application)
+            assert all(copy.put_container(application, handle) for handle in its_slots)
     for before, query in zip(written, queries, strict=True):
         assert only_as_in(before, stored(new, query)) == before
 
-    waiting, stopping, exited, placeholder = slots
+    waiting, stopping, exited, placeholder = handles
     assert (live.registration.epoch, live.outcome, ended.outcome) == (3, None, Outcome.FAILED)
     assert waiting.request.launch.shipments == (Shipment("/data/a.zip", "a", archive=True),)
     assert (stopping.report.state, stopping.stop_status) == (ContainerState.RUNNING, -105)
@@ -132,7 +132,7 @@ def test_what_is_on_a_cluster_is_still_known_by_its_name():
 
 def test_an_operators_changes_to_nodes_are_kept(tmp_path):
     shutil.copy(FORMAT_1 / "nodes.json", tmp_path)
-    assert list(NodeBook(tmp_path, [Node("a", 1024), Node("b", 1024)])) == [
+    assert list(NodeStore(tmp_path, [Node("a", 1024), Node("b", 1024)])) == [
         Node("a", 1024, {"disk": "ssd"}, state="draining"),
         Node("c", 512, hostname="host", role="worker", ip="127.0.0.1"),
     ]
@@ -154,7 +154,7 @@ def test_a_dead_managers_processes_are_still_found(tmp_path):
     path = tmp_path / "ab.manager"
     path.write_text(f'["manager", "ab", "/group"]\n["guard", {mine}]\n["process", {mine}]\n')
     with path.open() as file:
-        assert Remains.read(file.fileno()) == Remains("ab", "/group", [process], [process])
+        assert Orphans.read(file.fileno()) == Orphans("ab", "/group", [process], [process])
 
 
 def test_a_running_workers_token_is_still_good(tmp_path):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from autoscaler.model.errors import AutoscalerError
-from autoscaler.model.protocol import Allocation, Capability, ContainerRequest, ContainerState, Launch, Registration
+from autoscaler.model.protocol import AllocateBatch, Capability, ContainerRequest, ContainerState, Launch, Registration
 from tests.conformance.subjects import POOL_NAME, Work
 from tests.support.waiting import PATIENCE, wait_until
 
@@ -51,7 +51,7 @@ class Application:
         )
 
     def allocate(self, **fields):
-        self.client.allocate(self.session, Allocation(**fields))
+        self.client.allocate(self.session, AllocateBatch(**fields))
 
     def ask(self, work=FOR_EVER, *, avoided_nodes=frozenset(), **options):
         request = self.request(work, **options)

@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 
 from autoscaler.model.errors import AutoscalerError, Reason
-from autoscaler.model.protocol import Allocation, Capability, ContainerState, ExitStatus
+from autoscaler.model.protocol import AllocateBatch, Capability, ContainerState, ExitStatus
 from autoscaler.rpc.connection import Connection
 from autoscaler.rpc.manager_messages import encode_session
 from autoscaler.v1 import resource_manager_pb2 as pb
@@ -55,7 +55,7 @@ class TestRegistration:
         next(iter(watch))
         app.register(epoch=2, controller_id="second")
         for call in (
-            lambda: client.allocate(old, Allocation(releases=[container])),
+            lambda: client.allocate(old, AllocateBatch(releases=[container])),
             lambda: client.finish(old, kill=True, timeout=20),
             lambda: client.register(first),
             lambda: list(watch),
@@ -80,7 +80,7 @@ class TestRegistration:
     def test_an_unknown_session_must_register_again(self, app, client, change):
         session = replace(app.session, **change)
         with refused(Reason.UNKNOWN_SESSION):
-            client.allocate(session, Allocation())
+            client.allocate(session, AllocateBatch())
         with refused(Reason.UNKNOWN_SESSION):
             list(client.watch(session, 0, KEEPALIVE))
 

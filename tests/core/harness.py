@@ -10,20 +10,20 @@ from autoscaler.config.directive import Directive, parse_directive
 from autoscaler.config.profile import Profile, resolve
 from autoscaler.controller.store import codec
 from autoscaler.core import views
-from autoscaler.core.commands import Apply, Command, Receipt, Report
-from autoscaler.core.invariants import Auditor
+from autoscaler.core.commands import Apply, Command, Receipt, WorkerHeartbeat
+from autoscaler.core.invariants import HistoryChecker
 from autoscaler.core.state.effects import Effects
 from autoscaler.core.workforce import Saved, Workforce
 from autoscaler.model.events import Event
 from autoscaler.model.protocol import (
     ContainerExit,
-    ContainerReport,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     ManagerInfo,
     Node,
-    Update,
+    WatchBatch,
 )
 from autoscaler.model.status import ProfileStatus, WorkerStatus
 
@@ -37,17 +37,17 @@ class Store:
     """Keeps only what the effects say has changed, so a change that they leave out is lost at a restart."""
 
     def __init__(self) -> None:
-        self.staff, self.workers, self.receipts = {}, {}, {}
+        self.profile, self.workers, self.receipts = {}, {}, {}
         self.last_container_id = self.last_sequence = 0
 
     def save(self, effects: Effects) -> None:
         for name in effects.forgotten_profiles:
-            self.staff.pop(name, None)
+            self.profile.pop(name, None)
             self.workers.pop(name, None)
-        for staff in effects.changed_staff:
-            self.staff[staff.name] = codec.encode_staff(staff)
+        for profile in effects.changed_profiles:
+            self.profile[profile.name] = codec.encode_profile(profile)
         for worker in effects.changed_workers:
-            self.workers.setdefault(worker.staff.name, {})[worker.index] = codec.encode_worker(worker)
+            self.workers.setdefault(worker.profile.name, {})[worker.index] = codec.encode_worker(worker)
         self.receipts.update(effects.changed_receipts)
         self.last_container_id = effects.last_container_id
         self.last_sequence = effects.events[-1].sequence if effects.events else self.last_sequence
@@ -55,13 +55,13 @@ class Store:
     def load(self) -> Saved:
         saved = Saved(last_sequence=self.last_sequence)
         saved.ledger.last_container_id = self.last_container_id
-        saved.book.update({key: entry for key, entry in self.receipts.items() if entry})
-        for name, staff_row in self.staff.items():
-            staff = codec.decode_staff(name, staff_row)
-            saved.ledger.add(staff)
+        saved.idempotency.update({key: entry for key, entry in self.receipts.items() if entry})
+        for name, staff_row in self.profile.items():
+            profile = codec.decode_profile(name, staff_row)
+            saved.ledger.add(profile)
             for index, row in self.workers.get(name, {}).items():
-                staff.place(index)
-                staff.workers[index] = codec.decode_worker(staff, index, row)
+                profile.place(index)
+                profile.workers[index] = codec.decode_worker(profile, index, row)
         return saved
 
 
@@ -75,9 +75,9 @@ class Harness:
         self.requests: list[ContainerRequest] = []
         self.releases: list[int] = []
         self.events: list[Event] = []
-        self.live: dict[int, ContainerReport] = {}
+        self.live: dict[int, ContainerStatus] = {}
         """What a snapshot would list."""
-        self.auditor, self.store = Auditor(), Store()
+        self.auditor, self.store = HistoryChecker(), Store()
         self.restart()
 
     def restart(self, *, sync: bool = True, **settings) -> None:
@@ -96,7 +96,7 @@ class Harness:
         self.requests += effects.requests
         self.releases += effects.releases
         self.events += effects.events
-        self.live |= {each.id: ContainerReport(each.id, ContainerState.REQUESTED) for each in effects.requests}
+        self.live |= {each.id: ContainerStatus(each.id, ContainerState.REQUESTED) for each in effects.requests}
         return effects
 
     def advance(self, seconds: float) -> None:
@@ -122,10 +122,10 @@ class Harness:
         return self.apply(Directive("etl", set_point))[0]
 
     def report(self, index: int, **facts) -> None:
-        self.execute(Report(f"etl-{index}", **facts))
+        self.execute(WorkerHeartbeat(f"etl-{index}", **facts))
 
-    def observe(self, *reports: ContainerReport, nodes: Iterable[Node] = ()) -> Effects:
-        self.core.observe(Update(reports, tuple(nodes)), self.now)
+    def observe(self, *reports: ContainerStatus, nodes: Iterable[Node] = ()) -> Effects:
+        self.core.observe(WatchBatch(reports, tuple(nodes)), self.now)
         return self.settle()
 
     def snapshot(self) -> Effects:
@@ -134,15 +134,15 @@ class Harness:
 
     def _show_snapshot(self) -> None:
         last_id = self.core.ledger.last_container_id
-        self.core.observe(Update(tuple(self.live.values()), self.nodes, True, last_id), self.now)
+        self.core.observe(WatchBatch(tuple(self.live.values()), self.nodes, True, last_id), self.now)
 
     def start(self, *indexes: int, node: str = "a", state: ContainerState = ContainerState.RUNNING) -> None:
         for index in indexes:
             container_id = self.request(index).id
-            self.live[container_id] = ContainerReport(container_id, state, node)
+            self.live[container_id] = ContainerStatus(container_id, state, node)
             self.observe(self.live[container_id])
 
-    def end(self, index: int, status: int = ExitStatus.KILLED_BY_CONTROLLER, **details) -> ContainerReport:
+    def end(self, index: int, status: int = ExitStatus.KILLED_BY_CONTROLLER, **details) -> ContainerStatus:
         last = self.live.pop(self.request(index).id)
         report = dataclasses.replace(last, state=ContainerState.ENDED, exit=ContainerExit(status, **details))
         self.observe(report)

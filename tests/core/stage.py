@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 from autoscaler.config.profile import Profile, resolve
 from autoscaler.core import views
-from autoscaler.core.commands import Receipt, Report, UpdateProfiles
+from autoscaler.core.commands import Receipt, UpdateProfiles, WorkerHeartbeat
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.protocol import (
     Capability,
     ContainerExit,
-    ContainerReport,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     ManagerInfo,
     Node,
@@ -46,7 +46,7 @@ class Stage(Harness):
             self.restart()
             for request in self.kept():
                 if request.id in self.health:
-                    self.execute(Report(request.worker, self.health[request.id], attempt=request.attempt))
+                    self.execute(WorkerHeartbeat(request.worker, self.health[request.id], attempt=request.attempt))
 
     def existing(self, version: str = "") -> list[ContainerRequest]:
         return [each for each in self.requests if each.id in self.live and version in ("", *each.launch.command)]
@@ -77,14 +77,14 @@ class Stage(Harness):
                 reports.append(_ended(held, ExitStatus.KILLED_BY_CONTROLLER))
             state = ContainerState.STARTING if request.placeholder else ContainerState.RUNNING
             address = f"{place}:{request.id}" if request.launch.needs_port and not request.placeholder else ""
-            self.live[request.id] = ContainerReport(request.id, state, place, address=address)
+            self.live[request.id] = ContainerStatus(request.id, state, place, address=address)
             self.observe(*reports, self.live[request.id])
             self._step_taken()
 
     def tell(self, *requests: ContainerRequest, healthy: bool) -> None:
         for request in requests:
             self.health[request.id] = healthy
-            self.execute(Report(request.worker, healthy, attempt=request.attempt))
+            self.execute(WorkerHeartbeat(request.worker, healthy, attempt=request.attempt))
             self._step_taken()
 
     def serve(self, *requests: ContainerRequest, node: str = "a") -> None:
@@ -122,7 +122,7 @@ class Stage(Harness):
         return views.is_ready(self.core, profile)
 
 
-def _ended(report: ContainerReport, status: int, **details) -> ContainerReport:
+def _ended(report: ContainerStatus, status: int, **details) -> ContainerStatus:
     return dataclasses.replace(report, state=ContainerState.ENDED, exit=ContainerExit(status, **details))
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from autoscaler.core import views
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, WorkerFailed
-from autoscaler.model.protocol import ContainerExit, ContainerReport, ContainerState, ExitStatus, ManagerInfo, Node
+from autoscaler.model.protocol import ContainerExit, ContainerState, ContainerStatus, ExitStatus, ManagerInfo, Node
 from tests.core.harness import GIB, Harness, running
 
 OOM = ExitStatus.EXCEEDED_PHYSICAL_MEMORY
@@ -88,7 +88,7 @@ def test_a_running_pool_halts_when_its_application_ends():
 
 def test_a_restarted_pool_restaffs_after_its_application_ended():
     pool = running(1)
-    pool.live[1] = ContainerReport(1, ContainerState.ENDED, exit=ContainerExit(ExitStatus.APPLICATION_ENDED))
+    pool.live[1] = ContainerStatus(1, ContainerState.ENDED, exit=ContainerExit(ExitStatus.APPLICATION_ENDED))
     pool.restart()
     assert (pool.core.fault, pool.worker(0).attempt, pool.worker(0).failures) == (None, 2, 0)
 
@@ -115,7 +115,7 @@ def test_growth_stops_at_the_least_limit(settings, grown):
 
 def test_growth_starts_from_the_granted_size():
     pool = Harness(workers=1)
-    pool.observe(ContainerReport(1, ContainerState.RUNNING, "a", memory_mb=1024))
+    pool.observe(ContainerStatus(1, ContainerState.RUNNING, "a", memory_mb=1024))
     pool.end(0, OOM)
     assert pool.sizes == [256, 2048]
 
@@ -189,7 +189,7 @@ def test_a_service_fails_only_on_failures_within_ten_minutes(seconds, state):
 def test_allocation_timeout_fails_only_the_unplaced_worker():
     pool = Harness(workers=2, allocation_timeout=30)
     pool.start(0)
-    pool.observe(ContainerReport(2, ContainerState.REQUESTED, waiting_for="no room"))
+    pool.observe(ContainerStatus(2, ContainerState.REQUESTED, waiting_for="no room"))
     pool.advance(29)
     assert (pool.released, pool.status().waiting_for) == ([], "etl-1: no room")
     pool.advance(1)
@@ -240,6 +240,6 @@ def test_a_container_that_is_stopped_before_it_starts_is_not_said_to_have_starte
     container_id = pool.request(0).id
     pool.scale(0)
     exit = ContainerExit(ExitStatus.KILLED_BY_CONTROLLER)
-    effects = pool.observe(ContainerReport(container_id, ContainerState.ENDED, "a", native_id="pod", exit=exit))
+    effects = pool.observe(ContainerStatus(container_id, ContainerState.ENDED, "a", native_id="pod", exit=exit))
     assert effects.events
     assert "started" not in [event.kind for event in effects.events]

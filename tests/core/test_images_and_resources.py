@@ -1,7 +1,7 @@
 import pytest
 
 from autoscaler.config.directive import misspelling_warnings, with_overlay
-from autoscaler.config.profile import Profile, Spec, resolve
+from autoscaler.config.profile import Profile, ResolvedProfile, resolve
 from autoscaler.model.errors import InvalidInput, Refused
 from autoscaler.model.protocol import Capability, ManagerInfo
 from autoscaler.rpc.control_messages import decode_definitions, encode_definitions
@@ -42,10 +42,10 @@ def test_they_are_inherited_and_cross_the_wire_and_0_drops_a_resource():
 
 
 def test_an_overlay_sets_and_removes_them():
-    basis = Spec(("work",), image="old", resources={"a/b": 1})
+    basis = ResolvedProfile(("work",), image="old", resources={"a/b": 1})
     spec = with_overlay(basis, [("image", "new"), (f"resources.{GPU}", "2")], ["resources.a/b"], "big")
     assert (spec.image, spec.resources, spec.properties) == ("new", {GPU: 2}, {})
-    assert with_overlay(basis, [], ["image", "resources"], "big") == Spec(("work",))
+    assert with_overlay(basis, [], ["image", "resources"], "big") == ResolvedProfile(("work",))
     assert not misspelling_warnings([f"resources.{GPU}"])
     assert f"did you mean 'resources.{GPU}'" in misspelling_warnings([f"resource.{GPU}"])[0]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from autoscaler.core.commands import Remove
-from autoscaler.model.protocol import ContainerReport, ContainerState
+from autoscaler.model.protocol import ContainerState, ContainerStatus
 from tests.core.harness import Harness, running
 
 
@@ -25,7 +25,7 @@ def test_a_worker_that_started_during_an_outage_gets_its_ready_after():
     pool.start(0, state=ContainerState.STARTING)
     pool.now += 100
     pool.restart(sync=False)
-    pool.live[1] = ContainerReport(1, ContainerState.RUNNING, "a")
+    pool.live[1] = ContainerStatus(1, ContainerState.RUNNING, "a")
     pool.snapshot()
     pool.advance(5)
     assert (pool.released, pool.states) == ([], {"running": 1})

@@ -5,7 +5,7 @@ import pytest
 from autoscaler.core import views
 from autoscaler.core.policy.avoidance import AVOID_SECONDS
 from autoscaler.model.errors import WorkerFailed
-from autoscaler.model.protocol import ContainerExit, ContainerReport, ContainerState, ExitStatus, Node
+from autoscaler.model.protocol import ContainerExit, ContainerState, ContainerStatus, ExitStatus, Node
 from tests.core.harness import Harness, running
 
 OOM = ExitStatus.EXCEEDED_PHYSICAL_MEMORY
@@ -22,13 +22,13 @@ def test_a_manager_that_grants_nothing_is_asked_only_once():
 def test_an_exit_before_its_grant_leads_to_one_replacement():
     pool = Harness(workers=1)
     exit = pool.end(0, 1)
-    pool.observe(ContainerReport(exit.id, ContainerState.RUNNING, "a"), exit)
+    pool.observe(ContainerStatus(exit.id, ContainerState.RUNNING, "a"), exit)
     assert (len(pool.requests), pool.states, pool.worker(0).failures) == (2, {"pending": 1}, 1)
 
 
 def test_an_exit_of_a_container_never_asked_for_is_only_acknowledged():
     pool = running(2)
-    effects = pool.observe(ContainerReport(99, ContainerState.ENDED, exit=ContainerExit(1)))
+    effects = pool.observe(ContainerStatus(99, ContainerState.ENDED, exit=ContainerExit(1)))
     assert (effects.forgets, effects.requests, effects.events, pool.states) == ([99], [], [], {"running": 2})
 
 
@@ -125,7 +125,7 @@ def test_a_snapshot_reveals_a_missed_exit_once(listed):
     pool = running(2)
     missed = pool.live.pop(pool.request(1).id)
     if listed:
-        pool.live[missed.id] = ContainerReport(missed.id, ContainerState.ENDED, exit=ContainerExit(1))
+        pool.live[missed.id] = ContainerStatus(missed.id, ContainerState.ENDED, exit=ContainerExit(1))
     pool.snapshot()
     pool.snapshot()
     assert [(each.index, each.attempt) for each in pool.requests] == [(0, 1), (1, 1), (1, 2)]

@@ -6,7 +6,7 @@ from autoscaler.config.directive import Directive
 from autoscaler.core import views
 from autoscaler.core.commands import Remove, Rerun
 from autoscaler.model.errors import InvalidInput, Reason, Refused, WorkerFailed
-from autoscaler.model.protocol import ContainerReport, ContainerState, ExitStatus, Update
+from autoscaler.model.protocol import ContainerState, ContainerStatus, ExitStatus, WatchBatch
 from tests.core.harness import Harness, running
 
 
@@ -69,12 +69,12 @@ def test_an_unfilled_request_is_cancelled_even_if_reported_busy():
 
 
 def test_a_stray_container_is_released():
-    assert Harness().observe(ContainerReport(7, ContainerState.RUNNING)).releases == [7]
+    assert Harness().observe(ContainerStatus(7, ContainerState.RUNNING)).releases == [7]
 
 
 def test_a_snapshot_spares_a_request_that_is_still_on_its_way():
     pool = Harness(workers=1)
-    pool.core.observe(Update(snapshot=True, last_container_id=0), pool.now)
+    pool.core.observe(WatchBatch(snapshot=True, last_container_id=0), pool.now)
     assert (pool.settle().requests, pool.states) == ([], {"pending": 1})
 
 

@@ -14,7 +14,7 @@ from autoscaler.core.commands import Rerun
 from autoscaler.core.policy import exits
 from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.model.errors import Refused
-from autoscaler.model.protocol import ContainerExit, ContainerReport, ContainerState, ExitStatus
+from autoscaler.model.protocol import ContainerExit, ContainerState, ContainerStatus, ExitStatus
 from tests.core.harness import Harness
 
 CAP_MB = 1500
@@ -59,7 +59,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     def finish(self, report, status):
         self.statuses[report.id] = status
-        self.publish(ContainerReport(report.id, ContainerState.ENDED, report.node, exit=ContainerExit(status)))
+        self.publish(ContainerStatus(report.id, ContainerState.ENDED, report.node, exit=ContainerExit(status)))
 
     @rule(set_point=st.integers(0, 5))
     def scale(self, set_point):
@@ -80,7 +80,7 @@ class PoolMachine(RuleBasedStateMachine):
     def progress(self, pick, node, state, seen):
         if behind := [each for each in self.alive() if each.state < state]:
             report = behind[pick % len(behind)]
-            self.publish(ContainerReport(report.id, state, report.node or node))
+            self.publish(ContainerStatus(report.id, state, report.node or node))
             if seen:
                 self.pool.observe(self.in_flight[-1])
 
@@ -112,7 +112,7 @@ class PoolMachine(RuleBasedStateMachine):
         if restart:
             for worker in self.pool.core.ledger.owners.values():  # Health alone is meant to be forgotten.
                 worker.container.healthy, worker.container.overdue = None, False
-                worker.staff.recount(worker)
+                worker.profile.recount(worker)
             before = self.pool.status()
             self.pool.restart(sync=False)
             assert self.pool.status() == before, "the effects left out a change"
@@ -151,7 +151,7 @@ class PoolMachine(RuleBasedStateMachine):
         for _ in range(4):
             self.honour_releases()
             for report in self.alive():
-                self.publish(ContainerReport(report.id, ContainerState.RUNNING, report.node or "a"))
+                self.publish(ContainerStatus(report.id, ContainerState.RUNNING, report.node or "a"))
             pool.observe(*self.in_flight, *pool.live.values())
             self.in_flight.clear()
             self.rerun()
@@ -174,7 +174,7 @@ def never_release(monkeypatch):
 
     def silent_stop(self, *arguments):
         stop(self, *arguments)
-        self._journal.effects.releases.clear()
+        self._effects.pending.releases.clear()
 
     monkeypatch.setattr(Lifecycle, "stop", silent_stop)
 

@@ -9,7 +9,7 @@ import pytest
 from autoscaler import Pool, Profile
 from autoscaler.api.pool_file import read_pool_file
 from autoscaler.controller import audit
-from autoscaler.model.protocol import Allocation, ContainerRequest, Launch
+from autoscaler.model.protocol import AllocateBatch, ContainerRequest, Launch
 from autoscaler.service.server import serving
 from tests.support.cli import autoscaler
 from tests.support.service import SLEEPERS
@@ -30,9 +30,11 @@ def test_status_check_passes_and_then_fails_on_a_stray(tmp_path, processes, monk
 
         runtime = pool._runtime
         with monkeypatch.context() as patch:
-            patch.setattr(runtime._courier, "submit", lambda effects: None)  # Or the stray would be released at once.
+            patch.setattr(
+                runtime._connection, "submit", lambda effects: None
+            )  # Or the stray would be released at once.
             stray = ContainerRequest(99, Launch("stray", SLEEP), 0, 1, 32)
-            runtime.manager.allocate(runtime._courier.session, Allocation(requests=[stray]))
+            runtime.manager.allocate(runtime._connection.session, AllocateBatch(requests=[stray]))
             wait_until(lambda: processes.workers("stray-0"))
             failed = autoscaler("status", "--check", "--json", "--state-dir", state_dir)
         assert failed.returncode == 1

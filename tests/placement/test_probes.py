@@ -12,7 +12,7 @@ import pytest
 from autoscaler import AutoscalerError
 from autoscaler.controller.health import probes
 from autoscaler.controller.health.probes import Prober
-from autoscaler.core.commands import Report
+from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Probe
 from tests.support.waiting import PATIENCE, wait_until
 
@@ -66,7 +66,7 @@ def test_changes_are_reported_until_they_are_taken_and_afresh_when_named_again(s
 
     def expect(healthy):
         report, future = calls.get(timeout=PATIENCE)
-        assert report == Report("w-0", healthy, attempt=3)
+        assert report == WorkerHeartbeat("w-0", healthy, attempt=3)
         return future
 
     probe = Probe("w-0", 3, server.address, "/", 0.01)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from autoscaler.rpc.manager_process import holder
+from autoscaler.rpc.manager_process import lock_owner_pid
 from tests.support.service import Service
 from tests.support.waiting import wait_until
 
@@ -23,7 +23,7 @@ class Start(NamedTuple):
     attempt: int
     pid: int
     memory_mb: int
-    doubled: bool
+    surging: bool
 
 
 class Witnesses:
@@ -70,12 +70,12 @@ class Witnesses:
 
     def check(self):
         starts = self.starts()
-        assert not [start for start in starts if start.doubled]
+        assert not [start for start in starts if start.surging]
         assert not [attempt for attempt, count in Counter(start[:2] for start in starts).items() if count > 1]
 
 
 def manager_pid(state_dir):
-    return holder(state_dir / "manager")
+    return lock_owner_pid(state_dir / "manager")
 
 
 def kill_manager(state_dir, number=signal.SIGKILL):

@@ -11,7 +11,7 @@ from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.controller.store.sqlite import open_store
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import Reason
-from autoscaler.model.protocol import Allocation, ContainerRequest, Launch, Registration
+from autoscaler.model.protocol import AllocateBatch, ContainerRequest, Launch, Registration
 from autoscaler.rpc.endpoints import socket_address
 from autoscaler.rpc.manager_process import SOCKET_NAME
 from tests.recovery.harness import CRASH, FINISH, RUN_OUT_OF_MEMORY, kill_manager, manager_pid, refusal
@@ -139,7 +139,7 @@ def test_a_stray_is_released(tmp_path, witnesses):
         with closing(ManagerClient(endpoint)) as manager:
             session, _ = manager.register(Registration(application_id, "nightly", epoch, "test", 600))
             stray = ContainerRequest(50, Launch("stray", tuple(witnesses.command)), 0, 1, 64)
-            manager.allocate(session, Allocation(requests=[stray]))
+            manager.allocate(session, AllocateBatch(requests=[stray]))
         witnesses.running("stray-0")
 
         service.start()

@@ -8,7 +8,7 @@ import pytest
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError
-from autoscaler.model.protocol import Allocation, ContainerRequest, Launch, Registration
+from autoscaler.model.protocol import AllocateBatch, ContainerRequest, Launch, Registration
 from autoscaler.rpc.connection import Connection
 from autoscaler.rpc.endpoints import MAX_MESSAGE_BYTES
 from autoscaler.rpc.server import MAX_OPEN_STREAMS
@@ -75,7 +75,7 @@ def test_stalled_readers_hold_up_neither_a_manager_nor_its_workers(tmp_path, pro
 
         def run(container, script):
             request = ContainerRequest(container, Launch("job", shell(script)), 0, container, 256)
-            client.allocate(session, Allocation(requests=[request]))
+            client.allocate(session, AllocateBatch(requests=[request]))
             reports = (report for update in client.watch(session, 0, 1) for report in update.containers)
             return next(report.exit.status for report in reports if report.id == container and report.exit)
 
@@ -90,7 +90,7 @@ def test_readers_of_logs_cannot_keep_a_controller_from_its_watch(tmp_path, proce
     with Manager(tmp_path, "simulated") as manager, closing(ManagerClient(Endpoint(manager.address))) as client:
         session, _ = client.register(Registration("app", "app", 1, "controller"))
         launch = Launch("job", ("simulated",), {"SIMULATED_OUTPUT": "hello"})
-        client.allocate(session, Allocation(requests=[ContainerRequest(1, launch, 0, 1, 64)]))
+        client.allocate(session, AllocateBatch(requests=[ContainerRequest(1, launch, 0, 1, 64)]))
         readers = [iter(client.read_logs("app", 1, follow=True)) for _ in range(MAX_OPEN_STREAMS)]
         assert all(next(reader).data for reader in readers)
         with pytest.raises(AutoscalerError, match="open streams"):

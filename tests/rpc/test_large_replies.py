@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from autoscaler import Pool, Profile
-from autoscaler.model.protocol import ContainerExit, ContainerReport, ContainerState, ExitStatus, Node
+from autoscaler.model.protocol import ContainerExit, ContainerState, ContainerStatus, ExitStatus, Node
 from autoscaler.rpc.endpoints import MAX_MESSAGE_BYTES
 from autoscaler.v1 import control_pb2, control_pb2_grpc
 from autoscaler.v1 import resource_manager_pb2 as manager_pb2
@@ -50,7 +50,7 @@ def is_over_the_limit(parts):
 
 def test_a_status_of_many_workers_and_nodes(manager, service, control):
     nodes = [Node(f"node-{number}", labels={"note": WIDE}) for number in range(WORKERS)]
-    manager.call(lambda: [manager.front.registry.node_changed(node) for node in nodes])
+    manager.call(lambda: [manager.servicer.table.node_changed(node) for node in nodes])
     wait_until(lambda: len(service.client.status().nodes) > len(nodes))
 
     parts = list(control.GetStatus(control_pb2.GetStatusRequest(workers=True), timeout=PATIENCE))
@@ -62,7 +62,7 @@ def test_a_status_of_many_workers_and_nodes(manager, service, control):
 
 
 def test_a_snapshot_and_an_inventory(manager, service):
-    (application,) = manager.front.registry.applications.values()
+    (application,) = manager.servicer.table.applications.values()
     session = manager_pb2.Session(
         application_id=application.id, epoch=application.epoch, incarnation=application.incarnation
     )
@@ -85,8 +85,8 @@ def test_events_and_an_explanation_after_exits_with_long_diagnostics(manager, se
         for key in keys:
             del manager.backend.live[key]
             exit = ContainerExit(ExitStatus.ABORTED, diagnostics=f"first {diagnostics} last")
-            report = ContainerReport(key.container_id, ContainerState.ENDED, "node", exit=exit)
-            manager.front.registry.container_changed(key.application_id, report)
+            report = ContainerStatus(key.container_id, ContainerState.ENDED, "node", exit=exit)
+            manager.servicer.table.container_changed(key.application_id, report)
 
     def lose_all():
         first, *others = manager.backend.live

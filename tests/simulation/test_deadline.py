@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from autoscaler.core.commands import Report, ReportProgress
+from autoscaler.core.commands import ReportProgress, WorkerHeartbeat
 from autoscaler.managers.simulated.clock import VirtualClock
 from autoscaler.model.errors import Refused
 from tests.core.harness import START, Harness, running
@@ -54,14 +54,14 @@ class Job:
         if request.id in self.pool.live:
             self.pool.now = self.clock.now
             self.pool.start(request.index)
-            self.pool.execute(Report(request.worker, busy=True))
+            self.pool.execute(WorkerHeartbeat(request.worker, busy=True))
             self.take(request)
 
     def take(self, request):
         leaving = not self.pool.core.ledger.owners[request.id].hired
         if leaving or not self.waiting:
             self.pool.now = self.clock.now
-            self.pool.execute(Report(request.worker, busy=False))
+            self.pool.execute(WorkerHeartbeat(request.worker, busy=False))
             self.obey()
             return
         seconds = self.holding[request.id] = self.waiting.pop()

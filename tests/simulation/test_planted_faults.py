@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from autoscaler.controller.resource_manager.session import Link
+from autoscaler.controller.resource_manager.session import ManagerSession
 from autoscaler.controller.store import codec
 from autoscaler.core.exit_handler import ExitHandler
 from autoscaler.core.reconcile import autoscaling, gang, node_assignment, rollout
 from autoscaler.core.reconcile.launcher import Launcher
 from autoscaler.core.reconcile.lifecycle import Lifecycle
-from autoscaler.core.reconcile.profiles import Roster
+from autoscaler.core.reconcile.profiles import ProfileReconciler
 from autoscaler.core.state.ledger import Container, StopReason, WorkerState
 from autoscaler.core.workforce import Workforce
 from autoscaler.model.protocol import ContainerState, NodeState
@@ -35,7 +35,7 @@ def count_an_exit_twice(patch: pytest.MonkeyPatch) -> None:
                     if container.node:
                         self.ledger.on_node.setdefault(container.node, {})[report.id] = worker
         take_report(self, report)
-        self._journal.effects.forgets.clear()
+        self._effects.pending.forgets.clear()
 
     patch.setattr(Workforce, "_take_report", planted)
 
@@ -46,7 +46,7 @@ def skip_cancelling_requests(patch: pytest.MonkeyPatch) -> None:
 
     def planted(self, worker, container, reason):
         stop(self, worker, container, reason)
-        releases = self._journal.effects.releases
+        releases = self._effects.pending.releases
         if container and container.launched_at is None and container.id in releases:
             releases.remove(container.id)
 
@@ -55,20 +55,20 @@ def skip_cancelling_requests(patch: pytest.MonkeyPatch) -> None:
 
 def send_before_storing(patch: pytest.MonkeyPatch) -> None:
     """The link gets a step's effects before the store does."""
-    make_link, submit, settle, links = Link.__init__, Link.submit, Workforce.settle, []
+    make_link, submit, step, links = ManagerSession.__init__, ManagerSession.submit, Workforce.step, []
 
     def note_link(self, registration):
         make_link(self, registration)
         links.append(self)
 
     def planted(self, now):
-        effects = settle(self, now)
+        effects = step(self, now)
         submit(links[-1], effects)
         return effects
 
-    patch.setattr(Link, "__init__", note_link)
-    patch.setattr(Link, "submit", lambda self, effects: None)
-    patch.setattr(Workforce, "settle", planted)
+    patch.setattr(ManagerSession, "__init__", note_link)
+    patch.setattr(ManagerSession, "submit", lambda self, effects: None)
+    patch.setattr(Workforce, "step", planted)
 
 
 def forget_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
@@ -88,7 +88,7 @@ def let_lessons_override_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
 
     def planted(self, verdict, worker, container, exit):
         carry_out(self, verdict, worker, container, exit)
-        if worker.staff.spec.learn_memory:
+        if worker.profile.spec.learn_memory:
             worker.enlarged_mb = verdict.enlarged_mb
 
     patch.setattr(ExitHandler, "_carry_out", planted)
@@ -96,19 +96,19 @@ def let_lessons_override_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
 
 def forget_the_survivors_sizes(patch: pytest.MonkeyPatch) -> None:
     """After a scale-down, those who stay look newly hired."""
-    adopt = Roster._adopt
+    adopt = ProfileReconciler._adopt
 
     def planted(self, directive, standing):
-        staff = self._ledger.profiles.get(directive.profile)
-        lowers = staff and not staff.spec.per_node and 0 < directive.set_point < staff.set_point
+        profile = self._ledger.profiles.get(directive.profile)
+        lowers = profile and not profile.spec.per_node and 0 < directive.set_point < profile.set_point
         receipt = adopt(self, directive, standing)
-        for worker in staff.workers if lowers else ():
+        for worker in profile.workers if lowers else ():
             if worker.hired and worker.enlarged_mb:
                 worker.enlarged_mb, worker.last_exit = 0, ""
                 self._lifecycle.changed(worker)
         return receipt
 
-    patch.setattr(Roster, "_adopt", planted)
+    patch.setattr(ProfileReconciler, "_adopt", planted)
 
 
 def leave_an_enlarged_size_unstored(patch: pytest.MonkeyPatch) -> None:
@@ -124,7 +124,7 @@ def replace_a_released_container(patch: pytest.MonkeyPatch) -> None:
         cause = ended(self, worker, container, report, exit)
         if container.stop_reason is StopReason.SCALED_DOWN:
             self._lifecycle.hire(worker)
-            Launcher(self._ledger, self._cluster, self._journal, self._lifecycle).launch_stopped(worker.staff)
+            Launcher(self._ledger, self._cluster, self._effects, self._lifecycle).launch_stopped(worker.profile)
         return cause
 
     patch.setattr(ExitHandler, "ended", planted)
@@ -137,20 +137,22 @@ def ignore_the_healthy_minimum(patch: pytest.MonkeyPatch) -> None:
 
 def start_a_gang_early(patch: pytest.MonkeyPatch) -> None:
     """One placeholder is taken for all."""
-    patch.setattr(gang, "_holds_everything", lambda staff: staff.counts[WorkerState.RESERVED] > 0)
+    patch.setattr(gang, "_holds_everything", lambda profile: profile.counts[WorkerState.RESERVED] > 0)
 
 
 def ignore_a_drain(patch: pytest.MonkeyPatch) -> None:
     may_stay = node_assignment._may_stay
 
-    def planted(container, staff, node):
-        return may_stay(container, staff, replace(node, state=NodeState.ACTIVE))
+    def planted(container, profile, node):
+        return may_stay(container, profile, replace(node, state=NodeState.ACTIVE))
 
     patch.setattr(node_assignment, "_may_stay", planted)
 
 
 def take_any_worker_for_idle(patch: pytest.MonkeyPatch) -> None:
-    patch.setattr(autoscaling.Policies, "_spare", lambda self, staff, named: (w for w in staff.workers if w.hired))
+    patch.setattr(
+        autoscaling.Autoscaling, "_spare", lambda self, profile, named: (w for w in profile.workers if w.hired)
+    )
 
 
 def signal_an_idle_listener(patch: pytest.MonkeyPatch) -> None:

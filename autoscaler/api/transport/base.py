@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from enum import Enum, auto
 from typing import Generic, Protocol, TypeVar
 
-from autoscaler.core.commands import Command, Receipt, Report
+from autoscaler.core.commands import Command, Receipt, WorkerHeartbeat
 from autoscaler.model.events import Event
 from autoscaler.model.protocol import NodeChange
 from autoscaler.model.status import Explanation, OutputLine, PoolStatus
@@ -31,10 +31,10 @@ class Feed(Protocol[Item]):
     def close(self) -> None: ...
 
 
-class Port(Protocol):
+class Transport(Protocol):
     def execute(self, command: Command, request_id: str) -> Future[Sequence[Receipt]]: ...
 
-    def report(self, report: Report, timeout: float | None) -> Future[bool]:
+    def report(self, report: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
         """True once the container has been chosen to go, or has ended; False at the timeout."""
 
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:

@@ -21,11 +21,11 @@ from autoscaler.core.commands import (
     Command,
     Receipt,
     Remove,
-    Report,
     ReportDemand,
     ReportProgress,
     Rerun,
     UpdateProfiles,
+    WorkerHeartbeat,
 )
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
@@ -48,7 +48,7 @@ _PAUSE_WHEN_CROWDED = 1.0
 _GOALS = {Goal.READY: pb.WAIT_GOAL_READY, Goal.DONE: pb.WAIT_GOAL_DONE, Goal.ENDED: pb.WAIT_GOAL_ENDED}
 
 
-class Errand:
+class RetryingCall:
     """One operation, which may take several calls. Any thread may cancel it."""
 
     def __init__(self, connection: Connection, patience: float) -> None:
@@ -122,7 +122,7 @@ def control_address(state_dir: Path) -> str:
     return socket_address(state_dir, "control.sock")
 
 
-class RemotePort:
+class GrpcTransport:
     def __init__(self, endpoint: Endpoint, patience: float) -> None:
         self._connection = Connection(endpoint, "the service")
         self._stub = ControlServiceStub(self._connection.channel)
@@ -135,44 +135,42 @@ class RemotePort:
         # With an id of our own, a call whose reply was lost can be repeated.
         request_id, stub = request_id or secrets.token_hex(16), self._stub
 
-        def receipts(errand: Errand) -> Sequence[pb.Receipt]:
+        def receipts(call: RetryingCall) -> Sequence[pb.Receipt]:
             match command:
                 case Apply(directives):
                     batch = map(messages.encode_directive, directives)
-                    return list(
-                        errand.ask(stub.Apply, pb.ApplyRequest(directives=batch, request_id=request_id)).receipts
-                    )
+                    return list(call.ask(stub.Apply, pb.ApplyRequest(directives=batch, request_id=request_id)).receipts)
                 case UpdateProfiles(definitions):
                     request = pb.UpdateRequest(profiles=encode_definitions(definitions), request_id=request_id)
-                    by_name = {each.profile: each for each in errand.ask(stub.Update, request).receipts}
+                    by_name = {each.profile: each for each in call.ask(stub.Update, request).receipts}
                     return [by_name[name] for name in definitions if name in by_name]
                 case Rerun(profile):
-                    return [errand.ask(stub.Rerun, pb.RerunRequest(profile=profile, request_id=request_id)).receipt]
+                    return [call.ask(stub.Rerun, pb.RerunRequest(profile=profile, request_id=request_id)).receipt]
                 case Remove(profile):
-                    return [errand.ask(stub.Remove, pb.RemoveRequest(profile=profile, request_id=request_id)).receipt]
-                case Report():
-                    errand.ask(stub.ReportWorker, messages.encode(pb.ReportWorkerRequest, command))
+                    return [call.ask(stub.Remove, pb.RemoveRequest(profile=profile, request_id=request_id)).receipt]
+                case WorkerHeartbeat():
+                    call.ask(stub.ReportWorker, messages.encode(pb.ReportWorkerRequest, command))
                     return []
                 case ReportDemand():
-                    return [errand.ask(stub.ReportDemand, messages.encode_demand(command)).receipt]
+                    return [call.ask(stub.ReportDemand, messages.encode_demand(command)).receipt]
                 case ReportProgress():
-                    return [errand.ask(stub.ReportProgress, messages.encode(pb.ReportProgressRequest, command)).receipt]
+                    return [call.ask(stub.ReportProgress, messages.encode(pb.ReportProgressRequest, command)).receipt]
 
-        return self._run(lambda errand: [messages.decode_receipt(each) for each in receipts(errand)])
+        return self._run(lambda call: [messages.decode_receipt(each) for each in receipts(call)])
 
-    def report(self, report: Report, timeout: float | None) -> Future[bool]:
+    def report(self, report: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
         until = time.monotonic() + (math.inf if timeout is None else timeout)
 
-        def ask(errand: Errand) -> bool:
+        def ask(call: RetryingCall) -> bool:
             while True:
                 began = time.monotonic()
                 wait = max(0.0, min(until - began, messages.LONGEST_REPORT_WAIT))
                 request = messages.encode(pb.ReportWorkerRequest, report, wait_seconds=wait)
-                if errand.ask(self._stub.ReportWorker, request).dismissed:
+                if call.ask(self._stub.ReportWorker, request).dismissed:
                     return True
                 if time.monotonic() >= until:
                     return False
-                errand.pause(min(until, began + _PAUSE_WHEN_CROWDED) - time.monotonic())
+                call.pause(min(until, began + _PAUSE_WHEN_CROWDED) - time.monotonic())
 
         # A worker outlives its controller, so a wait rides out an outage of any length.
         return self._run(ask, until if timeout != 0 else None)
@@ -180,10 +178,10 @@ class RemotePort:
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
         until = time.monotonic() + (timeout or 0)
 
-        def wait(errand: Errand) -> bool:
+        def wait(call: RetryingCall) -> bool:
             left = None if timeout is None else max(0.0, until - time.monotonic())
             request = pb.WaitRequest(profile=profile or "", goal=_GOALS[goal], timeout_seconds=left)
-            errand.ask(self._stub.Wait, request, None if left is None else left + _TIME_TO_ANSWER)
+            call.ask(self._stub.Wait, request, None if left is None else left + _TIME_TO_ANSWER)
             return True
 
         return self._run(wait, None if timeout is None else until)
@@ -191,75 +189,75 @@ class RemotePort:
     def status(self, *, workers: bool) -> Future[PoolStatus]:
         request = pb.GetStatusRequest(workers=workers)
         return self._run(
-            lambda errand: messages.decode_status(list(errand.read(self._stub.GetStatus, request, CALL_DEADLINE)))
+            lambda call: messages.decode_status(list(call.read(self._stub.GetStatus, request, CALL_DEADLINE)))
         )
 
     def explain(self, worker: str) -> Future[Explanation]:
         request = pb.ExplainRequest(worker=worker)
-        return self._run(lambda errand: messages.decode_explanation(errand.ask(self._stub.Explain, request)))
+        return self._run(lambda call: messages.decode_explanation(call.ask(self._stub.Explain, request)))
 
     def disrupt(self, worker: str, *, preempt: bool, attempt: int | None = None) -> Future[None]:
         request = pb.DisruptWorkerRequest(worker=worker, abort=not preempt, attempt=attempt)
 
-        def disrupt(errand: Errand) -> None:
+        def disrupt(call: RetryingCall) -> None:
             # Pinned to an attempt, so that a retry cannot strike the replacement.
             if not request.HasField("attempt"):
-                request.attempt = errand.ask(self._stub.Explain, pb.ExplainRequest(worker=worker)).worker.attempt
-            errand.ask(self._stub.DisruptWorker, request)
+                request.attempt = call.ask(self._stub.Explain, pb.ExplainRequest(worker=worker)).worker.attempt
+            call.ask(self._stub.DisruptWorker, request)
 
         return self._run(disrupt)
 
     def change_node(self, change: NodeChange) -> Future[None]:
-        def change_node(errand: Errand) -> None:
+        def change_node(call: RetryingCall) -> None:
             stub, name, labels = self._stub, change.id, change.set_labels
             if change.add:
-                errand.ask(stub.AddNode, pb.AddNodeRequest(name=name, memory_mb=change.memory_mb or 0, labels=labels))
+                call.ask(stub.AddNode, pb.AddNodeRequest(name=name, memory_mb=change.memory_mb or 0, labels=labels))
             elif change.remove:
-                errand.ask(stub.RemoveNode, pb.RemoveNodeRequest(name=name))
+                call.ask(stub.RemoveNode, pb.RemoveNodeRequest(name=name))
             else:
                 removed, state = change.remove_labels, change.state or ""
                 request = pb.EditNodeRequest(name=name, labels=labels, remove_labels=removed, state=state)
-                errand.ask(stub.EditNode, request)
+                call.ask(stub.EditNode, request)
 
         return self._run(change_node)
 
     def audit(self) -> Future[Sequence[str]]:
-        return self._run(lambda errand: list(errand.ask(self._stub.Audit, pb.AuditRequest()).findings))
+        return self._run(lambda call: list(call.ask(self._stub.Audit, pb.AuditRequest()).findings))
 
     def stop(self) -> Future[object]:
-        return self._run(lambda errand: errand.ask(self._stub.Stop, pb.StopRequest(), None))
+        return self._run(lambda call: call.ask(self._stub.Stop, pb.StopRequest(), None))
 
     def events(self, after: int, *, follow: bool) -> Feed[Event]:
-        errand = Errand(self._connection, self._patience)
+        call = RetryingCall(self._connection, self._patience)
         request = pb.StreamEventsRequest(after=after, follow=follow)
 
         def batches() -> Iterator[list[Event]]:
-            for attempt in errand.retrying():
+            for attempt in call.retrying():
                 with attempt:
-                    for reply in errand.read(self._stub.StreamEvents, request):
+                    for reply in call.read(self._stub.StreamEvents, request):
                         request.after = reply.events[-1].sequence
                         yield [messages.decode(Event, event) for event in reply.events]
 
-        return BlockingFeed(batches(), errand.cancel)
+        return BlockingFeed(batches(), call.cancel)
 
     def logs(self, worker: str, *, follow: bool) -> Feed[OutputLine]:
-        errand = Errand(self._connection, self._patience)
+        call = RetryingCall(self._connection, self._patience)
         request = pb.StreamLogsRequest(worker=worker, follow=follow)
 
         def connect() -> Iterator[Any]:
-            replies = errand.read(self._stub.StreamLogs, request)
+            replies = call.read(self._stub.StreamLogs, request)
             return chain(list(islice(replies, 1)), replies)
 
         def batches() -> Iterator[list[OutputLine]]:
             # Only the start is retried: a stream that began again would repeat its lines.
-            for reply in errand.retrying()(connect):
+            for reply in call.retrying()(connect):
                 yield [messages.decode(OutputLine, line) for line in reply.lines]
 
-        return BlockingFeed(batches(), errand.cancel)
+        return BlockingFeed(batches(), call.cancel)
 
-    def _run(self, work: Callable[[Errand], Result], until: float | None = None) -> Future[Result]:
+    def _run(self, work: Callable[[RetryingCall], Result], until: float | None = None) -> Future[Result]:
         """Retries for our patience, or else until a monotonic time."""
-        errand = Errand(self._connection, self._patience if until is None else 0)
-        future = in_thread(lambda: errand.retrying(until or 0)(work, errand))
-        future.add_done_callback(lambda _: errand.cancel())
+        call = RetryingCall(self._connection, self._patience if until is None else 0)
+        future = in_thread(lambda: call.retrying(until or 0)(work, call))
+        future.add_done_callback(lambda _: call.cancel())
         return future

@@ -14,7 +14,7 @@ from autoscaler.controller import audit
 from autoscaler.controller.controller import Call
 from autoscaler.controller.runtime import Runtime
 from autoscaler.core import views
-from autoscaler.core.commands import Command, Receipt, Report, UpdateProfiles
+from autoscaler.core.commands import Command, Receipt, UpdateProfiles, WorkerHeartbeat
 from autoscaler.model.errors import AutoscalerError, Reason, Refused, WaitTimeout
 from autoscaler.model.events import Event
 from autoscaler.model.protocol import LogChunk, Node, NodeChange
@@ -25,7 +25,7 @@ _PROFILES_IN_A_MESSAGE = 5
 _TIME_TO_SEE_A_NODE = 30.0
 
 
-class LocalPort:
+class LocalTransport:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._loop = runtime.loop
@@ -36,7 +36,7 @@ class LocalPort:
             check_sources(command.definitions, self._runtime.config.manager)
         return self._loop.execute(Call(command, request_id))
 
-    def report(self, report: Report, timeout: float | None) -> Future[bool]:
+    def report(self, report: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
         return self._loop.report(report, timeout)
 
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
@@ -133,7 +133,7 @@ class LocalPort:
     def _worker_status(self, name: str, now: float) -> WorkerStatus:
         workforce = self._controller.workforce
         worker = workforce.ledger.worker(name)
-        return views.worker_status(worker, workforce.cluster.cap_mb(worker.staff.spec), now)
+        return views.worker_status(worker, workforce.cluster.cap_mb(worker.profile.spec), now)
 
 
 def _shows(node: Node | None, change: NodeChange) -> bool:

@@ -7,11 +7,11 @@ import dataclasses
 import shlex
 from typing import TYPE_CHECKING, Any
 
-from autoscaler.cli.render.text import Commands, add_json_flag, inert, print_json
+from autoscaler.cli.render.text import Commands, add_json_flag, escape_control_chars, print_json
 from autoscaler.config.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from autoscaler.config.profile import Definition
+    from autoscaler.config.profile import InitialProfile
 
 _DURATIONS = (
     "idle_timeout",
@@ -49,11 +49,11 @@ def _check(arguments: argparse.Namespace) -> int:
         print(f"\n{name}")
         for key, value in settings.items():
             if shown := _shown(key, value):
-                print(f"  {key.removesuffix('_mb'):<19}{inert(shown)}")
+                print(f"  {key.removesuffix('_mb'):<19}{escape_control_chars(shown)}")
     return 0
 
 
-def _settings(definition: Definition, cap_mb: int) -> dict[str, Any]:
+def _settings(definition: InitialProfile, cap_mb: int) -> dict[str, Any]:
     spec = definition.spec
     settings = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
     # Names alone: the values may be secrets.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autoscaler.cli.render.text import Commands, add_json_flag, complain, print_json, table
+from autoscaler.cli.render.text import Commands, add_json_flag, print_error, print_json, table
 from autoscaler.config import parsers
 from autoscaler.config.manager import CLUSTER_KINDS, ClusterSettings, LocalSettings, read_manager
 from autoscaler.config.units import format_duration
@@ -44,7 +44,7 @@ def _cleanup(arguments: argparse.Namespace) -> int:
     settings, pool = _scope(arguments)
     if settings.kind in _NEEDLESS:
         findings = []
-        (complain if arguments.json else print)(_NEEDLESS[settings.kind])
+        (print_error if arguments.json else print)(_NEEDLESS[settings.kind])
     else:
         assert isinstance(settings, ClusterSettings)
         findings = _clean_up(settings, pool, dry_run=arguments.dry_run)
@@ -54,7 +54,7 @@ def _cleanup(arguments: argparse.Namespace) -> int:
         print_json({"manager": settings.kind, "applications": findings})
     failed = [each for each in findings if each.state == "failed"]
     for each in failed:
-        complain(f"cannot remove {each.id}: {each.error}")
+        print_error(f"cannot remove {each.id}: {each.error}")
     return 1 if failed else 0
 
 
@@ -83,15 +83,15 @@ def _scope(arguments: argparse.Namespace) -> tuple[LocalSettings | ClusterSettin
 def _clean_up(settings: ClusterSettings, pool: str | None, *, dry_run: bool) -> list[Finding]:
     import asyncio
 
-    from autoscaler.managers.cluster.driver import MarkingDriver
+    from autoscaler.managers.cluster.driver import LeasingDriver
     from autoscaler.managers.cluster.leases import clean_up
     from autoscaler.managers.discovery import make_driver
 
     def watching(seconds: float) -> None:
-        complain(f"watching for {format_duration(round(seconds))}, in case a manager is only late")
+        print_error(f"watching for {format_duration(round(seconds))}, in case a manager is only late")
 
     driver = make_driver(settings)
-    assert isinstance(driver, MarkingDriver)
+    assert isinstance(driver, LeasingDriver)
     return asyncio.run(clean_up(driver, pool, dry_run=dry_run, watching=watching))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from autoscaler.cli.flags import add_client_command
-from autoscaler.cli.render.text import Commands, complain, print_json
+from autoscaler.cli.render.text import Commands, print_error, print_json
 
 if TYPE_CHECKING:
     from autoscaler.api.client import Client
@@ -100,10 +100,10 @@ def _point_out_unapplied(file: PoolFile, receipts: Sequence[Receipt]) -> None:
             continue
         profile, spec = file.profiles[name], definitions[name].spec
         for warning in idle_keys(profile, spec):
-            complain(f"warning: {file.path}: profiles.{name}.{warning}")
+            print_error(f"warning: {file.path}: profiles.{name}.{warning}")
         if not spec.per_node and profile.workers not in (None, receipt.set_point):
             advice = f"for the file's number, run `autoscaler scale {name} {profile.workers}`"
-            complain(f"note: {name} keeps its set point of {receipt.set_point}; {advice}")
+            print_error(f"note: {name} keeps its set point of {receipt.set_point}; {advice}")
 
 
 def _rerun(client: Client, arguments: argparse.Namespace) -> None:
@@ -125,7 +125,7 @@ def confirm(arguments: argparse.Namespace, receipt: Receipt, what: str) -> None:
         return
     print(f"{receipt.profile}: {what}")
     for note in receipt.notes:
-        complain(f"note: {note}")
+        print_error(f"note: {note}")
 
 
 def _wait(client: Client, arguments: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from autoscaler.cli.flags import add_client_command
-from autoscaler.cli.render.text import Commands, event_line, fields, inert, print_json
+from autoscaler.cli.render.text import Commands, escape_control_chars, event_line, fields, print_json
 from autoscaler.model.errors import AutoscalerError
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def _check(client: Client, arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(fields(status) | {"findings": findings})
     else:
-        verdict = [inert(f"finding: {each}") for each in findings] or ["The audit found nothing wrong."]
+        verdict = [escape_control_chars(f"finding: {each}") for each in findings] or ["The audit found nothing wrong."]
         print(*status_lines(status), "", *verdict, sep="\n")
     if findings:
         raise AutoscalerError(f"the audit has {len(findings)} finding{'s' * (len(findings) > 1)}")
@@ -109,7 +109,7 @@ def _logs(client: Client, arguments: argparse.Namespace) -> None:
         if arguments.json:
             print_json(line, one_line=True)
         else:
-            print(inert(line.text))
+            print(escape_control_chars(line.text))
 
 
 def _explain(client: Client, arguments: argparse.Namespace) -> None:

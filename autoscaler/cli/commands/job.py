@@ -13,7 +13,7 @@ from autoscaler.api.pool import Pool
 from autoscaler.api.pool_file import PoolFile
 from autoscaler.cli.render.live import open_display
 from autoscaler.cli.render.summary import Summary
-from autoscaler.cli.render.text import complain, event_line, inert, print_json
+from autoscaler.cli.render.text import escape_control_chars, event_line, print_error, print_json
 from autoscaler.model.errors import AutoscalerError, WaitTimeout
 from autoscaler.model.protocol import Outcome
 from autoscaler.model.status import OutputLine
@@ -62,11 +62,11 @@ class Job:
         else:
             print("", *report.lines(), sep="\n")
         if error:
-            complain(error)
+            print_error(error)
         if self._recorder:
             self._recorder.write(report.name, outcome.replace("_", " "))
             if not self._as_json:
-                print(inert(f"Report: {self._recorder.path}"))
+                print(escape_control_chars(f"Report: {self._recorder.path}"))
         return exit_code
 
     def _wait(self, timeout: float | None, fail_fast: bool) -> tuple[str, int, str]:
@@ -88,7 +88,7 @@ class Job:
                 self._show(event_line(event))
 
     def _show_output(self, line: OutputLine) -> None:
-        self._show(f"[{line.worker}] {inert(line.text)}", stderr=line.stderr)
+        self._show(f"[{line.worker}] {escape_control_chars(line.text)}", stderr=line.stderr)
 
     def _show(self, line: str, *, stderr: bool = False) -> None:
         try:

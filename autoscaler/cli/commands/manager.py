@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from autoscaler._util.gc import collect_garbage_seldom
 from autoscaler.cli.flags import add_server_flags, listen_endpoint, start_logging
-from autoscaler.cli.render.text import Commands, inert
+from autoscaler.cli.render.text import Commands, escape_control_chars
 from autoscaler.config import parsers
 from autoscaler.config.manager import CLUSTER_KINDS, LocalSettings, read_manager
 from autoscaler.config.units import parse_size
@@ -106,7 +106,7 @@ async def _serve(arguments: argparse.Namespace) -> int:
         endpoint = listen_endpoint(arguments) or Endpoint(socket_address(folder, SOCKET_NAME))
         backend = arguments.make_backend(arguments, folder)
         async with serving(backend, endpoint, introspection=True, has_successor=bool(arguments.state_dir)) as manager:
-            print(inert(f"Serving the {arguments.kind} manager on {manager.address}"))
+            print(escape_control_chars(f"Serving the {arguments.kind} manager on {manager.address}"))
             await signalled
     return 128 + signal.SIGINT if signalled.result() == signal.SIGINT else 0
 
@@ -117,16 +117,18 @@ def _own_folder(state_dir: Path | None) -> Iterator[Path]:
     import tempfile
 
     from autoscaler.rpc.endpoints import make_private_folder
-    from autoscaler.rpc.manager_process import claim, holder, remove_all_but_logs
+    from autoscaler.rpc.manager_process import acquire_lock, lock_owner_pid, remove_all_but_logs
 
     try:
         folder = (state_dir or Path(tempfile.mkdtemp(prefix="autoscaler-manager-"))).absolute()
         make_private_folder(folder)
-        claimed = claim(folder, LocalSettings())  # Only a pool that starts its own manager compares the settings.
+        claimed = acquire_lock(
+            folder, LocalSettings()
+        )  # Only a pool that starts its own manager compares the settings.
     except OSError as error:
         raise InvalidInput(f"cannot use the manager's folder: {error}") from None
     if not claimed:
-        process = f" (process {pid})" if (pid := holder(folder)) else ""
+        process = f" (process {pid})" if (pid := lock_owner_pid(folder)) else ""
         message = f"another manager{process} already uses {folder}; stop that, or use another folder"
         raise AutoscalerError(message, Reason.STATE_IN_USE)
     try:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from autoscaler.cli.flags import add_client_command
-from autoscaler.cli.render.text import Commands, complain, inert, print_json
+from autoscaler.cli.render.text import Commands, escape_control_chars, print_error, print_json
 from autoscaler.model.errors import InvalidInput, quoted
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def _label(client: Client, arguments: argparse.Namespace) -> None:
     if before := nodes.get(arguments.name):
         for key in removed:
             if key not in before.labels:
-                complain(f"note: {arguments.name} had no label {quoted(key)}")
+                print_error(f"note: {arguments.name} had no label {quoted(key)}")
     _confirm(arguments, "relabelled")
 
 
@@ -107,4 +107,4 @@ def _confirm(arguments: argparse.Namespace, result: str) -> None:
     if arguments.json:
         print_json({"node": arguments.name, "result": result})
     else:
-        print(inert(f"{arguments.name}: {result}"))
+        print(escape_control_chars(f"{arguments.name}: {result}"))

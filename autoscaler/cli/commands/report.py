@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autoscaler.cli.flags import add_client_command, connected, service_place
-from autoscaler.cli.render.text import Commands, inert
+from autoscaler.cli.render.text import Commands, escape_control_chars
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def _report(arguments: argparse.Namespace) -> int:
         recorder.write(Path(folder).resolve().name, "stored state")
     else:
         connected(arguments, _from_service)
-    print(inert(f"Report: {arguments.output}"))
+    print(escape_control_chars(f"Report: {arguments.output}"))
     return 0
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autoscaler._util.gc import loading_grpc
-from autoscaler.cli.render.text import Commands, add_json_flag, complain
+from autoscaler.cli.render.text import Commands, add_json_flag, print_error
 from autoscaler.model.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
     from autoscaler.cli.preflight import launch_warnings
     from autoscaler.config import parsers
     from autoscaler.config.manager import CLUSTER_KINDS, read_manager
-    from autoscaler.config.profile import PROFILE_READERS, Profile, Spec, resolve
+    from autoscaler.config.profile import PROFILE_READERS, Profile, ResolvedProfile, resolve
     from autoscaler.managers.local.nodes import machine_memory_mb
     from autoscaler.model.limits import MAX_WORKERS
 
@@ -111,7 +111,7 @@ def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
     profiles = {_PROFILE: anchored(Profile(command, indexed=True, **settings), Path())}
     try:
         if kind == "local":  # The machine comes first, since raising --max-memory cannot help with that.
-            Spec(memory=settings.get("memory")).check_fits(f"profiles.{_PROFILE}", machine_memory_mb())
+            ResolvedProfile(memory=settings.get("memory")).check_fits(f"profiles.{_PROFILE}", machine_memory_mb())
         definitions = resolve(profiles)
         check_sources(definitions, read_manager(kind))
     except InvalidInput as error:
@@ -121,5 +121,5 @@ def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
         message = f"{_flag(key) if key in readers else key}:{cause}"
         raise InvalidInput(message, error.reason) from None
     for warning in launch_warnings(definitions[_PROFILE].spec, here=kind == "local"):
-        complain(f"warning: {warning}")
+        print_error(f"warning: {warning}")
     return PoolFile(Path(), "run", profiles, {"kind": kind})

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from autoscaler._util.gc import collect_garbage_seldom
 from autoscaler.cli.flags import add_server_flags, listen_endpoint, start_logging
-from autoscaler.cli.render.text import Commands, inert
+from autoscaler.cli.render.text import Commands, escape_control_chars
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ async def _serve(arguments: argparse.Namespace) -> int:
     metrics = replace(listen or Endpoint(""), address=arguments.metrics) if arguments.metrics else None
     signalled = stop_signal()
     async with serving(file, arguments.state_dir, listen, arguments.directive_dir, metrics) as service:
-        print(inert(f"Serving pool {file.name} on {' and '.join(service.addresses)}"))
+        print(escape_control_chars(f"Serving pool {file.name} on {' and '.join(service.addresses)}"))
         if service.metrics_url:
             print(f"Metrics are at {service.metrics_url}")
         ended = asyncio.create_task(service.until_ended())

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autoscaler.cli.render.text import Commands, add_json_flag, inert, print_json
+from autoscaler.cli.render.text import Commands, add_json_flag, escape_control_chars, print_json
 from autoscaler.model.errors import InvalidInput
 
 if TYPE_CHECKING:
     from autoscaler.model.events import Event
-    from autoscaler.replay.results import Outcome
+    from autoscaler.replay.results import ReplayResult
     from autoscaler.replay.setups import Setup
     from autoscaler.replay.trace.trace import Trace
 
@@ -79,11 +79,11 @@ def _simulate(arguments: argparse.Namespace) -> int:
         settings = (f"{key}={value}" for key, value in setups[0].settings.items())
         recorder.write(arguments.trace.stem, ", ".join(["simulated", *settings]), simulated=True)
         if not arguments.json:
-            print(inert(f"Report: {recorder.path}"))
+            print(escape_control_chars(f"Report: {recorder.path}"))
     return 0
 
 
-def _replay_all(trace: Trace, setups: Sequence[Setup], on_event: Callable[[Event], None] | None) -> list[Outcome]:
+def _replay_all(trace: Trace, setups: Sequence[Setup], on_event: Callable[[Event], None] | None) -> list[ReplayResult]:
     from rich.console import Console
     from rich.progress import Progress
 
@@ -91,7 +91,7 @@ def _replay_all(trace: Trace, setups: Sequence[Setup], on_event: Callable[[Event
 
     if not sys.stderr.isatty():
         return [replay(trace, setup, on_event=on_event) for setup in setups]
-    outcomes: list[Outcome] = []
+    outcomes: list[ReplayResult] = []
     with Progress(console=Console(stderr=True), transient=True) as progress:
         bar = progress.add_task("Replaying", total=len(setups) * len(trace.tasks))
 

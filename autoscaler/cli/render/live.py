@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Self, TextIO
 
 from autoscaler.cli.render.status import profile_lines
-from autoscaler.cli.render.text import inert
+from autoscaler.cli.render.text import escape_control_chars
 from autoscaler.model.events import Event, EventKind
 from autoscaler.model.status import PoolStatus
 
@@ -66,7 +66,7 @@ class PlainDisplay:
             reason = "" if is_pending else profile.waiting_for.partition(": ")[2]
             seen[reason] += 1
             if seen[reason] == (1 if is_pending else 2):
-                self.show(inert(f"waiting: {profile.waiting_for}"), stderr=False)
+                self.show(escape_control_chars(f"waiting: {profile.waiting_for}"), stderr=False)
 
 
 class LiveDisplay(PlainDisplay):

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autoscaler.cli.render.text import fields, inert, table
+from autoscaler.cli.render.text import escape_control_chars, fields, table
 from autoscaler.config.units import format_duration
 from autoscaler.replay.omissions import Omission, describe
-from autoscaler.replay.results import Outcome
+from autoscaler.replay.results import ReplayResult
 from autoscaler.replay.setups import DEFAULT_MAX_WORKERS, Setup
 from autoscaler.replay.trace.trace import Trace
 
-Runs = Sequence[tuple[Setup, Outcome]]
+Runs = Sequence[tuple[Setup, ReplayResult]]
 
 _HEADER = ("FINISHED", "MAKESPAN", "WAIT P50", "P95", "P99", "WORKER-HOURS", "PEAK", "WASTED GiB-HOURS", "OOMS")
 _REASONS_SHOWN = 10
@@ -53,7 +53,7 @@ def _label(setup: Setup) -> list[str]:
     return [*([setup.pool_file] if setup.pool_file else []), *setup.settings.values()]
 
 
-def _figures(outcome: Outcome) -> list[str]:
+def _figures(outcome: ReplayResult) -> list[str]:
     waits = (outcome.wait_seconds[name] for name in ("p50", "p95", "p99"))
     share = f" ({outcome.wasted_gib_hours / outcome.reserved_gib_hours:.0%})" if outcome.reserved_gib_hours else ""
     return [
@@ -72,9 +72,9 @@ def _amount(value: float) -> str:
 
 
 def _omissions(title: str, noun: str, omissions: Sequence[Omission]) -> Iterator[str]:
-    yield inert(f"{title} {_counted(sum(each.count for each in omissions), noun)}:")
+    yield escape_control_chars(f"{title} {_counted(sum(each.count for each in omissions), noun)}:")
     for omission in omissions[:_REASONS_SHOWN]:
-        yield f"  {inert(describe(omission))}"
+        yield f"  {escape_control_chars(describe(omission))}"
     if rest := omissions[_REASONS_SHOWN:]:
         yield f"  {sum(each.count for each in rest):,} more, which --json lists"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from autoscaler.cli.render.text import event_line, inert, table
+from autoscaler.cli.render.text import escape_control_chars, event_line, table
 from autoscaler.config.units import format_size
 from autoscaler.model.protocol import NodeState
 from autoscaler.model.status import Explanation, NodeStatus, PoolStatus, ProfileStatus, WorkerStatus
@@ -27,14 +27,16 @@ def profile_lines(status: PoolStatus) -> list[str]:
         elif each.outdated:
             lines.append(f"rollout: {each.name}: ended; version {each.version}, {each.outdated} outdated")
         if each.policy:
-            lines.append(inert(f"policy: {each.name}: {each.policy}"))
+            lines.append(escape_control_chars(f"policy: {each.name}: {each.policy}"))
         if each.gang:
             lines.append(f"gang: {each.name}: {each.gang.replace('_', ' ')}")
-    lines += [inert(f"waiting: {each.waiting_for}") for each in status.profiles.values() if each.waiting_for]
+    lines += [
+        escape_control_chars(f"waiting: {each.waiting_for}") for each in status.profiles.values() if each.waiting_for
+    ]
     if status.avoided_nodes:
-        lines.append(inert(f"avoided nodes: {', '.join(status.avoided_nodes)}"))
+        lines.append(escape_control_chars(f"avoided nodes: {', '.join(status.avoided_nodes)}"))
     if status.problem:
-        lines.append(inert(f"problem: {status.problem}"))
+        lines.append(escape_control_chars(f"problem: {status.problem}"))
     return lines
 
 
@@ -52,7 +54,7 @@ def _profile_row(profile: ProfileStatus) -> tuple[str, ...]:
 
 def status_lines(status: PoolStatus) -> list[str]:
     limits = f", with memory limits by {status.memory_enforcement}" if status.memory_enforcement else ""
-    lines = [inert(f"Pool {status.name} is {status.state} on the {status.manager} manager{limits}."), ""]
+    lines = [escape_control_chars(f"Pool {status.name} is {status.state} on the {status.manager} manager{limits}."), ""]
     lines += profile_lines(status)
     rows = [
         (
@@ -121,4 +123,4 @@ def explanation_lines(explanation: Explanation) -> list[str]:
     if worker.last_exit and not explanation.events:
         lines.append(f"Its last container {worker.last_exit}.")
     story = [event_line(event) for event in explanation.events]
-    return [*map(inert, lines), *(["", *story] if story else [])]
+    return [*map(escape_control_chars, lines), *(["", *story] if story else [])]

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from autoscaler.cli.render.status import counts
-from autoscaler.cli.render.text import inert, table
+from autoscaler.cli.render.text import escape_control_chars, table
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.memory.sizer import memory_for_peak_mb
 from autoscaler.model.events import Event
@@ -18,7 +18,7 @@ _SHOWN_REPLACEMENTS = 20
 
 
 @dataclass(frozen=True)
-class ProfileReport:
+class ProfileSummary:
     workers: int
     done: int
     failed: int
@@ -30,12 +30,12 @@ class ProfileReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class RunSummary:
     name: str
     outcome: str
     error: str | None
     seconds: float
-    profiles: Mapping[str, ProfileReport]
+    profiles: Mapping[str, ProfileSummary]
     replacements: Sequence[Event]
     memory_enforcement: str
     log_location: str | None
@@ -58,14 +58,14 @@ class Report:
             f"The job {verb} after {format_duration(self.seconds)}.",
             *table(header, rows),
             *self._replacement_lines(),
-            inert(f"Memory limits: {self.memory_enforcement}"),
-            inert(f"Logs: {self.log_location or 'none, since no worker wrote anything'}"),
+            escape_control_chars(f"Memory limits: {self.memory_enforcement}"),
+            escape_control_chars(f"Logs: {self.log_location or 'none, since no worker wrote anything'}"),
         ]
 
     def _replacement_lines(self) -> list[str]:
         shown = self.replacements[:_SHOWN_REPLACEMENTS]
         unshown = sum(sum(each.replacements.values()) for each in self.profiles.values()) - len(shown)
-        lines = [f"  {inert(event.message.rpartition('; replacing it')[0])}" for event in shown]
+        lines = [f"  {escape_control_chars(event.message.rpartition('; replacing it')[0])}" for event in shown]
         return ["Replaced:", *lines, *([f"  and {unshown} more"] if unshown > 0 else [])] if shown else []
 
 
@@ -84,9 +84,9 @@ class Summary:
         if event.next_memory_mb and len(self._replacements) < _KEPT_REPLACEMENTS:
             self._replacements.append(event)
 
-    def report(self, status: PoolStatus, outcome: str, seconds: float, error: str) -> Report:
+    def report(self, status: PoolStatus, outcome: str, seconds: float, error: str) -> RunSummary:
         logs = status.log_location
-        return Report(
+        return RunSummary(
             name=status.name,
             outcome=outcome,
             error=error or None,
@@ -97,11 +97,11 @@ class Summary:
             log_location=logs if not os.path.isabs(logs) or os.path.exists(logs) else None,
         )
 
-    def _profile_report(self, profile: ProfileStatus) -> ProfileReport:
+    def _profile_report(self, profile: ProfileStatus) -> ProfileSummary:
         done = profile.states.get("done", 0)
         # The peak of a worker that did not finish says only that it needed at least that much.
         suggested = memory_for_peak_mb(profile.peak_mb)
-        return ProfileReport(
+        return ProfileSummary(
             workers=profile.set_point,
             done=done,
             failed=profile.states.get("failed", 0),

@@ -20,23 +20,23 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 _UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def inert(text: str) -> str:
+def escape_control_chars(text: str) -> str:
     """One line, with control characters written out."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def complain(message: str) -> None:
-    print("autoscaler: " + "\n  ".join(map(inert, message.split("\n"))), file=sys.stderr)
+def print_error(message: str) -> None:
+    print("autoscaler: " + "\n  ".join(map(escape_control_chars, message.split("\n"))), file=sys.stderr)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    cells = [list(header), *([inert(str(cell)) for cell in row] for row in rows)]
+    cells = [list(header), *([escape_control_chars(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
 
 
 def event_line(event: Event) -> str:
-    return f"{time.strftime('%H:%M:%S', time.localtime(event.time))} {inert(event.message)}"
+    return f"{time.strftime('%H:%M:%S', time.localtime(event.time))} {escape_control_chars(event.message)}"
 
 
 def add_json_flag(parser: argparse.ArgumentParser, what: str = "print JSON") -> None:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from autoscaler.controller.controller import Call
-from autoscaler.core.commands import Report
+from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Probe
 from autoscaler.model.errors import AutoscalerError
 
@@ -78,7 +78,9 @@ class Prober:
 
     async def _report(self, probe: Probe, healthy: bool) -> bool:
         try:
-            await asyncio.wrap_future(self._execute(Call(Report(probe.worker, healthy, attempt=probe.attempt))))
+            await asyncio.wrap_future(
+                self._execute(Call(WorkerHeartbeat(probe.worker, healthy, attempt=probe.attempt)))
+            )
         except AutoscalerError as error:
             log.debug("The health of %s was not recorded, and will be reported again: %s", probe.worker, error)
             return False

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import grpc
 
 from autoscaler.controller.health.report_tokens import ReportTokens
-from autoscaler.core.commands import Report
+from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.rpc.control_messages import MOST_REPORT_WAITS, decode, report_wait
 from autoscaler.rpc.errors import abort_blocking
@@ -42,7 +42,9 @@ class _ThreadPerCall(ThreadPoolExecutor):
 class ReportServer(grpc.GenericRpcHandler):
     """It uses threads: gRPC's asyncio form does not share a process well with a driver's own event loop."""
 
-    def __init__(self, address: str, tokens: ReportTokens, deliver: Callable[[Report, float], Future[bool]]) -> None:
+    def __init__(
+        self, address: str, tokens: ReportTokens, deliver: Callable[[WorkerHeartbeat, float], Future[bool]]
+    ) -> None:
         self.address = address
         self.tokens = tokens
         self._deliver = deliver
@@ -71,7 +73,7 @@ class ReportServer(grpc.GenericRpcHandler):
         bearer = self.tokens.bearer(given.removeprefix("Bearer "))
         if not bearer:
             _refuse(context, "the token is missing or wrong")
-        (worker, attempt), report = bearer, decode(Report, request)
+        (worker, attempt), report = bearer, decode(WorkerHeartbeat, request)
         if report.worker != worker or report.attempt not in (None, attempt):
             _refuse(context, f"this token is good only for reports on attempt {attempt} of {worker}")
         waits = request.wait_seconds > 0 and self._waits.acquire(blocking=False)

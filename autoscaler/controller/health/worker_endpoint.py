@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from autoscaler.controller.controller import Controller
 from autoscaler.controller.health.report_tokens import ReportTokens
-from autoscaler.core.commands import Report
+from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.protocol import ContainerRequest
@@ -34,7 +34,7 @@ class WorkerReports:
     def __init__(
         self,
         controller: Controller,
-        report: Callable[[Report, float], Future[bool]],
+        report: Callable[[WorkerHeartbeat, float], Future[bool]],
         state_dir: Path | None,
         run_dir: Path | None,
     ) -> None:
@@ -46,7 +46,7 @@ class WorkerReports:
         self._has_seen_adopted = False
         self._cleanup = ExitStack()
 
-    def equip(self, effects: Effects) -> Effects:
+    def add_report_credentials(self, effects: Effects) -> Effects:
         """Reads the ledger, so it is for the loop's thread alone."""
         if self._controller.started and not self._has_seen_adopted:
             self._has_seen_adopted = True
@@ -69,7 +69,7 @@ class WorkerReports:
         if worker is None:
             return False
         container = worker.holding(container_id)
-        return container.health_source == "report" or container.listens or bool(worker.staff.spec.tasks_per_worker)
+        return container.health_source == "report" or container.listens or bool(worker.profile.spec.tasks_per_worker)
 
     def _listen(self) -> ReportServer | None:
         if not self._server:

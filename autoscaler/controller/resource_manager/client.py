@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.protocol import (
-    Allocation,
+    AllocateBatch,
     Inventory,
     LogChunk,
     ManagerInfo,
@@ -14,7 +14,7 @@ from autoscaler.model.protocol import (
     Outcome,
     Registration,
     Session,
-    Update,
+    WatchBatch,
 )
 from autoscaler.rpc import manager_messages as messages
 from autoscaler.rpc.connection import Connection, Stream
@@ -36,12 +36,12 @@ class ManagerClient:
             reply = self._stub.Register(request, timeout=CALL_DEADLINE, metadata=self._metadata)
         return messages.decode_session(reply.session), messages.decode_manager(reply.manager)
 
-    def allocate(self, session: Session, allocation: Allocation) -> None:
+    def allocate(self, session: Session, allocation: AllocateBatch) -> None:
         with self._connection.translating_errors():
             request = messages.encode_allocation(session, allocation)
             self._stub.Allocate(request, timeout=CALL_DEADLINE, metadata=self._metadata)
 
-    def watch(self, session: Session, cursor: int, keepalive: float) -> Stream[Update]:
+    def watch(self, session: Session, cursor: int, keepalive: float) -> Stream[WatchBatch]:
         request = pb.WatchRequest(session=messages.encode_session(session), cursor=cursor, keepalive_seconds=keepalive)
         with self._connection.translating_errors():
             return Stream(self._stub.Watch(request, metadata=self._metadata), self._connection, _whole_updates)
@@ -80,7 +80,7 @@ class ManagerClient:
         self._connection.close()
 
 
-def _whole_updates(parts: Iterator[pb.WatchResponse]) -> Iterator[Update]:
+def _whole_updates(parts: Iterator[pb.WatchResponse]) -> Iterator[WatchBatch]:
     received = []
     for part in parts:
         received.append(part)

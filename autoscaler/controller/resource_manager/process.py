@@ -20,10 +20,10 @@ from autoscaler.rpc.endpoints import make_private_folder, socket_address
 from autoscaler.rpc.manager_process import (
     LOG_NAME,
     SOCKET_NAME,
-    Brief,
+    ManagerConfig,
     OwnSettings,
     has_other_settings,
-    holder,
+    lock_owner_pid,
     records_path,
     remove_all_but_logs,
 )
@@ -44,7 +44,7 @@ class EmbeddedManager:
     def __init__(self, settings: OwnSettings, application_id: str, run_dir: Path, *, outlives_driver: bool) -> None:
         make_private_folder(run_dir)
         self.endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
-        self._brief = Brief(settings, application_id, str(run_dir), 0 if outlives_driver else os.getpid())
+        self._brief = ManagerConfig(settings, application_id, str(run_dir), 0 if outlives_driver else os.getpid())
         self._run_dir = run_dir
         # A successor runs workers where the first did, whatever the driver has changed since.
         self._cwd, self._environment = os.getcwd(), dict(os.environ)
@@ -61,7 +61,7 @@ class EmbeddedManager:
             log.warning("The running manager keeps its earlier [manager] settings; stop the pool to change them")
 
     def is_running(self) -> bool:
-        return holder(self._run_dir) is not None
+        return lock_owner_pid(self._run_dir) is not None
 
     def ensure_running(self) -> None:
         with self._lock:
@@ -114,7 +114,7 @@ class EmbeddedManager:
 
     def _terminate(self) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):
-            if pid := holder(self._run_dir):
+            if pid := lock_owner_pid(self._run_dir):
                 with suppress(ProcessLookupError):
                     os.kill(pid, number)
             if self._wait_for_exit():
@@ -134,7 +134,7 @@ class EmbeddedManager:
             stop=tenacity.stop_after_delay(_TIME_TO_EXIT),
             retry_error_callback=lambda _: False,
         )
-        return retrying(lambda: holder(self._run_dir) is None)
+        return retrying(lambda: lock_owner_pid(self._run_dir) is None)
 
     def _reap(self) -> None:
         child, self._child = self._child, None

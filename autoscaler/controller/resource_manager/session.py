@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from autoscaler.core.state.effects import Effects
-from autoscaler.model.protocol import Allocation, ContainerRequest, Launch, Registration, Session
+from autoscaler.model.protocol import AllocateBatch, ContainerRequest, Launch, Registration, Session
 
 # With these a batch stays well below gRPC's limit on a message, even at four bytes a character. Small batches also
 # let the manager work on one while the controller takes the answers to another.
@@ -17,14 +17,14 @@ _BATCH_LAUNCH_CHARS = 256 * 1024
 Item = TypeVar("Item")
 
 
-class Link:
+class ManagerSession:
     """One call is in flight at a time, and is repeated until it is answered, so the manager sees them in order."""
 
     def __init__(self, registration: Registration) -> None:
         self.session: Session | None = None
         self._registration = registration
         self._last_sent_id = registration.last_container_id
-        self._in_flight: Allocation | None = None
+        self._in_flight: AllocateBatch | None = None
         self._requests: deque[ContainerRequest] = deque()
         self._releases: deque[int] = deque()
         self._forgets: deque[int] = deque()
@@ -43,7 +43,7 @@ class Link:
         waiting = self._in_flight or self._requests or self._releases or self._forgets
         return bool(self.session is None or waiting or self._avoided_nodes != self._sent_avoided_nodes)
 
-    def next_call(self) -> Registration | Allocation:
+    def next_call(self) -> Registration | AllocateBatch:
         """With no work, this is an empty allocation, which renews the lease."""
         if self.session is None:
             return replace(self._registration, last_container_id=self._last_sent_id)
@@ -51,7 +51,7 @@ class Link:
             requests = self._take_requests()
             # The manager ignores the release of an id that it has not yet been asked for.
             releases = [] if self._requests else _take(self._releases)
-            self._in_flight = Allocation(self._avoided_nodes, requests, releases, _take(self._forgets))
+            self._in_flight = AllocateBatch(self._avoided_nodes, requests, releases, _take(self._forgets))
             self._sent_avoided_nodes = self._avoided_nodes
         return self._in_flight
 
@@ -60,7 +60,7 @@ class Link:
         # If the application ends from now on, that is news to report, not to undo.
         self._registration = replace(self._registration, revive=False)
 
-    def acknowledged(self, allocation: Allocation) -> None:
+    def acknowledged(self, allocation: AllocateBatch) -> None:
         if allocation is self._in_flight:
             self._in_flight = None
 

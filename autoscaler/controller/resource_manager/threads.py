@@ -12,10 +12,10 @@ import tenacity
 
 from autoscaler.controller.controller import Input, Registered, Rejected, Sent, Unreachable
 from autoscaler.controller.resource_manager.client import ManagerClient
-from autoscaler.controller.resource_manager.session import Link
+from autoscaler.controller.resource_manager.session import ManagerSession
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError, Reason
-from autoscaler.model.protocol import Registration, Session, Update
+from autoscaler.model.protocol import Registration, Session, WatchBatch
 from autoscaler.rpc.connection import Stream
 from autoscaler.rpc.errors import is_retryable
 
@@ -25,7 +25,7 @@ _MISSED_KEEPALIVES = 3
 log = logging.getLogger(__name__)
 
 
-class Courier:
+class ManagerConnection:
     def __init__(
         self,
         client: ManagerClient,
@@ -36,13 +36,13 @@ class Courier:
         self._client = client
         self._deliver = deliver
         self._revive_manager = revive_manager
-        self._link = Link(registration)
+        self._link = ManagerSession(registration)
         self._heartbeat = min(KEEPALIVE, registration.lease / 4 or KEEPALIVE)
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
         self._session_opened = threading.Condition(self._lock)
         self._closed = threading.Event()
-        self._watch: Stream[Update] | None = None
+        self._watch: Stream[WatchBatch] | None = None
         self._watched: Session | None = None
         self._cursor = 0
         self._wants_snapshot = False
@@ -130,7 +130,7 @@ class Courier:
         if isinstance(call, Registration):
             self._register(call)
         elif session:
-            with self._minding_session(session):
+            with self._handle_session_errors(session):
                 self._client.allocate(session, call)
                 with self._lock:
                     self._link.acknowledged(call)
@@ -157,7 +157,7 @@ class Courier:
             watch = self._watch = self._client.watch(session, self._cursor, KEEPALIVE)
         heard = False
         try:
-            with self._minding_session(session):
+            with self._handle_session_errors(session):
                 for update in watch:
                     heard, self._cursor = True, update.cursor
                     self._deliver(update)
@@ -170,7 +170,7 @@ class Courier:
             self._watch = None
 
     @contextmanager
-    def _minding_session(self, session: Session) -> Iterator[None]:
+    def _handle_session_errors(self, session: Session) -> Iterator[None]:
         """Starts the manager again if it has died, and registers again if it has forgotten us."""
         try:
             yield

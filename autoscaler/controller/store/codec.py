@@ -14,10 +14,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, astuple
 
-from autoscaler.config.profile import Spec
+from autoscaler.config.profile import ResolvedProfile
 from autoscaler.core.commands import Receipt
-from autoscaler.core.state.idempotency import Remembered
-from autoscaler.core.state.ledger import Container, Staff, StopReason, Worker
+from autoscaler.core.state.idempotency import CachedResult
+from autoscaler.core.state.ledger import Container, ProfileState, StopReason, Worker
 from autoscaler.model.events import Event
 from autoscaler.model.protocol import ContainerState
 
@@ -81,10 +81,10 @@ def _write(struct: object) -> str:
 # Health is not stored, since after a restart it is unknown.
 _PASSING = ("waiting_for", "healthy", "unhealthy_since", "overdue", "idle_since")
 _CONTAINER = _Form(Container, _PASSING, state=ContainerState, stop_reason=StopReason | None)
-_WORKER = _Form(Worker, ("staff", "index"), container=_CONTAINER.struct | None, predecessor=_CONTAINER.struct | None)
+_WORKER = _Form(Worker, ("profile", "index"), container=_CONTAINER.struct | None, predecessor=_CONTAINER.struct | None)
 _EVENT = _Form(Event)
 _SPECS = ("spec", "file_spec", "stable_spec")
-_SPEC_KEYS = [field.name for field in dataclasses.fields(Spec)]
+_SPEC_KEYS = [field.name for field in dataclasses.fields(ResolvedProfile)]
 _spec_values = attrgetter(*_SPEC_KEYS)
 
 
@@ -99,21 +99,21 @@ def _changed_fields(record: Any) -> dict[str, Any]:
     return {name: value for name, default in defaults.items() if (value := getattr(record, name)) != default}
 
 
-def encode_staff(staff: Staff) -> str:
+def encode_profile(profile: ProfileState) -> str:
     # In full, so that a stored profile keeps its meaning if a default changes.
     specs = {
-        key: dict(zip(_SPEC_KEYS, _spec_values(spec), strict=True)) for key in _SPECS if (spec := getattr(staff, key))
+        key: dict(zip(_SPEC_KEYS, _spec_values(spec), strict=True)) for key in _SPECS if (spec := getattr(profile, key))
     }
-    fields = _changed_fields(staff) | specs
+    fields = _changed_fields(profile) | specs
     del fields["name"]
     return _write(fields)
 
 
-def decode_staff(name: str, row: str) -> Staff:
-    fields = _checked(Staff, json.loads(row))
+def decode_profile(name: str, row: str) -> ProfileState:
+    fields = _checked(ProfileState, json.loads(row))
     for key in fields.keys() & _SPECS:
-        fields[key] = Spec(**_checked(Spec, fields[key]))
-    return Staff(name, **fields)
+        fields[key] = ResolvedProfile(**_checked(ResolvedProfile, fields[key]))
+    return ProfileState(name, **fields)
 
 
 def encode_worker(worker: Worker) -> str:
@@ -123,21 +123,21 @@ def encode_worker(worker: Worker) -> str:
     return _write(row)
 
 
-def decode_worker(staff: Staff, index: int, row: str) -> Worker:
+def decode_worker(profile: ProfileState, index: int, row: str) -> Worker:
     stored = _WORKER.read(row)
-    worker = Worker(staff, index, *astuple(stored))
+    worker = Worker(profile, index, *astuple(stored))
     worker.container = stored.container and Container(*astuple(stored.container))
     worker.predecessor = stored.predecessor and Container(*astuple(stored.predecessor))
     return worker
 
 
-def encode_remembered(entry: Remembered) -> str:
+def encode_cached_result(entry: CachedResult) -> str:
     return _write({"digest": entry.digest, "receipts": [_changed_fields(each) for each in entry.receipts]})
 
 
-def decode_remembered(row: str) -> Remembered:
+def decode_cached_result(row: str) -> CachedResult:
     fields = json.loads(row)
-    return Remembered(fields["digest"], [Receipt(**_checked(Receipt, each)) for each in fields["receipts"]])
+    return CachedResult(fields["digest"], [Receipt(**_checked(Receipt, each)) for each in fields["receipts"]])
 
 
 def encode_event(event: Event) -> str:

@@ -74,17 +74,17 @@ class SqliteStore:
             ledger.last_container_id = self._last_container_id
             (saved.last_sequence,) = query("SELECT coalesce(max(sequence), 0) FROM events").fetchone()
             for name, data in query("SELECT name, data FROM profiles ORDER BY rowid"):
-                ledger.add(codec.decode_staff(name, data))
+                ledger.add(codec.decode_profile(name, data))
             for name, index, data in query("SELECT profile, number, data FROM workers ORDER BY profile, number"):
-                staff = ledger.profiles.get(name) or ledger.removed[name]
+                profile = ledger.profiles.get(name) or ledger.removed[name]
                 # Workers that are leaving hold their indexes, so the highest can pass the limit on set points.
                 if not (isinstance(index, int) and 0 <= index < 10 * MAX_WORKERS):
                     raise ValueError(f"{name} has a worker numbered {index}")
-                while len(staff.workers) < index:
-                    staff.place(len(staff.workers))
-                staff.add(codec.decode_worker(staff, index, data))
+                while len(profile.workers) < index:
+                    profile.place(len(profile.workers))
+                profile.add(codec.decode_worker(profile, index, data))
             for key, data in query("SELECT key, data FROM receipts ORDER BY rowid"):
-                saved.book[key] = codec.decode_remembered(data)
+                saved.idempotency[key] = codec.decode_cached_result(data)
         return saved
 
     def load_events(self) -> list[Event]:
@@ -96,7 +96,7 @@ class SqliteStore:
         ids_advanced = effects.last_container_id != self._last_container_id
         if not (
             effects.changed_workers
-            or effects.changed_staff
+            or effects.changed_profiles
             or effects.changed_receipts
             or effects.forgotten_profiles
             or effects.events
@@ -149,9 +149,9 @@ def _write_ledger(database: sqlite3.Connection, effects: Effects) -> None:
         database.execute("DELETE FROM workers WHERE profile = ?", (name,))
     database.executemany(
         "INSERT INTO profiles VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET data = excluded.data",
-        ((staff.name, codec.encode_staff(staff)) for staff in effects.changed_staff),
+        ((profile.name, codec.encode_profile(profile)) for profile in effects.changed_profiles),
     )
-    workers = ((worker.staff.name, worker.index, codec.encode_worker(worker)) for worker in effects.changed_workers)
+    workers = ((worker.profile.name, worker.index, codec.encode_worker(worker)) for worker in effects.changed_workers)
     _insert(database, "INSERT OR REPLACE INTO workers", workers)
 
 
@@ -160,7 +160,7 @@ def _write_receipts(database: sqlite3.Connection, effects: Effects) -> None:
         if entry is None:
             database.execute("DELETE FROM receipts WHERE key = ?", (key,))
         else:
-            database.execute("INSERT OR REPLACE INTO receipts VALUES (?, ?)", (key, codec.encode_remembered(entry)))
+            database.execute("INSERT OR REPLACE INTO receipts VALUES (?, ?)", (key, codec.encode_cached_result(entry)))
 
 
 def _write_events(database: sqlite3.Connection, events: list[Event]) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypedDict
 
 from autoscaler.core.memory.ladder import best_ladder, is_stale, weighted
 from autoscaler.core.policy.exits import Cause
-from autoscaler.core.state.ledger import Container, Staff, StopReason, Worker
+from autoscaler.core.state.ledger import Container, ProfileState, StopReason, Worker
 
 _HISTORY = 128
 """Shorter than a MemorySizer's, since it is written out whenever a container ends."""
@@ -28,7 +28,7 @@ class _Run(NamedTuple):
     """The worker whose next run supersedes this one, or _WHOLE."""
 
 
-class Lessons(TypedDict):
+class MemoryHistory(TypedDict):
     """Those of one version."""
 
     memory: int | None
@@ -43,35 +43,37 @@ class Lessons(TypedDict):
     resized: int
 
 
-def lessons_of(staff: Staff) -> Lessons | None:
+def lessons_of(profile: ProfileState) -> MemoryHistory | None:
     """Those of the version that is launched, if it has any of its own."""
-    lessons: Lessons | None = staff.learnt_memory.get(str(staff.launch_version))
-    return lessons if staff.spec.learn_memory else None
+    lessons: MemoryHistory | None = profile.learnt_memory.get(str(profile.launch_version))
+    return lessons if profile.spec.learn_memory else None
 
 
-def starting_mb(staff: Staff, cap_mb: int) -> int:
+def starting_mb(profile: ProfileState, cap_mb: int) -> int:
     """The size of a new worker."""
-    spec = staff.launch_spec
-    sizes_mb = _sizes_mb(staff, staff.launch_version, spec.memory)
+    spec = profile.launch_spec
+    sizes_mb = _sizes_mb(profile, profile.launch_version, spec.memory)
     return min(sizes_mb[0], cap_mb) if sizes_mb else spec.initial_mb(cap_mb)
 
 
-def size_after_oom_mb(staff: Staff, size_mb: int, cap_mb: int) -> int:
+def size_after_oom_mb(profile: ProfileState, size_mb: int, cap_mb: int) -> int:
     """0 if no run is known to have needed more."""
-    sizes_mb = _sizes_mb(staff, staff.launch_version, staff.launch_spec.memory)
+    sizes_mb = _sizes_mb(profile, profile.launch_version, profile.launch_spec.memory)
     return min(next((each for each in sizes_mb if each > size_mb), 0), cap_mb)
 
 
-def _sizes_mb(staff: Staff, version: int, memory: int | None) -> list[int]:
+def _sizes_mb(profile: ProfileState, version: int, memory: int | None) -> list[int]:
     """A version that has learnt nothing yet goes by an earlier one, unless its `memory` says otherwise."""
-    if not staff.spec.learn_memory:
+    if not profile.spec.learn_memory:
         return []
-    known = [int(key) for key, each in staff.learnt_memory.items() if int(key) <= version and each["memory"] == memory]
-    lessons: Lessons | None = staff.learnt_memory[str(max(known))] if known else None
+    known = [
+        int(key) for key, each in profile.learnt_memory.items() if int(key) <= version and each["memory"] == memory
+    ]
+    lessons: MemoryHistory | None = profile.learnt_memory[str(max(known))] if known else None
     return lessons["sizes_mb"] if lessons else []
 
 
-class Ending(NamedTuple):
+class RunSample(NamedTuple):
     cause: Cause
     peak_mb: int
     seconds: float
@@ -79,21 +81,21 @@ class Ending(NamedTuple):
     """The size that an OOM earns."""
 
 
-def learn(worker: Worker, container: Container, ending: Ending, cap_mb: int, increment_mb: int) -> bool:
+def learn(worker: Worker, container: Container, ending: RunSample, cap_mb: int, increment_mb: int) -> bool:
     """Returns whether the profile has changed."""
-    staff = worker.staff
-    if container.version not in (staff.version, staff.stable_version):
+    profile = worker.profile
+    if container.version not in (profile.version, profile.stable_version):
         return False
-    spec = staff.spec if container.version == staff.version else staff.stable_spec or staff.spec
-    sizes_mb = _sizes_mb(staff, container.version, spec.memory) or [spec.initial_mb(cap_mb)]
+    spec = profile.spec if container.version == profile.version else profile.stable_spec or profile.spec
+    sizes_mb = _sizes_mb(profile, container.version, spec.memory) or [spec.initial_mb(cap_mb)]
     run = _run_of(worker, container, ending, _rounded(sizes_mb[0], increment_mb))
     if run is None:
         return False
 
-    fresh = Lessons(memory=spec.memory, sizes_mb=sizes_mb, runs=[], count=0, planned=0, reviewed=0, resized=0)
-    lessons: Lessons = staff.learnt_memory.setdefault(str(container.version), fresh)
-    for key in staff.learnt_memory.keys() - {str(staff.version), str(staff.stable_version)}:
-        del staff.learnt_memory[key]
+    fresh = MemoryHistory(memory=spec.memory, sizes_mb=sizes_mb, runs=[], count=0, planned=0, reviewed=0, resized=0)
+    lessons: MemoryHistory = profile.learnt_memory.setdefault(str(container.version), fresh)
+    for key in profile.learnt_memory.keys() - {str(profile.version), str(profile.stable_version)}:
+        del profile.learnt_memory[key]
     runs = lessons["runs"] = [*(each for each in lessons["runs"] if each[-1] != worker.index), list(run)][-_HISTORY:]
     lessons["count"] += 1
     whole = run.unfinished_index == _WHOLE
@@ -110,7 +112,7 @@ def learn(worker: Worker, container: Container, ending: Ending, cap_mb: int, inc
     return True
 
 
-def _run_of(worker: Worker, container: Container, ending: Ending, learnt_mb: int) -> _Run | None:
+def _run_of(worker: Worker, container: Container, ending: RunSample, learnt_mb: int) -> _Run | None:
     seconds, size_mb = round(ending.seconds, 3), container.memory_mb
     wanted_mb = math.ceil(ending.peak_mb * _HEADROOM) + _HEADROOM_MB
     if ending.cause is Cause.OUT_OF_MEMORY:

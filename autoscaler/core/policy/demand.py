@@ -34,7 +34,7 @@ class RecentPeak:
         return earlier[0][0] if earlier else wanted
 
 
-class Pace:
+class Throughput:
     """Measures the tasks done in a worker-second. Older evidence fades, since tasks and machines change."""
 
     def __init__(self, remaining: int, now: float) -> None:

@@ -6,10 +6,10 @@ import math
 from enum import StrEnum
 from random import Random
 
-from autoscaler.config.profile import Spec
+from autoscaler.config.profile import ResolvedProfile
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.state.ledger import Container, StopReason, Worker
-from autoscaler.model.protocol import ContainerExit, ExitStatus, record
+from autoscaler.model.protocol import ContainerExit, ExitStatus, value_type
 
 FAILURE_WINDOW = 600.0
 """Under `restart = "always"`, a failure counts for this long."""
@@ -47,7 +47,7 @@ _INTERRUPTIONS: dict[int, tuple[Cause, str]] = {
 _OVER_LIMIT = (ExitStatus.EXCEEDED_VIRTUAL_MEMORY, ExitStatus.EXCEEDED_PHYSICAL_MEMORY)
 
 
-def classify(exit: ContainerExit, stop_reason: StopReason | None, spec: Spec) -> Cause:
+def classify(exit: ContainerExit, stop_reason: StopReason | None, spec: ResolvedProfile) -> Cause:
     """The first row that fits applies."""
     if stop_reason:
         return _STOP_CAUSES.get(stop_reason, Cause.STOPPED)
@@ -65,7 +65,7 @@ def classify(exit: ContainerExit, stop_reason: StopReason | None, spec: Spec) ->
     return Cause.CRASHED
 
 
-def describe(cause: Cause, exit: ContainerExit, container: Container, spec: Spec) -> str:
+def describe(cause: Cause, exit: ContainerExit, container: Container, spec: ResolvedProfile) -> str:
     """What happened, to follow the worker's name."""
     detail = f" ({exit.diagnostics})" if exit.diagnostics else ""
     match cause:
@@ -94,8 +94,8 @@ def describe(cause: Cause, exit: ContainerExit, container: Container, spec: Spec
             return f"exited with code {exit.status}{detail}"
 
 
-@record
-class Verdict:
+@value_type
+class RestartDecision:
     done: bool = False
     failure: bool = False
     """Whether the exit uses up one of `max_failures`."""
@@ -106,9 +106,11 @@ class Verdict:
     failure_times: tuple[float, ...] = ()
 
 
-def judge(cause: Cause, worker: Worker, container: Container, cap_mb: int, now: float, random: Random) -> Verdict:
+def decide_restart(
+    cause: Cause, worker: Worker, container: Container, cap_mb: int, now: float, random: Random
+) -> RestartDecision:
     """What becomes of a worker that the pool still wants."""
-    spec = worker.staff.spec
+    spec = worker.profile.spec
     recent = worker.failure_times and tuple(time for time in worker.failure_times if now - time < FAILURE_WINDOW)
     if container.launched_at is None:
         quick_exits = worker.quick_exits + 1
@@ -116,25 +118,25 @@ def judge(cause: Cause, worker: Worker, container: Container, cap_mb: int, now: 
         quick_exits = worker.quick_exits + 1 if now - container.launched_at < QUICK_EXIT else 0
 
     if cause in (Cause.STOPPED, Cause.APPLICATION_ENDED):
-        return Verdict(failure_times=recent)
+        return RestartDecision(failure_times=recent)
     if cause in (Cause.PREEMPTED, Cause.LOST):
         delay = backoff(quick_exits - FREE_QUICK_INTERRUPTIONS, random)
-        return Verdict(delay=delay, quick_exits=quick_exits, failure_times=recent)
+        return RestartDecision(delay=delay, quick_exits=quick_exits, failure_times=recent)
     if cause is Cause.OUT_OF_MEMORY and container.memory_mb < cap_mb:
-        return Verdict(enlarged_mb=grown_mb(container, spec, cap_mb), failure_times=recent)
+        return RestartDecision(enlarged_mb=grown_mb(container, spec, cap_mb), failure_times=recent)
     if cause is Cause.COMPLETED and spec.restart == "always":
-        return Verdict(delay=backoff(quick_exits - 1, random), quick_exits=quick_exits, failure_times=recent)
+        return RestartDecision(delay=backoff(quick_exits - 1, random), quick_exits=quick_exits, failure_times=recent)
     if cause is Cause.COMPLETED:
-        return Verdict(done=True)
+        return RestartDecision(done=True)
 
     failure_times = (*recent, now) if spec.restart == "always" else ()
     failures = len(failure_times) or worker.failures + 1
     if failures >= spec.max_failures or cause is Cause.ALLOCATION_TIMEOUT:
-        return Verdict(failure=True, gives_up=True, failure_times=failure_times)
-    return Verdict(failure=True, delay=backoff(failures - 1, random), failure_times=failure_times)
+        return RestartDecision(failure=True, gives_up=True, failure_times=failure_times)
+    return RestartDecision(failure=True, delay=backoff(failures - 1, random), failure_times=failure_times)
 
 
-def grown_mb(container: Container, spec: Spec, cap_mb: int) -> int:
+def grown_mb(container: Container, spec: ResolvedProfile, cap_mb: int) -> int:
     """The size that running out of memory earns."""
     grown = math.ceil(round(container.memory_mb * spec.memory_factor, 6))  # Rounding first keeps 100 x 1.1 at 110.
     return min(max(grown, container.memory_mb + 1), cap_mb)

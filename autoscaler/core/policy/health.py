@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from autoscaler.core.state.ledger import Container, Staff, Worker
+from autoscaler.core.state.ledger import Container, ProfileState, Worker
 
 
-def ready_at(container: Container, staff: Staff) -> float | None:
+def ready_at(container: Container, profile: ProfileState) -> float | None:
     if container.health and container.running_at is not None:
-        return container.running_at + staff.spec.ready_after
+        return container.running_at + profile.spec.ready_after
     return None
 
 
 def deadline(worker: Worker) -> float | None:
     """Derived, so that a restart needs no stored timers."""
-    container, spec = worker.container, worker.staff.spec
+    container, spec = worker.container, worker.profile.spec
     if container is None:
         return worker.retry_at
     if container.stop_reason or container.placeholder:
@@ -26,10 +26,10 @@ def deadline(worker: Worker) -> float | None:
         since = container.unhealthy_since
         return None if since is None or container.overdue else since + spec.unhealthy_timeout
     too_late = (container.resumed_at or container.launched_at) + spec.start_timeout
-    ready = ready_at(container, worker.staff)
+    ready = ready_at(container, worker.profile)
     return too_late if ready is None else min(ready, too_late)
 
 
-def replacements_allowed(staff: Staff) -> int:
+def replacements_allowed(profile: ProfileState) -> int:
     """How many more unhealthy workers may be stopped now. If all are ill, the fault is seldom their own."""
-    return max(0, max(1, staff.headcount // 5) - len(staff.healing))
+    return max(0, max(1, profile.headcount // 5) - len(profile.healing))

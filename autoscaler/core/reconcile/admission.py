@@ -5,50 +5,50 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autoscaler.config.directive import Directive, with_overlay
-from autoscaler.config.profile import Spec
+from autoscaler.config.profile import ResolvedProfile
 from autoscaler.core.reconcile.gang import WAITING
 from autoscaler.core.state.cluster import Cluster
-from autoscaler.core.state.idempotency import ReceiptBook, directive_digest, directive_key
+from autoscaler.core.state.idempotency import IdempotencyCache, directive_digest, directive_key
 from autoscaler.core.state.ledger import Gang, Ledger, unknown_profile
 from autoscaler.model.errors import InvalidInput, Reason, Refused, suggestion
 from autoscaler.model.limits import MAX_DIRECTIVES_PER_CALL, MAX_PROFILES, MAX_WORKERS
-from autoscaler.model.protocol import record
+from autoscaler.model.protocol import value_type
 
 _DAY_MS = 86_400_000
 
 
-@record
-class Standing:
+@value_type
+class ProposedProfile:
     """A profile as it is after some directive. It has no spec if it does not exist."""
 
-    spec: Spec | None = None
+    spec: ResolvedProfile | None = None
     set_point: int = 0
     timestamp: int = -1
     digest: str = ""
 
 
-def review(
-    directives: Sequence[Directive], ledger: Ledger, cluster: Cluster, book: ReceiptBook, now: float
-) -> list[Standing | None]:
+def admit_directives(
+    directives: Sequence[Directive], ledger: Ledger, cluster: Cluster, idempotency: IdempotencyCache, now: float
+) -> list[ProposedProfile | None]:
     """What each directive leads to, or None for an exact repeat. Raises if any is refused."""
     if len(directives) > MAX_DIRECTIVES_PER_CALL:
         raise Refused(f"more than the limit of {MAX_DIRECTIVES_PER_CALL:,} directives", Reason.LIMIT_EXCEEDED)
-    draft = _Draft(ledger, cluster, book, int(now * 1000))
+    draft = _Draft(ledger, cluster, idempotency, int(now * 1000))
     return [draft.add(directive) for directive in directives]
 
 
 class _Draft:
-    def __init__(self, ledger: Ledger, cluster: Cluster, book: ReceiptBook, now_ms: int) -> None:
+    def __init__(self, ledger: Ledger, cluster: Cluster, idempotency: IdempotencyCache, now_ms: int) -> None:
         self._ledger = ledger
         self._cluster = cluster
-        self._book = book
+        self._idempotency = idempotency
         self._now_ms = now_ms
-        self._changed: dict[str, Standing] = {}
+        self._changed: dict[str, ProposedProfile] = {}
         self._digests: dict[str, str] = {}
         self._profile_count = len(ledger.profiles)
         self._total_set_point = ledger.total_set_point
 
-    def add(self, directive: Directive) -> Standing | None:
+    def add(self, directive: Directive) -> ProposedProfile | None:
         before = self._standing(directive.profile)
         digest = directive_digest(directive)
         timestamp = directive.timestamp
@@ -59,24 +59,24 @@ class _Draft:
         spec = self._spec(directive, before)
         self._check_set_point(directive, spec, before)
         self._digests[directive_key(directive.profile, timestamp)] = digest
-        after = self._changed[directive.profile] = Standing(spec, directive.set_point, timestamp, digest)
+        after = self._changed[directive.profile] = ProposedProfile(spec, directive.set_point, timestamp, digest)
         return after
 
-    def _standing(self, name: str) -> Standing:
+    def _standing(self, name: str) -> ProposedProfile:
         if name in self._changed:
             return self._changed[name]
-        if staff := self._ledger.find(name):
-            spec = None if staff.removed else staff.spec
-            return Standing(spec, staff.set_point, staff.timestamp, staff.directive_digest)
-        return Standing()
+        if profile := self._ledger.find(name):
+            spec = None if profile.removed else profile.spec
+            return ProposedProfile(spec, profile.set_point, profile.timestamp, profile.directive_digest)
+        return ProposedProfile()
 
-    def _is_repeat(self, name: str, timestamp: int, digest: str, before: Standing) -> bool:
+    def _is_repeat(self, name: str, timestamp: int, digest: str, before: ProposedProfile) -> bool:
         """Raises if the timestamp is neither a repeat's nor acceptable."""
         key = directive_key(name, timestamp)
         if timestamp == before.timestamp:
             earlier: str | None = before.digest
         else:
-            earlier = self._book[key].digest if key in self._book else self._digests.get(key)
+            earlier = self._idempotency[key].digest if key in self._idempotency else self._digests.get(key)
         if earlier == digest:
             return True
         if earlier is not None:
@@ -97,7 +97,7 @@ class _Draft:
             )
         return False
 
-    def _spec(self, directive: Directive, before: Standing) -> Spec:
+    def _spec(self, directive: Directive, before: ProposedProfile) -> ResolvedProfile:
         name = directive.profile
         if directive.basis is None:
             if before.spec is None:
@@ -132,7 +132,7 @@ class _Draft:
             )
         return spec
 
-    def _check_set_point(self, directive: Directive, spec: Spec, before: Standing) -> None:
+    def _check_set_point(self, directive: Directive, spec: ResolvedProfile, before: ProposedProfile) -> None:
         name, set_point = directive.profile, directive.set_point
         self._total_set_point += set_point - before.set_point
         if self._total_set_point > MAX_WORKERS:
@@ -145,8 +145,8 @@ class _Draft:
                 f"{name}: set point {set_point} is above max_workers, {spec.max_workers}",
                 Reason.OVER_MAX_WORKERS,
             )
-        staff = self._ledger.profiles.get(name)
-        if not before.set_point or (staff and staff.gang in (*WAITING, Gang.FAILED)):
+        profile = self._ledger.profiles.get(name)
+        if not before.set_point or (profile and profile.gang in (*WAITING, Gang.FAILED)):
             try:
                 self._cluster.check_gang_fits(spec, set_point, name)
             except InvalidInput as error:

@@ -7,32 +7,32 @@ import json
 from autoscaler.core.memory.sizing_requests import take_missized, unreviewed_lessons
 from autoscaler.core.reconcile.lifecycle import Lifecycle, next_memory_mb
 from autoscaler.core.state.cluster import Cluster
-from autoscaler.core.state.effects import Journal
-from autoscaler.core.state.ledger import Container, Gang, Ledger, Staff, StopReason, Worker, WorkerState
+from autoscaler.core.state.effects import EffectsBuilder
+from autoscaler.core.state.ledger import Container, Gang, Ledger, ProfileState, StopReason, Worker, WorkerState
 from autoscaler.model.protocol import ContainerRequest, Launch
 
 
 class Launcher:
-    def __init__(self, ledger: Ledger, cluster: Cluster, journal: Journal, lifecycle: Lifecycle) -> None:
+    def __init__(self, ledger: Ledger, cluster: Cluster, effects: EffectsBuilder, lifecycle: Lifecycle) -> None:
         self._ledger = ledger
         self._cluster = cluster
-        self._journal = journal
+        self._effects = effects
         self._lifecycle = lifecycle
 
-    def launch_stopped(self, staff: Staff) -> None:
-        if lessons := unreviewed_lessons(staff):
-            for worker in take_missized(staff, lessons, self._cluster):
+    def launch_stopped(self, profile: ProfileState) -> None:
+        if lessons := unreviewed_lessons(profile):
+            for worker in take_missized(profile, lessons, self._cluster):
                 self._lifecycle.stop(worker, worker.container, StopReason.RESIZED)
-            self._lifecycle.staff_changed(staff)
-        if staff.counts[WorkerState.STOPPED] and staff.gang not in (Gang.QUEUED, Gang.FAILED):
-            self._launch(staff)
+            self._lifecycle.profile_changed(profile)
+        if profile.counts[WorkerState.STOPPED] and profile.gang not in (Gang.QUEUED, Gang.FAILED):
+            self._launch(profile)
 
-    def _launch(self, staff: Staff) -> None:
-        ledger, now, requests = self._ledger, self._journal.now, self._journal.effects.requests
-        launch, spec, version = _launch_of(staff), staff.launch_spec, staff.launch_version
-        placeholder, health_path = staff.gang == Gang.RESERVING, spec.health_path if spec.health == "http" else ""
+    def _launch(self, profile: ProfileState) -> None:
+        ledger, now, requests = self._ledger, self._effects.now, self._effects.pending.requests
+        launch, spec, version = _launch_of(profile), profile.launch_spec, profile.launch_version
+        placeholder, health_path = profile.gang == Gang.RESERVING, spec.health_path if spec.health == "http" else ""
         usual_mb = 0
-        for worker in staff.lowest_first(WorkerState.STOPPED):
+        for worker in profile.lowest_first(WorkerState.STOPPED):
             held = worker.predecessor
             if held or worker.node or worker.enlarged_mb:
                 memory_mb = _memory_mb(worker, self._cluster.worker_cap_mb(spec, worker.node))
@@ -64,25 +64,25 @@ class Launcher:
 
 
 def _memory_mb(worker: Worker, cap_mb: int) -> int:
-    staff, held = worker.staff, worker.predecessor
-    if held and staff.spec.learn_memory and held.placeholder and held.version == staff.launch_version:
+    profile, held = worker.profile, worker.predecessor
+    if held and profile.spec.learn_memory and held.placeholder and held.version == profile.launch_version:
         # It must fit the room that its gang holds, whatever has been learnt since.
         return min(max(held.memory_mb, worker.enlarged_mb), cap_mb)
     return next_memory_mb(worker, cap_mb)
 
 
-def _launch_of(staff: Staff) -> Launch:
-    spec = staff.launch_spec
+def _launch_of(profile: ProfileState) -> Launch:
+    spec = profile.launch_spec
     return Launch(
-        staff.name,
+        profile.name,
         spec.command,
         {**spec.env, "AUTOSCALER_PROPERTIES": json.dumps(spec.properties)},
         spec.cwd,
         spec.cores,
         spec.heap_fraction,
         spec.grace,
-        staff.set_point,
-        constraints=(staff.spec if spec.per_node else spec).constraints,
+        profile.set_point,
+        constraints=(profile.spec if spec.per_node else spec).constraints,
         needs_port=spec.health in ("tcp", "http"),
         shipments=spec.shipments(),
         image=spec.image,

@@ -10,33 +10,33 @@ from autoscaler.core.memory.learning import starting_mb
 from autoscaler.core.policy.avoidance import NodeAvoidance
 from autoscaler.core.policy.health import deadline, ready_at, replacements_allowed
 from autoscaler.core.state.cluster import Cluster
-from autoscaler.core.state.effects import Journal, Probe
-from autoscaler.core.state.ledger import Container, Ledger, Staff, StopReason, Worker
+from autoscaler.core.state.effects import EffectsBuilder, Probe
+from autoscaler.core.state.ledger import Container, Ledger, ProfileState, StopReason, Worker
 from autoscaler.core.state.timers import Timers
 from autoscaler.model.events import EventKind
-from autoscaler.model.protocol import ContainerReport, ContainerState
+from autoscaler.model.protocol import ContainerState, ContainerStatus
 
 
 def next_memory_mb(worker: Worker, cap_mb: int) -> int:
-    return min(max(worker.enlarged_mb, starting_mb(worker.staff, cap_mb)), cap_mb)
+    return min(max(worker.enlarged_mb, starting_mb(worker.profile, cap_mb)), cap_mb)
 
 
 def _is_ready_at_once(worker: Worker, container: Container) -> bool:
-    return container.health_source == "running" and not worker.staff.spec.ready_after
+    return container.health_source == "running" and not worker.profile.spec.ready_after
 
 
 class Lifecycle:
-    def __init__(self, ledger: Ledger, cluster: Cluster, journal: Journal) -> None:
+    def __init__(self, ledger: Ledger, cluster: Cluster, effects: EffectsBuilder) -> None:
         self._ledger = ledger
         self._cluster = cluster
-        self._journal = journal
+        self._effects = effects
         self.avoidance = NodeAvoidance()
         self.timers: Timers[Worker] = Timers()
-        self.unplanned: dict[Staff, None] = {}
+        self.unplanned: dict[ProfileState, None] = {}
         """The profiles whose staffing may have fallen out of step."""
-        self.unplaced: dict[tuple[Staff, str], None] = {}
+        self.unplaced: dict[tuple[ProfileState, str], None] = {}
         """Likewise, for per-node profiles, the nodes."""
-        self.landed: dict[int, None] = {}
+        self.newly_placed: dict[int, None] = {}
         """Containers whose node may no longer suit them."""
         self.replacing = True
         """False once the pool is stopping or halted."""
@@ -45,7 +45,7 @@ class Lifecycle:
         """Takes a stored worker. What its health was before the restart says nothing of what it is."""
         for container in worker.containers:
             container.healthy, container.unhealthy_since, container.overdue = None, None, False
-            if worker.staff.spec.tasks_per_worker:
+            if worker.profile.spec.tasks_per_worker:
                 container.busy, container.may_be_busy = None, container.launched_at is not None
             self._ledger.owners[container.id] = worker
             if container.node:
@@ -67,7 +67,7 @@ class Lifecycle:
         worker.failure, worker.last_exit, worker.retry_at = failure, last_exit, None
         self.changed(worker)
 
-    def set_aside(self, worker: Worker) -> None:
+    def demote_to_predecessor(self, worker: Worker) -> None:
         """Lets the worker have a new container beside its present one."""
         worker.predecessor, worker.container = worker.container, None
         self.changed(worker)
@@ -90,12 +90,12 @@ class Lifecycle:
         worker.hired = False
         worker.retry_at = None
         self.stop(worker, worker.predecessor, reason)
-        container, drain_timeout = worker.container, worker.staff.spec.drain_timeout
+        container, drain_timeout = worker.container, worker.profile.spec.drain_timeout
         granted = container is not None and container.launched_at is not None
         if container and granted and container.may_have_work and drain_timeout and not container.stop_reason:
-            container.drain_until = self._journal.now + drain_timeout
+            container.drain_until = self._effects.now + drain_timeout
             predicate = f"has {format_duration(drain_timeout)} to finish its work"
-            self.announce(EventKind.DRAINING, worker, container, predicate)
+            self.emit_event(EventKind.DRAINING, worker, container, predicate)
         else:
             self.stop(worker, container, reason)
         self.changed(worker)
@@ -104,49 +104,53 @@ class Lifecycle:
         if container is None or container.stop_reason:
             return
         container.stop_reason = reason
-        self._journal.effects.releases.append(container.id)
+        self._effects.pending.releases.append(container.id)
         if container.launched_at is not None:
-            self.announce(EventKind.STOPPING, worker, container, f"is being stopped: {reason.replace('_', ' ')}")
+            self.emit_event(EventKind.STOPPING, worker, container, f"is being stopped: {reason.replace('_', ' ')}")
         self.changed(worker)
 
     def report(
         self, worker: Worker, container: Container, healthy: bool | None, busy: bool | None, listens: bool = False
     ) -> None:
         """Reports come often, so one is stored only if it changes what a restart must know."""
-        stored = (container.became_ready, container.listens, worker.staff.spec.tasks_per_worker or container.busy)
+        stored = (container.became_ready, container.listens, worker.profile.spec.tasks_per_worker or container.busy)
         if healthy is not None and healthy != container.healthy:
             if container.became_ready and healthy and container.healthy is False:
-                self.announce(EventKind.READY, worker, container, "is healthy again")
+                self.emit_event(EventKind.READY, worker, container, "is healthy again")
             container.healthy, container.overdue = healthy, False
-            container.unhealthy_since = None if healthy else self._journal.now
+            container.unhealthy_since = None if healthy else self._effects.now
             if container.became_ready and not healthy:
-                self.announce(EventKind.UNHEALTHY, worker, container, "is unhealthy")
+                self.emit_event(EventKind.UNHEALTHY, worker, container, "is unhealthy")
         if busy is not None and busy != container.busy:
-            container.busy, container.may_be_busy, container.idle_since = busy, False, self._journal.now
+            container.busy, container.may_be_busy, container.idle_since = busy, False, self._effects.now
             container.worked |= busy
         container.listens |= listens
         # One that listens may have taken a task since it said that it was idle.
         if container.drain_until is not None and container.busy is False and not container.listens:
             self.stop(worker, container, StopReason.SCALED_DOWN)
         self._check_ready(worker, container)
-        if stored == (container.became_ready, container.listens, worker.staff.spec.tasks_per_worker or container.busy):
+        if stored == (
+            container.became_ready,
+            container.listens,
+            worker.profile.spec.tasks_per_worker or container.busy,
+        ):
             self.index(worker)
         else:
             self.changed(worker)
 
-    def replace_unhealthy(self, staff: Staff) -> None:
-        if not staff.overdue:
+    def replace_unhealthy(self, profile: ProfileState) -> None:
+        if not profile.overdue:
             return
         # A per-node worker on a paused node could get no replacement.
-        replaceable = (worker for worker in staff.overdue if worker.node not in self._cluster.paused)
-        for worker in list(islice(replaceable, replacements_allowed(staff))):
+        replaceable = (worker for worker in profile.overdue if worker.node not in self._cluster.paused)
+        for worker in list(islice(replaceable, replacements_allowed(profile))):
             worker.healing = True
             self.stop(worker, worker.container, StopReason.UNHEALTHY)
 
     def resume(self, worker: Worker, container: Container) -> None:
         """Nobody could see it start or hear it report, so the time that it has had must not count against it."""
         if container.launched_at is not None and not container.became_ready and not container.stop_reason:
-            container.resumed_at = self._journal.now
+            container.resumed_at = self._effects.now
             self.changed(worker)
 
     def deadline_passed(self, worker: Worker) -> None:
@@ -163,7 +167,7 @@ class Lifecycle:
             self.stop(worker, container, StopReason.START_TIMEOUT)
         self.changed(worker)
 
-    def progressed(self, worker: Worker, container: Container, report: ContainerReport) -> None:
+    def progressed(self, worker: Worker, container: Container, report: ContainerStatus) -> None:
         """Takes a report that the container has not ended."""
         if report.state < container.state:
             return
@@ -172,14 +176,14 @@ class Lifecycle:
             return
         running = report.state is ContainerState.RUNNING
         self.advance(worker, container, report, started=running)
-        self.landed[container.id] = None
+        self.newly_placed[container.id] = None
         if running:
-            self.avoidance.record_running(worker.staff.name, container.node)
+            self.avoidance.record_running(worker.profile.name, container.node)
             self._start_probe(worker, container)
             self._check_ready(worker, container)
         self.changed(worker)
 
-    def advance(self, worker: Worker, container: Container, report: ContainerReport, *, started: bool) -> None:
+    def advance(self, worker: Worker, container: Container, report: ContainerStatus, *, started: bool) -> None:
         container.state = report.state
         if report.node and not container.node:
             container.node = report.node
@@ -188,57 +192,57 @@ class Lifecycle:
         container.native_id = report.native_id or container.native_id
         container.address = report.address or container.address
         if container.launched_at is None and (container.node or report.state is not ContainerState.ENDED):
-            container.launched_at = self._journal.now
+            container.launched_at = self._effects.now
         if started and container.running_at is None:
-            container.running_at = self._journal.now
+            container.running_at = self._effects.now
             predicate = f"started with {format_size(container.memory_mb)} (attempt {container.attempt})"
             ready = _is_ready_at_once(worker, container)
-            self.announce(
-                EventKind.STARTED, worker, container, predicate, set_point=worker.staff.set_point, ready=ready
+            self.emit_event(
+                EventKind.STARTED, worker, container, predicate, set_point=worker.profile.set_point, ready=ready
             )
 
     def _start_probe(self, worker: Worker, container: Container) -> None:
         if container.address and container.health_source in ("tcp", "http"):
-            self._journal.effects.probes[container.id] = Probe(
+            self._effects.pending.probes[container.id] = Probe(
                 worker.name,
                 container.attempt,
                 container.address,
                 container.health_path,
-                worker.staff.spec.health_interval,
+                worker.profile.spec.health_interval,
             )
 
     def _check_ready(self, worker: Worker, container: Container) -> bool:
-        ready = ready_at(container, worker.staff)
-        if not container.became_ready and ready is not None and ready <= self._journal.now:
+        ready = ready_at(container, worker.profile)
+        if not container.became_ready and ready is not None and ready <= self._effects.now:
             container.became_ready = True
             worker.healing = worker.healing and bool(container.stop_reason)
             if not _is_ready_at_once(worker, container):
-                self.announce(EventKind.READY, worker, container, "is ready")
+                self.emit_event(EventKind.READY, worker, container, "is ready")
         return container.became_ready
 
-    def staff_changed(self, staff: Staff) -> None:
-        self._journal.effects.changed_staff[staff] = None
-        self.unplanned[staff] = None
+    def profile_changed(self, profile: ProfileState) -> None:
+        self._effects.pending.changed_profiles[profile] = None
+        self.unplanned[profile] = None
 
     def changed(self, worker: Worker) -> None:
         self.index(worker)
-        self._journal.effects.changed_workers[worker] = None
+        self._effects.pending.changed_workers[worker] = None
 
-    def reindex(self, staff: Staff) -> None:
-        for worker in staff.workers:
+    def reindex(self, profile: ProfileState) -> None:
+        for worker in profile.workers:
             self.index(worker)
 
     def index(self, worker: Worker) -> None:
         """Brings everything that derives from the worker up to date."""
-        worker.staff.recount(worker)
+        worker.profile.recount(worker)
         self.timers.set(worker, deadline(worker))
-        self.unplanned[worker.staff] = None
+        self.unplanned[worker.profile] = None
         if worker.node and worker.container is None:
-            self.unplaced[worker.staff, worker.node] = None
+            self.unplaced[worker.profile, worker.node] = None
 
-    def announce(self, kind: EventKind, worker: Worker, container: Container, predicate: str, **details: Any) -> None:
+    def emit_event(self, kind: EventKind, worker: Worker, container: Container, predicate: str, **details: Any) -> None:
         if container.placeholder:
             return  # Its gang speaks for it.
         name = worker.name
-        about = (worker.staff.name, name, container.attempt, container.node or None, container.memory_mb)
-        self._journal.announce(kind, f"{name} {predicate}", *about, **details)
+        about = (worker.profile.name, name, container.attempt, container.node or None, container.memory_mb)
+        self._effects.emit_event(kind, f"{name} {predicate}", *about, **details)

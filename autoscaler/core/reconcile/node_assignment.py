@@ -5,74 +5,74 @@ from __future__ import annotations
 from autoscaler.config.constraints import matches
 from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.core.state.cluster import Cluster
-from autoscaler.core.state.ledger import Container, Ledger, Staff, StopReason, WorkerState
-from autoscaler.model.protocol import ContainerState, Node, NodeState, Update
+from autoscaler.core.state.ledger import Container, Ledger, ProfileState, StopReason, WorkerState
+from autoscaler.model.protocol import ContainerState, Node, NodeState, WatchBatch
 
 
-class Placement:
+class NodeAssignment:
     def __init__(self, ledger: Ledger, cluster: Cluster, lifecycle: Lifecycle) -> None:
         self._ledger = ledger
         self._cluster = cluster
         self._lifecycle = lifecycle
         self._changed_nodes: dict[str, None] = {}
-        self._per_node = {staff: None for staff in ledger.profiles.values() if staff.spec.per_node}
+        self._per_node = {profile: None for profile in ledger.profiles.values() if profile.spec.per_node}
 
-    def observe(self, update: Update) -> None:
+    def observe(self, update: WatchBatch) -> None:
         self._changed_nodes.update(dict.fromkeys(node.id for node in update.nodes))
         if update.snapshot:
-            for staff in self._per_node:
-                self._recheck_nodes(staff)
+            for profile in self._per_node:
+                self._recheck_nodes(profile)
 
-    def profile_changed(self, staff: Staff) -> None:
-        if staff.spec.per_node and staff.enabled:
-            self._per_node[staff] = None
-            self._recheck_nodes(staff)
+    def profile_changed(self, profile: ProfileState) -> None:
+        if profile.spec.per_node and profile.enabled:
+            self._per_node[profile] = None
+            self._recheck_nodes(profile)
         else:
-            self._per_node.pop(staff, None)
+            self._per_node.pop(profile, None)
 
-    def _recheck_nodes(self, staff: Staff) -> None:
+    def _recheck_nodes(self, profile: ProfileState) -> None:
         if self._cluster.knows_nodes:
-            for node_id in (*self._cluster.nodes, *staff.by_node):
-                self._lifecycle.unplaced[staff, node_id] = None
+            for node_id in (*self._cluster.nodes, *profile.by_node):
+                self._lifecycle.unplaced[profile, node_id] = None
 
     def advance(self) -> None:
         lifecycle = self._lifecycle
-        if not (self._changed_nodes or lifecycle.landed or lifecycle.unplaced):
+        if not (self._changed_nodes or lifecycle.newly_placed or lifecycle.unplaced):
             return
         changed, self._changed_nodes = self._changed_nodes, {}
         for node_id in changed:
-            for staff in self._per_node:
-                lifecycle.unplaced[staff, node_id] = None
-            lifecycle.landed.update(dict.fromkeys(self._ledger.on_node.get(node_id, ())))
-        for container_id in lifecycle.landed:
+            for profile in self._per_node:
+                lifecycle.unplaced[profile, node_id] = None
+            lifecycle.newly_placed.update(dict.fromkeys(self._ledger.on_node.get(node_id, ())))
+        for container_id in lifecycle.newly_placed:
             self._check_container(container_id)
-        lifecycle.landed.clear()
+        lifecycle.newly_placed.clear()
         # A dismissal frees its node, which may then need another look.
         while lifecycle.unplaced:
             unplaced, lifecycle.unplaced = lifecycle.unplaced, {}
-            for staff, node_id in unplaced:
-                if staff.spec.per_node and staff.enabled:
-                    self._staff_node(staff, node_id)
+            for profile, node_id in unplaced:
+                if profile.spec.per_node and profile.enabled:
+                    self._staff_node(profile, node_id)
 
     def _check_container(self, container_id: int) -> None:
         """A lost node's containers are left to the manager, which reports each as lost."""
         worker = self._ledger.owners.get(container_id)
         if worker is None:
             return
-        self._lifecycle.unplanned[worker.staff] = None  # A rollout may have been waiting for this node.
+        self._lifecycle.unplanned[worker.profile] = None  # A rollout may have been waiting for this node.
         container = worker.holding(container_id)
         node = self._cluster.nodes.get(container.node)
-        if node and not worker.node and not _may_stay(container, worker.staff, node):
+        if node and not worker.node and not _may_stay(container, worker.profile, node):
             self._lifecycle.stop(worker, container, StopReason.NODE_CHANGED)
 
-    def _staff_node(self, staff: Staff, node_id: str) -> None:
-        lifecycle, node, worker = self._lifecycle, self._cluster.nodes.get(node_id), staff.by_node.get(node_id)
-        belongs = node is not None and matches(staff.spec.constraints, node)
+    def _staff_node(self, profile: ProfileState, node_id: str) -> None:
+        lifecycle, node, worker = self._lifecycle, self._cluster.nodes.get(node_id), profile.by_node.get(node_id)
+        belongs = node is not None and matches(profile.spec.constraints, node)
         state = node.state if node else None
         if worker is None:
             if belongs and state == NodeState.ACTIVE:
-                vacant = next(staff.lowest_first(WorkerState.VACANT), None)
-                lifecycle.hire(vacant or staff.place(len(staff.workers)), node_id)
+                vacant = next(profile.lowest_first(WorkerState.VACANT), None)
+                lifecycle.hire(vacant or profile.place(len(profile.workers)), node_id)
         elif not worker.hired:
             pass  # The node is staffed again once this one has gone.
         elif worker.done and not self._cluster.knows_nodes:
@@ -84,18 +84,18 @@ class Placement:
                 lifecycle.keep_predecessor(worker)
             else:
                 lifecycle.dismiss(worker, StopReason.NODE_CHANGED)
-        if staff.set_point != staff.headcount:
-            self._ledger.total_set_point += staff.headcount - staff.set_point
-            staff.set_point = staff.headcount
-            lifecycle.staff_changed(staff)
+        if profile.set_point != profile.headcount:
+            self._ledger.total_set_point += profile.headcount - profile.set_point
+            profile.set_point = profile.headcount
+            lifecycle.profile_changed(profile)
 
 
 def _is_unplaced(container: Container | None) -> bool:
     return container is None or container.state is ContainerState.REQUESTED
 
 
-def _may_stay(container: Container, staff: Staff, node: Node) -> bool:
+def _may_stay(container: Container, profile: ProfileState, node: Node) -> bool:
     """New constraints move an old container only as the rollout reaches it."""
     if node.state == NodeState.DRAINING:
         return False
-    return not container.constraints or matches(container.constraints, node) or matches(staff.spec.constraints, node)
+    return not container.constraints or matches(container.constraints, node) or matches(profile.spec.constraints, node)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from cachetools import LRUCache
 
 from autoscaler.config.constraints import matches
-from autoscaler.config.profile import Spec
+from autoscaler.config.profile import ResolvedProfile
 from autoscaler.config.units import format_size
 from autoscaler.model.errors import InvalidInput, Reason
 from autoscaler.model.protocol import Capability, ManagerInfo, Node, NodeState
@@ -71,23 +71,23 @@ class Cluster:
         """0 if unknown. A node of unknown size sets no limit, and an empty node list leaves the last one."""
         return min(filter(None, (self.manager.max_memory_mb, self._largest_node_mb)), default=0)
 
-    def cap_mb(self, spec: Spec) -> int:
+    def cap_mb(self, spec: ResolvedProfile) -> int:
         matching_mb = self._largest_matching_mb(spec.constraints) if spec.constraints else 0
         return self._cap_mb(spec, matching_mb)
 
-    def worker_cap_mb(self, spec: Spec, node_id: str) -> int:
+    def worker_cap_mb(self, spec: ResolvedProfile, node_id: str) -> int:
         """A per-node worker can grow only as far as its own node allows."""
         node = self.nodes.get(node_id)
         return self._cap_mb(spec, node.memory_mb) if node else self.cap_mb(spec)
 
-    def _cap_mb(self, spec: Spec, node_mb: int) -> int:
+    def _cap_mb(self, spec: ResolvedProfile, node_mb: int) -> int:
         # Where the nodes that suit it are too small even to start on, a worker waits; it does not shrink.
         node_mb = node_mb and max(node_mb, spec.memory or 0)
         cap = min(filter(None, (spec.max_memory, self.largest_container_mb, node_mb)))
         increment = self.manager.increment_mb or 1
         return max(cap - cap % increment, increment)
 
-    def check_supports(self, spec: Spec, path: str) -> None:
+    def check_supports(self, spec: ResolvedProfile, path: str) -> None:
         for key, used, capability in (
             ("constraints", spec.constraints, Capability.CONSTRAINTS),
             ("per_node", spec.per_node, Capability.CONSTRAINTS),
@@ -109,7 +109,7 @@ class Cluster:
                 Reason.UNSUPPORTED,
             )
 
-    def check_gang_fits(self, spec: Spec, workers: int, path: str) -> None:
+    def check_gang_fits(self, spec: ResolvedProfile, workers: int, path: str) -> None:
         """Only where the nodes are all that there can be. Elsewhere a gang waits, since the cluster may grow."""
         if spec.gang == "none" or Capability.OWN_NODES not in self.manager.capabilities or not self.nodes:
             return
@@ -122,7 +122,7 @@ class Cluster:
                 Reason.GANG_TOO_LARGE,
             )
 
-    def check_fits(self, spec: Spec, path: str) -> None:
+    def check_fits(self, spec: ResolvedProfile, path: str) -> None:
         """Refuses a profile whose workers would get less memory than it asks for."""
         spec.check_fits(path, self.largest_container_mb)
         if spec.memory and spec.memory > (cap_mb := self.cap_mb(spec)):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from autoscaler.core.state.idempotency import Remembered
-from autoscaler.core.state.ledger import Staff, Worker
+from autoscaler.core.state.idempotency import CachedResult
+from autoscaler.core.state.ledger import ProfileState, Worker
 from autoscaler.model.events import Event, EventKind
 from autoscaler.model.protocol import ContainerRequest
 
@@ -27,10 +27,10 @@ class Probe:
 class Effects:
     """Nothing here may be sent or announced until the changes are stored. Dicts serve as ordered sets."""
 
-    changed_staff: dict[Staff, None] = field(default_factory=dict)
+    changed_profiles: dict[ProfileState, None] = field(default_factory=dict)
     changed_workers: dict[Worker, None] = field(default_factory=dict)
     forgotten_profiles: list[str] = field(default_factory=list)
-    changed_receipts: dict[str, Remembered | None] = field(default_factory=dict)
+    changed_receipts: dict[str, CachedResult | None] = field(default_factory=dict)
     last_container_id: int = 0
 
     requests: list[ContainerRequest] = field(default_factory=list)
@@ -45,16 +45,16 @@ class Effects:
     next_deadline: float | None = None
 
 
-class Journal:
+class EffectsBuilder:
     def __init__(self, last_sequence: int = 0) -> None:
-        self.effects = Effects()
+        self.pending = Effects()
         self.now = 0.0
         self._sequence = last_sequence
 
     def take(self) -> Effects:
-        effects, self.effects = self.effects, Effects()
+        effects, self.pending = self.pending, Effects()
         return effects
 
-    def announce(self, kind: EventKind, message: str, *fields: Any, **details: Any) -> None:
+    def emit_event(self, kind: EventKind, message: str, *fields: Any, **details: Any) -> None:
         self._sequence += 1
-        self.effects.events.append(Event(self._sequence, self.now, str(kind), message, *fields, **details))
+        self.pending.events.append(Event(self._sequence, self.now, str(kind), message, *fields, **details))

@@ -15,23 +15,23 @@ from autoscaler.core.commands import Apply, Command, Receipt
 REMEMBERED_RECEIPTS = 50_000
 
 
-class Remembered(NamedTuple):
+class CachedResult(NamedTuple):
     digest: str
     receipts: Sequence[Receipt] = ()
 
 
-class ReceiptBook(FIFOCache[str, Remembered]):
+class IdempotencyCache(FIFOCache[str, CachedResult]):
     """Forgetting is safe: a directive that is repeated too late is refused as stale, not applied twice."""
 
     def __init__(self) -> None:
         super().__init__(REMEMBERED_RECEIPTS, getsizeof=lambda entry: len(entry.receipts) or 1)
-        self.changed: dict[str, Remembered | None] = {}
+        self.changed: dict[str, CachedResult | None] = {}
         """What to store, with None for what was forgotten."""
 
-    def remember(self, key: str, entry: Remembered) -> None:
+    def remember(self, key: str, entry: CachedResult) -> None:
         self[key] = self.changed[key] = entry
 
-    def popitem(self) -> tuple[str, Remembered]:
+    def popitem(self) -> tuple[str, CachedResult]:
         key, entry = super().popitem()
         self.changed[key] = None
         return key, entry

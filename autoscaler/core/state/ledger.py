@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from typing import Any
 
-from autoscaler.config.profile import Spec
+from autoscaler.config.profile import ResolvedProfile
 from autoscaler.model.errors import Reason, Refused, quoted, suggestion
 from autoscaler.model.protocol import ContainerState, worker_name
 
@@ -127,7 +127,7 @@ class Container:
         return bool(self.became_ready and self.health and not self.stop_reason)
 
     @property
-    def ails(self) -> bool:
+    def is_unavailable(self) -> bool:
         """Whether it is known not to serve."""
         return not self.became_ready or self.healthy is False
 
@@ -146,7 +146,7 @@ class Container:
 class Worker:
     """A numbered place in a profile. A vacant one is kept, so that its attempt number never repeats."""
 
-    staff: Staff = field(repr=False)
+    profile: ProfileState = field(repr=False)
     index: int
     hired: bool = False
     attempt: int = 0
@@ -189,7 +189,7 @@ class Worker:
 
     @property
     def name(self) -> str:
-        return worker_name(self.staff.name, self.index)
+        return worker_name(self.profile.name, self.index)
 
     @property
     def state(self) -> WorkerState:
@@ -225,17 +225,17 @@ class Worker:
 
 
 @dataclass(slots=True, eq=False)
-class Staff:
+class ProfileState:
     """A profile, its set point and its workers. A removed one is kept to refuse late directives."""
 
     name: str
-    spec: Spec
+    spec: ResolvedProfile
     set_point: int = 0
     timestamp: int = -1
     directive_digest: str = ""
     expires_at: float | None = None
     removed: bool = False
-    file_spec: Spec | None = None
+    file_spec: ResolvedProfile | None = None
     """What the pool file last said. Only a change of that outranks what callers have made of the profile since."""
     enabled: bool = False
     """Whether a per-node profile is on. Its set point is then the number of its workers."""
@@ -245,7 +245,7 @@ class Staff:
     last_version: int = 1
     stable_version: int = 1
     """The last one that was rolled out to the end."""
-    stable_spec: Spec | None = None
+    stable_spec: ResolvedProfile | None = None
     """That version's settings, while a later one is on trial."""
     rollout: str = Rollout.NONE
     rollout_failure: str = ""
@@ -262,17 +262,17 @@ class Staff:
     counts: list[int] = field(default_factory=lambda: [0] * len(WorkerState), repr=False)
     failed: dict[int, Worker] = field(default_factory=dict, repr=False)
     by_node: dict[str, Worker] = field(default_factory=dict, repr=False)
-    old: dict[Worker, None] = field(default_factory=dict, repr=False)
+    with_old_version: dict[Worker, None] = field(default_factory=dict, repr=False)
     """Workers with any container of another version, even one that is being stopped."""
     outdated: dict[Worker, None] = field(default_factory=dict, repr=False)
     """Those whose own container has yet to be replaced."""
-    ailing: dict[Worker, None] = field(default_factory=dict, repr=False)
+    unavailable: dict[Worker, None] = field(default_factory=dict, repr=False)
     """The outdated ones that are known not to serve."""
-    doubled: dict[Worker, None] = field(default_factory=dict, repr=False)
+    surging: dict[Worker, None] = field(default_factory=dict, repr=False)
     overdue: dict[Worker, None] = field(default_factory=dict, repr=False)
     healing: dict[Worker, None] = field(default_factory=dict, repr=False)
     busy: dict[Worker, None] = field(default_factory=dict, repr=False)
-    unheard: dict[Worker, None] = field(default_factory=dict, repr=False)
+    activity_unknown: dict[Worker, None] = field(default_factory=dict, repr=False)
     """Running workers that are known to be neither busy nor idle."""
     idle: dict[Worker, None] = field(default_factory=dict, repr=False)
     """Longest idle first, and without those that listen for their dismissal."""
@@ -285,7 +285,7 @@ class Staff:
         return not self.removed and bool(self.spec.tasks_per_worker or self.paced)
 
     @property
-    def launch_spec(self) -> Spec:
+    def launch_spec(self) -> ResolvedProfile:
         """While a rollout is paused, whatever starts runs the last good version."""
         return self.stable_spec if self.stable_spec and self.rollout == Rollout.PAUSED else self.spec
 
@@ -351,7 +351,7 @@ class Staff:
 
     def _is_ordinary(self, worker: Worker) -> bool:
         """Whether no rollout or ill health concerns it, or did when it was last counted."""
-        if worker.predecessor or worker.healing or self.old or self.overdue or self.healing:
+        if worker.predecessor or worker.healing or self.with_old_version or self.overdue or self.healing:
             return False
         container = worker.container
         return container is None or (container.version == self.version and not container.overdue)
@@ -365,8 +365,8 @@ class Staff:
             elif container.busy is False:
                 home = self.idle_listeners if container.listens else self.idle
             elif container.running_at is not None:
-                home = self.unheard
-        for group in (self.busy, self.unheard, self.idle, self.idle_listeners):
+                home = self.activity_unknown
+        for group in (self.busy, self.activity_unknown, self.idle, self.idle_listeners):
             if group is home:
                 group[worker] = None
             elif group:
@@ -376,17 +376,17 @@ class Staff:
         container, earlier = worker.container, worker.predecessor
         kept = container if container and worker.hired and not container.stop_reason else None
         outdated = kept and kept.version != self.version
-        doubled = worker.hired and earlier and not earlier.placeholder
-        idle = kept and kept.busy is False and not doubled
+        surging = worker.hired and earlier and not earlier.placeholder
+        idle = kept and kept.busy is False and not surging
         return (
-            (self.busy, (kept and kept.busy) or (doubled and earlier and earlier.busy)),
-            (self.unheard, kept and kept.busy is None and kept.running_at is not None),
+            (self.busy, (kept and kept.busy) or (surging and earlier and earlier.busy)),
+            (self.activity_unknown, kept and kept.busy is None and kept.running_at is not None),
             (self.idle, idle and kept and not kept.listens),
             (self.idle_listeners, idle and kept and kept.listens),
-            (self.old, doubled or (worker.hired and container and container.version != self.version)),
+            (self.with_old_version, surging or (worker.hired and container and container.version != self.version)),
             (self.outdated, outdated),
-            (self.ailing, outdated and kept and kept.ails),
-            (self.doubled, doubled),
+            (self.unavailable, outdated and kept and kept.is_unavailable),
+            (self.surging, surging),
             (self.overdue, kept and kept.overdue),
             (self.healing, worker.hired and worker.healing and not worker.done),
         )
@@ -394,8 +394,8 @@ class Staff:
 
 class Ledger:
     def __init__(self) -> None:
-        self.profiles: dict[str, Staff] = {}
-        self.removed: dict[str, Staff] = {}
+        self.profiles: dict[str, ProfileState] = {}
+        self.removed: dict[str, ProfileState] = {}
         self.owners: dict[int, Worker] = {}
         """The worker of each container that has not ended."""
         self.on_node: dict[str, dict[int, Worker]] = {}
@@ -403,27 +403,27 @@ class Ledger:
         self.last_container_id = 0
         self.total_set_point = 0
 
-    def add(self, staff: Staff) -> None:
-        (self.removed if staff.removed else self.profiles)[staff.name] = staff
-        self.total_set_point += staff.set_point
+    def add(self, profile: ProfileState) -> None:
+        (self.removed if profile.removed else self.profiles)[profile.name] = profile
+        self.total_set_point += profile.set_point
 
-    def find(self, name: str) -> Staff | None:
+    def find(self, name: str) -> ProfileState | None:
         """Finds a removed profile too."""
         return self.profiles.get(name) or self.removed.get(name)
 
-    def all_staff(self) -> list[Staff]:
+    def all_profiles(self) -> list[ProfileState]:
         return [*self.profiles.values(), *self.removed.values()]
 
-    def staff(self, name: str) -> Staff:
+    def profile(self, name: str) -> ProfileState:
         if name not in self.profiles:
             raise unknown_profile(name, self)
         return self.profiles[name]
 
     def worker(self, name: str) -> Worker:
-        profile, _, index = name.rpartition("-")
-        staff = self.find(profile)
-        if staff and index.isdecimal() and len(index) < 10 and int(index) < len(staff.workers):
-            return staff.workers[int(index)]
+        profile_name, _, index = name.rpartition("-")
+        profile = self.find(profile_name)
+        if profile and index.isdecimal() and len(index) < 10 and int(index) < len(profile.workers):
+            return profile.workers[int(index)]
         raise Refused(
             f"there is no worker {quoted(name)}; workers are named PROFILE-INDEX, as the status lists them",
             Reason.UNKNOWN_WORKER,

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from autoscaler.config.manager import ClusterSettings
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
-from autoscaler.managers.cluster.application import Services, Tenancy
+from autoscaler.managers.cluster.application import ApplicationRunner, Services
 from autoscaler.managers.cluster.driver import Driver
-from autoscaler.managers.cluster.handles import Tenant
+from autoscaler.managers.cluster.handles import ApplicationRecord
 from autoscaler.managers.cluster.log_copier import SHORTEST_POLL
 from autoscaler.managers.cluster.nodes import Nodes
-from autoscaler.managers.cluster.store import Records
-from autoscaler.managers.cluster.throttle import Pacer
+from autoscaler.managers.cluster.store import ClusterStore
+from autoscaler.managers.cluster.throttle import CallThrottle
 from autoscaler.managers.logs.store import open_logs
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import ContainerRequest, ExitStatus, ManagerInfo, Node, Outcome, Registration
@@ -35,87 +35,87 @@ class ClusterBackend(Backend):
 
     def __init__(self, driver: Driver, settings: ClusterSettings, folder: Path) -> None:
         logs = open_logs(settings.log_dir, folder, settings.log_limit_mb)
-        records = Records(records_path(folder, settings.kind))
-        self._services = Services(driver, Nodes(self._node_changed), records, logs, Pacer())
-        self._tenancies: dict[str, Tenancy] = {}
+        records = ClusterStore(records_path(folder, settings.kind))
+        self._services = Services(driver, Nodes(self._node_changed), records, logs, CallThrottle())
+        self._runners: dict[str, ApplicationRunner] = {}
 
     async def connect(self) -> None:
         services = self._services
         recorded = list(services.records.load())
         self._info = replace(await services.driver.connect(services.nodes), log_location=str(services.logs.folder))
-        for tenant, slots in recorded:
-            self._tenancies[tenant.id] = Tenancy(services, tenant, slots)
-            await self._tenancies[tenant.id].attached
+        for application, handles in recorded:
+            self._runners[application.id] = ApplicationRunner(services, application, handles)
+            await self._runners[application.id].attached
 
     def open(self, observer: Observer) -> ManagerInfo:
         self._services.observer = observer
         for node in self._services.nodes.known.values():
             observer.node_changed(node)
-        for tenancy in list(self._tenancies.values()):
-            containers = [(slot.request, slot.report) for slot in tenancy.containers.values()]
-            observer.adopted(tenancy.tenant.registration, containers)
-            if tenancy.tenant.outcome:
-                observer.application_ended(tenancy.tenant.id)
+        for runner in list(self._runners.values()):
+            containers = [(handle.request, handle.report) for handle in runner.containers.values()]
+            observer.adopted(runner.application.registration, containers)
+            if runner.application.outcome:
+                observer.application_ended(runner.application.id)
         return self._info
 
     async def attach(self, registration: Registration) -> None:
         services, application_id = self._services, registration.application_id
-        while (tenancy := self._tenancies.get(application_id)) and tenancy.tenant.outcome and not tenancy.life.done():
-            await asyncio.wait([tenancy.life])
-        self._tenancies = {key: each for key, each in self._tenancies.items() if not each.life.done()}
-        tenancy = self._tenancies.get(application_id)
-        tenant = tenancy.tenant if tenancy else Tenant(registration)
-        tenant.registration = replace(registration, revive=False)
-        if not services.records.put_tenant(tenant):
+        while (runner := self._runners.get(application_id)) and runner.application.outcome and not runner.life.done():
+            await asyncio.wait([runner.life])
+        self._runners = {key: each for key, each in self._runners.items() if not each.life.done()}
+        runner = self._runners.get(application_id)
+        application = runner.application if runner else ApplicationRecord(registration)
+        application.registration = replace(registration, revive=False)
+        if not services.records.put_application(application):
             raise AutoscalerError(services.records.failure, Reason.STATE_UNWRITABLE)
-        tenancy = self._tenancies[application_id] = tenancy or Tenancy(services, tenant)
-        await asyncio.shield(tenancy.attached)
+        runner = self._runners[application_id] = runner or ApplicationRunner(services, application)
+        await asyncio.shield(runner.attached)
 
     def request(self, application_id: str, request: ContainerRequest) -> None:
-        self._tenancies[application_id].request(request)
+        self._runners[application_id].request(request)
 
     def stop(self, key: ContainerKey, status: ExitStatus, grace: float) -> None:
-        self._tenancies[key.application_id].stop(key.container_id, status, grace)
+        self._runners[key.application_id].stop(key.container_id, status, grace)
 
     def forget(self, key: ContainerKey) -> None:
-        if (tenancy := self._tenancies.get(key.application_id)) and not tenancy.life.done():
-            tenancy.forget(key.container_id)
+        if (runner := self._runners.get(key.application_id)) and not runner.life.done():
+            runner.forget(key.container_id)
 
     def avoid(self, application_id: str, nodes: frozenset[str]) -> None:
-        if tenancy := self._tenancies.get(application_id):
-            tenancy.avoid(nodes)
+        if runner := self._runners.get(application_id):
+            runner.avoid(nodes)
 
     def finish(self, application_id: str, outcome: Outcome) -> None:
-        if (tenancy := self._tenancies.get(application_id)) and not tenancy.life.done():
-            tenancy.end(outcome)
+        if (runner := self._runners.get(application_id)) and not runner.life.done():
+            runner.end(outcome)
 
     async def finished(self, application_id: str) -> None:
-        if tenancy := self._tenancies.get(application_id):
-            await asyncio.shield(tenancy.life)
+        if runner := self._runners.get(application_id):
+            await asyncio.shield(runner.life)
 
     def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
         return self._services.logs.read(key, stderr, offset, limit)
 
     async def fetch_output(self, key: ContainerKey) -> None:
-        if tenancy := self._tenancies.get(key.application_id):
-            await asyncio.shield(tenancy.fetch_output(key.container_id, due_by=sys.float_info.max))
+        if runner := self._runners.get(key.application_id):
+            await asyncio.shield(runner.fetch_output(key.container_id, due_by=sys.float_info.max))
 
     async def follow_output(self, key: ContainerKey) -> None:
-        while tenancy := self._tenancies.get(key.application_id):
-            await asyncio.shield(tenancy.fetch_output(key.container_id, due_by=asyncio.get_running_loop().time()))
+        while runner := self._runners.get(key.application_id):
+            await asyncio.shield(runner.fetch_output(key.container_id, due_by=asyncio.get_running_loop().time()))
             await asyncio.sleep(SHORTEST_POLL / 2)
 
     async def disconnect(self, *, vacate: bool) -> None:
         if vacate:
-            for application_id in self._tenancies:
+            for application_id in self._runners:
                 self.finish(application_id, Outcome.KILLED)
-        if ending := [each.life for each in self._tenancies.values() if each.tenant.outcome]:
+        if ending := [each.life for each in self._runners.values() if each.application.outcome]:
             await asyncio.wait(ending, timeout=_TIME_TO_FINISH)
-        for tenancy in self._tenancies.values():
-            if tenancy.life.cancel() and tenancy.tenant.outcome:
-                log.error("The application %s could not be ended, and may still have containers", tenancy.tenant.id)
+        for runner in self._runners.values():
+            if runner.life.cancel() and runner.application.outcome:
+                log.error("The application %s could not be ended, and may still have containers", runner.application.id)
             with suppress(asyncio.CancelledError):
-                await tenancy.life
+                await runner.life
         await self._services.driver.close()
 
     def close(self) -> None:
@@ -125,5 +125,5 @@ class ClusterBackend(Backend):
     def _node_changed(self, node: Node) -> None:
         if self._services.observer:
             self._services.observer.node_changed(node)
-        for tenancy in self._tenancies.values():
-            tenancy.reconsider()
+        for runner in self._runners.values():
+            runner.reconsider()

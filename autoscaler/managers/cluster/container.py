@@ -10,11 +10,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from autoscaler.managers.cluster.driver import Attachment, CannotLaunch, ClusterBusy, NotNow
-from autoscaler.managers.cluster.handles import Slot
-from autoscaler.managers.cluster.log_copier import Mirror
+from autoscaler.managers.cluster.driver import ApplicationSession, CannotLaunch, ClusterBusy, RetryLater
+from autoscaler.managers.cluster.handles import ContainerHandle
+from autoscaler.managers.cluster.log_copier import LogCopier
 from autoscaler.managers.cluster.nodes import NoNodeSuits, Target
-from autoscaler.managers.cluster.throttle import Pacer, faults_as_refusals
+from autoscaler.managers.cluster.throttle import CallThrottle, retry_on_unexpected_error
 from autoscaler.model.protocol import ContainerExit, ContainerRequest, ContainerState, ExitStatus
 
 _TIME_BETWEEN_KILLS = 10.0
@@ -24,20 +24,27 @@ class _NoLongerDue(Exception):
     """The slot changed while the call waited its turn."""
 
 
-class Office(Protocol):
+class ReconcilerContext(Protocol):
     def target(self, request: ContainerRequest) -> Target: ...
 
-    def store(self, slot: Slot) -> None:
-        """Raises `NotNow` if it cannot, and a successor would need the record."""
+    def store(self, handle: ContainerHandle) -> None:
+        """Raises `RetryLater` if it cannot, and a successor would need the record."""
 
 
-class Errand:
-    def __init__(self, slot: Slot, attachment: Attachment, office: Office, pacer: Pacer, mirror: Mirror) -> None:
-        self._slot = slot
-        self._attachment = attachment
-        self._office = office
-        self._pacer = pacer
-        self.mirror = mirror
+class ContainerReconciler:
+    def __init__(
+        self,
+        handle: ContainerHandle,
+        session: ApplicationSession,
+        context: ReconcilerContext,
+        throttle: CallThrottle,
+        log_copier: LogCopier,
+    ) -> None:
+        self._handle = handle
+        self._session = session
+        self._context = context
+        self._throttle = throttle
+        self.log_copier = log_copier
         self._woken = asyncio.Event()
         self._in_queue: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
         """While a call waits its turn: the way to call it off, and whether it is still due."""
@@ -55,127 +62,127 @@ class Errand:
         self._woken.set()
 
     async def run(self) -> None:
-        slot = self._slot
-        while slot.exit is None:
+        handle = self._handle
+        while handle.exit is None:
             self._woken.clear()
             if not await self._step():
-                stopping = slot.stop_status is not None
+                stopping = handle.stop_status is not None
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._stop_again_at - time.time() if stopping else None):
                         await self._woken.wait()
-        if slot.report.state is not ContainerState.ENDED:
-            await self.mirror.fetch(self._attachment, last=True)
-            exit = replace(slot.exit, stderr_tail=slot.exit.stderr_tail or self.mirror.stderr_tail)
-            slot.report = replace(slot.report, state=ContainerState.ENDED, waiting_for="", address="", exit=exit)
-            slot.changed()
-        while slot.attempted and not await self._call(("remove", slot.report.node), self._remove, lambda: True):
+        if handle.report.state is not ContainerState.ENDED:
+            await self.log_copier.fetch(self._session, last=True)
+            exit = replace(handle.exit, stderr_tail=handle.exit.stderr_tail or self.log_copier.stderr_tail)
+            handle.report = replace(handle.report, state=ContainerState.ENDED, waiting_for="", address="", exit=exit)
+            handle.changed()
+        while handle.attempted and not await self._call(("remove", handle.report.node), self._remove, lambda: True):
             pass
 
     async def _step(self) -> bool:
         """Whether there was anything to do."""
-        slot = self._slot
-        if slot.stop_status is not None:
+        handle = self._handle
+        if handle.stop_status is not None:
             return await self._stop()
         if self._is_to_start():
-            await self._call(("start", slot.report.node), self._start, self._is_to_start)
+            await self._call(("start", handle.report.node), self._start, self._is_to_start)
             return True
-        if slot.report.state is not ContainerState.REQUESTED:
+        if handle.report.state is not ContainerState.REQUESTED:
             return False
         try:
-            target = self._office.target(slot.request)
+            target = self._context.target(handle.request)
         except NoNodeSuits as obstacle:
-            if slot.attempted:
+            if handle.attempted:
                 # The cluster may still place it where it no longer belongs, so it is asked for anew.
-                slot.stop_status, slot.kill_at = ExitStatus.KILLED_BY_MANAGER, 0.0
-                slot.changed()
+                handle.stop_status, handle.kill_at = ExitStatus.KILLED_BY_MANAGER, 0.0
+                handle.changed()
             self._hold_up(str(obstacle))
-            return slot.attempted
+            return handle.attempted
         is_due = partial(self._is_bound_for, target)
-        if not slot.submitted:
+        if not handle.submitted:
             await self._call(
-                (slot.request.launch.profile, slot.request.memory_mb), partial(self._submit, target), is_due
+                (handle.request.launch.profile, handle.request.memory_mb), partial(self._submit, target), is_due
             )
         elif self._target is None:
             self._target = target  # Adopted.
         elif target == self._target:
             return False
-        elif await self._call("retarget", lambda: self._attachment.retarget(slot, target), is_due):
+        elif await self._call("retarget", lambda: self._session.retarget(handle, target), is_due):
             self._target = target
         return True
 
     def _is_wanted_as(self, state: ContainerState) -> bool:
-        return self._slot.exit is None and self._slot.stop_status is None and self._slot.report.state is state
+        return self._handle.exit is None and self._handle.stop_status is None and self._handle.report.state is state
 
     def _is_to_start(self) -> bool:
-        return self._slot.start_due and self._is_wanted_as(ContainerState.STARTING)
+        return self._handle.start_due and self._is_wanted_as(ContainerState.STARTING)
 
     def _is_bound_for(self, target: Target) -> bool:
         try:
-            return self._is_wanted_as(ContainerState.REQUESTED) and self._office.target(self._slot.request) == target
+            return self._is_wanted_as(ContainerState.REQUESTED) and self._context.target(self._handle.request) == target
         except NoNodeSuits:
             return False
 
     async def _submit(self, target: Target) -> None:
-        slot = self._slot
-        self._office.store(replace(slot, attempted=True))
-        slot.attempted = True
+        handle = self._handle
+        self._context.store(replace(handle, attempted=True))
+        handle.attempted = True
         # A call that fails may yet take effect, and then its target is the one that the cluster has.
         self._target = self._target or target
-        await self._attachment.submit(slot, target)
-        slot.submitted = True
+        await self._session.submit(handle, target)
+        handle.submitted = True
 
     async def _start(self) -> None:
-        self._office.store(self._slot)
-        await self._attachment.start_held(self._slot)
-        self._slot.start_due = False
-        self._slot.changed()
+        self._context.store(self._handle)
+        await self._session.start_held(self._handle)
+        self._handle.start_due = False
+        self._handle.changed()
 
     async def _remove(self) -> None:
-        self._office.store(self._slot)
-        await self._attachment.remove(self._slot)
+        self._context.store(self._handle)
+        await self._session.remove(self._handle)
 
     async def _stop(self) -> bool:
-        slot = self._slot
-        if not slot.attempted:
-            slot.ends(ContainerExit(ExitStatus.ABORTED, diagnostics="cancelled before it started"))
+        handle = self._handle
+        if not handle.attempted:
+            handle.ends(ContainerExit(ExitStatus.ABORTED, diagnostics="cancelled before it started"))
             return True
-        if self._stopped_for == slot.kill_at and time.time() < self._stop_again_at:
+        if self._stopped_for == handle.kill_at and time.time() < self._stop_again_at:
             return False
 
         async def stop() -> None:
-            kill_at, now = slot.kill_at, time.time()
-            await self._attachment.stop(slot, max(0.0, kill_at - now))
+            kill_at, now = handle.kill_at, time.time()
+            await self._session.stop(handle, max(0.0, kill_at - now))
             self._stopped_for, self._stop_again_at = kill_at, kill_at if kill_at > now else now + _TIME_BETWEEN_KILLS
 
-        await self._call(("stop", slot.report.node), stop, lambda: slot.exit is None)
+        await self._call(("stop", handle.report.node), stop, lambda: handle.exit is None)
         return True
 
     async def _call(self, kind: Hashable, call: Callable[[], Awaitable[None]], is_due: Callable[[], bool]) -> bool:
         """Whether it was made, and succeeded. If it failed, the next one of its kind waits."""
-        slot = self._slot
+        handle = self._handle
         try:
             async with asyncio.timeout(None) as waiting:
                 self._in_queue = waiting, is_due
-                async with self._pacer.turn(kind, self._hold_up):
+                async with self._throttle.turn(kind, self._hold_up):
                     called_off, self._in_queue = self._in_queue is None, None
                     if called_off or not is_due():
                         raise _NoLongerDue
-                    with faults_as_refusals(slot.request.worker):
+                    with retry_on_unexpected_error(handle.request.worker):
                         try:
                             await call()
                         except CannotLaunch as error:
-                            slot.ends(ContainerExit(ExitStatus.INVALID, diagnostics=str(error)))
+                            handle.ends(ContainerExit(ExitStatus.INVALID, diagnostics=str(error)))
         except (TimeoutError, _NoLongerDue):
             return False
-        except (ClusterBusy, NotNow) as error:
+        except (ClusterBusy, RetryLater) as error:
             self._hold_up(str(error))
             return False
         finally:
             self._in_queue = None
-        if self._held_up_by and slot.report.waiting_for == self._held_up_by:
+        if self._held_up_by and handle.report.waiting_for == self._held_up_by:
             self._hold_up("")
         return True
 
     def _hold_up(self, reason: str) -> None:
         self._held_up_by = reason
-        self._slot.waits(reason)
+        self._handle.waits(reason)

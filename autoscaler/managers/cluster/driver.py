@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from autoscaler.managers.cluster.handles import Mark, Slot, Tenant
+from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle, LivenessLease
 from autoscaler.managers.cluster.nodes import Nodes, Target
 from autoscaler.model.protocol import ManagerInfo, Outcome
 
@@ -21,7 +21,7 @@ class ClusterBusy(Exception):
         self.retry_after = retry_after
 
 
-class NotNow(Exception):
+class RetryLater(Exception):
     """The cluster refuses this call for now, as a full quota does. Others of its kind wait with it."""
 
 
@@ -34,19 +34,19 @@ class Output(NamedTuple):
     cursor: str
 
 
-class Sighting(NamedTuple):
+class ApplicationListing(NamedTuple):
     """An application as the cluster shows it, whichever manager it has."""
 
     id: str
     pool: str
-    mark: Mark
+    liveness: LivenessLease
     containers: int
     version: str = ""
     """The driver's own, such as the revision of the object that holds the mark."""
 
 
-class Attachment(ABC):
-    """One application's hold on the cluster. It tells each `Slot` what becomes of it, on the event loop.
+class ApplicationSession(ABC):
+    """One application's hold on the cluster. It tells each `ContainerHandle` what becomes of it, on the event loop.
 
     Calls for one slot never overlap, bar `read_output`. A call that raises, or that a crash cuts short, may have taken
     effect and may be made again. Each needs a time limit of its own, since only a few run at once. Text in errors
@@ -54,36 +54,36 @@ class Attachment(ABC):
     """
 
     @abstractmethod
-    async def submit(self, slot: Slot, target: Target) -> None:
+    async def submit(self, handle: ContainerHandle, target: Target) -> None:
         """Ask for the container, and run it once granted. For a placeholder, hold the room and run nothing."""
 
     @abstractmethod
-    async def retarget(self, slot: Slot, target: Target) -> None:
+    async def retarget(self, handle: ContainerHandle, target: Target) -> None:
         """Aim an ungranted slot at `target`, unless it is. If it cannot move, end it: KILLED_BY_MANAGER."""
 
     @abstractmethod
-    async def start_held(self, slot: Slot) -> None:
-        """The slot was a granted placeholder, and `slot.request` is now the worker to run in its room."""
+    async def start_held(self, handle: ContainerHandle) -> None:
+        """The slot was a granted placeholder, and `handle.request` is now the worker to run in its room."""
 
     @abstractmethod
-    async def stop(self, slot: Slot, grace: float) -> None:
+    async def stop(self, handle: ContainerHandle, grace: float) -> None:
         """Cancel it, or send SIGTERM, and SIGKILL after `grace`. End the slot once it is gone, or if it never came.
 
         This must not wait out the grace. If the slot outlasts it, the call is made again with none.
         """
 
     @abstractmethod
-    async def read_output(self, slot: Slot, stderr: bool, cursor: str, most: int) -> Output:
+    async def read_output(self, handle: ContainerHandle, stderr: bool, cursor: str, most: int) -> Output:
         """All that follows `cursor`, which is empty at first; of more than `most` bytes, the last ones will do."""
 
     @abstractmethod
-    async def remove(self, slot: Slot) -> None:
+    async def remove(self, handle: ContainerHandle) -> None:
         """Delete whatever is left of an ended slot. Its exit is on disk, and its output has been read."""
 
     async def renew(self) -> None:  # noqa: B027
-        """Write `tenant.mark()` over the one on the cluster. If that is gone, make no other: call `tenant.lost`.
+        """Write `application.liveness()` over the lease on the cluster. If that is gone, call `application.lost`.
 
-        Only for a `MarkingDriver`. It is called every few seconds, and never once `finish` has been.
+        Only for a `LeasingDriver`. It is called every few seconds, and never once `finish` has been.
         """
 
     @abstractmethod
@@ -106,10 +106,10 @@ class Driver(ABC):
         """List the nodes, and keep the list current. Any fault raises an `AutoscalerError` within seconds."""
 
     @abstractmethod
-    async def attach(self, tenant: Tenant) -> Attachment:
+    async def attach(self, application: ApplicationRecord) -> ApplicationSession:
         """Begin the application, or take it up again after a manager's crash. Raise as `connect` does.
 
-        From then on, end each slot that the cluster should have (`slot.submitted`) and has not, and remove each of the
+        From then on, end each slot that the cluster should have (`handle.submitted`) and has not, and remove the
         application's containers that has no slot. If beginning it fails, leave nothing on the cluster.
         """
 
@@ -118,17 +118,17 @@ class Driver(ABC):
         """Called last, also if `connect` failed."""
 
 
-class MarkingDriver(Driver):
+class LeasingDriver(Driver):
     """For a cluster that would run an application for ever after its manager has gone. `autoscaler cleanup` ends those.
 
-    `attach` writes `tenant.mark()` to the cluster before any container. If it finds the mark of an application that
-    had begun gone, it calls `tenant.lost` instead. `finish` removes the mark.
+    `attach` writes `application.liveness()` to the cluster before any container. If an application that had
+    begun has lost its lease, it calls `application.lost` instead. `finish` removes the mark.
     """
 
     @abstractmethod
-    async def applications(self) -> list[Sighting]:
-        """All within reach of its settings, of any pool. Containers whose mark is gone are listed with `Mark(0, 0)`."""
+    async def applications(self) -> list[ApplicationListing]:
+        """All within reach of its settings, of any pool. One whose lease is gone has `LivenessLease(0, 0)`."""
 
     @abstractmethod
-    async def remove_application(self, seen: Sighting) -> bool:
+    async def remove_application(self, seen: ApplicationListing) -> bool:
         """Delete its mark, and then all else of it. If the mark has changed since it was seen, only return False."""

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from autoscaler.model.protocol import (
     ContainerExit,
-    ContainerReport,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     Outcome,
     Registration,
@@ -23,7 +23,7 @@ def _unheard() -> None:
 
 
 @dataclass(eq=False)
-class Slot:
+class ContainerHandle:
     """One container on the cluster. A placeholder and the worker that takes its room share one.
 
     Reports may come twice, late or out of order: a slot only moves forward, and the first end holds.
@@ -32,7 +32,7 @@ class Slot:
     id: int
     """Never reused in its application. It is the first request's id, and stays when the request changes."""
     request: ContainerRequest
-    report: ContainerReport
+    report: ContainerStatus
     submitted: bool = False
     """Whether the cluster should know it: `submit` has returned, it was granted, or an earlier manager began one."""
     notes: dict[str, str] = field(default_factory=dict)
@@ -60,13 +60,13 @@ class Slot:
     def granted(self, node: str, memory_mb: int, native_id: str = "") -> None:
         """It has its room, and `start_timeout` runs from now. For a placeholder: it is ready to be swapped."""
         if self.report.state is ContainerState.REQUESTED:
-            self._advance(ContainerReport(self.request.id, ContainerState.STARTING, node, memory_mb, "", native_id))
+            self._advance(ContainerStatus(self.request.id, ContainerState.STARTING, node, memory_mb, "", native_id))
 
     def runs(self, node: str, memory_mb: int, native_id: str, address: str = "") -> None:
         """The worker's own command has started."""
         state = ContainerState.RUNNING
         if self.report.state < state and not self.request.placeholder:
-            self._advance(ContainerReport(self.request.id, state, node, memory_mb, "", native_id, address=address))
+            self._advance(ContainerStatus(self.request.id, state, node, memory_mb, "", native_id, address=address))
 
     def ends(self, exit: ContainerExit) -> None:
         """Its processes are gone, or its node is lost. If it ran, call `granted` or `runs` first, to name the node."""
@@ -79,14 +79,14 @@ class Slot:
     def vanished(self, why: str) -> None:
         self.ends(ContainerExit(ExitStatus.ABORTED, diagnostics=why))
 
-    def _advance(self, report: ContainerReport) -> None:
+    def _advance(self, report: ContainerStatus) -> None:
         if self.exit is None and report != self.report:
             self.report = report
             self.submitted |= report.state is not ContainerState.REQUESTED
             self.changed()
 
 
-class Mark(NamedTuple):
+class LivenessLease(NamedTuple):
     """Kept on the cluster, to show that an application still has a manager."""
 
     renewed_at: float
@@ -95,7 +95,7 @@ class Mark(NamedTuple):
 
 
 @dataclass(eq=False)
-class Tenant:
+class ApplicationRecord:
     """One application."""
 
     registration: Registration
@@ -103,16 +103,16 @@ class Tenant:
     notes: dict[str, str] = field(default_factory=dict)
     outcome: Outcome | None = None
     """Set once it has ended."""
-    slots: dict[int, Slot] = field(default_factory=dict)
-    """By `Slot.id`, until they are removed."""
+    handles: dict[int, ContainerHandle] = field(default_factory=dict)
+    """By `ContainerHandle.id`, until they are removed."""
     changed: Callable[[], None] = _unheard
 
     @property
     def id(self) -> str:
         return self.registration.application_id
 
-    def mark(self) -> Mark:
-        return Mark(time.time(), self.registration.lease)
+    def liveness(self) -> LivenessLease:
+        return LivenessLease(time.time(), self.registration.lease)
 
     def note(self, **notes: str) -> None:
         """Stores what the driver must know of this application after a crash."""
@@ -121,8 +121,8 @@ class Tenant:
 
     def lost(self, why: str) -> None:
         """The cluster has ended the application, and its containers with it. `finish` is still called."""
-        for slot in list(self.slots.values()):
-            slot.ends(ContainerExit(ExitStatus.APPLICATION_ENDED, diagnostics=why))
+        for handle in list(self.handles.values()):
+            handle.ends(ContainerExit(ExitStatus.APPLICATION_ENDED, diagnostics=why))
         if self.outcome is None:
             self.outcome = Outcome.KILLED
             self.changed()

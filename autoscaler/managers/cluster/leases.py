@@ -9,10 +9,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from autoscaler.managers.cluster.driver import Attachment, ClusterBusy, MarkingDriver, NotNow, Sighting
-from autoscaler.managers.cluster.handles import Mark, Tenant
+from autoscaler.managers.cluster.driver import (
+    ApplicationListing,
+    ApplicationSession,
+    ClusterBusy,
+    LeasingDriver,
+    RetryLater,
+)
+from autoscaler.managers.cluster.handles import ApplicationRecord, LivenessLease
 from autoscaler.managers.cluster.nodes import Nodes
-from autoscaler.managers.cluster.throttle import faults_as_refusals
+from autoscaler.managers.cluster.throttle import retry_on_unexpected_error
 from autoscaler.model.errors import AutoscalerError, Reason
 
 SHORTEST_PERIOD = 1.0
@@ -29,35 +35,35 @@ def period(lease: float) -> float:
     return min(max(lease / 5, SHORTEST_PERIOD), LONGEST_PERIOD) if lease else LONGEST_PERIOD
 
 
-async def keep_renewing(tenant: Tenant, attachment: Attachment) -> None:
+async def keep_renewing(application: ApplicationRecord, session: ApplicationSession) -> None:
     """It goes round the pacer, whose pauses would make a live manager look dead just after an outage."""
     failure = ""
     while True:
-        await asyncio.sleep(period(tenant.registration.lease))
+        await asyncio.sleep(period(application.registration.lease))
         try:
-            with faults_as_refusals(tenant.id):
-                await attachment.renew()
+            with retry_on_unexpected_error(application.id):
+                await session.renew()
             failure = ""
-        except (ClusterBusy, NotNow) as error:
+        except (ClusterBusy, RetryLater) as error:
             if str(error) != failure:
-                log.warning("Cannot renew the mark of the application %s: %s", tenant.id, error)
+                log.warning("Cannot renew the mark of the application %s: %s", application.id, error)
             failure = str(error)
 
 
-def is_overdue(mark: Mark) -> bool:
+def is_overdue(liveness: LivenessLease) -> bool:
     # Its manager may have lived until just before the next renewal.
-    return time.time() - mark.renewed_at > mark.lease + period(mark.lease)
+    return time.time() - liveness.renewed_at > liveness.lease + period(liveness.lease)
 
 
-def time_to_watch(suspects: Sequence[Sighting]) -> float:
-    return _PERIODS_TO_WATCH * max(period(each.mark.lease) for each in suspects)
+def time_to_watch(suspects: Sequence[ApplicationListing]) -> float:
+    return _PERIODS_TO_WATCH * max(period(each.liveness.lease) for each in suspects)
 
 
-async def still_silent(driver: MarkingDriver, suspects: Sequence[Sighting]) -> list[Sighting]:
+async def still_silent(driver: LeasingDriver, suspects: Sequence[ApplicationListing]) -> list[ApplicationListing]:
     """An old mark alone proves nothing: clocks differ, and the cluster may only just have come back."""
     await asyncio.sleep(time_to_watch(suspects))
-    marks = {each.id: each.mark for each in suspects}
-    return [each for each in await driver.applications() if marks.get(each.id) == each.mark]
+    leases_by_id = {each.id: each.liveness for each in suspects}
+    return [each for each in await driver.applications() if leases_by_id.get(each.id) == each.liveness]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,30 +79,32 @@ class Finding:
 
 
 async def clean_up(
-    driver: MarkingDriver, pool: str | None, *, dry_run: bool, watching: Callable[[float], None] = lambda _: None
+    driver: LeasingDriver, pool: str | None, *, dry_run: bool, watching: Callable[[float], None] = lambda _: None
 ) -> list[Finding]:
     """Covers every pool if `pool` is None. `watching` is told how many seconds the wait for signs of life takes."""
     try:
         await driver.connect(Nodes(lambda _: None))
         seen = [each for each in await driver.applications() if pool in (None, each.pool)]
         findings = {each.id: _finding(each, "kept") for each in sorted(seen, key=lambda each: (each.pool, each.id))}
-        if suspects := [each for each in seen if is_overdue(each.mark)]:
+        if suspects := [each for each in seen if is_overdue(each.liveness)]:
             watching(time_to_watch(suspects))
             for each in await still_silent(driver, suspects):
                 findings[each.id] = _finding(each, "abandoned") if dry_run else await _remove(driver, each)
         return list(findings.values())
-    except (ClusterBusy, NotNow) as error:
+    except (ClusterBusy, RetryLater) as error:
         raise AutoscalerError(f"cannot list the applications: {error}", Reason.UNAVAILABLE) from None
     finally:
         await driver.close()
 
 
-async def _remove(driver: MarkingDriver, seen: Sighting) -> Finding:
+async def _remove(driver: LeasingDriver, seen: ApplicationListing) -> Finding:
     try:
         return _finding(seen, "removed" if await driver.remove_application(seen) else "kept")
-    except (ClusterBusy, NotNow, AutoscalerError) as error:
+    except (ClusterBusy, RetryLater, AutoscalerError) as error:
         return _finding(seen, "failed", str(error))
 
 
-def _finding(seen: Sighting, state: State, error: str = "") -> Finding:
-    return Finding(seen.id, seen.pool, seen.containers, seen.mark.renewed_at or None, seen.mark.lease, state, error)
+def _finding(seen: ApplicationListing, state: State, error: str = "") -> Finding:
+    return Finding(
+        seen.id, seen.pool, seen.containers, seen.liveness.renewed_at or None, seen.liveness.lease, state, error
+    )

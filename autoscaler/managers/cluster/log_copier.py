@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from autoscaler.managers.backend import ContainerKey
-from autoscaler.managers.cluster.driver import Attachment, ClusterBusy
-from autoscaler.managers.cluster.handles import Slot
-from autoscaler.managers.cluster.throttle import Pacer
+from autoscaler.managers.cluster.driver import ApplicationSession, ClusterBusy
+from autoscaler.managers.cluster.handles import ContainerHandle
+from autoscaler.managers.cluster.throttle import CallThrottle
 from autoscaler.managers.logs.store import Logs
 from autoscaler.model.protocol import ContainerState
 
@@ -24,14 +24,19 @@ _TIME_TO_READ = 15.0
 log = logging.getLogger(__name__)
 
 
-class Mirror:
+class LogCopier:
     def __init__(
-        self, application_id: str, slot: Slot, logs: Logs, pacer: Pacer, written: Callable[[ContainerKey], None]
+        self,
+        application_id: str,
+        handle: ContainerHandle,
+        logs: Logs,
+        throttle: CallThrottle,
+        written: Callable[[ContainerKey], None],
     ) -> None:
         self._application_id = application_id
-        self._slot = slot
+        self._handle = handle
         self._logs = logs
-        self._pacer = pacer
+        self._throttle = throttle
         self._written = written
         self._cursors = ["", ""]
         self._tail = b""
@@ -44,18 +49,18 @@ class Mirror:
     def stderr_tail(self) -> str:
         return self._tail.decode(errors="replace")
 
-    async def fetch(self, attachment: Attachment, *, last: bool = False) -> None:
+    async def fetch(self, session: ApplicationSession, *, last: bool = False) -> None:
         """Output is not worth holding up an exit for, so what cannot be read in time is passed over."""
-        slot = self._slot
-        if slot.request.placeholder or slot.report.state in (ContainerState.REQUESTED, ContainerState.ENDED):
+        handle = self._handle
+        if handle.request.placeholder or handle.report.state in (ContainerState.REQUESTED, ContainerState.ENDED):
             return
         async with self._lock:
             if self.due_at == math.inf:
                 return
             self._poll = min(2 * self._poll, _LONGEST_POLL)
             with suppress(TimeoutError):
-                async with asyncio.timeout(_TIME_TO_READ), self._pacer.reads:
-                    while not await self._copy_both(attachment) and last:
+                async with asyncio.timeout(_TIME_TO_READ), self._throttle.reads:
+                    while not await self._copy_both(session) and last:
                         pass
             self.due_at = math.inf if last else asyncio.get_running_loop().time() + self._poll
             if last:
@@ -63,22 +68,22 @@ class Mirror:
 
     @property
     def _key(self) -> ContainerKey:
-        return ContainerKey(self._application_id, self._slot.request.id)
+        return ContainerKey(self._application_id, self._handle.request.id)
 
-    async def _copy_both(self, attachment: Attachment) -> bool:
+    async def _copy_both(self, session: ApplicationSession) -> bool:
         try:
-            async with self._pacer.turn("output"):
+            async with self._throttle.turn("output"):
                 for stderr in (True, False):
-                    await self._copy(attachment, stderr)
+                    await self._copy(session, stderr)
         except ClusterBusy:
             return False
         return True
 
-    async def _copy(self, attachment: Attachment, stderr: bool) -> None:
-        request = self._slot.request
+    async def _copy(self, session: ApplicationSession, stderr: bool) -> None:
+        request = self._handle.request
         try:
-            data, self._cursors[stderr] = await attachment.read_output(
-                self._slot, stderr, self._cursors[stderr], _MOST_BYTES
+            data, self._cursors[stderr] = await session.read_output(
+                self._handle, stderr, self._cursors[stderr], _MOST_BYTES
             )
         except ClusterBusy:
             raise

@@ -11,13 +11,13 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import (
     ContainerExit,
-    ContainerReport,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     Launch,
     Outcome,
     Registration,
@@ -37,7 +37,7 @@ _SLOT_FIELDS = ("notes", "stop_status", "kill_at", "attempted", "start_due", "re
 log = logging.getLogger(__name__)
 
 
-class Records:
+class ClusterStore:
     """A write outlives the process at once, but not a power cut: a container whose record is lost is replaced."""
 
     def __init__(self, path: Path) -> None:
@@ -56,29 +56,33 @@ class Records:
         except (OSError, sqlite3.Error) as error:
             raise self._unreadable(error) from None
 
-    def load(self) -> Iterator[tuple[Tenant, list[Slot]]]:
+    def load(self) -> Iterator[tuple[ApplicationRecord, list[ContainerHandle]]]:
         try:
             for tenant_id, data in self._db.execute("SELECT id, data FROM tenants").fetchall():
                 rows = self._db.execute("SELECT id, data FROM slots WHERE tenant = ? ORDER BY id", (tenant_id,))
-                yield _tenant(json.loads(data)), [_slot(slot_id, json.loads(text)) for slot_id, text in rows]
+                yield _application(json.loads(data)), [_handle(slot_id, json.loads(text)) for slot_id, text in rows]
         except (sqlite3.Error, ValueError, TypeError, KeyError, AttributeError) as error:
             raise self._unreadable(error) from None
 
-    def put_tenant(self, tenant: Tenant) -> bool:
-        data = {"registration": asdict(tenant.registration), "notes": tenant.notes, "outcome": tenant.outcome}
-        return self._write("INSERT OR REPLACE INTO tenants VALUES (?, ?)", tenant.id, json.dumps(data))
+    def put_application(self, application: ApplicationRecord) -> bool:
+        data = {
+            "registration": asdict(application.registration),
+            "notes": application.notes,
+            "outcome": application.outcome,
+        }
+        return self._write("INSERT OR REPLACE INTO tenants VALUES (?, ?)", application.id, json.dumps(data))
 
-    def put_slot(self, tenant: Tenant, slot: Slot) -> bool:
-        data = {name: getattr(slot, name) for name in (*_SLOT_FIELDS, "request", "report", "exit")}
+    def put_container(self, application: ApplicationRecord, handle: ContainerHandle) -> bool:
+        data = {name: getattr(handle, name) for name in (*_SLOT_FIELDS, "request", "report", "exit")}
         text = json.dumps(data, default=_plain)
-        return self._write("INSERT OR REPLACE INTO slots VALUES (?, ?, ?)", tenant.id, slot.id, text)
+        return self._write("INSERT OR REPLACE INTO slots VALUES (?, ?, ?)", application.id, handle.id, text)
 
-    def drop_slot(self, tenant: Tenant, slot: Slot) -> None:
-        self._write("DELETE FROM slots WHERE tenant = ? AND id = ?", tenant.id, slot.id)
+    def drop_container(self, application: ApplicationRecord, handle: ContainerHandle) -> None:
+        self._write("DELETE FROM slots WHERE tenant = ? AND id = ?", application.id, handle.id)
 
-    def drop_tenant(self, tenant: Tenant) -> None:
-        if self._write("DELETE FROM slots WHERE tenant = ?", tenant.id):
-            self._write("DELETE FROM tenants WHERE id = ?", tenant.id)
+    def drop_application(self, application: ApplicationRecord) -> None:
+        if self._write("DELETE FROM slots WHERE tenant = ?", application.id):
+            self._write("DELETE FROM tenants WHERE id = ?", application.id)
 
     def close(self) -> None:
         """The file stays only while it records something."""
@@ -115,20 +119,22 @@ def _plain(value: Any) -> dict[str, Any]:
     )
 
 
-def _tenant(data: dict[str, Any]) -> Tenant:
-    return Tenant(Registration(**data["registration"]), data["notes"], data["outcome"] and Outcome(data["outcome"]))
+def _application(data: dict[str, Any]) -> ApplicationRecord:
+    return ApplicationRecord(
+        Registration(**data["registration"]), data["notes"], data["outcome"] and Outcome(data["outcome"])
+    )
 
 
-def _slot(slot_id: int, data: dict[str, Any]) -> Slot:
+def _handle(slot_id: int, data: dict[str, Any]) -> ContainerHandle:
     request, report = data["request"], data["report"]
     launch: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in request["launch"].items()
     }
     launch["shipments"] = tuple(Shipment(**each) for each in launch["shipments"])
-    return Slot(
+    return ContainerHandle(
         slot_id,
         ContainerRequest(**request | {"launch": Launch(**launch)}),
-        ContainerReport(**report | {"state": ContainerState(report["state"]), "exit": _exit(report["exit"])}),
+        ContainerStatus(**report | {"state": ContainerState(report["state"]), "exit": _exit(report["exit"])}),
         submitted=data["attempted"],
         exit=_exit(data["exit"]),
         **{name: data[name] for name in _SLOT_FIELDS},

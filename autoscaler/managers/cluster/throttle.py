@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 
 from cachetools import LRUCache
 
-from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
+from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 
 MOST_CALLS_AT_ONCE = 8
 FIRST_PAUSE = 0.25
@@ -21,7 +21,7 @@ _REMEMBERED_KINDS = 10_000
 log = logging.getLogger(__name__)
 
 
-class _Gate:
+class _CircuitBreaker:
     """Open while calls succeed. After a failure it lets one through at a time, each after a longer pause."""
 
     def __init__(self) -> None:
@@ -66,18 +66,18 @@ class _Gate:
             self._reopened.set()
 
 
-class Pacer:
+class CallThrottle:
     def __init__(self) -> None:
         self._calls = asyncio.Semaphore(MOST_CALLS_AT_ONCE)
         self.reads = asyncio.Semaphore(MOST_CALLS_AT_ONCE // 2)
         """Taken first by whoever reads output, so that slow nodes cannot hold up starting and stopping."""
-        self._cluster = _Gate()
-        self._kinds: LRUCache[Hashable, _Gate] = LRUCache(_REMEMBERED_KINDS)
+        self._cluster = _CircuitBreaker()
+        self._kinds: LRUCache[Hashable, _CircuitBreaker] = LRUCache(_REMEMBERED_KINDS)
 
     @asynccontextmanager
     async def turn(self, kind: Hashable, held_up: Callable[[str], None] = lambda _: None) -> AsyncIterator[None]:
         """Waits until a call may be made, and learns from how it ends."""
-        own, cluster = self._kinds.setdefault(kind, _Gate()), self._cluster
+        own, cluster = self._kinds.setdefault(kind, _CircuitBreaker()), self._cluster
         while True:
             own_ticket, cluster_ticket = await own.wait(held_up), await cluster.wait(held_up)
             async with self._calls:
@@ -89,7 +89,7 @@ class Pacer:
                 except ClusterBusy as error:
                     cluster.shut(str(error), error.retry_after)
                     raise
-                except NotNow as error:
+                except RetryLater as error:
                     cluster.passed(cluster_ticket)
                     own.shut(str(error))
                     raise
@@ -99,12 +99,12 @@ class Pacer:
 
 
 @contextmanager
-def faults_as_refusals(subject: str) -> Iterator[None]:
+def retry_on_unexpected_error(subject: str) -> Iterator[None]:
     """A fault in a driver is tried again like a refusal. Its text may hold anything, so only the log gets it."""
     try:
         yield
-    except (ClusterBusy, NotNow):
+    except (ClusterBusy, RetryLater):
         raise
     except Exception as error:
         log.exception("A call for %s failed", subject)
-        raise NotNow(f"the manager met an error ({type(error).__name__}); see its log") from error
+        raise RetryLater(f"the manager met an error ({type(error).__name__}); see its log") from error

@@ -14,7 +14,7 @@ import aiohttp
 from kubernetes.aio.client.rest import RESTClientObject
 
 from autoscaler._util.text import one_line
-from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
+from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 from autoscaler.managers.kubernetes.credentials import Credentials
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 
@@ -24,7 +24,7 @@ TIME_TO_ANSWER = 10.0
 _PAGE = 500
 
 
-class Refusal(NotNow):
+class Refusal(RetryLater):
     """The server's answer, in its own words."""
 
     def __init__(self, code: int, reason: str, message: str) -> None:
@@ -128,7 +128,7 @@ class Api:
         return kind(code, reason, message)
 
 
-def explain(error: ClusterBusy | NotNow) -> AutoscalerError:
+def explain(error: ClusterBusy | RetryLater) -> AutoscalerError:
     """For a fault at the start, which is not tried again."""
     if isinstance(error, Unauthorized):
         return AutoscalerError(str(error), Reason.UNAUTHENTICATED)

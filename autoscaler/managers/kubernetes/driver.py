@@ -9,15 +9,22 @@ from contextlib import AsyncExitStack
 from http import HTTPStatus
 from typing import Any
 
-from autoscaler.managers.cluster.driver import Attachment, ClusterBusy, Driver, MarkingDriver, NotNow, Sighting
-from autoscaler.managers.cluster.handles import Tenant
+from autoscaler.managers.cluster.driver import (
+    ApplicationListing,
+    ApplicationSession,
+    ClusterBusy,
+    Driver,
+    LeasingDriver,
+    RetryLater,
+)
+from autoscaler.managers.cluster.handles import ApplicationRecord
 from autoscaler.managers.cluster.nodes import Nodes
 from autoscaler.managers.kubernetes import leases
 from autoscaler.managers.kubernetes.api import Api, Json, Refusal, explain
 from autoscaler.managers.kubernetes.credentials import find_credentials, forget_copies
 from autoscaler.managers.kubernetes.node_watch import NodeWatch
 from autoscaler.managers.kubernetes.owner import own_pod, owner_reference
-from autoscaler.managers.kubernetes.session import KubernetesAttachment
+from autoscaler.managers.kubernetes.session import KubernetesSession
 from autoscaler.managers.kubernetes.template import load_template
 from autoscaler.model.protocol import Capability, ManagerInfo
 
@@ -35,7 +42,7 @@ def make_driver(options: Mapping[str, Any]) -> Driver:
     return KubernetesDriver(options, template)
 
 
-class KubernetesDriver(MarkingDriver):
+class KubernetesDriver(LeasingDriver):
     fixed_by_placeholder = (*Driver.fixed_by_placeholder, "cwd", "shipments", "grace")
 
     _api: Api
@@ -65,23 +72,23 @@ class KubernetesDriver(MarkingDriver):
             if credentials.loader is None and api.namespace == credentials.namespace:
                 self._own_pod = await own_pod(api)
             capabilities = self.capabilities | ({Capability.CONSTRAINTS} if await self._follow_nodes() else set())
-        except (ClusterBusy, NotNow) as error:
+        except (ClusterBusy, RetryLater) as error:
             raise explain(error) from None
         return ManagerInfo("kubernetes", capabilities=capabilities, memory_enforcement="kubernetes")
 
-    async def attach(self, tenant: Tenant) -> Attachment:
-        owner = owner_reference(self._own_pod, durable=tenant.registration.lease > 0)
-        attachment = KubernetesAttachment(self._api, self._template, self._nodes, tenant, owner)
+    async def attach(self, application: ApplicationRecord) -> ApplicationSession:
+        owner = owner_reference(self._own_pod, durable=application.registration.lease > 0)
+        session = KubernetesSession(self._api, self._template, self._nodes, application, owner)
         try:
-            await attachment.open()
-        except (ClusterBusy, NotNow) as error:
+            await session.open()
+        except (ClusterBusy, RetryLater) as error:
             raise explain(error) from None
-        return attachment
+        return session
 
-    async def applications(self) -> list[Sighting]:
+    async def applications(self) -> list[ApplicationListing]:
         return await leases.sightings(self._api)
 
-    async def remove_application(self, seen: Sighting) -> bool:
+    async def remove_application(self, seen: ApplicationListing) -> bool:
         return await leases.remove_application(self._api, seen)
 
     async def close(self) -> None:

@@ -7,28 +7,28 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from autoscaler.managers.cluster.driver import Sighting
-from autoscaler.managers.cluster.handles import Mark
+from autoscaler.managers.cluster.driver import ApplicationListing
+from autoscaler.managers.cluster.handles import LivenessLease
 from autoscaler.managers.kubernetes.api import Absent, Api, Conflict, Exists, Json, Refusal
 from autoscaler.managers.kubernetes.names import APPLICATION, OURS, POOL, Ownership, lease_name, selector
 
 _LEASE = "autoscaler/lease"
 
 
-async def create_mark(api: Api, ownership: Ownership, mark: Mark) -> None:
-    metadata, content = ownership.metadata(lease_name(ownership.application_id)), _content(mark)
+async def create_lease(api: Api, ownership: Ownership, liveness: LivenessLease) -> None:
+    metadata, content = ownership.metadata(lease_name(ownership.application_id)), _content(liveness)
     metadata["annotations"] |= content["metadata"]["annotations"]
     try:
         await api.call("POST", api.path("leases"), {**content, "metadata": metadata})
     except Exists:
-        await renew_mark(api, ownership.application_id, mark)
+        await renew_lease(api, ownership.application_id, liveness)
 
 
-async def renew_mark(api: Api, application_id: str, mark: Mark) -> None:
-    await api.call("PATCH", api.path("leases", lease_name(application_id)), _content(mark))
+async def renew_lease(api: Api, application_id: str, liveness: LivenessLease) -> None:
+    await api.call("PATCH", api.path("leases", lease_name(application_id)), _content(liveness))
 
 
-async def delete_mark(api: Api, application_id: str, version: str = "") -> None:
+async def delete_lease(api: Api, application_id: str, version: str = "") -> None:
     options = {"preconditions": {"resourceVersion": version}} if version else None
     with suppress(Absent):
         await api.call("DELETE", api.path("leases", lease_name(application_id)), options)
@@ -47,7 +47,7 @@ async def delete_contents(api: Api, application_id: str, grace: int | None) -> N
             raise
 
 
-async def sightings(api: Api) -> list[Sighting]:
+async def sightings(api: Api) -> list[ApplicationListing]:
     # Pods first: a lease is made before its pods, so a new application is never seen without one.
     pods, _ = await api.list(api.path("pods"), OURS)
     leases, _ = await api.list(api.path("leases"), OURS)
@@ -56,18 +56,20 @@ async def sightings(api: Api) -> list[Sighting]:
     found = {}
     for item in (*pods, *leases):
         application_id, renewed = _said(item, APPLICATION), item["spec"].get("renewTime")
-        mark, version = Mark(0, 0), ""
+        liveness, version = LivenessLease(0, 0), ""
         if renewed:
-            mark = Mark(datetime.fromisoformat(renewed).timestamp(), float(_said(item, _LEASE) or 0))
+            liveness = LivenessLease(datetime.fromisoformat(renewed).timestamp(), float(_said(item, _LEASE) or 0))
             version = item["metadata"]["resourceVersion"]
-        found[application_id] = Sighting(application_id, _said(item, POOL), mark, counts[application_id], version)
+        found[application_id] = ApplicationListing(
+            application_id, _said(item, POOL), liveness, counts[application_id], version
+        )
     return list(found.values())
 
 
-async def remove_application(api: Api, seen: Sighting) -> bool:
+async def remove_application(api: Api, seen: ApplicationListing) -> bool:
     if seen.version:
         try:
-            await delete_mark(api, seen.id, seen.version)
+            await delete_lease(api, seen.id, seen.version)
         except Conflict:
             return False
     elif (await api.list(api.path("leases"), selector(seen.id)))[0]:
@@ -76,9 +78,9 @@ async def remove_application(api: Api, seen: Sighting) -> bool:
     return True
 
 
-def _content(mark: Mark) -> Json:
-    renewed = f"{datetime.fromtimestamp(mark.renewed_at, UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
-    return {"metadata": {"annotations": {_LEASE: str(mark.lease)}}, "spec": {"renewTime": renewed}}
+def _content(liveness: LivenessLease) -> Json:
+    renewed = f"{datetime.fromtimestamp(liveness.renewed_at, UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+    return {"metadata": {"annotations": {_LEASE: str(liveness.lease)}}, "spec": {"renewTime": renewed}}
 
 
 def _said(item: Json, key: str) -> str:

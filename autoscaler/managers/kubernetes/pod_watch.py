@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
-from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
+from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.kubernetes import gate
 from autoscaler.managers.kubernetes.api import Absent, Api, Json
 from autoscaler.managers.kubernetes.manifest import port_of
@@ -28,53 +28,53 @@ log = logging.getLogger(__name__)
 
 
 class PodWatch:
-    def __init__(self, api: Api, tenant: Tenant, nodes: NodeWatch) -> None:
-        self.watch = Watch(api, api.path("pods"), selector(tenant.id), self._changed, self._listing)
+    def __init__(self, api: Api, application: ApplicationRecord, nodes: NodeWatch) -> None:
+        self.watch = Watch(api, api.path("pods"), selector(application.id), self._changed, self._listing)
         self.withdrawn: set[str] = set()
         """Pods that we are deleting in order to ask for them elsewhere."""
         self._api = api
-        self._tenant = tenant
+        self._application = application
         self._nodes = nodes
         self._doomed: dict[str, tuple[Json, float]] = {}
         """Pods that are being deleted, and when each is overdue."""
         self._strays: set[str] = set()
 
-    def name_of(self, slot: Slot) -> str:
-        profile, moves = slug(slot.request.launch.profile), slot.notes.get("moves", "")
-        return f"{self._tenant.notes['prefix']}-{profile}-{slot.id}{moves and 'm'}{moves}"
+    def name_of(self, handle: ContainerHandle) -> str:
+        profile, moves = slug(handle.request.launch.profile), handle.notes.get("moves", "")
+        return f"{self._application.notes['prefix']}-{profile}-{handle.id}{moves and 'm'}{moves}"
 
-    def ask_anew(self, slot: Slot, name: str) -> None:
+    def ask_anew(self, handle: ContainerHandle, name: str) -> None:
         """Its withdrawn pod is gone, so the slot is to be submitted again, under another name."""
         if name in self.withdrawn:
             self.withdrawn.remove(name)
-            slot.submitted = False
-            slot.note(moves=str(int(slot.notes.get("moves", 0)) + 1))
+            handle.submitted = False
+            handle.note(moves=str(int(handle.notes.get("moves", 0)) + 1))
 
     async def sweep(self) -> None:
         """Sees to what no event will settle: pods on dead nodes, and pods with no slot."""
         while True:
             for name, (pod, overdue_at) in list(self._doomed.items()):
                 is_lost = pod["spec"].get("nodeName") in self._nodes.silent or time.monotonic() > overdue_at
-                if is_lost and (slot := self._slot_of(name)):
-                    slot.ends(pod_exit(pod))
+                if is_lost and (handle := self._slot_of(name)):
+                    handle.ends(pod_exit(pod))
             try:
                 for name in list(self._strays):
                     with suppress(Absent):
                         await self._api.call("DELETE", self._api.path("pods", name), {"gracePeriodSeconds": 1})
                     self._strays.discard(name)
-            except (ClusterBusy, NotNow) as error:
+            except (ClusterBusy, RetryLater) as error:
                 log.warning("Cannot delete a stray pod yet: %s", error)
                 await asyncio.sleep(_PAUSE_AFTER_FAULT)
             await asyncio.sleep(_SWEEP_EVERY)
 
-    def _slot_of(self, name: str) -> Slot | None:
+    def _slot_of(self, name: str) -> ContainerHandle | None:
         number = name.rpartition("-")[2].partition("m")[0]
-        slot = self._tenant.slots.get(int(number)) if number.isdecimal() else None
-        return slot if slot and self.name_of(slot) == name else None
+        handle = self._application.handles.get(int(number)) if number.isdecimal() else None
+        return handle if handle and self.name_of(handle) == name else None
 
     def _listing(self) -> Callable[[list[Json]], None]:
         # A pod that is made while the list is on its way may rightly be missing from it.
-        expected = {self.name_of(slot) for slot in self._tenant.slots.values() if slot.submitted}
+        expected = {self.name_of(handle) for handle in self._application.handles.values() if handle.submitted}
 
         def listed(pods: list[Json]) -> None:
             for pod in pods:
@@ -87,43 +87,43 @@ class PodWatch:
 
     def _changed(self, pod: Json, deleted: bool) -> None:
         metadata = pod["metadata"]
-        name, slot = metadata["name"], self._slot_of(metadata["name"])
+        name, handle = metadata["name"], self._slot_of(metadata["name"])
         if pod["spec"].get("nodeName"):
             self.withdrawn.discard(name)
         if metadata.get("deletionTimestamp"):
             overdue_at = time.monotonic() + metadata.get("deletionGracePeriodSeconds", 0) + OVERDUE
             self._doomed[name] = pod, min(overdue_at, self._doomed.get(name, (pod, overdue_at))[1])
-        elif slot is None:
+        elif handle is None:
             self._strays.add(name)
-        if slot:
-            _report(slot, pod)
+        if handle:
+            _report(handle, pod)
         if deleted:
             self._gone(name, pod)
 
     def _gone(self, name: str, last_seen: Json | None) -> None:
         self._doomed.pop(name, None)
         self._strays.discard(name)
-        if slot := self._slot_of(name):
+        if handle := self._slot_of(name):
             if name in self.withdrawn:
-                self.ask_anew(slot, name)
+                self.ask_anew(handle, name)
             elif last_seen:
-                slot.ends(pod_exit(last_seen))
+                handle.ends(pod_exit(last_seen))
             else:
-                slot.vanished("its pod is gone")
+                handle.vanished("its pod is gone")
 
 
-def _report(slot: Slot, pod: Json) -> None:
+def _report(handle: ContainerHandle, pod: Json) -> None:
     name, node = pod["metadata"]["name"], pod["spec"].get("nodeName")
     state, over, shut = worker_state(pod), is_over(pod), gate.is_shut(pod)
-    memory_mb = slot.report.memory_mb or slot.request.memory_mb
+    memory_mb = handle.report.memory_mb or handle.request.memory_mb
     # A placeholder is ready only at its gate, so that no gang starts while a member's image is still being pulled.
     if node and (not shut or "running" in state):
-        slot.granted(node, memory_mb, name)
-    port, host = port_of(name, slot.request), pod.get("status", {}).get("podIP", "")
+        handle.granted(node, memory_mb, name)
+    port, host = port_of(name, handle.request), pod.get("status", {}).get("podIP", "")
     if node and not shut and "running" in state and (host or not port):
         host = f"[{host}]" if ":" in host else host
-        slot.runs(node, memory_mb, name, f"{host}:{port}" if port else "")
-    elif not over and (slot.report.state is not ContainerState.REQUESTED or waiting_for(pod)):
-        slot.waits("" if "running" in state else waiting_for(pod))
-    if over or (slot.stop_status is not None and "terminated" in state):
-        slot.ends(pod_exit(pod))
+        handle.runs(node, memory_mb, name, f"{host}:{port}" if port else "")
+    elif not over and (handle.report.state is not ContainerState.REQUESTED or waiting_for(pod)):
+        handle.waits("" if "running" in state else waiting_for(pod))
+    if over or (handle.stop_status is not None and "terminated" in state):
+        handle.ends(pod_exit(pod))

@@ -9,8 +9,8 @@ from contextlib import suppress
 from http import HTTPStatus
 
 from autoscaler._util.tasks import cancel_all
-from autoscaler.managers.cluster.driver import Attachment, CannotLaunch, ClusterBusy, NotNow, Output
-from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.managers.cluster.driver import ApplicationSession, CannotLaunch, ClusterBusy, Output, RetryLater
+from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.kubernetes import gate, leases
 from autoscaler.managers.kubernetes.api import Absent, Api, Conflict, Exists, Json, Refusal
@@ -28,48 +28,50 @@ _SLACK = 2.0
 """The kubelet gives any container this much grace, so its timing is no finer."""
 
 
-class KubernetesAttachment(Attachment):
-    def __init__(self, api: Api, template: Json, nodes: NodeWatch, tenant: Tenant, owner: Json | None) -> None:
-        if "prefix" not in tenant.notes:
+class KubernetesSession(ApplicationSession):
+    def __init__(
+        self, api: Api, template: Json, nodes: NodeWatch, application: ApplicationRecord, owner: Json | None
+    ) -> None:
+        if "prefix" not in application.notes:
             # With a random part, a pod that has a slot's name can only be that slot's.
-            tenant.note(prefix=f"{slug(tenant.registration.name)}-{secrets.token_hex(4)}")
+            application.note(prefix=f"{slug(application.registration.name)}-{secrets.token_hex(4)}")
         self._api = api
         self._template = template
         self._nodes = nodes
-        self._tenant = tenant
-        self._ownership = Ownership(tenant.id, tenant.registration.name, owner)
-        self._pods = PodWatch(api, tenant, nodes)
-        self._shipper = Shipper(api, self._ownership, tenant.notes["prefix"])
+        self._application = application
+        self._ownership = Ownership(application.id, application.registration.name, owner)
+        self._pods = PodWatch(api, application, nodes)
+        self._shipper = Shipper(api, self._ownership, application.notes["prefix"])
         self._tasks: list[asyncio.Task[None]] = []
 
     async def open(self) -> None:
         await self._pods.watch.look()
-        if "marked" in self._tenant.notes:
-            if self._tenant.outcome is None:
+        if "marked" in self._application.notes:
+            if self._application.outcome is None:
                 await self.renew()
         else:
             try:
-                await leases.create_mark(self._api, self._ownership, self._tenant.mark())
+                await leases.create_lease(self._api, self._ownership, self._application.liveness())
             except ClusterBusy:
-                with suppress(ClusterBusy, NotNow, TimeoutError):
-                    await asyncio.wait_for(leases.delete_mark(self._api, self._tenant.id), _SLACK)
+                with suppress(ClusterBusy, RetryLater, TimeoutError):
+                    await asyncio.wait_for(leases.delete_lease(self._api, self._application.id), _SLACK)
                 raise
-            self._tenant.note(marked="yes")
+            self._application.note(marked="yes")
         self._tasks = [asyncio.create_task(self._pods.watch.run()), asyncio.create_task(self._pods.sweep())]
 
-    async def submit(self, slot: Slot, target: Target) -> None:
-        metadata = self._ownership.metadata(self._pods.name_of(slot))
-        pod = pod_manifest(self._template, metadata, slot.request, target)
-        if slot.request.launch.shipments:
-            await self._shipper.add_to(pod, slot.request.launch.shipments)
+    async def submit(self, handle: ContainerHandle, target: Target) -> None:
+        metadata = self._ownership.metadata(self._pods.name_of(handle))
+        pod = pod_manifest(self._template, metadata, handle.request, target)
+        if handle.request.launch.shipments:
+            await self._shipper.add_to(pod, handle.request.launch.shipments)
         with suppress(Exists):
             await self._send("POST", self._api.path("pods"), pod)
-            slot.note(target=_fingerprint(target))
+            handle.note(target=_fingerprint(target))
 
-    async def retarget(self, slot: Slot, target: Target) -> None:
+    async def retarget(self, handle: ContainerHandle, target: Target) -> None:
         """A pod's affinity is fixed, so it makes way for another, provided that it still has no node."""
-        name = self._pods.name_of(slot)
-        if slot.notes.get("target") == _fingerprint(target):
+        name = self._pods.name_of(handle)
+        if handle.notes.get("target") == _fingerprint(target):
             return
         try:
             pod = await self._api.call("GET", self._api.path("pods", name))
@@ -80,74 +82,74 @@ class KubernetesAttachment(Attachment):
             await self._api.call("DELETE", self._api.path("pods", name), {"preconditions": unchanged})
         except Conflict:
             self._pods.withdrawn.discard(name)
-            raise NotNow("its pod changed while it was being moved") from None
+            raise RetryLater("its pod changed while it was being moved") from None
         except Absent:
             pass
-        self._pods.ask_anew(slot, name)
+        self._pods.ask_anew(handle, name)
 
-    async def start_held(self, slot: Slot) -> None:
-        name, request, held = self._pods.name_of(slot), slot.request, slot.report
+    async def start_held(self, handle: ContainerHandle) -> None:
+        name, request, held = self._pods.name_of(handle), handle.request, handle.report
         variables = environment(request, held.memory_mb, held.node, port_of(name, request))
         script = gate.script(command_line(request, held.memory_mb), variables)
         with suppress(Absent):
-            await self._send("PATCH", self._path(slot), {"metadata": {"annotations": {gate.ANNOTATION: script}}})
+            await self._send("PATCH", self._path(handle), {"metadata": {"annotations": {gate.ANNOTATION: script}}})
 
-    async def stop(self, slot: Slot, grace: float) -> None:
+    async def stop(self, handle: ContainerHandle, grace: float) -> None:
         """A kubelet never shortens a grace that has begun. A pod with much of one left is given up, not waited for."""
         now, seconds = time.time(), whole_seconds(grace)
-        gone_by, killed_by = (float(slot.notes.get(key, "inf")) for key in ("gone_by", "killed_by"))
+        gone_by, killed_by = (float(handle.notes.get(key, "inf")) for key in ("gone_by", "killed_by"))
         outlasts_kill = killed_by + _SLACK < now < gone_by - OVERDUE
         try:
-            if slot.report.node in self._nodes.silent or now > gone_by + OVERDUE or outlasts_kill:
-                await self._delete(slot, 0)
-                slot.vanished("its node did not report its end")
-            elif "gone_by" not in slot.notes:
-                if not await self._expire(slot, seconds):
-                    await self._delete(slot, seconds)
-                slot.note(gone_by=str(now + seconds))
+            if handle.report.node in self._nodes.silent or now > gone_by + OVERDUE or outlasts_kill:
+                await self._delete(handle, 0)
+                handle.vanished("its node did not report its end")
+            elif "gone_by" not in handle.notes:
+                if not await self._expire(handle, seconds):
+                    await self._delete(handle, seconds)
+                handle.note(gone_by=str(now + seconds))
             elif now + seconds < min(gone_by, killed_by) - _SLACK:
-                await self._delete(slot, seconds)
-                slot.note(killed_by=str(now + seconds))
+                await self._delete(handle, seconds)
+                handle.note(killed_by=str(now + seconds))
         except Absent:
-            slot.vanished("its pod is gone")
+            handle.vanished("its pod is gone")
 
-    async def read_output(self, slot: Slot, stderr: bool, cursor: str, most: int) -> Output:
+    async def read_output(self, handle: ContainerHandle, stderr: bool, cursor: str, most: int) -> Output:
         """Kubernetes merges the two streams."""
-        if stderr or slot.report.node in self._nodes.silent:
+        if stderr or handle.report.node in self._nodes.silent:
             return Output(b"", cursor)
-        return await read_output(self._api, self._pods.name_of(slot), cursor, most)
+        return await read_output(self._api, self._pods.name_of(handle), cursor, most)
 
-    async def remove(self, slot: Slot) -> None:
+    async def remove(self, handle: ContainerHandle) -> None:
         with suppress(Absent):
-            await self._delete(slot, 0)
+            await self._delete(handle, 0)
 
     async def renew(self) -> None:
         try:
-            await leases.renew_mark(self._api, self._tenant.id, self._tenant.mark())
+            await leases.renew_lease(self._api, self._application.id, self._application.liveness())
         except Absent:
-            self._tenant.lost("its Lease was deleted, as `autoscaler cleanup` does")
+            self._application.lost("its Lease was deleted, as `autoscaler cleanup` does")
 
     async def finish(self, outcome: Outcome) -> None:
-        await leases.delete_contents(self._api, self._tenant.id, 0)
-        await leases.delete_mark(self._api, self._tenant.id)
+        await leases.delete_contents(self._api, self._application.id, 0)
+        await leases.delete_lease(self._api, self._application.id)
 
     async def close(self) -> None:
         await cancel_all(self._tasks)
 
-    async def _expire(self, slot: Slot, seconds: int) -> bool:
+    async def _expire(self, handle: ContainerHandle, seconds: int) -> bool:
         """A pod that passes its deadline is stopped as a deleted one is, with its whole grace, but keeps its log."""
-        running = slot.report.state is ContainerState.RUNNING
-        if running and whole_seconds(slot.request.launch.grace) <= seconds + 1:
+        running = handle.report.state is ContainerState.RUNNING
+        if running and whole_seconds(handle.request.launch.grace) <= seconds + 1:
             with suppress(Refusal):  # A policy or a quota may forbid deadlines.
-                await self._api.call("PATCH", self._path(slot), {"spec": {"activeDeadlineSeconds": 1}})
+                await self._api.call("PATCH", self._path(handle), {"spec": {"activeDeadlineSeconds": 1}})
                 return True
         return False
 
-    def _path(self, slot: Slot) -> str:
-        return self._api.path("pods", self._pods.name_of(slot))
+    def _path(self, handle: ContainerHandle) -> str:
+        return self._api.path("pods", self._pods.name_of(handle))
 
-    async def _delete(self, slot: Slot, seconds: int) -> None:
-        await self._api.call("DELETE", self._path(slot), {"gracePeriodSeconds": seconds})
+    async def _delete(self, handle: ContainerHandle, seconds: int) -> None:
+        await self._api.call("DELETE", self._path(handle), {"gracePeriodSeconds": seconds})
 
     async def _send(self, method: str, path: str, body: Json) -> None:
         try:

@@ -9,7 +9,7 @@ import random
 from collections.abc import Callable
 from http import HTTPStatus
 
-from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
+from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 from autoscaler.managers.cluster.throttle import LONGEST_ASKED_PAUSE
 from autoscaler.managers.kubernetes.api import TIME_TO_ANSWER, Api, Json, Refusal
 
@@ -55,7 +55,7 @@ class Watch:
                     await self.look()
                 await self._follow()
                 self._pause = _FIRST_PAUSE
-            except (ClusterBusy, NotNow) as error:
+            except (ClusterBusy, RetryLater) as error:
                 if isinstance(error, ClusterBusy):
                     asked = min(error.retry_after, LONGEST_ASKED_PAUSE)
                 if isinstance(error, Refusal):

@@ -10,19 +10,19 @@ from pathlib import Path
 
 from autoscaler.config.manager import LocalSettings
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
-from autoscaler.managers.local.file_cache import Depot
+from autoscaler.managers.local.file_cache import FileCache
 from autoscaler.managers.local.host import Host
-from autoscaler.managers.local.nodes import CAPABILITIES, NodeBook, machine_memory_mb, with_defaults
-from autoscaler.managers.local.process.spawn import CannotStart, Shortage
+from autoscaler.managers.local.nodes import CAPABILITIES, NodeStore, machine_memory_mb, with_defaults
+from autoscaler.managers.local.process.spawn import CannotStart, ResourceExhausted
 from autoscaler.managers.local.supervisor import Supervisor
 from autoscaler.managers.logs.store import Logs, open_logs
-from autoscaler.managers.scheduler.scheduler import Grant, Placement
+from autoscaler.managers.scheduler.scheduler import Grant, Scheduler
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, quoted, suggestion
 from autoscaler.model.protocol import (
     ContainerExit,
-    ContainerReport,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     ManagerInfo,
     Node,
@@ -40,21 +40,21 @@ class LocalBackend(Backend):
     _loop: asyncio.AbstractEventLoop
     _observer: Observer
     _logs: Logs
-    _nodes: NodeBook
-    _depot: Depot
+    _nodes: NodeStore
+    _file_cache: FileCache
 
     def __init__(self, settings: LocalSettings, run_dir: Path, *, portable: bool = False) -> None:
         self._settings = settings
         self._run_dir = run_dir.absolute()
         self._portable = portable
-        self._placement = Placement()
+        self._scheduler = Scheduler()
         self._supervisor: Supervisor | None = None
         self._unstarted: dict[ContainerKey, ContainerRequest] = {}
         self._placeholders: set[ContainerKey] = set()
-        self._furnishing: dict[ContainerKey, asyncio.Task[None]] = {}
+        self._localizing: dict[ContainerKey, asyncio.Task[None]] = {}
         self._launches: OrderedDict[ContainerKey, Grant] = OrderedDict()
         self._untold_of_shortage: dict[ContainerKey, Grant] = {}
-        self._reports: dict[ContainerKey, ContainerReport] = {}
+        self._reports: dict[ContainerKey, ContainerStatus] = {}
         self._step_due: asyncio.Handle | None = None
         self._step_timer: asyncio.TimerHandle | None = None
 
@@ -62,7 +62,7 @@ class LocalBackend(Backend):
         settings = self._settings
         nodes = settings.nodes or (Node("local", settings.memory_mb or machine_memory_mb()),)
         _validate(settings.memory_enforcement, nodes)
-        self._nodes = NodeBook(self._run_dir, map(with_defaults, nodes))
+        self._nodes = NodeStore(self._run_dir, map(with_defaults, nodes))
         self._loop = asyncio.get_running_loop()
         self._observer = observer
         try:
@@ -76,9 +76,9 @@ class LocalBackend(Backend):
             message = f"cannot start the local manager in {self._run_dir}: {error}"
             raise AutoscalerError(message, Reason.UNAVAILABLE) from error
         self._supervisor = Supervisor(host, self._logs, observer.output_written, self._end)
-        self._depot = Depot(self._run_dir / "shipments")
+        self._file_cache = FileCache(self._run_dir / "shipments")
         for node in self._nodes:
-            self._placement.put_node(node)
+            self._scheduler.put_node(node)
             observer.node_changed(node)
         return ManagerInfo(
             kind="local",
@@ -92,11 +92,11 @@ class LocalBackend(Backend):
         key = ContainerKey(application_id, request.id)
         replaced = ContainerKey(application_id, request.replaces)
         placeholder = replaced if replaced in self._placeholders else None
-        grant = self._placement.request(
+        grant = self._scheduler.request(
             key, request.memory_mb, request.disfavored_node, request.launch.constraints, request.node, placeholder
         )
         self._unstarted[key] = request
-        self._reports[key] = ContainerReport(request.id, ContainerState.REQUESTED)
+        self._reports[key] = ContainerStatus(request.id, ContainerState.REQUESTED)
         if request.placeholder:
             self._placeholders.add(key)
         if grant:
@@ -112,7 +112,7 @@ class LocalBackend(Backend):
             self._supervisor.stop(key, status, grace)
 
     def avoid(self, application_id: str, nodes: frozenset[str]) -> None:
-        self._placement.avoid(application_id, nodes)
+        self._scheduler.avoid(application_id, nodes)
         self._step_soon()
 
     def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
@@ -123,24 +123,24 @@ class LocalBackend(Backend):
         self._nodes.put(node)
         self._observer.node_changed(node)
         if node.gone:
-            for key in self._placement.remove_node(node.id):
+            for key in self._scheduler.remove_node(node.id):
                 self.stop(key, ExitStatus.ABORTED, grace=0)
         else:
-            self._placement.put_node(node)
+            self._scheduler.put_node(node)
         self._step_soon()
 
     def usage(self) -> list[NodeUsage]:
         # A grant is reported only once its launch has been tried.
         reported = (report for key, report in self._reports.items() if key not in self._launches)
-        return self._placement.usage([*reported, *self._launches.values()])
+        return self._scheduler.usage([*reported, *self._launches.values()])
 
     def close(self) -> None:
         supervisor, self._supervisor = self._supervisor, None
         if supervisor:
-            for task in self._furnishing.values():
+            for task in self._localizing.values():
                 task.cancel()
             supervisor.close()
-            self._depot.close()
+            self._file_cache.close()
 
     def _step_soon(self) -> None:
         """One step serves a whole batch, and starts nothing that the same batch cancels."""
@@ -153,17 +153,17 @@ class LocalBackend(Backend):
             self._step_timer.cancel()
         if self._supervisor is None:
             return
-        for decision in self._placement.decide(self._loop.time()):
+        for decision in self._scheduler.decide(self._loop.time()):
             if decision.key not in self._unstarted:
                 continue  # The observer cancelled it on hearing of an earlier one.
             if isinstance(decision, Grant):
                 self._admit(decision)
             else:
                 self._report(decision.key, replace(self._reports[decision.key], waiting_for=decision.reason))
-        next_step = self._placement.deadline or math.inf
+        next_step = self._scheduler.deadline or math.inf
         try:
             self._launch_some(self._supervisor)
-        except Shortage as shortage:
+        except ResourceExhausted as shortage:
             self._tell_of(shortage)
             next_step = min(next_step, self._loop.time() + _SHORTAGE_RETRY)
         if next_step < math.inf:
@@ -173,14 +173,14 @@ class LocalBackend(Backend):
         if grant.key in self._placeholders:
             self._report(grant.key, replace(_granted(grant), state=ContainerState.STARTING))
         elif self._unstarted[grant.key].launch.shipments:
-            self._furnishing[grant.key] = self._loop.create_task(self._furnish(grant))
+            self._localizing[grant.key] = self._loop.create_task(self._localize(grant))
             self._report(grant.key, replace(_granted(grant), state=ContainerState.STARTING))
         else:
             self._launches[grant.key] = self._untold_of_shortage[grant.key] = grant
 
-    async def _furnish(self, grant: Grant) -> None:
+    async def _localize(self, grant: Grant) -> None:
         try:
-            await self._depot.furnish(grant.key, self._unstarted[grant.key].launch.shipments)
+            await self._file_cache.localize(grant.key, self._unstarted[grant.key].launch.shipments)
         except CannotStart as failure:
             self._end(grant.key, ContainerExit(ExitStatus.INVALID, diagnostics=str(failure)))
         else:
@@ -196,7 +196,7 @@ class LocalBackend(Backend):
             key, grant = next(iter(self._launches.items()))
             request = self._unstarted[key]
             try:
-                pid, address = supervisor.start(grant, request, self._depot.folder_of(key) or request.launch.cwd)
+                pid, address = supervisor.start(grant, request, self._file_cache.folder_of(key) or request.launch.cwd)
             except CannotStart as failure:
                 self._end(key, ContainerExit(ExitStatus.INVALID, diagnostics=str(failure)))
             else:
@@ -204,7 +204,7 @@ class LocalBackend(Backend):
                 report = replace(_granted(grant), state=ContainerState.RUNNING, native_id=str(pid), address=address)
                 self._report(key, report)
 
-    def _tell_of(self, shortage: Shortage) -> None:
+    def _tell_of(self, shortage: ResourceExhausted) -> None:
         while self._untold_of_shortage:
             key, grant = self._untold_of_shortage.popitem()
             self._report(key, replace(_granted(grant), state=self._reports[key].state, waiting_for=str(shortage)))
@@ -212,10 +212,10 @@ class LocalBackend(Backend):
     def _dequeue(self, key: ContainerKey) -> None:
         for entries in (self._unstarted, self._launches, self._untold_of_shortage):
             entries.pop(key, None)
-        if task := self._furnishing.pop(key, None):
+        if task := self._localizing.pop(key, None):
             task.cancel()
 
-    def _report(self, key: ContainerKey, report: ContainerReport) -> None:
+    def _report(self, key: ContainerKey, report: ContainerStatus) -> None:
         self._reports[key] = report
         self._observer.container_changed(key.application_id, report)
 
@@ -224,17 +224,17 @@ class LocalBackend(Backend):
         if grant := self._launches.get(key):
             last = _granted(grant)
         self._dequeue(key)
-        self._depot.vacate(key)
+        self._file_cache.vacate(key)
         self._placeholders.discard(key)
-        self._placement.release(key)
+        self._scheduler.release(key)
         if self._unstarted:
             self._step_soon()
         ended = replace(last, state=ContainerState.ENDED, waiting_for="", address="", exit=exit)
         self._observer.container_changed(key.application_id, ended)
 
 
-def _granted(grant: Grant) -> ContainerReport:
-    return ContainerReport(grant.key.container_id, ContainerState.REQUESTED, grant.node, grant.memory_mb)
+def _granted(grant: Grant) -> ContainerStatus:
+    return ContainerStatus(grant.key.container_id, ContainerState.REQUESTED, grant.node, grant.memory_mb)
 
 
 def _validate(enforcement: str, nodes: tuple[Node, ...]) -> None:

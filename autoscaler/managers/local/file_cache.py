@@ -36,25 +36,25 @@ class _Copy:
 
 
 @dataclass
-class _Home:
+class _WorkDir:
     folder: Path
     copies: list[_Copy] = field(default_factory=list)
 
 
-class Depot:
+class FileCache:
     def __init__(self, folder: Path) -> None:
         self._loop = asyncio.get_running_loop()
         self._folder = folder
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="depot")
         self._closed = threading.Event()
         self._copies: dict[tuple[object, ...], _Copy] = {}
-        self._homes: dict[ContainerKey, _Home] = {}
+        self._homes: dict[ContainerKey, _WorkDir] = {}
         for leftover in list(folder.glob("*")):  # Of a manager that was killed.
             self._remove(leftover)
 
-    async def furnish(self, key: ContainerKey, shipments: Sequence[Shipment]) -> None:
+    async def localize(self, key: ContainerKey, shipments: Sequence[Shipment]) -> None:
         """Raises CannotStart. However it ends, `vacate` must follow."""
-        home = self._homes[key] = _Home(self._new_path("worker"))
+        home = self._homes[key] = _WorkDir(self._new_path("worker"))
         for shipment in shipments:
             try:
                 home.folder.mkdir(parents=True, exist_ok=True)

@@ -13,13 +13,13 @@ from autoscaler.managers.local.memory import cgroup_tree
 from autoscaler.managers.local.memory.enforcement import by_cgroup, watching
 from autoscaler.managers.local.nodes import own_cgroup
 from autoscaler.managers.local.orphans.guard import Guard
-from autoscaler.managers.local.orphans.record import Record, Remains
+from autoscaler.managers.local.orphans.record import OrphanFile, Orphans
 from autoscaler.managers.local.process.linux import LinuxProcesses, adopt_orphans
 from autoscaler.managers.local.process.portable import PortableProcesses
 from autoscaler.managers.local.process.processes import Processes
 from autoscaler.managers.local.process.reaper import reap
 from autoscaler.managers.local.process.spawn import stop_passing_on_signal_state
-from autoscaler.managers.local.process.tags import Marks
+from autoscaler.managers.local.process.tags import ProcessTags
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,11 @@ class Host:
         own = None if memory_enforcement == "watch" else own_cgroup()
         with ExitStack() as undo:
             # The record and the guard come first, so that nothing exists that they do not cover.
-            self._record = Record(run_dir, cgroup_tree.home_of(own) if own else None)
+            self._record = OrphanFile(run_dir, cgroup_tree.home_of(own) if own else None)
             undo.callback(self._record.discard)
             self._guard: Guard | None = Guard(self._record)
             undo.callback(self._dismiss_guard)
-            self.marks = Marks(self._record.token)
+            self.marks = ProcessTags(self._record.token)
             self.portable = portable or not adopt_orphans(True)
             self.processes: Processes = (
                 PortableProcesses(self.marks, self._record) if self.portable else LinuxProcesses(self.marks)
@@ -68,7 +68,7 @@ class Host:
             self.processes.exempt(self._guard.pid)
 
     def close(self, containers_remain: bool) -> None:
-        remains = Remains.read(self._record.descriptor)
+        remains = Orphans.read(self._record.descriptor)
         # A scan can have missed a process; adoption cannot.
         if containers_remain or self.portable:
             sweep.end_processes(remains)

@@ -96,7 +96,7 @@ def with_defaults(node: Node) -> Node:
     return replace(node, hostname=hostname, role=node.role or "worker", ip=node.ip or LOOPBACK)
 
 
-class NodeBook:
+class NodeStore:
     def __init__(self, run_dir: Path, configured: Iterable[Node]) -> None:
         self._path = run_dir / FILE_NAME
         self._configured = {node.id: node for node in configured}

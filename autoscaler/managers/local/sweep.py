@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 
 from autoscaler.managers.local.memory import cgroup_tree
-from autoscaler.managers.local.orphans.record import SUFFIX, Remains
+from autoscaler.managers.local.orphans.record import SUFFIX, Orphans
 from autoscaler.managers.local.process.portable import is_alive
-from autoscaler.managers.local.process.tags import Marks
+from autoscaler.managers.local.process.tags import ProcessTags
 from autoscaler.model.errors import AutoscalerError, Reason
 
 TIMEOUT = 30.0
@@ -23,7 +23,7 @@ TIMEOUT = 30.0
 def sweep_predecessors(run_dir: Path) -> None:
     for path in run_dir.glob(f"*{SUFFIX}"):
         with path.open("rb") as file:
-            remains = Remains.read(file.fileno())
+            remains = Orphans.read(file.fileno())
         end_processes(remains)
         # Last, so that the guard would have finished the job had we died too.
         _kill_until_gone(remains.guards, list)
@@ -31,13 +31,13 @@ def sweep_predecessors(run_dir: Path) -> None:
         path.unlink()
 
 
-def end_processes(remains: Remains) -> None:
+def end_processes(remains: Orphans) -> None:
     if remains.token:
         search = _Search(remains)
         _kill_until_gone(remains.processes, search.run)
 
 
-def remove_cgroups(remains: Remains) -> None:
+def remove_cgroups(remains: Orphans) -> None:
     if remains.token and remains.cgroup:
         cgroup_tree.dismantle(Path(remains.cgroup))
 
@@ -65,9 +65,9 @@ def _kill_until_gone(known: list[psutil.Process], search: Callable[[], list[psut
 class _Search:
     """Finds the processes that are marked, recorded or in the cgroup, and their descendants and sessions."""
 
-    def __init__(self, remains: Remains) -> None:
+    def __init__(self, remains: Orphans) -> None:
         self._remains = remains
-        self._marks = Marks(remains.token)
+        self._marks = ProcessTags(remains.token)
 
     def run(self) -> list[psutil.Process]:
         # Identities are taken before the evidence, so a reused id cannot pass for one of ours.
@@ -89,6 +89,6 @@ class _Search:
 
 
 if __name__ == "__main__":
-    left = Remains.read(int(sys.argv[1]))
+    left = Orphans.read(int(sys.argv[1]))
     end_processes(left)
     remove_cgroups(left)

@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 
 from autoscaler._util.text import one_line
-from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
+from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 from autoscaler.managers.cluster.throttle import FIRST_PAUSE, LONGEST_ASKED_PAUSE
 from autoscaler.managers.nomad.endpoint import Endpoint
 
@@ -34,7 +34,7 @@ class Unreachable(ClusterBusy):
     pass
 
 
-class Refusal(NotNow):
+class Refusal(RetryLater):
     def __init__(self, status: int, words: str) -> None:
         super().__init__(f"Nomad refused: {words}")
         self.status = status
@@ -116,7 +116,7 @@ class Api:
 
 
 def _is_expected(error: Exception) -> bool:
-    return isinstance(error, ClusterBusy | NotNow)
+    return isinstance(error, ClusterBusy | RetryLater)
 
 
 def _cause(error: BaseException) -> str:

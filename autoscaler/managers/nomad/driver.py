@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
-from autoscaler.managers.cluster.driver import Attachment, Driver, MarkingDriver, Sighting
-from autoscaler.managers.cluster.handles import Tenant
+from autoscaler.managers.cluster.driver import ApplicationListing, ApplicationSession, Driver, LeasingDriver
+from autoscaler.managers.cluster.handles import ApplicationRecord
 from autoscaler.managers.cluster.nodes import Nodes
-from autoscaler.managers.cluster.throttle import Pacer
+from autoscaler.managers.cluster.throttle import CallThrottle
 from autoscaler.managers.nomad import leases, names
 from autoscaler.managers.nomad.allocation_watch import AllocationWatch
 from autoscaler.managers.nomad.api import Api
@@ -19,7 +19,7 @@ from autoscaler.managers.nomad.endpoint import find_endpoint
 from autoscaler.managers.nomad.node_watch import NodeWatch
 from autoscaler.managers.nomad.options import Options
 from autoscaler.managers.nomad.preflight import check_rights, explained, find_node_pool
-from autoscaler.managers.nomad.session import NomadAttachment
+from autoscaler.managers.nomad.session import NomadSession
 from autoscaler.model.protocol import Capability, ManagerInfo
 
 _CAPABILITIES = frozenset({Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.RESOURCES})
@@ -29,12 +29,12 @@ def make_driver(options: Mapping[str, Any]) -> Driver:
     return NomadDriver(Options(**options))
 
 
-class NomadDriver(MarkingDriver):
+class NomadDriver(LeasingDriver):
     def __init__(self, options: Options) -> None:
         self._options = options
         self._api = Api(find_endpoint(options, os.environ))
         self._watch = AllocationWatch(self._api)
-        self._pacer = Pacer()
+        self._throttle = CallThrottle()
         """For the calls that we make unasked."""
         self._opened = AsyncExitStack()
         self._opened.push_async_callback(self._api.close)
@@ -48,15 +48,15 @@ class NomadDriver(MarkingDriver):
         capabilities = _CAPABILITIES | ({Capability.IMAGES} if options.takes_images else set())
         return ManagerInfo("nomad", capabilities=capabilities, memory_enforcement="nomad")
 
-    async def attach(self, tenant: Tenant) -> Attachment:
+    async def attach(self, application: ApplicationRecord) -> ApplicationSession:
         needs = f"the right to read and write {names.MARKS}*"
-        await explained(self._api, "write variables", needs, lambda: leases.renew(self._api, tenant))
-        return NomadAttachment(self._api, self._options, self._watch, self._pacer, tenant)
+        await explained(self._api, "write variables", needs, lambda: leases.renew(self._api, application))
+        return NomadSession(self._api, self._options, self._watch, self._throttle, application)
 
-    async def applications(self) -> list[Sighting]:
+    async def applications(self) -> list[ApplicationListing]:
         return await leases.applications(self._api)
 
-    async def remove_application(self, seen: Sighting) -> bool:
+    async def remove_application(self, seen: ApplicationListing) -> bool:
         return await leases.remove_application(self._api, seen)
 
     async def close(self) -> None:

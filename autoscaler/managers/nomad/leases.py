@@ -5,34 +5,40 @@ from __future__ import annotations
 from collections import Counter
 from http import HTTPStatus
 
-from autoscaler.managers.cluster.driver import Sighting
-from autoscaler.managers.cluster.handles import Mark, Tenant
+from autoscaler.managers.cluster.driver import ApplicationListing
+from autoscaler.managers.cluster.handles import ApplicationRecord, LivenessLease
 from autoscaler.managers.nomad import names, removal
 from autoscaler.managers.nomad.api import Api, Json, Refusal
 
 _MARKED = "marked"
-_NO_MARK = Mark(0, 0)
+_NO_LEASE = LivenessLease(0, 0)
 
 
-async def renew(api: Api, tenant: Tenant) -> None:
+async def renew(api: Api, application: ApplicationRecord) -> None:
     """Makes the mark only the first time. Later, its absence means that the application has been removed."""
-    path = _path(tenant.id)
+    path = _path(application.id)
     found = await api.find(path)
-    if found is None and _MARKED in tenant.notes:
-        tenant.lost(f"its variable on Nomad, {names.MARKS}{tenant.id}, was deleted, as `autoscaler cleanup` does")
+    if found is None and _MARKED in application.notes:
+        application.lost(
+            f"its variable on Nomad, {names.MARKS}{application.id}, was deleted, as `autoscaler cleanup` does"
+        )
         return
-    mark = tenant.mark()
-    items = {"pool": tenant.registration.name, "renewed_at": str(mark.renewed_at), "lease": str(mark.lease)}
+    liveness = application.liveness()
+    items = {
+        "pool": application.registration.name,
+        "renewed_at": str(liveness.renewed_at),
+        "lease": str(liveness.lease),
+    }
     await api.put(path, {"Items": items}, cas=str(found["ModifyIndex"] if found else 0))
-    if _MARKED not in tenant.notes:
-        tenant.note(**{_MARKED: "yes"})
+    if _MARKED not in application.notes:
+        application.note(**{_MARKED: "yes"})
 
 
 async def erase(api: Api, application_id: str) -> None:
     await api.delete(_path(application_id))
 
 
-async def applications(api: Api) -> list[Sighting]:
+async def applications(api: Api) -> list[ApplicationListing]:
     # Marks are made first, so they are listed last: a new application must not seem to have lost its own.
     pools: dict[str, str] = {}
     containers: Counter[str] = Counter()
@@ -43,15 +49,17 @@ async def applications(api: Api) -> list[Sighting]:
         if owner := names.owner(job["ID"]):
             pools[owner[0]] = (job.get("Meta") or {}).get("autoscaler_pool", "")
             containers[owner[0]] += 1
-    seen = {each: Sighting(each, pool, _NO_MARK, containers[each]) for each, pool in pools.items()}
+    seen = {each: ApplicationListing(each, pool, _NO_LEASE, containers[each]) for each, pool in pools.items()}
     for listed in await api.get("vars", prefix=names.MARKS):
         each = listed["Path"].removeprefix(names.MARKS)
-        if (found := await api.find(_path(each))) and (mark := _read(found["Items"])):
-            seen[each] = Sighting(each, found["Items"]["pool"], mark, containers[each], str(found["ModifyIndex"]))
+        if (found := await api.find(_path(each))) and (liveness := _read(found["Items"])):
+            seen[each] = ApplicationListing(
+                each, found["Items"]["pool"], liveness, containers[each], str(found["ModifyIndex"])
+            )
     return list(seen.values())
 
 
-async def remove_application(api: Api, seen: Sighting) -> bool:
+async def remove_application(api: Api, seen: ApplicationListing) -> bool:
     if seen.version:
         try:
             await api.delete(_path(seen.id), cas=seen.version)
@@ -65,10 +73,10 @@ async def remove_application(api: Api, seen: Sighting) -> bool:
     return True
 
 
-def _read(items: Json) -> Mark | None:
+def _read(items: Json) -> LivenessLease | None:
     """None if the variable is somebody else's."""
     try:
-        return Mark(float(items["renewed_at"]), float(items["lease"])) if "pool" in items else None
+        return LivenessLease(float(items["renewed_at"]), float(items["lease"])) if "pool" in items else None
     except (KeyError, ValueError):
         return None
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 
-from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
-from autoscaler.managers.cluster.handles import Slot, Tenant
-from autoscaler.managers.cluster.throttle import Pacer, faults_as_refusals
+from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
+from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
+from autoscaler.managers.cluster.throttle import CallThrottle, retry_on_unexpected_error
 from autoscaler.managers.nomad import names
 from autoscaler.managers.nomad.api import Api
 from autoscaler.managers.nomad.jobs import device_name
@@ -23,12 +23,12 @@ _FIRST_REST = 0.5
 _LONGEST_REST = 30.0
 
 
-class Audit:
-    def __init__(self, api: Api, options: Options, tenant: Tenant, pacer: Pacer) -> None:
+class Resync:
+    def __init__(self, api: Api, options: Options, application: ApplicationRecord, throttle: CallThrottle) -> None:
         self._api = api
         self._options = options
-        self._tenant = tenant
-        self._pacer = pacer
+        self._application = application
+        self._throttle = throttle
         self._due = asyncio.Event()
 
     def soon(self) -> None:
@@ -38,9 +38,9 @@ class Audit:
         rest = _FIRST_REST
         while True:
             self._due.clear()
-            with suppress(ClusterBusy, NotNow):
-                async with self._pacer.turn("audit"):
-                    with faults_as_refusals(self._tenant.id):
+            with suppress(ClusterBusy, RetryLater):
+                async with self._throttle.turn("audit"):
+                    with retry_on_unexpected_error(self._application.id):
                         await self._look(tracker)
             with suppress(TimeoutError):
                 async with asyncio.timeout(rest):
@@ -49,20 +49,20 @@ class Audit:
             await asyncio.sleep(_FIRST_REST)
 
     async def _look(self, tracker: Tracker) -> None:
-        tenant = self._tenant
-        known = set(tenant.slots)
-        submitted = [slot for slot in tenant.slots.values() if slot.submitted]
-        jobs = await list_jobs(self._api, tenant.id)
-        for slot_id in jobs.keys() - known - tenant.slots.keys():
-            await remove_container(self._api, tenant.id, slot_id)
+        application = self._application
+        known = set(application.handles)
+        submitted = [handle for handle in application.handles.values() if handle.submitted]
+        jobs = await list_jobs(self._api, application.id)
+        for slot_id in jobs.keys() - known - application.handles.keys():
+            await remove_container(self._api, application.id, slot_id)
         waiting = {}
-        for slot in filter(_is_unplaced, submitted):
-            if slot.id not in jobs or jobs[slot.id]["Status"] == "dead":
-                tracker.look_up_soon(slot)
+        for handle in filter(_is_unplaced, submitted):
+            if handle.id not in jobs or jobs[handle.id]["Status"] == "dead":
+                tracker.look_up_soon(handle)
             else:
-                waiting[names.job_id(tenant.id, slot.id)] = slot
+                waiting[names.job_id(application.id, handle.id)] = handle
         if waiting:
-            blocked = f'Status == "blocked" and JobID matches "^{names.job_prefix(tenant.id)}"'
+            blocked = f'Status == "blocked" and JobID matches "^{names.job_prefix(application.id)}"'
             for evaluation in await self._api.get("evaluations", filter=blocked):
                 if (held_up := waiting.get(evaluation["JobID"])) and _is_unplaced(held_up):
                     launch = held_up.request.launch
@@ -70,5 +70,5 @@ class Audit:
                     held_up.waits(why_unplaced(evaluation, needs))
 
 
-def _is_unplaced(slot: Slot) -> bool:
-    return slot.exit is None and ALLOCATION not in slot.notes
+def _is_unplaced(handle: ContainerHandle) -> bool:
+    return handle.exit is None and ALLOCATION not in handle.notes

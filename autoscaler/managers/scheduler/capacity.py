@@ -19,7 +19,7 @@ _LONGEST_CONSTRAINTS = 200
 
 
 @dataclass(slots=True, eq=False)
-class Room:
+class NodeCapacity:
     node: Node
     used_mb: int = 0
     reserved_mb: int = 0
@@ -37,22 +37,22 @@ class Room:
         return self.node.state == NodeState.ACTIVE and matches(constraints, self.node)
 
 
-class Rooms:
+class CapacityIndex:
     def __init__(self) -> None:
-        self.by_id: dict[str, Room] = {}
+        self.by_id: dict[str, NodeCapacity] = {}
         self._rankings: dict[Constraints, list[tuple[int, str]]] = {}
 
-    def add(self, room: Room) -> None:
+    def add(self, room: NodeCapacity) -> None:
         self.by_id[room.id] = room
         for constraints, ranking in self._rankings.items():
             if room.takes(constraints):
                 insort(ranking, _rank(room))
 
-    def remove(self, room: Room) -> None:
+    def remove(self, room: NodeCapacity) -> None:
         del self.by_id[room.id]
         self._unrank(room)
 
-    def adjust(self, room: Room, used_mb: int, reserved_mb: int) -> None:
+    def adjust(self, room: NodeCapacity, used_mb: int, reserved_mb: int) -> None:
         rankings = self._unrank(room)
         room.used_mb += used_mb
         room.reserved_mb += reserved_mb
@@ -60,7 +60,7 @@ class Rooms:
         for ranking in rankings:
             insort(ranking, rank)
 
-    def roomiest(self, constraints: Constraints) -> Iterator[Room]:
+    def by_free_memory(self, constraints: Constraints) -> Iterator[NodeCapacity]:
         """The active nodes that match."""
         if constraints not in self._rankings:
             self._rankings[constraints] = self._ranking(constraints)
@@ -77,7 +77,7 @@ class Rooms:
     def _ranking(self, constraints: Constraints) -> list[tuple[int, str]]:
         return sorted(_rank(room) for room in self.by_id.values() if room.takes(constraints))
 
-    def _unrank(self, room: Room) -> list[list[tuple[int, str]]]:
+    def _unrank(self, room: NodeCapacity) -> list[list[tuple[int, str]]]:
         """Returns the rankings that it was in."""
         rank, found = _rank(room), []
         for ranking in self._rankings.values():
@@ -88,11 +88,11 @@ class Rooms:
         return found
 
 
-def _rank(room: Room) -> tuple[int, str]:
+def _rank(room: NodeCapacity) -> tuple[int, str]:
     return -room.free_mb, room.id
 
 
-def obstacle_among(
+def unschedulable_reason(
     nodes: Iterable[Node], memory_mb: int, constraints: tuple[str, ...], avoided: Collection[str]
 ) -> str:
     """Completes "waiting for". Empty if there is no obstacle."""
@@ -111,7 +111,7 @@ def obstacle_among(
     return f"a {'matching ' if constraints else ''}node with {memory_mb} MiB of memory: {cause}"
 
 
-def obstacle_on(node_id: str, node: Node | None, memory_mb: int, constraints: tuple[str, ...]) -> str:
+def unschedulable_reason_on(node_id: str, node: Node | None, memory_mb: int, constraints: tuple[str, ...]) -> str:
     """The same, for a request that is pinned."""
     if node is None:
         return f"node {node_id} to join"

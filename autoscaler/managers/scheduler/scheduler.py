@@ -21,21 +21,27 @@ from typing import NamedTuple, Protocol
 
 from autoscaler.config.constraints import matches
 from autoscaler.managers.backend import ContainerKey
-from autoscaler.managers.scheduler.capacity import Constraints, Room, Rooms, obstacle_among, obstacle_on
-from autoscaler.model.protocol import Node, NodeState, NodeUsage, record
+from autoscaler.managers.scheduler.capacity import (
+    CapacityIndex,
+    Constraints,
+    NodeCapacity,
+    unschedulable_reason,
+    unschedulable_reason_on,
+)
+from autoscaler.model.protocol import Node, NodeState, NodeUsage, value_type
 
 FIRST_PATIENCE = 10.0
 LONGEST_PATIENCE = 3600.0
 
 
-@record
+@value_type
 class Grant:
     key: ContainerKey
     node: str
     memory_mb: int
 
 
-@record
+@value_type
 class Wait:
     key: ContainerKey
     reason: str
@@ -66,7 +72,7 @@ def _kind(application_id: str, memory_mb: int, constraints: Constraints, pinned_
     return _Kind(application_id, memory_mb, _Scope(constraints, pinned_to))
 
 
-@record
+@value_type
 class _Request:
     key: ContainerKey
     memory_mb: int
@@ -82,7 +88,7 @@ class _Queue:
 
     requests: OrderedDict[ContainerKey, _Request] = field(default_factory=OrderedDict)
     reason: str = ""
-    untold: dict[ContainerKey, None] = field(default_factory=dict)
+    unreported: dict[ContainerKey, None] = field(default_factory=dict)
     obstacle: str = ""
     obstacle_version: int = -1
 
@@ -94,23 +100,23 @@ class _Queue:
 @dataclass(slots=True)
 class _Reservation:
     request: _Request
-    room: Room
+    room: NodeCapacity
     patience: float
     lapses_at: float | None = None
 
 
-class Placement:
+class Scheduler:
     """Make any number of changes, then call `decide`; call it again at `deadline`."""
 
     def __init__(self) -> None:
-        self._rooms = Rooms()
-        self._leaving: dict[str, Room] = {}  # Removed nodes whose containers are still ending.
+        self._rooms = CapacityIndex()
+        self._leaving: dict[str, NodeCapacity] = {}  # Removed nodes whose containers are still ending.
         self._avoided: dict[str, frozenset[str]] = {}
         self._version = 0  # Rises whenever the nodes that a request could use may have changed.
         self._granted: dict[ContainerKey, Grant] = {}
         self._waiting: dict[ContainerKey, _Request] = {}
         self._queues: dict[str, dict[_Kind, _Queue]] = {}  # By the node that they are pinned to, or "".
-        self._stirred: dict[str, None] = {}  # The nodes whose pinned requests need another look.
+        self._dirty_nodes: dict[str, None] = {}  # The nodes whose pinned requests need another look.
         self._reservations: dict[_Scope, _Reservation] = {}
         self._reserved: dict[str, _Reservation] = {}  # The same, by node.
         self._saving: dict[str, _Reservation] = {}  # Those of them that have kept back some memory.
@@ -132,10 +138,12 @@ class Placement:
 
     def put_node(self, node: Node) -> None:
         """Add or change a node. Its containers stay."""
-        room = self._take_out(node.id) if node.id in self._rooms.by_id else self._leaving.pop(node.id, Room(node))
+        room = (
+            self._take_out(node.id) if node.id in self._rooms.by_id else self._leaving.pop(node.id, NodeCapacity(node))
+        )
         room.node = node
         self._rooms.add(room)
-        self._stirred[node.id] = None
+        self._dirty_nodes[node.id] = None
         self._version += 1
 
     def remove_node(self, node_id: str) -> list[ContainerKey]:
@@ -143,7 +151,7 @@ class Placement:
         room = self._take_out(node_id)
         if room.containers:
             self._leaving[node_id] = room
-        self._stirred[node_id] = None
+        self._dirty_nodes[node_id] = None
         self._version += 1
         return list(room.containers)
 
@@ -179,8 +187,8 @@ class Placement:
         queues = self._queues.setdefault(pinned_to, {})
         queue = queues.get(kind) or queues.setdefault(kind, _Queue())
         queue.requests[key] = request
-        queue.untold[key] = None
-        self._stirred[pinned_to] = None
+        queue.unreported[key] = None
+        self._dirty_nodes[pinned_to] = None
         return None
 
     def release(self, key: ContainerKey) -> None:
@@ -219,7 +227,7 @@ class Placement:
                 heapq.heappush(turns, (queue.first.arrival, kind))
         for queue in self._queues_due():
             decisions.extend(self._news(queue))
-        self._stirred = {}
+        self._dirty_nodes = {}
         self._rooms.prune({kind.scope.constraints for kind in self._queues.get("", ())})
         return decisions
 
@@ -248,7 +256,7 @@ class Placement:
         return [queue for pin in dict.fromkeys(pins) for queue in self._queues.get(pin, {}).values()]
 
     def _queues_due(self) -> list[_Queue]:
-        return self._queues_for(("", *self._stirred))
+        return self._queues_for(("", *self._dirty_nodes))
 
     def _turns(self, queues: list[_Queue]) -> list[tuple[int, _Kind]]:
         return sorted((queue.first.arrival, queue.first.kind) for queue in queues)
@@ -256,16 +264,16 @@ class Placement:
     def _avoids(self, request: _Request, node_id: str) -> bool:
         return not request.scope.pinned_to and node_id in self._avoided.get(request.key.application_id, ())
 
-    def _open_rooms(self, request: _Request) -> Iterable[Room]:
+    def _open_rooms(self, request: _Request) -> Iterable[NodeCapacity]:
         """The nodes that it may use, roomiest first."""
         constraints, pinned_to = request.scope
         if pinned_to:
             room = self._rooms.by_id.get(pinned_to)
             return (room,) if room and room.takes(constraints) else ()
-        rooms, avoided = self._rooms.roomiest(constraints), self._avoided.get(request.key.application_id)
+        rooms, avoided = self._rooms.by_free_memory(constraints), self._avoided.get(request.key.application_id)
         return (room for room in rooms if room.id not in avoided) if avoided else rooms
 
-    def _choose(self, request: _Request) -> Room | None:
+    def _choose(self, request: _Request) -> NodeCapacity | None:
         last_resort = None
         reservation = self._reservation_of(request)
         if reservation and reservation.room.free_mb + reservation.room.reserved_mb >= request.memory_mb:
@@ -280,7 +288,7 @@ class Placement:
             last_resort = room
         return last_resort
 
-    def _grant(self, request: _Request, room: Room) -> Grant:
+    def _grant(self, request: _Request, room: NodeCapacity) -> Grant:
         room.containers[request.key] = None
         grant = self._granted[request.key] = Grant(request.key, room.id, request.memory_mb)
         return grant
@@ -302,29 +310,29 @@ class Placement:
         queues = self._queues[request.scope.pinned_to]
         queue = queues[request.kind]
         del self._waiting[request.key], queue.requests[request.key]
-        queue.untold.pop(request.key, None)
+        queue.unreported.pop(request.key, None)
         if not queue.requests:
             del queues[request.kind]
             if not queues:
                 del self._queues[request.scope.pinned_to]
 
-    def _take_out(self, node_id: str) -> Room:
+    def _take_out(self, node_id: str) -> NodeCapacity:
         if reservation := self._reserved.get(node_id):
             self._drop(reservation)
         room = self._rooms.by_id[node_id]
         self._rooms.remove(room)
         return room
 
-    def _give_back(self, room: Room, memory_mb: int) -> None:
+    def _give_back(self, room: NodeCapacity, memory_mb: int) -> None:
         kept_mb = 0
         if memory_mb and (reservation := self._reserved.get(room.id)):
             kept_mb = min(memory_mb, reservation.request.memory_mb - room.reserved_mb)
             self._saving[room.id] = reservation
         self._adjust(room, used_mb=-memory_mb, reserved_mb=kept_mb)
 
-    def _adjust(self, room: Room, used_mb: int = 0, reserved_mb: int = 0) -> None:
+    def _adjust(self, room: NodeCapacity, used_mb: int = 0, reserved_mb: int = 0) -> None:
         self._rooms.adjust(room, used_mb, reserved_mb)
-        self._stirred[room.id] = None
+        self._dirty_nodes[room.id] = None
 
     def _reservation_of(self, request: _Request) -> _Reservation | None:
         reservation = self._reservations.get(request.scope) if self._reservations else None
@@ -368,10 +376,12 @@ class Placement:
             application_id, memory_mb, (constraints, pinned_to) = queue.first.kind
             if pinned_to:
                 room = self._rooms.by_id.get(pinned_to)
-                queue.obstacle = obstacle_on(pinned_to, room.node if room else None, memory_mb, constraints)
+                queue.obstacle = unschedulable_reason_on(pinned_to, room.node if room else None, memory_mb, constraints)
             else:
                 nodes = (room.node for room in self._rooms.by_id.values())
-                queue.obstacle = obstacle_among(nodes, memory_mb, constraints, self._avoided.get(application_id, ()))
+                queue.obstacle = unschedulable_reason(
+                    nodes, memory_mb, constraints, self._avoided.get(application_id, ())
+                )
             queue.obstacle_version = self._version
         return queue.obstacle
 
@@ -379,9 +389,9 @@ class Placement:
         _, memory_mb, (constraints, pinned_to) = queue.first.kind
         where = f" on node {pinned_to}" if pinned_to else " on a matching node" if constraints else ""
         reason = self._obstacle(queue) or f"{memory_mb} MiB of memory to come free{where}"
-        waits = [Wait(key, reason) for key in (queue.untold if reason == queue.reason else queue.requests)]
+        waits = [Wait(key, reason) for key in (queue.unreported if reason == queue.reason else queue.requests)]
         queue.reason = reason
-        queue.untold = {}
+        queue.unreported = {}
         return waits
 
 

@@ -20,11 +20,11 @@ from autoscaler.managers.server.validation import (
 )
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.model.protocol import (
-    Allocation,
+    AllocateBatch,
     Capability,
-    ContainerReport,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     Inventory,
     Node,
@@ -32,7 +32,7 @@ from autoscaler.model.protocol import (
     Outcome,
     Registration,
     Session,
-    Update,
+    WatchBatch,
 )
 
 _REMEMBERED_ENDED_APPLICATIONS = 100
@@ -55,7 +55,7 @@ class Application:
     last_container_id: int = 0
     avoided_nodes: frozenset[str] = frozenset()
     live: dict[int, ContainerRequest] = field(default_factory=dict)
-    reports: OrderedDict[int, tuple[int, ContainerReport]] = field(default_factory=OrderedDict)
+    reports: OrderedDict[int, tuple[int, ContainerStatus]] = field(default_factory=OrderedDict)
     """Each container's latest report and its version, oldest first. This is all the history a watch needs."""
 
     def renew(self, now: float) -> None:
@@ -68,7 +68,7 @@ class Listener(Protocol):
     def log_changed(self, application: Application, request: ContainerRequest, *, ended: bool) -> None: ...
 
 
-class Registry:
+class ApplicationTable:
     def __init__(self, backend: Backend, listener: Listener, new_incarnation: Callable[[], str]) -> None:
         self.applications: dict[str, Application] = {}
         self._backend = backend
@@ -117,7 +117,7 @@ class Registry:
         for application in ended[:-_REMEMBERED_ENDED_APPLICATIONS]:
             del self.applications[application.id]
 
-    def allocate(self, session: Session, allocation: Allocation, now: float) -> None:
+    def allocate(self, session: Session, allocation: AllocateBatch, now: float) -> None:
         application = self.application(session)
         if application.ended:
             raise _ended()
@@ -131,7 +131,7 @@ class Registry:
             if request.id > application.last_container_id:
                 application.last_container_id = request.id
                 application.live[request.id] = request
-                self.container_changed(application.id, ContainerReport(request.id, ContainerState.REQUESTED))
+                self.container_changed(application.id, ContainerStatus(request.id, ContainerState.REQUESTED))
                 self._backend.request(application.id, request)
         for container_id in allocation.releases:
             self._stop(application, container_id, ExitStatus.KILLED_BY_CONTROLLER)
@@ -140,7 +140,7 @@ class Registry:
                 application.reports.pop(container_id, None)
                 self._backend.forget(ContainerKey(application.id, container_id))
 
-    def changes(self, session: Session, cursor: int) -> Update:
+    def changes(self, session: Session, cursor: int) -> WatchBatch:
         """Everything if `cursor` is 0. An ended application's last exits come before the news of its end."""
         application = self.application(session)
         snapshot = not self._oldest_cursor <= cursor <= self._version
@@ -149,7 +149,7 @@ class Registry:
         if application.ended and not application.live and not containers:
             raise _ended()
         nodes = [node for node in _since(self._nodes, since) if not (snapshot and node.gone)]
-        return Update(containers, nodes, snapshot, application.last_container_id, self._version)
+        return WatchBatch(containers, nodes, snapshot, application.last_container_id, self._version)
 
     def finish(
         self, application: Application, longest_grace: float = math.inf, outcome: Outcome = Outcome.KILLED
@@ -226,7 +226,7 @@ class Registry:
             self._backend.stop(ContainerKey(application.id, container_id), status, grace)
 
     def adopted(
-        self, registration: Registration, containers: Sequence[tuple[ContainerRequest, ContainerReport]]
+        self, registration: Registration, containers: Sequence[tuple[ContainerRequest, ContainerStatus]]
     ) -> None:
         application = self.applications[registration.application_id] = Application(
             registration.application_id,
@@ -251,7 +251,7 @@ class Registry:
         if (application := self.applications.get(application_id)) and not application.ended:
             self.finish(application)
 
-    def container_changed(self, application_id: str, report: ContainerReport) -> None:
+    def container_changed(self, application_id: str, report: ContainerStatus) -> None:
         application = self.applications.get(application_id)
         if application is None or report.id not in application.live:
             return

@@ -15,11 +15,11 @@ from pathlib import Path
 from autoscaler._util.gc import collect_garbage_seldom
 from autoscaler.managers.discovery import make_backend
 from autoscaler.managers.server.serve import serving
-from autoscaler.managers.server.servicer import Front
+from autoscaler.managers.server.servicer import ResourceManagerServicer
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.rpc.endpoints import socket_address
-from autoscaler.rpc.manager_process import SOCKET_NAME, Brief, claim, remove_all_but_logs
+from autoscaler.rpc.manager_process import SOCKET_NAME, ManagerConfig, acquire_lock, remove_all_but_logs
 from autoscaler.rpc.server import stop_signal
 
 _PARENT_POLL = 0.25
@@ -32,11 +32,11 @@ def main() -> None:
     line = sys.stdin.buffer.readline()
     if not line:
         return
-    brief = Brief.decode(line)
+    brief = ManagerConfig.decode(line)
     # Whatever a cluster's libraries print must go to the log, and not be taken for the answer.
     answer = partial(_write_line, os.dup(sys.stdout.fileno()))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    if not claim(Path(brief.run_dir), brief.settings):
+    if not acquire_lock(Path(brief.run_dir), brief.settings):
         answer("")  # The manager that holds the folder will serve.
         return
     try:
@@ -61,17 +61,17 @@ def _write_line(descriptor: int, line: str) -> None:
         os.write(descriptor, line.encode() + b"\n")
 
 
-async def _serve(brief: Brief, answer: Callable[[str], None]) -> None:
+async def _serve(brief: ManagerConfig, answer: Callable[[str], None]) -> None:
     run_dir = Path(brief.run_dir)
     signalled = stop_signal()
     endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
     async with serving(make_backend(brief.settings, run_dir), endpoint) as manager:
-        for application in manager.front.registry.applications.values():
+        for application in manager.servicer.table.applications.values():
             if application.id != brief.application_id:
                 # Left by a pool whose state is gone, so nothing could adopt its workers, and ours would double them.
-                manager.front.registry.finish(application, longest_grace=0)
+                manager.servicer.table.finish(application, longest_grace=0)
         answer("")
-        unneeded = asyncio.create_task(_driver_gone(brief.driver_pid) if brief.driver_pid else _idle(manager.front))
+        unneeded = asyncio.create_task(_driver_gone(brief.driver_pid) if brief.driver_pid else _idle(manager.servicer))
         await asyncio.wait((unneeded, signalled), return_when=asyncio.FIRST_COMPLETED)
     if brief.driver_pid and unneeded.done():
         remove_all_but_logs(run_dir)
@@ -96,10 +96,10 @@ async def _driver_gone(pid: int) -> None:
             loop.remove_reader(descriptor)
 
 
-async def _idle(front: Front) -> None:
+async def _idle(servicer: ResourceManagerServicer) -> None:
     """Returns once the application has ended, as when its lease runs out, or if none ever comes."""
     with suppress(TimeoutError):
-        await asyncio.wait_for(front.until(lambda: not front.is_idle()), _PATIENCE_FOR_A_CONTROLLER)
-    while not front.is_idle():
-        await front.until(front.is_idle)
+        await asyncio.wait_for(servicer.until(lambda: not servicer.is_idle()), _PATIENCE_FOR_A_CONTROLLER)
+    while not servicer.is_idle():
+        await servicer.until(servicer.is_idle)
         await asyncio.sleep(_TIME_TO_HEAR_OF_THE_END)

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NamedTuple
 
 from autoscaler.managers.backend import Backend
-from autoscaler.managers.server.servicer import Front
+from autoscaler.managers.server.servicer import ResourceManagerServicer
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.rpc.server import create_server, stop_server
 from autoscaler.v1.resource_manager_pb2 import DESCRIPTOR
@@ -20,7 +20,7 @@ _TIME_TO_REPORT = 0.1
 
 
 class RunningManager(NamedTuple):
-    front: Front
+    servicer: ResourceManagerServicer
     address: str
 
 
@@ -35,9 +35,9 @@ async def serving(
         cleanup.push_async_callback(lambda: backend.disconnect(vacate=vacate))
         await backend.connect()
         server, address = create_server(endpoint)
-        front = Front(backend)
+        servicer = ResourceManagerServicer(backend)
         try:
-            add_ResourceManagerServiceServicer_to_server(front, server)
+            add_ResourceManagerServiceServicer_to_server(servicer, server)
             if introspection:
                 # Imported here, since a pool's own manager has no use for it and must start quickly.
                 from autoscaler.rpc.introspection import add_introspection
@@ -45,10 +45,10 @@ async def serving(
                 await add_introspection(server, DESCRIPTOR.services_by_name["ResourceManagerService"].full_name)
             await server.start()
             vacate = not (has_successor and backend.adopts)
-            yield RunningManager(front, address)
+            yield RunningManager(servicer, address)
         finally:
             if vacate:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(LONGEST_GRACE_AT_SHUTDOWN + _TIME_TO_DIE):
-                        await front.stop_containers(LONGEST_GRACE_AT_SHUTDOWN)
+                        await servicer.stop_containers(LONGEST_GRACE_AT_SHUTDOWN)
             await stop_server(server, _TIME_TO_REPORT)

@@ -10,7 +10,7 @@ from contextlib import aclosing, suppress
 
 from autoscaler.managers.backend import Backend, ContainerKey
 from autoscaler.managers.logs.feed import LogFeed
-from autoscaler.managers.server.applications import Application, Registry
+from autoscaler.managers.server.applications import Application, ApplicationTable
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.model.protocol import ContainerRequest, ExitStatus, Outcome
 from autoscaler.rpc import manager_messages as messages
@@ -22,7 +22,7 @@ _DEFAULT_KEEPALIVE = 10.0
 _SHORTEST_KEEPALIVE = 0.05
 
 
-class Front(ResourceManagerServiceServicer):
+class ResourceManagerServicer(ResourceManagerServiceServicer):
     def __init__(self, backend: Backend) -> None:
         self._loop = asyncio.get_running_loop()
         self._backend = backend
@@ -33,17 +33,17 @@ class Front(ResourceManagerServiceServicer):
         self._log_readers = StreamLimit()
         self._lease_timer: asyncio.TimerHandle | None = None
         self._closing = False
-        self.registry = Registry(backend, self, lambda: secrets.token_hex(8))
-        self.registry.renew_leases(self._loop.time())
+        self.table = ApplicationTable(backend, self, lambda: secrets.token_hex(8))
+        self.table.renew_leases(self._loop.time())
         self._expire_leases()
 
     async def Register(self, request: pb.RegisterRequest, context: Context) -> pb.RegisterResponse:
         async with reporting_errors(context):
             self._check_open()
             registration = messages.decode_registration(request)
-            session = self.registry.register(registration, self._loop.time())
-            application = self.registry.application(session)
-            self._feeds = {key: feed for key, feed in self._feeds.items() if key in self.registry.applications}
+            session = self.table.register(registration, self._loop.time())
+            application = self.table.application(session)
+            self._feeds = {key: feed for key, feed in self._feeds.items() if key in self.table.applications}
             application.expires_at = math.inf  # Attaching may take longer than the lease.
             try:
                 await self._backend.attach(registration)
@@ -54,14 +54,14 @@ class Front(ResourceManagerServiceServicer):
                     application.renew(self._loop.time())
                 self._expire_leases()
         return pb.RegisterResponse(
-            session=messages.encode_session(session), manager=messages.encode_manager(self.registry.info)
+            session=messages.encode_session(session), manager=messages.encode_manager(self.table.info)
         )
 
     async def Allocate(self, request: pb.AllocateRequest, context: Context) -> pb.AllocateResponse:
         async with reporting_errors(context):
             self._check_open()
             session = messages.decode_session(request.session)
-            self.registry.allocate(session, messages.decode_allocation(request), self._loop.time())
+            self.table.allocate(session, messages.decode_allocation(request), self._loop.time())
         return pb.AllocateResponse()
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.WatchResponse]:
@@ -74,26 +74,26 @@ class Front(ResourceManagerServiceServicer):
                     await asyncio.sleep(0)
                     # Taken first, so that a change made while this update is being sent is not slept through.
                     change = self._change_of(session.application_id)
-                    update = self.registry.changes(session, cursor)
+                    update = self.table.changes(session, cursor)
                     cursor = update.cursor
                     for part in messages.encode_update(update):
                         yield part
-                    if not _is_over(self.registry.application(session)):
+                    if not _is_over(self.table.application(session)):
                         with suppress(TimeoutError):
                             async with asyncio.timeout(keepalive):
                                 await change.wait()
 
     async def Finish(self, request: pb.FinishRequest, context: Context) -> pb.FinishResponse:
         async with reporting_errors(context):
-            application = self.registry.application(messages.decode_session(request.session))
-        self.registry.finish(application, 0 if request.kill else math.inf, messages.decode_outcome(request.outcome))
+            application = self.table.application(messages.decode_session(request.session))
+        self.table.finish(application, 0 if request.kill else math.inf, messages.decode_outcome(request.outcome))
         await self.until(lambda: not application.live)
         await self._backend.finished(application.id)
         return pb.FinishResponse()
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> AsyncIterator[pb.ReadLogsResponse]:
         async with reporting_errors(context):
-            feed = self._feed(self.registry.find(request.application_id))
+            feed = self._feed(self.table.find(request.application_id))
             with self._log_readers:
                 async with aclosing(feed.read(request.container_id, follow=request.follow)) as chunks:
                     async for chunk in chunks:
@@ -104,20 +104,20 @@ class Front(ResourceManagerServiceServicer):
             if request.disruption not in (pb.DISRUPTION_PREEMPT, pb.DISRUPTION_ABORT):
                 raise InvalidInput("disruption: must be DISRUPTION_PREEMPT or DISRUPTION_ABORT")
             key = ContainerKey(request.application_id, request.container_id)
-            self.registry.disrupt(key, preempt=request.disruption == pb.DISRUPTION_PREEMPT)
+            self.table.disrupt(key, preempt=request.disruption == pb.DISRUPTION_PREEMPT)
         return pb.DisruptResponse()
 
     async def ChangeNode(self, request: pb.ChangeNodeRequest, context: Context) -> pb.ChangeNodeResponse:
         async with reporting_errors(context):
             self._check_open()
-            self.registry.change_node(messages.decode_node_change(request))
+            self.table.change_node(messages.decode_node_change(request))
         return pb.ChangeNodeResponse()
 
     async def ReadInventory(
         self, request: pb.ReadInventoryRequest, context: Context
     ) -> AsyncIterator[pb.ReadInventoryResponse]:
         async with reporting_errors(context):
-            for part in messages.encode_inventory(self.registry.inventory(request.application_id)):
+            for part in messages.encode_inventory(self.table.inventory(request.application_id)):
                 yield part
 
     async def until(self, condition: Callable[[], bool]) -> None:
@@ -125,14 +125,14 @@ class Front(ResourceManagerServiceServicer):
             await self._change_of(None).wait()
 
     def is_idle(self) -> bool:
-        return all(map(_is_over, self.registry.applications.values()))
+        return all(map(_is_over, self.table.applications.values()))
 
     async def stop_containers(self, longest_grace: float) -> None:
         """Their controllers hear that the manager killed them, and ask its successor for others."""
         self._closing = True
-        applications = list(self.registry.applications.values())
+        applications = list(self.table.applications.values())
         for application in applications:
-            self.registry.stop_all(application, ExitStatus.KILLED_BY_MANAGER, longest_grace)
+            self.table.stop_all(application, ExitStatus.KILLED_BY_MANAGER, longest_grace)
         await self.until(lambda: not any(each.live for each in applications))
 
     def changed(self, application: Application) -> None:
@@ -154,7 +154,7 @@ class Front(ResourceManagerServiceServicer):
     def _change_of(self, application_id: str | None) -> asyncio.Event:
         """Set at the application's next change; with None, at any application's."""
         if application_id is not None:
-            self.registry.find(application_id)
+            self.table.find(application_id)
         return self._next_change.setdefault(application_id, asyncio.Event())
 
     def _check_open(self) -> None:
@@ -164,7 +164,7 @@ class Front(ResourceManagerServiceServicer):
     def _expire_leases(self) -> None:
         if self._lease_timer:
             self._lease_timer.cancel()
-        earliest = self.registry.expire_leases(self._loop.time())
+        earliest = self.table.expire_leases(self._loop.time())
         self._lease_timer = self._loop.call_at(earliest, self._expire_leases) if earliest < math.inf else None
 
 

@@ -13,7 +13,7 @@ from autoscaler.config.local_resources import check_together
 from autoscaler.config.manager import ip_address
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, Refused, quoted, suggestion
 from autoscaler.model.protocol import (
-    Allocation,
+    AllocateBatch,
     Capability,
     Launch,
     ManagerInfo,
@@ -28,7 +28,7 @@ _LONGEST_LABEL = 256
 _MOST_LABELS = 100
 
 
-def validate_allocation(allocation: Allocation, manager: ManagerInfo) -> None:
+def validate_allocation(allocation: AllocateBatch, manager: ManagerInfo) -> None:
     launch, last_id = None, 0
     for request in allocation.requests:
         if request.id <= last_id or not request.memory_mb:

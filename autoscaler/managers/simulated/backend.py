@@ -10,15 +10,15 @@ from functools import partial
 from cachetools import FIFOCache
 
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
-from autoscaler.managers.scheduler.scheduler import Grant, Placement
+from autoscaler.managers.scheduler.scheduler import Grant, Scheduler
 from autoscaler.managers.simulated.behaviour import Behaviour, from_environment
-from autoscaler.managers.simulated.clock import Scheduler, Timer
+from autoscaler.managers.simulated.clock import Clock, Timer
 from autoscaler.model.protocol import (
     Capability,
     ContainerExit,
-    ContainerReport,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     ManagerInfo,
     Node,
@@ -68,7 +68,7 @@ class SimulatedCluster(Backend):
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: Clock,
         nodes: Iterable[Node],
         *,
         increment_mb: int = 1,
@@ -77,7 +77,7 @@ class SimulatedCluster(Backend):
     ) -> None:
         self.nodes = {node.id: node for node in nodes}
         self.containers: dict[ContainerKey, SimulatedContainer] = {}
-        self.placement = Placement()
+        self.scheduler = Scheduler()
         self._scheduler = scheduler
         self._increment_mb = increment_mb
         self._behave = behave
@@ -102,7 +102,7 @@ class SimulatedCluster(Backend):
         memory_mb = request.memory_mb + -request.memory_mb % self._increment_mb
         replaced = self.containers.get(ContainerKey(application_id, request.replaces)) if request.replaces else None
         placeholder = replaced.key if replaced and replaced.request.placeholder else None
-        grant = self.placement.request(
+        grant = self.scheduler.request(
             key, memory_mb, request.disfavored_node, request.launch.constraints, request.node, placeholder
         )
         if placeholder:
@@ -126,7 +126,7 @@ class SimulatedCluster(Backend):
             self._after(min(needed, grace), container, partial(self._exit, container, 143 if needed < grace else 137))
 
     def avoid(self, application_id: str, nodes: frozenset[str]) -> None:
-        self.placement.avoid(application_id, nodes)
+        self.scheduler.avoid(application_id, nodes)
         self._step_soon()
 
     def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
@@ -150,17 +150,17 @@ class SimulatedCluster(Backend):
             self.add_node(node)
 
     def usage(self) -> list[NodeUsage]:
-        return self.placement.usage(self.containers.values())
+        return self.scheduler.usage(self.containers.values())
 
     def add_node(self, node: Node) -> None:
         self.nodes[node.id] = node
-        self.placement.put_node(node)
+        self.scheduler.put_node(node)
         self._observer.node_changed(node)
         self._step_soon()
 
     def lose_node(self, node_id: str) -> None:
         self._observer.node_changed(Node(node_id, self.nodes.pop(node_id).memory_mb, gone=True))
-        for key in self.placement.remove_node(node_id):
+        for key in self.scheduler.remove_node(node_id):
             container = self.containers[key]
             status = container.stop_status or ExitStatus.ABORTED
             self._end(container, ContainerExit(status, diagnostics=f"node {node_id} was lost"))
@@ -178,14 +178,14 @@ class SimulatedCluster(Backend):
 
     def _step(self) -> None:
         self._step_due, self._step_timer = math.inf, None
-        for decision in self.placement.decide(self._scheduler.time()):
+        for decision in self.scheduler.decide(self._scheduler.time()):
             container = self.containers.get(decision.key)
             if container and isinstance(decision, Grant):
                 self._launch(container, decision.node)
             elif container and not isinstance(decision, Grant):
                 self._report(container, ContainerState.REQUESTED, waiting_for=decision.reason)
-        if self.placement.deadline is not None:
-            self._step_at(self.placement.deadline)
+        if self.scheduler.deadline is not None:
+            self._step_at(self.scheduler.deadline)
 
     def _launch(self, container: SimulatedContainer, node: str) -> None:
         container.node = node
@@ -232,7 +232,7 @@ class SimulatedCluster(Backend):
         if container.timer:
             container.timer.cancel()
         del self.containers[container.key]
-        self.placement.release(container.key)
+        self.scheduler.release(container.key)
         self._step_soon()
         self._witness.ended(container, exit)
         self._report(container, ContainerState.ENDED, exit=exit)
@@ -247,5 +247,5 @@ class SimulatedCluster(Backend):
         application_id, container_id = container.key
         memory_mb = container.memory_mb if container.node else 0
         native_id = f"simulated-{container_id}" if container.running else ""
-        report = ContainerReport(container_id, state, container.node, memory_mb, waiting_for, native_id, exit)
+        report = ContainerStatus(container_id, state, container.node, memory_mb, waiting_for, native_id, exit)
         self._observer.container_changed(application_id, report)

@@ -13,7 +13,7 @@ class Timer(Protocol):
     def cancel(self) -> None: ...
 
 
-class Scheduler(Protocol):
+class Clock(Protocol):
     """The part of an asyncio loop that `VirtualClock` has too."""
 
     def time(self) -> float: ...

@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from autoscaler.managers.cluster.handles import Slot
+from autoscaler.managers.cluster.handles import ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
 
 _IDS_A_SECOND = 1_000_000
@@ -45,30 +45,30 @@ class Ask:
 
 class Asks:
     def __init__(self) -> None:
-        self.waiting: dict[Slot, Ask] = {}
-        self._slots: dict[int, Slot] = {}
+        self.waiting: dict[ContainerHandle, Ask] = {}
+        self._slots: dict[int, ContainerHandle] = {}
         self._last_id = 0
 
-    def restore(self, slot: Slot) -> None:
+    def restore(self, handle: ContainerHandle) -> None:
         """The ResourceManager may still hold it. Sending it again under the same id replaces that one."""
-        if "ask" in slot.notes:
-            self._put(slot, Ask.decode(slot.notes["ask"]))
+        if "ask" in handle.notes:
+            self._put(handle, Ask.decode(handle.notes["ask"]))
 
-    def add(self, slot: Slot, target: Target, nodes: Collection[str]) -> None:
-        cores = max(1, math.ceil(slot.request.launch.cores))
-        self._renew(slot, Ask(self._next_id(), slot.request.memory_mb, cores, target, _preferred(target, nodes)))
+    def add(self, handle: ContainerHandle, target: Target, nodes: Collection[str]) -> None:
+        cores = max(1, math.ceil(handle.request.launch.cores))
+        self._renew(handle, Ask(self._next_id(), handle.request.memory_mb, cores, target, _preferred(target, nodes)))
 
     def widen(self, now: float) -> None:
         """Asks whose preferred nodes have shown no room take any node of their target."""
-        for slot, ask in list(self.waiting.items()):
+        for handle, ask in list(self.waiting.items()):
             if ask.preferred and abs(now - ask.id / _IDS_A_SECOND) > _TIME_FOR_PREFERRED_NODES:
-                self._renew(slot, replace(ask, id=self._next_id(), preferred=()))
+                self._renew(handle, replace(ask, id=self._next_id(), preferred=()))
 
-    def withdraw(self, slot: Slot) -> None:
-        if ask := self.waiting.pop(slot, None):
+    def withdraw(self, handle: ContainerHandle) -> None:
+        if ask := self.waiting.pop(handle, None):
             del self._slots[ask.id]
 
-    def slot_for(self, ask_id: int) -> Slot | None:
+    def slot_for(self, ask_id: int) -> ContainerHandle | None:
         return self._slots.get(ask_id)
 
     def blacklist(self) -> set[str]:
@@ -81,13 +81,13 @@ class Asks:
         """By the clock, so that no earlier manager has used it. The scheduler serves lower ids first."""
         return max(self._last_id + 1, int(time.time() * _IDS_A_SECOND))
 
-    def _renew(self, slot: Slot, ask: Ask) -> None:
-        self.withdraw(slot)
-        slot.note(ask=ask.encode())
-        self._put(slot, ask)
+    def _renew(self, handle: ContainerHandle, ask: Ask) -> None:
+        self.withdraw(handle)
+        handle.note(ask=ask.encode())
+        self._put(handle, ask)
 
-    def _put(self, slot: Slot, ask: Ask) -> None:
-        self.waiting[slot], self._slots[ask.id] = ask, slot
+    def _put(self, handle: ContainerHandle, ask: Ask) -> None:
+        self.waiting[handle], self._slots[ask.id] = ask, handle
         self._last_id = max(self._last_id, ask.id)
 
 

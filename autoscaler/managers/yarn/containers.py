@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from autoscaler._util.tasks import cancel_all
 from autoscaler.managers import launch
-from autoscaler.managers.cluster.driver import WORKER_PORTS, CannotLaunch, ClusterBusy, NotNow
-from autoscaler.managers.cluster.handles import Slot
+from autoscaler.managers.cluster.driver import WORKER_PORTS, CannotLaunch, ClusterBusy, RetryLater
+from autoscaler.managers.cluster.handles import ContainerHandle
 from autoscaler.managers.yarn import script
 from autoscaler.managers.yarn.hadoop.jvm import HadoopError, call
 from autoscaler.managers.yarn.hadoop.master import Grant
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Held:
-    slot: Slot
+    handle: ContainerHandle
     grant: Grant
     launching: asyncio.Task[None] | None = None
     sending: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -40,11 +40,11 @@ class Held:
     @property
     def sent(self) -> bool:
         """Whether its node may have been told to start it."""
-        return "port" in self.slot.notes
+        return "port" in self.handle.notes
 
 
-def noted_grant(slot: Slot) -> Grant | None:
-    notes = slot.notes
+def noted_grant(handle: ContainerHandle) -> Grant | None:
+    notes = handle.notes
     if "container" not in notes:
         return None
     return Grant(notes["container"], notes["node"], notes["address"], notes["web"], int(notes["mb"]))
@@ -63,20 +63,20 @@ class Containers:
         self._hurry = hurry
         self._calls = asyncio.Semaphore(_MOST_CALLS_AT_ONCE)
 
-    def of(self, slot: Slot) -> Held | None:
-        return self.held.get(slot.notes.get("container", ""))
+    def of(self, handle: ContainerHandle) -> Held | None:
+        return self.held.get(handle.notes.get("container", ""))
 
-    def take(self, slot: Slot, grant: Grant) -> None:
-        self.held[grant.id] = held = Held(slot, grant)
-        slot.note(
+    def take(self, handle: ContainerHandle, grant: Grant) -> None:
+        self.held[grant.id] = held = Held(handle, grant)
+        handle.note(
             container=grant.id, node=grant.node, address=grant.address, web=grant.web_address, mb=str(grant.memory_mb)
         )
-        slot.granted(grant.node, grant.memory_mb, grant.id)
+        handle.granted(grant.node, grant.memory_mb, grant.id)
         self.start(held)
 
     def start(self, held: Held) -> None:
-        slot = held.slot
-        if not (held.launching or slot.request.placeholder or slot.report.state is ContainerState.RUNNING):
+        handle = held.handle
+        if not (held.launching or handle.request.placeholder or handle.report.state is ContainerState.RUNNING):
             held.launching = asyncio.create_task(self._launch(held))
 
     async def stop(self, held: Held, grace: float) -> None:
@@ -84,7 +84,7 @@ class Containers:
             if not held.sent:
                 self.give_up(held, ContainerExit(ExitStatus.ABORTED, diagnostics="cancelled before it started"))
                 return
-        running = held.slot.report.state is ContainerState.RUNNING
+        running = held.handle.report.state is ContainerState.RUNNING
         if grace and (running or await self._state(held) is ContainerState.RUNNING):
             try:
                 # A ResourceManager that hangs must not put off the kill, which goes straight to the node.
@@ -97,7 +97,7 @@ class Containers:
                     raise ClusterBusy(why) from None
                 # Unless it has just ended, the ResourceManager has restarted and not yet heard from the node.
                 if await self._state(held) is ContainerState.RUNNING:
-                    raise NotNow(why) from None
+                    raise RetryLater(why) from None
         else:
             try:
                 await call(self._node_managers.kill, held.grant)
@@ -111,7 +111,7 @@ class Containers:
         if held := self.held.pop(container_id, None):
             if held.launching:
                 held.launching.cancel()
-            held.slot.ends(held.failure if held.failure and exit.status == ExitStatus.ABORTED else exit)
+            held.handle.ends(held.failure if held.failure and exit.status == ExitStatus.ABORTED else exit)
 
     def give_up(self, held: Held, exit: ContainerExit) -> None:
         self.release(held.grant.id)
@@ -146,7 +146,7 @@ class Containers:
             why = f"cannot start it on {held.grant.node}: {error}"
             await self._abandon(held, ContainerExit(status, diagnostics=why))
         except Exception as error:
-            log.exception("Cannot start %s", held.slot.request.worker)
+            log.exception("Cannot start %s", held.handle.request.worker)
             why = f"the manager met an error ({type(error).__name__}); see its log"
             await self._abandon(held, ContainerExit(ExitStatus.INVALID, diagnostics=why))
 
@@ -161,17 +161,17 @@ class Containers:
             await asyncio.sleep(_SECONDS_BETWEEN_RELEASES)
 
     async def _send(self, held: Held) -> None:
-        slot, grant, request = held.slot, held.grant, held.slot.request
+        handle, grant, request = held.handle, held.grant, held.handle.request
         if grant.container is None:
             return  # The ResourceManager has lost it, as the audit will find.
         resources = [await self._staging.resource(shipment) for shipment in request.launch.shipments]
         async with self._calls, held.sending:
-            if slot.stop_status is not None:
+            if handle.stop_status is not None:
                 return
-            port = int(slot.notes.get("port", 0)) or (self._pick_port(grant) if request.launch.needs_port else 0)
+            port = int(handle.notes.get("port", 0)) or (self._pick_port(grant) if request.launch.needs_port else 0)
             command = launch.command_line(request, grant.memory_mb)
             environment = launch.environment(request, grant.memory_mb, grant.node, port)
-            slot.note(port=str(port))
+            handle.note(port=str(port))
             secret = script.secret(request.launch, command, environment, port)
             try:
                 await call(self._node_managers.start, grant, secret, resources)
@@ -189,8 +189,8 @@ class Containers:
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_POLL)
         if state is ContainerState.RUNNING:
-            port = int(held.slot.notes["port"])
-            held.slot.runs(grant.node, grant.memory_mb, grant.id, f"{grant.host}:{port}" if port else "")
+            port = int(held.handle.notes["port"])
+            held.handle.runs(grant.node, grant.memory_mb, grant.id, f"{grant.host}:{port}" if port else "")
         self._hurry()
 
     async def _state(self, held: Held) -> ContainerState | None:
@@ -201,5 +201,5 @@ class Containers:
         return None
 
     def _pick_port(self, grant: Grant) -> int:
-        taken = {each.slot.notes.get("port") for each in self.held.values() if each.grant.host == grant.host}
+        taken = {each.handle.notes.get("port") for each in self.held.values() if each.grant.host == grant.host}
         return next(port for port in random.sample(WORKER_PORTS, len(taken) + 1) if str(port) not in taken)

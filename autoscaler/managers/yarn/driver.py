@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
-from autoscaler.managers.cluster.driver import Attachment, Driver
-from autoscaler.managers.cluster.handles import Tenant
+from autoscaler.managers.cluster.driver import ApplicationSession, Driver
+from autoscaler.managers.cluster.handles import ApplicationRecord
 from autoscaler.managers.cluster.nodes import Nodes
 from autoscaler.managers.yarn.hadoop import jvm
 from autoscaler.managers.yarn.hadoop.configuration import load_configuration
@@ -62,9 +62,9 @@ class YarnDriver(Driver):
         self._opened.callback(asyncio.create_task(self._watch.run()).cancel)
         return ManagerInfo("yarn", largest_mb, manager.increment_mb, _CAPABILITIES, memory_enforcement="yarn")
 
-    async def attach(self, tenant: Tenant) -> Attachment:
+    async def attach(self, application: ApplicationRecord) -> ApplicationSession:
         try:
-            return await attach(self._manager, self._watch, self._reader, tenant)
+            return await attach(self._manager, self._watch, self._reader, application)
         except HadoopError as error:
             raise self._manager.explain(error) from None
 

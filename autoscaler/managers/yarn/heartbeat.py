@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from autoscaler.config.units import format_size
-from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.yarn.asks import Ask, Asks
 from autoscaler.managers.yarn.containers import Containers, noted_grant
@@ -18,7 +18,7 @@ from autoscaler.managers.yarn.hadoop.master import Grant, Master
 from autoscaler.managers.yarn.hadoop.node_managers import NodeManagers
 from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
 from autoscaler.managers.yarn.node_watch import NodeWatch
-from autoscaler.managers.yarn.resync import Audit
+from autoscaler.managers.yarn.resync import Resync
 from autoscaler.managers.yarn.staging import Staging
 from autoscaler.model.errors import quoted
 from autoscaler.model.protocol import ContainerExit, ExitStatus
@@ -31,16 +31,21 @@ log = logging.getLogger(__name__)
 
 class Heartbeat:
     def __init__(
-        self, manager: ResourceManager, master: Master, watch: NodeWatch, tenant: Tenant, staging: Staging
+        self,
+        manager: ResourceManager,
+        master: Master,
+        watch: NodeWatch,
+        application: ApplicationRecord,
+        staging: Staging,
     ) -> None:
         self.asks = Asks()
         self.containers = Containers(manager, NodeManagers(manager, master.node_tokens), staging, self.hurry)
         self._manager = manager
         self._master = master
         self._watch = watch
-        self._tenant = tenant
-        self._application_id = tenant.notes["application"]
-        self._audit = Audit(manager, self._application_id, self.containers, watch)
+        self._application = application
+        self._application_id = application.notes["application"]
+        self._resync = Resync(manager, self._application_id, self.containers, watch)
         self._woken = asyncio.Event()
         self._pause = _SHORTEST_PAUSE
         self._trouble = ""
@@ -50,20 +55,20 @@ class Heartbeat:
     async def join(self) -> None:
         """Registers, and adopts whatever an earlier manager left."""
         live = {grant.id: grant for grant in await call(self._master.register)}
-        for slot in self._tenant.slots.values():
-            if slot.exit or not slot.submitted:
+        for handle in self._application.handles.values():
+            if handle.exit or not handle.submitted:
                 continue
-            if noted := noted_grant(slot):
-                self.containers.take(slot, replace(noted, container=live.pop(noted.id, noted).container))
-            elif "ask" in slot.notes:
-                self.asks.restore(slot)
+            if noted := noted_grant(handle):
+                self.containers.take(handle, replace(noted, container=live.pop(noted.id, noted).container))
+            elif "ask" in handle.notes:
+                self.asks.restore(handle)
             else:
-                slot.vanished("the manager stopped before it had asked YARN for it")
+                handle.vanished("the manager stopped before it had asked YARN for it")
         self._take_unclaimed(list(live.values()))
 
-    def ask(self, slot: Slot, target: Target) -> None:
-        self.asks.add(slot, target, self._watch.nodes.known)
-        slot.waits(self._waiting_reason())
+    def ask(self, handle: ContainerHandle, target: Target) -> None:
+        self.asks.add(handle, target, self._watch.nodes.known)
+        handle.waits(self._waiting_reason())
         self.hurry()
 
     def hurry(self) -> None:
@@ -107,23 +112,23 @@ class Heartbeat:
             await call(master.prepare, asks, releases, self.asks.blacklist())
         news = await call(master.heartbeat)
         if news.new_token:
-            self._tenant.note(token=news.new_token)
+            self._application.note(token=news.new_token)
         if news.nodes_changed:
             self._watch.look_soon()
         for grant in news.grants:
             self._take(grant)
         for container_id, exit in news.exits.items():
             containers.ended(container_id, exit)
-        if time.monotonic() >= self._audit.due_at:
-            await self._audit.run()
+        if time.monotonic() >= self._resync.due_at:
+            await self._resync.run()
 
     async def _register_again(self) -> None:
         self._must_register = True
         self._take_unclaimed(await call(self._master.register))
-        self._must_register, self._audit.due_at = False, 0.0
-        for slot, ask in list(self.asks.waiting.items()):
+        self._must_register, self._resync.due_at = False, 0.0
+        for handle, ask in list(self.asks.waiting.items()):
             if excess := self._excess(ask):
-                self._refuse(slot, excess)
+                self._refuse(handle, excess)
 
     def _take_unclaimed(self, grants: list[Grant]) -> None:
         """One with no token has yet to come in a heartbeat, or is a stray for the audit."""
@@ -134,16 +139,16 @@ class Heartbeat:
     def _take(self, grant: Grant) -> None:
         if grant.id in self.containers.held:
             return
-        slot = self.asks.slot_for(grant.ask_id)
-        if slot is None:
+        handle = self.asks.slot_for(grant.ask_id)
+        if handle is None:
             self.containers.release(grant.id)
-        elif (target := self.asks.waiting[slot].target).allows(grant.node):
-            self.asks.withdraw(slot)
-            self.containers.take(slot, grant)
+        elif (target := self.asks.waiting[handle].target).allows(grant.node):
+            self.asks.withdraw(handle)
+            self.containers.take(handle, grant)
             self.hurry()
         else:
             self.containers.release(grant.id)
-            self.ask(slot, target)
+            self.ask(handle, target)
 
     def _excess(self, ask: Ask) -> str:
         master = self._master
@@ -153,26 +158,26 @@ class Heartbeat:
             return f"it needs {ask.cores} cores, and YARN's maximum is {master.most_cores}"
         return ""
 
-    def _refuse(self, slot: Slot, why: str) -> None:
-        self.asks.withdraw(slot)
-        slot.ends(ContainerExit(ExitStatus.INVALID, diagnostics=why))
+    def _refuse(self, handle: ContainerHandle, why: str) -> None:
+        self.asks.withdraw(handle)
+        handle.ends(ContainerExit(ExitStatus.INVALID, diagnostics=why))
 
     async def _has_ended(self, error: HadoopError) -> bool:
         with suppress(HadoopError):
             if not error.is_network_fault and (ending := await call(self._manager.ending, self._application_id)):
-                self._tenant.lost(ending)
+                self._application.lost(ending)
                 return True
         return False
 
     def _recover(self, error: HadoopError) -> None:
-        self._audit.due_at = 0.0
+        self._resync.due_at = 0.0
         self._set_trouble(f"YARN's ResourceManager at {self._manager.address}: {error}")
         # The client would repeat what was refused for ever, even an ask that has been withdrawn.
         if error.is_a("InvalidResourceRequestException", "InvalidApplicationMasterRequestException"):
             self._must_register = True
         if error.is_a("InvalidLabelResourceRequestException"):
-            for slot in list(self.asks.waiting):
-                self._refuse(slot, str(error))
+            for handle in list(self.asks.waiting):
+                self._refuse(handle, str(error))
 
     def _set_trouble(self, trouble: str) -> None:
         if trouble == self._trouble:
@@ -181,8 +186,8 @@ class Heartbeat:
             log.warning("Waiting for %s", trouble)
         self._trouble = trouble
         self._watch.look_soon()
-        for slot in self.asks.waiting:
-            slot.waits(self._waiting_reason())
+        for handle in self.asks.waiting:
+            handle.waits(self._waiting_reason())
 
     def _waiting_reason(self) -> str:
         return self._trouble or f"YARN has yet to find room for it in the queue {quoted(self._manager.options.queue)}"

@@ -15,7 +15,7 @@ _USUAL_PAUSE = 30.0
 _PAUSE_IN_DOUBT = 2.0
 
 
-class Audit:
+class Resync:
     """A difference counts when it is seen twice with a heartbeat between, since its news may be on the way."""
 
     def __init__(self, manager: ResourceManager, application_id: str, containers: Containers, watch: NodeWatch) -> None:

@@ -6,8 +6,8 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from autoscaler.managers.cluster.driver import Attachment, ClusterBusy, Output
-from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.managers.cluster.driver import ApplicationSession, ClusterBusy, Output
+from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.yarn.containers import noted_grant
 from autoscaler.managers.yarn.hadoop.jvm import HadoopError, call
@@ -23,81 +23,88 @@ from autoscaler.model.protocol import ContainerExit, ExitStatus, Outcome
 log = logging.getLogger(__name__)
 
 
-async def attach(manager: ResourceManager, watch: NodeWatch, reader: OutputReader, tenant: Tenant) -> Attachment:
-    is_new = "token" not in tenant.notes
+async def attach(
+    manager: ResourceManager, watch: NodeWatch, reader: OutputReader, application: ApplicationRecord
+) -> ApplicationSession:
+    is_new = "token" not in application.notes
     try:
         if is_new:
-            await _submit(manager, tenant)
-        master = await call(Master, manager, tenant.notes["token"])
-        attachment = YarnAttachment(manager, master, watch, reader, tenant)
-        await attachment.begin()
+            await _submit(manager, application)
+        master = await call(Master, manager, application.notes["token"])
+        session = YarnSession(manager, master, watch, reader, application)
+        await session.begin()
     except (HadoopError, AutoscalerError):
-        if is_new and "application" in tenant.notes:
+        if is_new and "application" in application.notes:
             with suppress(HadoopError):
-                await call(manager.kill, tenant.notes["application"])
+                await call(manager.kill, application.notes["application"])
         raise
-    return attachment
+    return session
 
 
-async def _submit(manager: ResourceManager, tenant: Tenant) -> None:
-    if "application" in tenant.notes:  # An earlier manager crashed in mid-submission.
-        await call(manager.kill, tenant.notes["application"])
+async def _submit(manager: ResourceManager, application: ApplicationRecord) -> None:
+    if "application" in application.notes:  # An earlier manager crashed in mid-submission.
+        await call(manager.kill, application.notes["application"])
     await check_staging_dir(manager)
-    tenant.note(application=await call(manager.new_application_id))
-    tenant.note(token=await call(manager.submit, tenant.notes["application"], tenant.registration.name))
+    application.note(application=await call(manager.new_application_id))
+    application.note(token=await call(manager.submit, application.notes["application"], application.registration.name))
 
 
-class YarnAttachment(Attachment):
+class YarnSession(ApplicationSession):
     def __init__(
-        self, manager: ResourceManager, master: Master, watch: NodeWatch, reader: OutputReader, tenant: Tenant
+        self,
+        manager: ResourceManager,
+        master: Master,
+        watch: NodeWatch,
+        reader: OutputReader,
+        application: ApplicationRecord,
     ) -> None:
         self._manager = manager
         self._master = master
         self._reader = reader
-        self._tenant = tenant
-        self._application_id = tenant.notes["application"]
-        self._staging = Staging(manager, tenant)
-        self._heartbeat = Heartbeat(manager, master, watch, tenant, self._staging)
+        self._application = application
+        self._application_id = application.notes["application"]
+        self._staging = Staging(manager, application)
+        self._heartbeat = Heartbeat(manager, master, watch, application, self._staging)
         self._containers = self._heartbeat.containers
         self._beating: asyncio.Task[None] | None = None
 
     async def begin(self) -> None:
         if ending := await call(self._manager.ending, self._application_id):
-            self._tenant.lost(ending)
+            self._application.lost(ending)
         else:
             await self._heartbeat.join()
             self._beating = asyncio.create_task(self._heartbeat.run())
 
-    async def submit(self, slot: Slot, target: Target) -> None:
+    async def submit(self, handle: ContainerHandle, target: Target) -> None:
         if self._beating is None or self._beating.done():
-            slot.ends(ContainerExit(ExitStatus.APPLICATION_ENDED, diagnostics=f"{self._application_id} has ended"))
-        elif "container" not in slot.notes:
-            self._heartbeat.ask(slot, target)
+            handle.ends(ContainerExit(ExitStatus.APPLICATION_ENDED, diagnostics=f"{self._application_id} has ended"))
+        elif "container" not in handle.notes:
+            self._heartbeat.ask(handle, target)
 
-    async def retarget(self, slot: Slot, target: Target) -> None:
-        if slot in self._heartbeat.asks.waiting:
-            self._heartbeat.ask(slot, target)
+    async def retarget(self, handle: ContainerHandle, target: Target) -> None:
+        if handle in self._heartbeat.asks.waiting:
+            self._heartbeat.ask(handle, target)
 
-    async def start_held(self, slot: Slot) -> None:
-        if held := self._containers.of(slot):
+    async def start_held(self, handle: ContainerHandle) -> None:
+        if held := self._containers.of(handle):
             self._containers.start(held)
 
-    async def stop(self, slot: Slot, grace: float) -> None:
-        if held := self._containers.of(slot):
+    async def stop(self, handle: ContainerHandle, grace: float) -> None:
+        if held := self._containers.of(handle):
             await self._containers.stop(held, grace)
         else:
             # A grant that is already on its way is given back, and runs nothing.
-            self._withdraw(slot)
-            slot.ends(ContainerExit(ExitStatus.ABORTED, diagnostics="cancelled before it started"))
+            self._withdraw(handle)
+            handle.ends(ContainerExit(ExitStatus.ABORTED, diagnostics="cancelled before it started"))
 
-    async def read_output(self, slot: Slot, stderr: bool, cursor: str, most: int) -> Output:
-        grant = noted_grant(slot)
+    async def read_output(self, handle: ContainerHandle, stderr: bool, cursor: str, most: int) -> Output:
+        grant = noted_grant(handle)
         return await call(self._reader.read, grant, stderr, cursor, most) if grant else Output(b"", cursor)
 
-    async def remove(self, slot: Slot) -> None:
-        self._withdraw(slot)
-        if (held := self._containers.of(slot)) and slot.exit:
-            self._containers.give_up(held, slot.exit)
+    async def remove(self, handle: ContainerHandle) -> None:
+        self._withdraw(handle)
+        if (held := self._containers.of(handle)) and handle.exit:
+            self._containers.give_up(held, handle.exit)
 
     async def finish(self, outcome: Outcome) -> None:
         if self._beating:
@@ -106,7 +113,7 @@ class YarnAttachment(Attachment):
         try:
             await self._staging.clear()
         except HadoopError as error:
-            log.error("Cannot delete %s, so delete it by hand: %s", self._tenant.notes["staging"], error)
+            log.error("Cannot delete %s, so delete it by hand: %s", self._application.notes["staging"], error)
         try:
             if not await call(self._manager.ending, self._application_id):
                 await self._unregister(outcome)
@@ -130,7 +137,7 @@ class YarnAttachment(Attachment):
             log.warning("Cannot set the final status of %s, so it is killed: %s", self._application_id, error)
             await call(self._manager.kill, self._application_id)
 
-    def _withdraw(self, slot: Slot) -> None:
-        if slot in self._heartbeat.asks.waiting:
-            self._heartbeat.asks.withdraw(slot)
+    def _withdraw(self, handle: ContainerHandle) -> None:
+        if handle in self._heartbeat.asks.waiting:
+            self._heartbeat.asks.withdraw(handle)
             self._heartbeat.hurry()

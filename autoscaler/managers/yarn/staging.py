@@ -11,7 +11,7 @@ from contextlib import suppress
 import jpype
 
 from autoscaler.managers.cluster.driver import CannotLaunch
-from autoscaler.managers.cluster.handles import Tenant
+from autoscaler.managers.cluster.handles import ApplicationRecord
 from autoscaler.managers.yarn.hadoop.jvm import HadoopError, Java, call, hadoop, java, record
 from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
 from autoscaler.model.errors import InvalidInput, quoted
@@ -45,10 +45,10 @@ def _make_private_folder(system: Java, folder: Java) -> None:
 
 
 class Staging:
-    def __init__(self, manager: ResourceManager, tenant: Tenant) -> None:
+    def __init__(self, manager: ResourceManager, application: ApplicationRecord) -> None:
         self._configuration = manager.configuration
         self._parent = manager.options.staging_dir
-        self._tenant = tenant
+        self._application = application
         self._lock = asyncio.Lock()
 
     async def resource(self, shipment: Shipment) -> Java:
@@ -63,30 +63,30 @@ class Staging:
 
     async def clear(self) -> None:
         async with self._lock:
-            if folder := self._tenant.notes.get("staging"):
+            if folder := self._application.notes.get("staging"):
                 await call(self._delete, folder)
 
     async def _staged(self, shipment: Shipment) -> Java:
         async with self._lock:
-            if "staging" not in self._tenant.notes:
-                self._tenant.note(staging=await call(self._choose_folder))
+            if "staging" not in self._application.notes:
+                self._application.note(staging=await call(self._choose_folder))
             key = f"staged {shipment.archive} {shipment.source}"
             # If the source has been deleted since, its last copy serves.
-            with suppress(*([FileNotFoundError] if key in self._tenant.notes else [])):
+            with suppress(*([FileNotFoundError] if key in self._application.notes else [])):
                 name = await asyncio.to_thread(_staged_name, shipment)
-                if self._tenant.notes.get(key) != name:
+                if self._application.notes.get(key) != name:
                     await call(self._upload, shipment.source, name)
-                    self._tenant.note(**{key: name})
-        return await call(lambda: self._resource(self._path(self._tenant.notes[key]), shipment))
+                    self._application.note(**{key: name})
+        return await call(lambda: self._resource(self._path(self._application.notes[key]), shipment))
 
     def _choose_folder(self) -> str:
         path = hadoop("fs.Path")
         parent = self._parent or hadoop("fs.FileSystem").get(self._configuration).getHomeDirectory()
-        folder = path(parent, f".autoscaler-{self._tenant.notes['application']}")
+        folder = path(parent, f".autoscaler-{self._application.notes['application']}")
         return str(folder.getFileSystem(self._configuration).makeQualified(folder))
 
     def _path(self, name: str) -> Java:
-        return hadoop("fs.Path")(self._tenant.notes["staging"], name)
+        return hadoop("fs.Path")(self._application.notes["staging"], name)
 
     def _upload(self, source: str, name: str) -> None:
         path, partial = self._path(name), self._path(f"{name}.part")

@@ -41,7 +41,7 @@ def are_day_numbers(cells: Iterable[str]) -> bool:
     return decimals > 3
 
 
-class Moments:
+class Timestamps:
     def __init__(self, dates: Iterable[str], quantities: Quantities, bare_unit: str) -> None:
         """Takes all the column's dates, since one such as 23/10/2025 settles how the others read."""
         self._quantities = quantities

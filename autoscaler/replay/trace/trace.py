@@ -14,7 +14,7 @@ from autoscaler.model.limits import MAX_PROFILES, MAX_SECONDS
 from autoscaler.replay.omissions import Omission, Omissions, describe
 from autoscaler.replay.trace.quantities import Ambiguous, Quantities, decimal_marks
 from autoscaler.replay.trace.table import Table, read_table
-from autoscaler.replay.trace.timestamps import Moments, are_day_numbers, is_date
+from autoscaler.replay.trace.timestamps import Timestamps, are_day_numbers, is_date
 
 _MISSING = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null", "none"))
 _TOTALS = {"total", "total:", "totals", "grand total"}
@@ -134,7 +134,7 @@ def _tasks(
             f"line {rows[0].line}: submit: {quoted(rows[0].submit)} may be seconds, or a spreadsheet's date; "
             "name the column submit_seconds or submit_days"
         )
-    moments = Moments(dates, quantities, table.columns["submit"].unit or form.time_unit)
+    moments = Timestamps(dates, quantities, table.columns["submit"].unit or form.time_unit)
     time_unit = table.columns[form.duration].unit or form.time_unit
     size_unit = table.columns[form.peak].unit or form.size_unit
     readers: tuple[tuple[str, Callable[[str], float]], ...] = (

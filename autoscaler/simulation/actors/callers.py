@@ -13,11 +13,11 @@ from autoscaler.core.commands import (
     Command,
     Receipt,
     Remove,
-    Report,
     ReportDemand,
     ReportProgress,
     Rerun,
     UpdateProfiles,
+    WorkerHeartbeat,
 )
 from autoscaler.core.state.ledger import Rollout
 from autoscaler.model.errors import AutoscalerError, Reason
@@ -27,7 +27,7 @@ from autoscaler.simulation.scenario import CRASHING, MOST_WORKERS, NEVER_HEALTHY
 from autoscaler.simulation.world import Fault, World
 
 _PASSING = (Reason.UNAVAILABLE, Reason.STATE_UNWRITABLE, Reason.APPLICATION_ENDED, Reason.POOL_STOPPED)
-AnyReport = Report | ReportDemand | ReportProgress
+AnyReport = WorkerHeartbeat | ReportDemand | ReportProgress
 _DERIVED = "big"
 _RELEASES = {Fault.GOOD_UPDATE: "good", Fault.CRASHING_UPDATE: CRASHING, Fault.UNHEALTHY_UPDATE: NEVER_HEALTHY}
 
@@ -49,7 +49,7 @@ class Callers:
             for _ in range(self._world.random.choice((1, 1, 1, 3))):
                 self._world.within(when, when + 0.5, self._command)
         for fault in (*_RELEASES, Fault.GOOD_UPDATE):
-            if self._world.tempts(fault, 0.5):
+            if self._world.should_inject(fault, 0.5):
                 profile = self._world.random.choice([*self._given])
                 self._world.within(0, self._scenario.seconds, partial(self._update, profile, fault))
 
@@ -68,17 +68,17 @@ class Callers:
         if fault in (Fault.GOOD_UPDATE, Fault.REVERTING_UPDATE):  # The others fire when a worker suffers.
             world.record(fault, profile)
         controller = self._service.controller
-        staff = controller.workforce.ledger.find(profile) if controller else None
-        if staff and staff.rollout == Rollout.ROLLING:
+        state = controller.workforce.ledger.find(profile) if controller else None
+        if state and state.rollout == Rollout.ROLLING:
             world.record(Fault.SUPERSEDING_UPDATE, profile)
         self._call(UpdateProfiles({profile: definition}), f"call-{number}")
-        if world.tempts(Fault.SUPERSEDING_UPDATE, 0.3):
+        if world.should_inject(Fault.SUPERSEDING_UPDATE, 0.3):
             world.within(0, 4, partial(self._update, profile, world.random.choice([*_RELEASES])))
-        elif world.tempts(Fault.REVERTING_UPDATE, 0.3):
+        elif world.should_inject(Fault.REVERTING_UPDATE, 0.3):
             world.within(0, 12, partial(self._update, profile, Fault.REVERTING_UPDATE))
 
     def report(self, report: AnyReport, answered: Callable[[], None]) -> None:
-        subject = report.worker if isinstance(report, Report) else report.profile
+        subject = report.worker if isinstance(report, WorkerHeartbeat) else report.profile
         self._send(f"report of {subject}", report, "", lambda reply: answered())
 
     def _send(self, name: str, command: Command, request_id: str, answered: Callable[[object], None]) -> None:

@@ -11,7 +11,7 @@ from autoscaler.simulation.fakes.service import Service
 from autoscaler.simulation.world import Fault, World
 
 
-class Disasters:
+class FaultScheduler:
     def __init__(self, world: World, manager: Manager, service: Service, workload: Workload) -> None:
         self._workload = workload
         self._world = world
@@ -31,7 +31,7 @@ class Disasters:
             (Fault.STOP_AND_START, 0.1, self._stop),
         ):
             for _ in range(3):
-                if self._world.tempts(fault, likelihood):
+                if self._world.should_inject(fault, likelihood):
                     self._world.within(0, seconds, cause)
 
     def _storm(self) -> None:
@@ -39,15 +39,15 @@ class Disasters:
             self._world.within(0, 6, self._preempt)
 
     def _preempt(self) -> None:
-        world, registry = self._world, self._manager.registry
+        world, table = self._world, self._manager.table
         for key, container in list(self._manager.cluster.containers.items()):
-            if registry and container.node and not world.healed and world.chance(0.6):
+            if table and container.node and not world.healed and world.chance(0.6):
                 world.record(Fault.PREEMPTION_STORM, container.request.worker)
-                registry.disrupt(key, preempt=world.chance(0.8))
+                table.disrupt(key, preempt=world.chance(0.8))
 
     def _lose_node(self) -> None:
         world, cluster = self._world, self._manager.cluster
-        if self._manager.registry and cluster.nodes:
+        if self._manager.table and cluster.nodes:
             node = world.random.choice(list(cluster.nodes.values()))
             world.record(Fault.NODE_LOSS, node.id)
             cluster.lose_node(node.id)
@@ -55,14 +55,14 @@ class Disasters:
                 world.within(1, 30, partial(self._return_node, node))
 
     def _return_node(self, node: Node) -> None:
-        if self._manager.registry:
+        if self._manager.table:
             self._world.trace("cluster", "%s is back", node.id)
             self._manager.cluster.add_node(node)
         else:
             self._world.within(1, 2, partial(self._return_node, node))
 
     def _restart_manager(self) -> None:
-        if self._manager.registry:
+        if self._manager.table:
             self._world.record(Fault.MANAGER_RESTART, "its containers are lost")
             self._manager.restart(self._world.random.choice((0.01, 1, 8)))
 

@@ -25,12 +25,12 @@ class NodeOperator:
     def schedule(self) -> None:
         for fault in (Fault.NODE_ADDED, Fault.NODE_RELABELLED, *_STATES, Fault.NODE_REMOVED):
             for _ in range(2):
-                if self._world.tempts(fault, 0.3):
+                if self._world.should_inject(fault, 0.3):
                     self._world.within(0, self._scenario.seconds, partial(self._act, fault))
 
     def _act(self, fault: Fault) -> None:
         world, random, nodes = self._world, self._world.random, list(self._manager.cluster.nodes)
-        if not self._manager.registry or len(nodes) < 1 + (fault is Fault.NODE_REMOVED):
+        if not self._manager.table or len(nodes) < 1 + (fault is Fault.NODE_REMOVED):
             return
         node_id, labels = random.choice(nodes), {"colour": random.choice(COLOURS)}
         if fault is Fault.NODE_ADDED:
@@ -45,17 +45,17 @@ class NodeOperator:
             change = NodeChange(node_id, state=_STATES[fault])
             if world.chance(0.6):
                 world.within(0.1, 30, partial(self._resume, node_id))
-        if self._service.controller and world.tempts(Fault.UNSEEN_NODE_CHANGE, 0.25):
+        if self._service.controller and world.should_inject(Fault.UNSEEN_NODE_CHANGE, 0.25):
             self._service.kill()
         self._change(fault, change)
 
     def _resume(self, node_id: str) -> None:
-        if self._manager.registry and node_id in self._manager.cluster.nodes:
+        if self._manager.table and node_id in self._manager.cluster.nodes:
             self._change(Fault.NODE_RESUMED, NodeChange(node_id, state=NodeState.ACTIVE))
 
     def _change(self, fault: Fault, change: NodeChange) -> None:
-        assert self._manager.registry
+        assert self._manager.table
         self._world.record(fault, " ".join((change.id, *change.set_labels.values())))
         if not self._service.controller:
             self._world.record(Fault.UNSEEN_NODE_CHANGE, change.id)
-        self._manager.registry.change_node(change)
+        self._manager.table.change_node(change)

@@ -8,7 +8,7 @@ from functools import partial
 
 from autoscaler.core.commands import ReportDemand, ReportProgress
 from autoscaler.core.state.ledger import Ledger
-from autoscaler.simulation.checks.ground_truth import Truth
+from autoscaler.simulation.checks.ground_truth import GroundTruth
 from autoscaler.simulation.scenario import MOST_WORKERS, Scenario
 from autoscaler.simulation.world import Fault, World
 
@@ -18,7 +18,7 @@ class Reporters:
         self,
         world: World,
         scenario: Scenario,
-        truth: Truth,
+        truth: GroundTruth,
         send: Callable[[ReportDemand | ReportProgress, Callable[[], None]], None],
     ) -> None:
         self._world = world
@@ -39,17 +39,17 @@ class Reporters:
     def shortcomings(self, ledger: Ledger) -> Iterator[str]:
         """Once the faults have stopped, the backlog is steady and nobody is busy."""
         for name, given in self._specs.items():
-            staff = ledger.profiles.get(name)
-            if staff and staff.spec.tasks_per_worker and given.tasks_per_worker:
-                wanted = math.ceil(self._last_backlog / staff.spec.tasks_per_worker)
-                if staff.set_point != min(max(wanted, staff.spec.min_workers), staff.spec.max_workers):
-                    yield f"{name} is at {staff.set_point} for a backlog of {self._last_backlog}"
+            profile = ledger.profiles.get(name)
+            if profile and profile.spec.tasks_per_worker and given.tasks_per_worker:
+                wanted = math.ceil(self._last_backlog / profile.spec.tasks_per_worker)
+                if profile.set_point != min(max(wanted, profile.spec.min_workers), profile.spec.max_workers):
+                    yield f"{name} is at {profile.set_point} for a backlog of {self._last_backlog}"
 
     def _report(self, name: str) -> None:
         world = self._world
         report = self._demand(name) if self._specs[name].tasks_per_worker else self._progress(name)
         world.trace("caller", "%s", report)
-        pause = 20 if world.strikes(Fault.SILENT_REPORTER, 0.08, name) else 0
+        pause = 20 if world.inject(Fault.SILENT_REPORTER, 0.08, name) else 0
         self._send(report, lambda: world.within(pause + 1, pause + 5, partial(self._report, name)))
 
     def _demand(self, name: str) -> ReportDemand:

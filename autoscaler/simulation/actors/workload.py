@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from autoscaler.core.commands import Report
+from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.managers.simulated.backend import SimulatedContainer, Witness
 from autoscaler.managers.simulated.behaviour import Behaviour
 from autoscaler.model.protocol import ContainerExit, ContainerRequest, ExitStatus, Node
-from autoscaler.simulation.checks.ground_truth import Truth
+from autoscaler.simulation.checks.ground_truth import GroundTruth
 from autoscaler.simulation.scenario import CRASHING, HEALTH, NEVER_HEALTHY, RELEASE, Scenario
 from autoscaler.simulation.world import Fault, World
 
@@ -20,13 +20,13 @@ _CRASHED, _ON_BAD_NODE, _BAD_RELEASE = 1, 2, 3
 class Workload(Witness):
     """Stands between the cluster and the truth, since it acts when a process starts."""
 
-    send_report: Callable[[Report, Callable[[], None]], None]
+    send_report: Callable[[WorkerHeartbeat, Callable[[], None]], None]
 
-    def __init__(self, world: World, scenario: Scenario, truth: Truth) -> None:
+    def __init__(self, world: World, scenario: Scenario, truth: GroundTruth) -> None:
         self._world = world
         self._truth = truth
         self._needs_mb: dict[str, int] = {}
-        self._bad_node = scenario.nodes[0].id if world.tempts(Fault.BAD_NODE, 0.4) else ""
+        self._bad_node = scenario.nodes[0].id if world.should_inject(Fault.BAD_NODE, 0.4) else ""
         self._finishing = world.random.choice((0, 0.2, 0.7))
         self._chatty = world.random.choice((0, 0.5))
         self._ill_until: dict[int, float] = {}
@@ -37,7 +37,7 @@ class Workload(Witness):
         if world.healed:
             return Behaviour()
         if request.worker not in self._needs_mb:
-            hungry = world.tempts(Fault.OUT_OF_MEMORY, 0.3)
+            hungry = world.should_inject(Fault.OUT_OF_MEMORY, 0.3)
             self._needs_mb[request.worker] = random.choice((550, 1000, 2500, 9000)) if hungry else 100
         behaviour = Behaviour(
             seconds=random.uniform(0, 20) if world.chance(self._finishing) else math.inf,
@@ -51,9 +51,9 @@ class Workload(Witness):
             return replace(behaviour, seconds=random.uniform(0, 3), exit_code=_BAD_RELEASE)
         if node == self._bad_node:
             return replace(behaviour, seconds=random.uniform(0, 1), exit_code=_ON_BAD_NODE)
-        if world.tempts(Fault.WORKER_CRASH, 0.2):
+        if world.should_inject(Fault.WORKER_CRASH, 0.2):
             return replace(behaviour, seconds=random.uniform(0, 15), exit_code=_CRASHED)
-        if world.strikes(Fault.WORKER_HANG, 0.05, request.worker):
+        if world.inject(Fault.WORKER_HANG, 0.05, request.worker):
             return replace(behaviour, seconds_to_launch=math.inf)
         return behaviour
 
@@ -113,5 +113,5 @@ class Workload(Witness):
             "worker", "%s, attempt %d, reports healthy=%s, busy=%s", request.worker, request.attempt, not ill, busy
         )
         self._truth.reported(container, not ill)
-        report = Report(request.worker, not ill, busy, request.attempt, listens=request.id % 3 == 0)
+        report = WorkerHeartbeat(request.worker, not ill, busy, request.attempt, listens=request.id % 3 == 0)
         self.send_report(report, lambda: world.within(5, 25, lambda: self._report(container, chatty)))

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 
 from autoscaler.config.constraints import matches
-from autoscaler.controller.controller import Outcome
+from autoscaler.controller.controller import StepResult
 from autoscaler.core import invariants
 from autoscaler.core.policy.exits import Cause
 from autoscaler.core.state.effects import Effects
@@ -16,9 +16,9 @@ from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.events import Event, EventKind
 from autoscaler.model.protocol import ContainerRequest, ExitStatus, NodeState
 from autoscaler.simulation.checks.demand import DemandChecks
-from autoscaler.simulation.checks.ground_truth import Truth
-from autoscaler.simulation.checks.rates import Pacing
-from autoscaler.simulation.checks.set_points import Promises
+from autoscaler.simulation.checks.ground_truth import GroundTruth
+from autoscaler.simulation.checks.rates import RateChecks
+from autoscaler.simulation.checks.set_points import ExpectedSetPoints
 from autoscaler.simulation.checks.stored import records
 from autoscaler.simulation.scenario import Scenario
 from autoscaler.simulation.world import Fault, Violation, World
@@ -31,17 +31,17 @@ _GANG_FAULTS: dict[str, Fault] = {
 }
 
 
-class Judge:
-    def __init__(self, world: World, scenario: Scenario, truth: Truth) -> None:
-        self.promises = Promises(scenario)
+class Checker:
+    def __init__(self, world: World, scenario: Scenario, truth: GroundTruth) -> None:
+        self.promises = ExpectedSetPoints(scenario)
         self.steps = 0
         self._world = world
         self._scenario = scenario
         self._truth = truth
-        self._pacing = Pacing(world, truth, self.promises)
+        self._pacing = RateChecks(world, truth, self.promises)
         self._demand = DemandChecks()
         self._gangs: dict[str, str] = {}
-        self._auditor = invariants.Auditor()
+        self._auditor = invariants.HistoryChecker()
         self._workforce: Workforce | None = None
         self._synced_at = math.inf
         self._open: dict[tuple[str, int], ContainerRequest] = {}
@@ -74,7 +74,7 @@ class Judge:
             lost = sorted(name for name in found | self._committed if found.get(name) != self._committed.get(name))
             raise Violation("a restart forgets nothing", ", ".join(lost))
 
-    def stepped(self, workforce: Workforce, outcome: Outcome) -> None:
+    def stepped(self, workforce: Workforce, outcome: StepResult) -> None:
         self.steps += 1
         now, effects = self._world.clock.now, outcome.effects
         if workforce is not self._workforce:
@@ -111,10 +111,10 @@ class Judge:
 
     def _note_gangs(self, effects: Effects) -> None:
         """Nothing causes these but a lack of room, so they are counted where they show."""
-        for staff in effects.changed_staff:
-            if staff.gang != self._gangs.get(staff.name) and staff.gang in _GANG_FAULTS:
-                self._world.record(_GANG_FAULTS[staff.gang], staff.name)
-            self._gangs[staff.name] = staff.gang
+        for profile in effects.changed_profiles:
+            if profile.gang != self._gangs.get(profile.name) and profile.gang in _GANG_FAULTS:
+                self._world.record(_GANG_FAULTS[profile.gang], profile.name)
+            self._gangs[profile.name] = profile.gang
 
     def _check_effects(self, workforce: Workforce, effects: Effects) -> None:
         exited = set()
@@ -146,7 +146,7 @@ class Judge:
         if event.exit_status not in (ExitStatus.ABORTED, exit and exit.status):
             raise Violation("each exit is counted once", f"container {request.id} never had {event.exit_status}")
         if exit and request.worker in self._hired:
-            spec = workforce.ledger.worker(request.worker).staff.spec
+            spec = workforce.ledger.worker(request.worker).profile.spec
             floors_mb = self._floors_mb.setdefault(request.launch.profile, {})
             if event.cause == Cause.OUT_OF_MEMORY:
                 earned_mb = int(exit.peak_mb * spec.memory_factor)
@@ -162,21 +162,21 @@ class Judge:
         if worker.failures > self._failures[name] + exited:
             raise Violation("each exit is counted once", f"{name} has more failures than exits")
         self._failures[name] = worker.failures
-        if name in self._finished and worker.staff.name in self.promises.reported:
+        if name in self._finished and worker.profile.name in self.promises.reported:
             self._hired.pop(name, None)  # If it is still hired, it is a new worker under the old name.
         if name in self._hired and not (worker.hired and worker.node == self._hired[name]):
             node_id = self._hired.pop(name)
             node = workforce.cluster.nodes.get(node_id)
-            suits = node and node.state == NodeState.ACTIVE and matches(worker.staff.spec.constraints, node)
-            if worker.staff.name not in self.promises.lowered and (suits or not node_id):
-                if worker.staff.name not in self.promises.shrunk:
+            suits = node and node.state == NodeState.ACTIVE and matches(worker.profile.spec.constraints, node)
+            if worker.profile.name not in self.promises.lowered and (suits or not node_id):
+                if worker.profile.name not in self.promises.shrunk:
                     raise Violation("a crash restarts no worker", f"{name} is dismissed for no reason")
                 self._demand.check_dismissal(worker)
         self._demand.check_listener(worker, self._world.clock.now)
         # After a scale-down, a policy may hire a new worker under the old name within the same step.
-        may_be_new = worker.staff.name in self.promises.lowered & self.promises.reported and not worker.last_exit
+        may_be_new = worker.profile.name in self.promises.lowered & self.promises.reported and not worker.last_exit
         if name not in self._hired or may_be_new:
-            self._floors_mb.get(worker.staff.name, {}).pop(name, None)
+            self._floors_mb.get(worker.profile.name, {}).pop(name, None)
         if worker.hired:
             self._hired[name] = worker.node
         for container in worker.containers:
@@ -190,7 +190,7 @@ class Judge:
 
     def _check_request(self, workforce: Workforce, request: ContainerRequest) -> None:
         name, profile = request.worker, request.launch.profile
-        staff = workforce.ledger.worker(name).staff
+        state = workforce.ledger.worker(name).profile
         self._open[name, request.attempt] = request
         self._finished.discard(name)
         colleagues = {
@@ -199,9 +199,9 @@ class Judge:
             if each.launch.profile == profile and (other in self._hired or other == name)
         }
         promised = self.promises.set_points[profile]
-        if len(colleagues) > (staff.set_point if promised and staff.spec.per_node else promised):
+        if len(colleagues) > (state.set_point if promised and state.spec.per_node else promised):
             raise Violation("a released container is not replaced", f"{name} takes {profile} over its set point")
-        floor_mb = min(self._floors_mb.get(profile, {}).get(name, 0), self._scenario.lowest_cap_mb(staff.launch_spec))
+        floor_mb = min(self._floors_mb.get(profile, {}).get(name, 0), self._scenario.lowest_cap_mb(state.launch_spec))
         if request.memory_mb + -request.memory_mb % self._scenario.increment_mb < floor_mb:
             raise Violation("an enlarged size is kept", f"{name} asks for {request.memory_mb} MiB, not {floor_mb}")
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 
 from autoscaler.config.constraints import matches
 from autoscaler.controller.controller import Controller
-from autoscaler.core.state.ledger import READY_STATES, Rollout, Staff, Worker, WorkerState
+from autoscaler.core.state.ledger import READY_STATES, ProfileState, Rollout, Worker, WorkerState
 from autoscaler.managers.simulated.backend import SimulatedCluster, SimulatedContainer
 from autoscaler.model.protocol import ContainerRequest, NodeState
-from autoscaler.simulation.checks.ground_truth import Truth
+from autoscaler.simulation.checks.ground_truth import GroundTruth
 from autoscaler.simulation.scenario import RELEASE
 
 
 def shortcomings(
-    controller: Controller | None, cluster: SimulatedCluster, truth: Truth, set_points: Mapping[str, int]
+    controller: Controller | None, cluster: SimulatedCluster, truth: GroundTruth, set_points: Mapping[str, int]
 ) -> Iterator[str]:
     if not controller or not controller.workforce.synced or controller.workforce.stopping or controller.unreachable:
         yield "no controller is in step with the manager"
@@ -25,28 +25,28 @@ def shortcomings(
         owner = ledger.owners.get(container_id)
         if fault := _fault_of(container, owner, cluster) if owner and owner.hired else "is not wanted":
             yield f"container {container_id} of {container.request.worker} {fault}"
-    for staff in ledger.all_staff():
-        if staff.spec.per_node and set_points[staff.name]:
-            yield from _misstaffed_nodes(staff, cluster)
-        elif staff.headcount != set_points[staff.name]:
-            yield f"{staff.name} has {staff.headcount} workers, not {set_points[staff.name]}"
-        if staff.rollout in (Rollout.ROLLING, Rollout.ROLLING_BACK) and not _is_held_up(staff):
-            yield f"{staff.name} is still {staff.rollout}"
-        for worker in staff.workers:
+    for profile in ledger.all_profiles():
+        if profile.spec.per_node and set_points[profile.name]:
+            yield from _misstaffed_nodes(profile, cluster)
+        elif profile.headcount != set_points[profile.name]:
+            yield f"{profile.name} has {profile.headcount} workers, not {set_points[profile.name]}"
+        if profile.rollout in (Rollout.ROLLING, Rollout.ROLLING_BACK) and not _is_held_up(profile):
+            yield f"{profile.name} is still {profile.rollout}"
+        for worker in profile.workers:
             if not _is_settled(worker, cluster, truth):
                 yield f"{worker.name} is {worker.state.name.lower()}"
 
 
 def _fault_of(container: SimulatedContainer, owner: Worker, cluster: SimulatedCluster) -> str:
-    staff, node = owner.staff, cluster.nodes.get(container.node)
+    profile, node = owner.profile, cluster.nodes.get(container.node)
     if container.request.placeholder:
         return "is a placeholder"
     if node and node.state == NodeState.DRAINING:
         return "is on a drained node"
-    current = container.request.launch.env[RELEASE] == staff.spec.env[RELEASE]
-    if node and (current or staff.spec.per_node) and not matches(staff.spec.constraints, node):
+    current = container.request.launch.env[RELEASE] == profile.spec.env[RELEASE]
+    if node and (current or profile.spec.per_node) and not matches(profile.spec.constraints, node):
         return "is on a node that does not match"
-    if staff.rollout == Rollout.PAUSED or _lacks_room(staff):
+    if profile.rollout == Rollout.PAUSED or _lacks_room(profile):
         return ""
     if owner.state is WorkerState.FAILED and owner.predecessor and not owner.predecessor.stop_reason:
         return ""  # Its successor has failed for good, so the old one stays.
@@ -55,27 +55,27 @@ def _fault_of(container: SimulatedContainer, owner: Worker, cluster: SimulatedCl
     return "" if current or (node and node.state == NodeState.PAUSED) else "runs an old version"
 
 
-def _lacks_room(staff: Staff) -> bool:
+def _lacks_room(profile: ProfileState) -> bool:
     """Whether such a worker is right to wait is judged on its own."""
-    return bool(staff.counts[WorkerState.PENDING])
+    return bool(profile.counts[WorkerState.PENDING])
 
 
-def _is_held_up(staff: Staff) -> bool:
-    return _lacks_room(staff) or any(worker.state is WorkerState.FAILED for worker in staff.doubled)
+def _is_held_up(profile: ProfileState) -> bool:
+    return _lacks_room(profile) or any(worker.state is WorkerState.FAILED for worker in profile.surging)
 
 
-def _misstaffed_nodes(staff: Staff, cluster: SimulatedCluster) -> Iterator[str]:
-    hired = [worker for worker in staff.workers if worker.hired]
+def _misstaffed_nodes(profile: ProfileState, cluster: SimulatedCluster) -> Iterator[str]:
+    hired = [worker for worker in profile.workers if worker.hired]
     for node_id in dict.fromkeys((*cluster.nodes, *(worker.node for worker in hired))):
         node, here = cluster.nodes.get(node_id), [worker for worker in hired if worker.node == node_id]
-        state = node.state if node and matches(staff.spec.constraints, node) else None
+        state = node.state if node and matches(profile.spec.constraints, node) else None
         fewest = state == NodeState.ACTIVE
         most = state is not None and (state != NodeState.DRAINING or all(worker.done for worker in here))
         if not fewest <= len(here) <= most:
-            yield f"{staff.name} has {len(here)} workers on {node_id}"
+            yield f"{profile.name} has {len(here)} workers on {node_id}"
 
 
-def _is_settled(worker: Worker, cluster: SimulatedCluster, truth: Truth) -> bool:
+def _is_settled(worker: Worker, cluster: SimulatedCluster, truth: GroundTruth) -> bool:
     if worker.state is WorkerState.DONE:
         exit = truth.exits.get(worker.last_container_id)
         return exit is not None and exit.status == 0
@@ -92,7 +92,7 @@ def _is_settled(worker: Worker, cluster: SimulatedCluster, truth: Truth) -> bool
             return True  # A paused node keeps its workers, and a per-node one can be replaced nowhere else.
         # Its turn does not come while the last one's replacement has not got well.
         stuck = (WorkerState.FAILED, WorkerState.PENDING)
-        return any(other.healing and other.state in stuck for other in worker.staff.workers)
+        return any(other.healing and other.state in stuck for other in worker.profile.workers)
     return real.running and worker.state in READY_STATES
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from autoscaler.config.profile import Spec
-from autoscaler.core.commands import Command, Receipt, Report, ReportDemand
+from autoscaler.config.profile import ResolvedProfile
+from autoscaler.core.commands import Command, Receipt, ReportDemand, WorkerHeartbeat
 from autoscaler.core.state.ledger import StopReason, Worker
 from autoscaler.simulation.world import Violation
 
@@ -19,7 +19,7 @@ class DemandChecks:
         self._listeners: set[int] = set()
 
     def heard(self, command: Command) -> None:
-        if isinstance(command, Report) and command.busy is not None:
+        if isinstance(command, WorkerHeartbeat) and command.busy is not None:
             busy = self._busy.setdefault(command.worker.rpartition("-")[0], set())
             (busy.add if command.busy else busy.discard)((command.worker, command.attempt))
         elif isinstance(command, ReportDemand):
@@ -32,7 +32,7 @@ class DemandChecks:
     def check_dismissal(self, worker: Worker) -> None:
         container = worker.container
         attempt = container.attempt if container and container.stop_reason in (None, StopReason.SCALED_DOWN) else None
-        spared = self._spared.get(worker.staff.name, set())
+        spared = self._spared.get(worker.profile.name, set())
         if not worker.done and spared & {(worker.name, None), (worker.name, attempt)}:
             raise Violation("demand takes no busy worker", worker.name)
 
@@ -41,7 +41,7 @@ class DemandChecks:
             return
         if container.id in self._listeners and container.stop_reason:
             self._listeners.remove(container.id)
-            early = worker.staff.spec.drain_timeout and (container.drain_until or math.inf) > now
+            early = worker.profile.spec.drain_timeout and (container.drain_until or math.inf) > now
             if early and container.stop_reason is StopReason.SCALED_DOWN:
                 raise Violation("a worker that listens gets its drain_timeout", worker.name)
         elif container.listens and container.launched_at is not None and not container.stop_reason:
@@ -51,7 +51,7 @@ class DemandChecks:
         self._spared.clear()
 
 
-def check_growth(report: ReportDemand, receipt: Receipt, spec: Spec, before: int) -> None:
+def check_growth(report: ReportDemand, receipt: Receipt, spec: ResolvedProfile, before: int) -> None:
     needed = math.ceil(report.backlog / (spec.tasks_per_worker or 1))
     if not min(max(needed, spec.min_workers), spec.max_workers) <= receipt.set_point <= max(before, spec.max_workers):
         raise Violation("demand is met at once, within bounds", f"{receipt.set_point} workers for {report}")

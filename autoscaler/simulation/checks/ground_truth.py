@@ -10,7 +10,7 @@ from autoscaler.simulation.scenario import HEALTH, RELEASE
 from autoscaler.simulation.world import Violation, World
 
 
-class Truth(Witness):
+class GroundTruth(Witness):
     """It outlives every manager. Containers go by id."""
 
     def __init__(self, world: World, disk: Disk) -> None:

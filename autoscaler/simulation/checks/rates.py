@@ -9,17 +9,17 @@ import math
 from fractions import Fraction
 
 from autoscaler.core.state.effects import Effects
-from autoscaler.core.state.ledger import Container, Gang, Staff, StopReason, Worker
+from autoscaler.core.state.ledger import Container, Gang, ProfileState, StopReason, Worker
 from autoscaler.core.workforce import Workforce
 from autoscaler.model.events import EventKind
 from autoscaler.model.protocol import ContainerRequest, NodeState
-from autoscaler.simulation.checks.ground_truth import Truth
-from autoscaler.simulation.checks.set_points import Promises
+from autoscaler.simulation.checks.ground_truth import GroundTruth
+from autoscaler.simulation.checks.set_points import ExpectedSetPoints
 from autoscaler.simulation.world import Violation, World
 
 
-class Pacing:
-    def __init__(self, world: World, truth: Truth, promises: Promises) -> None:
+class RateChecks:
+    def __init__(self, world: World, truth: GroundTruth, promises: ExpectedSetPoints) -> None:
         self._world = world
         self._truth = truth
         self._promises = promises
@@ -40,72 +40,77 @@ class Pacing:
         for event in effects.events:
             if event.kind == EventKind.SCALED and not event.set_point:
                 self._started_gangs.discard(event.profile or "")
-            elif event.kind == EventKind.GANG and (staff := workforce.ledger.profiles.get(event.profile or "")):
-                self._check_gang(staff)
+            elif event.kind == EventKind.GANG and (profile := workforce.ledger.profiles.get(event.profile or "")):
+                self._check_gang(profile)
         for worker in effects.changed_workers:
             if worker.predecessor and worker.container and worker.container.id < worker.predecessor.id:
                 self._abandoned.add(worker.predecessor.id)
         for request in effects.requests:
             worker = workforce.ledger.worker(request.worker)
             if request.placeholder:
-                self._started_gangs.discard(worker.staff.name)
+                self._started_gangs.discard(worker.profile.name)
             else:
-                self._check_gang(worker.staff)
+                self._check_gang(worker.profile)
                 self._check_surge(workforce, worker, request)
 
     def _check_healing(self, worker: Worker, container: Container) -> None:
-        staff, check = worker.staff, "the unhealthy are replaced in time, and a few at once"
-        if self._truth.first_ill.get(container.id, math.inf) + staff.spec.unhealthy_timeout > self._world.clock.now:
+        profile, check = worker.profile, "the unhealthy are replaced in time, and a few at once"
+        if self._truth.first_ill.get(container.id, math.inf) + profile.spec.unhealthy_timeout > self._world.clock.now:
             raise Violation(check, f"{worker.name} has not been unhealthy for unhealthy_timeout")
-        stopping = [each for each in staff.workers if each.hired and each.container]
+        stopping = [each for each in profile.workers if each.hired and each.container]
         count = sum(each.container.stop_reason is StopReason.UNHEALTHY for each in stopping if each.container)
-        if count > max(1, staff.set_point // 5):
-            raise Violation(check, f"{count} workers of {staff.name} are being stopped")
+        if count > max(1, profile.set_point // 5):
+            raise Violation(check, f"{count} workers of {profile.name} are being stopped")
 
     def _check_minimum(self, workforce: Workforce, worker: Worker) -> None:
-        staff = worker.staff
-        fewest = math.ceil(_surely_in_rollout(workforce, staff) * Fraction(str(staff.spec.min_healthy)))
-        left = [each for other in staff.workers if other.hired for each in other.containers if not each.stop_reason]
+        profile = worker.profile
+        fewest = math.ceil(_surely_in_rollout(workforce, profile) * Fraction(str(profile.spec.min_healthy)))
+        left = [each for other in profile.workers if other.hired for each in other.containers if not each.stop_reason]
         healthy = sum(each.id in self._truth.once_healthy for each in left)
         if healthy < fewest:
             raise Violation("a rollout keeps its minimum", f"stopping {worker.name} leaves {healthy}, not {fewest}")
 
     def _check_surge(self, workforce: Workforce, worker: Worker, request: ContainerRequest) -> None:
-        staff, old = worker.staff, worker.predecessor
+        profile, old = worker.profile, worker.predecessor
         if not old or old.placeholder or old.attempt != request.attempt - 1:
             return  # It takes the place of a container that has ended.
-        if old.stop_reason and (old.version > staff.version or old.id in self._abandoned):
+        if old.stop_reason and (old.version > profile.version or old.id in self._abandoned):
             return  # Likewise, but beside an abandoned successor, which an earlier surge allowed.
-        share, surge = Fraction(str(staff.spec.min_healthy)), Fraction(str(staff.spec.max_surge))
-        sizes = range(_surely_in_rollout(workforce, staff), staff.set_point + 1)
+        share, surge = Fraction(str(profile.spec.min_healthy)), Fraction(str(profile.spec.max_surge))
+        sizes = range(_surely_in_rollout(workforce, profile), profile.set_point + 1)
         allowed = max(max(math.floor(size * surge), math.ceil(size * share) + 1 - size) for size in sizes)
         extra = sum(
-            sum(not each.placeholder for each in other.containers) > 1 for other in staff.workers if other.hired
+            sum(not each.placeholder for each in other.containers) > 1 for other in profile.workers if other.hired
         )
         if extra > allowed:
-            raise Violation("a rollout keeps within its surge", f"{staff.name} has {extra} extra, not {allowed}")
+            raise Violation("a rollout keeps within its surge", f"{profile.name} has {extra} extra, not {allowed}")
 
-    def _check_gang(self, staff: Staff) -> None:
-        if staff.spec.gang == "none" or staff.name in self._started_gangs or not staff.set_point:
+    def _check_gang(self, profile: ProfileState) -> None:
+        if profile.spec.gang == "none" or profile.name in self._started_gangs or not profile.set_point:
             return
-        if staff.gang == Gang.NONE and staff.name in self._promises.updated:
+        if profile.gang == Gang.NONE and profile.name in self._promises.updated:
             return  # It became a gang while it ran.
-        self._started_gangs.add(staff.name)
-        if staff.spec.gang == "soft" and self._world.clock.now >= staff.gang_requested_at + staff.spec.gang_timeout:
+        self._started_gangs.add(profile.name)
+        if (
+            profile.spec.gang == "soft"
+            and self._world.clock.now >= profile.gang_requested_at + profile.spec.gang_timeout
+        ):
             return
         held = sum(
             worker.done or any(each.placeholder and each.id in self._truth.granted for each in worker.containers)
-            for worker in staff.workers
+            for worker in profile.workers
             if worker.hired
         )
-        if held < staff.set_point:
-            raise Violation("a gang starts only with all its room", f"{staff.name} held {held} of {staff.set_point}")
+        if held < profile.set_point:
+            raise Violation(
+                "a gang starts only with all its room", f"{profile.name} held {held} of {profile.set_point}"
+            )
 
 
-def _surely_in_rollout(workforce: Workforce, staff: Staff) -> int:
+def _surely_in_rollout(workforce: Workforce, profile: ProfileState) -> int:
     nodes = workforce.cluster.nodes
     return sum(
         not any(each.node in nodes and nodes[each.node].state == NodeState.PAUSED for each in worker.containers)
-        for worker in staff.workers
+        for worker in profile.workers
         if worker.hired and not worker.done and not worker.failure
     )

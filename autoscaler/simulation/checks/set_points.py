@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from autoscaler.config.profile import Spec
+from autoscaler.config.profile import ResolvedProfile
 from autoscaler.controller.controller import Call
 from autoscaler.core.commands import Apply, Receipt, Remove, ReportDemand, ReportProgress, UpdateProfiles
-from autoscaler.core.state.ledger import Ledger, Rollout, Staff
+from autoscaler.core.state.ledger import Ledger, ProfileState, Rollout
 from autoscaler.simulation.checks.demand import check_growth
 from autoscaler.simulation.scenario import Scenario
 from autoscaler.simulation.world import Violation
 
 
-class Promises:
+class ExpectedSetPoints:
     def __init__(self, scenario: Scenario) -> None:
         self.set_points = {name: definition.workers for name, definition in scenario.definitions.items()}
         self.lowered: set[str] = set()
@@ -26,7 +26,7 @@ class Promises:
         self.updated: set[str] = set()
         self._removed: set[str] = set()
         self._expiries: dict[str, float] = {}
-        self._specs: dict[str, Spec] = {}
+        self._specs: dict[str, ResolvedProfile] = {}
         self._timestamps: dict[str, int] = {}
         self._receipts: dict[str, list[Receipt]] = {}
         self._stored = False
@@ -77,27 +77,27 @@ class Promises:
         """A ttl runs out when the controller next decides."""
         self._stored |= deciding
         for name, promised in self.set_points.items():
-            staff = ledger.find(name)
-            if staff and deciding and self._expiries.get(name, math.inf) <= now:
-                taken_over = staff.has_policy and staff.set_point == promised
-                self._set(name, promised := promised if taken_over else min(promised, staff.spec.min_workers))
-            found = staff.set_point if staff else None
-            if staff and staff.spec.per_node:
-                found, promised = staff.enabled, promised > 0
+            profile = ledger.find(name)
+            if profile and deciding and self._expiries.get(name, math.inf) <= now:
+                taken_over = profile.has_policy and profile.set_point == promised
+                self._set(name, promised := promised if taken_over else min(promised, profile.spec.min_workers))
+            found = profile.set_point if profile else None
+            if profile and profile.spec.per_node:
+                found, promised = profile.enabled, promised > 0
             if self._stored and found != promised:
                 raise Violation("no acknowledged directive is lost", f"{name} is at {found}, not {promised}")
-            if staff and not staff.removed:
-                self._check_settings(staff)
+            if profile and not profile.removed:
+                self._check_settings(profile)
 
-    def _check_settings(self, staff: Staff) -> None:
-        given = self._specs.setdefault(staff.name, staff.spec)
-        if given != staff.spec:
-            rolled_back = staff.rollout in (Rollout.ROLLING_BACK, Rollout.ROLLED_BACK) and staff.rollout_failure
+    def _check_settings(self, profile: ProfileState) -> None:
+        given = self._specs.setdefault(profile.name, profile.spec)
+        if given != profile.spec:
+            rolled_back = profile.rollout in (Rollout.ROLLING_BACK, Rollout.ROLLED_BACK) and profile.rollout_failure
             if not (rolled_back and given.on_update_failure == "rollback"):
                 raise Violation(
-                    "no acknowledged directive is lost", f"{staff.name} has other settings than it was given"
+                    "no acknowledged directive is lost", f"{profile.name} has other settings than it was given"
                 )
-            self._specs[staff.name] = staff.spec
+            self._specs[profile.name] = profile.spec
 
     def _check_order(self, receipt: Receipt) -> None:
         if receipt.timestamp is None or receipt.timestamp <= self._timestamps.get(receipt.profile, -1):

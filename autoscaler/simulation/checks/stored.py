@@ -6,7 +6,7 @@ import dataclasses
 import json
 from operator import attrgetter
 
-from autoscaler.core.state.ledger import Container, Ledger, Staff, Worker
+from autoscaler.core.state.ledger import Container, Ledger, ProfileState, Worker
 
 
 def _values(record_type: type, *leave_out: str) -> attrgetter[object]:
@@ -14,7 +14,7 @@ def _values(record_type: type, *leave_out: str) -> attrgetter[object]:
     return attrgetter(*(field.name for field in fields if field.repr and field.name not in leave_out))
 
 
-_staff_values = _values(Staff, "replacements", "learnt_memory")
+_staff_values = _values(ProfileState, "replacements", "learnt_memory")
 _worker_values = _values(Worker, "container", "predecessor")
 # Health is meant to be forgotten.
 _PASSING = ("waiting_for", "healthy", "unhealthy_since", "overdue", "idle_since", "worked")
@@ -25,10 +25,10 @@ _on_demand_values = _values(Container, *_PASSING, "busy", "may_be_busy")
 
 def records(ledger: Ledger) -> dict[str, object]:
     found: dict[str, object] = {}
-    for staff in ledger.all_staff():
-        found[staff.name] = (_staff_values(staff), dict(staff.replacements), json.dumps(staff.learnt_memory))
-        values = _on_demand_values if staff.spec.tasks_per_worker else _container_values
-        for worker in staff.workers:
+    for profile in ledger.all_profiles():
+        found[profile.name] = (_staff_values(profile), dict(profile.replacements), json.dumps(profile.learnt_memory))
+        values = _on_demand_values if profile.spec.tasks_per_worker else _container_values
+        for worker in profile.workers:
             if worker.hired or worker.attempt or worker.container or worker.predecessor:
                 held = [each and values(each) for each in (worker.container, worker.predecessor)]
                 found[worker.name] = (_worker_values(worker), held)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 
 from autoscaler.controller.controller import Input, Registered, Rejected, Sent, Unreachable
-from autoscaler.controller.resource_manager.session import Link
+from autoscaler.controller.resource_manager.session import ManagerSession
 from autoscaler.controller.resource_manager.threads import KEEPALIVE
 from autoscaler.core.state.effects import Effects
 from autoscaler.managers.simulated.clock import Timer
 from autoscaler.model.errors import AutoscalerError, Reason
-from autoscaler.model.protocol import Allocation, ManagerInfo, Registration, Session, Update
+from autoscaler.model.protocol import AllocateBatch, ManagerInfo, Registration, Session, WatchBatch
 from autoscaler.rpc.errors import is_retryable
 from autoscaler.simulation.fakes.manager import Manager
 from autoscaler.simulation.fakes.watch import Watch
@@ -20,11 +20,11 @@ from autoscaler.simulation.world import World
 _STALLED_AFTER = 3 * KEEPALIVE
 
 
-class SimulatedCourier:
+class SimulatedConnection:
     def __init__(
         self, world: World, manager: Manager, registration: Registration, deliver: Callable[[Input], None]
     ) -> None:
-        self.link = Link(registration)
+        self.link = ManagerSession(registration)
         self._world = world
         self._manager = manager
         self._deliver = deliver
@@ -94,7 +94,7 @@ class SimulatedCourier:
             self._open_watch()
             self._sent()
 
-    def _allocated(self, session: Session, allocation: Allocation, error: AutoscalerError | None) -> None:
+    def _allocated(self, session: Session, allocation: AllocateBatch, error: AutoscalerError | None) -> None:
         if error:
             self._failed(error, session, sending=True)
         else:
@@ -110,8 +110,8 @@ class SimulatedCourier:
         self._heard = False
         self._watch = self._manager.watch(session, self._cursor, self._receive)
 
-    def _receive(self, message: Update | AutoscalerError) -> None:
-        if isinstance(message, Update):
+    def _receive(self, message: WatchBatch | AutoscalerError) -> None:
+        if isinstance(message, WatchBatch):
             self._heard, self._cursor = True, message.cursor
             self._deliver(message)
             return

@@ -27,9 +27,9 @@ class Disk(sqlite3.Connection):
     def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
         if sql == "COMMIT":
             world = self._world
-            if world.strikes(Fault.CRASH_BEFORE_COMMIT, 0.02, "controller"):
+            if world.inject(Fault.CRASH_BEFORE_COMMIT, 0.02, "controller"):
                 raise Crash
-            if world.strikes(Fault.FAILING_STORE, 0.02, "the disk is full"):
+            if world.inject(Fault.FAILING_STORE, 0.02, "the disk is full"):
                 self._full_until = world.clock.now + world.random.choice((0.001, 3, 15))
             if world.clock.now < self._full_until:
                 raise sqlite3.OperationalError("database or disk is full")

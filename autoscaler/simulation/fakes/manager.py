@@ -6,11 +6,19 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 
-from autoscaler.managers.server.applications import Application, Registry
+from autoscaler.managers.server.applications import Application, ApplicationTable
 from autoscaler.managers.simulated.backend import SimulatedCluster
 from autoscaler.managers.simulated.clock import Timer
 from autoscaler.model.errors import AutoscalerError
-from autoscaler.model.protocol import Allocation, ContainerRequest, ManagerInfo, Node, Registration, Session, Update
+from autoscaler.model.protocol import (
+    AllocateBatch,
+    ContainerRequest,
+    ManagerInfo,
+    Node,
+    Registration,
+    Session,
+    WatchBatch,
+)
 from autoscaler.simulation.fakes.network import Network, Reply, Respond, unavailable
 from autoscaler.simulation.fakes.watch import Watch
 from autoscaler.simulation.world import Fault, World
@@ -23,7 +31,7 @@ class Manager:
 
     def __init__(self, world: World, nodes: list[Node], new_cluster: Callable[[list[Node]], SimulatedCluster]) -> None:
         self.network = Network(world)
-        self.registry: Registry | None = None
+        self.table: ApplicationTable | None = None
         self._world = world
         self._new_cluster = new_cluster
         self._incarnations = count(1)
@@ -32,7 +40,7 @@ class Manager:
         self._start(nodes)
 
     def restart(self, downtime: float) -> None:
-        self.registry = None
+        self.table = None
         self.cluster.close()
         self._wake_watch()
         self._world.clock.call_later(downtime, lambda: self._start(list(self.cluster.nodes.values())))
@@ -40,39 +48,39 @@ class Manager:
     def _start(self, nodes: list[Node]) -> None:
         self._world.trace("manager", "starts")
         self.cluster = self._new_cluster(nodes)
-        self.registry = Registry(self.cluster, self, lambda: str(next(self._incarnations)))
+        self.table = ApplicationTable(self.cluster, self, lambda: str(next(self._incarnations)))
 
     def register(self, registration: Registration, done: Respond[tuple[Session, ManagerInfo]]) -> None:
-        def work(registry: Registry) -> tuple[Session, ManagerInfo]:
-            session = registry.register(registration, self._world.clock.now)
+        def work(table: ApplicationTable) -> tuple[Session, ManagerInfo]:
+            session = table.register(registration, self._world.clock.now)
             self._world.trace("manager", "registers epoch %d, incarnation %s", session.epoch, session.incarnation)
             self._expire_leases()
-            return session, registry.info
+            return session, table.info
 
         self._call("register", work, done)
 
-    def allocate(self, session: Session, allocation: Allocation, done: Respond[None]) -> None:
-        self._call("allocate", lambda registry: registry.allocate(session, allocation, self._world.clock.now), done)
+    def allocate(self, session: Session, allocation: AllocateBatch, done: Respond[None]) -> None:
+        self._call("allocate", lambda table: table.allocate(session, allocation, self._world.clock.now), done)
 
     def finish(self, session: Session, done: Respond[None]) -> None:
-        self._call("finish", lambda registry: registry.finish(registry.application(session)), done)
+        self._call("finish", lambda table: table.finish(table.application(session)), done)
 
-    def watch(self, session: Session, cursor: int, receive: Respond[Update]) -> Watch:
-        changes = partial(self._changes, self.registry, session)
+    def watch(self, session: Session, cursor: int, receive: Respond[WatchBatch]) -> Watch:
+        changes = partial(self._changes, self.table, session)
         self._watch = Watch(self._world, self.network, changes, cursor, receive)
         return self._watch
 
-    def _changes(self, registry: Registry | None, session: Session, cursor: int) -> Update:
-        if registry is None or registry is not self.registry:
+    def _changes(self, table: ApplicationTable | None, session: Session, cursor: int) -> WatchBatch:
+        if table is None or table is not self.table:
             raise unavailable("the manager is down")
-        return registry.changes(session, cursor)
+        return table.changes(session, cursor)
 
-    def _call(self, name: str, work: Callable[[Registry], Reply], done: Respond[Reply]) -> None:
+    def _call(self, name: str, work: Callable[[ApplicationTable], Reply], done: Respond[Reply]) -> None:
         def serve(respond: Respond[Reply]) -> None:
             try:
-                if self.registry is None:
+                if self.table is None:
                     raise unavailable("the manager is down")
-                reply = work(self.registry)
+                reply = work(self.table)
             except AutoscalerError as error:
                 self._world.trace("manager", "refuses %s: %s", name, error)
                 respond(error)
@@ -84,11 +92,11 @@ class Manager:
     def _expire_leases(self) -> None:
         if self._lease_timer:
             self._lease_timer.cancel()
-        if self.registry:
+        if self.table:
             now = self._world.clock.now
-            if any(each.expires_at <= now for each in self.registry.applications.values()):
+            if any(each.expires_at <= now for each in self.table.applications.values()):
                 self._world.record(Fault.LEASE_EXPIRY, "the application ends")
-            self._lease_timer = self._world.clock.call_at(self.registry.expire_leases(now), self._expire_leases)
+            self._lease_timer = self._world.clock.call_at(self.table.expire_leases(now), self._expire_leases)
 
     def _wake_watch(self) -> None:
         if self._watch:

@@ -29,7 +29,7 @@ class Network:
         return self._world.clock.now < self.cut_until
 
     def latency(self, name: str) -> float:
-        slow = self._world.strikes(Fault.DELAYED_MESSAGE, 0.04, name)
+        slow = self._world.inject(Fault.DELAYED_MESSAGE, 0.04, name)
         return self._world.random.uniform(0.5, 6) if slow else self._world.random.uniform(0.001, 0.05)
 
     def call(self, name: str, serve: Callable[[Respond[Reply]], None], done: Respond[Reply]) -> None:
@@ -41,7 +41,7 @@ class Network:
             world.clock.call_later(patience, lambda: done(unavailable(f"{name} got no answer")))
 
         def respond(reply: Reply | AutoscalerError) -> None:
-            if self.is_cut or world.strikes(Fault.LOST_REPLY, 0.05, name):
+            if self.is_cut or world.inject(Fault.LOST_REPLY, 0.05, name):
                 fail()
             else:
                 world.clock.call_later(self.latency(name), lambda: done(reply))
@@ -49,12 +49,12 @@ class Network:
         def serve_late() -> None:
             world.within(0.1, _LATEST_COPY, lambda: serve(lambda reply: None))
 
-        if self.is_cut or world.strikes(Fault.LOST_REQUEST, 0.05, name):
+        if self.is_cut or world.inject(Fault.LOST_REQUEST, 0.05, name):
             fail()
-        elif world.strikes(Fault.REORDERED_MESSAGE, 0.05, name):
+        elif world.inject(Fault.REORDERED_MESSAGE, 0.05, name):
             fail()  # So the caller's next calls overtake this one.
             serve_late()
         else:
             world.clock.call_later(self.latency(name), lambda: serve(respond))
-            if world.strikes(Fault.REPEATED_MESSAGE, 0.08, name):
+            if world.inject(Fault.REPEATED_MESSAGE, 0.08, name):
                 serve_late()

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from random import Random
 
-from autoscaler.controller.controller import Call, Controller, Input, Outcome, Stop
+from autoscaler.controller.controller import Call, Controller, Input, StepResult, Stop
 from autoscaler.controller.store.sqlite import SqliteStore
 from autoscaler.core.commands import Receipt
 from autoscaler.managers.simulated.clock import Timer
 from autoscaler.model.errors import AutoscalerError, Reason
-from autoscaler.simulation.checks.checker import Judge
-from autoscaler.simulation.fakes.connection import SimulatedCourier
+from autoscaler.simulation.checks.checker import Checker
+from autoscaler.simulation.fakes.connection import SimulatedConnection
 from autoscaler.simulation.fakes.disk import Crash, Disk
 from autoscaler.simulation.fakes.manager import Manager
 from autoscaler.simulation.fakes.network import Respond, unavailable
@@ -25,15 +25,15 @@ _PATIENCE_TO_STOP = 20.0
 class Service:
     """Does what `controller.loop` and `controller.runtime` do with threads."""
 
-    _courier: SimulatedCourier
+    _connection: SimulatedConnection
 
-    def __init__(self, world: World, scenario: Scenario, disk: Disk, manager: Manager, judge: Judge) -> None:
+    def __init__(self, world: World, scenario: Scenario, disk: Disk, manager: Manager, checker: Checker) -> None:
         self.controller: Controller | None = None
         self._world = world
         self._scenario = scenario
         self._disk = disk
         self._manager = manager
-        self._judge = judge
+        self._checker = checker
         self._inbox: list[Input] = []
         self._callers: dict[Call, Respond[Sequence[Receipt]]] = {}
         self._timer: Timer | None = None
@@ -51,15 +51,15 @@ class Service:
             world.within(0.1, 3, self.start)
             return
         world.trace("controller", "starts epoch %d", self.controller.registration.epoch)
-        self._judge.loaded(self.controller.workforce)
-        self._courier = SimulatedCourier(world, self._manager, self.controller.registration, self.tell)
+        self._checker.loaded(self.controller.workforce)
+        self._connection = SimulatedConnection(world, self._manager, self.controller.registration, self.tell)
         if self._ending:
             self.tell(Stop())
 
     def kill(self) -> None:
         world = self._world
         world.trace("controller", "is gone")
-        self._courier.close()
+        self._connection.close()
         if self._timer:
             self._timer.cancel()
         callers, self._callers = self._callers, {}
@@ -102,7 +102,7 @@ class Service:
         inputs, self._inbox = self._inbox, []
         try:
             outcome = controller.step(inputs, now)
-            self._judge.stepped(controller.workforce, outcome)
+            self._checker.stepped(controller.workforce, outcome)
             self._hand_over(outcome)
         except Crash:
             self.kill()
@@ -115,7 +115,7 @@ class Service:
         elif self._finish_at < math.inf and (
             not workforce.ledger.owners or controller.store_failure or now >= self._finish_at
         ):
-            if session := self._courier.link.session:
+            if session := self._connection.link.session:
                 self._manager.finish(session, lambda reply: None)
             self.kill()
         elif not self._inbox:
@@ -123,16 +123,16 @@ class Service:
                 raise Violation("the loop does not spin", "the next deadline has already passed")
             self._step_at(min(outcome.next_deadline or math.inf, self._finish_at))
 
-    def _hand_over(self, outcome: Outcome) -> None:
+    def _hand_over(self, outcome: StepResult) -> None:
         effects = outcome.effects
         eventful = outcome.replies or (effects and (effects.requests or effects.releases or effects.forgets))
-        if eventful and self._world.strikes(Fault.CRASH_BEFORE_SEND, 0.025, "controller"):
+        if eventful and self._world.inject(Fault.CRASH_BEFORE_SEND, 0.025, "controller"):
             raise Crash
         if effects:
-            self._courier.submit(effects)
+            self._connection.submit(effects)
         if outcome.wants_snapshot:
-            self._courier.request_snapshot()
-        if eventful and self._world.strikes(Fault.CRASH_BEFORE_REPLY, 0.025, "controller"):
+            self._connection.request_snapshot()
+        if eventful and self._world.inject(Fault.CRASH_BEFORE_REPLY, 0.025, "controller"):
             raise Crash
         for call, reply in outcome.replies.items():
             self._callers.pop(call)(reply)

@@ -7,14 +7,19 @@ from functools import partial
 
 from autoscaler.controller.resource_manager.threads import KEEPALIVE
 from autoscaler.model.errors import AutoscalerError
-from autoscaler.model.protocol import Update
+from autoscaler.model.protocol import WatchBatch
 from autoscaler.simulation.fakes.network import Network, Respond, unavailable
 from autoscaler.simulation.world import Fault, World
 
 
 class Watch:
     def __init__(
-        self, world: World, network: Network, changes: Callable[[int], Update], cursor: int, receive: Respond[Update]
+        self,
+        world: World,
+        network: Network,
+        changes: Callable[[int], WatchBatch],
+        cursor: int,
+        receive: Respond[WatchBatch],
     ) -> None:
         self._world = world
         self._network = network
@@ -43,11 +48,11 @@ class Watch:
         self._woken = False
         if not self._sending:
             return
-        if self._network.is_cut or world.strikes(Fault.STALLED_WATCH, 0.02, "watch"):
+        if self._network.is_cut or world.inject(Fault.STALLED_WATCH, 0.02, "watch"):
             self._sending = False
             return
         try:
-            if world.strikes(Fault.BROKEN_WATCH, 0.05, "watch"):
+            if world.inject(Fault.BROKEN_WATCH, 0.05, "watch"):
                 raise unavailable("the watch broke")
             update = self._changes(self._cursor)
         except AutoscalerError as error:
@@ -58,11 +63,11 @@ class Watch:
             self._carry(update)
             self._timer = world.clock.call_later(KEEPALIVE, self._send)
 
-    def _carry(self, message: Update | AutoscalerError) -> None:
+    def _carry(self, message: WatchBatch | AutoscalerError) -> None:
         self._last_arrival = max(self._last_arrival, self._world.clock.now + self._network.latency("update"))
         self._world.clock.call_at(self._last_arrival, partial(self._arrive, message))
 
-    def _arrive(self, message: Update | AutoscalerError) -> None:
+    def _arrive(self, message: WatchBatch | AutoscalerError) -> None:
         if not self._cancelled:
             self.heard_at = self._world.clock.now
             self._receive(message)

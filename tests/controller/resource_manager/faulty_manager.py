@@ -11,13 +11,13 @@ from typing import Any
 import grpc
 
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
-from autoscaler.managers.server.servicer import Front
+from autoscaler.managers.server.servicer import ResourceManagerServicer
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.protocol import (
     ContainerExit,
-    ContainerReport,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     ManagerInfo,
     Node,
@@ -43,12 +43,12 @@ class PaperBackend(Backend):
     def request(self, application_id: str, request: ContainerRequest) -> None:
         self.started.append((request.worker, request.attempt))
         self.live[ContainerKey(application_id, request.id)] = request
-        report = ContainerReport(request.id, ContainerState.RUNNING, "node", request.memory_mb, "", self.native_id)
+        report = ContainerStatus(request.id, ContainerState.RUNNING, "node", request.memory_mb, "", self.native_id)
         self._observer.container_changed(application_id, report)
 
     def stop(self, key: ContainerKey, status: ExitStatus, grace: float) -> None:
         del self.live[key]
-        report = ContainerReport(key.container_id, ContainerState.ENDED, "node", exit=ContainerExit(status))
+        report = ContainerStatus(key.container_id, ContainerState.ENDED, "node", exit=ContainerExit(status))
         self._observer.container_changed(key.application_id, report)
 
     def avoid(self, application_id: str, nodes: frozenset[str]) -> None:
@@ -61,7 +61,7 @@ class PaperBackend(Backend):
         pass
 
 
-class FaultyFront(Front):
+class FaultyFront(ResourceManagerServicer):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self.cursors: list[int] = []
@@ -117,7 +117,7 @@ class FaultyManager:
         """Ends the oldest container, and loses the news."""
 
         def act() -> None:
-            self.front.next_update = fault
+            self.servicer.next_update = fault
             self.backend.stop(next(iter(self.backend.live)), ExitStatus.PREEMPTED, 0)
 
         self.call(act)
@@ -130,8 +130,8 @@ class FaultyManager:
 
     async def _start(self) -> None:
         self._server, _ = create_server(self.endpoint)
-        self.front = FaultyFront(self.backend)
-        add_ResourceManagerServiceServicer_to_server(self.front, self._server)
+        self.servicer = FaultyFront(self.backend)
+        add_ResourceManagerServiceServicer_to_server(self.servicer, self._server)
         await self._server.start()
 
     def _run(self, coroutine: Any) -> None:

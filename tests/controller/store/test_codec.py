@@ -2,9 +2,9 @@
 
 import pytest
 
-from autoscaler.config.profile import Spec
+from autoscaler.config.profile import ResolvedProfile
 from autoscaler.controller.store import codec
-from autoscaler.core.state.ledger import Container, Staff, StopReason, Worker
+from autoscaler.core.state.ledger import Container, ProfileState, StopReason, Worker
 from autoscaler.model.events import Event
 from autoscaler.model.protocol import ContainerState
 
@@ -15,17 +15,17 @@ class Name(str):
 
 @pytest.mark.parametrize("text", ["plain", "é 世 🙂", '"\\\n\0', "not UTF-8: \udcff", Name("a subclass")], ids=ascii)
 def test_any_text_is_read_back(text):
-    staff = Staff("etl", Spec())
+    profile = ProfileState("etl", ResolvedProfile())
     container = Container(1, 64, 0.1 + 0.2, ContainerState.RUNNING, text, stop_reason=StopReason.UPDATED)
     container.constraints = (text,)
-    worker = Worker(staff, 0, container=container, failure=text, failure_times=(1.5,))
+    worker = Worker(profile, 0, container=container, failure=text, failure_times=(1.5,))
     event = Event(1, 2.5, "notice", text)
     worker_row, event_row = (row.encode().decode() for row in (codec.encode_worker(worker), codec.encode_event(event)))
-    assert ascii(codec.decode_worker(staff, 0, worker_row)) == ascii(worker)
+    assert ascii(codec.decode_worker(profile, 0, worker_row)) == ascii(worker)
     assert codec.decode_event(event_row) == event
 
 
 @pytest.mark.parametrize("row", ["", "[]", '{"attempt": "one"}', '{"other": 1}', '{"container": {"id": 1}}'])
 def test_a_damaged_row_is_refused(row):
     with pytest.raises(ValueError):
-        codec.decode_worker(Staff("etl", Spec()), 0, row)
+        codec.decode_worker(ProfileState("etl", ResolvedProfile()), 0, row)

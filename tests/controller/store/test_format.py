@@ -11,12 +11,12 @@ from contextlib import closing
 import pytest
 
 from autoscaler import Directive
-from autoscaler.config.profile import Definition, Spec
+from autoscaler.config.profile import InitialProfile, ResolvedProfile
 from autoscaler.controller.store import codec
 from autoscaler.controller.store.sqlite import open_store
 from autoscaler.core.commands import Apply, Receipt, Remove, Rerun, UpdateProfiles
 from autoscaler.core.state import idempotency
-from autoscaler.core.state.ledger import Container, Gang, Rollout, Staff, StopReason, Worker
+from autoscaler.core.state.ledger import Container, Gang, ProfileState, Rollout, StopReason, Worker
 from autoscaler.model.events import Event
 from autoscaler.model.protocol import ContainerState
 
@@ -73,13 +73,13 @@ def test_a_store_of_format_1_is_read_with_nothing_lost(tmp_path):
         assert store.begin_epoch("other") == ("app", 5)
         saved, (event,) = store.load(), store.load_events()
 
-    staff = saved.ledger.find("etl")
-    written = json.loads(codec.encode_staff(staff))
+    profile = saved.ledger.find("etl")
+    written = json.loads(codec.encode_profile(profile))
     for key in specs:
         assert written.pop(key).items() >= SPEC.items()
     assert written == STAFF
-    assert json.loads(codec.encode_worker(staff.workers[0])) == worker_row
-    assert json.loads(codec.encode_remembered(saved.book[idempotency.request_key("first")])) == receipt_row
+    assert json.loads(codec.encode_worker(profile.workers[0])) == worker_row
+    assert json.loads(codec.encode_cached_result(saved.idempotency[idempotency.request_key("first")])) == receipt_row
     assert json.loads(codec.encode_event(event)) == EVENT
     assert (saved.ledger.last_container_id, saved.last_sequence) == (9, 5)
 
@@ -87,7 +87,11 @@ def test_a_store_of_format_1_is_read_with_nothing_lost(tmp_path):
 @pytest.mark.parametrize(
     ("record", "stored", "defaults"),
     [
-        (Staff("etl", Spec()), STAFF, [0, -1, "", None, False, 0, {}, False, 1, 1, 1, "", "", "", 0, {}]),
+        (
+            ProfileState("etl", ResolvedProfile()),
+            STAFF,
+            [0, -1, "", None, False, 0, {}, False, 1, 1, 1, "", "", "", 0, {}],
+        ),
         (Worker(None, 0), WORKER, [False, 0, 0, 0, False, "", 0, (), 0, None, "", "", "", False]),
         (
             Container(1, 2, 3),
@@ -120,12 +124,12 @@ def test_a_retry_is_still_known_for_one_after_an_upgrade():
 
 def test_an_updates_digest_outlasts_a_new_key_and_ignores_the_order_of_tables():
     @dataclasses.dataclass(frozen=True, slots=True)
-    class LaterSpec(Spec):
+    class LaterSpec(ResolvedProfile):
         added: str = ""
 
     def digest(kind, **fields):
-        return idempotency.command_digest(UpdateProfiles({"etl": Definition(kind(("work",), memory=64, **fields))}))
+        return idempotency.command_digest(UpdateProfiles({"etl": InitialProfile(kind(("work",), memory=64, **fields))}))
 
-    assert digest(Spec, env={"A": "1", "B": "2"}) == "85341b9b9213b50824c2fb4b"
+    assert digest(ResolvedProfile, env={"A": "1", "B": "2"}) == "85341b9b9213b50824c2fb4b"
     assert digest(LaterSpec, env={"B": "2", "A": "1"}) == "85341b9b9213b50824c2fb4b"
-    assert digest(Spec, env={"A": "2", "B": "1"}) != "85341b9b9213b50824c2fb4b"
+    assert digest(ResolvedProfile, env={"A": "2", "B": "1"}) != "85341b9b9213b50824c2fb4b"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from autoscaler.core.commands import Rerun
-from autoscaler.model.protocol import ContainerExit, ContainerReport, ContainerState, ExitStatus
+from autoscaler.model.protocol import ContainerExit, ContainerState, ContainerStatus, ExitStatus
 from tests.core import test_state_machine as model
 from tests.core.harness import MANAGER, Harness, running
 
@@ -30,7 +30,7 @@ def drain_queue(pool, need_mb, *, slots=10, peaks=True):
             need, size = need_mb(request.index), request.memory_mb
             reports.append(end(request.id, ContainerExit(OOM * (need > size), peak_mb=min(need, size) * peaks)))
         held = list(pool.live)[:slots]
-        pool.live |= {each: ContainerReport(each, ContainerState.RUNNING, "a") for each in held}
+        pool.live |= {each: ContainerStatus(each, ContainerState.RUNNING, "a") for each in held}
         pool.advance(30)
         releases = pool.observe(*reports, *(pool.live[each] for each in held)).releases
         assert not set(releases) & set(held), "a worker that had started was stopped"
@@ -164,7 +164,7 @@ def test_what_is_stored_is_bounded():
     lengths = []
     for _ in range(400):
         pool.run(0, 0, seconds=20, peak_mb=100)
-        lengths.append(len(pool.store.staff["etl"]))
+        lengths.append(len(pool.store.profile["etl"]))
     assert lengths[-1] < lengths[200] + 20
 
 

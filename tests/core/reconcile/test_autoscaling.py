@@ -151,7 +151,9 @@ def test_a_restart_holds_the_size_and_takes_nobody_for_idle():
 
 def test_reports_that_leave_the_set_point_alone_store_nothing():
     pool = running(3, **POLICY)
-    pool.store.save = lambda effects: stored.extend([*effects.changed_staff, *effects.changed_workers, *effects.events])
+    pool.store.save = lambda effects: stored.extend(
+        [*effects.changed_profiles, *effects.changed_workers, *effects.events]
+    )
     stored = []
     for turn in range(30):
         demand(pool, 2, [turn % 3], seconds=5)

@@ -45,7 +45,7 @@ def test_a_refusal_has_its_own_reason_and_undoes_the_whole_batch(pool, text, rea
         pool.apply("other=1,etl+()", text, request_id="r")
     assert caught.value.reason is reason
     effects = pool.effects
-    assert (effects.events, effects.changed_staff, effects.changed_receipts) == ([], {}, {})
+    assert (effects.events, effects.changed_profiles, effects.changed_receipts) == ([], {}, {})
     assert list(pool.core.ledger.profiles) == ["etl", "shards"]
 
 
@@ -106,14 +106,14 @@ def test_a_stopped_pool_refuses_directives(pool):
 def test_an_overlay_sets_fields_aliases_environment_and_properties(pool):
     overlay = "gobblin.yarn.container.memory.mbs=1024, gobblin.yarn.container.cores=4, env.B=x+y, grace=1m, a.tag=t"
     assert pool.apply(f"big=0,etl+({overlay})")[0].notes == ()
-    spec = pool.core.ledger.staff("big").spec
+    spec = pool.core.ledger.profile("big").spec
     assert (spec.memory, spec.cores, spec.grace) == (1024, 4, 60)
     assert (spec.env, spec.properties) == ({"A": "1", "B": "x y"}, {"a.tag": "t"})
 
 
 def test_a_removed_key_returns_to_its_default_and_leaves_the_basis_alone(pool):
     pool.apply("lean=0,etl-(cores, env.A, absent)")
-    lean, etl = (pool.core.ledger.staff(name).spec for name in ("lean", "etl"))
+    lean, etl = (pool.core.ledger.profile(name).spec for name in ("lean", "etl"))
     assert (lean.cores, lean.env, etl.env) == (1, {"B": "2"}, {"A": "1", "B": "2"})
 
 

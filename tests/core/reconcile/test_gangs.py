@@ -4,7 +4,7 @@ import pytest
 
 from autoscaler.core.commands import Remove, Rerun
 from autoscaler.model.errors import InvalidInput, Reason, Refused, WorkerFailed
-from autoscaler.model.protocol import ContainerExit, ContainerReport, ContainerState, ExitStatus, Node
+from autoscaler.model.protocol import ContainerExit, ContainerState, ContainerStatus, ExitStatus, Node
 from tests.core.stage import FIXED, Stage
 
 crashes = pytest.mark.parametrize("crashing", [False, True], ids=["steady", "restart_at_every_step"])
@@ -147,13 +147,13 @@ def test_a_placeholder_whose_end_is_reported_twice_is_replaced_once():
     first = pool.pending()[0]
     pool.grant(first)
     pool.finish(first, status=ExitStatus.PREEMPTED)
-    pool.observe(ContainerReport(first.id, ContainerState.ENDED, "a", exit=ContainerExit(ExitStatus.ABORTED)))
+    pool.observe(ContainerStatus(first.id, ContainerState.ENDED, "a", exit=ContainerExit(ExitStatus.ABORTED)))
     assert (len(pool.requests), pool.states, pool.worker(0).failures) == (4, {"pending": 3}, 0)
 
 
 def test_a_swapped_placeholder_whose_end_is_reported_twice_leaves_its_worker_alone():
     pool = gang().converge()
-    pool.observe(ContainerReport(1, ContainerState.ENDED, "a", exit=ContainerExit(ExitStatus.ABORTED)))
+    pool.observe(ContainerStatus(1, ContainerState.ENDED, "a", exit=ContainerExit(ExitStatus.ABORTED)))
     assert (len(pool.requests), pool.releases, pool.is_ready()) == (6, [], True)
 
 
@@ -193,9 +193,9 @@ def test_a_rollout_ends_when_its_gang_times_out_in_the_queue():
     pool = gang()
     pool.update(profile="second", gang_timeout=5)
     pool.update("v2", profile="second", gang_timeout=5)
-    assert pool.core.ledger.staff("second").rollout == "rolling"
+    assert pool.core.ledger.profile("second").rollout == "rolling"
     pool.advance(5)
-    assert (pool.status("second").gang, pool.core.ledger.staff("second").rollout) == ("failed", "")
+    assert (pool.status("second").gang, pool.core.ledger.profile("second").rollout) == ("failed", "")
 
 
 @crashes

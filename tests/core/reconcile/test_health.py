@@ -2,7 +2,7 @@
 
 import pytest
 
-from autoscaler.core.commands import Report
+from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Probe
 from tests.core.stage import Stage, serving
 
@@ -50,7 +50,7 @@ def test_a_probe_goes_to_the_managers_address_across_restarts_until_the_containe
 def test_a_late_report_about_an_earlier_attempt_is_ignored():
     pool = serving(1)
     pool.end(0, 1)
-    pool.converge().execute(Report("etl-0", healthy=False, attempt=1))
+    pool.converge().execute(WorkerHeartbeat("etl-0", healthy=False, attempt=1))
     assert pool.worker(0).health == "healthy"
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from autoscaler.config.directive import parse_directive
 from autoscaler.core.commands import Apply, Remove
-from autoscaler.model.protocol import ExitStatus, Node, Update
+from autoscaler.model.protocol import ExitStatus, Node, WatchBatch
 from tests.core.stage import FIXED, Stage, serving
 
 BLUE, GREEN = {"colour": "blue"}, {"colour": "green"}
@@ -216,7 +216,7 @@ def test_a_node_event_is_one_commit_of_that_nodes_workers_however_many_profiles_
     assert (len(joined.requests), [worker.node for worker in joined.changed_workers]) == (10, ["new"] * 10)
     assert (len(drained.releases), [worker.node for worker in drained.changed_workers]) == (10, ["a"] * 10)
     after = pool.settle()
-    assert not (after.changed_workers or after.changed_staff)
+    assert not (after.changed_workers or after.changed_profiles)
 
 
 def calls_for(pool: Stage, node: Node) -> int:
@@ -224,7 +224,7 @@ def calls_for(pool: Stage, node: Node) -> int:
     earlier = sys.getprofile()
     sys.setprofile(lambda frame, event, argument: calls.append(event))
     try:
-        pool.core.observe(Update(nodes=(node,)), pool.now)
+        pool.core.observe(WatchBatch(nodes=(node,)), pool.now)
         pool.core.settle(pool.now)
     finally:
         sys.setprofile(earlier)

@@ -5,8 +5,8 @@ from fractions import Fraction
 
 import pytest
 
-from autoscaler.config.profile import Spec
-from autoscaler.core.commands import Report, Rerun
+from autoscaler.config.profile import ResolvedProfile
+from autoscaler.core.commands import Rerun, WorkerHeartbeat
 from autoscaler.core.reconcile.rollout import bounds
 from autoscaler.model.errors import Refused, WorkerFailed
 from tests.core.stage import Stage, serving
@@ -28,7 +28,7 @@ def roll(pool: Stage) -> tuple[int, int]:
     [(25, 0.28, 0, (7, 25)), (25, 1, 0.16, (25, 29)), (3, 0.6, 0, (2, 3)), (1, 1, 1, (1, 2)), (4, 1, 0, (4, 5))],
 )
 def test_the_bounds_are_exact(workers, min_healthy, max_surge, expected):
-    assert bounds(Spec(min_healthy=min_healthy, max_surge=max_surge), workers) == expected
+    assert bounds(ResolvedProfile(min_healthy=min_healthy, max_surge=max_surge), workers) == expected
 
 
 def test_25_workers_at_0_28_keep_7():
@@ -331,7 +331,7 @@ def test_a_kept_container_whose_time_ran_out_while_it_was_outgoing_is_dealt_with
     pool.update("v2")
     pool.finish(*pool.kept("v2"), status=1)
     pool.execute(Rerun("etl"))
-    pool.core.execute(Report(old.worker, False, attempt=old.attempt), pool.now)
+    pool.core.execute(WorkerHeartbeat(old.worker, False, attempt=old.attempt), pool.now)
     pool.now += 6
     pool.finish(*pool.kept("v2"), status=1)
     assert (pool.stopping(), pool.effects.next_deadline) == ([old], None)

@@ -23,7 +23,7 @@ class KubernetesLab(Lab):
         super().__init__(shared, cluster)
         self.namespace = f"lab-{secrets.token_hex(4)}"
         self._pods = f"/api/v1/namespaces/{self.namespace}/pods"
-        self.environment = {"KUBECONFIG": str(cluster.tenant(self.namespace))}
+        self.environment = {"KUBECONFIG": str(cluster.application(self.namespace))}
         # The parent has every test's `tmp_path` too.
         volumes, mounts = host_python(shared.parent)
         worker = {"name": "worker", "volumeMounts": mounts}

@@ -11,7 +11,7 @@ from tests.integration.kubernetes.bench import pool_on
 def space(kubernetes):
     """A namespace, and a kubeconfig that has only the shipped roles in it."""
     name = f"driver-{secrets.token_hex(4)}"
-    return SimpleNamespace(name=name, path=f"/api/v1/namespaces/{name}", kubeconfig=kubernetes.tenant(name))
+    return SimpleNamespace(name=name, path=f"/api/v1/namespaces/{name}", kubeconfig=kubernetes.application(name))
 
 
 @pytest.fixture

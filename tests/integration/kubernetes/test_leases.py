@@ -2,7 +2,7 @@
 
 import asyncio
 
-from autoscaler.managers.cluster.handles import Mark
+from autoscaler.managers.cluster.handles import LivenessLease
 from autoscaler.managers.cluster.nodes import Nodes
 from autoscaler.managers.kubernetes.names import Ownership, lease_name
 from autoscaler.model.protocol import ContainerState, ExitStatus
@@ -40,7 +40,7 @@ def test_a_run_removes_its_own_strays_and_no_pod_of_another(kubernetes, space, n
     wait_until(lambda: [pod["metadata"]["name"] for pod in kubernetes.pods(space.name)] == ["theirs-1"])
 
     orphan = sighting(space, odd_id)
-    assert (orphan.pool, orphan.mark, orphan.containers) == (odd_name, Mark(0, 0), 1)
+    assert (orphan.pool, orphan.liveness, orphan.containers) == (odd_name, LivenessLease(0, 0), 1)
     assert visit(space, lambda driver: driver.remove_application(orphan))
     assert not kubernetes.pods(space.name)
 

@@ -49,7 +49,7 @@ class Administrator:
     def pods(self, namespace):
         return self.api(f"/api/v1/namespaces/{namespace}/pods")["items"]
 
-    def tenant(self, namespace):
+    def application(self, namespace):
         """Makes a namespace with the shipped roles, and gives a kubeconfig for it that has no other rights."""
         self.api("/api/v1/namespaces", "POST", {"metadata": {"name": namespace}})
         roles = (MANIFESTS / "rbac.yaml").read_text().replace("namespace: autoscaler", f"namespace: {namespace}")

@@ -6,10 +6,10 @@ import secrets
 from contextlib import asynccontextmanager
 
 from autoscaler.config.manager import read_manager
-from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Nodes, Target
 from autoscaler.managers.discovery import make_driver
-from autoscaler.model.protocol import ContainerReport, ContainerRequest, ContainerState, Launch, Outcome, Registration
+from autoscaler.model.protocol import ContainerRequest, ContainerState, ContainerStatus, Launch, Outcome, Registration
 from tests.integration.clusters.lab import PATIENCE
 
 ANYWHERE = Target()
@@ -38,39 +38,41 @@ class Bench:
     def __init__(self, driver, application_id):
         self.driver = driver
         self.nodes = Nodes(lambda _: None)
-        self.tenant = Tenant(Registration(application_id, "bench", 1, "controller", lease=1))
-        self.attachment = None
+        self.application = ApplicationRecord(Registration(application_id, "bench", 1, "controller", lease=1))
+        self.session = None
 
     async def attach(self):
-        self.attachment = await self.driver.attach(self.tenant)
+        self.session = await self.driver.attach(self.application)
 
     async def detach(self):
         """As when the manager dies."""
-        attachment, self.attachment = self.attachment, None
-        await attachment.close()
+        session, self.session = self.session, None
+        await session.close()
 
     async def submit(self, script, target=ANYWHERE, memory_mb=32, placeholder=False, **launch):
-        number = max(self.tenant.slots, default=0) + 1
+        number = max(self.application.handles, default=0) + 1
         launch = Launch("etl", ("/bin/sh", "-c", script), **launch)
         request = ContainerRequest(number, launch, number, 1, memory_mb, placeholder=placeholder)
-        slot = self.tenant.slots[number] = Slot(number, request, ContainerReport(number, ContainerState.REQUESTED))
-        await self.attachment.submit(slot, target)
-        slot.submitted = True
-        return slot
+        handle = self.application.handles[number] = ContainerHandle(
+            number, request, ContainerStatus(number, ContainerState.REQUESTED)
+        )
+        await self.session.submit(handle, target)
+        handle.submitted = True
+        return handle
 
     async def start(self, script="exec sleep 600", **settings):
-        slot = await self.submit(script, **settings)
-        await until(lambda: slot.report.state is ContainerState.RUNNING or slot.exit)
-        assert slot.report.state is ContainerState.RUNNING, slot.exit
-        return slot
+        handle = await self.submit(script, **settings)
+        await until(lambda: handle.report.state is ContainerState.RUNNING or handle.exit)
+        assert handle.report.state is ContainerState.RUNNING, handle.exit
+        return handle
 
     async def run(self, script, **settings):
-        slot = await self.submit(script, **settings)
-        await until(lambda: slot.exit)
-        return slot
+        handle = await self.submit(script, **settings)
+        await until(lambda: handle.exit)
+        return handle
 
-    async def stdout(self, slot):
-        return (await self.attachment.read_output(slot, False, "", 10_000)).data.decode()
+    async def stdout(self, handle):
+        return (await self.session.read_output(handle, False, "", 10_000)).data.decode()
 
 
 @asynccontextmanager
@@ -81,7 +83,7 @@ async def bench(application_id=None, **keys):
         await it.attach()
         yield it
     finally:
-        if it.attachment:
-            await it.attachment.finish(Outcome.KILLED)
+        if it.session:
+            await it.session.finish(Outcome.KILLED)
             await it.detach()
         await it.driver.close()

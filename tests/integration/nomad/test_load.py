@@ -85,11 +85,11 @@ def test_a_job_comes_through_a_429_for_the_first_of_every_call(nomad, proxy, tmp
 async def test_waiting_containers_cost_no_calls_of_their_own(proxy, monkeypatch):
     monkeypatch.setenv("NOMAD_HTTP_AUTH", "ann:open:sesame")
     async with bench() as it:
-        slots = await asyncio.gather(*(it.submit(":", memory_mb=4096) for _ in range(20)))
+        handles = await asyncio.gather(*(it.submit(":", memory_mb=4096) for _ in range(20)))
         proxy.calls.clear()
-        await until(lambda: all(slot.report.waiting_for for slot in slots))
+        await until(lambda: all(handle.report.waiting_for for handle in handles))
         # A node may update its own record at any time, and is then read again.
         paths = [path for _, path in proxy.calls if not path.startswith("/v1/node/")]
         assert set(paths) <= {"/v1/jobs", "/v1/evaluations", "/v1/allocations", "/v1/nodes"}
-        assert len(proxy.calls) < len(slots)
+        assert len(proxy.calls) < len(handles)
     assert proxy.logins == {f"Basic {base64.b64encode(b'ann:open:sesame').decode()}"}

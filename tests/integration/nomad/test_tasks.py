@@ -33,11 +33,11 @@ async def test_sigterm_reaches_a_worker_with_or_without_a_handler(driver):
     async with bench(driver=driver) as it:
 
         async def stopped(script):
-            slot = await it.start(script)
-            while not await it.stdout(slot):
+            handle = await it.start(script)
+            while not await it.stdout(handle):
                 await asyncio.sleep(0.05)
-            await it.attachment.stop(slot, 600)
-            return (await until(lambda: slot.exit)).raw_code
+            await it.session.stop(handle, 600)
+            return (await until(lambda: handle.exit)).raw_code
 
         assert await asyncio.gather(*map(stopped, scripts)) == list(scripts.values())
 
@@ -46,8 +46,10 @@ async def test_sigterm_reaches_a_worker_with_or_without_a_handler(driver):
 async def test_the_keys_reach_the_job(nomad):
     keys = {"datacenters": "west", "priority": 30, "mhz_per_core": 200, "config": {"oom_score_adj": 321}}
     async with bench(**keys) as it:
-        slot = await it.run("cat /proc/self/oom_score_adj; echo $NOMAD_DC $NOMAD_CPU_LIMIT $NOMAD_NAMESPACE", cores=1.5)
-        assert (await it.stdout(slot)).split() == ["321", "west", "300", "pools"]
+        handle = await it.run(
+            "cat /proc/self/oom_score_adj; echo $NOMAD_DC $NOMAD_CPU_LIMIT $NOMAD_NAMESPACE", cores=1.5
+        )
+        assert (await it.stdout(handle)).split() == ["321", "west", "300", "pools"]
         assert [job["Priority"] for job in nomad.api("jobs")] == [30]
 
 
@@ -61,9 +63,9 @@ async def test_why_a_job_is_not_placed():
             await nowhere.submit(":"): "no node is eligible in its datacenters",
             await docker.submit(":", image="busybox", needs_port=True): "it needs docker",
         }
-        await until(lambda: all(slot.report.waiting_for for slot in reasons))
-        for slot, words in reasons.items():
-            assert words in slot.report.waiting_for
+        await until(lambda: all(handle.report.waiting_for for handle in reasons))
+        for handle, words in reasons.items():
+            assert words in handle.report.waiting_for
 
 
 @synchronous
@@ -75,25 +77,25 @@ async def test_why_a_task_cannot_start():
             plain.run("exec no-such-program"),
             plain.run(":", env={"LARGE": "x" * 70_000}),
         )
-        for slot, words in ((worker, "colour"), (placeholder, "colour"), (large, "64 KiB")):
-            assert (slot.exit.status, words in slot.exit.diagnostics) == (ExitStatus.INVALID, True), slot.exit
+        for handle, words in ((worker, "colour"), (placeholder, "colour"), (large, "64 KiB")):
+            assert (handle.exit.status, words in handle.exit.diagnostics) == (ExitStatus.INVALID, True), handle.exit
         assert missing.exit.status == 127
 
 
 @synchronous
 async def test_a_placeholder_outlasts_its_manager(nomad):
     async with bench() as it:
-        slot = await it.submit("echo placeholder", placeholder=True)
-        await until(lambda: slot.report.state is ContainerState.STARTING)
-        held = slot.report.native_id
+        handle = await it.submit("echo placeholder", placeholder=True)
+        await until(lambda: handle.report.state is ContainerState.STARTING)
+        held = handle.report.native_id
         await it.detach()
         await it.attach()
-        launch = replace(slot.request.launch, command=("echo", "worker"))
-        slot.request, slot.start_due = replace(slot.request, placeholder=False, launch=launch), True
-        await it.attachment.start_held(slot)
-        await it.attachment.start_held(slot)
-        await until(lambda: slot.exit)
-        assert (slot.exit.status, slot.report.native_id, await it.stdout(slot)) == (0, held, "worker\n")
+        launch = replace(handle.request.launch, command=("echo", "worker"))
+        handle.request, handle.start_due = replace(handle.request, placeholder=False, launch=launch), True
+        await it.session.start_held(handle)
+        await it.session.start_held(handle)
+        await until(lambda: handle.exit)
+        assert (handle.exit.status, handle.report.native_id, await it.stdout(handle)) == (0, held, "worker\n")
 
 
 @synchronous
@@ -102,18 +104,18 @@ async def test_nomads_own_replacement_runs_no_worker_while_no_manager_runs(nomad
     script = f"trap 'exit 0' TERM; echo $NOMAD_ALLOC_ID >>{starts}; sleep 600 & wait"
     async with bench() as it:
         first, second = nomad.node_ids().values()
-        slot = await it.start(script, target=Target(disfavored=second), memory_mb=2048)
+        handle = await it.start(script, target=Target(disfavored=second), memory_mb=2048)
         await until(starts.exists)
         await it.detach()
         async with bench(priority=90) as rival:
             await rival.start(target=Target(frozenset({first})), memory_mb=2048)
-            path = f"job/autoscaler-{it.tenant.id}~{slot.id}/allocations"
+            path = f"job/autoscaler-{it.application.id}~{handle.id}/allocations"
             await until(lambda: sorted(each["ClientStatus"] for each in nomad.api(path)) == ["complete", "failed"])
         await it.attach()
-        await until(lambda: slot.exit)
-        assert slot.exit.status == ExitStatus.PREEMPTED
-        assert slot.exit.raw_code in (0, None)  # Nomad sometimes loses the code of a task that it stops.
-        assert starts.read_text().split() == [slot.report.native_id]
+        await until(lambda: handle.exit)
+        assert handle.exit.status == ExitStatus.PREEMPTED
+        assert handle.exit.raw_code in (0, None)  # Nomad sometimes loses the code of a task that it stops.
+        assert starts.read_text().split() == [handle.report.native_id]
 
 
 @synchronous
@@ -121,20 +123,20 @@ async def test_jobs_that_somebody_else_stops_or_purges(nomad):
     async with bench() as it:
         running = await asyncio.gather(it.start(), it.start())
         waiting = [await it.submit(":", memory_mb=4096) for _ in range(2)]
-        for slot, purge in zip([*running, *waiting], ["true", "false"] * 2, strict=True):
-            nomad.api(f"job/autoscaler-{it.tenant.id}~{slot.id}?purge={purge}", method="DELETE")
-        await until(lambda: all(slot.exit for slot in it.tenant.slots.values()))
-        assert {slot.exit.status for slot in it.tenant.slots.values()} == {ExitStatus.ABORTED}
+        for handle, purge in zip([*running, *waiting], ["true", "false"] * 2, strict=True):
+            nomad.api(f"job/autoscaler-{it.application.id}~{handle.id}?purge={purge}", method="DELETE")
+        await until(lambda: all(handle.exit for handle in it.application.handles.values()))
+        assert {handle.exit.status for handle in it.application.handles.values()} == {ExitStatus.ABORTED}
 
 
 @synchronous
 async def test_a_placeholder_outlasts_the_server(nomad):
     async with bench() as it:
-        slot = await it.submit("echo worker", placeholder=True)
-        await until(lambda: slot.report.state is ContainerState.STARTING)
+        handle = await it.submit("echo worker", placeholder=True)
+        await until(lambda: handle.report.state is ContainerState.STARTING)
         nomad.kill_master()
         await asyncio.to_thread(nomad.start)
-        slot.request, slot.start_due = replace(slot.request, placeholder=False), True
-        await it.attachment.start_held(slot)
-        await until(lambda: slot.exit)
-        assert (slot.exit.status, await it.stdout(slot)) == (0, "worker\n")
+        handle.request, handle.start_due = replace(handle.request, placeholder=False), True
+        await it.session.start_held(handle)
+        await until(lambda: handle.exit)
+        assert (handle.exit.status, await it.stdout(handle)) == (0, "worker\n")

@@ -4,7 +4,7 @@ import asyncio
 import math
 from dataclasses import dataclass, field
 
-from autoscaler.managers.cluster.driver import Attachment, MarkingDriver, Output, Sighting
+from autoscaler.managers.cluster.driver import ApplicationListing, ApplicationSession, LeasingDriver, Output
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.model.protocol import Capability, ContainerExit, ContainerRequest, ExitStatus, ManagerInfo, Node
 
@@ -79,12 +79,12 @@ class MemoryCluster:
             raise fault.error.with_traceback(None)
         await fault.lifted.wait()
 
-    def renew(self, tenant):
-        if "marked" in tenant.notes and tenant.id not in self.marks:
-            tenant.lost("the application was removed")
+    def renew(self, application):
+        if "marked" in application.notes and application.id not in self.marks:
+            application.lost("the application was removed")
         else:
-            self.marks[tenant.id] = (tenant.registration.name, tenant.mark())
-            tenant.note(marked="yes")
+            self.marks[application.id] = (application.registration.name, application.liveness())
+            application.note(marked="yes")
 
     def put_node(self, node):
         self.nodes[node.id] = node
@@ -101,9 +101,9 @@ class MemoryCluster:
                 self._place(container)
             if container.node and not (container.started or container.exit or container.request.placeholder):
                 self._start(container)
-        for application_id, tenant in self.tenants.items() if self.reports_flow else ():
-            for slot in list(tenant.slots.values()):
-                self._report(slot, self.applications.get(application_id, {}).get(slot.id))
+        for application_id, application in self.tenants.items() if self.reports_flow else ():
+            for handle in list(application.handles.values()):
+                self._report(handle, self.applications.get(application_id, {}).get(handle.id))
 
     def _place(self, container):
         for name in sorted(self.nodes, key=lambda name: name == container.target.disfavored):
@@ -123,22 +123,22 @@ class MemoryCluster:
         elif "SIMULATED_EXIT_CODE" in env:
             container.exit = ContainerExit(int(env["SIMULATED_EXIT_CODE"]))
 
-    def _report(self, slot, container):
+    def _report(self, handle, container):
         if container is None:
-            if slot.submitted:
-                slot.vanished("the cluster does not have it")
+            if handle.submitted:
+                handle.vanished("the cluster does not have it")
             return
         if container.node:
-            slot.granted(container.node, container.memory_mb, f"native-{slot.id}")
+            handle.granted(container.node, container.memory_mb, f"native-{handle.id}")
         else:
-            slot.waits("no node has room")
+            handle.waits("no node has room")
         if container.started:
-            slot.runs(container.node, container.memory_mb, f"native-{slot.id}")
+            handle.runs(container.node, container.memory_mb, f"native-{handle.id}")
         if container.exit:
-            slot.ends(container.exit)
+            handle.ends(container.exit)
 
 
-class MemoryDriver(MarkingDriver):
+class MemoryDriver(LeasingDriver):
     def __init__(self, cluster):
         self._cluster = cluster
 
@@ -147,14 +147,14 @@ class MemoryDriver(MarkingDriver):
         await self._cluster.call("connect", lambda: nodes.put_all(self._cluster.nodes.values()))
         return ManagerInfo("memory", NODE_MB, capabilities=CAPABILITIES)
 
-    async def attach(self, tenant):
+    async def attach(self, application):
         def attach():
-            self._cluster.renew(tenant)
-            containers = self._cluster.applications.setdefault(tenant.id, {})
-            for stray in containers.keys() - tenant.slots.keys():
+            self._cluster.renew(application)
+            containers = self._cluster.applications.setdefault(application.id, {})
+            for stray in containers.keys() - application.handles.keys():
                 del containers[stray]
-            self._cluster.tenants[tenant.id] = tenant
-            return MemoryAttachment(self._cluster, tenant, containers)
+            self._cluster.tenants[application.id] = application
+            return MemorySession(self._cluster, application, containers)
 
         return await self._cluster.call("attach", attach)
 
@@ -162,12 +162,14 @@ class MemoryDriver(MarkingDriver):
         cluster = self._cluster
         return await cluster.call(
             "applications",
-            lambda: [Sighting(key, *each, len(cluster.applications[key])) for key, each in cluster.marks.items()],
+            lambda: [
+                ApplicationListing(key, *each, len(cluster.applications[key])) for key, each in cluster.marks.items()
+            ],
         )
 
     async def remove_application(self, seen):
         def remove():
-            if self._cluster.marks[seen.id] != (seen.pool, seen.mark):
+            if self._cluster.marks[seen.id] != (seen.pool, seen.liveness):
                 return False
             del self._cluster.marks[seen.id]
             self._cluster.applications.pop(seen.id).clear()
@@ -179,53 +181,53 @@ class MemoryDriver(MarkingDriver):
         self._cluster.tenants.clear()
 
 
-class MemoryAttachment(Attachment):
-    def __init__(self, cluster, tenant, containers):
-        self._cluster, self._tenant, self._containers = cluster, tenant, containers
+class MemorySession(ApplicationSession):
+    def __init__(self, cluster, application, containers):
+        self._cluster, self._application, self._containers = cluster, application, containers
 
-    async def submit(self, slot, target):
-        container = Container(slot.request, target, slot.request.memory_mb)
-        await self._cluster.call("submit", lambda: self._containers.setdefault(slot.id, container))
+    async def submit(self, handle, target):
+        container = Container(handle.request, target, handle.request.memory_mb)
+        await self._cluster.call("submit", lambda: self._containers.setdefault(handle.id, container))
 
-    async def retarget(self, slot, target):
-        await self._cluster.call("retarget", lambda: setattr(self._containers[slot.id], "target", target))
+    async def retarget(self, handle, target):
+        await self._cluster.call("retarget", lambda: setattr(self._containers[handle.id], "target", target))
 
-    async def start_held(self, slot):
-        await self._cluster.call("start_held", lambda: setattr(self._containers[slot.id], "request", slot.request))
+    async def start_held(self, handle):
+        await self._cluster.call("start_held", lambda: setattr(self._containers[handle.id], "request", handle.request))
 
-    async def stop(self, slot, grace):
+    async def stop(self, handle, grace):
         def stop():
-            container = self._containers.get(slot.id)
+            container = self._containers.get(handle.id)
             if container is None:
-                slot.vanished("it never came")
+                handle.vanished("it never came")
             elif not (grace and container.started and "SIMULATED_IGNORES_SIGTERM" in container.request.launch.env):
                 self._cluster.end(container, 143)
 
         await self._cluster.call("stop", stop)
 
-    async def read_output(self, slot, stderr, cursor, most):
-        data = await self._cluster.call("read_output", lambda: self._containers[slot.id].output[stderr])
+    async def read_output(self, handle, stderr, cursor, most):
+        data = await self._cluster.call("read_output", lambda: self._containers[handle.id].output[stderr])
         return Output(data[int(cursor or 0) :][-most:], str(len(data)))
 
-    async def remove(self, slot):
-        await self._cluster.call("remove", lambda: self._containers.pop(slot.id, None))
+    async def remove(self, handle):
+        await self._cluster.call("remove", lambda: self._containers.pop(handle.id, None))
 
     async def renew(self):
-        await self._cluster.call("renew", lambda: self._cluster.renew(self._tenant))
+        await self._cluster.call("renew", lambda: self._cluster.renew(self._application))
 
     async def finish(self, outcome):
         def finish():
             assert not self._containers
-            self._cluster.applications.pop(self._tenant.id, None)
-            self._cluster.marks.pop(self._tenant.id, None)
-            self._cluster.outcomes[self._tenant.id] = outcome
-            self._tenant.note(finished="yes")
+            self._cluster.applications.pop(self._application.id, None)
+            self._cluster.marks.pop(self._application.id, None)
+            self._cluster.outcomes[self._application.id] = outcome
+            self._application.note(finished="yes")
 
         await self._cluster.call("finish", finish)
 
     async def close(self):
-        self._cluster.tenants.pop(self._tenant.id, None)
-        self._tenant.note(closed="yes")
+        self._cluster.tenants.pop(self._application.id, None)
+        self._application.note(closed="yes")
 
 
 def fault(error=None, *, took_effect=False, times=math.inf):

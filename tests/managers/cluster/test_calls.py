@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from autoscaler.managers.cluster import log_copier, throttle
-from autoscaler.managers.cluster.driver import CannotLaunch, ClusterBusy, NotNow
+from autoscaler.managers.cluster.driver import CannotLaunch, ClusterBusy, RetryLater
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import ContainerExit, ContainerState, ExitStatus, Outcome
 from tests.conformance.application import Application, refused
@@ -13,7 +13,7 @@ from tests.conformance.subjects import Work
 from tests.managers.cluster.memory_cluster import NODE_MB
 from tests.support.waiting import wait_until
 
-ERRORS = [ClusterBusy("timed out"), NotNow("refused"), RuntimeError("a fault")]
+ERRORS = [ClusterBusy("timed out"), RetryLater("refused"), RuntimeError("a fault")]
 
 
 def ask_many(app, count):
@@ -52,7 +52,7 @@ def test_a_fault_in_the_driver_is_named_without_its_text(bench, app):
     assert "secret" not in app.reports[container].waiting_for
 
 
-@pytest.mark.parametrize("refusal", [ClusterBusy, NotNow])
+@pytest.mark.parametrize("refusal", [ClusterBusy, RetryLater])
 def test_a_refusal_is_shown_on_all_who_wait_and_only_probes_follow_it(bench, app, refusal):
     bench.inject("submit", refusal("over quota"))
     containers = ask_many(app, 100)
@@ -66,7 +66,7 @@ def test_a_refusal_is_shown_on_all_who_wait_and_only_probes_follow_it(bench, app
 
 
 def test_room_for_one_does_not_let_loose_all_who_wait(bench, app, monkeypatch):
-    bench.inject("submit", NotNow("over quota"))
+    bench.inject("submit", RetryLater("over quota"))
     for container in ask_many(app, 100):
         app.waits(container, "over quota")
     quota, place = bench.cluster.faults["submit"], bench.cluster._place
@@ -97,7 +97,7 @@ def test_the_pause_that_the_cluster_asks_for_holds_for_every_call(bench, app):
 
 def test_a_refusal_holds_up_only_its_own_kind(bench, app, monkeypatch):
     monkeypatch.setattr(throttle, "FIRST_PAUSE", 3600)
-    bench.inject("submit", NotNow("over quota"), times=1)
+    bench.inject("submit", RetryLater("over quota"), times=1)
     large = app.ask(memory_mb=256)
     app.waits(large, "over quota")
     app.catch_up()
@@ -108,7 +108,7 @@ def test_a_refusal_holds_up_only_its_own_kind(bench, app, monkeypatch):
 def test_a_node_that_cannot_be_reached_holds_up_no_stop_or_exit_elsewhere(bench, app, monkeypatch):
     monkeypatch.setattr(throttle, "FIRST_PAUSE", 3600)
     stuck, other = app.start(node="a"), app.start(node="b")
-    bench.inject("stop", NotNow("no answer"), times=1)
+    bench.inject("stop", RetryLater("no answer"), times=1)
     app.allocate(releases=[stuck])
     bench.met("stop")
     app.allocate(releases=[other])
@@ -156,19 +156,19 @@ def test_reports_that_are_early_late_or_repeated_change_nothing(bench, app):
     bench.cluster.reports_flow = False
     container = app.ask()
     wait_until(bench.containers)
-    slot = bench.cluster.tenants[app.id].slots[container]
+    handle = bench.cluster.tenants[app.id].handles[container]
 
     def report():
-        slot.runs("a", 64, "first")
-        slot.granted("b", 128, "second")
-        slot.waits("late")
-        slot.ends(ContainerExit(3))
-        slot.runs("b", 128, "second")
-        slot.ends(ContainerExit(4))
+        handle.runs("a", 64, "first")
+        handle.granted("b", 128, "second")
+        handle.waits("late")
+        handle.ends(ContainerExit(3))
+        handle.runs("b", 128, "second")
+        handle.ends(ContainerExit(4))
 
     bench.do(report)
     assert app.exit_of(container).status == 3
-    wait_until(lambda: slot.removed)
+    wait_until(lambda: handle.removed)
     bench.do(report)
     report = app.snapshot()[container]
     assert (report.node, report.native_id, report.waiting_for, report.exit.status) == ("a", "first", "", 3)
@@ -194,7 +194,7 @@ class TestPlaceholders:
 
     def test_a_worker_cancelled_while_its_start_is_held_up_never_runs(self, bench, app, monkeypatch):
         monkeypatch.setattr(throttle, "FIRST_PAUSE", 3600)
-        bench.inject("start_held", NotNow("not yet"), times=1)
+        bench.inject("start_held", RetryLater("not yet"), times=1)
         worker = app.ask(replaces=app.hold().id)
         app.wait_for(worker, lambda report: report.waiting_for == "not yet")
         app.allocate(releases=[worker])

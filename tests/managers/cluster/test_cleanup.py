@@ -3,15 +3,15 @@
 import pytest
 
 from autoscaler.managers.cluster import leases
-from autoscaler.managers.cluster.driver import ClusterBusy, NotNow
-from autoscaler.managers.cluster.handles import Mark
+from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
+from autoscaler.managers.cluster.handles import LivenessLease
 from autoscaler.model.errors import Reason
 from autoscaler.model.protocol import ExitStatus
 from tests.conformance.application import refused
 from tests.conformance.subjects import POOL_NAME
 from tests.support.waiting import wait_until
 
-LONG_AGO = Mark(1.0, 60.0)
+LONG_AGO = LivenessLease(1.0, 60.0)
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def test_a_manager_whose_clock_is_far_behind_is_seen_to_be_alive(bench):
 def test_one_that_cannot_be_removed_holds_up_no_other(bench):
     abandon(bench, "a")
     abandon(bench, "b")
-    bench.inject("remove_application", NotNow("forbidden"), times=1)
+    bench.inject("remove_application", RetryLater("forbidden"), times=1)
     assert bench.clean_up() == {"a": "failed", "b": "removed"}
 
 

@@ -37,7 +37,7 @@ class TestAdoption:
         before, requests = app.snapshot(), [each.request for each in bench.containers()]
         restart()
         assert (app.snapshot(), app.output(running)) == (before, "once\n")
-        assert [slot.request for slot in bench.cluster.tenants[app.id].slots.values()] == requests
+        assert [handle.request for handle in bench.cluster.tenants[app.id].handles.values()] == requests
         worker = app.ask(replaces=held.id)
         assert app.running(worker).native_id == held.native_id
         app.allocate(releases=[worker])
@@ -236,7 +236,7 @@ class TestRecords:
         app.allocate(requests=[replace(request, launch=launch)])
         app.running(request.id)
         restart()
-        assert bench.cluster.tenants[app.id].slots[request.id].request.launch == launch
+        assert bench.cluster.tenants[app.id].handles[request.id].request.launch == launch
 
     def test_another_kind_of_manager_refuses_the_folder_while_workers_may_run(self, bench, app):
         app.start()

@@ -9,12 +9,12 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from kubernetes.aio.client import Configuration
 
-from autoscaler.managers.cluster.handles import Slot, Tenant
+from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.kubernetes import watch
 from autoscaler.managers.kubernetes.api import Api
 from autoscaler.managers.kubernetes.credentials import Credentials
 from autoscaler.managers.kubernetes.pod_watch import PodWatch
-from autoscaler.model.protocol import ContainerReport, ContainerRequest, ContainerState, Launch, Registration
+from autoscaler.model.protocol import ContainerRequest, ContainerState, ContainerStatus, Launch, Registration
 from tests.support.waiting import PATIENCE
 
 HANG = object()
@@ -55,22 +55,26 @@ async def scripted(answers, asked):
 
 def exits_after(*answers):
     """Of the slots 1 and 2, and the version that each request asked for."""
-    tenant, asked, changed = Tenant(Registration("id", "pool", 1, "c"), {"prefix": "pool"}), [], asyncio.Event()
+    application, asked, changed = (
+        ApplicationRecord(Registration("id", "pool", 1, "c"), {"prefix": "pool"}),
+        [],
+        asyncio.Event(),
+    )
     for number in (1, 2):
         request = ContainerRequest(number, Launch("job", ("true",)), number, 1, 64)
-        report = ContainerReport(number, ContainerState.REQUESTED)
-        tenant.slots[number] = Slot(number, request, report, submitted=True, changed=changed.set)
+        report = ContainerStatus(number, ContainerState.REQUESTED)
+        application.handles[number] = ContainerHandle(number, request, report, submitted=True, changed=changed.set)
 
     async def run():
         async with scripted(list(answers), asked) as api, asyncio.timeout(PATIENCE):
-            task = asyncio.create_task(PodWatch(api, tenant, SimpleNamespace(silent=set())).watch.run())
-            while not all(slot.exit for slot in tenant.slots.values()):
+            task = asyncio.create_task(PodWatch(api, application, SimpleNamespace(silent=set())).watch.run())
+            while not all(handle.exit for handle in application.handles.values()):
                 changed.clear()
                 await changed.wait()
             task.cancel()
 
     asyncio.run(run())
-    return [slot.exit.status for slot in tenant.slots.values()], asked
+    return [handle.exit.status for handle in application.handles.values()], asked
 
 
 def test_after_410_a_new_list_shows_what_ended_and_what_vanished():

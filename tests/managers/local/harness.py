@@ -21,9 +21,9 @@ from autoscaler.managers.local.nodes import own_cgroup
 from autoscaler.managers.local.process.portable import is_alive
 from autoscaler.model.protocol import (
     ContainerExit,
-    ContainerReport,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     Launch,
     ManagerInfo,
@@ -53,7 +53,7 @@ def is_running(pid: int) -> bool:
 class Manager:
     def __init__(self, settings: LocalSettings, run_dir: Path, portable: bool, user: int | None) -> None:
         self.run_dir = run_dir
-        self.reports: dict[ContainerKey, list[ContainerReport]] = defaultdict(list)
+        self.reports: dict[ContainerKey, list[ContainerStatus]] = defaultdict(list)
         self.nodes: list[Node] = []
         self.wrote: set[ContainerKey] = set()
         self._last_id = 0
@@ -99,7 +99,7 @@ class Manager:
     def stop(self, key: ContainerKey, grace: float = 0, status: ExitStatus = ExitStatus.PREEMPTED) -> None:
         self.call("stop", key, status, grace)
 
-    def report(self, key: ContainerKey, state: ContainerState) -> ContainerReport:
+    def report(self, key: ContainerKey, state: ContainerState) -> ContainerStatus:
         """The first report of this state or a later one."""
         while not (reached := [report for report in self.reports[key] if report.state >= state]):
             self._receive()

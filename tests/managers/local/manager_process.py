@@ -14,7 +14,7 @@ from typing import Any
 from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.local.backend import LocalBackend
 from autoscaler.model.errors import AutoscalerError
-from autoscaler.model.protocol import ContainerReport, Node
+from autoscaler.model.protocol import ContainerStatus, Node
 
 
 class Relay:
@@ -26,7 +26,7 @@ class Relay:
         with suppress(ConnectionError):  # The test is over.
             self._connection.send((kind, value))
 
-    def container_changed(self, application_id: str, report: ContainerReport) -> None:
+    def container_changed(self, application_id: str, report: ContainerStatus) -> None:
         self._send("report", (ContainerKey(application_id, report.id), report))
 
     def node_changed(self, node: Node) -> None:

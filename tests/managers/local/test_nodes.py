@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from autoscaler.config.manager import LocalSettings, read_manager
-from autoscaler.managers.local.nodes import FILE_NAME, NodeBook, with_defaults
+from autoscaler.managers.local.nodes import FILE_NAME, NodeStore, with_defaults
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.protocol import Node
 
@@ -21,28 +21,28 @@ def test_settings_give_the_attributes_or_leave_the_defaults() -> None:
 
 
 def test_changes_survive_a_restart(tmp_path: Path) -> None:
-    book = NodeBook(tmp_path, [A, B])
+    book = NodeStore(tmp_path, [A, B])
     paused, added = replace(A, state="paused", labels={"disk": "hdd"}), Node("c", 300)
     for node in (paused, Node("b", gone=True), added, Node("d", 1), Node("d", gone=True)):
         book.put(node)
-    assert list(NodeBook(tmp_path, [A, B])) == list(book) == [paused, added]
+    assert list(NodeStore(tmp_path, [A, B])) == list(book) == [paused, added]
 
 
 def test_edited_settings_win_only_where_they_were_edited(tmp_path: Path) -> None:
-    NodeBook(tmp_path, [A]).put(replace(A, state="paused", labels={"disk": "hdd"}))
+    NodeStore(tmp_path, [A]).put(replace(A, state="paused", labels={"disk": "hdd"}))
     edited = replace(A, memory_mb=500, labels={"disk": "nvme", "rack": "1"})
     for _ in range(2):
-        assert list(NodeBook(tmp_path, [edited])) == [Node("a", 500, {"disk": "nvme"}, state="paused")]
+        assert list(NodeStore(tmp_path, [edited])) == [Node("a", 500, {"disk": "nvme"}, state="paused")]
 
 
 def test_a_node_dropped_from_the_settings_takes_its_changes_with_it(tmp_path: Path) -> None:
-    NodeBook(tmp_path, [A, B]).put(replace(A, state="paused"))
-    assert list(NodeBook(tmp_path, [B])) == [B]
-    assert list(NodeBook(tmp_path, [A, B])) == [A, B]
+    NodeStore(tmp_path, [A, B]).put(replace(A, state="paused"))
+    assert list(NodeStore(tmp_path, [B])) == [B]
+    assert list(NodeStore(tmp_path, [A, B])) == [A, B]
 
 
 def test_a_change_that_cannot_be_kept_is_not_made(tmp_path: Path) -> None:
-    book = NodeBook(tmp_path / "missing", [A])
+    book = NodeStore(tmp_path / "missing", [A])
     with pytest.raises(AutoscalerError, match="was not changed"):
         book.put(B)
     assert list(book) == [A]
@@ -52,4 +52,4 @@ def test_a_change_that_cannot_be_kept_is_not_made(tmp_path: Path) -> None:
 def test_a_damaged_file_is_named(tmp_path: Path, text: str) -> None:
     (tmp_path / FILE_NAME).write_text(text)
     with pytest.raises(AutoscalerError, match=FILE_NAME):
-        NodeBook(tmp_path, [A])
+        NodeStore(tmp_path, [A])

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from autoscaler.config.constraints import matches
 from autoscaler.managers.backend import ContainerKey
-from autoscaler.managers.scheduler.scheduler import FIRST_PATIENCE, Grant, Placement, Wait
+from autoscaler.managers.scheduler.scheduler import FIRST_PATIENCE, Grant, Scheduler, Wait
 from autoscaler.model.protocol import Node, NodeState, NodeUsage
 
 
@@ -17,177 +17,177 @@ def key(number: int, application: str = "app") -> ContainerKey:
     return ContainerKey(application, number)
 
 
-def cluster(**nodes: int) -> Placement:
-    placement = Placement()
+def cluster(**nodes: int) -> Scheduler:
+    scheduler = Scheduler()
     for name, memory_mb in nodes.items():
-        placement.put_node(Node(name, memory_mb))
-    return placement
+        scheduler.put_node(Node(name, memory_mb))
+    return scheduler
 
 
-def granted(placement: Placement, now: float = 0.0) -> dict[int, str]:
-    decisions = placement.decide(now)
-    placement.check()
+def granted(scheduler: Scheduler, now: float = 0.0) -> dict[int, str]:
+    decisions = scheduler.decide(now)
+    scheduler.check()
     return {d.key.container_id: d.node for d in decisions if isinstance(d, Grant)}
 
 
 def test_containers_spread_over_nodes() -> None:
-    placement = cluster(a=1000, b=1000, c=1000)
+    scheduler = cluster(a=1000, b=1000, c=1000)
     for number in range(6):
-        placement.request(key(number), 100)
-    assert Counter(granted(placement).values()) == {"a": 2, "b": 2, "c": 2}
+        scheduler.request(key(number), 100)
+    assert Counter(granted(scheduler).values()) == {"a": 2, "b": 2, "c": 2}
 
 
 def test_what_does_not_fit_is_told_once_and_served_in_order() -> None:
-    placement = cluster(a=100)
+    scheduler = cluster(a=100)
     for number in range(3):
-        placement.request(key(number), 100)
+        scheduler.request(key(number), 100)
     reason = "100 MiB of memory to come free"
-    assert placement.decide(0) == [Grant(key(0), "a", 100), Wait(key(1), reason), Wait(key(2), reason)]
-    placement.release(key(0))
-    assert placement.decide(0) == [Grant(key(1), "a", 100)]
+    assert scheduler.decide(0) == [Grant(key(0), "a", 100), Wait(key(1), reason), Wait(key(2), reason)]
+    scheduler.release(key(0))
+    assert scheduler.decide(0) == [Grant(key(1), "a", 100)]
 
 
 def test_a_second_release_frees_nothing() -> None:
-    placement = cluster(a=100)
-    placement.request(key(1), 60)
-    granted(placement)
-    placement.release(key(1))
-    placement.release(key(1))
-    assert placement.free_mb("a") == 100
+    scheduler = cluster(a=100)
+    scheduler.request(key(1), 60)
+    granted(scheduler)
+    scheduler.release(key(1))
+    scheduler.release(key(1))
+    assert scheduler.free_mb("a") == 100
 
 
 def test_an_avoided_node_is_closed_to_that_application_alone() -> None:
-    placement = cluster(a=100)
-    placement.avoid("app", frozenset({"a"}))
-    placement.request(key(1), 50)
-    placement.request(key(2, "other"), 50)
-    grant, wait = placement.decide(0)
+    scheduler = cluster(a=100)
+    scheduler.avoid("app", frozenset({"a"}))
+    scheduler.request(key(1), 50)
+    scheduler.request(key(2, "other"), 50)
+    grant, wait = scheduler.decide(0)
     assert grant == Grant(key(2, "other"), "a", 50)
     assert isinstance(wait, Wait) and "avoided" in wait.reason
-    placement.avoid("app", frozenset())
-    assert granted(placement) == {1: "a"}
+    scheduler.avoid("app", frozenset())
+    assert granted(scheduler) == {1: "a"}
 
 
 def test_a_disfavored_node_is_the_last_resort() -> None:
-    placement = cluster(a=1000, b=100)
-    placement.request(key(1), 100, disfavored_node="a")
-    placement.request(key(2), 100, disfavored_node="a")
-    assert granted(placement) == {1: "b", 2: "a"}
+    scheduler = cluster(a=1000, b=100)
+    scheduler.request(key(1), 100, disfavored_node="a")
+    scheduler.request(key(2), 100, disfavored_node="a")
+    assert granted(scheduler) == {1: "b", 2: "a"}
 
 
 def test_a_request_too_large_for_every_node_blocks_nothing() -> None:
-    placement = cluster(a=100)
-    placement.request(key(0), 500)
-    assert placement.decide(0) == [Wait(key(0), "a node with 500 MiB of memory: none is that large")]
+    scheduler = cluster(a=100)
+    scheduler.request(key(0), 500)
+    assert scheduler.decide(0) == [Wait(key(0), "a node with 500 MiB of memory: none is that large")]
     for number in range(1, 4):
-        placement.request(key(number), 100)
-        assert granted(placement) == {number: "a"}
-        placement.release(key(number))
-    placement.put_node(Node("b", 500))
-    assert granted(placement) == {0: "b"}
+        scheduler.request(key(number), 100)
+        assert granted(scheduler) == {number: "a"}
+        scheduler.release(key(number))
+    scheduler.put_node(Node("b", 500))
+    assert granted(scheduler) == {0: "b"}
 
 
 def test_removing_a_node_evicts_its_containers_and_updates_the_reason() -> None:
-    placement = cluster(a=200, b=50)
-    placement.request(key(1), 200)
-    placement.request(key(2), 200)
-    granted(placement)
-    assert placement.remove_node("a") == [key(1)]
-    assert placement.decide(0) == [Wait(key(2), "a node with 200 MiB of memory: none is that large")]
+    scheduler = cluster(a=200, b=50)
+    scheduler.request(key(1), 200)
+    scheduler.request(key(2), 200)
+    granted(scheduler)
+    assert scheduler.remove_node("a") == [key(1)]
+    assert scheduler.decide(0) == [Wait(key(2), "a node with 200 MiB of memory: none is that large")]
 
 
 def test_a_large_request_is_not_starved_by_a_stream_of_small_ones() -> None:
-    placement = cluster(a=400)
+    scheduler = cluster(a=400)
     for number in range(4):
-        placement.request(key(number), 100)
-    placement.request(key(99), 300)
-    granted(placement)
+        scheduler.request(key(number), 100)
+    scheduler.request(key(99), 300)
+    granted(scheduler)
     outcomes = []
     for number in range(3):
-        placement.release(key(number))
-        placement.request(key(10 + number), 100)
-        outcomes.append(granted(placement))
+        scheduler.release(key(number))
+        scheduler.request(key(10 + number), 100)
+        outcomes.append(granted(scheduler))
     assert outcomes == [{}, {}, {99: "a"}]
 
 
 def test_a_reservation_that_cannot_be_met_gives_way_and_then_lasts_longer() -> None:
-    placement = cluster(a=1000)
-    placement.request(key(1), 600)  # Never ends.
-    placement.request(key(2), 500)
-    placement.request(key(3), 400)
-    assert granted(placement) == {1: "a", 3: "a"}
-    assert placement.deadline is None
+    scheduler = cluster(a=1000)
+    scheduler.request(key(1), 600)  # Never ends.
+    scheduler.request(key(2), 500)
+    scheduler.request(key(3), 400)
+    assert granted(scheduler) == {1: "a", 3: "a"}
+    assert scheduler.deadline is None
     for number, patience in ((3, FIRST_PATIENCE), (4, 2 * FIRST_PATIENCE)):
         now = 100.0 * number
-        placement.release(key(number))
-        placement.request(key(number + 1), 400)
-        assert granted(placement, now) == {}
-        assert placement.deadline == now + patience
-        assert granted(placement, now + patience) == {number + 1: "a"}
+        scheduler.release(key(number))
+        scheduler.request(key(number + 1), 400)
+        assert granted(scheduler, now) == {}
+        assert scheduler.deadline == now + patience
+        assert granted(scheduler, now + patience) == {number + 1: "a"}
 
 
 def test_check_notices_memory_that_is_not_accounted_for() -> None:
-    placement = cluster(a=100)
-    placement._rooms.by_id["a"].used_mb += 1
+    scheduler = cluster(a=100)
+    scheduler._rooms.by_id["a"].used_mb += 1
     with pytest.raises(AssertionError, match="sum of the grants"):
-        placement.check()
+        scheduler.check()
 
 
 SSD = ("node.labels.disk == ssd",)
 
 
-def reasons(placement: Placement) -> list[str]:
-    return [decision.reason for decision in placement.decide(0) if isinstance(decision, Wait)]
+def reasons(scheduler: Scheduler) -> list[str]:
+    return [decision.reason for decision in scheduler.decide(0) if isinstance(decision, Wait)]
 
 
 def test_the_reason_follows_the_nodes() -> None:
-    placement = cluster(plain=1000)
-    placement.request(key(1), 100, constraints=SSD)
-    placement.request(key(2), 100, constraints=SSD, pinned_to="a")
-    assert reasons(placement) == ["a node that matches node.labels.disk == ssd: none does", "node a to join"]
-    placement.put_node(Node("a", 50))
-    assert reasons(placement) == ["node a to match node.labels.disk == ssd"]
-    placement.put_node(Node("a", 50, {"disk": "ssd"}))
-    assert reasons(placement) == [
+    scheduler = cluster(plain=1000)
+    scheduler.request(key(1), 100, constraints=SSD)
+    scheduler.request(key(2), 100, constraints=SSD, pinned_to="a")
+    assert reasons(scheduler) == ["a node that matches node.labels.disk == ssd: none does", "node a to join"]
+    scheduler.put_node(Node("a", 50))
+    assert reasons(scheduler) == ["node a to match node.labels.disk == ssd"]
+    scheduler.put_node(Node("a", 50, {"disk": "ssd"}))
+    assert reasons(scheduler) == [
         "a matching node with 100 MiB of memory: none is that large",
         "node a to have 100 MiB of memory: it has 50 MiB",
     ]
     for state in ("paused", "draining"):
-        placement.put_node(Node("a", 100, {"disk": "ssd"}, state=state))
-        assert reasons(placement) == [
+        scheduler.put_node(Node("a", 100, {"disk": "ssd"}, state=state))
+        assert reasons(scheduler) == [
             f"a matching node with 100 MiB of memory: those that large are {state}",
             f"node a to resume: it is {state}",
         ]
-    placement.put_node(Node("a", 100, {"disk": "ssd"}))
-    assert placement.decide(0) == [Grant(key(1), "a", 100), Wait(key(2), "100 MiB of memory to come free on node a")]
+    scheduler.put_node(Node("a", 100, {"disk": "ssd"}))
+    assert scheduler.decide(0) == [Grant(key(1), "a", 100), Wait(key(2), "100 MiB of memory to come free on node a")]
 
 
 def test_a_request_stuck_on_one_node_does_not_keep_another_from_reserving() -> None:
-    placement = cluster(a=100, b=200)
-    placement.request(key(1), 100, pinned_to="a")
-    placement.request(key(2), 100, pinned_to="a")
-    placement.request(key(3), 100)
-    placement.request(key(4), 100)
-    placement.request(key(5), 200)
-    assert granted(placement) == {1: "a", 3: "b", 4: "b"}
-    placement.release(key(3))
-    placement.request(key(6), 100)
-    assert granted(placement) == {}
-    assert placement.usage([Grant(key(4), "b", 100)])[1] == NodeUsage("b", 200, 100, 100)
-    placement.release(key(4))
-    assert granted(placement) == {5: "b"}
+    scheduler = cluster(a=100, b=200)
+    scheduler.request(key(1), 100, pinned_to="a")
+    scheduler.request(key(2), 100, pinned_to="a")
+    scheduler.request(key(3), 100)
+    scheduler.request(key(4), 100)
+    scheduler.request(key(5), 200)
+    assert granted(scheduler) == {1: "a", 3: "b", 4: "b"}
+    scheduler.release(key(3))
+    scheduler.request(key(6), 100)
+    assert granted(scheduler) == {}
+    assert scheduler.usage([Grant(key(4), "b", 100)])[1] == NodeUsage("b", 200, 100, 100)
+    scheduler.release(key(4))
+    assert granted(scheduler) == {5: "b"}
 
 
 def test_containers_still_ending_count_against_a_node_that_returns() -> None:
-    placement = cluster(a=100)
-    placement.request(key(1), 100)
-    granted(placement)
-    placement.remove_node("a")
-    placement.put_node(Node("a", 100))
-    placement.request(key(2), 100)
-    assert granted(placement) == {}
-    placement.release(key(1))
-    assert granted(placement) == {2: "a"}
+    scheduler = cluster(a=100)
+    scheduler.request(key(1), 100)
+    granted(scheduler)
+    scheduler.remove_node("a")
+    scheduler.put_node(Node("a", 100))
+    scheduler.request(key(2), 100)
+    assert granted(scheduler) == {}
+    scheduler.release(key(1))
+    assert granted(scheduler) == {2: "a"}
 
 
 def test_usage_shows_a_container_that_placement_does_not_know() -> None:
@@ -213,15 +213,15 @@ def lines_run(action: Callable[[], object]) -> int:
 
 def test_a_step_costs_no_more_in_a_large_cluster() -> None:
     def cost(containers: int) -> int:
-        placement = cluster(**{f"n{number}": 1000 for number in range(containers // 20)})
+        scheduler = cluster(**{f"n{number}": 1000 for number in range(containers // 20)})
         for number in range(containers):
-            placement.request(key(number), 100)
-        assert len(granted(placement)) == containers // 2
+            scheduler.request(key(number), 100)
+        assert len(granted(scheduler)) == containers // 2
 
         def replace_one() -> None:
-            placement.release(key(0))
-            placement.request(key(containers), 100)
-            assert len(placement.decide(0)) == 2
+            scheduler.release(key(0))
+            scheduler.request(key(containers), 100)
+            assert len(scheduler.decide(0)) == 2
 
         return lines_run(replace_one)
 
@@ -230,12 +230,12 @@ def test_a_step_costs_no_more_in_a_large_cluster() -> None:
 
 def test_a_step_costs_no_more_with_many_pinned_requests_waiting() -> None:
     def cost(nodes: int) -> int:
-        placement = cluster(**{f"n{number}": 100 for number in range(nodes)})
+        scheduler = cluster(**{f"n{number}": 100 for number in range(nodes)})
         for number in range(2 * nodes):
-            placement.request(key(number), 100, pinned_to=f"n{number // 2}")
-        assert len(granted(placement)) == nodes
-        placement.release(key(0))
-        return lines_run(lambda: placement.decide(0))
+            scheduler.request(key(number), 100, pinned_to=f"n{number // 2}")
+        assert len(granted(scheduler)) == nodes
+        scheduler.release(key(0))
+        return lines_run(lambda: scheduler.decide(0))
 
     assert cost(1000) <= cost(5)
 
@@ -250,7 +250,7 @@ SIZES = st.sampled_from([1, 2, 3, 5, 8])
 class AnyChanges(RuleBasedStateMachine):
     def __init__(self) -> None:
         super().__init__()
-        self.placement = Placement()
+        self.scheduler = Scheduler()
         self.now = 0.0
         self.requests = 0
         self.nodes: dict[str, Node] = {}
@@ -263,19 +263,19 @@ class AnyChanges(RuleBasedStateMachine):
     @rule(node=NODES, size=SIZES)
     def toggle_node(self, node: str, size: int) -> None:
         if self.nodes.pop(node, None):
-            for evicted in self.placement.remove_node(node):
+            for evicted in self.scheduler.remove_node(node):
                 assert self.grants.pop(evicted).node == node
-                self.placement.release(evicted)
+                self.scheduler.release(evicted)
             assert all(grant.node != node for grant in self.grants.values())
         else:
             self.nodes[node] = Node(node, size)
-            self.placement.put_node(self.nodes[node])
+            self.scheduler.put_node(self.nodes[node])
 
     @rule(node=NODES, state=st.sampled_from(["active", *NodeState]), disk=st.sampled_from(["ssd", "hdd"]))
     def change_node(self, node: str, state: str, disk: str) -> None:
         if node in self.nodes:
             self.nodes[node] = Node(node, self.nodes[node].memory_mb, {"disk": disk}, state=state)
-            self.placement.put_node(self.nodes[node])
+            self.scheduler.put_node(self.nodes[node])
 
     @rule(choice=st.integers(0, 100), size=SIZES)
     def swap(self, choice: int, size: int) -> None:
@@ -283,7 +283,7 @@ class AnyChanges(RuleBasedStateMachine):
             held = self.grants.pop(list(self.grants)[choice % len(self.grants)])
             self.requests += 1
             new = key(self.requests, held.key.application_id)
-            if grant := self.placement.request(new, size, placeholder=held.key):
+            if grant := self.scheduler.request(new, size, placeholder=held.key):
                 assert grant.node == held.node and size <= held.memory_mb
                 self.grants[new] = grant
             else:
@@ -292,7 +292,7 @@ class AnyChanges(RuleBasedStateMachine):
     @rule(application=APPLICATIONS, nodes=st.frozensets(NODES))
     def avoid(self, application: str, nodes: frozenset[str]) -> None:
         self.avoided[application] = nodes
-        self.placement.avoid(application, nodes)
+        self.scheduler.avoid(application, nodes)
 
     @rule(
         application=APPLICATIONS,
@@ -305,7 +305,7 @@ class AnyChanges(RuleBasedStateMachine):
             self.requests += 1
             self.waiting[key(self.requests, application)] = size
             self.scopes[key(self.requests, application)] = scope
-            self.placement.request(key(self.requests, application), size, disfavored, *scope)
+            self.scheduler.request(key(self.requests, application), size, disfavored, *scope)
 
     @rule(choice=st.integers(0, 100))
     def release(self, choice: int) -> None:
@@ -313,12 +313,12 @@ class AnyChanges(RuleBasedStateMachine):
             chosen = keys[choice % len(keys)]
             self.grants.pop(chosen, None)
             self.waiting.pop(chosen, None)
-            self.placement.release(chosen)
+            self.scheduler.release(chosen)
 
     @rule(elapsed=st.sampled_from([0, 0, 60]))
     def decide(self, elapsed: float) -> None:
         self.now += elapsed
-        for decision in self.placement.decide(self.now):
+        for decision in self.scheduler.decide(self.now):
             if isinstance(decision, Grant):
                 assert self.waiting.pop(decision.key) == decision.memory_mb
                 assert decision.node in self.open_nodes(decision.key)
@@ -326,12 +326,12 @@ class AnyChanges(RuleBasedStateMachine):
             else:
                 assert self.reasons.get(decision.key) != decision.reason
                 self.reasons[decision.key] = decision.reason
-        self.placement.check()
+        self.scheduler.check()
         for node in self.nodes.values():
             assert sum(grant.memory_mb for grant in self.grants.values() if grant.node == node.id) <= node.memory_mb
         for waiter, size in self.waiting.items():
             assert waiter in self.reasons
-            assert all(self.placement.free_mb(node) < size for node in self.open_nodes(waiter))
+            assert all(self.scheduler.free_mb(node) < size for node in self.open_nodes(waiter))
 
     def open_nodes(self, container: ContainerKey) -> set[str]:
         constraints, pin = self.scopes[container]

@@ -3,13 +3,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from autoscaler.managers.server.applications import REMEMBERED_GONE_NODES, Registry
+from autoscaler.managers.server.applications import REMEMBERED_GONE_NODES, ApplicationTable
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.protocol import (
-    Allocation,
-    ContainerReport,
+    AllocateBatch,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     Inventory,
     Launch,
     Node,
@@ -24,24 +24,24 @@ REGISTRATION = Registration("app", "test", 1, "first")
 
 
 @pytest.fixture
-def registry() -> Registry:
-    return Registry(PaperBackend(), Mock(), lambda: "only")
+def table() -> ApplicationTable:
+    return ApplicationTable(PaperBackend(), Mock(), lambda: "only")
 
 
-def test_a_watch_that_missed_a_forgotten_node_gets_a_snapshot(registry: Registry) -> None:
-    session = registry.register(REGISTRATION, 0)
-    behind = registry.changes(session, 0).cursor
-    registry.node_changed(Node("node", gone=True))
-    informed = registry.changes(session, behind).cursor
+def test_a_watch_that_missed_a_forgotten_node_gets_a_snapshot(table: ApplicationTable) -> None:
+    session = table.register(REGISTRATION, 0)
+    behind = table.changes(session, 0).cursor
+    table.node_changed(Node("node", gone=True))
+    informed = table.changes(session, behind).cursor
     for number in range(REMEMBERED_GONE_NODES):
-        registry.node_changed(Node(f"n{number}", gone=True))
-    update = registry.changes(session, behind)
+        table.node_changed(Node(f"n{number}", gone=True))
+    update = table.changes(session, behind)
     assert update.snapshot and not update.nodes
-    assert len(registry.changes(session, informed).nodes) == REMEMBERED_GONE_NODES
+    assert len(table.changes(session, informed).nodes) == REMEMBERED_GONE_NODES
 
 
-def test_a_backend_is_spared_what_it_cannot_do(registry: Registry) -> None:
-    session = registry.register(REGISTRATION, 0)
+def test_a_backend_is_spared_what_it_cannot_do(table: ApplicationTable) -> None:
+    session = table.register(REGISTRATION, 0)
     plain = ContainerRequest(1, Launch("job", ("true",)), 0, 1, 10)
     for request in (
         replace(plain, node="node"),
@@ -50,14 +50,14 @@ def test_a_backend_is_spared_what_it_cannot_do(registry: Registry) -> None:
         replace(plain, launch=replace(plain.launch, constraints=("node.id == node",))),
     ):
         with pytest.raises(AutoscalerError, match="does not support"):
-            registry.allocate(session, Allocation(requests=[request]), 0)
+            table.allocate(session, AllocateBatch(requests=[request]), 0)
     with pytest.raises(AutoscalerError, match="does not own its nodes"):
-        registry.change_node(NodeChange("node", remove=True))
-    assert registry.inventory("app") == Inventory([], [], 0)
+        table.change_node(NodeChange("node", remove=True))
+    assert table.inventory("app") == Inventory([], [], 0)
 
 
 def test_a_large_inventory_travels_in_parts() -> None:
-    reports = [ContainerReport(number, ContainerState.REQUESTED, waiting_for="x" * 1000) for number in range(3000)]
+    reports = [ContainerStatus(number, ContainerState.REQUESTED, waiting_for="x" * 1000) for number in range(3000)]
     inventory = Inventory(reports, [NodeUsage("a", 10, 11, -1)], 3000)
     parts = list(encode_inventory(inventory))
     assert len(parts) > 1 and decode_inventory(parts) == inventory

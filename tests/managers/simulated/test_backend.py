@@ -9,7 +9,7 @@ from autoscaler.managers.simulated.backend import SimulatedCluster
 from autoscaler.managers.simulated.clock import VirtualClock
 from autoscaler.managers.simulated.served import simulated_backend
 from autoscaler.model.errors import InvalidInput
-from autoscaler.model.protocol import ContainerReport, ContainerRequest, ContainerState, ExitStatus, Launch, Node
+from autoscaler.model.protocol import ContainerRequest, ContainerState, ContainerStatus, ExitStatus, Launch, Node
 
 KEY = ContainerKey("app", 1)
 
@@ -25,7 +25,7 @@ class Bench:
         self.cluster.request("app", ContainerRequest(1, launch, 0, 1, memory_mb))
         self.clock.run_for(0)
 
-    def container_changed(self, application_id: str, report: ContainerReport) -> None:
+    def container_changed(self, application_id: str, report: ContainerStatus) -> None:
         self.report = report
 
     def node_changed(self, node: Node) -> None:

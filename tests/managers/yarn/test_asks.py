@@ -1,20 +1,20 @@
 import time
 
-from autoscaler.managers.cluster.handles import Slot
+from autoscaler.managers.cluster.handles import ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.yarn.asks import Asks
-from autoscaler.model.protocol import ContainerReport, ContainerRequest, ContainerState, Launch
+from autoscaler.model.protocol import ContainerRequest, ContainerState, ContainerStatus, Launch
 
 NODES = ("a", "b", "c")
 
 
-def slot(cores=1.0):
+def handle(cores=1.0):
     request = ContainerRequest(1, Launch("etl", ("true",), cores=cores), 0, 1, 64)
-    return Slot(1, request, ContainerReport(1, ContainerState.REQUESTED))
+    return ContainerHandle(1, request, ContainerStatus(1, ContainerState.REQUESTED))
 
 
 def test_a_grant_for_an_earlier_target_belongs_to_no_slot():
-    asks, moved = Asks(), slot()
+    asks, moved = Asks(), handle()
     asks.add(moved, Target(frozenset("a")), NODES)
     first = asks.waiting[moved].id
     asks.add(moved, Target(frozenset("b")), NODES)
@@ -22,7 +22,7 @@ def test_a_grant_for_an_earlier_target_belongs_to_no_slot():
 
 
 def test_the_next_manager_repeats_the_same_ask():
-    before, after, waiting = Asks(), Asks(), slot(cores=1.5)
+    before, after, waiting = Asks(), Asks(), handle(cores=1.5)
     before.add(waiting, Target(avoided=frozenset("c"), disfavored="a"), NODES)
     after.restore(waiting)
     ask = after.waiting[waiting]
@@ -31,8 +31,8 @@ def test_the_next_manager_repeats_the_same_ask():
 
 
 def test_an_avoided_node_is_not_blacklisted_while_a_worker_is_pinned_to_it():
-    asks, pinned = Asks(), slot()
-    asks.add(slot(), Target(avoided=frozenset("ab")), NODES)
+    asks, pinned = Asks(), handle()
+    asks.add(handle(), Target(avoided=frozenset("ab")), NODES)
     asks.add(pinned, Target(frozenset("a")), NODES)
     assert asks.blacklist() == {"b"}
     asks.withdraw(pinned)
@@ -40,7 +40,7 @@ def test_an_avoided_node_is_not_blacklisted_while_a_worker_is_pinned_to_it():
 
 
 def test_a_disfavored_node_is_asked_for_only_after_the_others_have_had_their_chance():
-    asks, waiting = Asks(), slot()
+    asks, waiting = Asks(), handle()
     asks.add(waiting, Target(frozenset("ab"), disfavored="a"), NODES)
     asks.widen(time.time())
     assert set(asks.waiting[waiting].nodes) == {"b"}

@@ -6,16 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from autoscaler.managers.cluster.handles import Slot
+from autoscaler.managers.cluster.handles import ContainerHandle
 from autoscaler.managers.yarn import containers as module
 from autoscaler.managers.yarn.containers import Containers
 from autoscaler.managers.yarn.hadoop.jvm import HadoopError
 from autoscaler.managers.yarn.hadoop.master import Grant
 from autoscaler.model.protocol import (
     ContainerExit,
-    ContainerReport,
     ContainerRequest,
     ContainerState,
+    ContainerStatus,
     ExitStatus,
     Launch,
 )
@@ -35,10 +35,10 @@ class Thrown(HadoopError):
 
 def take(node_managers, manager=None):
     request = ContainerRequest(1, Launch("etl", ("true",)), 0, 1, 64)
-    slot = Slot(1, request, ContainerReport(1, ContainerState.REQUESTED))
+    handle = ContainerHandle(1, request, ContainerStatus(1, ContainerState.REQUESTED))
     containers = Containers(manager, node_managers, None, lambda: None)
-    containers.take(slot, GRANT)
-    return containers, slot
+    containers.take(handle, GRANT)
+    return containers, handle
 
 
 async def until(condition):
@@ -52,13 +52,13 @@ def test_a_resource_manager_that_hangs_does_not_hold_up_the_kill():
     node = SimpleNamespace(start=lambda *_: None, state=lambda _: ContainerState.RUNNING, kill=killed.append)
 
     async def scene():
-        containers, slot = take(node, SimpleNamespace(terminate=lambda _: answer.wait()))
-        await until(lambda: slot.report.state is ContainerState.RUNNING)
+        containers, handle = take(node, SimpleNamespace(terminate=lambda _: answer.wait()))
+        await until(lambda: handle.report.state is ContainerState.RUNNING)
         # Calls for one slot never overlap, so the kill waits for the first to return.
         async with asyncio.timeout(10):
-            await containers.stop(containers.of(slot), 0.01)
+            await containers.stop(containers.of(handle), 0.01)
         assert not killed
-        await containers.stop(containers.of(slot), 0)
+        await containers.stop(containers.of(handle), 0)
 
     try:
         asyncio.run(scene())
@@ -80,14 +80,14 @@ def test_a_failed_start_is_released_until_yarn_confirms_and_only_then_ends(monke
     monkeypatch.setattr(module, "_SECONDS_BETWEEN_RELEASES", 0.001)
 
     async def scene():
-        containers, slot = take(SimpleNamespace(start=Thrown(fault), state=Thrown(fault)))
-        launching = containers.of(slot).launching
+        containers, handle = take(SimpleNamespace(start=Thrown(fault), state=Thrown(fault)))
+        launching = containers.of(handle).launching
         for _ in range(2):
             await until(lambda: containers.releases == {GRANT.id})
-            assert slot.exit is None
+            assert handle.exit is None
             containers.releases.clear()
         containers.ended(GRANT.id, reported)
         await until(launching.done)
-        assert (slot.exit.status, slot.exit.diagnostics) == expected
+        assert (handle.exit.status, handle.exit.diagnostics) == expected
 
     asyncio.run(scene())

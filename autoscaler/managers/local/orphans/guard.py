@@ -9,14 +9,14 @@ import sys
 
 import psutil
 
-from autoscaler.managers.local.orphans.record import Record
+from autoscaler.managers.local.orphans.record import OrphanFile
 
 # Nothing is ever written to its input, which ends when the manager does, however that happens.
 _SCRIPT = 'trap "" HUP INT TERM; read -r nothing; exec "$@"'
 
 
 class Guard:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: OrphanFile) -> None:
         sweep = [sys.executable, "-m", "autoscaler.managers.local.sweep", str(record.descriptor)]
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _SCRIPT, "autoscaler-guard", *sweep],

@@ -20,14 +20,14 @@ _SPARE_LINES = 1000
 
 
 @dataclass
-class Remains:
+class Orphans:
     token: str = ""
     cgroup: str = ""
     guards: list[psutil.Process] = field(default_factory=list)
     processes: list[psutil.Process] = field(default_factory=list)
 
     @classmethod
-    def read(cls, descriptor: int) -> Remains:
+    def read(cls, descriptor: int) -> Orphans:
         remains = cls()
         for line in os.pread(descriptor, os.fstat(descriptor).st_size, 0).splitlines():
             with suppress(ValueError, psutil.Error):  # A torn line, or a process that has gone.
@@ -40,7 +40,7 @@ class Remains:
         return remains
 
 
-class Record:
+class OrphanFile:
     def __init__(self, run_dir: Path, cgroup_home: Path | None) -> None:
         self.token = secrets.token_hex(8)
         self.cgroup = cgroup_home / f"autoscaler-{self.token}" if cgroup_home else None

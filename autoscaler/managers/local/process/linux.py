@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, suppress
 
 from autoscaler.managers.local.memory.kernel_files import KIB, number, read, read_pids
 from autoscaler.managers.local.process.processes import Processes, Resident
-from autoscaler.managers.local.process.tags import Marks
+from autoscaler.managers.local.process.tags import ProcessTags
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -32,7 +32,7 @@ def _children_file() -> str:
 
 
 class LinuxProcesses(Processes):
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: ProcessTags) -> None:
         self._marks = marks
         self._latest_serial = 0
         self._known = set(read_pids(_children_file()))

@@ -14,9 +14,9 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 import psutil
 
 from autoscaler.managers.local.memory.kernel_files import KIB
-from autoscaler.managers.local.orphans.record import Record
+from autoscaler.managers.local.orphans.record import OrphanFile
 from autoscaler.managers.local.process.processes import Processes, Resident
-from autoscaler.managers.local.process.tags import Marks
+from autoscaler.managers.local.process.tags import ProcessTags
 
 # After a longer gap between scans, a stranger's id may have passed to a process of ours.
 _STRANGERS_TRUSTED_FOR = 5.0
@@ -36,7 +36,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 class PortableProcesses(Processes):
-    def __init__(self, marks: Marks, record: Record) -> None:
+    def __init__(self, marks: ProcessTags, record: OrphanFile) -> None:
         self._marks = marks
         self._record = record
         self._members: dict[int, dict[int, psutil.Process]] = {}

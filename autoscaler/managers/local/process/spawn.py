@@ -37,13 +37,13 @@ class CannotStart(Exception):
     """The command is at fault, and waiting will not help."""
 
 
-class Shortage(Exception):
+class ResourceExhausted(Exception):
     """The machine lacks something for now. The message completes "waiting for"."""
 
 
-def explain(error: OSError | ValueError, command: list[str]) -> CannotStart | Shortage:
+def explain(error: OSError | ValueError, command: list[str]) -> CannotStart | ResourceExhausted:
     if isinstance(error, OSError) and error.errno in _SHORTAGES:
-        return Shortage(_SHORTAGES[error.errno])
+        return ResourceExhausted(_SHORTAGES[error.errno])
     return _cannot_run(command, str(getattr(error, "strerror", None) or error))
 
 

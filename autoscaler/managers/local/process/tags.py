@@ -16,7 +16,7 @@ _SERIALS = 1 << 24
 _TOKEN_BITS = 38
 
 
-class Marks:
+class ProcessTags:
     """One manager's marks. A container's serial is its number within that manager."""
 
     def __init__(self, token: str) -> None:
