@@ -90,7 +90,7 @@ class Harness:
         self.settle()
 
     def settle(self) -> Effects:
-        effects = self.effects = self.core.settle(self.now)
+        effects = self.effects = self.core.step(self.now)
         self.auditor.check(self.core, effects)
         self.store.save(effects)
         self.requests += effects.requests

@@ -225,7 +225,7 @@ def calls_for(pool: Stage, node: Node) -> int:
     sys.setprofile(lambda frame, event, argument: calls.append(event))
     try:
         pool.core.observe(WatchBatch(nodes=(node,)), pool.now)
-        pool.core.settle(pool.now)
+        pool.core.step(pool.now)
     finally:
         sys.setprofile(earlier)
     return len(calls)
