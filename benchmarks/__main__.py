@@ -17,7 +17,7 @@ import autoscaler
 from autoscaler import Pool, Profile
 from benchmarks.peers import absences
 from benchmarks.results import Result, markdown_table
-from benchmarks.running import BenchmarkFailed, find, results_of
+from benchmarks.runner import BenchmarkFailed, find, results_of
 
 
 def describe_machine() -> str:

@@ -6,9 +6,9 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
+from benchmarks.core_harness import RunningCore
 from benchmarks.peers import why_absent
 from benchmarks.results import Result, Series, interleave
-from benchmarks.running_core import RunningCore
 
 LARGEST_FOR_RAY = 10_000  # Its time grows with the size, and is seconds here already.
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from benchmarks.core_harness import RunningCore
 from benchmarks.results import Result, Series, interleave
-from benchmarks.running_core import RunningCore
 
 SMALL = 100
 

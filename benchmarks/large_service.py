@@ -15,7 +15,7 @@ import psutil
 
 from autoscaler import Client
 from autoscaler.api.transport.grpc import control_address
-from benchmarks.running_core import CONTAINERS_PER_NODE
+from benchmarks.core_harness import CONTAINERS_PER_NODE
 
 PROFILE = "w"
 PATIENCE = 300

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from benchmarks.keepers import BarePopen, DurablePool, Keeper
-from benchmarks.peer_keepers import sample_peers
+from benchmarks.peer_supervisors import sample_peers
 from benchmarks.results import Result, Series, interleave
+from benchmarks.supervisors import BarePopen, DurablePool, Keeper
 from benchmarks.workers import SignsOfLife, let_settle, now
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
-from benchmarks.keepers import BarePopen, DurablePool, Keeper
-from benchmarks.peer_keepers import sample_peers
+from benchmarks.peer_supervisors import sample_peers
 from benchmarks.results import Result, Series, interleave
+from benchmarks.supervisors import BarePopen, DurablePool, Keeper
 from benchmarks.workers import SignsOfLife, let_settle, now
 
 

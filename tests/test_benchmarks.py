@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.results import BYTES, Result, Series, interleave, markdown_table
-from benchmarks.running import BenchmarkFailed, find, results_of
+from benchmarks.runner import BenchmarkFailed, find, results_of
 
 WITHOUT_RAY = "import sys; sys.modules['ray'] = None"
 

@@ -21,9 +21,9 @@ from autoscaler.model.protocol import (
     ManagerInfo,
     WatchBatch,
 )
-from autoscaler.replay.caller import Caller
+from autoscaler.replay.allocator import Room
+from autoscaler.replay.reporter import Caller
 from autoscaler.replay.results import ReplayResult, Tally
-from autoscaler.replay.room import Room
 from autoscaler.replay.setups import Setup
 from autoscaler.replay.trace.trace import Trace
 from autoscaler.replay.workers import BYTES_PER_MB, Job, ReplayContainer, WorkerGroup

@@ -7,7 +7,7 @@ from pytest import approx
 
 from autoscaler.api.pool_file import read_pool_file
 from autoscaler.model.errors import InvalidInput
-from autoscaler.replay.caller import Caller
+from autoscaler.replay.reporter import Caller
 from autoscaler.replay.run import replay
 from autoscaler.replay.setups import make_setups, parse_choices
 from autoscaler.replay.trace.trace import Task, Trace

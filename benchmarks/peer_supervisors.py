@@ -16,9 +16,9 @@ from typing import Any
 import psutil
 import tenacity
 
-from benchmarks.keepers import Keeper
 from benchmarks.peers import why_absent
 from benchmarks.results import Series, interleave
+from benchmarks.supervisors import Keeper
 from benchmarks.workers import TIMEOUT
 
 _SUPERVISORD_CONFIG = """
