@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.results import Result, Series, interleave
-from benchmarks.workers import let_settle, now
+from benchmarks.workers import now, pause_between_samples
 
 _AUTOSCALER = (sys.executable, "-m", "autoscaler")
 _POOL_FILE = '[profiles.w]\ncommand = ["sleep", "600"]\nmemory = "32MiB"\nworkers = 4\n'
@@ -39,7 +39,7 @@ def run(quick: bool) -> Iterator[Result]:
 
 def _timer(*command: str) -> Callable[[], float]:
     def sample() -> float:
-        let_settle()
+        pause_between_samples()
         start = now()
         # With a timeout, `run` would poll, and so round the time up.
         subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)

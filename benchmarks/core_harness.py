@@ -26,7 +26,7 @@ _KILLED = ContainerExit(137, out_of_memory=False)
 _RELEASED = ContainerExit(ExitStatus.KILLED_BY_CONTROLLER)
 
 
-class RunningCore:
+class CoreHarness:
     def __init__(self, containers: int) -> None:
         self._now = 0.0
         self._size = containers
@@ -39,7 +39,7 @@ class RunningCore:
             ContainerStatus(request.id, ContainerState.RUNNING, nodes[request.index % len(nodes)].id)
             for request in self._core.step(self._now).requests
         ]
-        self._tell(*self._victims)
+        self._observe(*self._victims)
         Random(0).shuffle(self._victims)
 
     def seconds_per_exit(self) -> float:
@@ -51,7 +51,7 @@ class RunningCore:
             ended = ContainerStatus(victim.id, ContainerState.ENDED, victim.node, exit=_KILLED)
             core.observe(WatchBatch([ended]), self._now)
             (replacement,) = core.step(self._now).requests
-            self._tell(ContainerStatus(replacement.id, ContainerState.RUNNING, victim.node))
+            self._observe(ContainerStatus(replacement.id, ContainerState.RUNNING, victim.node))
         return (time.perf_counter() - start) / STEPS_PER_SAMPLE
 
     def seconds_per_decision(self) -> float:
@@ -64,12 +64,12 @@ class RunningCore:
             core.execute(grow, self._now)
             (request,) = core.step(self._now).requests
             total += time.perf_counter() - start
-            self._tell(ContainerStatus(request.id, ContainerState.RUNNING, "node0"))
+            self._observe(ContainerStatus(request.id, ContainerState.RUNNING, "node0"))
             core.execute(shrink, self._now)
             (released,) = core.step(self._now).releases
-            self._tell(ContainerStatus(released, ContainerState.ENDED, "node0", exit=_RELEASED))
+            self._observe(ContainerStatus(released, ContainerState.ENDED, "node0", exit=_RELEASED))
         return total / STEPS_PER_SAMPLE
 
-    def _tell(self, *reports: ContainerStatus) -> None:
+    def _observe(self, *reports: ContainerStatus) -> None:
         self._core.observe(WatchBatch(reports), self._now)
         self._core.step(self._now)

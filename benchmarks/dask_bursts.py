@@ -39,11 +39,11 @@ class Sample(NamedTuple):
     worker_seconds: float
 
 
-class Meter:
+class WorkerTimer:
     """Times each worker process from outside, by the process table: from when it first shows until it has gone."""
 
     def __init__(self) -> None:
-        self._lives: dict[int, tuple[float, float]] = {}
+        self._lifetimes: dict[int, tuple[float, float]] = {}
         self._workers: set[int] = set()
         self._known = set(psutil.pids())
         self._alive: set[int] = set()
@@ -60,7 +60,7 @@ class Meter:
 
     @property
     def worker_seconds(self) -> float:
-        return sum(last - first for pid, (first, last) in self._lives.items() if pid in self._workers)
+        return sum(last - first for pid, (first, last) in self._lifetimes.items() if pid in self._workers)
 
     def wait_for_none(self) -> None:
         deadline = now() + TIMEOUT
@@ -74,22 +74,22 @@ class Meter:
         while not self._done.wait(SAMPLE_SECONDS):
             moment, present = now(), set(psutil.pids())
             for pid in present - self._known:
-                if _ask(pid, _descends_from_us):
+                if _check(pid, _descends_from_us):
                     ours.add(pid)
-                    self._lives[pid] = (moment, moment)
+                    self._lifetimes[pid] = (moment, moment)
             # The end is the first reading without it, so that the delays at both ends cancel.
             for pid in ours:
-                self._lives[pid] = (self._lives[pid][0], moment)
+                self._lifetimes[pid] = (self._lifetimes[pid][0], moment)
             self._known = present
             ours &= present
             # A process shows its own command only some time after its start.
-            self._workers |= {pid for pid in ours - self._workers if _ask(pid, _is_worker)}
+            self._workers |= {pid for pid in ours - self._workers if _check(pid, _is_worker)}
             self._alive = ours & self._workers
 
 
-def _ask(pid: int, question: Callable[[psutil.Process], bool]) -> bool:
+def _check(pid: int, predicate: Callable[[psutil.Process], bool]) -> bool:
     try:
-        return question(psutil.Process(pid))
+        return predicate(psutil.Process(pid))
     except psutil.Error:
         return False
 
@@ -111,15 +111,15 @@ def local() -> Any:
 
 
 def measure(make_cluster: Callable[[], Any], load: Load, maximum: int) -> Sample:
-    with make_cluster() as cluster, Client(cluster) as client, Meter() as meter:
+    with make_cluster() as cluster, Client(cluster) as client, WorkerTimer() as timer:
         cluster.adapt(minimum=0, maximum=maximum)
         start = now()
         for quiet, tasks in load.bursts:
             time.sleep(quiet)
             client.gather(client.map(time.sleep, [TASK_SECONDS] * tasks, pure=False))
         makespan = now() - start
-        meter.wait_for_none()
-    return Sample(makespan, meter.worker_seconds)
+        timer.wait_for_none()
+    return Sample(makespan, timer.worker_seconds)
 
 
 def run(quick: bool) -> list[Result]:

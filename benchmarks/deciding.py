@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
-from benchmarks.core_harness import RunningCore
+from benchmarks.core_harness import CoreHarness
 from benchmarks.peers import why_absent
 from benchmarks.results import Result, Series, interleave
 
@@ -17,7 +17,7 @@ def run(quick: bool) -> Iterator[Result]:
     rounds, ray_rounds, sizes = (1, 1, [100, 200]) if quick else (21, 3, [100, 1_000, 10_000, 100_000])
     # Ray's turn is first, so that its garbage collections need not walk the large pools.
     peers = {size: [_sample_ray(size, ray_rounds)] for size in sizes if size <= LARGEST_FOR_RAY}
-    samples = interleave(rounds, *(RunningCore(size).seconds_per_decision for size in sizes))
+    samples = interleave(rounds, *(CoreHarness(size).seconds_per_decision for size in sizes))
     for size, values in zip(sizes, samples, strict=True):
         smallest = Series(f"among {sizes[0]}", samples[0]) if size == sizes[-1] else None
         yield Result(

@@ -20,7 +20,7 @@ from benchmarks.results import BYTES, Result, Series
 
 _NODE = Node("node", 2**30)
 _PREEMPTED = ContainerExit(ExitStatus.PREEMPTED, 143, out_of_memory=False)
-_SECONDS_A_LIFE = 600
+_CONTAINER_LIFETIME_SECONDS = 600
 
 
 def run(quick: bool) -> list[Result]:
@@ -33,7 +33,7 @@ def run(quick: bool) -> list[Result]:
         for so_far in range(workers, exits + 1, workers):
             running = [ContainerStatus(each.id, ContainerState.RUNNING, _NODE.id) for each in requests]
             step(controller, now, WatchBatch(running))
-            now += _SECONDS_A_LIFE
+            now += _CONTAINER_LIFETIME_SECONDS
             ended = [ContainerStatus(each.id, ContainerState.ENDED, _NODE.id, exit=_PREEMPTED) for each in requests]
             requests = step(controller, now, WatchBatch(ended)).requests
             if len(requests) != workers:

@@ -19,7 +19,7 @@ from autoscaler.model.protocol import AllocateBatch, ContainerRequest, Node
 from benchmarks.large_in_process import durable_controller, in_new_process, step
 from benchmarks.results import BYTES, SECONDS, Result, Series
 
-USUAL = {"containers": 10_000, "profiles": 1_000, "nodes": 1_000, "directives": 1_000}
+BASE_SIZES = {"containers": 10_000, "profiles": 1_000, "nodes": 1_000, "directives": 1_000}
 
 
 class _Work(NamedTuple):
@@ -36,8 +36,8 @@ class _NoListener:
 
 
 def run(quick: bool) -> Iterator[Result]:
-    for dimension, usual in USUAL.items():
-        sizes = (usual // 100, usual // 10) if quick else (usual, 10 * usual)
+    for dimension, base_size in BASE_SIZES.items():
+        sizes = (base_size // 100, base_size // 10) if quick else (base_size, 10 * base_size)
         rounds = [[in_new_process(_cost, dimension, size) for size in sizes] for _ in range(1 if quick else 3)]
         for position, (what, unit) in enumerate((("time", SECONDS), ("memory", BYTES))):
             small, large = (
@@ -64,29 +64,32 @@ def _cost(dimension: str, size: int) -> tuple[float, float]:
     before, start = process.memory_info().rss, time.perf_counter()
     with durable_controller(work.profiles) as (controller, _):
         cluster = SimulatedCluster(clock, (Node(f"node-{number}", 2**30) for number in range(work.nodes)))
-        table, link = ApplicationTable(cluster, _NoListener(), lambda: "only"), ManagerSession(controller.registration)
+        table, manager_session = (
+            ApplicationTable(cluster, _NoListener(), lambda: "only"),
+            ManagerSession(controller.registration),
+        )
         session = table.register(controller.registration, clock.now)
-        link.registered(session)
+        manager_session.registered(session)
         cursor = 0
 
-        def settle(*inputs: Input) -> None:
+        def run_until_idle(*inputs: Input) -> None:
             nonlocal cursor
             while True:
                 clock.run_for(0.001)
                 update = table.changes(session, cursor)
                 cursor = update.cursor
-                link.submit(step(controller, clock.now, *inputs, update))
+                manager_session.submit(step(controller, clock.now, *inputs, update))
                 inputs = ()
-                if not link.has_work:
+                if not manager_session.has_work:
                     return
-                allocation = link.next_call()
+                allocation = manager_session.next_call()
                 assert isinstance(allocation, AllocateBatch)
                 table.allocate(session, allocation, clock.now)
-                link.acknowledged(allocation)
+                manager_session.acknowledged(allocation)
 
-        settle(Registered(table.info))
+        run_until_idle(Registered(table.info))
         for number in range(1, work.directives + 1):
-            settle(Call(Apply((Directive("w", work.workers + number % 2),))))
+            run_until_idle(Call(Apply((Directive("w", work.workers + number % 2),))))
         cost = time.perf_counter() - start, process.memory_info().rss - before
         ready = sum(profile.ready for profile in controller.workforce.ledger.all_profiles())
     if ready != work.workers:

@@ -19,7 +19,7 @@ from autoscaler.controller.store.sqlite import open_store
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError
 
-Answer = TypeVar("Answer")
+_T = TypeVar("_T")
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def step(controller: Controller, now: float, *inputs: Input) -> Effects:
     return outcome.effects
 
 
-def in_new_process(function: Callable[..., Answer], *arguments: object) -> Answer:
+def in_new_process(function: Callable[..., _T], *arguments: object) -> _T:
     """So that no memory which earlier work has freed hides what this work needs."""
     context = get_context("forkserver")
     context.set_forkserver_preload([function.__module__])

@@ -16,7 +16,7 @@ from autoscaler.managers.server.applications import Application
 from autoscaler.managers.server.serve import serving
 from autoscaler.managers.simulated.served import simulated_backend
 from autoscaler.model.endpoint import Endpoint
-from benchmarks.large_service import PATIENCE
+from benchmarks.large_service import TIMEOUT_SECONDS
 
 NODE_MEMORY_MB = 64 * 1024
 
@@ -30,12 +30,12 @@ async def _serve(address: str, nodes: int) -> None:
             goal = application.last_container_id + int(line)
             for container_id in list(islice(application.live, int(line))):
                 table.disrupt(ContainerKey(application.id, container_id), preempt=True)
-            async with asyncio.timeout(PATIENCE):
-                await manager.servicer.until(partial(_has_been_asked_for, application, goal))
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                await manager.servicer.until(partial(_was_requested, application, goal))
             print("Asked for again", flush=True)
 
 
-def _has_been_asked_for(application: Application, container_id: int) -> bool:
+def _was_requested(application: Application, container_id: int) -> bool:
     return application.last_container_id >= container_id
 
 

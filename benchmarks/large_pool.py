@@ -15,7 +15,7 @@ import grpc
 from autoscaler.v1.control_pb2 import ScaleRequest
 from autoscaler.v1.control_pb2_grpc import ControlServiceStub
 from benchmarks.large_floor import Floor, floor
-from benchmarks.large_service import PATIENCE, PROFILE, LargeService
+from benchmarks.large_service import PROFILE, TIMEOUT_SECONDS, LargeService
 from benchmarks.results import BYTES, Result, Series, interleave
 
 CLIENTS = 32
@@ -59,13 +59,13 @@ def _calls(service: LargeService, bare: Floor, size: int, quick: bool) -> Iterat
     calls, bursts, seconds = (20, 1, 0.05) if quick else (1000, 3, 2.0)
     with _caller(service.address, size) as call, _caller(bare.address, size) as empty_call:
 
-        def call_and_settle() -> float:
+        def call_and_wait() -> float:
             latency = call()
             # Or the work that follows a call would be timed as the floor's.
-            service.client.wait_ready(timeout=PATIENCE)
+            service.client.wait_ready(timeout=TIMEOUT_SECONDS)
             return latency
 
-        ours, floors = interleave(calls, call_and_settle, empty_call)
+        ours, floors = interleave(calls, call_and_wait, empty_call)
     title = f"One acknowledged `Scale` among {size:,}"
     yield Result(title, Series("service", ours), Series(EMPTY_CALL, floors), 3)
     yield Result(f"{title}, p99", Series("service", [_p99(ours)]), Series(EMPTY_CALL, [_p99(floors)]))
@@ -88,7 +88,7 @@ def _caller(address: str, size: int) -> Iterator[Callable[[], float]]:
         def call() -> float:
             request = ScaleRequest(profile=PROFILE, set_point=next(set_points), request_id=uuid.uuid4().hex)
             start = time.perf_counter()
-            stub.Scale(request, timeout=PATIENCE)
+            stub.Scale(request, timeout=TIMEOUT_SECONDS)
             return time.perf_counter() - start
 
         yield call

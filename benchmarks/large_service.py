@@ -18,7 +18,7 @@ from autoscaler.api.transport.grpc import control_address
 from benchmarks.core_harness import CONTAINERS_PER_NODE
 
 PROFILE = "w"
-PATIENCE = 300
+TIMEOUT_SECONDS = 300
 
 
 @contextmanager
@@ -56,7 +56,7 @@ class LargeService:
                 f'[profiles.{PROFILE}]\ncommand = ["work"]\nmemory = "1GiB"\nworkers = 0\n'
             )
             self._manager = cleanup.enter_context(server("benchmarks.large_manager", manager_address, self._nodes))
-            self._life = cleanup.enter_context(ExitStack())
+            self._service_cleanup = cleanup.enter_context(ExitStack())
             self._start()
             self._cleanup = cleanup.pop_all()
         return self
@@ -65,17 +65,17 @@ class LargeService:
         self._cleanup.close()
 
     def _start(self) -> None:
-        process = self._life.enter_context(
+        process = self._service_cleanup.enter_context(
             server("autoscaler", "serve", self._pool_file, "--state-dir", self._state_dir)
         )
         self.controller = psutil.Process(process.pid)
-        self.client = self._life.enter_context(Client(self.address))
-        self.client.wait_ready(timeout=PATIENCE)
+        self.client = self._service_cleanup.enter_context(Client(self.address))
+        self.client.wait_ready(timeout=TIMEOUT_SECONDS)
 
     def seconds_to_scale(self, containers: int) -> float:
         start = time.perf_counter()
         self.client.scale(PROFILE, containers)
-        self.client.wait_ready(timeout=PATIENCE)
+        self.client.wait_ready(timeout=TIMEOUT_SECONDS)
         return time.perf_counter() - start
 
     def seconds_to_replace(self, containers: int) -> float:
@@ -84,7 +84,7 @@ class LargeService:
         print(containers, file=self._manager.stdin, flush=True)
         # Until the controller has heard of them all, the pool could seem ready.
         self._manager.stdout.readline()
-        self.client.wait_ready(timeout=PATIENCE)
+        self.client.wait_ready(timeout=TIMEOUT_SECONDS)
         seconds = time.perf_counter() - start
         if self._replaced() != goal:
             raise RuntimeError("the preempted containers were not replaced, once each")
@@ -93,7 +93,7 @@ class LargeService:
     def seconds_to_restart(self) -> float:
         """From after a SIGKILL until a new process answers that every worker is ready."""
         replaced = self._replaced()
-        self._life.close()
+        self._service_cleanup.close()
         start = time.perf_counter()
         self._start()
         seconds = time.perf_counter() - start

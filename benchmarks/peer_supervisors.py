@@ -18,7 +18,7 @@ import tenacity
 
 from benchmarks.peers import why_absent
 from benchmarks.results import Series, interleave
-from benchmarks.supervisors import Keeper
+from benchmarks.supervisors import Supervisor
 from benchmarks.workers import TIMEOUT
 
 _SUPERVISORD_CONFIG = """
@@ -45,7 +45,7 @@ stderr_logfile = NONE
 _NANOSECONDS = 10**9
 
 
-class Supervisord(Keeper):
+class Supervisord(Supervisor):
     label = "supervisord"
 
     def prepare(self) -> None:
@@ -68,7 +68,7 @@ class Supervisord(Keeper):
         return xmlrpc.client.ServerProxy("http://localhost", transport=socket).supervisor
 
 
-class Nomad(Keeper):
+class Nomad(Supervisor):
     """A server and one client, confined as the integration tests confine theirs."""
 
     label = "Nomad"
@@ -98,12 +98,12 @@ class Nomad(Keeper):
         }
         self._call("jobs", {"Job": {"ID": "w", "Type": "service", "TaskGroups": [group]}})
 
-    def killer_of(self, pid: int) -> Callable[[], None]:
+    def prepare_kill(self, pid: int) -> Callable[[], None]:
         """The client has a namespace of its own, so the worker's id means another process out here."""
         _wait_until(lambda: all(each["ClientStatus"] == "running" for each in self._call("allocations")))
         descendants = psutil.Process(self._client.process.pid).children(recursive=True)
         (worker,) = (process for process in descendants if _innermost_pid(process) == pid)
-        return super().killer_of(worker.pid)
+        return super().prepare_kill(worker.pid)
 
     def _start_agent(self, name: str, **role: object) -> Any:
         module = importlib.import_module("tests.integration.nomad_agent")
@@ -121,7 +121,7 @@ class Nomad(Keeper):
 PEERS = (Supervisord, Nomad)
 
 
-def sample_peers(rounds: int, sampler: Callable[[type[Keeper]], Callable[[], float]]) -> list[Series]:
+def sample_peers(rounds: int, sampler: Callable[[type[Supervisor]], Callable[[], float]]) -> list[Series]:
     available = [peer for peer in PEERS if not why_absent(peer.label)]
     samples = dict(zip(available, interleave(rounds, *map(sampler, available)), strict=True))
     return [Series(peer.label, samples.get(peer, [])) for peer in PEERS]

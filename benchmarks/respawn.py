@@ -8,8 +8,8 @@ from functools import partial
 
 from benchmarks.peer_supervisors import sample_peers
 from benchmarks.results import Result, Series, interleave
-from benchmarks.supervisors import BarePopen, DurablePool, Keeper
-from benchmarks.workers import SignsOfLife, let_settle, now
+from benchmarks.supervisors import BarePopen, DurablePool, Supervisor
+from benchmarks.workers import StartupPipe, now, pause_between_samples
 
 
 def run(quick: bool) -> list[Result]:
@@ -22,18 +22,18 @@ def run(quick: bool) -> list[Result]:
     return [Result("SIGKILL to replacement started", measured, floor, max_ratio=2, peers=peers)]
 
 
-def _sampler(stack: ExitStack, rounds: int, kind: type[Keeper]) -> Callable[[], float]:
-    signs = stack.enter_context(SignsOfLife())
+def _sampler(stack: ExitStack, rounds: int, kind: type[Supervisor]) -> Callable[[], float]:
+    pipe = stack.enter_context(StartupPipe())
     # A worker's first retry is immediate but later ones back off, so each is killed only once.
-    keeper = stack.enter_context(kind.ready(signs.command, rounds + 1))
-    keeper.start_workers()
-    victims = signs.take(rounds + 1)
+    supervisor = stack.enter_context(kind.ready(pipe.command, rounds + 1))
+    supervisor.start_workers()
+    victims = pipe.take(rounds + 1)
 
     def sample() -> float:
-        kill = keeper.killer_of(victims.pop().pid)
-        let_settle()
+        kill = supervisor.prepare_kill(victims.pop().pid)
+        pause_between_samples()
         start = now()
         kill()
-        return signs.take(1)[0].time - start
+        return pipe.take(1)[0].time - start
 
     return sample

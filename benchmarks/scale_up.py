@@ -6,28 +6,28 @@ from functools import partial
 
 from benchmarks.peer_supervisors import sample_peers
 from benchmarks.results import Result, Series, interleave
-from benchmarks.supervisors import BarePopen, DurablePool, Keeper
-from benchmarks.workers import SignsOfLife, let_settle, now
+from benchmarks.supervisors import BarePopen, DurablePool, Supervisor
+from benchmarks.workers import StartupPipe, now, pause_between_samples
 
 
 def run(quick: bool) -> list[Result]:
     rounds, peer_rounds, workers = (1, 1, 2) if quick else (11, 3, 50)
-    start_ups: list[float] = []
+    pool_start_seconds: list[float] = []
 
-    def sample(kind: type[Keeper]) -> float:
+    def sample(kind: type[Supervisor]) -> float:
         # A new one each time, so that no sample gains from what an earlier one set up.
-        with SignsOfLife() as signs, kind.ready(signs.command, workers) as keeper:
-            if isinstance(keeper, DurablePool):
-                start_ups.append(keeper.seconds_to_start)
-            let_settle()
+        with StartupPipe() as pipe, kind.ready(pipe.command, workers) as supervisor:
+            if isinstance(supervisor, DurablePool):
+                pool_start_seconds.append(supervisor.seconds_to_start)
+            pause_between_samples()
             start = now()
-            keeper.start_workers()
-            return max(sign.time for sign in signs.take(workers)) - start
+            supervisor.start_workers()
+            return max(startup.time for startup in pipe.take(workers)) - start
 
     pool, bare = interleave(rounds, partial(sample, DurablePool), partial(sample, BarePopen))
     peers = sample_peers(peer_rounds, lambda kind: partial(sample, kind))
     measured, floor = Series(DurablePool.label, pool), Series(BarePopen.label, bare)
     return [
         Result(f"0 to {workers} workers started", measured, floor, max_ratio=1.3, peers=peers),
-        Result("Starting an empty pool", Series(DurablePool.label, start_ups[1:])),
+        Result("Starting an empty pool", Series(DurablePool.label, pool_start_seconds[1:])),
     ]

@@ -16,7 +16,7 @@ from autoscaler import Pool, Profile
 from benchmarks.workers import TIMEOUT, now
 
 
-class Keeper(ABC):
+class Supervisor(ABC):
     label: ClassVar[str]
 
     def __init__(self, command: list[str], workers: int, folder: Path, cleanup: ExitStack) -> None:
@@ -27,9 +27,9 @@ class Keeper(ABC):
     def ready(cls, command: list[str], workers: int) -> Iterator[Self]:
         """Up and idle, with no worker yet."""
         with TemporaryDirectory(prefix="bench-") as folder, ExitStack() as cleanup:
-            keeper = cls(command, workers, Path(folder), cleanup)
-            keeper.prepare()
-            yield keeper
+            supervisor = cls(command, workers, Path(folder), cleanup)
+            supervisor.prepare()
+            yield supervisor
 
     @abstractmethod
     def prepare(self) -> None: ...
@@ -37,12 +37,12 @@ class Keeper(ABC):
     @abstractmethod
     def start_workers(self) -> None: ...
 
-    def killer_of(self, pid: int) -> Callable[[], None]:
+    def prepare_kill(self, pid: int) -> Callable[[], None]:
         """Takes the id by which a worker knows itself. Does here whatever should not be timed."""
         return lambda: os.kill(pid, signal.SIGKILL)
 
 
-class DurablePool(Keeper):
+class DurablePool(Supervisor):
     label = "pool"
 
     def prepare(self) -> None:
@@ -54,12 +54,12 @@ class DurablePool(Keeper):
     def start_workers(self) -> None:
         self._pool.scale("w", self.workers)
 
-    def killer_of(self, pid: int) -> Callable[[], None]:
+    def prepare_kill(self, pid: int) -> Callable[[], None]:
         self._pool.wait_ready("w", TIMEOUT)
-        return super().killer_of(pid)
+        return super().prepare_kill(pid)
 
 
-class BarePopen(Keeper):
+class BarePopen(Supervisor):
     label = "`Popen`"
 
     def prepare(self) -> None:
@@ -69,7 +69,7 @@ class BarePopen(Keeper):
         for _ in range(self.workers):
             self._start()
 
-    def killer_of(self, pid: int) -> Callable[[], None]:
+    def prepare_kill(self, pid: int) -> Callable[[], None]:
         def kill_and_replace() -> None:
             os.kill(pid, signal.SIGKILL)
             self._processes.pop(pid).wait()

@@ -22,7 +22,7 @@ time.sleep(600)
 _RECORD_BYTES = 31
 
 
-class Sign(NamedTuple):
+class Startup(NamedTuple):
     pid: int
     time: float
 
@@ -32,12 +32,12 @@ def now() -> float:
     return time.clock_gettime(time.CLOCK_MONOTONIC)
 
 
-def let_settle() -> None:
+def pause_between_samples() -> None:
     """Keeps the tidying up after one sample out of the next."""
     time.sleep(0.05)
 
 
-class SignsOfLife:
+class StartupPipe:
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="autoscaler-benchmark-")
         path = os.path.join(self._folder.name, "alive")
@@ -52,11 +52,11 @@ class SignsOfLife:
         os.close(self._pipe)
         self._folder.cleanup()
 
-    def take(self, count: int) -> list[Sign]:
+    def take(self, count: int) -> list[Startup]:
         return [self._next() for _ in range(count)]
 
-    def _next(self) -> Sign:
+    def _next(self) -> Startup:
         if not select.select([self._pipe], [], [], TIMEOUT)[0]:
             raise TimeoutError(f"no worker started within {TIMEOUT:g} s")
         pid, moment = os.read(self._pipe, _RECORD_BYTES).split()
-        return Sign(int(pid), float(moment))
+        return Startup(int(pid), float(moment))

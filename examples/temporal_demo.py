@@ -47,15 +47,15 @@ def autoscaler_service(folder: Path, temporal_address: str) -> Iterator[Path]:
                 raise
 
 
-class Narrator:
+class EventPrinter:
     def __init__(self, pool: AsyncClient) -> None:
         self._pool = pool
-        self._told = 0
+        self._last_sequence = 0
 
-    async def tell(self, *, follow: bool) -> None:
-        async for event in self._pool.events(self._told, follow=follow):
+    async def print_new(self, *, follow: bool) -> None:
+        async for event in self._pool.events(self._last_sequence, follow=follow):
             print(f"  pool: {event.message}", flush=True)
-            self._told = event.sequence
+            self._last_sequence = event.sequence
 
 
 async def run(temporal_address: str, state_dir: Path, limits: list[int]) -> int:
@@ -65,8 +65,8 @@ async def run(temporal_address: str, state_dir: Path, limits: list[int]) -> int:
         AsyncClient(state_dir=state_dir, retry_for=60) as pool,
         Worker(temporal, task_queue="control", workflows=[CountPrimes], activities=scaling_activities(pool)),
     ):
-        narrator = Narrator(pool)
-        telling = asyncio.create_task(narrator.tell(follow=True))
+        printer = EventPrinter(pool)
+        printing = asyncio.create_task(printer.print_new(follow=True))
         try:
             counts = await temporal.execute_workflow(CountPrimes.run, limits, id="primes", task_queue="control")
             lines = [
@@ -81,8 +81,8 @@ async def run(temporal_address: str, state_dir: Path, limits: list[int]) -> int:
                 cause = cause.__cause__
             lines, exit_code = [f"The workflow failed: {cause}"], 1
         await pool.wait_ready(PROFILE, timeout=60)  # At a set point of zero, until the last worker has gone.
-        telling.cancel()
-        await narrator.tell(follow=False)
+        printing.cancel()
+        await printer.print_new(follow=False)
         profile = (await pool.status()).profiles[PROFILE]
     print(*lines, f"Set point {profile.set_point}, with {len(profile.workers)} workers left.", sep="\n")
     return exit_code

@@ -138,11 +138,11 @@ class YarnCluster:
 
     def container_processes(self, host: str) -> list[psutil.Process]:
         """Containers have sessions of their own and outlive a NodeManager, but their environment names its folder."""
-        mark = f"{self._nodes[host].folder}/local/"
+        prefix = f"{self._nodes[host].folder}/local/"
         return [
             process
             for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get("LOCAL_DIRS", "").startswith(mark)
+            if (process.info["environ"] or {}).get("LOCAL_DIRS", "").startswith(prefix)
         ]
 
     def nodes(self) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from autoscaler.model.protocol import ContainerRequest, Node
 
 
-class Room:
+class FirstFitAllocator:
     """First fit. Without nodes, there is no limit."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
@@ -16,10 +16,10 @@ class Room:
         # By size, so that a full cluster costs one look for each size, not for each request.
         self._waiting: dict[int, OrderedDict[int, ContainerRequest]] = {}
 
-    def ask(self, request: ContainerRequest) -> None:
+    def enqueue(self, request: ContainerRequest) -> None:
         self._waiting.setdefault(request.memory_mb, OrderedDict())[request.id] = request
 
-    def give_back(self, request: ContainerRequest, node: str | None) -> None:
+    def release(self, request: ContainerRequest, node: str | None) -> None:
         if node is None:
             del self._waiting[request.memory_mb][request.id]
         elif self._free_mb:

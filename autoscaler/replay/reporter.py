@@ -13,55 +13,55 @@ from autoscaler.managers.simulated.clock import VirtualClock
 from autoscaler.replay.workers import WorkerGroup
 
 
-class Caller:
+class LoadReporter:
     """Has the effect of reporting without pause, but sends only the reports that can change something."""
 
     def __init__(self, profile: ProfileState, core: Workforce, clock: VirtualClock, wake: Callable[[], None]) -> None:
-        self._staff = profile
+        self._profile = profile
         self._core = core
         self._clock = clock
         self._wake = wake
         self._wanted = profile.set_point
-        self._due = True
+        self._report_due = True
 
-    def report(self, crew: WorkerGroup) -> bool:
+    def report(self, group: WorkerGroup) -> bool:
         """Whether the core may now have something to start or to stop."""
-        if not (self._staff.spec.tasks_per_worker or self._staff.spec.learn_memory):
-            crew.touched.clear()  # Nothing in the core depends on who is busy.
-        set_point, turned_idle = self._staff.set_point, False
-        for box in crew.touched:
-            if (busy := crew.is_busy(box)) != box.reported_busy:
-                box.reported_busy = busy
+        if not (self._profile.spec.tasks_per_worker or self._profile.spec.learn_memory):
+            group.activity_changed.clear()  # Nothing in the core depends on who is busy.
+        set_point, turned_idle = self._profile.set_point, False
+        for container in group.activity_changed:
+            if (busy := group.is_busy(container)) != container.reported_busy:
+                container.reported_busy = busy
                 turned_idle |= not busy
-                self._core.execute(WorkerHeartbeat(box.worker, busy=busy), self._clock.now)
-        crew.touched.clear()
-        if tasks_per_worker := self._staff.spec.tasks_per_worker:
-            self._report_demand(crew.outstanding, tasks_per_worker, turned_idle)
-        return self._staff.set_point != set_point or (turned_idle and self._staff.spec.learn_memory)
+                self._core.execute(WorkerHeartbeat(container.worker, busy=busy), self._clock.now)
+        group.activity_changed.clear()
+        if tasks_per_worker := self._profile.spec.tasks_per_worker:
+            self._report_demand(group.outstanding, tasks_per_worker, turned_idle)
+        return self._profile.set_point != set_point or (turned_idle and self._profile.spec.learn_memory)
 
     def _report_demand(self, tasks: int, tasks_per_worker: int, turned_idle: bool) -> None:
-        profile, spec, now = self._staff, self._staff.spec, self._clock.now
+        profile, spec, now = self._profile, self._profile.spec, self._clock.now
         busy_workers = len(profile.busy)
         wanted = workers_for_demand(tasks, 0, busy_workers, tasks_per_worker)
         wanted = min(max(wanted, spec.min_workers), spec.max_workers)
-        if wanted != self._wanted or self._due or profile.set_point < wanted:
+        if wanted != self._wanted or self._report_due or profile.set_point < wanted:
             # The core takes a busy worker for a full one, so the backlog is what would not fit on those.
             self._core.execute(ReportDemand(profile.name, max(tasks - busy_workers * tasks_per_worker, 0)), now)
         if profile.set_point > wanted and (turned_idle or wanted < self._wanted):
             due_at = now + spec.idle_timeout
             if due_at - spec.idle_timeout < now:  # It was rounded down.
                 due_at = math.nextafter(due_at, math.inf)
-            self._clock.call_at(due_at, self._look_for_spare_workers)
-        self._wanted, self._due = wanted, False
+            self._clock.call_at(due_at, self._check_scale_down)
+        self._wanted, self._report_due = wanted, False
 
-    def _look_for_spare_workers(self) -> None:
+    def _check_scale_down(self) -> None:
         """The pool shrinks only as it takes a report, and only by workers that are long idle or do not run."""
-        profile = self._staff
+        profile = self._profile
         longest_idle = next((worker.container for worker in profile.idle), None)
-        rested = longest_idle and longest_idle.idle_since <= self._clock.now - profile.spec.idle_timeout
-        if rested or len(profile.busy) + len(profile.idle) < profile.set_point:
-            self.remind()
+        timed_out = longest_idle and longest_idle.idle_since <= self._clock.now - profile.spec.idle_timeout
+        if timed_out or len(profile.busy) + len(profile.idle) < profile.set_point:
+            self.force_report()
 
-    def remind(self) -> None:
-        self._due = True
+    def force_report(self) -> None:
+        self._report_due = True
         self._wake()

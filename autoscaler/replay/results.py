@@ -27,31 +27,31 @@ class ReplayResult:
     ooms: int
 
 
-class Tally:
+class ReplayMetrics:
     """The meters are read at the last end of a task, so a pool that is stuck runs up no more cost."""
 
     def __init__(self) -> None:
         self._unfinished = Omissions()
         self.waits: list[float] = []
         self.finished = self.given_up = self.ooms = self.workers_started = 0
-        self._workers = self._peak_workers = self._held_mb = 0
-        self._metered_to = self._worker_seconds = self._held_mb_seconds = self._used_mb_seconds = 0.0
-        self._reading = (0.0, 0.0, 0.0)
+        self._workers = self._peak_workers = self._reserved_mb = 0
+        self._accumulated_to = self._worker_seconds = self._reserved_mb_seconds = self._used_mb_seconds = 0.0
+        self._totals_at_last_end = (0.0, 0.0, 0.0)
 
     @property
     def last_end(self) -> float:
-        return self._reading[0]
+        return self._totals_at_last_end[0]
 
     def containers_changed(self, change: int, memory_mb: int, now: float) -> None:
-        self._meter(now)
+        self._accumulate(now)
         self._workers += change
-        self._held_mb += change * memory_mb
+        self._reserved_mb += change * memory_mb
         self._peak_workers = max(self._peak_workers, self._workers)
 
     def task_finished(self, task: Task, now: float) -> None:
         self.finished += 1
         self._used_mb_seconds += task.peak_mb * task.duration
-        self._read_meters(now)
+        self._record_task_end(now)
 
     def give_up(self, reason: str, task: Task) -> None:
         self.given_up += 1
@@ -59,19 +59,19 @@ class Tally:
 
     def ran_out_of_memory(self, now: float) -> None:
         self.ooms += 1
-        self._read_meters(now)
+        self._record_task_end(now)
 
-    def _meter(self, now: float) -> None:
-        elapsed, self._metered_to = now - self._metered_to, now
+    def _accumulate(self, now: float) -> None:
+        elapsed, self._accumulated_to = now - self._accumulated_to, now
         self._worker_seconds += self._workers * elapsed
-        self._held_mb_seconds += self._held_mb * elapsed
+        self._reserved_mb_seconds += self._reserved_mb * elapsed
 
-    def _read_meters(self, now: float) -> None:
-        self._meter(now)
-        self._reading = (now, self._worker_seconds, self._held_mb_seconds)
+    def _record_task_end(self, now: float) -> None:
+        self._accumulate(now)
+        self._totals_at_last_end = (now, self._worker_seconds, self._reserved_mb_seconds)
 
-    def outcome(self) -> ReplayResult:
-        end, worker_seconds, held = self._reading
+    def result(self) -> ReplayResult:
+        end, worker_seconds, reserved = self._totals_at_last_end
         waits = sorted(self.waits)
         return ReplayResult(
             finished=self.finished,
@@ -84,7 +84,7 @@ class Tally:
             worker_hours=worker_seconds / 3600,
             peak_workers=self._peak_workers,
             workers_started=self.workers_started,
-            reserved_gib_hours=held / _MB_SECONDS_PER_GIB_HOUR,
-            wasted_gib_hours=max(held - self._used_mb_seconds, 0) / _MB_SECONDS_PER_GIB_HOUR,
+            reserved_gib_hours=reserved / _MB_SECONDS_PER_GIB_HOUR,
+            wasted_gib_hours=max(reserved - self._used_mb_seconds, 0) / _MB_SECONDS_PER_GIB_HOUR,
             ooms=self.ooms,
         )

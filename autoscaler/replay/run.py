@@ -21,15 +21,15 @@ from autoscaler.model.protocol import (
     ManagerInfo,
     WatchBatch,
 )
-from autoscaler.replay.allocator import Room
-from autoscaler.replay.reporter import Caller
-from autoscaler.replay.results import ReplayResult, Tally
+from autoscaler.replay.allocator import FirstFitAllocator
+from autoscaler.replay.reporter import LoadReporter
+from autoscaler.replay.results import ReplayMetrics, ReplayResult
 from autoscaler.replay.setups import Setup
 from autoscaler.replay.trace.trace import Trace
 from autoscaler.replay.workers import BYTES_PER_MB, Job, ReplayContainer, WorkerGroup
 
 _MANAGER = ManagerInfo("simulated", capabilities=frozenset({Capability.PEAK_MEMORY}))
-_PATIENCE = 3600.0
+_STUCK_MARGIN_SECONDS = 3600.0
 """Beyond every timeout, how long the last tasks may wait with none running before they count as stuck."""
 _TASKS_PER_PROGRESS_CALL = 500
 
@@ -51,54 +51,56 @@ class _Replay:
         self._setup = setup
         self._on_event = on_event
         self._clock = VirtualClock()
-        self._tally = Tally()
-        self._room = Room(setup.nodes)
-        self._boxes: dict[int, ReplayContainer] = {}
+        self._metrics = ReplayMetrics()
+        self._allocator = FirstFitAllocator(setup.nodes)
+        self._containers: dict[int, ReplayContainer] = {}
         self._submitted = 0
         self._changed = dict.fromkeys(setup.profiles)
-        self._unsettled = True
+        self._core_needs_step = True
         self._deadline: float | None = None
-        self._alarm: VirtualTimer | None = None
+        self._deadline_timer: VirtualTimer | None = None
 
         self._core = core = Workforce(Random(0))
         core.registered(_MANAGER)
         core.observe(WatchBatch(nodes=setup.nodes, snapshot=True), 0)
         core.configure({name: each.definition for name, each in setup.profiles.items()}, 0)
-        self._crews: dict[str, WorkerGroup] = {}
-        self._callers: dict[str, Caller] = {}
-        for name, workplace in setup.profiles.items():
+        self._groups: dict[str, WorkerGroup] = {}
+        self._reporters: dict[str, LoadReporter] = {}
+        for name, profile_setup in setup.profiles.items():
             changed = partial(self._changed.setdefault, name, None)
-            self._crews[name] = WorkerGroup(workplace.slots, self._clock, self._tally, changed, self._kill)
-            self._callers[name] = Caller(core.ledger.profile(name), core, self._clock, changed)
+            self._groups[name] = WorkerGroup(
+                profile_setup.slots, self._clock, self._metrics, changed, self._kill_for_oom
+            )
+            self._reporters[name] = LoadReporter(core.ledger.profile(name), core, self._clock, changed)
 
     def run(self, on_progress: Callable[[int], object] | None) -> ReplayResult:
-        clock, tally, total = self._clock, self._tally, len(self._tasks)
-        patience = _PATIENCE + max(
+        clock, metrics, total = self._clock, self._metrics, len(self._tasks)
+        stuck_after = _STUCK_MARGIN_SECONDS + max(
             each.startup + each.definition.spec.idle_timeout + (each.definition.spec.allocation_timeout or 0)
             for each in self._setup.profiles.values()
         )
         clock.call_at(0, self._submit)
         shown = 0
         while clock.advance():
-            self._step()
-            if on_progress and tally.finished >= shown + _TASKS_PER_PROGRESS_CALL:
-                on_progress(shown := tally.finished)
+            self._process_changes()
+            if on_progress and metrics.finished >= shown + _TASKS_PER_PROGRESS_CALL:
+                on_progress(shown := metrics.finished)
             if self._submitted < total:
                 continue
-            if tally.finished + tally.given_up == total:
+            if metrics.finished + metrics.given_up == total:
                 break
-            last_work = max(self._tasks[-1].submit, tally.last_end)
-            if clock.now - last_work > patience and not any(crew.running for crew in self._crews.values()):
+            last_work = max(self._tasks[-1].submit, metrics.last_end)
+            if clock.now - last_work > stuck_after and not any(group.running for group in self._groups.values()):
                 break
-        for name, crew in self._crews.items():
-            crew.abandon(f"of {name} {_why_stuck(self._core.ledger.profile(name))}")
+        for name, group in self._groups.items():
+            group.abandon(f"of {name} {_why_stuck(self._core.ledger.profile(name))}")
         self._core.stop(clock.now)
-        self._unsettled = True
+        self._core_needs_step = True
         self._changed.clear()
-        self._step()
+        self._process_changes()
         if on_progress:
             on_progress(total)
-        return tally.outcome()
+        return metrics.result()
 
     def _submit(self) -> None:
         tasks, routes = self._tasks, self._setup.routes
@@ -109,95 +111,97 @@ class _Replay:
                 return
             self._submitted += 1
             if task.kind in routes:
-                self._crews[routes[task.kind]].submit(task)
+                self._groups[routes[task.kind]].submit(task)
             else:
                 reason = f"of {quoted(task.kind)} had no profile; add one, or give --default-profile"
-                self._tally.give_up(reason, task)
+                self._metrics.give_up(reason, task)
 
-    def _step(self) -> None:
-        while self._changed or self._unsettled:
+    def _process_changes(self) -> None:
+        while self._changed or self._core_needs_step:
             if not self._core.stopping:
                 for name in self._changed:
-                    crew = self._crews[name]
-                    crew.dispatch()
-                    self._unsettled |= self._callers[name].report(crew)
+                    group = self._groups[name]
+                    group.dispatch()
+                    self._core_needs_step |= self._reporters[name].report(group)
             self._changed.clear()
-            if self._unsettled:
-                self._settle()
+            if self._core_needs_step:
+                self._step_core()
 
-    def _settle(self) -> None:
+    def _step_core(self) -> None:
         effects = self._core.step(self._clock.now)
-        self._unsettled = False
+        self._core_needs_step = False
         if self._on_event:
             for event in effects.events:
                 self._on_event(event)
         if effects.next_deadline != self._deadline:
-            self._set_alarm(effects.next_deadline)
+            self._set_deadline(effects.next_deadline)
         for request in effects.requests:
-            box = self._boxes[request.id] = ReplayContainer(request, request.worker)
-            self._crew(box).expect(box)
-            self._room.ask(request)
+            container = self._containers[request.id] = ReplayContainer(request, request.worker)
+            self._group(container).container_requested(container)
+            self._allocator.enqueue(request)
         for container_id in effects.releases:
-            if container_id in self._boxes:
-                box = self._boxes[container_id]
-                self._crew(box).requeue(self._end(box, ExitStatus.KILLED_BY_CONTROLLER))
+            if container_id in self._containers:
+                container = self._containers[container_id]
+                self._group(container).requeue(self._end(container, ExitStatus.KILLED_BY_CONTROLLER))
         for worker in effects.changed_workers:
-            crew = self._crews[worker.profile.name]
-            if crew.retries and (worker.failure or not worker.hired):
-                crew.requeue(crew.retries.pop(worker.name, []))
+            group = self._groups[worker.profile.name]
+            if group.retries and (worker.failure or not worker.hired):
+                group.requeue(group.retries.pop(worker.name, []))
         if effects.requests or effects.forgets:
-            for request, node in self._room.grants():
-                self._grant(self._boxes[request.id], node)
+            for request, node in self._allocator.grants():
+                self._grant(self._containers[request.id], node)
 
-    def _set_alarm(self, deadline: float | None) -> None:
-        if self._alarm:
-            self._alarm.cancel()
+    def _set_deadline(self, deadline: float | None) -> None:
+        if self._deadline_timer:
+            self._deadline_timer.cancel()
         self._deadline = deadline
-        self._alarm = None if deadline is None else self._clock.call_at(deadline, self._ring)
+        self._deadline_timer = None if deadline is None else self._clock.call_at(deadline, self._on_deadline)
 
-    def _ring(self) -> None:
-        self._deadline, self._unsettled = None, True
+    def _on_deadline(self) -> None:
+        self._deadline, self._core_needs_step = None, True
 
-    def _crew(self, box: ReplayContainer) -> WorkerGroup:
-        return self._crews[box.request.launch.profile]
+    def _group(self, container: ReplayContainer) -> WorkerGroup:
+        return self._groups[container.request.launch.profile]
 
-    def _grant(self, box: ReplayContainer, node: str) -> None:
-        box.node = node
-        self._tally.containers_changed(1, box.request.memory_mb, self._clock.now)
-        if startup := self._setup.profiles[box.request.launch.profile].startup:
-            self._observe(box, ContainerState.STARTING)
-            box.startup = self._clock.call_later(startup, partial(self._start, box))
+    def _grant(self, container: ReplayContainer, node: str) -> None:
+        container.node = node
+        self._metrics.containers_changed(1, container.request.memory_mb, self._clock.now)
+        if startup := self._setup.profiles[container.request.launch.profile].startup:
+            self._observe(container, ContainerState.STARTING)
+            container.startup = self._clock.call_later(startup, partial(self._start, container))
         else:
-            self._start(box)
+            self._start(container)
 
-    def _start(self, box: ReplayContainer) -> None:
-        self._tally.workers_started += 1
-        self._observe(box, ContainerState.RUNNING)
-        self._crew(box).join(box)
+    def _start(self, container: ReplayContainer) -> None:
+        self._metrics.workers_started += 1
+        self._observe(container, ContainerState.RUNNING)
+        self._group(container).container_started(container)
 
-    def _kill(self, box: ReplayContainer) -> None:
-        cap_mb = self._core.cluster.cap_mb(self._setup.profiles[box.request.launch.profile].definition.spec)
-        self._crew(box).retry(self._end(box, ExitStatus.EXCEEDED_PHYSICAL_MEMORY), box, cap_mb)
-        self._settle()  # Before the next report, to which a worker with no container would look spare.
-        self._callers[box.request.launch.profile].remind()
+    def _kill_for_oom(self, container: ReplayContainer) -> None:
+        cap_mb = self._core.cluster.cap_mb(self._setup.profiles[container.request.launch.profile].definition.spec)
+        self._group(container).retry(self._end(container, ExitStatus.EXCEEDED_PHYSICAL_MEMORY), container, cap_mb)
+        self._step_core()  # Before the next report, to which a worker with no container would look spare.
+        self._reporters[container.request.launch.profile].force_report()
 
-    def _end(self, box: ReplayContainer, status: ExitStatus) -> list[Job]:
-        del self._boxes[box.request.id]
-        self._room.give_back(box.request, box.node)
-        if box.node is not None:
-            self._tally.containers_changed(-1, box.request.memory_mb, self._clock.now)
-        if box.startup:
-            box.startup.cancel()
+    def _end(self, container: ReplayContainer, status: ExitStatus) -> list[Job]:
+        del self._containers[container.request.id]
+        self._allocator.release(container.request, container.node)
+        if container.node is not None:
+            self._metrics.containers_changed(-1, container.request.memory_mb, self._clock.now)
+        if container.startup:
+            container.startup.cancel()
         self._observe(
-            box, ContainerState.ENDED, ContainerExit(status, peak_mb=math.ceil(box.peak_bytes / BYTES_PER_MB))
+            container,
+            ContainerState.ENDED,
+            ContainerExit(status, peak_mb=math.ceil(container.peak_bytes / BYTES_PER_MB)),
         )
-        return self._crew(box).leave(box)
+        return self._group(container).container_ended(container)
 
-    def _observe(self, box: ReplayContainer, state: ContainerState, exit: ContainerExit | None = None) -> None:
-        report = ContainerStatus(box.request.id, state, box.node or "", exit=exit)
-        self._core.observe(WatchBatch([report]), self._clock.now)
+    def _observe(self, container: ReplayContainer, state: ContainerState, exit: ContainerExit | None = None) -> None:
+        status = ContainerStatus(container.request.id, state, container.node or "", exit=exit)
+        self._core.observe(WatchBatch([status]), self._clock.now)
         # A setup has no health checks, and starts within `start_timeout`, so a start leaves nothing to decide.
-        self._unsettled |= state is ContainerState.ENDED
+        self._core_needs_step |= state is ContainerState.ENDED
 
 
 def _why_stuck(profile: ProfileState) -> str:

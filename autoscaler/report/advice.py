@@ -15,13 +15,13 @@ from autoscaler.core.policy.exits import Cause
 from autoscaler.report.markup import counted
 from autoscaler.report.timeline import Attempt, Ending, ProfileHistory
 
-_COVERED = 0.95
-_WORTH_SHRINKING = 0.7
-_FEWEST_TO_LEARN_FROM = 8
-_WIDE_SPREAD = 2
-_WORTH_LEARNING_MB = 64
-_SHORT_DIP = 600.0
-_FEWEST_DIPS = 3
+_COVERED_SHARE = 0.95
+_MAX_SHRUNK_RATIO = 0.7
+_MIN_PEAKS_TO_LEARN = 8
+_MIN_PEAK_TO_MEDIAN = 2
+_MIN_PEAK_TO_LEARN_MB = 64
+_SHORT_DIP_SECONDS = 600.0
+_MIN_DIPS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,35 +46,35 @@ def _cap(profile: ProfileHistory) -> Iterator[Suggestion]:
 
 def _more_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
     killed = [each for each in profile.attempts if each.ending is Ending.OUT_OF_MEMORY]
-    sufficed = [each for each in profile.attempts if _sufficed(each)]
-    if not (killed and sufficed):
+    fitted = [each for each in profile.attempts if _had_enough_memory(each)]
+    if not (killed and fitted):
         return
-    too_small_mb, largest_mb = (max(each.memory_mb for each in attempts) for attempts in (killed, sufficed))
+    too_small_mb, largest_mb = (max(each.memory_mb for each in attempts) for attempts in (killed, fitted))
     needs = sorted(_needs_mb(profile))
     # The rare large one is left to grow, or a whole pool would be sized for it.
-    need_mb = needs[math.ceil(_COVERED * len(needs)) - 1]
+    need_mb = needs[math.ceil(_COVERED_SHARE * len(needs)) - 1]
     if largest_mb <= too_small_mb or need_mb < min(each.memory_mb for each in killed):
         return  # No size has yet been seen to be enough, or the first one is for nearly all.
     # A size that was given is within max_memory, which events do not state.
     size_mb = min(memory_for_peak_mb(need_mb), largest_mb)
     lost = format_duration(sum(each.end - each.start for each in killed))
-    which = "every attempt" if size_mb >= needs[-1] else f"{_COVERED:.0%} of the attempts"
+    which = "every attempt" if size_mb >= needs[-1] else f"{_COVERED_SHARE:.0%} of the attempts"
     yield Suggestion(
         f'memory = "{format_size(size_mb)}"',
         f"{counted(len(killed), 'attempt')} ran out of memory, at up to {format_size(too_small_mb)}, after {lost} of "
         f"running in all. This is enough for {which} that completed or stopped; the highest peak was "
-        f"{format_size(max(each.peak_mb for each in sufficed))}.",
+        f"{format_size(max(each.peak_mb for each in fitted))}.",
     )
 
 
 def _less_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
-    sizes = [each.memory_mb for each in profile.attempts if _sufficed(each)]
+    sizes = [each.memory_mb for each in profile.attempts if _had_enough_memory(each)]
     endings = Counter(each.ending for each in profile.attempts)
     # A peak is known only at the end, so a few early leavers must not speak for a pool that is still running.
     if endings[Ending.OUT_OF_MEMORY] or len(sizes) <= endings[Ending.RUNNING]:
         return
     peak_mb, usual_mb = max(each.peak_mb for each in profile.attempts), round(median(sizes))
-    if (size_mb := memory_for_peak_mb(peak_mb)) <= _WORTH_SHRINKING * usual_mb:
+    if (size_mb := memory_for_peak_mb(peak_mb)) <= _MAX_SHRUNK_RATIO * usual_mb:
         yield Suggestion(
             f'memory = "{format_size(size_mb)}"',
             f"Workers were typically given {format_size(usual_mb)}, but the highest peak was {format_size(peak_mb)}.",
@@ -82,8 +82,10 @@ def _less_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
 
 
 def _learn_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
-    peaks = [each.peak_mb for each in profile.attempts if _sufficed(each)]
-    if len(peaks) >= _FEWEST_TO_LEARN_FROM and max(peaks) >= max(_WIDE_SPREAD * median(peaks), _WORTH_LEARNING_MB):
+    peaks = [each.peak_mb for each in profile.attempts if _had_enough_memory(each)]
+    if len(peaks) >= _MIN_PEAKS_TO_LEARN and max(peaks) >= max(
+        _MIN_PEAK_TO_MEDIAN * median(peaks), _MIN_PEAK_TO_LEARN_MB
+    ):
         yield Suggestion(
             "learn_memory = true",
             f"Half of the peaks were {format_size(math.ceil(median(peaks)))} or less and the highest was "
@@ -91,7 +93,7 @@ def _learn_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
         )
 
 
-def _sufficed(attempt: Attempt) -> bool:
+def _had_enough_memory(attempt: Attempt) -> bool:
     return attempt.ending in (Ending.COMPLETED, Ending.STOPPED) and attempt.peak_mb > 0
 
 
@@ -102,7 +104,7 @@ def _needs_mb(profile: ProfileHistory) -> Iterator[int]:
         for attempt in lane:
             if attempt.ending is Ending.OUT_OF_MEMORY:
                 killed_at_mb = attempt.memory_mb
-            elif _sufficed(attempt):
+            elif _had_enough_memory(attempt):
                 yield max(attempt.peak_mb, killed_at_mb)
                 killed_at_mb = 0
 
@@ -120,8 +122,8 @@ def _start_timeout(profile: ProfileHistory) -> Iterator[Suggestion]:
 def _idle_timeout(profile: ProfileHistory) -> Iterator[Suggestion]:
     moves = [(time, after > before) for (_, before), (time, after) in pairwise(profile.set_points)]
     dips = [then - time for (time, rose), (then, rises) in pairwise(moves) if rises and not rose]
-    short = [each for each in dips if each <= _SHORT_DIP]
-    if len(short) >= _FEWEST_DIPS:
+    short = [each for each in dips if each <= _SHORT_DIP_SECONDS]
+    if len(short) >= _MIN_DIPS:
         wait = format_duration(max(1, math.ceil(median(short))))
         yield Suggestion(
             f"idle_timeout: {wait} longer",

@@ -20,9 +20,9 @@ _REQUIRED = ("sequence", "time", "kind", "message")
 _TYPES = {field.name: str(field.type).removesuffix(" | None") for field in dataclasses.fields(Event)}
 _EXPECTED = {"str": "text", "bool": "true or false", "int": "a whole number in range", "float": "epoch seconds"}
 # So that an array, or objects spread over several lines, read like one object a line.
-_BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
+_SEPARATORS = re.compile(r"[\s,\[\]\ufeff]*")
 _SQLITE_HEADER = b"SQLite format 3"
-_HOW = "save events with: autoscaler events --json > FILE"
+_HOW_TO_SAVE = "save events with: autoscaler events --json > FILE"
 
 
 def read_event_file(path: Path) -> list[Event]:
@@ -37,7 +37,7 @@ def read_event_file(path: Path) -> list[Event]:
             line = text.count("\n", 0, position) + 1
             raise InvalidInput(f"{path}: line {line}: {error}") from None
     if not events:
-        raise InvalidInput(f"{path}: it has no events; {_HOW}")
+        raise InvalidInput(f"{path}: it has no events; {_HOW_TO_SAVE}")
     return [events[sequence] for sequence in sorted(events)]
 
 
@@ -56,18 +56,18 @@ def _text(path: Path) -> str:
     except UnicodeDecodeError:
         if content.startswith(_SQLITE_HEADER):
             raise InvalidInput(f"{path}: it is a database; give its folder with --state-dir") from None
-        raise InvalidInput(f"{path}: it is not UTF-8 text; {_HOW}") from None
+        raise InvalidInput(f"{path}: it is not UTF-8 text; {_HOW_TO_SAVE}") from None
 
 
 def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     decoder, position = json.JSONDecoder(), 0
-    while (gap := _BETWEEN.match(text, position)) and (position := gap.end()) < len(text):
+    while (gap := _SEPARATORS.match(text, position)) and (position := gap.end()) < len(text):
         try:
             record, end = decoder.raw_decode(text, position)
         except (ValueError, RecursionError):
             line = text.count("\n", 0, position) + 1
             is_last = line > 1 and "\n" not in text[position:].rstrip()
-            advice = "if it was cut short, delete that line" if is_last else _HOW
+            advice = "if it was cut short, delete that line" if is_last else _HOW_TO_SAVE
             raise InvalidInput(f"{path}: line {line}: this is not JSON; {advice}") from None
         yield position, record
         position = end
@@ -76,24 +76,24 @@ def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
 def _event(record: Any) -> Event:
     """Fields that a later version adds are ignored."""
     if not isinstance(record, dict):
-        raise InvalidInput(f"this is not an event; {_HOW}")
+        raise InvalidInput(f"this is not an event; {_HOW_TO_SAVE}")
     if "outcome" in record and "profiles" in record:
         raise InvalidInput("this is a run's summary, which has no timeline; use: autoscaler run --report FILE")
-    values = {key: _restored(key, value) for key, value in record.items() if key in _TYPES and value is not None}
+    values = {key: _restore_int(key, value) for key, value in record.items() if key in _TYPES and value is not None}
     if missing := [key for key in _REQUIRED if key not in values]:
-        raise InvalidInput(f"this is not an event, since it has no {missing[0]}; {_HOW}")
+        raise InvalidInput(f"this is not an event, since it has no {missing[0]}; {_HOW_TO_SAVE}")
     for key, value in values.items():
-        if not _fits(key, value):
+        if not _is_valid(key, value):
             raise InvalidInput(f"{key}: must be {_EXPECTED[_TYPES[key]]}, not {quoted(value)}")
     return Event(**values)
 
 
-def _restored(key: str, value: Any) -> Any:
+def _restore_int(key: str, value: Any) -> Any:
     """A data frame saves 4 as 4.0 in a column that has gaps."""
     return int(value) if _TYPES[key] == "int" and type(value) is float and value.is_integer() else value
 
 
-def _fits(key: str, value: Any) -> bool:
+def _is_valid(key: str, value: Any) -> bool:
     match _TYPES[key]:
         case "float":
             return type(value) in (int, float) and 0 <= value < _LATEST_TIME

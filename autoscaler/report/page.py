@@ -55,23 +55,23 @@ def render(timeline: Timeline, name: str, state: str, *, simulated: bool = False
 def _warnings(timeline: Timeline) -> Iterator[Markup]:
     if timeline.missing_before:
         unseen = "" if timeline.has_every_worker else " Workers that no later event names are left out."
-        yield _partial(
+        yield _partial_warning(
             f"It lacks the run's first {counted(timeline.missing_before, 'event')}, so its times, counts and "
             f"suggestions cover only what came after. Attempts that began earlier start at the left edge.{unseen}"
         )
     if timeline.missing_within:
-        yield _partial(
+        yield _partial_warning(
             f"It lacks {counted(timeline.missing_within, 'event')} from within the run. "
             "Counts may be wrong from there on, and attempts that ended may be shown as running."
         )
     if kinds := timeline.unknown_kinds:
-        yield _partial(
+        yield _partial_warning(
             f"It skips {counted(kinds.total(), 'event')} of a kind that this version does not know, "
             f"such as {quoted(next(iter(kinds)))}."
         )
 
 
-def _partial(text: str) -> Markup:
+def _partial_warning(text: str) -> Markup:
     return tag("p", tag("b", "This page is partial."), " ", text, class_="warning")
 
 
@@ -127,16 +127,22 @@ def _largest(sizes_mb: Sequence[int]) -> str:
 
 def _profile(profile: ProfileHistory, axis: TimeAxis, folded_attempts: int) -> Markup:
     endings = Counter(each.ending for each in profile.attempts)
-    keys = [_key(style(each), f"{each} ({endings[each]:,})") for each in Ending if endings[each]]
+    keys = [_legend_key(style(each), f"{each} ({endings[each]:,})") for each in Ending if endings[each]]
     parts = [
-        _heading("Set point and ready workers", _key("set-point", "set point"), _key("ready-area", "ready or done")),
+        _heading(
+            "Set point and ready workers",
+            _legend_key("set-point", "set point"),
+            _legend_key("ready-area", "ready or done"),
+        ),
         workers_chart(profile, axis),
     ]
     if profile.attempts:
         parts += [
             _heading("How each attempt ended", *keys),
             lanes_section(profile.lanes(), axis, folded_attempts),
-            _heading("Memory given and used", _key("given", "given"), tag("li", "a mark at each attempt's peak")),
+            _heading(
+                "Memory given and used", _legend_key("given", "given"), tag("li", "a mark at each attempt's peak")
+            ),
             memory_chart(profile.attempts),
         ]
     return tag("section", tag("h2", tag("small", "Profile "), profile.name), *parts)
@@ -146,7 +152,7 @@ def _heading(text: str, *keys: Markup) -> Markup:
     return tag("div", tag("h3", text), tag("ul", *keys, class_="legend"), class_="heading")
 
 
-def _key(kind: str, label: str) -> Markup:
+def _legend_key(kind: str, label: str) -> Markup:
     is_line = kind == "set-point"
     shape = tag("path", d="M0 6H18", class_=kind) if is_line else tag("rect", width=18, height=12, rx=2, class_=kind)
     return tag("li", tag("svg", shape, viewBox="0 0 18 12", aria_hidden="true"), label)

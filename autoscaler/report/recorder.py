@@ -21,11 +21,11 @@ class Recorder:
 
     def __init__(self, path: Path) -> None:
         try:
-            obstacle = _obstacle(path)
+            problem = _why_unwritable(path)
         except OSError as error:
-            obstacle = error.strerror
-        if obstacle:
-            raise InvalidInput(f"cannot write the report to {path}: {obstacle}")
+            problem = error.strerror
+        if problem:
+            raise InvalidInput(f"cannot write the report to {path}: {problem}")
         self.path = path
         self._events: deque[Event] = deque(maxlen=MOST_EVENTS)
 
@@ -47,7 +47,7 @@ class Recorder:
             raise OSError(f"cannot write the report to {self.path}: {error.strerror}") from None
 
 
-def _obstacle(path: Path) -> str | None:
+def _why_unwritable(path: Path) -> str | None:
     if str(path) == "-":
         return "it takes a file, such as report.html or /dev/stdout"
     try:

@@ -98,20 +98,20 @@ def rebuild(events: Iterable[Event], status: PoolStatus | None = None, now: floa
     start = kept[0].time if kept else now
     missing_before = kept[0].sequence - 1 if kept else 0
     missing_within = kept[-1].sequence - missing_before - len(kept) if kept else 0
-    builders: dict[str, _Builder] = {}
+    builders: dict[str, _HistoryBuilder] = {}
     time = start
     for event in kept:
         time = max(time, event.time)  # A clock can be set back.
         if event.profile:
             if event.profile not in builders:
-                builders[event.profile] = _Builder(event.profile, start, partial=missing_before > 0)
+                builders[event.profile] = _HistoryBuilder(event.profile, start, partial=missing_before > 0)
             builders[event.profile].add(event, time)
     for name, profile in status.profiles.items() if status and missing_before else ():
-        builder = builders.setdefault(name, _Builder(name, start, partial=True))
+        builder = builders.setdefault(name, _HistoryBuilder(name, start, partial=True))
         builder.history.set_points = builder.history.set_points or [(start, profile.set_point)]
         for worker in profile.workers:
             if worker.state in _READY_STATES and worker.name not in builder.seen:
-                builder.add_elder(worker.name, worker.attempt, worker.memory_mb, done=worker.state == "done")
+                builder.add_preexisting(worker.name, worker.attempt, worker.memory_mb, done=worker.state == "done")
     end = max(time, now)
     problems = [each for each in kept if each.kind in _PROBLEMS or _is_setback(each)]
     profiles = [each.finish(end) for each in builders.values()]
@@ -124,7 +124,7 @@ def _is_setback(event: Event) -> bool:
     return event.kind == EventKind.EXITED and _ENDINGS.get(event.cause) in SETBACKS
 
 
-class _Builder:
+class _HistoryBuilder:
     """Counts the ready workers as `status` does: one that is done counts until it is scaled away or run again."""
 
     def __init__(self, name: str, start: float, *, partial: bool) -> None:
@@ -152,7 +152,7 @@ class _Builder:
                 self._done.popitem()
         self._changes[time] += self._ready_count() - before
 
-    def add_elder(self, worker: str, number: int, memory_mb: int, *, done: bool = False) -> None:
+    def add_preexisting(self, worker: str, number: int, memory_mb: int, *, done: bool = False) -> None:
         """One that was ready before the first event."""
         self._changes[self._start] += 1
         if not done:
@@ -175,10 +175,10 @@ class _Builder:
     def _add_for_worker(self, event: Event, worker: str, time: float) -> int:
         """Returns 1 if the worker turns out to have been ready from the start."""
         number, memory_mb = event.attempt or 0, event.memory_mb or 0
-        is_elder = self._partial and worker not in self.seen and _shows_that_it_ran(event)
+        is_preexisting = self._partial and worker not in self.seen and _shows_that_it_ran(event)
         self.seen.add(worker)
-        if is_elder:
-            self.add_elder(worker, number, memory_mb)
+        if is_preexisting:
+            self.add_preexisting(worker, number, memory_mb)
         match event.kind:
             case EventKind.STARTED:
                 self._begin(worker, number, time, memory_mb)
@@ -195,7 +195,7 @@ class _Builder:
                 self._end(event, worker, number, time)
             case EventKind.FAILED:
                 self.history.given_up.append(event)
-        return int(is_elder)
+        return int(is_preexisting)
 
     def _begin(self, worker: str, number: int, time: float, memory_mb: int) -> None:
         if earlier := self._open.get((worker, number)):
@@ -212,8 +212,8 @@ class _Builder:
         attempt = self._open.pop((worker, number))
         attempt.end, attempt.ending, attempt.exit = time, ending, event
         points = self.history.set_points
-        has_place = not points or self._ready_count() < points[-1][1]
-        if ending is Ending.COMPLETED and not event.next_memory_mb and has_place and worker not in self._serving:
+        within_set_point = not points or self._ready_count() < points[-1][1]
+        if ending is Ending.COMPLETED and not event.next_memory_mb and within_set_point and worker not in self._serving:
             self._done[worker] = None
 
     def _set_serving(self, worker: str, number: int, serves: bool) -> None:

@@ -28,15 +28,15 @@ def running(n_workers, **options):
         yield cluster, client
 
 
-def staff(cluster):
+def profile_status(cluster):
     return cluster.pool_status().profiles["dask"]
 
 
 def workers(cluster):
-    return [worker for worker in staff(cluster).workers if worker.native_id]
+    return [worker for worker in profile_status(cluster).workers if worker.native_id]
 
 
-def hog():
+def memory_hog():
     def use(mib):
         import time
 
@@ -67,20 +67,20 @@ def runs(folder):
 
 def test_a_large_task_among_a_thousand_small_ones_enlarges_at_most_two_workers():
     with running(3, max_memory="2GiB") as (cluster, client):
-        use = hog()
+        use = memory_hog()
         # One group of tasks, so that Dask cannot tell the large one from the rest.
         futures = client.map(lambda n: use(600) if n == 500 else n, range(1001))
         wait(futures, timeout=LONG)
 
         assert client.gather(futures) == [*range(500), 600, *range(501, 1001)]
-        sizes = sorted(worker.memory_mb for worker in staff(cluster).workers)
+        sizes = sorted(worker.memory_mb for worker in profile_status(cluster).workers)
         assert sizes[0] == 300 and sizes[-1] == 1200
-        assert staff(cluster).replacements == {"out_of_memory": 2}
+        assert profile_status(cluster).replacements == {"out_of_memory": 2}
         pids = [int(worker.native_id) for worker in workers(cluster)]
     assert not any(map(psutil.pid_exists, pids))
 
 
-def test_dasks_own_cluster_fails_that_task():
+def test_dasks_local_cluster_fails_a_task_that_outgrows_its_worker():
     options = {"threads_per_worker": 1, "memory_limit": "300MiB", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=1, **options) as cluster, Client(cluster) as client:
 
@@ -97,7 +97,7 @@ def test_dasks_own_cluster_fails_that_task():
 def test_at_the_cap_the_task_fails_and_says_so_and_the_others_finish():
     # With one failure allowed, the pool gives the worker up, and the cluster must bring it back.
     with running(1, max_memory="400MiB", max_failures=1) as (_, client):
-        large = client.submit(hog(), 600, key="large")
+        large = client.submit(memory_hog(), 600, key="large")
         dependent = client.submit(str, large)
         small = [client.submit(abs, -n, key=f"small{'x' * n}") for n in range(20)]
 
@@ -109,13 +109,13 @@ def test_at_the_cap_the_task_fails_and_says_so_and_the_others_finish():
 
 def test_a_task_that_shared_a_worker_at_the_cap_is_not_blamed(tmp_path):
     with running(1, max_memory="300MiB", threads_per_worker=2) as (_, client):
-        innocent = client.submit(gated(tmp_path))
+        small = client.submit(gated(tmp_path))
         wait_until(lambda: runs(tmp_path))
-        large = client.submit(hog(), 600)
+        large = client.submit(memory_hog(), 600)
         wait_until(lambda: len(runs(tmp_path)) == 2, LONG)
         (tmp_path / "open").touch()
 
-        assert innocent.result(timeout=LONG) == "done"
+        assert small.result(timeout=LONG) == "done"
         assert isinstance(large.exception(timeout=LONG), TaskOutOfMemory)
 
 
@@ -132,7 +132,7 @@ def test_preemptions_do_not_count_against_a_task_but_crashes_do(tmp_path):
 
         error = client.submit(os._exit, 3).exception(timeout=LONG)
         assert type(error) is KilledWorker
-        assert staff(cluster).workers[0].memory_mb == 300
+        assert profile_status(cluster).workers[0].memory_mb == 300
 
 
 def test_scaling_down_loses_no_result_even_to_zero():
@@ -147,7 +147,7 @@ def test_scaling_down_loses_no_result_even_to_zero():
         assert client.gather(data) == expected
 
         cluster.scale(0)
-        assert staff(cluster).states == {"draining": 1}
+        assert profile_status(cluster).states == {"draining": 1}
         assert client.gather(data) == expected
         [last] = workers(cluster)
 
@@ -165,7 +165,7 @@ def test_adapt_goes_from_zero_to_the_maximum_and_back_and_keeps_results(tmp_path
         cluster.adapt(minimum=0, maximum=3, idle_timeout=0.2)
         futures = client.map(gated(tmp_path), range(12))
         wait_until(lambda: len(runs(tmp_path)) == 3, LONG)
-        assert staff(cluster).set_point == 3
+        assert profile_status(cluster).set_point == 3
         (tmp_path / "open").touch()
         wait(futures, timeout=LONG)
 
@@ -175,16 +175,16 @@ def test_adapt_goes_from_zero_to_the_maximum_and_back_and_keeps_results(tmp_path
         client.cancel(futures)
         wait_until(lambda: not workers(cluster))
 
-        assert client.submit(hog(), 350).result(timeout=LONG) == 350
+        assert client.submit(memory_hog(), 350).result(timeout=LONG) == 350
 
         cluster.scale(4)
-        assert staff(cluster).set_point == 4
+        assert profile_status(cluster).set_point == 4
 
 
 def test_a_task_whose_enlarged_worker_is_scaled_away_still_finishes():
     with running(1) as (cluster, client):
-        future = client.submit(hog(), 350)
-        wait_until(lambda: staff(cluster).replacements, LONG)
+        future = client.submit(memory_hog(), 350)
+        wait_until(lambda: profile_status(cluster).replacements, LONG)
         cluster.scale(0)
         wait_until(lambda: future.done() or not workers(cluster), LONG)
         cluster.scale(1)
@@ -202,7 +202,7 @@ def test_it_runs_on_a_manager_reached_over_grpc(tmp_path):
             with worker_client() as inner:
                 return inner.submit(os.getenv, "GREETING").result()
 
-        assert client.submit(hog(), 350).result(timeout=LONG) == 350
+        assert client.submit(memory_hog(), 350).result(timeout=LONG) == 350
         assert client.submit(nested).result(timeout=LONG) == "hello"
 
 

@@ -44,21 +44,21 @@ def browser():
 @pytest.fixture
 def show(browser, tmp_path):
     """Opens the page that a command writes. No page may ask for anything more, or have the browser refuse it."""
-    report, requests, complaints = tmp_path / "report.html", [], []
+    report, requests, console_messages = tmp_path / "report.html", [], []
 
     def show(*command, width=1100, **options):
         result = autoscaler(*command, "--output" if command[0] == "report" else "--report", report)
         assert result.returncode == 0, result.stderr
         page = browser.new_page(viewport={"width": width, "height": 800}, **options)
         page.on("request", lambda request: requests.append(request.url))
-        page.on("console", lambda message: complaints.append(message.text))
+        page.on("console", lambda message: console_messages.append(message.text))
         page.goto(report.as_uri())
         return page
 
     yield show
     for context in browser.contexts:
         context.close()
-    assert (requests, complaints) == ([report.as_uri()], [])
+    assert (requests, console_messages) == ([report.as_uri()], [])
 
 
 def style(locator, name):

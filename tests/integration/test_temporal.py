@@ -37,7 +37,7 @@ max_failures = 1
 """
 
 
-class Rig(Interceptor):
+class Harness(Interceptor):
     """A service, and a Temporal worker that scales it. A test may set `around` to disturb the activities."""
 
     def __init__(self, temporal_address, service):
@@ -63,19 +63,19 @@ class Rig(Interceptor):
                 yield
 
     def intercept_activity(self, next):
-        rig = self
+        harness = self
 
         class Inbound(ActivityInboundInterceptor):
             async def execute_activity(self, input):
                 name = activity.info().activity_type
-                rig.running.add(name)
+                harness.running.add(name)
                 try:
-                    return await rig.around(input.args[0], lambda: next.execute_activity(input))
+                    return await harness.around(input.args[0], lambda: next.execute_activity(input))
                 except ApplicationError as error:
-                    rig.errors.append(error.type)
+                    harness.errors.append(error.type)
                     raise
                 finally:
-                    rig.running.discard(name)
+                    harness.running.discard(name)
 
         return Inbound(next)
 
@@ -100,17 +100,17 @@ class Rig(Interceptor):
 
 
 @pytest.fixture
-def rig(temporal_address, processes, tmp_path):
+def harness(temporal_address, processes, tmp_path):
     with Service(tmp_path, POOL) as service:
-        yield Rig(temporal_address, service)
+        yield Harness(temporal_address, service)
 
 
 def with_worker(test):
     @functools.wraps(test)
-    def run(rig, **fixtures):
+    def run(harness, **fixtures):
         async def main():
-            async with rig.working(), asyncio.timeout(4 * PATIENCE):
-                await test(rig, **fixtures)
+            async with harness.working(), asyncio.timeout(4 * PATIENCE):
+                await test(harness, **fixtures)
 
         asyncio.run(main())
 
@@ -122,7 +122,7 @@ async def until(condition):
 
 
 @with_worker
-async def test_a_delayed_scale_up_cannot_undo_a_later_scale_down(rig):
+async def test_a_delayed_scale_up_cannot_undo_a_later_scale_down(harness):
     scaled_down = asyncio.Event()
 
     async def delay_the_eight(request, run):
@@ -132,17 +132,17 @@ async def test_a_delayed_scale_up_cannot_undo_a_later_scale_down(rig):
         scaled_down.set()
         return result
 
-    rig.around = delay_the_eight
-    up, down = await rig.run(UpThenDown)
+    harness.around = delay_the_eight
+    up, down = await harness.run(UpThenDown)
 
     assert (up.superseded, down.superseded) == (True, False)
-    assert down.timestamp == up.timestamp + 1 == rig.profile().timestamp
-    assert rig.profile().set_point == 0
-    assert 8 not in rig.set_points()
+    assert down.timestamp == up.timestamp + 1 == harness.profile().timestamp
+    assert harness.profile().set_point == 0
+    assert 8 not in harness.set_points()
 
 
 @with_worker
-async def test_nor_can_one_that_is_retried_because_its_reply_was_lost(rig):
+async def test_a_scale_up_retried_after_a_lost_reply_cannot_undo_a_later_scale_down(harness):
     scaled_up, scaled_down = asyncio.Event(), asyncio.Event()
 
     async def lose_the_first_reply(request, run):
@@ -158,57 +158,57 @@ async def test_nor_can_one_that_is_retried_because_its_reply_was_lost(rig):
         scaled_up.set()
         raise ApplicationError("the reply was lost")
 
-    rig.around = lose_the_first_reply
-    up, _ = await rig.run(UpThenDown)
+    harness.around = lose_the_first_reply
+    up, _ = await harness.run(UpThenDown)
 
     assert up.repeated
-    assert rig.set_points() == [8, 0]
+    assert harness.set_points() == [8, 0]
 
 
 @with_worker
-async def test_a_refusal_is_typed_by_its_reason_and_not_retried(rig):
+async def test_a_refusal_is_typed_by_its_reason_and_not_retried(harness):
     refusals = {"UNKNOWN_PROFILE": ("elt", 1), "OVER_MAX_WORKERS": ("etl", 9), "INVALID_ARGUMENT": ("etl", -1)}
     for reason, arguments in refusals.items():
-        error = (await rig.failure(Scale, *arguments)).cause
+        error = (await harness.failure(Scale, *arguments)).cause
         assert (error.type, error.non_retryable) == (reason, True)
-    assert rig.errors == list(refusals)
+    assert harness.errors == list(refusals)
 
 
 @with_worker
-async def test_a_scale_outlasts_an_outage_of_the_service(rig):
-    rig.service.kill()
-    handle = await rig.start(Scale, "etl", 1)
-    await until(lambda: "UNAVAILABLE" in rig.errors)
-    await asyncio.to_thread(rig.service.start)
+async def test_a_scale_outlasts_an_outage_of_the_service(harness):
+    harness.service.kill()
+    handle = await harness.start(Scale, "etl", 1)
+    await until(lambda: "UNAVAILABLE" in harness.errors)
+    await asyncio.to_thread(harness.service.start)
 
-    assert (await handle.result()).timestamp == rig.profile().timestamp
-    assert rig.profile().set_point == 1
-
-
-@with_worker
-async def test_a_block_ends_at_zero_however_it_ends(rig):
-    await rig.run(Finish, "quick", None)
-    assert (await rig.failure(Finish, "broken", None)).cause.type == "WORKER_FAILED"
-    assert (await rig.failure(Finish, "etl", 0.1)).cause.type == "TIMED_OUT"
-    assert "already open" in (await rig.failure(Nest)).message
-    assert rig.set_points() == [1, 0] * 4
+    assert (await handle.result()).timestamp == harness.profile().timestamp
+    assert harness.profile().set_point == 1
 
 
 @with_worker
-async def test_cancelling_a_workflow_ends_its_wait_and_its_workers(rig, processes):
-    handle = await rig.start(Finish, "etl", None)
-    await until(lambda: "autoscaler.wait_done" in rig.running and processes.workers())
+async def test_a_block_ends_at_zero_however_it_ends(harness):
+    await harness.run(Finish, "quick", None)
+    assert (await harness.failure(Finish, "broken", None)).cause.type == "WORKER_FAILED"
+    assert (await harness.failure(Finish, "etl", 0.1)).cause.type == "TIMED_OUT"
+    assert "already open" in (await harness.failure(Nest)).message
+    assert harness.set_points() == [1, 0] * 4
+
+
+@with_worker
+async def test_cancelling_a_workflow_ends_its_wait_and_its_workers(harness, processes):
+    handle = await harness.start(Finish, "etl", None)
+    await until(lambda: "autoscaler.wait_done" in harness.running and processes.workers())
     await handle.cancel()
 
     with pytest.raises(WorkflowFailureError) as failure:
         await handle.result()
     assert isinstance(failure.value.cause, CancelledError)
-    assert rig.profile().set_point == 0
-    await until(lambda: not rig.running and not processes.workers())
+    assert harness.profile().set_point == 0
+    await until(lambda: not harness.running and not processes.workers())
 
 
 @with_worker
-async def test_a_ttl_is_renewed_until_the_workflow_is_terminated(rig, processes):
+async def test_a_ttl_is_renewed_until_the_workflow_is_terminated(harness, processes):
     sent = []
 
     async def record(request, run):
@@ -217,16 +217,16 @@ async def test_a_ttl_is_renewed_until_the_workflow_is_terminated(rig, processes)
             await until(lambda: sum(each.workers == 9 for each in sent) > 1)
         return await run()
 
-    rig.around = record
-    handle = await rig.start(Hold, 3)
+    harness.around = record
+    handle = await harness.start(Hold, 3)
     await until(processes.workers)
     assert await handle.execute_update(Hold.resize, 2) == "applied"
     assert await handle.execute_update(Hold.resize, 9) == "OVER_MAX_WORKERS"
     refused_at = max(request.timestamp for request in sent if request.workers == 9)
-    await until(lambda: (now := rig.profile()).timestamp > refused_at and now.set_point == 2)
+    await until(lambda: (now := harness.profile()).timestamp > refused_at and now.set_point == 2)
     await handle.terminate()
 
-    await until(lambda: rig.profile().set_point == 0 and not processes.workers())
+    await until(lambda: harness.profile().set_point == 0 and not processes.workers())
     assert all(request.workers > 0 and request.ttl_seconds == 3 for request in sent)
     replay = await Replayer(workflows=WORKFLOWS, debug_mode=True).replay_workflow(await handle.fetch_history())
     assert replay.replay_failure is None

@@ -35,7 +35,7 @@ demand_timeout = "3s"
 """
 
 
-class Rig:
+class Harness:
     def __init__(self, temporal_address, folder):
         self.temporal_address, self.folder, self.queue = temporal_address, folder, uuid.uuid4().hex
         worker = [sys.executable, str(Path(__file__).with_name("gated_worker.py"))]
@@ -61,8 +61,8 @@ class Rig:
             reporting.cancel()
             await asyncio.gather(reporting, return_exceptions=True)
 
-    def marked(self, mark):
-        return {path.stem for path in self.folder.glob(f"*.{mark}")}
+    def names_with(self, suffix):
+        return {path.stem for path in self.folder.glob(f"*.{suffix}")}
 
     def release(self, *names):
         for name in names:
@@ -76,22 +76,24 @@ class Rig:
 
 
 @pytest.fixture
-def rig(temporal_address, processes, tmp_path):
-    rig = Rig(temporal_address, tmp_path)
-    with rig.service:
-        yield rig
-        rig.release(*rig.marked("started"))
+def harness(temporal_address, processes, tmp_path):
+    harness = Harness(temporal_address, tmp_path)
+    with harness.service:
+        yield harness
+        harness.release(*harness.names_with("started"))
 
 
 def with_workflows(test):
     @functools.wraps(test)
-    def run(rig, **fixtures):
+    def run(harness, **fixtures):
         async def main():
-            rig.temporal = await TemporalClient.connect(rig.temporal_address)
+            harness.temporal = await TemporalClient.connect(harness.temporal_address)
             # In debug mode, since a loaded machine would trip the 2 s deadlock detector.
-            control = Worker(rig.temporal, task_queue=f"{rig.queue}-control", workflows=[Gated], debug_mode=True)
+            control = Worker(
+                harness.temporal, task_queue=f"{harness.queue}-control", workflows=[Gated], debug_mode=True
+            )
             async with control, asyncio.timeout(6 * PATIENCE):
-                await test(rig, **fixtures)
+                await test(harness, **fixtures)
 
         asyncio.run(main())
 
@@ -103,101 +105,103 @@ async def until(condition):
 
 
 @with_workflows
-async def test_a_pool_goes_from_zero_to_its_maximum_and_back_and_keeps_its_busy_worker(rig, processes):
+async def test_a_pool_goes_from_zero_to_its_maximum_and_back_and_keeps_its_busy_worker(harness, processes):
     names = [f"task{number}" for number in range(30)]
-    handle = await rig.start(*names)
-    assert rig.profile().set_point == 0
+    handle = await harness.start(*names)
+    assert harness.profile().set_point == 0
 
-    async with AsyncClient(state_dir=rig.service.state_dir) as pool, rig.following(pool):
-        await until(lambda: len(rig.marked("started")) == 4)
-        slow = min(rig.marked("started"))
-        rig.release(*set(names) - {slow})
-        await until(lambda: len(rig.profile().workers) == 1 and rig.marked("started") == set(names))
-        assert slow not in rig.marked("leaving")
+    async with AsyncClient(state_dir=harness.service.state_dir) as pool, harness.following(pool):
+        await until(lambda: len(harness.names_with("started")) == 4)
+        slow = min(harness.names_with("started"))
+        harness.release(*set(names) - {slow})
+        await until(lambda: len(harness.profile().workers) == 1 and harness.names_with("started") == set(names))
+        assert slow not in harness.names_with("leaving")
 
-        rig.release(slow)
+        harness.release(slow)
         assert set(await handle.result()) == {"etl-0/1", "etl-1/1"}
-        await until(lambda: not rig.profile().workers and not processes.workers())
-    assert rig.profile().set_point == 0
-    assert not rig.events("stopping")  # Each left by itself.
+        await until(lambda: not harness.profile().workers and not processes.workers())
+    assert harness.profile().set_point == 0
+    assert not harness.events("stopping")  # Each left by itself.
 
 
 @with_workflows
-async def test_a_worker_scaled_away_in_mid_activity_finishes_it_and_takes_no_other(rig, processes):
-    rig.client.scale("etl", 1)
-    held = await rig.start("held")
-    await until(lambda: rig.marked("started"))
-    rig.service.kill()  # It must still hear of its dismissal from the next controller.
-    await asyncio.to_thread(rig.service.start)
-    rig.client.scale("etl", 0)
-    await until(lambda: rig.marked("leaving"))
+async def test_a_worker_scaled_away_in_mid_activity_finishes_it_and_takes_no_other(harness, processes):
+    harness.client.scale("etl", 1)
+    held = await harness.start("held")
+    await until(lambda: harness.names_with("started"))
+    harness.service.kill()  # It must still hear of its dismissal from the next controller.
+    await asyncio.to_thread(harness.service.start)
+    harness.client.scale("etl", 0)
+    await until(lambda: harness.names_with("leaving"))
 
-    rig.release("later")
-    later = await rig.start("later")
-    async with rig.following(rig.client):
+    harness.release("later")
+    later = await harness.start("later")
+    async with harness.following(harness.client):
         (ran_on,) = await later.result()  # Though the first worker has a free slot.
     assert ran_on != "etl-0/1"
 
-    rig.release("held")
+    harness.release("held")
     assert await held.result() == ["etl-0/1"]
-    await until(lambda: rig.events("exited"))
-    assert not rig.events("stopping")
+    await until(lambda: harness.events("exited"))
+    assert not harness.events("stopping")
 
 
 @with_workflows
-async def test_so_does_one_that_gets_sigterm(rig, processes):
-    rig.client.scale("etl", 1)
-    handle = await rig.start("held")
-    await until(lambda: rig.marked("started"))
+async def test_a_worker_that_gets_sigterm_finishes_its_activity(harness, processes):
+    harness.client.scale("etl", 1)
+    handle = await harness.start("held")
+    await until(lambda: harness.names_with("started"))
     (worker,) = (each for each in processes.workers() if Path(each.cmdline()[1]).name == "gated_worker.py")
     worker.terminate()
-    await until(lambda: rig.marked("leaving"))
-    rig.release("held")
+    await until(lambda: harness.names_with("leaving"))
+    harness.release("held")
 
     assert await handle.result() == ["etl-0/1"]
-    assert (await until(lambda: rig.events("exited")))[0].exit_status == 0
+    assert (await until(lambda: harness.events("exited")))[0].exit_status == 0
 
 
 @with_workflows
-async def test_workers_that_leave_a_busy_queue_drop_no_task_that_was_on_its_way(rig):
+async def test_workers_that_leave_a_busy_queue_drop_no_task_that_was_on_its_way(harness):
     names = [f"task{number}" for number in range(40)]
-    rig.release(*names)
-    handle = await rig.start(*names)
-    while (started := len(rig.marked("started"))) < len(names):
-        rig.client.scale("etl", 2)
-        await until(lambda: len(rig.marked("started")) >= min(2 * started + 10, len(names)))
-        rig.client.scale("etl", 0)
-        await until(lambda: not rig.profile().workers)
+    harness.release(*names)
+    handle = await harness.start(*names)
+    while (started := len(harness.names_with("started"))) < len(names):
+        harness.client.scale("etl", 2)
+        await until(lambda: len(harness.names_with("started")) >= min(2 * started + 10, len(names)))
+        harness.client.scale("etl", 0)
+        await until(lambda: not harness.profile().workers)
     assert len(await handle.result()) == len(names)
 
 
 @with_workflows
-async def test_a_temporal_server_that_is_down_is_not_reported_as_an_empty_queue(rig, caplog):
+async def test_a_temporal_server_that_is_down_is_not_reported_as_an_empty_queue(harness, caplog):
     with ExitStack() as server:
-        temporal = await TemporalClient.connect(server.enter_context(temporal_server(rig.folder / "temporal.log")))
-        await temporal.start_workflow("Unserved", id="unserved", task_queue=rig.queue)  # A workflow task counts too.
-        async with rig.following(rig.client, temporal):
-            await until(lambda: rig.profile().set_point == 1)
+        temporal = await TemporalClient.connect(server.enter_context(temporal_server(harness.folder / "temporal.log")))
+        await temporal.start_workflow(
+            "Unserved", id="unserved", task_queue=harness.queue
+        )  # A workflow task counts too.
+        async with harness.following(harness.client, temporal):
+            await until(lambda: harness.profile().set_point == 1)
             server.close()
-            await until(lambda: "Reading the backlog" in caplog.text and rig.profile().holding)
-    assert rig.profile().set_point == 1
+            await until(lambda: "Reading the backlog" in caplog.text and harness.profile().holding)
+    assert harness.profile().set_point == 1
 
 
 @with_workflows
-async def test_wrong_settings_are_raised_and_not_waited_out(rig, monkeypatch):
+async def test_wrong_settings_are_raised_and_not_waited_out(harness, monkeypatch):
     with pytest.raises(Refused, match="elt"):
-        await report_backlog(rig.temporal, rig.client, task_queue=rig.queue, profile="elt")
+        await report_backlog(harness.temporal, harness.client, task_queue=harness.queue, profile="elt")
 
-    elsewhere = await TemporalClient.connect(rig.temporal_address, namespace="missing")
+    elsewhere = await TemporalClient.connect(harness.temporal_address, namespace="missing")
     with pytest.raises(RPCError, match="missing"):
-        await report_backlog(elsewhere, rig.client, task_queue=rig.queue, profile="etl")
+        await report_backlog(elsewhere, harness.client, task_queue=harness.queue, profile="etl")
 
     with pytest.raises(InvalidInput, match="max_concurrent_activities must be"):
-        await run_worker(rig.temporal, task_queue=rig.queue, max_concurrent_activities=0)
+        await run_worker(harness.temporal, task_queue=harness.queue, max_concurrent_activities=0)
 
     monkeypatch.setenv("AUTOSCALER_WORKER_ID", "etl-0")
     with pytest.raises(InvalidInput, match="etl-0 has nowhere to report"):
-        await run_worker(rig.temporal, task_queue=rig.queue)
+        await run_worker(harness.temporal, task_queue=harness.queue)
 
 
 def test_an_activity_between_two_reports_counts_as_busy_once():
@@ -211,7 +215,7 @@ def test_closed_slots_allow_no_new_poll_and_wait_for_the_open_ones():
     async def main():
         slots = ActivitySlots(3)
         answered, empty = [SimpleNamespace(permit=await slots.reserve_slot(None)) for _ in range(2)]
-        slots.close(patience=10 * PATIENCE)
+        slots.close(timeout=10 * PATIENCE)
         refused = asyncio.create_task(slots.reserve_slot(None))
         await asyncio.to_thread(slots.mark_slot_used, answered)
         assert not slots.polls_ended.is_set()

@@ -7,7 +7,7 @@ from pytest import approx
 
 from autoscaler.api.pool_file import read_pool_file
 from autoscaler.model.errors import InvalidInput
-from autoscaler.replay.reporter import Caller
+from autoscaler.replay.reporter import LoadReporter
 from autoscaler.replay.run import replay
 from autoscaler.replay.setups import make_setups, parse_choices
 from autoscaler.replay.trace.trace import Task, Trace
@@ -25,8 +25,8 @@ def run(rows, *settings, files=(), on_event=None, **options):
     return replay(trace, setup, on_event=on_event)
 
 
-def unfinished(outcome):
-    return {each.reason: each.lines for each in outcome.unfinished}
+def unfinished(result):
+    return {each.reason: each.lines for each in result.unfinished}
 
 
 @pytest.fixture
@@ -39,49 +39,49 @@ def pool(tmp_path):
 
 
 def test_a_fixed_pool_works_off_its_queue_in_order():
-    outcome = run([(0, 100, 512)] * 5, "workers=2", "memory=1GiB", startup=10)
+    result = run([(0, 100, 512)] * 5, "workers=2", "memory=1GiB", startup=10)
     # Starts at 10, 10, 110, 110 and 210. Two workers of 1 GiB for 310 s, of which 5 x 100 s x 0.5 GiB are used.
-    assert outcome.makespan_seconds == 310
-    assert outcome.wait_seconds == {"p50": 110, "p90": 210, "p95": 210, "p99": 210, "max": 210}
-    assert outcome.worker_hours * 3600 == approx(620)
-    assert outcome.wasted_gib_hours * 3600 == approx(620 - 250)
-    assert (outcome.finished, outcome.ooms, outcome.peak_workers) == (5, 0, 2)
+    assert result.makespan_seconds == 310
+    assert result.wait_seconds == {"p50": 110, "p90": 210, "p95": 210, "p99": 210, "max": 210}
+    assert result.worker_hours * 3600 == approx(620)
+    assert result.wasted_gib_hours * 3600 == approx(620 - 250)
+    assert (result.finished, result.ooms, result.peak_workers) == (5, 0, 2)
 
 
 def test_a_task_climbs_the_memory_ladder_on_one_worker():
-    outcome = run([(0, 100, 3 * GIB)], "memory=1GiB", startup=10)
+    result = run([(0, 100, 3 * GIB)], "memory=1GiB", startup=10)
     # 110 s each at 1, 2 and 4 GiB.
-    assert (outcome.makespan_seconds, outcome.ooms, outcome.wait_seconds["max"]) == (330, 2, 10)
-    assert outcome.wasted_gib_hours * 3600 == approx(110 * 7 - 300)
+    assert (result.makespan_seconds, result.ooms, result.wait_seconds["max"]) == (330, 2, 10)
+    assert result.wasted_gib_hours * 3600 == approx(110 * 7 - 300)
 
 
 @pytest.mark.parametrize(("idle_timeout", "worker_seconds", "makespan"), [(60, 450, 1110), (2000, 2200, 1100)])
 def test_idle_workers_go_after_idle_timeout(idle_timeout, worker_seconds, makespan):
-    outcome = run([(0, 100, 1), (0, 100, 1), (1000, 100, 1)], f"idle_timeout={idle_timeout}", startup=10)
+    result = run([(0, 100, 1), (0, 100, 1), (1000, 100, 1)], f"idle_timeout={idle_timeout}", startup=10)
     # Two workers until 110 + 60, then a new one for 110 s; or else both stay, and the last task starts at once.
-    assert (outcome.worker_hours * 3600, outcome.makespan_seconds) == (approx(worker_seconds), makespan)
+    assert (result.worker_hours * 3600, result.makespan_seconds) == (approx(worker_seconds), makespan)
 
 
 def test_the_idle_time_of_a_long_saturated_pool_counts_from_its_last_task():
-    outcome = run([(0, 500, 1), (0, 1000, 1), (0, 100, 1)], "max_workers=2")
+    result = run([(0, 500, 1), (0, 1000, 1), (0, 100, 1)], "max_workers=2")
     # One worker is busy until 600 and goes at 660; the other runs until 1000.
-    assert outcome.worker_hours * 3600 == approx(1660)
+    assert result.worker_hours * 3600 == approx(1660)
 
 
 def test_min_workers_stay():
-    outcome = run([(0, 10, 1), (1000, 10, 1)], "min_workers=2", startup=5)
-    assert (outcome.worker_hours * 3600, outcome.wait_seconds["p50"]) == (approx(2 * 1010), 0)
+    result = run([(0, 10, 1), (1000, 10, 1)], "min_workers=2", startup=5)
+    assert (result.worker_hours * 3600, result.wait_seconds["p50"]) == (approx(2 * 1010), 0)
 
 
 def test_tasks_that_share_a_worker_share_its_memory():
-    outcome = run([(0, 100, 300), (0, 50, 300)], "tasks_per_worker=2")
+    result = run([(0, 100, 300), (0, 50, 300)], "tasks_per_worker=2")
     # 600 MiB in 512: both are lost at 50 s, and run again in 1 GiB.
-    assert (outcome.makespan_seconds, outcome.ooms, outcome.peak_workers) == (150, 1, 1)
+    assert (result.makespan_seconds, result.ooms, result.peak_workers) == (150, 1, 1)
 
 
 def test_with_one_slot_tasks_per_worker_is_the_length_of_a_queue():
-    outcome = run([(0, 100, 300), (0, 50, 300)], "tasks_per_worker=2", "slots=1")
-    assert (outcome.makespan_seconds, outcome.ooms, outcome.wait_seconds["max"]) == (150, 0, 100)
+    result = run([(0, 100, 300), (0, 50, 300)], "tasks_per_worker=2", "slots=1")
+    assert (result.makespan_seconds, result.ooms, result.wait_seconds["max"]) == (150, 0, 100)
 
 
 def test_learning_spares_later_workers_the_ladder():
@@ -91,9 +91,9 @@ def test_learning_spares_later_workers_the_ladder():
 
 
 def test_a_task_above_the_cap_is_given_up_and_the_rest_finish():
-    outcome = run([(0, 10, 5 * GIB), (0, 10, 1)], "workers=1", "memory=1GiB", "max_memory=2GiB")
-    assert unfinished(outcome) == {"of w needed more than the cap, 2GiB": [2]}
-    assert (outcome.finished, outcome.ooms, outcome.makespan_seconds) == (1, 2, 30)
+    result = run([(0, 10, 5 * GIB), (0, 10, 1)], "workers=1", "memory=1GiB", "max_memory=2GiB")
+    assert unfinished(result) == {"of w needed more than the cap, 2GiB": [2]}
+    assert (result.finished, result.ooms, result.makespan_seconds) == (1, 2, 30)
 
 
 @pytest.mark.parametrize(
@@ -107,10 +107,10 @@ def test_a_task_above_the_cap_is_given_up_and_the_rest_finish():
     ],
 )
 def test_what_cannot_finish_is_reported(rows, settings, reason):
-    outcome = run(rows, *settings)
-    assert outcome.finished == 0
-    assert sum(each.count for each in outcome.unfinished) == len(rows)
-    assert reason in outcome.unfinished[-1].reason
+    result = run(rows, *settings)
+    assert result.finished == 0
+    assert sum(each.count for each in result.unfinished) == len(rows)
+    assert reason in result.unfinished[-1].reason
 
 
 TWO_PROFILES = """
@@ -125,16 +125,16 @@ basis = "a"
 """
 
 
-def test_a_profile_waits_for_the_room_that_another_holds(pool):
-    outcome = run([(0, 100, 1, "a"), (1, 100, 1, "FLOW:B")], files=pool(TWO_PROFILES))
+def test_a_profile_waits_for_the_memory_that_another_holds(pool):
+    result = run([(0, 100, 1, "a"), (1, 100, 1, "FLOW:B")], files=pool(TWO_PROFILES))
     # a's worker goes at 100 + 60.
-    assert (outcome.makespan_seconds, outcome.peak_workers) == (approx(260), 1)
+    assert (result.makespan_seconds, result.peak_workers) == (approx(260), 1)
 
 
-def test_room_that_never_comes_is_reported_and_not_paid_for(pool):
-    outcome = run([(0, 100, 1, "a"), (1, 100, 1, "b")], "a.min_workers=1", files=pool(TWO_PROFILES))
-    assert unfinished(outcome) == {"of b had no worker, since the nodes had no room for one": [3]}
-    assert outcome.worker_hours * 3600 == approx(100)
+def test_a_wait_for_capacity_that_never_ends_is_reported_and_adds_no_cost(pool):
+    result = run([(0, 100, 1, "a"), (1, 100, 1, "b")], "a.min_workers=1", files=pool(TWO_PROFILES))
+    assert unfinished(result) == {"of b had no worker, since the nodes had no room for one": [3]}
+    assert result.worker_hours * 3600 == approx(100)
 
 
 def test_a_task_with_no_profile_needs_a_default(pool):
@@ -179,16 +179,16 @@ def random_case(seed):
 
 @pytest.mark.parametrize("seed", (*range(40), 230, 253))
 def test_every_task_is_accounted_for_and_no_report_that_is_left_out_matters(seed, monkeypatch):
-    outcome = run(*random_case(seed))
-    assert outcome.finished + sum(each.count for each in outcome.unfinished) == 40
+    result = run(*random_case(seed))
+    assert result.finished + sum(each.count for each in result.unfinished) == 40
 
-    report = Caller.report
+    report = LoadReporter.report
 
-    def always_report(caller, crew):
-        caller.remind()
-        report(caller, crew)
+    def always_report(reporter, group):
+        reporter.force_report()
+        report(reporter, group)
         return True
 
-    monkeypatch.setattr(Caller, "report", always_report)
-    monkeypatch.setattr(Caller, "_look_for_spare_workers", Caller.remind)
-    assert run(*random_case(seed)) == outcome
+    monkeypatch.setattr(LoadReporter, "report", always_report)
+    monkeypatch.setattr(LoadReporter, "_check_scale_down", LoadReporter.force_report)
+    assert run(*random_case(seed)) == result

@@ -99,7 +99,7 @@ def test_skipped_rows_are_counted_by_reason_and_line(read):
 
 
 @pytest.mark.parametrize(
-    ("content", "complaint"),
+    ("content", "message"),
     [
         ("", "it is empty"),
         (b"\x1f\x8b\x08\x00", "not text"),
@@ -119,8 +119,8 @@ def test_skipped_rows_are_counted_by_reason_and_line(read):
     ],
     ids=range(15),
 )
-def test_a_bad_trace_is_refused_with_its_cause(read, content, complaint):
-    with pytest.raises(InvalidInput, match=complaint):
+def test_a_bad_trace_is_refused_with_its_cause(read, content, message):
+    with pytest.raises(InvalidInput, match=message):
         read(content)
 
 

@@ -43,7 +43,7 @@ def test_memory_shrinks_but_not_below_any_peak():
     assert settings(run.attempt(2, 1024, "preempted", 900)) == []
 
 
-def test_an_early_leaver_does_not_speak_for_those_still_running():
+def test_memory_does_not_shrink_while_most_peaks_are_unknown():
     assert settings(Run(3).start(0).start(1).attempt(2, 512, "stopped", 10)) == []
 
 

@@ -73,7 +73,7 @@ def test_a_replay_is_drawn_with_the_figures_that_it_prints():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("arguments", "message"),
     [
         (["report"], "name one run"),
         (["report", "events.jsonl", "--state-dir", "."], "name one run"),
@@ -87,11 +87,11 @@ def test_a_replay_is_drawn_with_the_figures_that_it_prints():
         (["simulate", TRACE, "--set", "max_workers=2,8", "--report", "report.html"], "draws one replay, not 2"),
     ],
 )
-def test_bad_usage_names_its_cause_and_writes_nothing(tmp_path, arguments, complaint):
+def test_bad_usage_names_its_cause_and_writes_nothing(tmp_path, arguments, message):
     saved = Run(1).save(tmp_path / "events.jsonl")
     result = autoscaler(*arguments)
     assert result.returncode == 2
-    assert complaint in result.stderr
+    assert message in result.stderr
     assert list(tmp_path.iterdir()) == [saved]
 
 

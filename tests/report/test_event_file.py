@@ -37,7 +37,7 @@ def test_the_same_events_are_read(tmp_path, content):
 
 
 @pytest.mark.parametrize(
-    ("content", "complaint"),
+    ("content", "message"),
     [
         ("", "it has no events"),
         (b"\xff\x00\x80", "not UTF-8"),
@@ -54,6 +54,6 @@ def test_the_same_events_are_read(tmp_path, content):
     ],
     ids=lambda value: value[:30],
 )
-def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, complaint):
-    with pytest.raises(InvalidInput, match=complaint):
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, message):
+    with pytest.raises(InvalidInput, match=message):
         read(tmp_path, content)

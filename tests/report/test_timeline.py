@@ -63,12 +63,12 @@ def test_an_attempt_older_than_the_events_starts_at_their_edge():
     assert timeline.profiles[0].ready == [(5, 2), (8, 1)]
 
 
-def test_the_timeline_of_a_replay_agrees_with_the_simulators_own_tally():
+def test_the_timeline_of_a_replay_agrees_with_its_result():
     trace, events = read_trace(Path(__file__).parents[2] / "examples/trace.csv", ""), []
     (setup,) = make_setups(trace, [], [], 30, None)
-    outcome = replay(trace, setup, on_event=events.append)
+    result = replay(trace, setup, on_event=events.append)
     profiles = rebuild(events).profiles
     attempts = [attempt for profile in profiles for attempt in profile.attempts]
-    assert len(attempts) == outcome.workers_started
-    assert sum(each.ending is Ending.OUT_OF_MEMORY for each in attempts) == outcome.ooms > 0
+    assert len(attempts) == result.workers_started
+    assert sum(each.ending is Ending.OUT_OF_MEMORY for each in attempts) == result.ooms > 0
     assert [profile.ready[-1][1] for profile in profiles] == [0, 0]

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from autoscaler.integrations.dask.errors import TaskOutOfMemory
 else:
     # Loaded on first use, since each worker imports this package and needs neither the pool nor gRPC.
-    _HOMES = {"ElasticCluster": "cluster", "TaskOutOfMemory": "errors"}
+    _MODULES = {"ElasticCluster": "cluster", "TaskOutOfMemory": "errors"}
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

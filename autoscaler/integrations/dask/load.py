@@ -23,15 +23,15 @@ def needed_workers(scheduler: Scheduler) -> set[str]:
     """Those with tasks or actors, and enough others to hold every result."""
     ours = [worker for worker in scheduler.workers.values() if MEMORY in worker.resources]
     needed = {worker for worker in ours if worker.processing or worker.actors}
-    holders = sorted((worker for worker in ours if worker.has_what), key=_worth, reverse=True)
+    holders = sorted((worker for worker in ours if worker.has_what), key=_by_result_bytes, reverse=True)
     results = sum(worker.nbytes for worker in holders)
-    room = RESULTS_SHARE * sum(worker.memory_limit for worker in needed)
+    capacity = RESULTS_SHARE * sum(worker.memory_limit for worker in needed)
     for worker in holders:
-        if worker not in needed and room <= results:
+        if worker not in needed and capacity <= results:
             needed.add(worker)
-            room += RESULTS_SHARE * worker.memory_limit
+            capacity += RESULTS_SHARE * worker.memory_limit
     return {pool_name(worker.name) for worker in needed}
 
 
-def _worth(worker: WorkerState) -> tuple[int, str]:
+def _by_result_bytes(worker: WorkerState) -> tuple[int, str]:
     return worker.nbytes, str(worker.name)

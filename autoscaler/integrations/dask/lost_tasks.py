@@ -17,19 +17,19 @@ from autoscaler.model.events import Event
 
 _HELD = "autoscaler-held"
 """A resource that no worker has."""
-_BLAMELESS = (Cause.PREEMPTED, Cause.LOST, Cause.STOPPED, Cause.APPLICATION_ENDED)
+_EXTERNAL_CAUSES = (Cause.PREEMPTED, Cause.LOST, Cause.STOPPED, Cause.APPLICATION_ENDED)
 
 
 @dataclass(frozen=True)
-class Suspects:
+class LostTasks:
     scheduler: Scheduler
     worker: WorkerState
     tasks: Collection[TaskState]
-    certain: bool
+    ran_alone: bool
     """Whether one task ran, alone."""
 
     @classmethod
-    def hold(cls, scheduler: Scheduler, worker: WorkerState, running: Collection[Key]) -> Suspects:
+    def hold(cls, scheduler: Scheduler, worker: WorkerState, running: Collection[Key]) -> LostTasks:
         """Call it before Dask removes the worker. If none was running, fetching any task's inputs may be the cause."""
         ran = [task for task in worker.processing if task.key in running]
         tasks = ran or list(worker.processing)
@@ -38,9 +38,9 @@ class Suspects:
                 task.loose_restrictions = False
                 task.worker_restrictions = task.host_restrictions = task.resource_restrictions = None
             _require(task, _HELD, math.inf)
-        return cls(scheduler, worker.clean(), tasks, certain=len(ran) == len(running) == 1)
+        return cls(scheduler, worker.clean(), tasks, ran_alone=len(ran) == len(running) == 1)
 
-    def judge(self, exit: Event | None, *, can_grow: bool = False) -> None:
+    def resolve(self, exit: Event | None, *, can_grow: bool = False) -> None:
         """Without an exit, it counts as a crash."""
         stimulus = f"autoscaler-exit-{self.worker.name}"
         for task in self.tasks:
@@ -48,9 +48,9 @@ class Suspects:
         for task in self.tasks:
             if self.scheduler.tasks.get(task.key) is not task:
                 continue
-            error = self._sentence(task, exit, can_grow)
+            error = self._apply_exit(task, exit, can_grow)
             if error and task.state == "no-worker":
-                sequel = self.scheduler.transition(
+                recommendations = self.scheduler.transition(
                     task.key,
                     "erred",
                     stimulus,
@@ -58,13 +58,13 @@ class Suspects:
                     exception=pickle.dumps(error),
                     exception_text=str(error),
                 )
-                self.scheduler.transitions(sequel, stimulus)
+                self.scheduler.transitions(recommendations, stimulus)
             else:
-                _offer(self.scheduler, task, stimulus)
+                _reschedule(self.scheduler, task, stimulus)
 
-    def _sentence(self, task: TaskState, exit: Event | None, can_grow: bool) -> KilledWorker | None:
+    def _apply_exit(self, task: TaskState, exit: Event | None, can_grow: bool) -> KilledWorker | None:
         allowed = self.scheduler.allowed_failures
-        if exit and exit.cause in _BLAMELESS:
+        if exit and exit.cause in _EXTERNAL_CAUSES:
             return None
         if not (exit and exit.cause == Cause.OUT_OF_MEMORY and exit.memory_mb):
             task.suspicious += 1
@@ -75,7 +75,7 @@ class Suspects:
         # A whole worker's worth keeps it apart from the other suspects.
         _require(task, MEMORY, exit.memory_mb)
         task.suspicious += 1
-        if self.certain or task.suspicious > allowed:
+        if self.ran_alone or task.suspicious > allowed:
             return TaskOutOfMemory(task.key, self.worker, allowed, exit.memory_mb)
         return None
 
@@ -85,13 +85,13 @@ def waiting_for_memory(scheduler: Scheduler) -> dict[TaskState, float]:
     return {task: need for task in scheduler.unrunnable if (need := _need(task))}
 
 
-def settle_for(scheduler: Scheduler, needs: Mapping[TaskState, float], largest_mb: int) -> None:
+def lower_memory_needs(scheduler: Scheduler, needs: Mapping[TaskState, float], largest_mb: int) -> None:
     """Lets tasks whose enlarged worker has been scaled away run on the largest that is left, and enlarge that."""
     for task, need in needs.items():
         # One whose need has changed since has just enlarged a worker.
         if largest_mb < need == _need(task):
             _require(task, MEMORY, largest_mb)
-            _offer(scheduler, task, "autoscaler-smaller-workers")
+            _reschedule(scheduler, task, "autoscaler-smaller-workers")
 
 
 def _need(task: TaskState) -> float:
@@ -106,6 +106,6 @@ def _require(task: TaskState, resource: str, amount: float) -> None:
     task.resource_restrictions = needs or None
 
 
-def _offer(scheduler: Scheduler, task: TaskState, stimulus: str) -> None:
+def _reschedule(scheduler: Scheduler, task: TaskState, stimulus: str) -> None:
     if task.state == "no-worker":
         scheduler.transitions({task.key: "processing"}, stimulus)

@@ -26,8 +26,8 @@ from autoscaler.model.events import Event, EventKind
 from autoscaler.model.status import WorkerStatus
 
 PROFILE = "dask"
-REPORT_GAP_SECONDS = 0.05
-LONGEST_SILENCE_SECONDS = 5
+MIN_REPORT_GAP_SECONDS = 0.05
+MAX_REPORT_GAP_SECONDS = 5
 EXIT_SECONDS = 30
 """How long a retired worker has to exit."""
 
@@ -48,9 +48,9 @@ class Staffing(SchedulerPlugin):
         self._policy: Mapping[str, Any] = {}
         self._joined: set[str] = set()
         """The Dask names of the workers that have joined, until their containers end."""
-        self._proven: set[str] = set()
+        self._joined_last_attempt: set[str] = set()
         """The pool's names of the workers whose latest ended attempt had joined."""
-        self._turn = asyncio.Lock()
+        self._scaling_lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def open(self) -> None:
@@ -66,7 +66,7 @@ class Staffing(SchedulerPlugin):
         await self.pool.stop()
 
     async def scale(self, workers: int) -> None:
-        async with self._turn:
+        async with self._scaling_lock:
             await self._set_policy({})
             # The pool takes idle workers first.
             needed = load.needed_workers(self._scheduler) | await self._keep_enlarged()
@@ -75,7 +75,7 @@ class Staffing(SchedulerPlugin):
             await self.pool.scale(PROFILE, workers)
 
     async def adapt(self, policy: Mapping[str, Any]) -> None:
-        async with self._turn:
+        async with self._scaling_lock:
             await self._set_policy(policy)
         self._scheduler.changed.set()
 
@@ -86,7 +86,9 @@ class Staffing(SchedulerPlugin):
 
     async def check_workers(self) -> None:
         """Raises `WorkerFailed` if one has been given up without joining."""
-        if any(worker.state == "failed" and worker.name not in self._proven for worker in await self.workers()):
+        if any(
+            worker.state == "failed" and worker.name not in self._joined_last_attempt for worker in await self.workers()
+        ):
             with suppress(WaitTimeout):
                 await self.pool.wait_ready(PROFILE, timeout=1)
 
@@ -109,17 +111,17 @@ class Staffing(SchedulerPlugin):
     async def _follow_load(self) -> None:
         while True:
             self._scheduler.changed.clear()
-            patience: float = LONGEST_SILENCE_SECONDS
-            async with self._turn:
+            timeout: float = MAX_REPORT_GAP_SECONDS
+            async with self._scaling_lock:
                 busy = await self._keep_enlarged() | load.needed_workers(self._scheduler)
                 if self._policy:
                     receipt = await self.pool.report_demand(PROFILE, self._backlog(busy), busy=busy)
                     if receipt.set_point > max(len(busy), self._policy["min_workers"]):
                         # The pool shrinks only when it gets a report.
-                        patience = min(patience, self._policy["idle_timeout"] / 20)
-            await asyncio.sleep(REPORT_GAP_SECONDS)
+                        timeout = min(timeout, self._policy["idle_timeout"] / 20)
+            await asyncio.sleep(MIN_REPORT_GAP_SECONDS)
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     await self._scheduler.changed.wait()
 
     def _backlog(self, busy: set[str]) -> int:
@@ -128,16 +130,16 @@ class Staffing(SchedulerPlugin):
             return waiting
         # Starting is all computation. More at once than there are cores would only make the first ones late.
         idle = {pool_name(worker.name) for worker in self._scheduler.running} - busy
-        room: int = (len(idle) + CPU_COUNT) * self._policy["tasks_per_worker"]
-        return min(waiting, room)
+        capacity: int = (len(idle) + CPU_COUNT) * self._policy["tasks_per_worker"]
+        return min(waiting, capacity)
 
     async def _keep_enlarged(self) -> set[str]:
         """The workers that tasks are waiting for, since they may be the only ones large enough."""
-        awaited = {pool_name(name) for name in self._scheduler.awaiting_verdict}
+        awaited = {pool_name(name) for name in self._scheduler.awaiting_exit_cause}
         needs = lost_tasks.waiting_for_memory(self._scheduler)
         if needs and (workers := [worker for worker in await self.workers() if worker.state != "failed"]):
             largest = max(workers, key=lambda worker: worker.memory_mb)
-            lost_tasks.settle_for(self._scheduler, needs, largest.memory_mb)
+            lost_tasks.lower_memory_needs(self._scheduler, needs, largest.memory_mb)
             awaited.add(largest.name)
         return awaited
 
@@ -151,17 +153,17 @@ class Staffing(SchedulerPlugin):
             elif event.kind == EventKind.EXITED:
                 if name in self._joined:
                     self._joined.remove(name)
-                    self._proven.add(event.worker)
+                    self._joined_last_attempt.add(event.worker)
                 else:
-                    self._proven.discard(event.worker)
-                self._spawn(self._explain_exit(name, event))
-            elif event.kind == EventKind.FAILED and event.worker in self._proven:
+                    self._joined_last_attempt.discard(event.worker)
+                self._spawn(self._forward_exit(name, event))
+            elif event.kind == EventKind.FAILED and event.worker in self._joined_last_attempt:
                 # Tasks killed it, and those have their own count of failures.
                 await self.pool.rerun(PROFILE)
             elif event.kind == EventKind.FAILED:
                 logger.error("%s; its logs are in %s", event.message, (await self.pool.status()).log_location)
 
-    async def _explain_exit(self, name: str, exit: Event) -> None:
+    async def _forward_exit(self, name: str, exit: Event) -> None:
         can_grow = False
         if exit.cause == Cause.OUT_OF_MEMORY and exit.memory_mb:
             logger.warning("%s", exit.message)

@@ -9,13 +9,13 @@ from typing import Any, Literal
 from dask.typing import Key
 from distributed.scheduler import Scheduler, WorkerState
 
-from autoscaler.integrations.dask.lost_tasks import Suspects
+from autoscaler.integrations.dask.lost_tasks import LostTasks
 from autoscaler.integrations.dask.protocol import LEAVING, MEMORY, RUNNING
 from autoscaler.model.events import Event
 
-VERDICT_SECONDS = 120
+EXIT_CAUSE_TIMEOUT_SECONDS = 120
 """How long tasks are held for a worker that Dask has lost, but whose container does not end."""
-LAST_WORDS_SECONDS = 2
+DISCONNECT_TIMEOUT_SECONDS = 2
 """How long the connection of a worker that has ended gets to deliver the rest, and close."""
 RETRY_SECONDS = 0.2
 
@@ -25,7 +25,7 @@ class ElasticScheduler(Scheduler):
         self.changed = asyncio.Event()
         """Set when tasks or workers may have changed."""
         self._running_keys: dict[WorkerState, Collection[Key]] = {}
-        self._suspects: dict[object, Suspects] = {}
+        self._lost_tasks: dict[object, LostTasks] = {}
         self._dismissed: set[WorkerState] = set()
         self._retiring: set[WorkerState] = set()
         self._abandoned = False
@@ -57,8 +57,10 @@ class ElasticScheduler(Scheduler):
             running = self._running_keys.pop(worker, ())
             self._dismissed.discard(worker)
             if not expected and worker.processing and not self._abandoned:
-                self._suspects[worker.name] = Suspects.hold(self, worker, running)
-                asyncio.get_running_loop().call_later(VERDICT_SECONDS, self._judge, worker.name, None, False)
+                self._lost_tasks[worker.name] = LostTasks.hold(self, worker, running)
+                asyncio.get_running_loop().call_later(
+                    EXIT_CAUSE_TIMEOUT_SECONDS, self._resolve_lost_tasks, worker.name, None, False
+                )
             expected = True  # Keeps Dask from counting it against every task that was sent there.
         outcome: Literal["OK", "already-removed"] = await super().remove_worker(
             address, stimulus_id=stimulus_id, expected=expected, close=close
@@ -66,17 +68,17 @@ class ElasticScheduler(Scheduler):
         return outcome
 
     @property
-    def awaiting_verdict(self) -> Collection[object]:
+    def awaiting_exit_cause(self) -> Collection[object]:
         """The names of the dead workers whose tasks are held."""
-        return self._suspects.keys()
+        return self._lost_tasks.keys()
 
     async def container_ended(self, name: str, exit: Event, *, can_grow: bool) -> None:
-        deadline = self.loop.time() + LAST_WORDS_SECONDS
+        deadline = self.loop.time() + DISCONNECT_TIMEOUT_SECONDS
         while name in self.aliases and self.loop.time() < deadline:
             await asyncio.sleep(0.01)
         if name in self.aliases:  # A lost node closes no connections.
             await self.remove_worker(self.aliases[name], stimulus_id=f"autoscaler-ended-{name}")
-        self._judge(name, exit, can_grow)
+        self._resolve_lost_tasks(name, exit, can_grow)
 
     async def dismiss(self, name: str) -> None:
         """Retires a worker, however long its results must wait for another to take them."""
@@ -88,9 +90,9 @@ class ElasticScheduler(Scheduler):
         """The cluster is closing: from now on a worker that gets SIGTERM just goes."""
         self._abandoned = True
 
-    def _judge(self, name: object, exit: Event | None, can_grow: bool) -> None:
-        if (suspects := self._suspects.pop(name, None)) and not self._abandoned:
-            suspects.judge(exit, can_grow=can_grow)
+    def _resolve_lost_tasks(self, name: object, exit: Event | None, can_grow: bool) -> None:
+        if (lost := self._lost_tasks.pop(name, None)) and not self._abandoned:
+            lost.resolve(exit, can_grow=can_grow)
             self.changed.set()
 
     def _note_running(self, keys: Collection[Key], worker: str) -> None:

@@ -39,15 +39,15 @@ def scaling_activities(client: AsyncClient) -> list[Callable[..., Any]]:
 
     @activity.defn(name=messages.SCALE)
     async def scale(request: ScaleRequest) -> ScaleResult:
-        return await _attend(apply(request))
+        return await _with_heartbeats(apply(request))
 
     @activity.defn(name=messages.WAIT_READY)
     async def wait_ready(request: WaitRequest) -> None:
-        await _attend(client.wait_ready(request.profile, _time_left(request)))
+        await _with_heartbeats(client.wait_ready(request.profile, _time_left(request)))
 
     @activity.defn(name=messages.WAIT_DONE)
     async def wait_done(request: WaitRequest) -> None:
-        await _attend(client.wait_done(request.profile, _time_left(request)))
+        await _with_heartbeats(client.wait_done(request.profile, _time_left(request)))
 
     return [scale, wait_ready, wait_done]
 
@@ -60,7 +60,7 @@ def _time_left(request: WaitRequest) -> float | None:
     return max(0.0, request.timeout_seconds - (info.started_time - info.scheduled_time).total_seconds())
 
 
-async def _attend(call: Awaitable[Result]) -> Result:
+async def _with_heartbeats(call: Awaitable[Result]) -> Result:
     """Heartbeats during the call, which is also how a cancellation arrives, and gives its error Temporal's form."""
     task = asyncio.ensure_future(call)
     try:

@@ -52,16 +52,18 @@ class _Member:
         self._outage = Outage(f"Calling the pool of {name}")
 
     async def is_dismissed(self, timeout: float | None) -> bool:
-        return await self._ask(lambda: self._pool.wait_dismissed(self._name, timeout, attempt=self._attempt))
+        return await self._call_with_retries(
+            lambda: self._pool.wait_dismissed(self._name, timeout, attempt=self._attempt)
+        )
 
     async def report(self, occupancy: Occupancy) -> None:
         """Until it is dismissed. It repeats itself, since a restarted controller has forgotten who is busy."""
-        while not await self._ask(
+        while not await self._call_with_retries(
             lambda: self._pool.report_worker(self._name, healthy=True, busy=occupancy.sample(), attempt=self._attempt)
         ):
-            await occupancy.wait_for_news(_INTERVAL_SECONDS)
+            await occupancy.wait_until_busy(_INTERVAL_SECONDS)
 
-    async def _ask(self, call: Callable[[], Awaitable[bool]]) -> bool:
+    async def _call_with_retries(self, call: Callable[[], Awaitable[bool]]) -> bool:
         """Whether the worker is to go. Waits out an outage."""
         while True:
             try:

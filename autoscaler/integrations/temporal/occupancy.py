@@ -17,17 +17,17 @@ class Occupancy(Interceptor):
         self._running = 0
         self._has_started_one = False
         self._sampled_busy = False
-        self._news = asyncio.Event()
+        self._became_busy = asyncio.Event()
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return _Counted(next, self)
+        return _CountingInterceptor(next, self)
 
     @contextmanager
     def occupied(self) -> Iterator[None]:
         self._running += 1
         self._has_started_one = True
         if not self._sampled_busy:
-            self._news.set()
+            self._became_busy.set()
         try:
             yield
         finally:
@@ -37,17 +37,17 @@ class Occupancy(Interceptor):
         """Whether it is busy. An activity that came and went since the last sample counts."""
         self._sampled_busy = self._running > 0 or self._has_started_one
         self._has_started_one = False
-        self._news.clear()
+        self._became_busy.clear()
         return self._sampled_busy
 
-    async def wait_for_news(self, seconds: float) -> None:
+    async def wait_until_busy(self, seconds: float) -> None:
         """Returns early only when an idle worker gets busy, so that quick activities cause no flood of reports."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self._news.wait()
+                await self._became_busy.wait()
 
 
-class _Counted(ActivityInboundInterceptor):
+class _CountingInterceptor(ActivityInboundInterceptor):
     def __init__(self, next: ActivityInboundInterceptor, occupancy: Occupancy) -> None:
         super().__init__(next)
         self._occupancy = occupancy

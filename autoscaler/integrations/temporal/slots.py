@@ -28,10 +28,10 @@ class ActivitySlots(CustomSlotSupplier):
         self.polls_ended = asyncio.Event()
         """Set once it is closed and the last poll has returned, or its patience has run out."""
 
-    def close(self, patience: float) -> None:
+    def close(self, timeout: float) -> None:
         self._closed = True
-        self._loop.call_later(patience, self.polls_ended.set)
-        self._review()
+        self._loop.call_later(timeout, self.polls_ended.set)
+        self._check_polls_ended()
 
     async def reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit:
         await self._free.acquire()
@@ -54,8 +54,8 @@ class ActivitySlots(CustomSlotSupplier):
 
     def _end_poll(self, permit: SlotPermit) -> None:
         self._polls.discard(permit)
-        self._review()
+        self._check_polls_ended()
 
-    def _review(self) -> None:
+    def _check_polls_ended(self) -> None:
         if self._closed and not self._polls:
             self.polls_ended.set()

@@ -45,18 +45,18 @@ async def run_worker(client: TemporalClient, **options: Any) -> None:
     options["interceptors"] = [occupancy, *options.get("interceptors", ())]
     options.setdefault("graceful_shutdown_timeout", _NEVER)
 
-    def hurry() -> None:
+    def on_sigterm() -> None:
         leaving.set()
-        slots.close(patience=_POLL_SECONDS_AFTER_SIGTERM)
+        slots.close(timeout=_POLL_SECONDS_AFTER_SIGTERM)
 
     async with membership(occupancy, leaving):
         if leaving.is_set():
             return
-        loop.add_signal_handler(signal.SIGTERM, hurry)
+        loop.add_signal_handler(signal.SIGTERM, on_sigterm)
         try:
             async with Worker(client, **options):
                 await leaving.wait()
-                slots.close(patience=_POLL_SECONDS)
+                slots.close(timeout=_POLL_SECONDS)
                 await slots.polls_ended.wait()
         finally:
             loop.remove_signal_handler(signal.SIGTERM)

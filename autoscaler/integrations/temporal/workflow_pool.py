@@ -23,18 +23,18 @@ _HEARTBEAT_TIMEOUT = timedelta(seconds=15)
 # Temporal demands a limit on each attempt, but it is the heartbeats that find a dead one.
 _LONGEST_ATTEMPT = timedelta(days=365)
 # Lets the service's own timeout come first, since that says what the pool was waiting for.
-_TIME_TO_ANSWER = timedelta(seconds=30)
+_REPLY_MARGIN = timedelta(seconds=30)
 _RENEWALS_PER_TTL = 3
 
 
 @dataclass
-class _Asked:
+class _ProfileRequests:
     """What one workflow run has asked of one profile."""
 
     timestamp: int = 0
     set_points: dict[int, int] = field(default_factory=dict)
     """By timestamp: the last that was answered, and later ones on their way. The newest is the one to renew."""
-    held: bool = False
+    in_scaled_block: bool = False
     """Whether a `scaled` block is open."""
     ttl: timedelta | None = None
     """That block's."""
@@ -42,11 +42,11 @@ class _Asked:
 
 # Each run, and each replay of it, has an event loop of its own. Keyed by that, the order holds across a run's
 # `WorkflowPool`s, and runs stay apart even when this module is passed through the sandbox and so shared.
-_RUNS: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, _Asked]] = WeakKeyDictionary()
+_RUNS: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, _ProfileRequests]] = WeakKeyDictionary()
 
 
-def _asked(profile: str) -> _Asked:
-    return _RUNS.setdefault(asyncio.get_running_loop(), {}).setdefault(profile, _Asked())
+def _requests_for(profile: str) -> _ProfileRequests:
+    return _RUNS.setdefault(asyncio.get_running_loop(), {}).setdefault(profile, _ProfileRequests())
 
 
 class WorkflowPool:
@@ -62,17 +62,17 @@ class WorkflowPool:
 
     async def scale(self, profile: str, workers: int, *, ttl: timedelta | None = None) -> ScaleResult:
         """Sets the set point. Of two calls the later wins, in whatever order they reach the service."""
-        asked = _asked(profile)
+        requests = _requests_for(profile)
         # Workflow time stands still within a workflow task.
-        timestamp = asked.timestamp = max(workflow.time_ns() // 1_000_000, asked.timestamp + 1)
-        asked.set_points[timestamp] = workers
-        request = ScaleRequest(profile, workers, timestamp, _seconds(asked.ttl if ttl is None else ttl))
+        timestamp = requests.timestamp = max(workflow.time_ns() // 1_000_000, requests.timestamp + 1)
+        requests.set_points[timestamp] = workers
+        request = ScaleRequest(profile, workers, timestamp, _seconds(requests.ttl if ttl is None else ttl))
         try:
             result: ScaleResult = await self._call(messages.SCALE, request, self._retry_for, ScaleResult)
         except ActivityError:
-            asked.set_points.pop(timestamp, None)  # Renewals must not repeat a number that was refused.
+            requests.set_points.pop(timestamp, None)  # Renewals must not repeat a number that was refused.
             raise
-        asked.set_points = {at: count for at, count in asked.set_points.items() if at >= timestamp}
+        requests.set_points = {at: count for at, count in requests.set_points.items() if at >= timestamp}
         return result
 
     async def wait_ready(self, profile: str, timeout: timedelta | None = None) -> None:
@@ -91,14 +91,14 @@ class WorkflowPool:
 
         A terminated workflow runs no more code, so the set point carries a `ttl`, which the block keeps renewing.
         """
-        asked = _asked(profile)
-        if asked.held:
+        requests = _requests_for(profile)
+        if requests.in_scaled_block:
             raise ApplicationError(
                 f"{profile}: a `scaled` block is already open; call `scale` inside it to change the number",
                 type=Reason.INVALID_ARGUMENT.value,
                 non_retryable=True,
             )
-        asked.held, asked.ttl = True, ttl
+        requests.in_scaled_block, requests.ttl = True, ttl
         left, run = asyncio.Event(), asyncio.get_running_loop()
         try:
             await self.scale(profile, workers)
@@ -111,7 +111,7 @@ class WorkflowPool:
             # loop or on another workflow's, and that must not scale anything.
             if asyncio._get_running_loop() is run:
                 left.set()
-                asked.held, asked.ttl = False, None
+                requests.in_scaled_block, requests.ttl = False, None
                 await self._release(profile)
 
     async def _renew(self, profile: str, ttl: timedelta, left: asyncio.Event) -> None:
@@ -120,7 +120,7 @@ class WorkflowPool:
                 await workflow.wait_condition(left.is_set, timeout=ttl / _RENEWALS_PER_TTL)
             if left.is_set():
                 return
-            set_points = _asked(profile).set_points
+            set_points = _requests_for(profile).set_points
             try:
                 await self.scale(profile, set_points[max(set_points)])
             except ActivityError as error:
@@ -136,7 +136,7 @@ class WorkflowPool:
             raise
 
     async def _wait(self, name: str, profile: str, timeout: timedelta | None) -> None:
-        limit = None if timeout is None else max(timeout, timedelta()) + _TIME_TO_ANSWER
+        limit = None if timeout is None else max(timeout, timedelta()) + _REPLY_MARGIN
         await self._call(name, WaitRequest(profile, _seconds(timeout)), limit)
 
     async def _call(self, name: str, request: object, limit: timedelta | None, result_type: type | None = None) -> Any:

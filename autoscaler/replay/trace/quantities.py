@@ -11,7 +11,7 @@ from autoscaler.config.units import format_size, parse_duration, parse_size
 from autoscaler.model.errors import InvalidInput, quoted
 from autoscaler.model.limits import MAX_MEMORY_MB, MAX_SECONDS
 
-_LONGEST = 64
+_MAX_CELL_CHARS = 64
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d|\s*[a-zA-Z]+\s*\d))")
 _MARKED = re.compile(r"\d*(?:[.,]\d+)+")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])(?:\d{2,3}\1)*\d{3}")
@@ -38,11 +38,13 @@ def _implied_mark(number: str) -> str:
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """Those that some cell shows to be in use."""
-    marked = [cell for cell in cells if ("." in cell or "," in cell) and len(cell) <= _LONGEST and ":" not in cell]
+    marked = [
+        cell for cell in cells if ("." in cell or "," in cell) and len(cell) <= _MAX_CELL_CHARS and ":" not in cell
+    ]
     marks = set()
     for mark, other in _OTHER_MARK.items():
-        telling = (cell for cell in marked if mark in cell or cell.count(other) > 1)
-        if any(_implied_mark(number) == mark for cell in telling for number in _MARKED.findall(cell)):
+        candidates = (cell for cell in marked if mark in cell or cell.count(other) > 1)
+        if any(_implied_mark(number) == mark for cell in candidates for number in _MARKED.findall(cell)):
             marks.add(mark)
     return marks
 
@@ -54,17 +56,17 @@ class Quantities:
         self._seconds_per_unit: dict[str, float] = {}
         self._mb_per_unit: dict[str, float] = {}
 
-    def plain(self, cell: str) -> str:
+    def normalize(self, cell: str) -> str:
         """With decimal points, and no thousands separators."""
-        if len(cell) > _LONGEST:
-            raise InvalidInput(f"{quoted(cell, 30)} is longer than the limit of {_LONGEST} characters")
+        if len(cell) > _MAX_CELL_CHARS:
+            raise InvalidInput(f"{quoted(cell, 30)} is longer than the limit of {_MAX_CELL_CHARS} characters")
         if cell.isdecimal() or (self._mark == "." and cell.replace(".", "", 1).isdecimal()):
             return cell
         if self._mark == "." and _ALREADY_PLAIN.fullmatch(cell):
             return cell
-        return _MARKED.sub(self._plain_number, _SPACED_THOUSANDS.sub("", cell))
+        return _MARKED.sub(self._normalize_number, _SPACED_THOUSANDS.sub("", cell))
 
-    def _plain_number(self, match: re.Match[str]) -> str:
+    def _normalize_number(self, match: re.Match[str]) -> str:
         number = match[0]
         mark = _implied_mark(number) or self._mark
         if not mark:
@@ -77,7 +79,7 @@ class Quantities:
         return f"{whole}.{decimals}" if point else whole
 
     def seconds(self, cell: str, bare_unit: str, most: float = MAX_SECONDS) -> float:
-        text = self.plain(cell)
+        text = self.normalize(cell)
         try:
             if match := _NUMBER_AND_UNIT.fullmatch(text):
                 unit = match[2] or bare_unit
@@ -96,7 +98,7 @@ class Quantities:
 
     def size_mb(self, cell: str, bare_unit: str) -> float:
         """Unlike a setting, a measurement may be under 1 MiB, and is not rounded."""
-        match = _NUMBER_AND_UNIT.fullmatch(self.plain(cell))
+        match = _NUMBER_AND_UNIT.fullmatch(self.normalize(cell))
         size = float(match[1]) * self._unit_mb(match[2] or bare_unit) if match else math.nan
         if math.isnan(size):
             raise InvalidInput(f"{quoted(cell)} is not a size like 512, 512MiB or 1.2 GB")

@@ -19,7 +19,7 @@ MAX_LINES = 2_000_000
 _LINES_BEFORE_HEADER = 50
 _LONGEST_HEADER = 64 * 1024
 _UNIT_IN_HEADING = re.compile(r"(.+?)_(?:in_)?(ms|s|secs?|seconds|mins?|minutes|h|hours|days|b|bytes|[kmgt]i?b)")
-_NEEDED = {"submit", "duration", "memory", "profile", "realtime", "peak_rss"}
+_KNOWN_COLUMNS = {"submit", "duration", "memory", "profile", "realtime", "peak_rss"}
 _SYNONYMS = {
     "submitted": "submit",
     "submit_time": "submit",
@@ -52,7 +52,7 @@ def read_table(path: Path) -> Table:
         for delimiter in ",;\t|":
             header = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True), [])
             names = {_heading(cell)[0] for cell in header}
-            if len(names & _NEEDED) > 1:
+            if len(names & _KNOWN_COLUMNS) > 1:
                 return Table(_columns(header), header, delimiter, _rows(lines, delimiter, number))
     first = text.lstrip()[:200].partition("\n")[0]
     found = f"it begins {quoted(first)}" if first else "it is empty"
@@ -94,7 +94,7 @@ def _columns(header: list[str]) -> dict[str, Column]:
     columns: dict[str, Column] = {}
     for position, cell in enumerate(header):
         name, unit = _heading(cell)
-        if name in columns and name in _NEEDED:
+        if name in columns and name in _KNOWN_COLUMNS:
             first = header[columns[name].position]
             raise InvalidInput(f"the columns {quoted(first)} and {quoted(cell)} both give {name}; rename one")
         columns.setdefault(name, Column(position, unit))

@@ -11,24 +11,24 @@ from datetime import UTC, datetime
 from autoscaler.model.errors import InvalidInput, Reason, quoted
 from autoscaler.replay.trace.quantities import Ambiguous, Quantities
 
-_LONGEST = 64
-_MOST_DAYS = 3660
+_MAX_CELL_CHARS = 64
+_MAX_DAYS = 3660
 _DATED = re.compile(r"\d[/-]\d|\d\.\d+\.(?:\d{4}|\d\d\b)|(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
 _DAY_AND_TIME = re.compile(
     r"(.+?)(?:[T_,\s]+(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?\s*([AP]M)?\s*(?:Z|UTC|GMT)?([+-]\d\d:?(?:\d\d)?)?)?",
     re.IGNORECASE,
 )
-_CLEAR_FORMS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
+_UNAMBIGUOUS_FORMS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
 _DAY_FIRST = ("%d %m %Y", "%d %m %y")
 _MONTH_FIRST = ("%m %d %Y", "%m %d %y")
 _ROUNDED = re.compile(r"\d(?:[.,](\d+))?[eE]\+?(\d\d)")
 _DAY_NUMBER = re.compile(r"[45]\d{4}(?:[.,](\d+))?")
-_LEAST_EPOCH_MS = 1e11
+_MIN_EPOCH_MS = 1e11
 """As seconds this would be the year 5138; as milliseconds it is 1973."""
 
 
 def is_date(cell: str) -> bool:
-    return not cell.replace(".", "", 1).isdecimal() and len(cell) <= _LONGEST and bool(_DATED.search(cell))
+    return not cell.replace(".", "", 1).isdecimal() and len(cell) <= _MAX_CELL_CHARS and bool(_DATED.search(cell))
 
 
 def are_day_numbers(cells: Iterable[str]) -> bool:
@@ -47,7 +47,7 @@ class Timestamps:
         self._quantities = quantities
         self._bare_unit = bare_unit
         days = {match[1] for cell in dates if (match := _DAY_AND_TIME.fullmatch(cell))}
-        if len(days) > _MOST_DAYS:
+        if len(days) > _MAX_DAYS:
             raise InvalidInput(
                 f"submit: names more days than the limit of ten years has, such as {quoted(min(days))}; "
                 "write dates like 2025-10-23 16:18:00",
@@ -55,12 +55,12 @@ class Timestamps:
             )
         day_first, month_first = _midnights(days, _DAY_FIRST), _midnights(days, _MONTH_FIRST)
         self._midnights = max(day_first, month_first, key=len)
-        self._unclear: set[str] = set()
+        self._ambiguous_days: set[str] = set()
         if len(day_first) == len(month_first) and not all("." in day for day in day_first):
             # Only the gaps between tasks matter, so a shift of them all is no ambiguity.
             shifts = {day: day_first[day] - month_first.get(day, math.nan) for day in day_first}
             if len(set(shifts.values())) > 1:
-                self._unclear = {day for day, shift in shifts.items() if shift}
+                self._ambiguous_days = {day for day, shift in shifts.items() if shift}
 
     def seconds(self, cell: str) -> float:
         if is_date(cell):
@@ -68,16 +68,16 @@ class Timestamps:
         if (rounded := _ROUNDED.fullmatch(cell)) and int(rounded[2]) >= 9 > len(rounded[1] or ""):
             raise InvalidInput(f"{quoted(cell)} was rounded by a spreadsheet; save the column with all its digits")
         try:
-            seconds = self._quantities.seconds(cell, self._bare_unit, most=1000 * _LEAST_EPOCH_MS)
+            seconds = self._quantities.seconds(cell, self._bare_unit, most=1000 * _MIN_EPOCH_MS)
         except Ambiguous:
             raise
         except InvalidInput:
             raise InvalidInput(f"{quoted(cell)} is not a time like 90, 1m 30s or 2025-10-23 16:18:00") from None
-        return seconds / 1000 if seconds >= _LEAST_EPOCH_MS else seconds
+        return seconds / 1000 if seconds >= _MIN_EPOCH_MS else seconds
 
     def _date(self, cell: str) -> float:
         match = _DAY_AND_TIME.fullmatch(cell)
-        if match and match[1] in self._unclear:
+        if match and match[1] in self._ambiguous_days:
             raise Ambiguous(f"{quoted(cell)} may have the day or the month first; write dates like 2025-10-23")
         if not match or match[1] not in self._midnights or int(match[2] or 0) > 23:
             raise InvalidInput(f"{quoted(cell)} is not a date like 2025-10-23 16:18:00")
@@ -95,7 +95,7 @@ def _midnights(days: set[str], numeric_forms: tuple[str, ...]) -> dict[str, floa
     midnights: dict[str, float] = {}
     for day in days:
         words = " ".join(re.findall(r"\w+", day))
-        for form in (*_CLEAR_FORMS, *numeric_forms):
+        for form in (*_UNAMBIGUOUS_FORMS, *numeric_forms):
             with suppress(ValueError):
                 midnights[day] = datetime.strptime(words, form).replace(tzinfo=UTC).timestamp()
                 break

@@ -134,11 +134,11 @@ def _tasks(
             f"line {rows[0].line}: submit: {quoted(rows[0].submit)} may be seconds, or a spreadsheet's date; "
             "name the column submit_seconds or submit_days"
         )
-    moments = Timestamps(dates, quantities, table.columns["submit"].unit or form.time_unit)
+    timestamps = Timestamps(dates, quantities, table.columns["submit"].unit or form.time_unit)
     time_unit = table.columns[form.duration].unit or form.time_unit
     size_unit = table.columns[form.peak].unit or form.size_unit
     readers: tuple[tuple[str, Callable[[str], float]], ...] = (
-        ("submit", moments.seconds),
+        ("submit", timestamps.seconds),
         (form.duration, lambda cell: quantities.seconds(cell, time_unit)),
         (form.peak, lambda cell: quantities.size_mb(cell, size_unit)),
     )

@@ -16,7 +16,7 @@ _LANES_PER_FOLD = 250
 _MOST_TOOLTIPS = 500
 _NAME_CHARS = 16
 _MESSAGE_CHARS = 300
-_THINNEST = 3
+_MIN_BAR_WIDTH = 3
 _CHAR_WIDTH = 7
 
 
@@ -66,8 +66,8 @@ def _bars(lanes: Lanes, axis: TimeAxis, pitch: int) -> Iterator[Markup]:
         # Setbacks go on top, so that a short one is not hidden by its replacement.
         for attempt in sorted(attempts, key=lambda each: each.ending in SETBACKS):
             x, y = axis.x(attempt.start), row * pitch + 2
-            width = max(axis.x(attempt.end) - x, _THINNEST)
-            title, kind = tag("title", _story(attempt)), style(attempt.ending)
+            width = max(axis.x(attempt.end) - x, _MIN_BAR_WIDTH)
+            title, kind = tag("title", _tooltip(attempt)), style(attempt.ending)
             yield tag("rect", title, x=x, y=y, width=width, height=pitch - 4, rx=2, class_=kind)
             size = format_size(attempt.memory_mb)
             if width >= _CHAR_WIDTH * (len(size) + 1) and pitch > 20 and attempt.memory_mb:
@@ -80,7 +80,7 @@ def _merged_bars(lanes: Lanes, axis: TimeAxis, pitch: int) -> Iterator[Markup]:
     for row, attempts in enumerate(lanes.values()):
         for attempt in attempts:
             left, same = round(axis.x(attempt.start)), bars[attempt.ending]
-            right = max(round(axis.x(attempt.end)), left + _THINNEST)
+            right = max(round(axis.x(attempt.end)), left + _MIN_BAR_WIDTH)
             if same and same[-1][0] == row and same[-1][1] <= left <= same[-1][2]:
                 same[-1][2] = max(right, same[-1][2])
             else:
@@ -91,7 +91,7 @@ def _merged_bars(lanes: Lanes, axis: TimeAxis, pitch: int) -> Iterator[Markup]:
             yield tag("path", d="".join(moves), class_=style(ending))
 
 
-def _story(attempt: Attempt) -> str:
+def _tooltip(attempt: Attempt) -> str:
     exit = attempt.exit
     facts = [f"attempt {attempt.number}", format_duration(attempt.end - attempt.start)]
     facts += [f"given {format_size(attempt.memory_mb)}"] if attempt.memory_mb else []
