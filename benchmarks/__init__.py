@@ -1,1 +1,1 @@
-"""Measures the pool beside the least that could do the same job. docs/benchmarks.md gives the method."""
+"""Measures the pool against a floor: the least code that could do the same job. The manual gives the method."""

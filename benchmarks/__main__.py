@@ -49,7 +49,7 @@ def main() -> None:
     if not arguments.allow_absent and (reasons := absences(names)):
         sys.exit("\n".join([*reasons, "To measure without them, run: python -m benchmarks --allow-absent"]))
 
-    # As pip does. Under PYTHONDONTWRITEBYTECODE, a checkout would otherwise be compiled again by every process.
+    # Precompile, as pip does. Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile the checkout again.
     compileall.compile_dir(Path(autoscaler.__file__).parent, quiet=1)
     machine = describe_machine()
     results: list[Result] = []

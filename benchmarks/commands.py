@@ -1,4 +1,4 @@
-"""Two commands from start to exit, beside an interpreter that only imports gRPC."""
+"""Times `autoscaler run` and `autoscaler status` from start to exit, against an interpreter that only imports gRPC."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def run(quick: bool) -> Iterator[Result]:
                 _timer(*_AUTOSCALER, "status", *state, "--retry-for", "60s")()
                 yield compare("`autoscaler status`", ["status", *state], 3)
             finally:
-                # A signal would leave the workers running, for a successor.
+                # Use `stop`: after a signal, the service leaves its workers running for the next one to adopt.
                 if subprocess.run([*_AUTOSCALER, "stop", *state], stdout=subprocess.DEVNULL).returncode:
                     service.terminate()
 
@@ -41,7 +41,7 @@ def _timer(*command: str) -> Callable[[], float]:
     def sample() -> float:
         pause_between_samples()
         start = now()
-        # With a timeout, `run` would poll, and so round the time up.
+        # No timeout: with one, `subprocess.run` polls, which rounds the time up.
         subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
         return now() - start
 

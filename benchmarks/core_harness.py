@@ -1,4 +1,4 @@
-"""The core alone, with many containers running and this module as its manager."""
+"""Drives the core directly, with many containers running, standing in for its resource manager."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from autoscaler.model.protocol import (
     WatchBatch,
 )
 
-# A sample is a mean, so that work which is put off and done in bulk counts too.
+# A sample is the mean of many steps, so that work which is deferred and done in bulk counts too.
 STEPS_PER_SAMPLE = 100
 CONTAINERS_PER_NODE = 50
 _KILLED = ContainerExit(137, out_of_memory=False)
@@ -55,7 +55,7 @@ class CoreHarness:
         return (time.perf_counter() - start) / STEPS_PER_SAMPLE
 
     def seconds_per_decision(self) -> float:
-        """The new worker is taken away again outside the timing, so that the size stays."""
+        """Times the decision to add a worker. Each is removed again, untimed, so that the pool keeps its size."""
         core, total = self._core, 0.0
         grow, shrink = (Apply((Directive("w", size),)) for size in (self._size + 1, self._size))
         for _ in range(STEPS_PER_SAMPLE):

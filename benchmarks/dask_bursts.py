@@ -25,8 +25,9 @@ SAMPLE_SECONDS = 0.05
 class Load:
     title: str
     bursts: Sequence[tuple[float, int]]
-    """The seconds of quiet before each, and its number of tasks."""
+    """For each burst, the idle seconds before it and its number of tasks."""
     targets: tuple[float | None, float | None] = (None, None)
+    """The highest acceptable ratios to `LocalCluster`, for the makespan and for worker-seconds."""
 
 
 REGULAR = Load("Three bursts", [(0, 200), (10, 200), (10, 200)], (1, 0.75))
@@ -40,7 +41,7 @@ class Sample(NamedTuple):
 
 
 class WorkerTimer:
-    """Times each worker process from outside, by the process table: from when it first shows until it has gone."""
+    """Measures each worker process's lifetime from outside, by polling the process table."""
 
     def __init__(self) -> None:
         self._lifetimes: dict[int, tuple[float, float]] = {}
@@ -77,12 +78,12 @@ class WorkerTimer:
                 if _check(pid, _descends_from_us):
                     ours.add(pid)
                     self._lifetimes[pid] = (moment, moment)
-            # The end is the first reading without it, so that the delays at both ends cancel.
+            # A lifetime ends at the first poll that misses the process, so the polling delays at both ends cancel.
             for pid in ours:
                 self._lifetimes[pid] = (self._lifetimes[pid][0], moment)
             self._known = present
             ours &= present
-            # A process shows its own command only some time after its start.
+            # Check on every poll: a new process shows its own command line only after it calls exec.
             self._workers |= {pid for pid in ours - self._workers if _check(pid, _is_worker)}
             self._alive = ours & self._workers
 

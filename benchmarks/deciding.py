@@ -1,4 +1,4 @@
-"""Deciding on one more worker in a large pool, beside the scheduler of Ray's autoscaler v2."""
+"""Times the decision to add one worker to a large pool, against the scheduler of Ray's autoscaler v2."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from benchmarks.core_harness import CoreHarness
 from benchmarks.peers import why_absent
 from benchmarks.results import Result, Series, interleave
 
-LARGEST_FOR_RAY = 10_000  # Its time grows with the size, and is seconds here already.
+LARGEST_FOR_RAY = 10_000  # Ray's time grows with the size, and is already seconds at this one.
 
 
 def run(quick: bool) -> Iterator[Result]:
     rounds, ray_rounds, sizes = (1, 1, [100, 200]) if quick else (21, 3, [100, 1_000, 10_000, 100_000])
-    # Ray's turn is first, so that its garbage collections need not walk the large pools.
+    # Ray runs first, so that its garbage collections do not have to walk our large pools.
     peers = {size: [_sample_ray(size, ray_rounds)] for size in sizes if size <= LARGEST_FOR_RAY}
     samples = interleave(rounds, *(CoreHarness(size).seconds_per_decision for size in sizes))
     for size, values in zip(sizes, samples, strict=True):
@@ -36,7 +36,7 @@ def _sample_ray(size: int, rounds: int) -> Series:
 
 
 def _ray_sampler(size: int) -> Callable[[], float]:
-    """`size` busy nodes of one core, and one task that waits. No cluster is started."""
+    """Returns a timer of Ray's decision for `size` busy one-core nodes and one waiting task. No cluster is started."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     from ray.autoscaler.v2.instance_manager.config import NodeTypeConfig
     from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest

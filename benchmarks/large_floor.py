@@ -1,4 +1,4 @@
-"""Both ends of the protocols with no logic: the same messages, built, sent and read, and nothing decided."""
+"""The floor of the large-pool benchmarks: a client and a server that exchange the same messages with no logic."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class _Manager(manager_grpc.ResourceManagerServiceServicer):
         return pb.AllocateResponse()
 
     async def Disrupt(self, request: pb.DisruptRequest, context: object) -> pb.DisruptResponse:
-        """Ends the containers up to this id."""
+        """Reports every container up to `container_id` as preempted."""
         update = pb.WatchResponse()
         for container_id in range(request.container_id):
             update.containers.add(
@@ -115,7 +115,7 @@ def floor() -> Iterator[Floor]:
 async def _serve(folder: Path) -> None:
     bare = grpc.aio.server()
     bare.add_insecure_port(f"unix:{folder}/socket")
-    # Each has only the calls that are measured.
+    # These servicers implement only the calls that are measured.
     manager, control = _Manager(), _Control(folder / "floor.db")  # type: ignore[abstract]
     manager_grpc.add_ResourceManagerServiceServicer_to_server(manager, bare)
     control_pb2_grpc.add_ControlServiceServicer_to_server(control, bare)

@@ -43,7 +43,7 @@ def run(quick: bool) -> Iterator[Result]:
             small, large = (
                 Series(f"{size:,}", [each[side][position] for each in rounds], unit) for side, size in enumerate(sizes)
             )
-            # A quick run's few pages of memory may come to nothing.
+            # A quick run's memory growth may be zero, which allows no ratio target.
             yield Result(f"Ten times the {dimension}: {what}", large, small, 10 if small.median else None)
 
 
@@ -59,7 +59,7 @@ def _work(dimension: str, size: int) -> _Work:
 
 
 def _cost(dimension: str, size: int) -> tuple[float, float]:
-    """Seconds until every worker is ready and every directive carried out, and the resident bytes that this added."""
+    """Returns the seconds until all workers are ready and all directives applied, and the resident bytes added."""
     work, clock, process = _work(dimension, size), VirtualClock(), psutil.Process()
     before, start = process.memory_info().rss, time.perf_counter()
     with durable_controller(work.profiles) as (controller, _):

@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 @contextmanager
 def durable_controller(profiles: Mapping[str, Profile]) -> Iterator[tuple[Controller, Path]]:
-    """With its state folder, and the collector set as `autoscaler serve` sets it."""
+    """Yields a controller and its state folder, with the garbage collector tuned as in `autoscaler serve`."""
     collect_garbage_seldom()
     with tempfile.TemporaryDirectory() as folder, closing(open_store(Path(folder), "benchmark")) as store:
         yield Controller("benchmark", resolve(profiles), store, 0, Random(0)), Path(folder)
@@ -40,7 +40,7 @@ def step(controller: Controller, now: float, *inputs: Input) -> Effects:
 
 
 def in_new_process(function: Callable[..., _T], *arguments: object) -> _T:
-    """So that no memory which earlier work has freed hides what this work needs."""
+    """Calls a function in a new process, so that memory freed by earlier work does not hide what it allocates."""
     context = get_context("forkserver")
     context.set_forkserver_preload([function.__module__])
     with ProcessPoolExecutor(1, context) as executor:

@@ -1,6 +1,7 @@
-"""The simulated manager as a program.
+"""Serves the simulated manager in a process of its own.
 
-Each line on its input, a number, preempts that many containers at once. It answers when as many have been asked for.
+Each line on stdin is a number of containers to preempt at once. The program prints a line when the controller has
+requested that many replacements.
 """
 
 from __future__ import annotations

@@ -61,7 +61,7 @@ def _calls(service: LargeService, bare: Floor, size: int, quick: bool) -> Iterat
 
         def call_and_wait() -> float:
             latency = call()
-            # Or the work that follows a call would be timed as the floor's.
+            # Wait, or the service's work after the call would slow the floor's next sample.
             service.client.wait_ready(timeout=TIMEOUT_SECONDS)
             return latency
 
@@ -81,7 +81,7 @@ def _calls(service: LargeService, bare: Floor, size: int, quick: bool) -> Iterat
 
 @contextmanager
 def _caller(address: str, size: int) -> Iterator[Callable[[], float]]:
-    """On a connection of its own. Its calls add a worker and take it away by turns, and return their seconds."""
+    """Yields a timer of one `Scale` call, on its own connection. Calls alternately add and remove a worker."""
     with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
         stub, set_points = ControlServiceStub(channel), cycle((size + 1, size))
 

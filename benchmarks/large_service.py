@@ -23,7 +23,7 @@ TIMEOUT_SECONDS = 300
 
 @contextmanager
 def server(*arguments: object) -> Iterator[subprocess.Popen[str]]:
-    """A Python module that has said that it is serving. It logs to a file, and is killed on the way out."""
+    """Runs a Python module, and yields its process once it is serving. It logs to a file, and is killed on exit."""
     command = [sys.executable, "-u", "-m", *map(str, arguments)]
     root = Path(__file__).parent.parent
     with (
@@ -41,7 +41,7 @@ def server(*arguments: object) -> Iterator[subprocess.Popen[str]]:
 
 
 class LargeService:
-    """Its one profile starts with no workers, on a cluster with room for `containers` and more."""
+    """A service with one profile and no workers yet, on a simulated cluster with capacity for over `containers`."""
 
     def __init__(self, containers: int) -> None:
         self._nodes = containers // CONTAINERS_PER_NODE + 1
@@ -82,7 +82,7 @@ class LargeService:
         assert self._manager.stdin and self._manager.stdout
         goal, start = self._replaced() + containers, time.perf_counter()
         print(containers, file=self._manager.stdin, flush=True)
-        # Until the controller has heard of them all, the pool could seem ready.
+        # Wait for the manager first: until the controller has seen every preemption, the pool could seem ready.
         self._manager.stdout.readline()
         self.client.wait_ready(timeout=TIMEOUT_SECONDS)
         seconds = time.perf_counter() - start
@@ -91,7 +91,7 @@ class LargeService:
         return seconds
 
     def seconds_to_restart(self) -> float:
-        """From after a SIGKILL until a new process answers that every worker is ready."""
+        """Kills the service, and times a new one from its launch until it answers that every worker is ready."""
         replaced = self._replaced()
         self._service_cleanup.close()
         start = time.perf_counter()

@@ -66,7 +66,7 @@ class Score(NamedTuple):
 
 
 def replay(make: Callable[[float, float], Sizer], types: Iterable[TaskType]) -> Score:
-    """A success wastes what it leaves unused, and a failure its whole size, both for the task's whole duration."""
+    """Scores a sizer. For a task's whole duration, a success wastes its unused memory and an OOM its whole size."""
     waste, ooms, count = 0.0, 0, 0
     for requested_mb, tasks in types:
         sizer = make(requested_mb, CAP_MB)

@@ -60,10 +60,10 @@ LOADS: dict[str, tuple[Peaks, float]] = {
     "Wandering": (wandering, 0),
     "In runs of about 30": (in_runs, 0),
 }
-"""Each with the power of the peak to which a task's duration is proportional."""
+"""By name, a generator of peaks and an exponent: a task's duration is proportional to its peak to that power."""
 
 
 def tasks(load: str, seed: int, count: int) -> list[tuple[float, float]]:
-    """Peaks in MiB, and durations in seconds."""
+    """Returns each task's peak in MiB and duration in seconds."""
     random, (peaks, power) = Random(seed), LOADS[load]
     return [(peak, 60 * (peak / 1000) ** power * random.lognormvariate(0, 0.7)) for peak in peaks(random, count)]

@@ -1,4 +1,4 @@
-"""supervisord and Nomad, each with its quickest reasonable settings."""
+"""The supervisors that the pool is compared with: supervisord and Nomad, with their quickest reasonable settings."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class Nomad(Supervisor):
     def prepare(self) -> None:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._server = self._start_agent("server", server={})
-        # A client that finds no leader waits a quarter of a minute before it asks again.
+        # Wait for a leader first: a client that finds none waits 15 s before it asks again.
         _wait_until(lambda: bool(self._call("status/leader")))
         self._client = self._start_agent("client", client={"servers": [self._server.rpc]})
         _wait_until(lambda: any(node["Status"] == "ready" for node in self._call("nodes")))
@@ -99,7 +99,7 @@ class Nomad(Supervisor):
         self._call("jobs", {"Job": {"ID": "w", "Type": "service", "TaskGroups": [group]}})
 
     def prepare_kill(self, pid: int) -> Callable[[], None]:
-        """The client has a namespace of its own, so the worker's id means another process out here."""
+        """Translates the pid first, since the Nomad client runs in its own PID namespace."""
         _wait_until(lambda: all(each["ClientStatus"] == "running" for each in self._call("allocations")))
         descendants = psutil.Process(self._client.process.pid).children(recursive=True)
         (worker,) = (process for process in descendants if _innermost_pid(process) == pid)

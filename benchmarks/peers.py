@@ -1,4 +1,4 @@
-"""The other programs that benchmarks run, and what each needs of the machine."""
+"""The peers (other programs that the benchmarks compare with), and what each needs to run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _FETCHED_NOMAD = Path(__file__).parents[1] / ".tools/nomad/bin"
 
 
 def why_absent(peer: str) -> str:
-    """Empty if it can run here."""
+    """Returns why a peer cannot run on this machine, or an empty string if it can."""
     if peer in _PACKAGES:
         return "" if importlib.util.find_spec(_PACKAGES[peer]) else f"{peer} is not installed; `make bench` installs it"
     if not (shutil.which("nomad") or shutil.which("nomad", path=_FETCHED_NOMAD)):

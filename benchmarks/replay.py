@@ -22,7 +22,7 @@ SETTINGS = {
 
 
 def write_trace(path: Path, tasks: int) -> None:
-    """Five profiles. Bursts of 1,000 tasks of about 30 s, five a second, with ten quiet minutes between them."""
+    """Writes tasks of about 30 s for five profiles: bursts of 1,000 at five a second, ten idle minutes apart."""
     random, now = Random(0), 0.0
     with path.open("w") as file:
         file.write("submit,duration,memory,profile\n")

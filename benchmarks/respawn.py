@@ -1,4 +1,4 @@
-"""From SIGKILL to the replacement's first sign of life."""
+"""Times a worker's replacement, from SIGKILL until the new process runs."""
 
 from __future__ import annotations
 

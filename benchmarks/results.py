@@ -17,7 +17,7 @@ _MULTIPLES = {
 
 @dataclass(frozen=True)
 class Series:
-    """The samples of one side. A peer that is not installed has none, and is shown as absent."""
+    """The samples of one side of a comparison. A peer that is not installed has none, and is shown as absent."""
 
     label: str
     values: Sequence[float]
@@ -41,17 +41,19 @@ class Series:
 
 @dataclass(frozen=True)
 class Result:
-    """One row. Every target is for the median. With none, the row is only for information."""
+    """One row of the table. Targets apply to the median; a row with no target is only for information."""
 
     title: str
     measured: Series
     floor: Series | None = None
+    """The baseline to compare with, usually the least code that could do the same job."""
     max_ratio: float | None = None
-    """To the floor."""
+    """The highest acceptable ratio of `measured` to `floor`."""
     peers: Sequence[Series] = ()
     at_most: float | None = None
+    """The highest acceptable median, in the unit of `measured`."""
     at_least: float | None = None
-    """This and `at_most` are in the unit of `measured`."""
+    """The lowest acceptable median, in the unit of `measured`."""
 
     def __post_init__(self) -> None:
         if not self.measured.values:
@@ -66,7 +68,7 @@ class Result:
 
     @property
     def targets(self) -> dict[str, bool]:
-        """Each in words, and whether it was met."""
+        """Each target as text, and whether it was met."""
         targets, median, ratio = {}, self.measured.median, self.ratio_to(self.floor)
         if self.max_ratio is not None and ratio is not None:
             targets[f"≤ {self.max_ratio:g}x"] = ratio <= self.max_ratio
@@ -81,7 +83,10 @@ class Result:
 
 
 def interleave(rounds: int, *sides: Callable[[], float]) -> list[list[float]]:
-    """Takes turns to go first, so that drift and noise fall on all alike. One more round, the first, warms up."""
+    """Samples each side `rounds` times, after one warm-up round.
+
+    The sides take turns to go first, so that drift and noise affect them equally.
+    """
     samples: list[list[float]] = [[] for _ in sides]
     for number in range(rounds + 1):
         for turn in range(len(sides)):
@@ -118,6 +123,6 @@ def _amount(value: float, unit: str) -> str:
 
 
 def _figure(value: float) -> str:
-    """Three significant digits or more, and never an exponent."""
+    """Formats a number with at least three significant digits and no exponent."""
     exponent = int(f"{value:.2e}".partition("e")[2])
     return f"{value:,.{max(0, 2 - exponent)}f}"

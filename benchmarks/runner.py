@@ -18,13 +18,13 @@ class BenchmarkFailed(Exception):
 
 
 def find(folder: Path = Path(__file__).parent) -> list[str]:
-    """The modules that define `run(quick)`. They are read, since importing them all takes seconds."""
+    """Returns the modules that define `run(quick)`. It reads their source, since importing them takes seconds."""
     entry = re.compile(r"^def run\(quick\b", re.MULTILINE)
     return sorted(path.stem for path in folder.glob("*.py") if entry.search(path.read_text(encoding="utf-8")))
 
 
 def results_of(module: str, quick: bool) -> Iterator[Result]:
-    """Each as soon as the benchmark yields it, so that a later failure does not lose it."""
+    """Runs a benchmark, and yields each result as it arrives, so that a later failure does not lose it."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_send_results, args=(module, quick, sender))
@@ -43,4 +43,4 @@ def _send_results(module: str, quick: bool, sender: Connection) -> None:
         for result in importlib.import_module(module).run(quick):
             sender.send(result)
     finally:
-        sender.send(None)  # A process that the benchmark left behind may still hold the pipe open.
+        sender.send(None)  # Mark the end explicitly: a process that the benchmark left behind may hold the pipe open.

@@ -1,4 +1,4 @@
-"""From no workers to the last one's first sign of life."""
+"""Times a scale-up from zero, until the last worker's process runs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def run(quick: bool) -> list[Result]:
     pool_start_seconds: list[float] = []
 
     def sample(kind: type[Supervisor]) -> float:
-        # A new one each time, so that no sample gains from what an earlier one set up.
+        # A new supervisor each time, so that no sample gains from what an earlier one set up.
         with StartupPipe() as pipe, kind.ready(pipe.command, workers) as supervisor:
             if isinstance(supervisor, DurablePool):
                 pool_start_seconds.append(supervisor.seconds_to_start)

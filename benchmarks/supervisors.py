@@ -1,4 +1,4 @@
-"""The things that start workers and keep them running: the pool, its floor and its peers, behind one interface."""
+"""One interface to programs that start and restart workers, implemented for the pool and for bare `Popen`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from benchmarks.workers import TIMEOUT, now
 
 
 class Supervisor(ABC):
+    """Starts a number of workers, and replaces any that die."""
+
     label: ClassVar[str]
 
     def __init__(self, command: list[str], workers: int, folder: Path, cleanup: ExitStack) -> None:
@@ -25,7 +27,7 @@ class Supervisor(ABC):
     @classmethod
     @contextmanager
     def ready(cls, command: list[str], workers: int) -> Iterator[Self]:
-        """Up and idle, with no worker yet."""
+        """Yields a supervisor that is running and has no workers yet."""
         with TemporaryDirectory(prefix="bench-") as folder, ExitStack() as cleanup:
             supervisor = cls(command, workers, Path(folder), cleanup)
             supervisor.prepare()
@@ -38,7 +40,10 @@ class Supervisor(ABC):
     def start_workers(self) -> None: ...
 
     def prepare_kill(self, pid: int) -> Callable[[], None]:
-        """Takes the id by which a worker knows itself. Does here whatever should not be timed."""
+        """Does any setup that should not be timed, and returns a function that kills the worker.
+
+        `pid` is the process id as the worker itself sees it.
+        """
         return lambda: os.kill(pid, signal.SIGKILL)
 
 
@@ -78,7 +83,7 @@ class BarePopen(Supervisor):
         return kill_and_replace
 
     def _start(self) -> None:
-        # As the pool's workers have. Linux may share the processors out by session, which would favour the pool.
+        # A session for each worker, as in the pool. Linux may share CPU time by session, which would favour the pool.
         process = self.cleanup.enter_context(subprocess.Popen(self.command, start_new_session=True))
         self.cleanup.callback(process.kill)
         self._processes[process.pid] = process

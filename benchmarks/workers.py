@@ -1,4 +1,4 @@
-"""The worker that every side of a comparison starts, and the pipe on which it says that it is alive."""
+"""The worker that every side of a comparison starts, and the pipe on which it reports its start."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 TIMEOUT = 60.0
 
-# It reads the clock itself, so the time that the benchmark takes to hear of it does not count.
+# The worker reads the clock itself, so the delay until the benchmark reads the pipe does not count.
 _WORKER = """
 import os, sys, time
 now = time.clock_gettime(time.CLOCK_MONOTONIC)
@@ -28,21 +28,23 @@ class Startup(NamedTuple):
 
 
 def now() -> float:
-    """The same clock in every process."""
+    """Reads a monotonic clock that all processes share."""
     return time.clock_gettime(time.CLOCK_MONOTONIC)
 
 
 def pause_between_samples() -> None:
-    """Keeps the tidying up after one sample out of the next."""
+    """Waits briefly, so that the cleanup after one sample does not slow the next."""
     time.sleep(0.05)
 
 
 class StartupPipe:
+    """A named pipe on which each worker started with `command` writes its pid and start time."""
+
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="autoscaler-benchmark-")
         path = os.path.join(self._folder.name, "alive")
         os.mkfifo(path)
-        self._pipe = os.open(path, os.O_RDWR)  # As a writer too, so that it never reads as ended.
+        self._pipe = os.open(path, os.O_RDWR)  # Open for writing too, so that a read never sees end of file.
         script = Path(self._folder.name, "worker.py")
         script.write_text(_WORKER)
         self.command = [sys.executable, str(script), path]

@@ -1,4 +1,4 @@
-"""The worker of pool.toml: counts primes, in a range and with memory that grow tenfold with its index."""
+"""The worker of pool.toml. It counts primes; its range, and so its memory, grows tenfold with each worker index."""
 
 import os
 from math import isqrt

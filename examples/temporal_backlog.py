@@ -66,7 +66,7 @@ async def drive(address: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:  # As the pool starts it.
+    if len(sys.argv) > 1:  # The pool starts this file as a worker, with Temporal's address.
         asyncio.run(work(sys.argv[1]))
     else:
         with tempfile.TemporaryDirectory() as folder, temporal_server(Path(folder, "temporal.log")) as address:

@@ -28,10 +28,10 @@ LIMITS = [1_000_000, 10_000_000, 20_000_000, 300_000_000]
 
 @contextmanager
 def autoscaler_service(folder: Path, temporal_address: str) -> Iterator[Path]:
-    """Yields its state folder."""
+    """Runs `autoscaler serve`, and yields its state folder."""
     state_dir, pool_file = folder / "state", Path(__file__).with_name("temporal_pool.toml")
     command = [sys.executable, "-m", "autoscaler", "serve", str(pool_file), "--state-dir", str(state_dir)]
-    # The pool file's `python3` must be this one, which has the SDK.
+    # The pool file's `python3` must resolve to this interpreter, which has the Temporal SDK.
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     environment = {**os.environ, "PATH": path, "TEMPORAL_ADDRESS": temporal_address}
     # In its own session: a Ctrl-C would end the service and leave its workers for the next start.
@@ -80,7 +80,7 @@ async def run(temporal_address: str, state_dir: Path, limits: list[int]) -> int:
             while cause.__cause__:
                 cause = cause.__cause__
             lines, exit_code = [f"The workflow failed: {cause}"], 1
-        await pool.wait_ready(PROFILE, timeout=60)  # At a set point of zero, until the last worker has gone.
+        await pool.wait_ready(PROFILE, timeout=60)  # The set point is zero, so this waits for the last worker to exit.
         printing.cancel()
         await printer.print_new(follow=False)
         profile = (await pool.status()).profiles[PROFILE]
@@ -92,7 +92,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Counts primes on Temporal workers that a workflow scales.")
     parser.add_argument("limits", metavar="LIMIT", type=int, nargs="*", default=LIMITS)
     limits = parser.parse_args().limits
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with SIGINT ignored.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, lambda *_: signal.raise_signal(signal.SIGINT))
     try:

@@ -1,4 +1,4 @@
-"""Runs Temporal's development server: in memory, on loopback, on free ports, and calling nobody."""
+"""Runs Temporal's development server: in memory, on free loopback ports, and with no outbound calls."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ START_SECONDS = 90
 
 @contextmanager
 def temporal_server(log: Path) -> Iterator[str]:
-    """Yields its address."""
+    """Runs the server, and yields its address."""
     program = shutil.which("temporal")
     if not program:
         raise RuntimeError("`temporal` is not on the PATH; `make demo-temporal` and `make test-integration` install it")
@@ -23,9 +23,9 @@ def temporal_server(log: Path) -> Iterator[str]:
         port = probe.getsockname()[1]
     command = [program, "server", "start-dev", "--headless", "--ip", HOST, "--port", str(port)]
     command += ["--dynamic-config-value", "frontend.enableServerVersionCheck=false"]
-    # How long it keeps a poll open, and so an idle worker that is leaving; the default is a minute.
+    # How long the server keeps a poll open, which delays an idle worker's exit; the default is a minute.
     command += ["--dynamic-config-value", 'matching.longPollExpirationInterval="2s"']
-    # How long it caches a task queue's backlog; the default is 5 s.
+    # How long the server caches a task queue's backlog; the default is 5 s.
     command += ["--dynamic-config-value", 'matching.TaskQueueInfoByBuildIdTTL="1s"']
     environment = {**os.environ, "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
     with log.open("w") as output:
@@ -33,7 +33,7 @@ def temporal_server(log: Path) -> Iterator[str]:
         server = subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True)
     try:
         deadline = time.monotonic() + START_SECONDS
-        # It prints its address once the default namespace can be used.
+        # The server prints its address once the default namespace can be used.
         while not any("Server:" in line and line.endswith(f":{port}") for line in log.read_text().splitlines()):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"Temporal did not start:\n{log.read_text()}")

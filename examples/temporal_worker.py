@@ -27,7 +27,7 @@ class Count:
 
 @activity.defn
 def count_primes(limit: int) -> Count:
-    """Counts those below the limit, with a byte for each odd number."""
+    """Counts the primes below `limit`, using a byte of memory for each odd number."""
     if limit < 3:
         raise ApplicationError(f"the limit must be at least 3, not {limit}", non_retryable=True)
     sieve = bytearray(b"\1") * (limit // 2)  # The first byte stands for 2.
@@ -44,7 +44,7 @@ async def main() -> None:
     scaled_away = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, scaled_away.set)
     client = await Client.connect(os.environ["TEMPORAL_ADDRESS"])
-    # One activity at a time, so that an OOM kill takes no innocent one with it.
+    # One activity at a time, so that an OOM kill interrupts only the activity that caused it.
     with ThreadPoolExecutor(1) as thread:
         async with Worker(
             client,

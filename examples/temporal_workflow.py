@@ -1,4 +1,4 @@
-"""A workflow that brings its own workers, and gives them back."""
+"""A workflow that scales its own workers up, and back to zero when it ends."""
 
 import asyncio
 from datetime import timedelta

@@ -67,7 +67,7 @@ class Daemon:
             )
 
     def kill(self) -> None:
-        """With its descendants, of which it can start no more once it is suspended."""
+        """Kills the daemon and its descendants. It is suspended first, so that it cannot start more."""
         if self.process and self.process.poll() is None:
             with suppress(psutil.Error):
                 daemon = psutil.Process(self.process.pid)
@@ -81,7 +81,7 @@ class Daemon:
 class YarnCluster:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        # With this file for a resolver, no JVM asks DNS about the loopback addresses.
+        # The JVMs resolve names from this file, so they never ask DNS about the loopback addresses.
         (folder / "hosts").write_text(f"{MASTER} localhost {socket.gethostname()}\n")
         options = [*QUICK_JVM, "-Djava.net.preferIPv4Stack=true", f"-Djdk.net.hosts.file={folder}/hosts"]
 
@@ -108,7 +108,7 @@ class YarnCluster:
             "HADOOP_OPTS": " ".join(options),
             "PATH": os.pathsep.join([str(script.parent), *os.get_exec_path()]),
         }
-        """What a client adds to its own."""
+        """The environment variables that a client of this cluster needs."""
 
     def start(self) -> None:
         """Starts whatever is not running, and waits until both nodes are in service."""
@@ -118,7 +118,7 @@ class YarnCluster:
         self._wait(lambda: len(self.nodes()) == len(NODES))
 
     def hang_master(self) -> None:
-        """It takes connections and answers nothing, until it is killed."""
+        """Suspends the ResourceManager: it accepts connections but answers nothing until it is killed."""
         if self._master.process:
             self._master.process.send_signal(signal.SIGSTOP)
 
@@ -126,7 +126,7 @@ class YarnCluster:
         self._master.kill()
 
     def kill_node(self, host: str) -> None:
-        """As when its machine fails: the NodeManager dies with its containers, and YARN notices by their silence."""
+        """Simulates a machine failure: the NodeManager dies with its containers, and YARN misses its heartbeats."""
         self._nodes[host].kill()
         while processes := self.container_processes(host):
             kill_all(processes)
@@ -137,7 +137,7 @@ class YarnCluster:
             self.kill_node(host)
 
     def container_processes(self, host: str) -> list[psutil.Process]:
-        """Containers have sessions of their own and outlive a NodeManager, but their environment names its folder."""
+        """Finds a node's container processes by their environment, since they can outlive its NodeManager."""
         prefix = f"{self._nodes[host].folder}/local/"
         return [
             process
@@ -146,7 +146,7 @@ class YarnCluster:
         ]
 
     def nodes(self) -> list[dict[str, Any]]:
-        """Those in service."""
+        """Returns the nodes that YARN lists as running."""
         return list((self.rest("nodes?states=RUNNING")["nodes"] or {}).get("node", []))
 
     def rest(self, path: str, body: object = None, method: str | None = None) -> Any:
@@ -183,7 +183,11 @@ def kill_all(processes: list[psutil.Process]) -> None:
 
 
 def free_addresses(host: str, services: tuple[str, ...]) -> dict[str, str]:
-    """Below the kernel's range for outgoing connections, which could take a port while its daemon is down."""
+    """Picks a free port for each service.
+
+    The ports are below the kernel's ephemeral range, where an outgoing connection could take one while its daemon is
+    down.
+    """
     ports: set[int] = set()
     while len(ports) < len(services):
         with suppress(OSError), socket.create_server((host, random.SystemRandom().randrange(10_000, 16_000))) as probe:
@@ -193,7 +197,7 @@ def free_addresses(host: str, services: tuple[str, ...]) -> dict[str, str]:
 
 @contextmanager
 def yarn_cluster(folder: Path) -> Iterator[YarnCluster]:
-    """`folder` must be empty. It takes the configuration, the daemons' logs and the containers' files."""
+    """Runs a cluster in `folder`, which must be empty, and will hold the configuration, logs and containers' files."""
     if not shutil.which("java"):
         raise RuntimeError("`java` is not on the PATH; YARN needs Java 17")
     if not any(JARS.glob("hadoop-yarn-server-*.jar")):
@@ -207,7 +211,7 @@ def yarn_cluster(folder: Path) -> Iterator[YarnCluster]:
 
 
 def end_on_any_signal() -> None:
-    """Makes each a KeyboardInterrupt, so that the cluster is torn down."""
+    """Turns SIGINT, SIGTERM and SIGHUP into KeyboardInterrupt, so that the cluster is torn down."""
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
 

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 NODE_MB = 2048
 INCREMENT_MB = 32
 URGENT_QUEUE = "urgent"
-"""It is owed nine tenths of the cluster, and takes them back from the queue `default` by preemption."""
+"""A queue that is guaranteed 90% of the cluster, and reclaims it from the queue `default` by preemption."""
 LABEL = "blue"
-"""Both queues may use this label. No node has it at first."""
+"""A node label that both queues may use. No node has it at first."""
 
 Settings = Mapping[str, object]
 
@@ -66,7 +66,7 @@ def queues() -> Settings:
 
 
 def resource_manager(addresses: Mapping[str, str], data: Path) -> Settings:
-    """What the ResourceManager, the nodes and the clients all read."""
+    """Returns the settings that the ResourceManager, the NodeManagers and the clients all read."""
     preemption = {
         "monitoring_interval": 250,
         "max_wait_before_kill": 500,
@@ -104,7 +104,7 @@ def node_manager(addresses: Mapping[str, str], data: Path) -> Settings:
         "pmem-check-enabled": "true",
         # By default the check is left to cgroups, even where the node makes none.
         "resource.memory.enforced": "false",
-        # Threads alone reserve many times what these small containers may use.
+        # Threads alone reserve many times the virtual memory that these small containers are allowed.
         "vmem-check-enabled": "false",
         "disk-health-checker.max-disk-utilization-per-disk-percentage": 100,
         "container-metrics.enable": "false",

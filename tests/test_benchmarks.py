@@ -1,4 +1,4 @@
-"""The harness. `make test-bench` runs every benchmark, with its peers."""
+"""Tests the benchmark harness. `make test-bench` runs the benchmarks themselves, with their peers."""
 
 import json
 import os

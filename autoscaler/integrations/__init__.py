@@ -1,1 +1,1 @@
-"""Links to other systems. Each needs the extra of its name."""
+"""Integrations with other systems. Each needs the package extra of the same name."""

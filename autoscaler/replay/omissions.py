@@ -14,12 +14,14 @@ class Omission:
     reason: str
     count: int = 0
     lines: list[int] = field(default_factory=list)
-    """The first few."""
+    """The trace's line numbers of the first few rows."""
     example: str = ""
-    """What was wrong with the first."""
+    """What was wrong with the first row."""
 
 
 class Omissions(dict[str, Omission]):
+    """Omissions, grouped by reason."""
+
     def add(self, reason: str, line: int, example: str = "") -> None:
         if reason not in self:
             self[reason] = Omission(reason, example=example)
@@ -29,6 +31,7 @@ class Omissions(dict[str, Omission]):
 
 
 def describe(omission: Omission) -> str:
+    """Formats an omission as one line, such as "2 with no memory (lines 4, 9)"."""
     lines = ", ".join(map(str, omission.lines)) + (", ..." if omission.count > len(omission.lines) else "")
     example = f": {omission.example}" if omission.example else ""
     return f"{omission.count:,} {omission.reason} (line{'s' * (omission.count > 1)} {lines}){example}"

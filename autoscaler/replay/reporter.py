@@ -1,4 +1,4 @@
-"""Tells the core of one profile's backlog, and of who is busy."""
+"""Reports one profile's backlog and busy workers to the core, as a client program would."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from autoscaler.replay.workers import WorkerGroup
 
 
 class LoadReporter:
-    """Has the effect of reporting without pause, but sends only the reports that can change something."""
+    """Has the same effect as reporting continuously, but skips the reports that cannot change anything."""
 
     def __init__(self, profile: ProfileState, core: Workforce, clock: VirtualClock, wake: Callable[[], None]) -> None:
         self._profile = profile
@@ -25,7 +25,7 @@ class LoadReporter:
         self._report_due = True
 
     def report(self, group: WorkerGroup) -> bool:
-        """Whether the core may now have something to start or to stop."""
+        """Sends the group's busy flags and backlog. Returns whether the core may have workers to start or stop."""
         if not (self._profile.spec.tasks_per_worker or self._profile.spec.learn_memory):
             group.activity_changed.clear()  # Nothing in the core depends on who is busy.
         set_point, turned_idle = self._profile.set_point, False
@@ -45,17 +45,22 @@ class LoadReporter:
         wanted = workers_for_demand(tasks, 0, busy_workers, tasks_per_worker)
         wanted = min(max(wanted, spec.min_workers), spec.max_workers)
         if wanted != self._wanted or self._report_due or profile.set_point < wanted:
-            # The core takes a busy worker for a full one, so the backlog is what would not fit on those.
+            # The core assumes that a busy worker is full, so the backlog is the tasks that would not fit on the busy
+            # workers.
             self._core.execute(ReportDemand(profile.name, max(tasks - busy_workers * tasks_per_worker, 0)), now)
         if profile.set_point > wanted and (turned_idle or wanted < self._wanted):
             due_at = now + spec.idle_timeout
-            if due_at - spec.idle_timeout < now:  # It was rounded down.
+            if due_at - spec.idle_timeout < now:  # Float rounding would fire the timer just before the timeout.
                 due_at = math.nextafter(due_at, math.inf)
             self._clock.call_at(due_at, self._check_scale_down)
         self._wanted, self._report_due = wanted, False
 
     def _check_scale_down(self) -> None:
-        """The pool shrinks only as it takes a report, and only by workers that are long idle or do not run."""
+        """Forces a report if the pool could shrink.
+
+        The pool shrinks only when it receives a report, and only by workers that are past `idle_timeout` or not
+        running.
+        """
         profile = self._profile
         longest_idle = next((worker.container for worker in profile.idle), None)
         timed_out = longest_idle and longest_idle.idle_since <= self._clock.now - profile.spec.idle_timeout
@@ -63,5 +68,6 @@ class LoadReporter:
             self.force_report()
 
     def force_report(self) -> None:
+        """Schedules a demand report, even if the number of workers wanted has not changed."""
         self._report_due = True
         self._wake()

@@ -14,6 +14,8 @@ _PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 
 @dataclass(frozen=True, slots=True)
 class ReplayResult:
+    """The timing and the cost of one replay."""
+
     finished: int
     unfinished: list[Omission]
     makespan_seconds: float
@@ -28,7 +30,10 @@ class ReplayResult:
 
 
 class ReplayMetrics:
-    """The meters are read at the last end of a task, so a pool that is stuck runs up no more cost."""
+    """Accumulates a `ReplayResult`.
+
+    Costs count only up to the last task that finished or ran out of memory, so time spent stuck adds nothing.
+    """
 
     def __init__(self) -> None:
         self._unfinished = Omissions()
@@ -37,6 +42,7 @@ class ReplayMetrics:
         self._workers = self._peak_workers = self._reserved_mb = 0
         self._accumulated_to = self._worker_seconds = self._reserved_mb_seconds = self._used_mb_seconds = 0.0
         self._totals_at_last_end = (0.0, 0.0, 0.0)
+        """The time, worker-seconds and reserved MiB-seconds when a task last ended."""
 
     @property
     def last_end(self) -> float:

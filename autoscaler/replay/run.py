@@ -1,4 +1,4 @@
-"""Replays a trace against one setup. This is the core's manager, and its loop."""
+"""Replays a trace against one setup, standing in for the controller's loop and the resource manager."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from autoscaler.replay.workers import BYTES_PER_MB, Job, ReplayContainer, Worker
 
 _MANAGER = ManagerInfo("simulated", capabilities=frozenset({Capability.PEAK_MEMORY}))
 _STUCK_MARGIN_SECONDS = 3600.0
-"""Beyond every timeout, how long the last tasks may wait with none running before they count as stuck."""
+"""How long, beyond the profiles' timeouts, tasks may wait with none running before the replay gives them up."""
 _TASKS_PER_PROGRESS_CALL = 500
 
 
@@ -41,7 +41,11 @@ def replay(
     on_event: Callable[[Event], object] | None = None,
     on_progress: Callable[[int], object] | None = None,
 ) -> ReplayResult:
-    """`on_event` gets the core's events, timed from the first submission; `on_progress`, how many tasks are over."""
+    """Runs the trace's tasks on a virtual clock until each has finished or been given up.
+
+    `on_event` receives the core's events, timed from the first submission. `on_progress` receives the number of tasks
+    that have ended.
+    """
     return _Replay(trace, setup, on_event).run(on_progress)
 
 
@@ -117,6 +121,7 @@ class _Replay:
                 self._metrics.give_up(reason, task)
 
     def _process_changes(self) -> None:
+        """Dispatches tasks, reports load and steps the core until nothing more changes at this instant."""
         while self._changed or self._core_needs_step:
             if not self._core.stopping:
                 for name in self._changed:
@@ -128,6 +133,7 @@ class _Replay:
                 self._step_core()
 
     def _step_core(self) -> None:
+        """Steps the core once, and carries out its effects as a resource manager would."""
         effects = self._core.step(self._clock.now)
         self._core_needs_step = False
         if self._on_event:
@@ -180,10 +186,12 @@ class _Replay:
     def _kill_for_oom(self, container: ReplayContainer) -> None:
         cap_mb = self._core.cluster.cap_mb(self._setup.profiles[container.request.launch.profile].definition.spec)
         self._group(container).retry(self._end(container, ExitStatus.EXCEEDED_PHYSICAL_MEMORY), container, cap_mb)
-        self._step_core()  # Before the next report, to which a worker with no container would look spare.
+        # Step before the next demand report, which would take a worker with no container for a spare one.
+        self._step_core()
         self._reporters[container.request.launch.profile].force_report()
 
     def _end(self, container: ReplayContainer, status: ExitStatus) -> list[Job]:
+        """Ends a container, tells the core, and returns the jobs that were interrupted."""
         del self._containers[container.request.id]
         self._allocator.release(container.request, container.node)
         if container.node is not None:
@@ -200,7 +208,7 @@ class _Replay:
     def _observe(self, container: ReplayContainer, state: ContainerState, exit: ContainerExit | None = None) -> None:
         status = ContainerStatus(container.request.id, state, container.node or "", exit=exit)
         self._core.observe(WatchBatch([status]), self._clock.now)
-        # A setup has no health checks, and starts within `start_timeout`, so a start leaves nothing to decide.
+        # Only an exit needs a step: a setup has no health checks, and always starts within `start_timeout`.
         self._core_needs_step |= state is ContainerState.ENDED
 
 

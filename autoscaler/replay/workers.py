@@ -1,4 +1,4 @@
-"""One profile's queue of tasks, and the containers that work it off."""
+"""One profile's task queue in a replay, and the containers that run its tasks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MAX_OOMS_AT_CAP = 3
 
 @dataclass(slots=True, eq=False)
 class Job:
-    """A task that has been submitted."""
+    """A submitted task, with its count of OOM kills."""
 
     task: Task
     peak_bytes: int
@@ -36,7 +36,7 @@ class ReplayContainer:
     request: ContainerRequest
     worker: str
     node: str | None = None
-    """None until it is granted."""
+    """None until the request is granted."""
     startup: VirtualTimer | None = None
     jobs: dict[Job, VirtualTimer] = field(default_factory=dict)
     used_bytes: int = 0
@@ -45,6 +45,11 @@ class ReplayContainer:
 
 
 class WorkerGroup:
+    """Runs one profile's tasks on its containers, `slots` at a time on each.
+
+    It calls `on_change` when the load may have changed, and `on_oom` with a container that has run out of memory.
+    """
+
     def __init__(
         self,
         slots: int,
@@ -60,12 +65,12 @@ class WorkerGroup:
         self._on_oom = on_oom
         self.queue: deque[Job] = deque()
         self.retries: dict[str, list[Job]] = {}
-        """By worker, the jobs that wait for its enlarged container."""
+        """By worker name, the jobs that wait for that worker's enlarged container."""
         self.outstanding = 0
-        """Jobs that wait or run."""
+        """The number of jobs that are waiting or running."""
         self.running = 0
         self.activity_changed: dict[ReplayContainer, None] = {}
-        """Those that may have turned busy or idle."""
+        """The containers that may have turned busy or idle since the last report, as an ordered set."""
         self._with_free_slot: OrderedDict[ReplayContainer, None] = OrderedDict()
 
     def submit(self, task: Task) -> None:
@@ -74,6 +79,7 @@ class WorkerGroup:
         self._on_change()
 
     def container_requested(self, container: ReplayContainer) -> None:
+        """Has a replacement container reported as busy at once, if jobs are waiting for it."""
         if container.worker in self.retries:
             self.activity_changed[container] = None
             self._on_change()
@@ -88,7 +94,7 @@ class WorkerGroup:
         self._on_change()
 
     def dispatch(self) -> None:
-        """The oldest job goes to the container that has had room the longest."""
+        """Starts queued jobs, oldest first, each on the container that has had a free slot the longest."""
         while self.queue and self._with_free_slot:
             self._start(self.queue.popleft(), next(iter(self._with_free_slot)))
 
@@ -104,7 +110,7 @@ class WorkerGroup:
             del self._with_free_slot[container]
 
     def _end(self, job: Job, container: ReplayContainer) -> None:
-        # A trace does not say when the peak came. At the end, running out of memory costs the most.
+        # A trace does not say when a task's memory peaked. Assume at its end, where an OOM costs the most.
         if container.used_bytes > container.request.memory_mb * BYTES_PER_MB:
             container.peak_bytes = container.request.memory_mb * BYTES_PER_MB
             self._metrics.ran_out_of_memory(self._clock.now)
@@ -120,7 +126,7 @@ class WorkerGroup:
         self._on_change()
 
     def container_ended(self, container: ReplayContainer) -> list[Job]:
-        """Gives the jobs that were cut short."""
+        """Removes a container, and returns the jobs that it was running."""
         self._with_free_slot.pop(container, None)
         self.activity_changed.pop(container, None)
         for timer in container.jobs.values():
@@ -130,11 +136,15 @@ class WorkerGroup:
         return list(container.jobs)
 
     def requeue(self, jobs: list[Job]) -> None:
+        """Puts jobs back at the front of the queue."""
         self.queue.extendleft(reversed(jobs))
         self._on_change()
 
     def retry(self, jobs: list[Job], container: ReplayContainer, cap_mb: int) -> None:
-        """Decides what becomes of the jobs of a container that ran out of memory."""
+        """Handles the jobs of a container that ran out of memory.
+
+        Each is given up, held for the worker's enlarged container, or, at the memory cap, queued for any worker.
+        """
         at_cap, again = container.request.memory_mb >= cap_mb, []
         for job in jobs:
             job.ooms += 1
@@ -150,12 +160,14 @@ class WorkerGroup:
             self.retries[container.worker] = again
 
     def abandon(self, reason: str) -> None:
+        """Gives up every job that is still waiting."""
         jobs = [*self.queue, *(job for jobs in self.retries.values() for job in jobs)]
         for task in sorted(job.task for job in jobs):
             self._metrics.give_up(reason, task)
 
 
 def _reason_to_give_up(job: Job, cap_mb: int) -> str:
+    """Returns why a job should not be retried after an OOM, or an empty string if it should be."""
     if job.ooms_at_cap and job.peak_bytes > cap_mb * BYTES_PER_MB:
         return f"needed more than the cap, {format_size(cap_mb)}"
     if job.ooms_at_cap >= MAX_OOMS_AT_CAP:

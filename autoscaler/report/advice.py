@@ -1,4 +1,4 @@
-"""The settings that a profile's history suggests."""
+"""Suggests settings from a profile's history."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ def suggest(profile: ProfileHistory) -> list[Suggestion]:
 
 
 def _cap(profile: ProfileHistory) -> Iterator[Suggestion]:
+    """Suggests a higher `max_memory` if workers failed permanently by running out of memory."""
     if sizes := [each.memory_mb for each in profile.given_up if each.cause == Cause.OUT_OF_MEMORY and each.memory_mb]:
         yield Suggestion(
             f'max_memory = "{format_size(2 * max(sizes))}"',
@@ -45,17 +46,18 @@ def _cap(profile: ProfileHistory) -> Iterator[Suggestion]:
 
 
 def _more_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
+    """Suggests a larger `memory` if attempts ran out of memory and a larger size proved enough."""
     killed = [each for each in profile.attempts if each.ending is Ending.OUT_OF_MEMORY]
     fitted = [each for each in profile.attempts if _had_enough_memory(each)]
     if not (killed and fitted):
         return
     too_small_mb, largest_mb = (max(each.memory_mb for each in attempts) for attempts in (killed, fitted))
     needs = sorted(_needs_mb(profile))
-    # The rare large one is left to grow, or a whole pool would be sized for it.
+    # Take a percentile, so that the pool is not sized for a rare large worker, which can grow after an OOM.
     need_mb = needs[math.ceil(_COVERED_SHARE * len(needs)) - 1]
     if largest_mb <= too_small_mb or need_mb < min(each.memory_mb for each in killed):
-        return  # No size has yet been seen to be enough, or the first one is for nearly all.
-    # A size that was given is within max_memory, which events do not state.
+        return  # No larger size has proved enough, or the initial size already fits nearly every attempt.
+    # Events do not state max_memory, so stay within a size that was actually granted.
     size_mb = min(memory_for_peak_mb(need_mb), largest_mb)
     lost = format_duration(sum(each.end - each.start for each in killed))
     which = "every attempt" if size_mb >= needs[-1] else f"{_COVERED_SHARE:.0%} of the attempts"
@@ -68,9 +70,10 @@ def _more_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
 
 
 def _less_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
+    """Suggests a smaller `memory` if every peak was well below the usual size."""
     sizes = [each.memory_mb for each in profile.attempts if _had_enough_memory(each)]
     endings = Counter(each.ending for each in profile.attempts)
-    # A peak is known only at the end, so a few early leavers must not speak for a pool that is still running.
+    # A peak is known only when an attempt ends, so do not judge a running pool by its few ended attempts.
     if endings[Ending.OUT_OF_MEMORY] or len(sizes) <= endings[Ending.RUNNING]:
         return
     peak_mb, usual_mb = max(each.peak_mb for each in profile.attempts), round(median(sizes))
@@ -82,6 +85,7 @@ def _less_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
 
 
 def _learn_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
+    """Suggests `learn_memory` if the peaks vary widely."""
     peaks = [each.peak_mb for each in profile.attempts if _had_enough_memory(each)]
     if len(peaks) >= _MIN_PEAKS_TO_LEARN and max(peaks) >= max(
         _MIN_PEAK_TO_MEDIAN * median(peaks), _MIN_PEAK_TO_LEARN_MB
@@ -98,7 +102,7 @@ def _had_enough_memory(attempt: Attempt) -> bool:
 
 
 def _needs_mb(profile: ProfileHistory) -> Iterator[int]:
-    """An attempt needs its peak, and at least the size at which its worker had just been killed."""
+    """Yields each fitting attempt's memory need: its peak, or the size of its worker's preceding OOM if larger."""
     for lane in profile.lanes().values():
         killed_at_mb = 0
         for attempt in lane:
@@ -110,8 +114,9 @@ def _needs_mb(profile: ProfileHistory) -> Iterator[int]:
 
 
 def _start_timeout(profile: ProfileHistory) -> Iterator[Suggestion]:
+    """Suggests a longer `start_timeout` if attempts did not become ready in time."""
     late = [each.end - each.start for each in profile.attempts if each.exit and each.exit.cause == Cause.START_TIMEOUT]
-    if longest := max(late, default=0.0):  # One that never ran does not show how long it was waited for.
+    if longest := max(late, default=0.0):  # An attempt that never ran has no duration, so it does not show the timeout.
         yield Suggestion(
             f'start_timeout = "{format_duration(math.ceil(2 * longest))}"',
             f"{counted(len(late), 'attempt')} did not become ready in time, after running for up to "
@@ -120,6 +125,7 @@ def _start_timeout(profile: ProfileHistory) -> Iterator[Suggestion]:
 
 
 def _idle_timeout(profile: ProfileHistory) -> Iterator[Suggestion]:
+    """Suggests a longer `idle_timeout` if the set point repeatedly fell and soon rose again."""
     moves = [(time, after > before) for (_, before), (time, after) in pairwise(profile.set_points)]
     dips = [then - time for (time, rose), (then, rises) in pairwise(moves) if rises and not rose]
     short = [each for each in dips if each <= _SHORT_DIP_SECONDS]

@@ -19,14 +19,14 @@ _LATEST_TIME = 1e11
 _REQUIRED = ("sequence", "time", "kind", "message")
 _TYPES = {field.name: str(field.type).removesuffix(" | None") for field in dataclasses.fields(Event)}
 _EXPECTED = {"str": "text", "bool": "true or false", "int": "a whole number in range", "float": "epoch seconds"}
-# So that an array, or objects spread over several lines, read like one object a line.
+# Skipped between records, so that a JSON array or pretty-printed objects read like JSON Lines.
 _SEPARATORS = re.compile(r"[\s,\[\]\ufeff]*")
 _SQLITE_HEADER = b"SQLite format 3"
 _HOW_TO_SAVE = "save events with: autoscaler events --json > FILE"
 
 
 def read_event_file(path: Path) -> list[Event]:
-    """In order, and once each, so that saves which overlap can be joined."""
+    """Returns a file's events in sequence order, without duplicates, so that overlapping saves can be concatenated."""
     text, events = _text(path), dict[int, Event]()
     for position, record in _records(text, path):
         try:
@@ -60,6 +60,7 @@ def _text(path: Path) -> str:
 
 
 def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Yields each JSON value in the text, with its offset."""
     decoder, position = json.JSONDecoder(), 0
     while (gap := _SEPARATORS.match(text, position)) and (position := gap.end()) < len(text):
         try:
@@ -74,7 +75,7 @@ def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _event(record: Any) -> Event:
-    """Fields that a later version adds are ignored."""
+    """Validates a record as an `Event`. Unknown fields, which a later version may add, are ignored."""
     if not isinstance(record, dict):
         raise InvalidInput(f"this is not an event; {_HOW_TO_SAVE}")
     if "outcome" in record and "profiles" in record:
@@ -89,7 +90,7 @@ def _event(record: Any) -> Event:
 
 
 def _restore_int(key: str, value: Any) -> Any:
-    """A data frame saves 4 as 4.0 in a column that has gaps."""
+    """Turns 4.0 back into 4: a data frame saves integers as floats in a column that has missing values."""
     return int(value) if _TYPES[key] == "int" and type(value) is float and value.is_integer() else value
 
 

@@ -1,4 +1,4 @@
-"""HTML in which a plain string is always text."""
+"""Builds HTML. Every string is escaped unless it is `Markup`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 class Markup(str):
-    """Already HTML."""
+    """A string that is already HTML, and is not escaped again."""
 
 
 def join(parts: Iterable[str]) -> Markup:
@@ -19,7 +19,7 @@ def join(parts: Iterable[str]) -> Markup:
 
 
 def tag(name: str, /, *children: str, **attributes: str | float) -> Markup:
-    """In an attribute's name, a last underscore is dropped and the others become hyphens."""
+    """Builds an element. In attribute names, a trailing underscore is dropped and the others become hyphens."""
     pairs = "".join(f' {key.rstrip("_").replace("_", "-")}="{_value(value)}"' for key, value in attributes.items())
     return Markup(f"<{name}{pairs}>{join(children)}</{name}>")
 
@@ -34,7 +34,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """Keeps both ends, since a worker's name ends in its number."""
+    """Cuts the middle out of a long text. The end is kept because a worker's name ends in its index."""
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
 
 

@@ -1,4 +1,4 @@
-"""Lays out the page. It has no script, and its policy forbids every request."""
+"""Lays out the report's page. It has no script, and its Content-Security-Policy forbids every request."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _MESSAGE_CHARS = 1000
 
 
 def render(timeline: Timeline, name: str, state: str, *, simulated: bool = False) -> str:
-    """`state` is a few words on how the run stands, such as "succeeded"."""
+    """Returns the page's HTML. `state` is the run's state in a few words, such as "succeeded"."""
     began = [] if simulated else [f"from {datetime.fromtimestamp(timeline.start, UTC):%Y-%m-%d %H:%M:%S} UTC"]
     profiles = sorted(timeline.profiles, key=lambda each: -len(each.attempts))
     attempts = [attempt for profile in profiles for attempt in profile.attempts]

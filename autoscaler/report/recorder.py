@@ -1,4 +1,4 @@
-"""Keeps a run's events as they come, and writes its page."""
+"""Collects a run's events, and writes its report."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ MOST_EVENTS = 500_000
 
 
 class Recorder:
-    """Checks `path` at once, so that a long run does not end with nowhere to write."""
+    """Keeps the latest `MOST_EVENTS` events, and writes them as a page to `path`.
+
+    The path is checked on construction, so that a long run does not end with nowhere to write.
+    """
 
     def __init__(self, path: Path) -> None:
         try:

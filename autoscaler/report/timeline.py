@@ -12,7 +12,7 @@ from autoscaler.model.events import Event, EventKind
 from autoscaler.model.status import PoolStatus
 
 Steps = list[tuple[float, int]]
-"""Times, each with the value that holds from then on."""
+"""A step function, as (time, the value from that time on) pairs."""
 
 _KINDS = frozenset(EventKind)
 _READY_STATES = ("running", "idle", "busy", "done")
@@ -20,6 +20,8 @@ _PROBLEMS = (EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.HOLDING, EventK
 
 
 class Ending(StrEnum):
+    """How an attempt ended. The values are the labels of the page's legend."""
+
     COMPLETED = "completed"
     STOPPED = "stopped"
     RUNNING = "still running"
@@ -31,6 +33,7 @@ class Ending(StrEnum):
 
 
 SETBACKS = (Ending.INTERRUPTED, Ending.UNHEALTHY, Ending.OUT_OF_MEMORY, Ending.CRASHED)
+"""The endings that the page counts as setbacks: those that nobody asked for."""
 _ENDINGS: dict[str | None, Ending] = {
     Cause.COMPLETED: Ending.COMPLETED,
     Cause.STOPPED: Ending.STOPPED,
@@ -47,6 +50,8 @@ _ENDINGS: dict[str | None, Ending] = {
 
 @dataclass(slots=True)
 class Attempt:
+    """One run of a worker, in one container."""
+
     worker: str
     number: int
     start: float
@@ -71,29 +76,39 @@ class ProfileHistory:
     ready: Steps = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
     given_up: list[Event] = field(default_factory=list)
+    """The `failed` events of workers that will not be restarted."""
 
     def lanes(self) -> dict[str, list[Attempt]]:
+        """Returns the attempts grouped by worker, in order of name. Each group is one row of the chart."""
         lanes: dict[str, list[Attempt]] = {}
         for attempt in self.attempts:
             lanes.setdefault(attempt.worker, []).append(attempt)
-        # Shorter first, so that etl-2 comes before etl-10.
+        # Shorter names first, so that etl-2 comes before etl-10.
         return dict(sorted(lanes.items(), key=lambda lane: (len(lane[0]), lane[0])))
 
 
 @dataclass(slots=True)
 class Timeline:
+    """Everything that the page shows of a run."""
+
     start: float
     end: float
     profiles: Sequence[ProfileHistory]
     problems: Sequence[Event]
     missing_before: int
+    """The number of events that precede the first available one."""
     missing_within: int
+    """The number of events that are missing between the first and the last available one."""
     has_every_worker: bool
     unknown_kinds: Counter[str]
 
 
 def rebuild(events: Iterable[Event], status: PoolStatus | None = None, now: float = 0.0) -> Timeline:
-    """A running pool's `status` at `now` supplies the workers that are older than every event."""
+    """Builds the timeline of a run's events.
+
+    If the earliest events are missing, a running pool's `status`, taken at `now`, supplies the workers that no
+    remaining event names.
+    """
     kept = [event for event in events if event.kind != EventKind.GAP]
     start = kept[0].time if kept else now
     missing_before = kept[0].sequence - 1 if kept else 0
@@ -101,7 +116,7 @@ def rebuild(events: Iterable[Event], status: PoolStatus | None = None, now: floa
     builders: dict[str, _HistoryBuilder] = {}
     time = start
     for event in kept:
-        time = max(time, event.time)  # A clock can be set back.
+        time = max(time, event.time)  # The pool's clock may have been set back.
         if event.profile:
             if event.profile not in builders:
                 builders[event.profile] = _HistoryBuilder(event.profile, start, partial=missing_before > 0)
@@ -125,7 +140,10 @@ def _is_setback(event: Event) -> bool:
 
 
 class _HistoryBuilder:
-    """Counts the ready workers as `status` does: one that is done counts until it is scaled away or run again."""
+    """Builds one profile's history from its events.
+
+    It counts ready workers as `status` does: a completed worker counts until it is scaled away or rerun.
+    """
 
     def __init__(self, name: str, start: float, *, partial: bool) -> None:
         self.history = ProfileHistory(name)
@@ -153,7 +171,7 @@ class _HistoryBuilder:
         self._changes[time] += self._ready_count() - before
 
     def add_preexisting(self, worker: str, number: int, memory_mb: int, *, done: bool = False) -> None:
-        """One that was ready before the first event."""
+        """Adds a worker that was already ready before the first available event."""
         self._changes[self._start] += 1
         if not done:
             self._begin(worker, number, self._start, memory_mb)
@@ -173,7 +191,7 @@ class _HistoryBuilder:
         return len(self._serving) + len(self._done)
 
     def _add_for_worker(self, event: Event, worker: str, time: float) -> int:
-        """Returns 1 if the worker turns out to have been ready from the start."""
+        """Applies a worker's event. Returns 1 if it shows that the worker was ready before the first event, else 0."""
         number, memory_mb = event.attempt or 0, event.memory_mb or 0
         is_preexisting = self._partial and worker not in self.seen and _shows_that_it_ran(event)
         self.seen.add(worker)
@@ -207,7 +225,7 @@ class _HistoryBuilder:
         ending = _ENDINGS.get(event.cause, Ending.UNKNOWN)
         if (worker, number) not in self._open:
             if ending is Ending.STOPPED:
-                return  # A request that was withdrawn before it ran.
+                return  # The request was withdrawn before its container ran.
             self._begin(worker, number, time, event.memory_mb or 0)
         attempt = self._open.pop((worker, number))
         attempt.end, attempt.ending, attempt.exit = time, ending, event
@@ -217,7 +235,7 @@ class _HistoryBuilder:
             self._done[worker] = None
 
     def _set_serving(self, worker: str, number: int, serves: bool) -> None:
-        """In a rollout, a worker has two containers and counts once."""
+        """Records whether an attempt is ready. During a rollout a worker can have two, and still counts once."""
         if serves:
             self._serving.setdefault(worker, set()).add(number)
         elif numbers := self._serving.get(worker):

@@ -1,4 +1,4 @@
-# All that a pool needs of the cluster. It works in one namespace, and only reads the nodes.
+# The permissions that a pool needs. It writes in one namespace, and only reads the nodes.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -21,7 +21,7 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [create, deletecollection]
-  # One for each pool, by which `autoscaler cleanup` tells whether it is alive.
+  # Each pool holds a Lease, by which `autoscaler cleanup` tells whether the pool is alive.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create, list, patch, delete]

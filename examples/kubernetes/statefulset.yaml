@@ -1,11 +1,11 @@
-# To talk to it: kubectl exec --namespace autoscaler autoscaler-0 -- autoscaler status
+# To check the pool: kubectl exec --namespace autoscaler autoscaler-0 -- autoscaler status
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: autoscaler
   namespace: autoscaler
 spec:
-  replicas: 1  # Each more would be another pool.
+  replicas: 1  # Each extra replica would be a separate pool.
   serviceName: autoscaler
   selector:
     matchLabels: {app.kubernetes.io/name: autoscaler}
@@ -19,7 +19,7 @@ spec:
         runAsUser: 65532
         runAsGroup: 65532
         fsGroup: 65532
-        fsGroupChangePolicy: OnRootMismatch  # Or each restart would open the private state folder to the group.
+        fsGroupChangePolicy: OnRootMismatch  # Otherwise each restart would open the private state folder to the group.
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: autoscaler
@@ -28,7 +28,7 @@ spec:
           env:
             - name: AUTOSCALER_STATE_DIR
               value: /var/lib/autoscaler/state
-            - name: POD_NAME  # By which it finds this StatefulSet, to make it the owner of the workers.
+            - name: POD_NAME  # Lets the service find this StatefulSet, to make it the owner of the workers.
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
           resources:
             requests: {cpu: 100m, memory: 512Mi}

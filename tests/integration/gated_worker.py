@@ -13,7 +13,7 @@ from autoscaler.integrations.temporal import run_worker
 
 @activity.defn
 async def gated(name):
-    """Leaves marks of its start and of its worker's shutdown, and ends once its gate is there."""
+    """Creates NAME.started, and NAME.leaving if its worker shuts down. Returns once NAME.gate exists."""
     folder, worker = Path(sys.argv[3]), os.environ["AUTOSCALER_WORKER_ID"]
     (folder / f"{name}.started").touch(exist_ok=False)
     while not (folder / f"{name}.gate").exists():

@@ -88,7 +88,7 @@ def test_dasks_local_cluster_fails_a_task_that_outgrows_its_worker():
             import time
 
             block = b"x" * (600 << 20)
-            time.sleep(600)  # The nanny only looks now and then.
+            time.sleep(600)  # The nanny checks memory only periodically.
             return len(block)
 
         assert isinstance(client.submit(use_until_killed).exception(timeout=LONG), KilledWorker)
@@ -170,7 +170,7 @@ def test_adapt_goes_from_zero_to_the_maximum_and_back_and_keeps_results(tmp_path
         wait(futures, timeout=LONG)
 
         wait_until(lambda: len(workers(cluster)) == 1)
-        (tmp_path / "open").unlink()  # So none can be computed again.
+        (tmp_path / "open").unlink()  # With the gate closed, a lost result could not be computed again.
         assert [future.result(timeout=PATIENCE) for future in futures] == ["done"] * 12
         client.cancel(futures)
         wait_until(lambda: not workers(cluster))

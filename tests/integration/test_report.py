@@ -17,7 +17,7 @@ NO_NETWORK = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
-# In the charts that are drawn: the labels that are tiny, are cut off, or overlap another.
+# Lists the labels of visible charts that are tiny, are cut off, or overlap another.
 UNREADABLE_LABELS = """() => [
     ...document.querySelectorAll('svg[role]')
 ].filter(svg => svg.checkVisibility()).flatMap(svg => {
@@ -43,7 +43,7 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens the page that a command writes. No page may ask for anything more, or have the browser refuse it."""
+    """Opens the page that a command writes, and checks that it makes no request and logs nothing to the console."""
     report, requests, console_messages = tmp_path / "report.html", [], []
 
     def show(*command, width=1100, **options):

@@ -1,4 +1,4 @@
-"""The scaling activities and the workflow's helper, between a real Temporal server and a real service."""
+"""Tests the scaling activities and `WorkflowPool`, with a real Temporal server and a real service."""
 
 import asyncio
 import functools
@@ -213,7 +213,7 @@ async def test_a_ttl_is_renewed_until_the_workflow_is_terminated(harness, proces
 
     async def record(request, run):
         sent.append(request)
-        if request.workers == 9:  # Holds the refusal back until a renewal has taken up its number.
+        if request.workers == 9:  # Delay the refusal until a renewal has repeated the refused set point.
             await until(lambda: sum(each.workers == 9 for each in sent) > 1)
         return await run()
 

@@ -121,7 +121,7 @@ async def test_a_pool_goes_from_zero_to_its_maximum_and_back_and_keeps_its_busy_
         assert set(await handle.result()) == {"etl-0/1", "etl-1/1"}
         await until(lambda: not harness.profile().workers and not processes.workers())
     assert harness.profile().set_point == 0
-    assert not harness.events("stopping")  # Each left by itself.
+    assert not harness.events("stopping")  # Each worker exited without being signalled.
 
 
 @with_workflows
@@ -129,7 +129,7 @@ async def test_a_worker_scaled_away_in_mid_activity_finishes_it_and_takes_no_oth
     harness.client.scale("etl", 1)
     held = await harness.start("held")
     await until(lambda: harness.names_with("started"))
-    harness.service.kill()  # It must still hear of its dismissal from the next controller.
+    harness.service.kill()  # The worker must still learn of its dismissal from the restarted service.
     await asyncio.to_thread(harness.service.start)
     harness.client.scale("etl", 0)
     await until(lambda: harness.names_with("leaving"))

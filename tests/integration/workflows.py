@@ -1,4 +1,4 @@
-"""Workflows for the tests. The helper is not passed through, so it is loaded inside the sandbox."""
+"""Workflows for the tests. `WorkflowPool` is not passed through, so it is loaded inside Temporal's sandbox."""
 
 import asyncio
 from datetime import timedelta
@@ -13,7 +13,7 @@ from autoscaler.integrations.temporal import ScaleResult, WorkflowPool
 class UpThenDown:
     @workflow.run
     async def run(self) -> list[ScaleResult]:
-        # In one workflow task, and through two helpers.
+        # Both calls are in one workflow task, through separate `WorkflowPool`s.
         return await asyncio.gather(WorkflowPool().scale("etl", 8), WorkflowPool().scale("etl", 0))
 
 

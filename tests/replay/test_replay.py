@@ -1,4 +1,4 @@
-"""Each expected figure is worked out by hand, in the comment above it."""
+"""Tests the replay. The comment above each expected figure derives it."""
 
 from random import Random
 

@@ -1,4 +1,4 @@
-"""Runs that are written out event by event."""
+"""Builds the events of a made-up run, one call at a time."""
 
 import json
 from dataclasses import asdict

@@ -8,7 +8,7 @@ def settings(run):
 
 
 def pool_of(peaks, memory_mb):
-    """Each worker doubles until its peak fits."""
+    """Returns a run in which each worker's memory doubles until its peak fits."""
     run = Run(len(peaks))
     for index, peak_mb in enumerate(peaks):
         size_mb = memory_mb

@@ -1,4 +1,4 @@
-"""The command of an `ElasticCluster`'s workers."""
+"""The entry point of an `ElasticCluster`'s worker processes."""
 
 import gc
 import json
@@ -13,7 +13,7 @@ if __name__ == "__main__":
     settings = json.loads(os.environ.pop(SETTINGS_VARIABLE))
     sys.path[:] = dict.fromkeys([*settings["path"], *sys.path])
 
-    # Importing Dask is most of a worker's start, and makes little garbage to look for.
+    # Importing Dask takes most of a worker's start-up and creates little garbage, so skip collection meanwhile.
     gc.disable()
     from autoscaler.integrations.dask.worker import main
 

@@ -1,4 +1,4 @@
-"""The profile of a cluster's workers, and how they reach its scheduler."""
+"""Builds the profile of a Dask cluster's workers, including how they connect to its scheduler."""
 
 from __future__ import annotations
 
@@ -22,10 +22,11 @@ _OWN_PROFILE_KEYS = (
 )
 _OWN_WORKER_OPTIONS = ("name", "nthreads", "memory_limit", "security")
 _DRAIN_TIMEOUT = "365d"
-"""The last worker that holds results stays for as long as they are wanted."""
+"""Effectively unlimited: the last worker that holds results stays for as long as they are wanted."""
 
 
 def choose_security(security: Security | bool, host: str) -> Security:
+    """Resolves the `security` argument, and refuses an unencrypted scheduler beyond loopback."""
     if security is True:
         security = Security.temporary()
     elif security is False:
@@ -41,7 +42,7 @@ def choose_security(security: Security | bool, host: str) -> Security:
 
 
 class Launch:
-    """It checks the caller's settings when it is made, before anything starts."""
+    """The workers' settings. They are validated on construction, before anything starts."""
 
     def __init__(
         self, keys: Mapping[str, Any], worker_options: Mapping[str, Any], python: str, threads: int, *, local: bool
@@ -59,6 +60,7 @@ class Launch:
             raise InvalidInput(f"worker_options: must hold only what JSON can: {error}") from None
 
     def profile(self, scheduler: str, security: Security) -> Profile:
+        """Returns the profile of workers that connect to the scheduler at this address."""
         # Tasks may open a client of their own, but no worker needs the scheduler's key.
         credentials = {
             key: value
@@ -71,7 +73,7 @@ class Launch:
             "options": self._options,
             "path": [str(folder) for folder in sys.path] if self._local else [],
         }
-        # As under Dask's nanny: one thread for each numerical library, and the same hashes in every worker.
+        # Set what Dask's nanny would: one thread for each numerical library, and one hash seed for all workers.
         env = {"PYTHONHASHSEED": "6640"}
         for table in ("pre-spawn-environ", "environ"):
             env |= {name: str(value) for name, value in dask.config.get(f"distributed.nanny.{table}").items()}

@@ -1,4 +1,4 @@
-"""What Dask's scheduler has for its workers to do, in the pool's terms."""
+"""Reads the backlog and the busy workers from Dask's scheduler."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ RESULTS_SHARE = 0.5
 
 
 def waiting_tasks(scheduler: Scheduler) -> int:
-    """Those that could run now, if there were a thread for them."""
+    """Counts the tasks that could run now if there were a free thread."""
     sent_ahead = sum(
         max(0, len(worker.processing) - len(worker.long_running) - worker.nthreads)
         for worker in scheduler.workers.values()
@@ -20,7 +20,7 @@ def waiting_tasks(scheduler: Scheduler) -> int:
 
 
 def needed_workers(scheduler: Scheduler) -> set[str]:
-    """Those with tasks or actors, and enough others to hold every result."""
+    """Returns the pool's names of the workers with tasks or actors, and of enough others to hold every result."""
     ours = [worker for worker in scheduler.workers.values() if MEMORY in worker.resources]
     needed = {worker for worker in ours if worker.processing or worker.actors}
     holders = sorted((worker for worker in ours if worker.has_what), key=_by_result_bytes, reverse=True)

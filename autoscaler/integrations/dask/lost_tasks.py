@@ -1,4 +1,4 @@
-"""The tasks that a worker was running when it died: held back until the pool says why, then dealt with."""
+"""Holds a dead worker's tasks until the pool reports the cause of its exit, then retries or fails them."""
 
 from __future__ import annotations
 
@@ -16,32 +16,38 @@ from autoscaler.integrations.dask.protocol import MEMORY
 from autoscaler.model.events import Event
 
 _HELD = "autoscaler-held"
-"""A resource that no worker has."""
+"""A Dask resource that no worker has. Requiring it keeps a task from being scheduled."""
 _EXTERNAL_CAUSES = (Cause.PREEMPTED, Cause.LOST, Cause.STOPPED, Cause.APPLICATION_ENDED)
 
 
 @dataclass(frozen=True)
 class LostTasks:
+    """The tasks that may have caused one worker's death."""
+
     scheduler: Scheduler
     worker: WorkerState
     tasks: Collection[TaskState]
     ran_alone: bool
-    """Whether one task ran, alone."""
+    """Whether exactly one task was running, so that an OOM is certainly its own."""
 
     @classmethod
     def hold(cls, scheduler: Scheduler, worker: WorkerState, running: Collection[Key]) -> LostTasks:
-        """Call it before Dask removes the worker. If none was running, fetching any task's inputs may be the cause."""
+        """Keeps the worker's running tasks from being rescheduled. Call it before Dask removes the worker.
+
+        If none was running, all of its tasks are held, since fetching the inputs of any may have killed it.
+        """
         ran = [task for task in worker.processing if task.key in running]
         tasks = ran or list(worker.processing)
         for task in tasks:
-            if task.loose_restrictions:  # Dask would ignore the hold too, and the size after it.
+            # With loose restrictions, Dask would ignore the hold and any later memory need.
+            if task.loose_restrictions:
                 task.loose_restrictions = False
                 task.worker_restrictions = task.host_restrictions = task.resource_restrictions = None
             _require(task, _HELD, math.inf)
         return cls(scheduler, worker.clean(), tasks, ran_alone=len(ran) == len(running) == 1)
 
     def resolve(self, exit: Event | None, *, can_grow: bool = False) -> None:
-        """Without an exit, it counts as a crash."""
+        """Releases the tasks, and reschedules or fails each by the exit's cause. No exit event counts as a crash."""
         stimulus = f"autoscaler-exit-{self.worker.name}"
         for task in self.tasks:
             _require(task, _HELD, 0)
@@ -63,6 +69,7 @@ class LostTasks:
                 _reschedule(self.scheduler, task, stimulus)
 
     def _apply_exit(self, task: TaskState, exit: Event | None, can_grow: bool) -> KilledWorker | None:
+        """Updates a task's failure count and memory need. Returns the error to fail it with, or None to retry it."""
         allowed = self.scheduler.allowed_failures
         if exit and exit.cause in _EXTERNAL_CAUSES:
             return None
@@ -72,7 +79,7 @@ class LostTasks:
         if can_grow:
             _require(task, MEMORY, exit.memory_mb + 1)
             return None
-        # A whole worker's worth keeps it apart from the other suspects.
+        # Requiring the worker's whole memory makes the task run apart from the other lost tasks.
         _require(task, MEMORY, exit.memory_mb)
         task.suspicious += 1
         if self.ran_alone or task.suspicious > allowed:
@@ -81,14 +88,17 @@ class LostTasks:
 
 
 def waiting_for_memory(scheduler: Scheduler) -> dict[TaskState, float]:
-    """The tasks that no worker can take, of those that need a size, and that size."""
+    """Returns the unrunnable tasks that require a minimum worker size, each with that size in MiB."""
     return {task: need for task in scheduler.unrunnable if (need := _need(task))}
 
 
 def lower_memory_needs(scheduler: Scheduler, needs: Mapping[TaskState, float], largest_mb: int) -> None:
-    """Lets tasks whose enlarged worker has been scaled away run on the largest that is left, and enlarge that."""
+    """Lowers the needs of tasks whose enlarged worker was scaled away, to the size of the largest worker left.
+
+    Such a task can then run there, and enlarge that worker in turn.
+    """
     for task, need in needs.items():
-        # One whose need has changed since has just enlarged a worker.
+        # Skip a task whose need has changed since `needs` was read: it has just enlarged a worker.
         if largest_mb < need == _need(task):
             _require(task, MEMORY, largest_mb)
             _reschedule(scheduler, task, "autoscaler-smaller-workers")
@@ -99,7 +109,8 @@ def _need(task: TaskState) -> float:
 
 
 def _require(task: TaskState, resource: str, amount: float) -> None:
-    # A new table, since the tasks of one layer may share theirs.
+    """Sets how much of a Dask resource a task requires. Zero removes the requirement."""
+    # Copy the restrictions, since the tasks of one graph layer may share the same dict.
     needs = {**(task.resource_restrictions or {}), resource: amount}
     if not amount:
         del needs[resource]

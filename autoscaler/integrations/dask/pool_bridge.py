@@ -1,4 +1,4 @@
-"""Joins the scheduler to the pool: demand goes one way, exits and dismissals the other."""
+"""Connects Dask's scheduler to the pool: demand goes to the pool, and exits and dismissals to the scheduler."""
 
 from __future__ import annotations
 
@@ -29,13 +29,15 @@ PROFILE = "dask"
 MIN_REPORT_GAP_SECONDS = 0.05
 MAX_REPORT_GAP_SECONDS = 5
 EXIT_SECONDS = 30
-"""How long a retired worker has to exit."""
+"""How long a retired worker has to exit before it is aborted."""
 
-# Under Dask's logger, which prints by default: otherwise tasks could wait for ever with no word of why.
+# A child of Dask's logger, which prints by default. Otherwise tasks could wait forever with no explanation.
 logger = logging.getLogger("distributed.deploy.autoscaler")
 
 
 class Staffing(SchedulerPlugin):
+    """The scheduler plug-in that owns the pool of a Dask cluster."""
+
     name = "autoscaler-staffing"
 
     def __init__(
@@ -47,9 +49,9 @@ class Staffing(SchedulerPlugin):
         self._local = local
         self._policy: Mapping[str, Any] = {}
         self._joined: set[str] = set()
-        """The Dask names of the workers that have joined, until their containers end."""
+        """The Dask names of the workers that have joined the scheduler, kept until their containers end."""
         self._joined_last_attempt: set[str] = set()
-        """The pool's names of the workers whose latest ended attempt had joined."""
+        """The pool's names of the workers whose latest ended attempt had joined the scheduler."""
         self._scaling_lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -60,7 +62,7 @@ class Staffing(SchedulerPlugin):
         self._spawn(self._follow_load())
 
     async def close(self) -> None:
-        """The scheduler calls this as it closes, so that `Client.shutdown` ends the workers too."""
+        """Stops the pool. The scheduler calls this as it closes, so that `Client.shutdown` ends the workers too."""
         self._scheduler.abandon_work()
         await cancel_all(self._tasks)
         await self.pool.stop()
@@ -68,7 +70,7 @@ class Staffing(SchedulerPlugin):
     async def scale(self, workers: int) -> None:
         async with self._scaling_lock:
             await self._set_policy({})
-            # The pool takes idle workers first.
+            # Report which workers are busy, since the pool removes idle ones first.
             needed = load.needed_workers(self._scheduler) | await self._keep_enlarged()
             for worker in await self.workers():
                 await self.pool.report_worker(worker.name, busy=worker.name in needed)
@@ -80,12 +82,12 @@ class Staffing(SchedulerPlugin):
         self._scheduler.changed.set()
 
     async def workers(self) -> list[WorkerStatus]:
-        """Those that the pool means to keep."""
+        """Returns the workers that the pool intends to keep."""
         listed = (await self.pool.status()).profiles[PROFILE].workers
         return [worker for worker in listed if worker.state not in ("draining", "leaving", "vacant")]
 
     async def check_workers(self) -> None:
-        """Raises `WorkerFailed` if one has been given up without joining."""
+        """Raises `WorkerFailed` if the pool has given up on a worker that did not join the scheduler."""
         if any(
             worker.state == "failed" and worker.name not in self._joined_last_attempt for worker in await self.workers()
         ):
@@ -97,7 +99,7 @@ class Staffing(SchedulerPlugin):
         if MEMORY in state.resources:
             name = str(state.name)
             self._joined.add(name)
-            # From now on the pool does not signal it in a scale-down, but says that it is draining.
+            # After this call, a scale-down marks the worker as draining instead of signalling it.
             with suppress(Refused):
                 if await self.pool.wait_dismissed(pool_name(name), 0, attempt=attempt_of(name)):
                     self._spawn(self._dismiss(name))
@@ -109,6 +111,7 @@ class Staffing(SchedulerPlugin):
             self._policy = policy
 
     async def _follow_load(self) -> None:
+        """Reports demand to the pool whenever the scheduler changes, and periodically, until cancelled."""
         while True:
             self._scheduler.changed.clear()
             timeout: float = MAX_REPORT_GAP_SECONDS
@@ -117,7 +120,8 @@ class Staffing(SchedulerPlugin):
                 if self._policy:
                     receipt = await self.pool.report_demand(PROFILE, self._backlog(busy), busy=busy)
                     if receipt.set_point > max(len(busy), self._policy["min_workers"]):
-                        # The pool shrinks only when it gets a report.
+                        # The pool shrinks only when it receives a report, so report more often while it has spare
+                        # workers.
                         timeout = min(timeout, self._policy["idle_timeout"] / 20)
             await asyncio.sleep(MIN_REPORT_GAP_SECONDS)
             with suppress(TimeoutError):
@@ -128,13 +132,13 @@ class Staffing(SchedulerPlugin):
         waiting = load.waiting_tasks(self._scheduler)
         if not self._local:
             return waiting
-        # Starting is all computation. More at once than there are cores would only make the first ones late.
+        # Starting a worker is CPU-bound, so starting more at once than there are cores only delays the first ones.
         idle = {pool_name(worker.name) for worker in self._scheduler.running} - busy
         capacity: int = (len(idle) + CPU_COUNT) * self._policy["tasks_per_worker"]
         return min(waiting, capacity)
 
     async def _keep_enlarged(self) -> set[str]:
-        """The workers that tasks are waiting for, since they may be the only ones large enough."""
+        """Returns the workers that tasks are waiting for, which must stay since no other may be large enough."""
         awaited = {pool_name(name) for name in self._scheduler.awaiting_exit_cause}
         needs = lost_tasks.waiting_for_memory(self._scheduler)
         if needs and (workers := [worker for worker in await self.workers() if worker.state != "failed"]):
@@ -144,6 +148,7 @@ class Staffing(SchedulerPlugin):
         return awaited
 
     async def _follow_events(self) -> None:
+        """Passes the pool's dismissals and exits to the scheduler until cancelled."""
         async for event in self.pool.events(follow=True):
             if not event.worker:
                 continue
@@ -158,7 +163,7 @@ class Staffing(SchedulerPlugin):
                     self._joined_last_attempt.discard(event.worker)
                 self._spawn(self._forward_exit(name, event))
             elif event.kind == EventKind.FAILED and event.worker in self._joined_last_attempt:
-                # Tasks killed it, and those have their own count of failures.
+                # The worker could start, so its tasks killed it. Dask counts those failures against the tasks.
                 await self.pool.rerun(PROFILE)
             elif event.kind == EventKind.FAILED:
                 logger.error("%s; its logs are in %s", event.message, (await self.pool.status()).log_location)
@@ -171,8 +176,9 @@ class Staffing(SchedulerPlugin):
         await self._scheduler.container_ended(name, exit, can_grow=can_grow)
 
     async def _dismiss(self, name: str) -> None:
+        """Retires a worker that the pool is scaling away, and aborts it if it then does not exit."""
         if name not in self._joined:
-            # It has no work, whatever was reported of it.
+            # A worker that has not joined has no work, even if it was reported as busy.
             await self.pool.report_worker(pool_name(name), busy=False, attempt=attempt_of(name))
             return
         await self._scheduler.dismiss(name)

@@ -1,23 +1,24 @@
-"""What the cluster and its workers agree on."""
+"""The names that a Dask cluster and its workers share."""
 
 SETTINGS_VARIABLE = "ELASTIC_CLUSTER_SETTINGS"
 
 MEMORY = "autoscaler-memory-mb"
-"""A Dask resource. Each worker offers its size, and a task that has run out of memory asks for more than it had."""
+"""A Dask resource: each worker offers its size, and a task that ran out of memory requires more than it had."""
 
 RUNNING = "autoscaler-running"
-"""From a worker: these tasks are about to run, or still do."""
+"""A worker's message to the scheduler, with the keys of the tasks that are running or about to."""
 
 LEAVING = "autoscaler-leaving"
-"""From a worker: it has had SIGTERM."""
+"""A worker's message to the scheduler that it has received SIGTERM."""
 
 
 def dask_name(worker: str, attempt: int | str | None) -> str:
-    """Each attempt has its own, since a lost worker's replacement may join before Dask misses it."""
+    """Returns an attempt's name in Dask. Each has its own, since a replacement may join before Dask notices a loss."""
     return f"{worker}.{attempt}"
 
 
 def pool_name(name: object) -> str:
+    """Returns the pool's name for the worker that has this name in Dask."""
     return str(name).rpartition(".")[0]
 
 

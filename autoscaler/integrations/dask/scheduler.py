@@ -1,4 +1,4 @@
-"""Dask's scheduler, made to ask the pool why a worker died, and to let one go only with its results saved."""
+"""A Dask scheduler that learns from the pool why a worker died, and saves a worker's results before retiring it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from autoscaler.integrations.dask.protocol import LEAVING, MEMORY, RUNNING
 from autoscaler.model.events import Event
 
 EXIT_CAUSE_TIMEOUT_SECONDS = 120
-"""How long tasks are held for a worker that Dask has lost, but whose container does not end."""
+"""How long a disconnected worker's tasks are held if its container does not end."""
 DISCONNECT_TIMEOUT_SECONDS = 2
-"""How long the connection of a worker that has ended gets to deliver the rest, and close."""
+"""How long an ended worker's connection gets to deliver its remaining messages and close."""
 RETRY_SECONDS = 0.2
 
 
@@ -34,17 +34,17 @@ class ElasticScheduler(Scheduler):
         self.stream_handlers[LEAVING] = self._note_leaving
 
     def start_http_server(self, routes: Any, dashboard_address: str | None, *arguments: Any, **options: Any) -> None:
-        """Dask would serve its HTTP routes even with no dashboard."""
+        """Serves HTTP only if a dashboard was asked for. Dask would serve its other routes regardless."""
         if dashboard_address:
             super().start_http_server(routes, dashboard_address, *arguments, **options)
 
     def send_all(self, client_msgs: Any, worker_msgs: Any) -> None:
-        """Every batch of transitions ends here."""
+        """Sets `changed`. Dask calls this after every batch of task transitions."""
         super().send_all(client_msgs, worker_msgs)
         self.changed.set()
 
     def heartbeat_worker(self, *, address: str, **report: Any) -> dict[str, Any]:
-        # One is often on its way when a worker is retired, and Dask would warn of it.
+        # A heartbeat is often in flight when its worker is retired, and Dask would log a warning.
         if address not in self.workers:
             return {"status": "missing"}
         return super().heartbeat_worker(address=address, **report)
@@ -61,7 +61,7 @@ class ElasticScheduler(Scheduler):
                 asyncio.get_running_loop().call_later(
                     EXIT_CAUSE_TIMEOUT_SECONDS, self._resolve_lost_tasks, worker.name, None, False
                 )
-            expected = True  # Keeps Dask from counting it against every task that was sent there.
+            expected = True  # Keeps Dask from counting the death against every task assigned to the worker.
         outcome: Literal["OK", "already-removed"] = await super().remove_worker(
             address, stimulus_id=stimulus_id, expected=expected, close=close
         )
@@ -73,6 +73,7 @@ class ElasticScheduler(Scheduler):
         return self._lost_tasks.keys()
 
     async def container_ended(self, name: str, exit: Event, *, can_grow: bool) -> None:
+        """Removes a worker whose container has ended, and retries or fails its tasks by the exit's cause."""
         deadline = self.loop.time() + DISCONNECT_TIMEOUT_SECONDS
         while name in self.aliases and self.loop.time() < deadline:
             await asyncio.sleep(0.01)
@@ -81,13 +82,13 @@ class ElasticScheduler(Scheduler):
         self._resolve_lost_tasks(name, exit, can_grow)
 
     async def dismiss(self, name: str) -> None:
-        """Retires a worker, however long its results must wait for another to take them."""
+        """Retires a worker, waiting as long as it takes for another worker to take over its results."""
         if worker := self.workers.get(self.aliases.get(name, "")):
             self._dismissed.add(worker)
             await self._retire(worker)
 
     def abandon_work(self) -> None:
-        """The cluster is closing: from now on a worker that gets SIGTERM just goes."""
+        """Marks the cluster as closing: from then on, a worker that gets SIGTERM exits without handing over results."""
         self._abandoned = True
 
     def _resolve_lost_tasks(self, name: object, exit: Event | None, can_grow: bool) -> None:
@@ -113,7 +114,8 @@ class ElasticScheduler(Scheduler):
             while self.workers.get(worker.address) is worker and not self._abandoned:
                 if self._can_hand_over(worker) and await self.retire_workers([worker.address], close_workers=True):
                     return
-                if worker not in self._dismissed:  # It is preempted, and its replacement starts only once it has gone.
+                # A preempted worker cannot wait for a handover: its replacement starts only after it exits.
+                if worker not in self._dismissed:
                     await self.remove_worker(
                         worker.address, stimulus_id=f"autoscaler-left-{worker.name}", expected=True
                     )

@@ -23,8 +23,10 @@ CONNECT_SECONDS = 60
 
 
 class ElasticWorker(Worker):
+    """A Dask worker that tells the scheduler which tasks it is running, so that an OOM can be attributed."""
+
     async def execute(self, key: Key, *, stimulus_id: str) -> StateMachineEvent:
-        # Sent before the task begins, not with the next batch: it may be killed before this loop runs again.
+        # Send at once, not with the next batch: the task may get the process killed before the event loop runs again.
         if comm := self.batched_stream.comm:
             with suppress(OSError):
                 await comm.write([{"op": RUNNING, "keys": [task.key for task in self.state.all_running_tasks]}])
@@ -32,15 +34,15 @@ class ElasticWorker(Worker):
         return event
 
     async def close(self, *arguments: Any, **options: Any) -> Any:
-        # A task that still runs has been given to another worker.
+        # Do not wait for running tasks: the scheduler has given them to other workers.
         return await super().close(*arguments, **{**options, "executor_wait": False})
 
     def start_http_server(self, *arguments: Any, **options: Any) -> None:
-        """It would serve anyone who can reach it."""
+        """Starts nothing: Dask's HTTP server would answer anyone who can reach the worker."""
 
 
 def main(settings: Mapping[str, Any]) -> NoReturn:
-    # A worker that pauses for want of memory may never resume. One that runs out is enlarged.
+    # A worker that pauses at high memory use may never resume, whereas one that runs out of memory is enlarged.
     dask.config.set({"distributed.worker.memory.pause": False})
     asyncio.run(_serve(settings))
 

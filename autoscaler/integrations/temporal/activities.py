@@ -1,4 +1,4 @@
-"""The activities that call the service."""
+"""The Temporal activities that scale a pool through its service."""
 
 from __future__ import annotations
 
@@ -19,12 +19,15 @@ if TYPE_CHECKING:  # Workflows import this package too, and gRPC cannot load in 
 
 Result = TypeVar("Result")
 
-# The SDK thins these out to suit the heartbeat timeout.
+# The SDK throttles heartbeats to suit the heartbeat timeout.
 _HEARTBEAT_SECONDS = 1.0
 
 
 def scaling_activities(client: AsyncClient) -> list[Callable[..., Any]]:
-    """For `Worker(activities=...)`, on a worker outside the profiles that it scales. Keep the client open meanwhile."""
+    """Returns the activities that `WorkflowPool` calls, for `Worker(activities=...)`.
+
+    Register them on a worker outside the profiles that they scale, and keep `client` open while it runs.
+    """
 
     async def apply(request: ScaleRequest) -> ScaleResult:
         try:
@@ -53,7 +56,10 @@ def scaling_activities(client: AsyncClient) -> list[Callable[..., Any]]:
 
 
 def _time_left(request: WaitRequest) -> float | None:
-    """A retry does not restart the timeout. Both times are the Temporal server's, so clock skew plays no part."""
+    """Returns what remains of a wait's timeout, so that a retry does not restart it.
+
+    Both times come from the Temporal server, so clock skew has no effect.
+    """
     if request.timeout_seconds is None:
         return None
     info = activity.info()
@@ -61,7 +67,10 @@ def _time_left(request: WaitRequest) -> float | None:
 
 
 async def _with_heartbeats(call: Awaitable[Result]) -> Result:
-    """Heartbeats during the call, which is also how a cancellation arrives, and gives its error Temporal's form."""
+    """Awaits a call while heartbeating, and turns an `AutoscalerError` into an `ApplicationError`.
+
+    Heartbeats are also how an activity learns that it has been cancelled.
+    """
     task = asyncio.ensure_future(call)
     try:
         while not task.done():

@@ -1,4 +1,4 @@
-"""The demand source: tells a pool how many tasks wait on a task queue."""
+"""Reports a Temporal task queue's backlog to a pool as demand."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ async def report_backlog(
 ) -> NoReturn:
     """Reports the queue's waiting tasks as the profile's demand, each second until cancelled. Run it outside the pool.
 
-    It outlasts outages of either side. While Temporal does not answer it reports nothing, so the pool holds its size.
+    It keeps running through outages of Temporal or of the pool. While Temporal does not answer it reports nothing, so
+    the pool holds its size.
     """
     reading = Outage(f"Reading the backlog of {task_queue!r}")
     reporting = Outage(f"Reporting the demand for {profile!r}")
@@ -50,7 +51,7 @@ async def report_backlog(
             await _report(pool, profile, backlog)
             reporting.ended()
         except RPCError as error:
-            # Once the settings have worked, these too may pass: a restarting server can lack its namespaces.
+            # After one successful read, these errors too may be transient: a restarting server can lack its namespaces.
             if error.status in _WRONG_SETTINGS and not has_read:
                 raise
             reading.failed(error)
@@ -66,7 +67,7 @@ async def _waiting(client: TemporalClient, task_queue: str, task_type: TaskQueue
         namespace=client.namespace, task_queue=TaskQueue(name=task_queue), task_queue_type=task_type, report_stats=True
     )
     reply = await client.workflow_service.describe_task_queue(request, timeout=_READ_TIMEOUT)
-    if not reply.HasField("stats"):  # It would read as zero.
+    if not reply.HasField("stats"):  # Missing stats would read as an empty queue.
         raise Refused("this Temporal server does not report a task queue's backlog; upgrade it", Reason.UNSUPPORTED)
     return reply.stats.approximate_backlog_count
 

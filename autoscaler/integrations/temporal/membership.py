@@ -1,4 +1,4 @@
-"""A worker's link to the pool that started it."""
+"""A Temporal worker's connection to the pool that started it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _INTERVAL_SECONDS = 1.0
 
 @asynccontextmanager
 async def membership(occupancy: Occupancy, leaving: asyncio.Event) -> AsyncIterator[None]:
-    """Reports for the block, and sets `leaving` when the worker is to go. Outside a pool it does nothing."""
+    """Reports the worker's health and activity while the block runs, and sets `leaving` when it should exit.
+
+    Outside a pool it does nothing.
+    """
     name = os.environ.get("AUTOSCALER_WORKER_ID")
     if not name:
         yield
@@ -30,12 +33,13 @@ async def membership(occupancy: Occupancy, leaving: asyncio.Event) -> AsyncItera
         )
     async with AsyncClient(retry_for=0) as pool:
         member = _Member(pool, name, int(os.environ["AUTOSCALER_ATTEMPT"]))
-        # Before any work is taken: from here on the pool asks it to go, and sends no signal that a kill would follow.
+        # Call this before taking any work. After it, a scale-down asks the worker to exit instead of sending SIGTERM
+        # and then SIGKILL.
         if await member.is_dismissed(timeout=0):
             leaving.set()
         tasks = [asyncio.create_task(member.is_dismissed(timeout=None)), asyncio.create_task(member.report(occupancy))]
         for task in tasks:
-            # An error too lets the activities finish; it is raised after them.
+            # A task's error also starts a graceful exit, and is raised once the activities have finished.
             task.add_done_callback(lambda _: leaving.set())
         try:
             yield
@@ -57,14 +61,17 @@ class _Member:
         )
 
     async def report(self, occupancy: Occupancy) -> None:
-        """Until it is dismissed. It repeats itself, since a restarted controller has forgotten who is busy."""
+        """Reports health and activity until the worker is dismissed.
+
+        Unchanged reports are sent again, since a restarted controller does not know which workers are busy.
+        """
         while not await self._call_with_retries(
             lambda: self._pool.report_worker(self._name, healthy=True, busy=occupancy.sample(), attempt=self._attempt)
         ):
             await occupancy.wait_until_busy(_INTERVAL_SECONDS)
 
     async def _call_with_retries(self, call: Callable[[], Awaitable[bool]]) -> bool:
-        """Whether the worker is to go. Waits out an outage."""
+        """Makes a call, retrying through an outage, and returns whether the worker should exit."""
         while True:
             try:
                 answer = await call()

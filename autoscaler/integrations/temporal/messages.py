@@ -1,4 +1,4 @@
-"""What passes between workflows and the activities. Histories store it, so names and fields must stay readable."""
+"""The activities' names, arguments and results. Workflow histories store them, so they must stay compatible."""
 
 from dataclasses import dataclass, field
 
@@ -18,13 +18,15 @@ class ScaleRequest:
 
 @dataclass(frozen=True)
 class ScaleResult:
+    """The result of `WorkflowPool.scale`."""
+
     timestamp: int
     superseded: bool = False
-    """A later directive got there first, so this one was not applied."""
+    """Whether a later directive arrived first, so that this one was not applied."""
     repeated: bool = False
-    """An earlier attempt had applied it, so this one changed nothing."""
+    """Whether an earlier attempt had already applied the directive, so that this one changed nothing."""
     notes: list[str] = field(default_factory=list)
-    """Warnings for people."""
+    """Human-readable warnings."""
 
 
 @dataclass(frozen=True)

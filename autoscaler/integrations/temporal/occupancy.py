@@ -1,4 +1,4 @@
-"""Whether a Temporal worker is running activities."""
+"""Tracks whether a Temporal worker is running activities."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, 
 
 
 class Occupancy(Interceptor):
-    """The SDK runs interceptors on the event loop, also for activities in threads or processes."""
+    """Counts a worker's running activities.
+
+    It needs no lock: the SDK runs interceptors on the event loop, even for activities in threads or processes.
+    """
 
     def __init__(self) -> None:
         self._running = 0
@@ -34,14 +37,17 @@ class Occupancy(Interceptor):
             self._running -= 1
 
     def sample(self) -> bool:
-        """Whether it is busy. An activity that came and went since the last sample counts."""
+        """Returns whether the worker is busy. An activity that started and ended since the last sample counts."""
         self._sampled_busy = self._running > 0 or self._has_started_one
         self._has_started_one = False
         self._became_busy.clear()
         return self._sampled_busy
 
     async def wait_until_busy(self, seconds: float) -> None:
-        """Returns early only when an idle worker gets busy, so that quick activities cause no flood of reports."""
+        """Waits up to `seconds` for an idle worker to become busy.
+
+        No other change ends the wait, so that short activities do not cause a flood of reports.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._became_busy.wait()

@@ -1,4 +1,4 @@
-"""Failures that are waited out."""
+"""Which errors are transient, and how they are logged while a call is retried."""
 
 import logging
 

@@ -1,7 +1,8 @@
-"""Stops a worker's polling without cutting a poll.
+"""Stops a Temporal worker's polling without interrupting an open poll.
 
-The SDK's shutdown cuts the open polls, and an activity that was being handed to one then has to time out. That happens
-even where the server ends the polls itself. But each poll needs a slot, so withholding slots lets them run out.
+The SDK's shutdown cancels open polls, and an activity that was being delivered to one then has to time out. That
+happens even where the server ends the polls itself. Each poll needs a slot, so withholding slots lets the open polls
+finish and prevents new ones.
 """
 
 from __future__ import annotations
@@ -18,7 +19,10 @@ from temporalio.worker import (
 
 
 class ActivitySlots(CustomSlotSupplier):
-    """The SDK reserves on the event loop, and makes its other calls from threads of its own."""
+    """A supplier of activity slots that can be closed.
+
+    The SDK calls `reserve_slot` on the event loop, and the other methods from its own threads.
+    """
 
     def __init__(self, count: int) -> None:
         self._loop = asyncio.get_running_loop()
@@ -26,9 +30,10 @@ class ActivitySlots(CustomSlotSupplier):
         self._polls: set[SlotPermit] = set()
         self._closed = False
         self.polls_ended = asyncio.Event()
-        """Set once it is closed and the last poll has returned, or its patience has run out."""
+        """Set after `close`, once the last poll has returned or the timeout has passed."""
 
     def close(self, timeout: float) -> None:
+        """Stops granting slots, and gives the open polls `timeout` seconds to return."""
         self._closed = True
         self._loop.call_later(timeout, self.polls_ended.set)
         self._check_polls_ended()

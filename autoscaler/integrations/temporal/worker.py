@@ -18,17 +18,17 @@ if TYPE_CHECKING:
 
 # The SDK would cancel activities as soon as it shuts down. The pool's `drain_timeout` and `grace` are the limits.
 _NEVER = timedelta(days=365)
-# A server answers a poll within a minute. One that is open for longer is being retried against a server that is down.
+# A server answers a poll within a minute. A poll that stays open longer is being retried against a server that is down.
 _POLL_SECONDS = 90
-# A quiet queue's polls can stay open for longer than `grace`. A busy queue, where a cut is risky, answers them at once.
+# A quiet queue's polls can outlast `grace`. A busy queue, where cancelling a poll risks a task, answers at once.
 _POLL_SECONDS_AFTER_SIGTERM = 5
-_DEFAULT_SLOTS = 100  # As in the SDK.
+_DEFAULT_SLOTS = 100  # The SDK's default.
 
 
 async def run_worker(client: TemporalClient, **options: Any) -> None:
     """Runs `Worker(client, **options)`, and tells the pool whether it is busy. Call it on the main thread.
 
-    Once the pool chooses it to go, or on SIGTERM, it stops polling, finishes its activities, and returns.
+    When the pool scales the worker away, or on SIGTERM, it stops polling, finishes its activities, and returns.
     """
     from autoscaler.integrations.temporal.membership import membership  # gRPC cannot load in a workflow's sandbox.
 
@@ -63,7 +63,7 @@ async def run_worker(client: TemporalClient, **options: Any) -> None:
 
 
 def _take_limit(options: dict[str, Any], kind: str) -> int:
-    """`Worker` takes either these or a tuner."""
+    """Removes and returns a `max_concurrent_*` option, since `Worker` refuses those together with a tuner."""
     limit = options.pop(f"max_concurrent_{kind}", None)
     if limit is None:
         return _DEFAULT_SLOTS

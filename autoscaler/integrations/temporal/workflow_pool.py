@@ -1,4 +1,4 @@
-"""The workflow's side. It is deterministic: it reads only workflow time, and acts only through activities."""
+"""Scales a pool from a workflow. It is deterministic: it reads only workflow time, and only calls activities."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from autoscaler.model.errors import Reason
 
 _RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=10))
 _HEARTBEAT_TIMEOUT = timedelta(seconds=15)
-# Temporal demands a limit on each attempt, but it is the heartbeats that find a dead one.
+# Temporal requires a timeout for each attempt, but the heartbeat timeout is what detects a dead one.
 _LONGEST_ATTEMPT = timedelta(days=365)
-# Lets the service's own timeout come first, since that says what the pool was waiting for.
+# Added to a wait's timeout so that the service times out first: its error says what the pool was waiting for.
 _REPLY_MARGIN = timedelta(seconds=30)
 _RENEWALS_PER_TTL = 3
 
@@ -33,15 +33,15 @@ class _ProfileRequests:
 
     timestamp: int = 0
     set_points: dict[int, int] = field(default_factory=dict)
-    """By timestamp: the last that was answered, and later ones on their way. The newest is the one to renew."""
+    """By timestamp, the last acknowledged set point and later ones in flight. A renewal repeats the newest."""
     in_scaled_block: bool = False
     """Whether a `scaled` block is open."""
     ttl: timedelta | None = None
-    """That block's."""
+    """The `ttl` of the open `scaled` block."""
 
 
-# Each run, and each replay of it, has an event loop of its own. Keyed by that, the order holds across a run's
-# `WorkflowPool`s, and runs stay apart even when this module is passed through the sandbox and so shared.
+# Each workflow run, and each replay of it, has its own event loop. Keying by the loop orders timestamps across a run's
+# `WorkflowPool`s, and keeps runs apart even when this module is passed through the sandbox and so shared.
 _RUNS: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, _ProfileRequests]] = WeakKeyDictionary()
 
 
@@ -50,7 +50,7 @@ def _requests_for(profile: str) -> _ProfileRequests:
 
 
 class WorkflowPool:
-    """A pool, as a workflow sees it. A failed call raises `ActivityError`, whose cause's `type` is the reason."""
+    """Scales a pool from inside a workflow. A failed call raises `ActivityError`; its cause's `type` is the reason."""
 
     def __init__(self, *, task_queue: str | None = None, retry_for: timedelta | None = None) -> None:
         """`task_queue` is where `scaling_activities` run; the default is the workflow's own.
@@ -63,7 +63,7 @@ class WorkflowPool:
     async def scale(self, profile: str, workers: int, *, ttl: timedelta | None = None) -> ScaleResult:
         """Sets the set point. Of two calls the later wins, in whatever order they reach the service."""
         requests = _requests_for(profile)
-        # Workflow time stands still within a workflow task.
+        # Workflow time does not advance within a workflow task, so add 1 ms to keep the calls in order.
         timestamp = requests.timestamp = max(workflow.time_ns() // 1_000_000, requests.timestamp + 1)
         requests.set_points[timestamp] = workers
         request = ScaleRequest(profile, workers, timestamp, _seconds(requests.ttl if ttl is None else ttl))
@@ -103,12 +103,12 @@ class WorkflowPool:
         try:
             await self.scale(profile, workers)
             if ttl is not None:
-                # Not cancelled at the end: the SDK drops a cancellation that meets an activity's completion.
+                # Ended by `left`, not cancelled: the SDK drops a cancellation that races an activity's completion.
                 asyncio.create_task(self._renew(profile, ttl, left))  # noqa: RUF006  The workflow holds its tasks.
             yield
         finally:
-            # A run that its worker dropped goes on elsewhere. The garbage collector ends this copy of it, on no
-            # loop or on another workflow's, and that must not scale anything.
+            # A run that was evicted from its worker continues elsewhere. The garbage collector closes this copy of it,
+            # outside any loop or on another workflow's, and that must not scale anything.
             if asyncio._get_running_loop() is run:
                 left.set()
                 requests.in_scaled_block, requests.ttl = False, None
@@ -127,7 +127,7 @@ class WorkflowPool:
                 workflow.logger.warning("The ttl of %s was not renewed: %s", profile, error.cause)
 
     async def _release(self, profile: str) -> None:
-        """Sees the scale to zero through, even if the workflow is cancelled meanwhile."""
+        """Scales to zero, and waits for that to finish even if the workflow is cancelled meanwhile."""
         release = asyncio.create_task(self.scale(profile, 0))
         try:
             await asyncio.shield(release)

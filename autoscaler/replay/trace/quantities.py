@@ -1,4 +1,4 @@
-"""Numbers, durations and sizes in a trace, with either decimal mark."""
+"""Parses a trace's numbers, durations and sizes, with a point or a comma as the decimal mark."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ _CLOCK = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)", r
 _ALREADY_PLAIN = re.compile(r"(?:\d++(?:\.\d++)? ?[a-zA-Z]++ ?)++")
 _OTHER_MARK = {".": ",", ",": "."}
 
-# Durations such as "3m 2s" are slow to read, and recur.
+# Cached, because durations such as "3m 2s" are slow to parse and often repeat.
 _duration = lru_cache(maxsize=8192)(parse_duration)
 
 
 class Ambiguous(InvalidInput):
-    """Two readings are possible, so the whole file is refused: to skip such rows would bias it."""
+    """A value has two possible readings. The whole file is refused, since skipping such rows would bias the replay."""
 
 
 def _implied_mark(number: str) -> str:
-    """The decimal mark that a number with a dot or comma shows; empty for one like 1,234."""
+    """Returns the decimal mark that a number's punctuation implies, or an empty string for one like 1,234."""
     last = number[max(number.rfind("."), number.rfind(","))]
     if not _GROUPED.fullmatch(number):
         return last
@@ -37,7 +37,7 @@ def _implied_mark(number: str) -> str:
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
-    """Those that some cell shows to be in use."""
+    """Returns the decimal marks that at least one cell unambiguously uses."""
     marked = [
         cell for cell in cells if ("." in cell or "," in cell) and len(cell) <= _MAX_CELL_CHARS and ":" not in cell
     ]
@@ -50,14 +50,16 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
 
 
 class Quantities:
+    """Parses the numeric cells of one trace."""
+
     def __init__(self, decimal_mark: str) -> None:
-        """With no `decimal_mark`, a number that needs one is `Ambiguous`."""
+        """If `decimal_mark` is empty, a number such as 1,234 raises `Ambiguous`."""
         self._mark = decimal_mark
         self._seconds_per_unit: dict[str, float] = {}
         self._mb_per_unit: dict[str, float] = {}
 
     def normalize(self, cell: str) -> str:
-        """With decimal points, and no thousands separators."""
+        """Rewrites a cell's numbers with a decimal point and no thousands separators."""
         if len(cell) > _MAX_CELL_CHARS:
             raise InvalidInput(f"{quoted(cell, 30)} is longer than the limit of {_MAX_CELL_CHARS} characters")
         if cell.isdecimal() or (self._mark == "." and cell.replace(".", "", 1).isdecimal()):
@@ -79,6 +81,7 @@ class Quantities:
         return f"{whole}.{decimals}" if point else whole
 
     def seconds(self, cell: str, bare_unit: str, most: float = MAX_SECONDS) -> float:
+        """Parses a duration. `bare_unit` is the unit of a number that has none."""
         text = self.normalize(cell)
         try:
             if match := _NUMBER_AND_UNIT.fullmatch(text):
@@ -97,7 +100,7 @@ class Quantities:
         return seconds
 
     def size_mb(self, cell: str, bare_unit: str) -> float:
-        """Unlike a setting, a measurement may be under 1 MiB, and is not rounded."""
+        """Parses a size into MiB. Unlike a memory setting, a measurement may be under 1 MiB, and is not rounded."""
         match = _NUMBER_AND_UNIT.fullmatch(self.normalize(cell))
         size = float(match[1]) * self._unit_mb(match[2] or bare_unit) if match else math.nan
         if math.isnan(size):
@@ -108,7 +111,7 @@ class Quantities:
 
     def _unit_mb(self, unit: str) -> float:
         if unit not in self._mb_per_unit:
-            # `parse_size` gives whole MiB, so small units are measured by the million.
+            # `parse_size` returns whole MiB, so parse 2**20 of a small unit and divide.
             count = 2**20 if unit[0] in "bBkK" else 1
             try:
                 self._mb_per_unit[unit] = parse_size(f"{count}{unit}") / count

@@ -1,4 +1,4 @@
-"""Finds the header and the rows of a trace, however it was saved."""
+"""Finds a trace file's delimiter, header and rows, allowing for the ways in which spreadsheets save CSV."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _SYNONYMS = {
 class Column:
     position: int
     unit: str
-    """As in `memory (GiB)` or `duration_ms`; empty if the heading names none."""
+    """The unit that the heading names, as in `memory (GiB)` or `duration_ms`; empty if it names none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +42,11 @@ class Table:
     header: list[str]
     delimiter: str
     rows: Iterator[tuple[int, list[str]]]
-    """Each with the number of its first line."""
+    """Each row's cells, with the number of the line on which it starts."""
 
 
 def read_table(path: Path) -> Table:
+    """Reads a delimited file. Its header is the first line that names at least two known columns."""
     text = _text(path)
     lines = io.StringIO(text)
     for number, line in enumerate(islice(lines, _LINES_BEFORE_HEADER), start=1):
@@ -68,7 +69,7 @@ def _text(path: Path) -> str:
         if path.stat().st_size > MAX_BYTES:
             raise too_large
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)  # A pipe has no size.
+            content = file.read(MAX_BYTES + 1)  # Bounded, since `stat` gives no size for a pipe.
     except OSError as error:
         raise InvalidInput(f"cannot be read: {error.strerror}") from None
     if len(content) > MAX_BYTES:
@@ -84,6 +85,7 @@ def _text(path: Path) -> str:
 
 
 def _heading(cell: str) -> tuple[str, str]:
+    """Returns a heading's canonical column name and its unit."""
     name, unit = "_".join(re.findall(r"[\w%]+", cell[:200].lower())), ""
     if match := _UNIT_IN_HEADING.fullmatch(name):
         name, unit = match.groups()

@@ -1,4 +1,4 @@
-"""Submit times: offsets, epoch numbers and dates."""
+"""Parses a trace's submit times, which may be offsets, epoch numbers or dates."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MONTH_FIRST = ("%m %d %Y", "%m %d %y")
 _ROUNDED = re.compile(r"\d(?:[.,](\d+))?[eE]\+?(\d\d)")
 _DAY_NUMBER = re.compile(r"[45]\d{4}(?:[.,](\d+))?")
 _MIN_EPOCH_MS = 1e11
-"""As seconds this would be the year 5138; as milliseconds it is 1973."""
+"""Numbers from here up are epoch milliseconds: as seconds this is the year 5138, and as milliseconds 1973."""
 
 
 def is_date(cell: str) -> bool:
@@ -32,7 +32,7 @@ def is_date(cell: str) -> bool:
 
 
 def are_day_numbers(cells: Iterable[str]) -> bool:
-    """Whether they look like the days since 1900 by which a spreadsheet counts this century's dates."""
+    """Returns whether the cells look like spreadsheet serial dates (days since 1900) in this century."""
     decimals = 0
     for cell in cells:
         if not (match := _DAY_NUMBER.fullmatch(cell)):
@@ -42,8 +42,10 @@ def are_day_numbers(cells: Iterable[str]) -> bool:
 
 
 class Timestamps:
+    """Parses the submit column of one trace into seconds."""
+
     def __init__(self, dates: Iterable[str], quantities: Quantities, bare_unit: str) -> None:
-        """Takes all the column's dates, since one such as 23/10/2025 settles how the others read."""
+        """Takes all the column's dates, since one such as 23/10/2025 shows whether day or month comes first."""
         self._quantities = quantities
         self._bare_unit = bare_unit
         days = {match[1] for cell in dates if (match := _DAY_AND_TIME.fullmatch(cell))}
@@ -57,7 +59,7 @@ class Timestamps:
         self._midnights = max(day_first, month_first, key=len)
         self._ambiguous_days: set[str] = set()
         if len(day_first) == len(month_first) and not all("." in day for day in day_first):
-            # Only the gaps between tasks matter, so a shift of them all is no ambiguity.
+            # Only the gaps between tasks matter, so two readings that differ by a constant shift are equivalent.
             shifts = {day: day_first[day] - month_first.get(day, math.nan) for day in day_first}
             if len(set(shifts.values())) > 1:
                 self._ambiguous_days = {day for day, shift in shifts.items() if shift}
@@ -92,6 +94,7 @@ class Timestamps:
 
 
 def _midnights(days: set[str], numeric_forms: tuple[str, ...]) -> dict[str, float]:
+    """Returns the epoch time of midnight UTC for each day that parses."""
     midnights: dict[str, float] = {}
     for day in days:
         words = " ".join(re.findall(r"\w+", day))

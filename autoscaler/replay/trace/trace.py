@@ -23,11 +23,11 @@ _NOT_RUN = ("FAILED", "ABORTED", "CACHED", "NEW", "SUBMITTED", "RUNNING")
 
 class Task(NamedTuple):
     submit: float
-    """Seconds after the first task's."""
+    """Seconds after the first task's submission."""
     duration: float
     peak_mb: float
     kind: str
-    """Its profile or process, as the trace spells it."""
+    """The task's profile or Nextflow process, as the trace spells it."""
     line: int
 
 
@@ -35,14 +35,14 @@ class Task(NamedTuple):
 class Trace:
     format: str
     tasks: list[Task]
-    """In submit order."""
+    """The tasks, in order of submission."""
     skipped: list[Omission] = field(default_factory=list)
     requested_mb: dict[str, float] = field(default_factory=dict)
-    """What the first task of each kind asked for, where the trace says."""
+    """By kind, the memory that its first task requested, if the trace records requests."""
 
 
 class _Format(NamedTuple):
-    """The columns that give each value, and what a bare number in them means."""
+    """A trace format: the column that holds each value, and the units of numbers that have none."""
 
     name: str
     duration: str
@@ -65,6 +65,10 @@ class _Row(NamedTuple):
 
 
 def read_trace(path: Path, decimal_mark: str = "") -> Trace:
+    """Reads a trace. Unreadable rows are listed in `Trace.skipped`; an ambiguous value raises `InvalidInput`.
+
+    The decimal mark is inferred from the file unless it is given.
+    """
     with located(str(path)):
         table = read_table(path)
         form, skipped = _format(table), Omissions()
@@ -79,7 +83,7 @@ def read_trace(path: Path, decimal_mark: str = "") -> Trace:
                 "write all submit times the same way",
                 Reason.LIMIT_EXCEEDED,
             )
-        # Rounding drops what a float adds to an epoch time.
+        # Rounding removes the float error of subtracting two epoch times.
         tasks = [Task(round(task.submit - first.submit, 6), *task[1:]) for task in tasks]
         return Trace(form.name, tasks, list(skipped.values()), requested_mb)
 
@@ -113,7 +117,7 @@ def _rows(table: Table, form: _Format, skipped: Omissions) -> list[_Row]:
         elif len(cells) > width and any(map(str.strip, cells[width:])):
             skipped.add("with too many cells", line, f"put a value that holds {table.delimiter!r} in quotes")
         else:
-            cells.append("")  # For the columns that the trace lacks.
+            cells.append("")  # A column that the trace lacks has position -1, and so reads this cell.
             row = _Row(line, *map(str.strip, pick(cells)))
             if "\n" in row.kind and table.delimiter in row.kind:
                 raise InvalidInput(f"line {line}: a quote is left open, and takes in the rows after it")
@@ -127,6 +131,7 @@ def _rows(table: Table, form: _Format, skipped: Omissions) -> list[_Row]:
 def _tasks(
     rows: list[_Row], table: Table, form: _Format, decimal_mark: str, skipped: Omissions
 ) -> tuple[list[Task], dict[str, float]]:
+    """Parses the rows. Returns the tasks, and the first memory request of each kind."""
     dates = {row.submit for row in rows if is_date(row.submit)}
     quantities = Quantities(decimal_mark or _decimal_mark(rows, dates, table.delimiter))
     if not table.columns["submit"].unit and are_day_numbers(row.submit for row in rows):
@@ -165,21 +170,22 @@ def _tasks(
                 unit = table.columns[form.request].unit or form.size_unit
                 requested_mb[task.kind] = quantities.size_mb(requests[task.line], unit)
             except InvalidInput:
-                continue  # The task can be replayed without it.
+                continue  # The task can be replayed without its memory request.
     return tasks, requested_mb
 
 
 def _decimal_mark(rows: list[_Row], dates: set[str], delimiter: str) -> str:
+    """Infers the trace's decimal mark. Returns an empty string if the cells do not show it."""
     marks = decimal_marks(cell for row in rows for cell in row[1:4] if cell not in dates)
     if marks:
         return marks.pop() if len(marks) == 1 else ""
-    # Semicolons come from the places where 1.234 may be a thousand and more.
+    # Semicolon-separated files come from locales in which 1.234 may mean 1234.
     commas = any("," in cell and cell not in dates for row in rows for cell in row[1:4])
     return "" if commas or delimiter == ";" else "."
 
 
 def _numbers(row: _Row, readers: tuple[tuple[str, Callable[[str], float]], ...], skipped: Omissions) -> list[float]:
-    """Empty if the row is skipped."""
+    """Returns a row's submit time, duration and peak, or an empty list if the row is skipped."""
     numbers = []
     for (column, read), cell in zip(readers, row[1:4], strict=True):
         try:

@@ -20,6 +20,8 @@ _DAY = 86_400
 
 @dataclass(frozen=True, slots=True)
 class TimeAxis:
+    """Maps times to x coordinates."""
+
     start: float
     end: float
 
@@ -38,7 +40,7 @@ class TimeAxis:
 
 
 def round_step(least: float) -> int:
-    """The first of 1, 2, 5, 10, 20… that is no less."""
+    """Returns the first of 1, 2, 5, 10, 20… that is at least `least`."""
     power = int(10 ** math.floor(math.log10(max(least, 1))))
     return next(each * power for each in (1, 2, 5, 10) if each * power >= least)
 

@@ -1,4 +1,4 @@
-"""A lane for each worker, with a bar for each attempt."""
+"""The chart of attempts: a lane (row) for each worker, with a bar for each attempt."""
 
 from __future__ import annotations
 
@@ -21,11 +21,15 @@ _CHAR_WIDTH = 7
 
 
 def style(ending: Ending) -> str:
+    """Returns the CSS class of an ending."""
     return ending.name.lower()
 
 
 def lanes_section(lanes: Lanes, axis: TimeAxis, most_attempts: int) -> Markup:
-    """A large pool shows its most troubled workers, and folds the rest away, where a browser need not draw them."""
+    """Draws the lanes. A large pool shows only the workers with the most setbacks at first.
+
+    Its full list goes into collapsed sections, which a browser need not draw, up to `most_attempts` attempts.
+    """
     if len(lanes) <= _OPEN_LANES:
         return _chart(lanes, axis)
     worst = set(sorted(lanes, key=lambda name: -count_setbacks(lanes[name]))[:_OPEN_LANES])
@@ -75,7 +79,7 @@ def _bars(lanes: Lanes, axis: TimeAxis, pitch: int) -> Iterator[Markup]:
 
 
 def _merged_bars(lanes: Lanes, axis: TimeAxis, pitch: int) -> Iterator[Markup]:
-    """One path for each ending, in which bars that touch are one."""
+    """Draws one path for each ending, merging bars that touch, to keep a large chart small."""
     bars: dict[Ending, list[list[int]]] = {ending: [] for ending in Ending}
     for row, attempts in enumerate(lanes.values()):
         for attempt in attempts:

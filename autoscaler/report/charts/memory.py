@@ -1,4 +1,4 @@
-"""Memory given against memory used: a bar for each size, with a mark at each attempt's peak."""
+"""The chart of memory granted and used: a bar for each container size, with a tick at each attempt's peak."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ def memory_chart(attempts: Sequence[Attempt]) -> Markup:
 
 
 def _by_size(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
+    """Groups attempts by container size, rounded up to a power of two if there are too many sizes."""
     exact = len({each.memory_mb for each in attempts}) <= _MOST_ROWS
     rows: dict[int, list[Attempt]] = {}
     for attempt in attempts:

@@ -1,4 +1,4 @@
-"""The set point against the ready workers."""
+"""The chart of the set point and the ready workers over time."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def workers_chart(profile: ProfileHistory, axis: TimeAxis) -> Markup:
 
 
 def _path(steps: Steps, axis: TimeAxis, scale: float) -> str:
-    """Steps within one column are drawn as their lowest, highest and last, so that no dip is lost."""
+    """Returns the SVG path of a step function.
+
+    Steps within one pixel column are drawn as their lowest, highest and last values, so that no dip is lost.
+    """
     moves = [f"M{round(axis.x(steps[0][0]))} {_HEIGHT - steps[0][1] * scale:.1f}"]
     for x, column in groupby(steps, key=lambda step: round(axis.x(step[0]))):
         values = [value for _, value in column]
