@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import json
 import re
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from autoscaler._util.text import decode_text
 from autoscaler.model.errors import InvalidInput, Reason, quoted
 from autoscaler.model.events import Event, EventKind
 
@@ -48,7 +48,7 @@ def _text(path: Path) -> str:
         if len(content) > MAX_FILE_BYTES:
             limit = f"{MAX_FILE_BYTES // 2**20} MiB"
             raise InvalidInput(f"{path}: it is over the limit of {limit}; keep its last lines", Reason.LIMIT_EXCEEDED)
-        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return decode_text(content)
     except IsADirectoryError:
         raise InvalidInput(f"{path}: it is a folder; give a state folder with --state-dir") from None
     except OSError as error:

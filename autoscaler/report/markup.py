@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import html
-import re
 from collections.abc import Iterable, Sequence
 
-# Control characters but the tab and the line end, those that reorder text, and halves of surrogate pairs.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from autoscaler._util.text import escape_control_chars
 
 
 class Markup(str):
@@ -43,4 +41,5 @@ def _value(value: str | float) -> str:
 
 
 def _escaped(text: str) -> str:
-    return html.escape(_UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text))
+    """Escapes markup and control characters, but keeps line breaks."""
+    return html.escape("\n".join(map(escape_control_chars, text.split("\n"))))

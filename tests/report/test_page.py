@@ -28,6 +28,11 @@ def test_control_characters_are_spelled_out():
     assert rb"a\x1b[2J\u202eb\ud800" in page(run.events).encode()
 
 
+def test_line_breaks_are_kept():
+    run = Run(1).start(0).end(0, "crashed", message="first\nsecond\r")
+    assert "first\nsecond\\r" in page(run.events)
+
+
 def test_a_page_stops_growing_and_says_what_it_leaves_out():
     run = Run(60_000)
     for index in range(60_000):

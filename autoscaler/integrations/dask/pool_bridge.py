@@ -13,7 +13,7 @@ from dask.system import CPU_COUNT
 from distributed.diagnostics.plugin import SchedulerPlugin
 from distributed.scheduler import Scheduler
 
-from autoscaler._util.tasks import cancel_all
+from autoscaler._util.tasks import cancel_all, spawn
 from autoscaler.api.async_pool import AsyncPool
 from autoscaler.api.pool import ManagerTable
 from autoscaler.config.profile import Profile
@@ -187,12 +187,13 @@ class Staffing(SchedulerPlugin):
             await self.pool.abort(pool_name(name))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+        """Starts a background task, which `close` cancels."""
+        task = spawn(work, "a Dask cluster's call to its pool", on_error=_log_error)
         self._tasks.add(task)
-        task.add_done_callback(self._finished)
+        task.add_done_callback(self._tasks.discard)
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            trace = None if isinstance(error, AutoscalerError) else error
-            logger.error("the Dask cluster has trouble with its pool: %s", error, exc_info=trace)
+
+def _log_error(error: BaseException) -> None:
+    """Logs to Dask's logger, since ours is silent unless the program configures logging."""
+    trace = None if isinstance(error, AutoscalerError) else error
+    logger.error("the Dask cluster has trouble with its pool: %s", error, exc_info=trace)

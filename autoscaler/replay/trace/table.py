@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import re
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from autoscaler._util.text import decode_text
 from autoscaler.model.errors import InvalidInput, Reason, quoted
 
 MAX_BYTES = 512 * 1024 * 1024
@@ -74,8 +74,7 @@ def _text(path: Path) -> str:
         raise InvalidInput(f"cannot be read: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise too_large
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    text = content.decode(encoding, "backslashreplace")
+    text = decode_text(content, "backslashreplace")
     if "\0" in text[:1000]:
         raise InvalidInput("holds a NUL byte, so it is not text; unpack it, or save it as CSV in UTF-8")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
