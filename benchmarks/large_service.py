@@ -32,7 +32,7 @@ def server(*arguments: object) -> Iterator[subprocess.Popen[str]]:
     ):
         try:
             assert process.stdout
-            if not any(line.startswith("Serving") for line in process.stdout):
+            if not process.stdout.readline():  # Each server prints its first line once it is listening.
                 log.seek(0)
                 raise RuntimeError(f"{arguments[0]} did not start:\n{log.read()}")
             yield process

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from autoscaler._util.text import decode_text
 from autoscaler.model.errors import InvalidInput, Reason, quoted
@@ -17,8 +16,9 @@ MAX_FILE_BYTES = 256 * 2**20
 _LARGEST_NUMBER = 2**63
 _LATEST_TIME = 1e11
 _REQUIRED = ("sequence", "time", "kind", "message")
-_TYPES = {field.name: str(field.type).removesuffix(" | None") for field in dataclasses.fields(Event)}
-_EXPECTED = {"str": "text", "bool": "true or false", "int": "a whole number in range", "float": "epoch seconds"}
+_TYPES = {name: (get_args(hint) or (hint,))[0] for name, hint in get_type_hints(Event).items()}
+"""The type of each field of `Event`, without its `| None`."""
+_EXPECTED = {str: "text", bool: "true or false", int: "a whole number in range", float: "epoch seconds"}
 # Skipped between records, so that a JSON array or pretty-printed objects read like JSON Lines.
 _SEPARATORS = re.compile(r"[\s,\[\]\ufeff]*")
 _SQLITE_HEADER = b"SQLite format 3"
@@ -91,15 +91,14 @@ def _event(record: Any) -> Event:
 
 def _restore_int(key: str, value: Any) -> Any:
     """Turns 4.0 back into 4: a data frame saves integers as floats in a column that has missing values."""
-    return int(value) if _TYPES[key] == "int" and type(value) is float and value.is_integer() else value
+    return int(value) if _TYPES[key] is int and type(value) is float and value.is_integer() else value
 
 
 def _is_valid(key: str, value: Any) -> bool:
-    match _TYPES[key]:
-        case "float":
-            return type(value) in (int, float) and 0 <= value < _LATEST_TIME
-        case "int":
-            least = {"sequence": 1, "exit_status": -_LARGEST_NUMBER}.get(key, 0)
-            return type(value) is int and least <= value < _LARGEST_NUMBER
-        case name:
-            return type(value).__name__ == name
+    expected = _TYPES[key]
+    if expected is float:
+        return type(value) in (int, float) and 0 <= value < _LATEST_TIME
+    if expected is int:
+        least = {"sequence": 1, "exit_status": -_LARGEST_NUMBER}.get(key, 0)
+        return type(value) is int and least <= value < _LARGEST_NUMBER
+    return type(value) is expected
