@@ -3,66 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from autoscaler.config import parsers
 from autoscaler.config.constraints import read_constraints
 from autoscaler.config.local_resources import check_together, parse_shipment, read_archives, read_files
-from autoscaler.config.units import format_duration, format_size, parse_duration, parse_size
+from autoscaler.config.profile_key import Unit, declared_keys, key
+from autoscaler.config.units import format_size, parse_duration, parse_size
 from autoscaler.model.errors import InvalidInput, Reason, suggestion
 from autoscaler.model.limits import MAX_LAUNCH_CHARS, MAX_PROFILES, MAX_WORKERS
-from autoscaler.model.protocol import Shipment
+from autoscaler.model.protocol import Capability, Shipment
 
 if TYPE_CHECKING:
     from _typeshed import StrPath
 
 _DEFAULT_MEMORY_MB = 512
 
-SPEC_READERS: dict[str, parsers.Reader] = {
-    "command": parsers.command,
-    "env": parsers.environment,
-    "cwd": parsers.text,
-    "image": parsers.image,
-    "files": read_files,
-    "archives": read_archives,
-    "properties": parsers.text_table,
-    "memory": parse_size,
-    "max_memory": parse_size,
-    "memory_factor": parsers.number(above=1, at_most=1024),
-    "learn_memory": parsers.boolean,
-    "heap_fraction": parsers.number(above=0, at_most=1),
-    "oom_exit_codes": parsers.exit_codes,
-    "cores": parsers.number(above=0, at_most=65_536),
-    "resources": parsers.resources,
-    "min_workers": parsers.integer(0, MAX_WORKERS),
-    "max_workers": parsers.integer(0, MAX_WORKERS),
-    "tasks_per_worker": parsers.integer(1, 2**31 - 1),
-    "idle_timeout": parse_duration,
-    "demand_timeout": parsers.timeout,
-    "indexed": parsers.boolean,
-    "restart": parsers.choice("on-failure", "always"),
-    "max_failures": parsers.integer(0, 2**31 - 1),
-    "health": parsers.choice("running", "report", "tcp", "http"),
-    "health_path": parsers.url_path,
-    "health_interval": parsers.timeout,
-    "unhealthy_timeout": parsers.timeout,
-    "min_healthy": parsers.share(at_most=1),
-    "max_surge": parsers.share(at_most=10),
-    "on_update_failure": parsers.choice("pause", "rollback"),
-    "constraints": read_constraints,
-    "per_node": parsers.boolean,
-    "gang": parsers.choice("hard", "soft", "none"),
-    "gang_timeout": parsers.timeout,
-    "ready_after": parse_duration,
-    "start_timeout": parsers.timeout,
-    "allocation_timeout": parsers.timeout,
-    "grace": parse_duration,
-    "drain_timeout": parse_duration,
-}
-TABLE_KEYS = ("env", "properties", "resources")
-PROFILE_READERS = SPEC_READERS | {"basis": parsers.name, "workers": parsers.integer(0, MAX_WORKERS)}
+_LARGEST_COUNT = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -116,62 +75,86 @@ class Profile:
     drain_timeout: float | str | None = None
 
     def __post_init__(self) -> None:
-        for key, value in parsers.read_table(_given(self), PROFILE_READERS).items():
-            object.__setattr__(self, key, value)
+        for name, value in parsers.read_table(_given(self), PROFILE_READERS).items():
+            object.__setattr__(self, name, value)
 
 
 def _given(profile: Profile) -> dict[str, Any]:
-    return {key: value for key, value in vars(profile).items() if value is not None}
+    return {name: value for name, value in vars(profile).items() if value is not None}
 
 
 @dataclass(frozen=True, slots=True)
 class ResolvedProfile:
-    """A resolved profile, in MiB and seconds."""
+    """A profile with every default and inherited value filled in. Each field is the one declaration of its key."""
 
-    command: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    cwd: str = ""
-    image: str = ""
-    files: tuple[str, ...] = ()
-    archives: tuple[str, ...] = ()
-    properties: Mapping[str, str] = field(default_factory=dict, repr=False)
-    memory: int | None = None
-    max_memory: int = 64 * 1024
-    memory_factor: float = 2.0
-    learn_memory: bool = False
-    heap_fraction: float = 0.8
-    oom_exit_codes: tuple[int, ...] = (137,)
-    cores: float = 1.0
-    resources: Mapping[str, int] = field(default_factory=dict)
-    min_workers: int = 0
-    max_workers: int = MAX_WORKERS
-    tasks_per_worker: int | None = None
-    idle_timeout: float = 60.0
-    demand_timeout: float = 60.0
-    indexed: bool = False
-    restart: str = "on-failure"
-    max_failures: int = 5
-    health: str = "running"
-    health_path: str = "/"
-    health_interval: float = 2.0
-    unhealthy_timeout: float = 60.0
-    min_healthy: float = 1.0
-    max_surge: float = 1.0
-    on_update_failure: str = "pause"
-    constraints: tuple[str, ...] = ()
-    per_node: bool = False
-    gang: str = "none"
-    gang_timeout: float = 900.0
-    ready_after: float = 0.0
-    start_timeout: float = 600.0
-    allocation_timeout: float | None = None
-    grace: float = 30.0
-    drain_timeout: float = 600.0
+    command: tuple[str, ...] = key((), parsers.command, restarts=True)
+    env: Mapping[str, str] = key({}, parsers.environment, restarts=True, secret=True)
+    cwd: str = key("", parsers.text, restarts=True)
+    image: str = key("", parsers.image, restarts=True, needs=Capability.IMAGES)
+    files: tuple[str, ...] = key((), read_files, restarts=True, needs=Capability.SHIPMENTS)
+    archives: tuple[str, ...] = key((), read_archives, restarts=True, needs=Capability.SHIPMENTS)
+    properties: Mapping[str, str] = key({}, parsers.text_table, restarts=True, secret=True)
+    memory: int | None = key(None, parse_size, unit=Unit.MIB, restarts=True)
+    max_memory: int = key(64 * 1024, parse_size, unit=Unit.MIB, restarts=False)
+    memory_factor: float = key(2.0, parsers.number(above=1, at_most=1024), restarts=False)
+    learn_memory: bool = key(False, parsers.boolean, restarts=False)
+    heap_fraction: float = key(0.8, parsers.number(above=0, at_most=1), restarts=True)
+    oom_exit_codes: tuple[int, ...] = key((137,), parsers.exit_codes, restarts=False)
+    cores: float = key(1.0, parsers.number(above=0, at_most=65_536), restarts=True)
+    resources: Mapping[str, int] = key({}, parsers.resources, restarts=True, needs=Capability.RESOURCES)
+    min_workers: int = key(0, parsers.integer(0, MAX_WORKERS), restarts=False)
+    max_workers: int = key(MAX_WORKERS, parsers.integer(0, MAX_WORKERS), restarts=False)
+    tasks_per_worker: int | None = key(None, parsers.integer(1, _LARGEST_COUNT), restarts=False)
+    idle_timeout: float = key(60.0, parse_duration, unit=Unit.SECONDS, restarts=False)
+    demand_timeout: float = key(60.0, parsers.timeout, unit=Unit.SECONDS, restarts=False)
+    indexed: bool = key(False, parsers.boolean, restarts=False)
+    restart: str = key("on-failure", parsers.choice("on-failure", "always"), restarts=False)
+    max_failures: int = key(5, parsers.integer(0, _LARGEST_COUNT), restarts=False)
+    health: str = key(
+        "running",
+        parsers.choice("running", "report", "tcp", "http"),
+        restarts=True,
+        needs=Capability.PORTS,
+        needed_for=("tcp", "http"),
+    )
+    health_path: str = key("/", parsers.url_path, restarts=True)
+    health_interval: float = key(2.0, parsers.timeout, unit=Unit.SECONDS, restarts=False)
+    unhealthy_timeout: float = key(60.0, parsers.timeout, unit=Unit.SECONDS, restarts=False)
+    min_healthy: float = key(1.0, parsers.share(at_most=1), restarts=False)
+    max_surge: float = key(1.0, parsers.share(at_most=10), restarts=False)
+    on_update_failure: str = key("pause", parsers.choice("pause", "rollback"), restarts=False)
+    # A per-node profile follows new constraints by hiring and dismissing, so its other workers run on.
+    constraints: tuple[str, ...] = key(
+        (), read_constraints, restarts=lambda spec: not spec.per_node, needs=Capability.CONSTRAINTS
+    )
+    per_node: bool = key(False, parsers.boolean, restarts=False, needs=Capability.CONSTRAINTS)
+    gang: str = key("none", parsers.choice("hard", "soft", "none"), restarts=False, needs=Capability.PLACEHOLDERS)
+    gang_timeout: float = key(900.0, parsers.timeout, unit=Unit.SECONDS, restarts=False)
+    ready_after: float = key(0.0, parse_duration, unit=Unit.SECONDS, restarts=False)
+    start_timeout: float = key(600.0, parsers.timeout, unit=Unit.SECONDS, restarts=False)
+    allocation_timeout: float | None = key(None, parsers.timeout, unit=Unit.SECONDS, restarts=False)
+    grace: float = key(30.0, parse_duration, unit=Unit.SECONDS, restarts=False)
+    drain_timeout: float = key(600.0, parse_duration, unit=Unit.SECONDS, restarts=False)
 
     @property
     def has_fixed_count(self) -> bool:
         """Whether its workers belong together, so that no policy may add or take one."""
         return self.indexed or self.per_node or self.gang != "none"
+
+    def shown(self, name: str) -> str:
+        """Returns a key's value as a user would write it."""
+        return PROFILE_KEYS[name].unit.format(getattr(self, name))
+
+    def runs_like(self, other: ResolvedProfile) -> bool:
+        """Whether a container launched with `other` can stay as it is under these settings."""
+        restarting = (name for name, declared in PROFILE_KEYS.items() if declared.restarts_workers_of(self))
+        return all(getattr(self, name) == getattr(other, name) for name in restarting)
+
+    def needed_capabilities(self) -> Iterator[tuple[str, Capability]]:
+        """Yields each key whose value needs a capability of the manager, with that capability."""
+        for name, declared in PROFILE_KEYS.items():
+            if declared.needs and (capability := declared.capability_for(getattr(self, name))):
+                yield name, capability
 
     def initial_mb(self, cap_mb: int) -> int:
         return min(self.memory or _DEFAULT_MEMORY_MB, cap_mb)
@@ -182,7 +165,7 @@ class ResolvedProfile:
 
     def derive(self, settings: Mapping[str, Any]) -> ResolvedProfile:
         """A copy with `settings` laid over it. Tables are merged key by key, and a resource of 0 is dropped."""
-        tables = {key: {**getattr(self, key), **settings.get(key, {})} for key in TABLE_KEYS}
+        tables = {name: {**getattr(self, name), **settings.get(name, {})} for name in TABLE_KEYS}
         tables["resources"] = {name: amount for name, amount in tables["resources"].items() if amount}
         implied = {"restart": "always"} if settings.get("tasks_per_worker") and not self.tasks_per_worker else {}
         return dataclasses.replace(self, **{**implied, **settings, **tables})
@@ -193,14 +176,14 @@ class ResolvedProfile:
             raise InvalidInput(f"{path}.command: missing; give the profile a command, or a basis that has one")
         if self.memory and self.memory > self.max_memory:
             raise InvalidInput(
-                f"{path}.memory: {format_size(self.memory)} is above max_memory, "
-                f"{format_size(self.max_memory)}; raise max_memory or lower memory",
+                f"{path}.memory: {self.shown('memory')} is above max_memory, "
+                f"{self.shown('max_memory')}; raise max_memory or lower memory",
                 Reason.MEMORY_OVER_CAP,
             )
         if self.ready_after >= self.start_timeout:
             raise InvalidInput(
-                f"{path}.ready_after: {format_duration(self.ready_after)} must be shorter than start_timeout, "
-                f"{format_duration(self.start_timeout)}"
+                f"{path}.ready_after: {self.shown('ready_after')} must be shorter than start_timeout, "
+                f"{self.shown('start_timeout')}"
             )
         if self.per_node and (self.indexed or self.gang != "none"):
             raise InvalidInput(f"{path}.per_node: cannot be combined with indexed or gang, which need a fixed count")
@@ -209,9 +192,9 @@ class ResolvedProfile:
                 f"{path}.min_workers: {self.min_workers} is above max_workers, {self.max_workers}",
                 Reason.OVER_MAX_WORKERS,
             )
-        for key in ("tasks_per_worker", "min_workers"):
-            if getattr(self, key) and self.has_fixed_count:
-                raise InvalidInput(f"{path}.{key}: cannot be combined with indexed, per_node or gang")
+        for name in ("tasks_per_worker", "min_workers"):
+            if getattr(self, name) and self.has_fixed_count:
+                raise InvalidInput(f"{path}.{name}: cannot be combined with indexed, per_node or gang")
         check_together(self.shipments(), self.cwd, f"{path}.")
         texts = (*self.command, self.cwd, *self.files, *self.archives, *self.env, *self.env.values(), *self.properties)
         if sum(len(text) + 1 for text in (*texts, *self.properties.values())) > MAX_LAUNCH_CHARS:
@@ -224,10 +207,17 @@ class ResolvedProfile:
     def check_fits(self, path: str, largest_container_mb: int) -> None:
         if self.memory and 0 < largest_container_mb < self.memory:
             raise InvalidInput(
-                f"{path}.memory: {format_size(self.memory)} is more than this machine or cluster can give "
+                f"{path}.memory: {self.shown('memory')} is more than this machine or cluster can give "
                 f"one worker, {format_size(largest_container_mb)}; lower memory",
                 Reason.MEMORY_OVER_CAP,
             )
+
+
+PROFILE_KEYS = declared_keys(ResolvedProfile)
+SPEC_READERS = {name: declared.read for name, declared in PROFILE_KEYS.items()}
+TABLE_KEYS = tuple(name for name, declared in PROFILE_KEYS.items() if declared.is_table)
+PROFILE_READERS = SPEC_READERS | {"basis": parsers.name, "workers": parsers.integer(0, MAX_WORKERS)}
+"""The parsers of all that a `Profile` takes. `basis` and `workers` are used up when it is resolved."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,23 +14,6 @@ from autoscaler.core.state.effects import EffectsBuilder
 from autoscaler.core.state.ledger import Container, Ledger, ProfileState, Rollout, StopReason, Worker, WorkerState
 from autoscaler.model.events import EventKind
 
-# What a running container cannot take on. Any other setting applies at once, and restarts nothing.
-_LAUNCH_KEYS = (
-    "command",
-    "env",
-    "cwd",
-    "image",
-    "files",
-    "archives",
-    "properties",
-    "memory",
-    "cores",
-    "resources",
-    "heap_fraction",
-    "health",
-    "health_path",
-)
-
 
 def bounds(spec: ResolvedProfile, workers: int) -> tuple[int, int]:
     """The fewest that stay healthy, and the most that exist. The fractions are exact: 25 x 0.28 is 7."""
@@ -46,11 +29,6 @@ def min_available_after_replacement(profile: ProfileState, workers: int) -> int:
 
 def has_ready_replacement(worker: Worker, container: Container) -> bool:
     return container is worker.predecessor and worker.container is not None and worker.container.serves
-
-
-def _runs_alike(one: ResolvedProfile, other: ResolvedProfile) -> bool:
-    keys = _LAUNCH_KEYS if one.per_node else (*_LAUNCH_KEYS, "constraints")
-    return all(getattr(one, key) == getattr(other, key) for key in keys)
 
 
 def frozen_workers(profile: ProfileState, ledger: Ledger, cluster: Cluster) -> dict[Worker, None]:
@@ -86,12 +64,12 @@ class Rollouts:
         earlier, profile.spec = profile.spec, spec
         if profile.rollout == Rollout.ROLLED_BACK:
             profile.rollout = Rollout.NONE
-        if _runs_alike(spec, earlier):
+        if spec.runs_like(earlier):
             if self.resume(profile):
                 return f"the rollout of version {profile.version} goes on"
             return "nothing has changed" if spec == earlier else "has new settings, which need no restart"
         profile.rollout_failure = ""
-        if profile.stable_spec and _runs_alike(spec, profile.stable_spec):
+        if profile.stable_spec and spec.runs_like(profile.stable_spec):
             self._roll_back(profile)
             return f"going back to version {profile.version}"
         profile.stable_spec = profile.stable_spec or earlier

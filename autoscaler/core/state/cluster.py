@@ -88,17 +88,8 @@ class Cluster:
         return max(cap - cap % increment, increment)
 
     def check_supports(self, spec: ResolvedProfile, path: str) -> None:
-        for key, used, capability in (
-            ("constraints", spec.constraints, Capability.CONSTRAINTS),
-            ("per_node", spec.per_node, Capability.CONSTRAINTS),
-            ("gang", spec.gang != "none", Capability.PLACEHOLDERS),
-            ("health", spec.health in ("tcp", "http"), Capability.PORTS),
-            ("files", spec.files, Capability.SHIPMENTS),
-            ("archives", spec.archives, Capability.SHIPMENTS),
-            ("image", spec.image, Capability.IMAGES),
-            ("resources", spec.resources, Capability.RESOURCES),
-        ):
-            if used and capability not in self.manager.capabilities:
+        for key, capability in spec.needed_capabilities():
+            if capability not in self.manager.capabilities:
                 raise InvalidInput(
                     f"{path}.{key}: the {self.manager.kind} manager lacks the capability {capability.value!r}",
                     Reason.UNSUPPORTED,
