@@ -5,12 +5,13 @@ from __future__ import annotations
 from random import Random
 
 from autoscaler.config.units import format_duration, format_size
-from autoscaler.core.memory.learning import RunSample, learn, size_after_oom_mb
-from autoscaler.core.memory.sizing_requests import may_shrink
+from autoscaler.core.memory.growth import size_after_oom_mb
+from autoscaler.core.memory.learning import RunSample, learn, learnt_sizes_mb, next_memory_mb
+from autoscaler.core.memory.resizing import may_shrink
 from autoscaler.core.policy import exits
 from autoscaler.core.policy.avoidance import AVOID_SECONDS
 from autoscaler.core.policy.exits import Cause, RestartDecision
-from autoscaler.core.reconcile.lifecycle import Lifecycle, next_memory_mb
+from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.effects import EffectsBuilder
 from autoscaler.core.state.ledger import Container, Ledger, ProfileState, Rollout, StopReason, Worker
@@ -51,14 +52,16 @@ class ExitHandler:
         if profile.spec.learn_memory:
             self._learn(worker, container, exit, cause, cap_mb)
         if cause is Cause.OUT_OF_MEMORY and worker.hired:
-            # Also for an outgoing container, and at the cap: the next version may begin with less.
-            worker.enlarged_mb = max(worker.enlarged_mb, exits.grown_mb(container, profile.spec, cap_mb))
+            # Kept even for an old version's container, or one at the cap, since the next version may start smaller.
+            learnt_mb = learnt_sizes_mb(profile) if container is worker.container else ()
+            earned_mb = size_after_oom_mb(container.memory_mb, profile.spec.memory_factor, cap_mb, learnt_mb)
+            worker.enlarged_mb = max(worker.enlarged_mb, earned_mb)
 
         sequel, replacement_mb, gives_up = "", None, False
         # An outgoing container's replacement is already on its way, and a withdrawn request leaves no mark.
         counts = container is worker.container and container.stop_reason is not StopReason.RESIZED
         if counts:
-            worker.last_exit = what
+            worker.last_exit, worker.completed = what, cause is Cause.COMPLETED
         if counts and worker.hired and not worker.failure:
             verdict = self._judge(worker, container, exit, cause, cap_mb)
             self._carry_out(verdict, worker, container, exit)
@@ -68,7 +71,7 @@ class ExitHandler:
             ):
                 replacement_mb = next_memory_mb(worker, cap_mb)
                 profile.replacements[cause.value] = profile.replacements.get(cause, 0) + 1
-                sequel = "; replacing it" + (f" with {format_size(replacement_mb)}" if verdict.enlarged_mb else "")
+                sequel = "; replacing it" + (f" with {format_size(replacement_mb)}" if verdict.enlarges else "")
                 sequel += f" in {format_duration(verdict.delay)}" if verdict.delay else ""
         if exit.peak_mb > profile.peak_mb or replacement_mb:
             profile.peak_mb = max(profile.peak_mb, exit.peak_mb)
@@ -93,15 +96,14 @@ class ExitHandler:
         profile = worker.profile
         if container.launched_at is not None or cause in (Cause.COMPLETED, Cause.OUT_OF_MEMORY):
             seconds = max(self._effects.now - (container.launched_at or self._effects.now), 0)
-            ending = RunSample(cause, exit.peak_mb, seconds, exits.grown_mb(container, profile.spec, cap_mb))
+            grown_mb = size_after_oom_mb(container.memory_mb, profile.spec.memory_factor, cap_mb)
+            ending = RunSample(cause, exit.peak_mb, seconds, grown_mb)
             if learn(worker, container, ending, cap_mb, self._cluster.manager.increment_mb):
                 self._lifecycle.profile_changed(profile)
-        if container is not worker.container or not worker.hired:
+        if container is not worker.container or not worker.hired or cause is Cause.OUT_OF_MEMORY:
             return
         if cause is Cause.COMPLETED:
             worker.enlarged_mb = 0
-        elif cause is Cause.OUT_OF_MEMORY:
-            worker.enlarged_mb = max(worker.enlarged_mb, size_after_oom_mb(profile, container.memory_mb, cap_mb))
         elif container.version == profile.launch_version and not (
             container.stop_reason is StopReason.RESIZED and may_shrink(worker)
         ):
@@ -145,7 +147,6 @@ class ExitHandler:
 
     def _carry_out(self, verdict: RestartDecision, worker: Worker, container: Container, exit: ContainerExit) -> None:
         worker.done = verdict.done
-        worker.enlarged_mb = max(worker.enlarged_mb, verdict.enlarged_mb)
         worker.quick_exits = verdict.quick_exits
         worker.failure_times = verdict.failure_times
         worker.failures += verdict.failure

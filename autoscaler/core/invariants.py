@@ -6,7 +6,6 @@ from collections import Counter
 
 from autoscaler.config.constraints import matches
 from autoscaler.config.profile import ResolvedProfile
-from autoscaler.core.policy.exits import FINISHED
 from autoscaler.core.policy.health import deadline
 from autoscaler.core.reconcile.rollout import (
     bounds,
@@ -143,7 +142,7 @@ class HistoryChecker:
             outgoing = worker.predecessor and worker.predecessor.id == earlier.id
             require(outgoing or (name, earlier.attempt) in self._ended, f"{name} has two containers")
             # With no last exit it is a new worker under an old name, and new settings may ask for less.
-            relearnt = spec.learn_memory and worker.last_exit == FINISHED
+            relearnt = spec.learn_memory and worker.completed
             if worker.last_exit and spec == self._last_specs.get(name) and not relearnt:
                 require(request.memory_mb >= min(earlier.memory_mb, cap_mb), f"{name} shrank")
         if worker.predecessor and not worker.predecessor.placeholder and not worker.predecessor.stop_reason:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from autoscaler.config.units import format_duration
-from autoscaler.core.memory.learning import starting_mb
-from autoscaler.core.reconcile.lifecycle import next_memory_mb
+from autoscaler.core.memory.learning import next_memory_mb, starting_mb
 from autoscaler.core.state.ledger import READY_STATES, Gang, ProfileState, Rollout, Worker, WorkerState
 from autoscaler.core.workforce import Workforce
 from autoscaler.model.errors import Reason, Refused, WorkerFailed

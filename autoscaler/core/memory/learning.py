@@ -56,10 +56,14 @@ def starting_mb(profile: ProfileState, cap_mb: int) -> int:
     return min(sizes_mb[0], cap_mb) if sizes_mb else spec.initial_mb(cap_mb)
 
 
-def size_after_oom_mb(profile: ProfileState, size_mb: int, cap_mb: int) -> int:
-    """0 if no run is known to have needed more."""
-    sizes_mb = _sizes_mb(profile, profile.launch_version, profile.launch_spec.memory)
-    return min(next((each for each in sizes_mb if each > size_mb), 0), cap_mb)
+def next_memory_mb(worker: Worker, cap_mb: int) -> int:
+    """Returns the size of the worker's next container: the profile's starting size, or what its OOMs have earned."""
+    return min(max(worker.enlarged_mb, starting_mb(worker.profile, cap_mb)), cap_mb)
+
+
+def learnt_sizes_mb(profile: ProfileState) -> list[int]:
+    """Returns the sizes that the profile has learnt to try, in ascending order. Empty without `learn_memory`."""
+    return _sizes_mb(profile, profile.launch_version, profile.launch_spec.memory)
 
 
 def _sizes_mb(profile: ProfileState, version: int, memory: int | None) -> list[int]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from enum import StrEnum
 from random import Random
 
+from autoscaler._util.backoff import backoff_delay
 from autoscaler.config.profile import ResolvedProfile
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.state.ledger import Container, StopReason, Worker
@@ -15,8 +15,8 @@ FAILURE_WINDOW = 600.0
 """Under `restart = "always"`, a failure counts for this long."""
 QUICK_EXIT = 10.0
 FREE_QUICK_INTERRUPTIONS = 3
+FIRST_BACKOFF = 1.0
 LONGEST_BACKOFF = 60.0
-FINISHED = "finished"
 
 
 class Cause(StrEnum):
@@ -85,7 +85,7 @@ def describe(cause: Cause, exit: ContainerExit, container: Container, spec: Reso
             code = f" (exit code {exit.status})" if exit.status > 0 else ""
             return f"ran out of memory at {format_size(container.memory_mb)}{code}"
         case Cause.COMPLETED:
-            return FINISHED
+            return "finished"
         case Cause.APPLICATION_ENDED:
             return "ended with its application"
         case Cause.CRASHED if exit.status == ExitStatus.INVALID:
@@ -100,7 +100,7 @@ class RestartDecision:
     failure: bool = False
     """Whether the exit uses up one of `max_failures`."""
     gives_up: bool = False
-    enlarged_mb: int = 0
+    enlarges: bool = False
     delay: float = 0.0
     quick_exits: int = 0
     failure_times: tuple[float, ...] = ()
@@ -123,7 +123,7 @@ def decide_restart(
         delay = backoff(quick_exits - FREE_QUICK_INTERRUPTIONS, random)
         return RestartDecision(delay=delay, quick_exits=quick_exits, failure_times=recent)
     if cause is Cause.OUT_OF_MEMORY and container.memory_mb < cap_mb:
-        return RestartDecision(enlarged_mb=grown_mb(container, spec, cap_mb), failure_times=recent)
+        return RestartDecision(enlarges=True, failure_times=recent)
     if cause is Cause.COMPLETED and spec.restart == "always":
         return RestartDecision(delay=backoff(quick_exits - 1, random), quick_exits=quick_exits, failure_times=recent)
     if cause is Cause.COMPLETED:
@@ -136,14 +136,8 @@ def decide_restart(
     return RestartDecision(failure=True, delay=backoff(failures - 1, random), failure_times=failure_times)
 
 
-def grown_mb(container: Container, spec: ResolvedProfile, cap_mb: int) -> int:
-    """The size that running out of memory earns."""
-    grown = math.ceil(round(container.memory_mb * spec.memory_factor, 6))  # Rounding first keeps 100 x 1.1 at 110.
-    return min(max(grown, container.memory_mb + 1), cap_mb)
-
-
 def backoff(step: int, random: Random) -> float:
     """Nothing before step 1; then 1 s, doubling to the longest, less up to a fifth for jitter."""
     if step < 1:
         return 0.0
-    return min(2.0 ** min(step - 1, 16), LONGEST_BACKOFF) * random.uniform(0.8, 1.0)
+    return backoff_delay(step, FIRST_BACKOFF, LONGEST_BACKOFF) * random.uniform(0.8, 1.0)

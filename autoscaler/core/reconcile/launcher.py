@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 
-from autoscaler.core.memory.sizing_requests import take_missized, unreviewed_lessons
-from autoscaler.core.reconcile.lifecycle import Lifecycle, next_memory_mb
+from autoscaler.core.memory.learning import next_memory_mb
+from autoscaler.core.memory.resizing import take_missized, unreviewed_lessons
+from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.effects import EffectsBuilder
 from autoscaler.core.state.ledger import Container, Gang, Ledger, ProfileState, StopReason, Worker, WorkerState

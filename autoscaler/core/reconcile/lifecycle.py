@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any
 
 from autoscaler.config.units import format_duration, format_size
-from autoscaler.core.memory.learning import starting_mb
 from autoscaler.core.policy.avoidance import NodeAvoidance
 from autoscaler.core.policy.health import deadline, ready_at, replacements_allowed
 from autoscaler.core.state.cluster import Cluster
@@ -15,10 +14,6 @@ from autoscaler.core.state.ledger import Container, Ledger, ProfileState, StopRe
 from autoscaler.core.state.timers import Timers
 from autoscaler.model.events import EventKind
 from autoscaler.model.protocol import ContainerState, ContainerStatus
-
-
-def next_memory_mb(worker: Worker, cap_mb: int) -> int:
-    return min(max(worker.enlarged_mb, starting_mb(worker.profile, cap_mb)), cap_mb)
 
 
 def _is_ready_at_once(worker: Worker, container: Container) -> bool:
@@ -56,7 +51,7 @@ class Lifecycle:
     def hire(self, worker: Worker, node: str = "") -> None:
         worker.hired, worker.node = True, node
         worker.enlarged_mb = 0
-        worker.last_exit = ""
+        worker.last_exit, worker.completed = "", False
         self.reset(worker)
 
     def reset(self, worker: Worker) -> None:
@@ -65,6 +60,7 @@ class Lifecycle:
 
     def fail(self, worker: Worker, failure: str, last_exit: str) -> None:
         worker.failure, worker.last_exit, worker.retry_at = failure, last_exit, None
+        worker.completed = False
         self.changed(worker)
 
     def demote_to_predecessor(self, worker: Worker) -> None:

@@ -162,6 +162,7 @@ class Worker:
     retry_at: float | None = None
     disfavored_node: str = ""
     last_exit: str = ""
+    completed: bool = False
     predecessor: Container | None = None
     """What its container takes over from: an old version that serves meanwhile, or a gang's placeholder."""
     node: str = ""

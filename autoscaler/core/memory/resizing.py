@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from autoscaler.core.memory.learning import MemoryHistory, lessons_of
-from autoscaler.core.policy.exits import FINISHED
-from autoscaler.core.reconcile.lifecycle import next_memory_mb
+from autoscaler.core.memory.learning import MemoryHistory, lessons_of, next_memory_mb
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.ledger import ProfileState, Worker, WorkerState
 
@@ -15,7 +13,7 @@ _REQUESTS_PER_LESSON = 10
 
 def may_shrink(worker: Worker) -> bool:
     """Not while it has work to repeat."""
-    return worker.last_exit in ("", FINISHED)
+    return worker.completed or not worker.last_exit
 
 
 def unreviewed_lessons(profile: ProfileState) -> MemoryHistory | None:
