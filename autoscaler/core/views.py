@@ -123,8 +123,8 @@ def _profile_status(workforce: Workforce, profile: ProfileState, now: float, *, 
         rollout=_rollout(profile),
         outdated=len(profile.with_old_version),
         gang=str(profile.gang),
-        policy=workforce.policies.describe(profile, now),
-        holding=workforce.policies.is_holding(profile),
+        policy=workforce.autoscaling.describe(profile, now),
+        holding=workforce.autoscaling.is_holding(profile),
     )
 
 

@@ -20,9 +20,14 @@ from autoscaler.core.commands import (
 )
 from autoscaler.core.exit_handler import ExitHandler
 from autoscaler.core.policy.exits import Cause
+from autoscaler.core.reconcile.autoscaling import Autoscaling
+from autoscaler.core.reconcile.gang import Gangs
 from autoscaler.core.reconcile.launcher import Launcher
 from autoscaler.core.reconcile.lifecycle import Lifecycle
+from autoscaler.core.reconcile.node_assignment import NodeAssignment
 from autoscaler.core.reconcile.profiles import ProfileReconciler
+from autoscaler.core.reconcile.rollout import Rollouts
+from autoscaler.core.reconcile.set_points import SetPoints
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.effects import Effects, EffectsBuilder
 from autoscaler.core.state.idempotency import CachedResult, IdempotencyCache, command_digest, request_key
@@ -67,13 +72,29 @@ class Workforce:
         self.avoided_nodes: frozenset[str] = frozenset()
         self._idempotency = saved.idempotency
         self._effects = EffectsBuilder(saved.last_sequence)
-        self.lifecycle = Lifecycle(self.ledger, self.cluster, self._effects)
-        self._exits = ExitHandler(self.ledger, self.cluster, self._effects, self.lifecycle, random)
-        self._launcher = Launcher(self.ledger, self.cluster, self._effects, self.lifecycle)
-        self._profiles = ProfileReconciler(self.ledger, self.cluster, self._effects, self.lifecycle, self._idempotency)
-        self.policies = self._profiles.policies
+        ledger, cluster, effects = self.ledger, self.cluster, self._effects
+        self.lifecycle = lifecycle = Lifecycle(ledger, cluster, effects)
+        self._exits = ExitHandler(ledger, cluster, effects, lifecycle, random)
+        self._launcher = Launcher(ledger, cluster, effects, lifecycle)
+        self._rollouts = Rollouts(ledger, cluster, effects, lifecycle)
+        self._nodes = NodeAssignment(ledger, cluster, lifecycle)
+        self._gangs = Gangs(ledger, effects, lifecycle)
+        self._set_points = SetPoints(ledger, effects, lifecycle, self._gangs, self._nodes)
+        self.autoscaling = Autoscaling(ledger, effects, lifecycle, self._set_points)
+        self._profiles = ProfileReconciler(
+            ledger,
+            cluster,
+            effects,
+            lifecycle,
+            self._idempotency,
+            self._set_points,
+            self._rollouts,
+            self._gangs,
+            self._nodes,
+            self.autoscaling,
+        )
         for profile in self.ledger.all_profiles():
-            self._profiles.expiries.set(profile, profile.expires_at)
+            self._set_points.expiries.set(profile, profile.expires_at)
             self.lifecycle.unplanned[profile] = None
             for worker in profile.workers:
                 self.lifecycle.restore(worker)
@@ -143,7 +164,7 @@ class Workforce:
         self._effects.now = now
         if update.nodes or update.snapshot:
             self.cluster.update_nodes(update.nodes, complete=update.snapshot)
-            self._profiles.placement.observe(update)
+            self._nodes.observe(update)
         for report in update.containers:
             self._take_report(report)
         if update.snapshot:
@@ -193,20 +214,20 @@ class Workforce:
         if deciding:
             deadlines = (
                 self.lifecycle.timers.earliest(),
-                self._profiles.expiries.earliest(),
-                self._profiles.gangs.next_deadline(),
-                self.policies.report_timeouts.earliest(),
+                self._set_points.expiries.earliest(),
+                self._gangs.next_deadline(),
+                self.autoscaling.report_timeouts.earliest(),
                 self.lifecycle.avoidance.next_expiry(now),
             )
             effects.next_deadline = min([each for each in deadlines if each is not None], default=None)
         return effects
 
     def _decide(self, now: float) -> None:
-        for profile in self._profiles.expiries.pop_due(now):
+        for profile in self._set_points.expiries.pop_due(now):
             self._profiles.expire(profile)
         self._meet_deadlines(now)
-        profiles, unplanned = self._profiles, self.lifecycle.unplanned
-        profiles.placement.advance()
+        unplanned = self.lifecycle.unplanned
+        self._nodes.advance()
         planned: dict[ProfileState, None] = {}
         while True:
             for profile in list(unplanned):
@@ -214,8 +235,8 @@ class Workforce:
             planned |= unplanned
             unplanned.clear()
             # A rollout may have left a worker without a container on a node that can take none.
-            profiles.placement.advance()
-            profiles.gangs.advance()
+            self._nodes.advance()
+            self._gangs.advance()
             # An outgoing container has no timer, so one that was kept after all may be overdue.
             self._meet_deadlines(now)
             # What these change may let a rollout go on, and no later event need come to wake it.
@@ -223,8 +244,8 @@ class Workforce:
                 break
         for profile in planned:
             self._launcher.launch_stopped(profile)
-            self.policies.follow(profile)
-        self.policies.announce_report_timeouts()
+            self.autoscaling.follow(profile)
+        self.autoscaling.announce_report_timeouts()
         unplanned.clear()
         self.avoided_nodes = self.lifecycle.avoidance.avoided(self.cluster.nodes, now)
 
@@ -233,15 +254,15 @@ class Workforce:
             self.lifecycle.deadline_passed(worker)
 
     def _plan(self, profile: ProfileState) -> None:
-        profiles, spec = self._profiles, profile.spec
-        profiles.restaff(profile)
-        profiles.gangs.fail_latecomers(profile)
-        profiles.rollouts.advance(profile)
+        spec = profile.spec
+        self._set_points.restaff(profile)
+        self._gangs.fail_latecomers(profile)
+        self._rollouts.advance(profile)
         if profile.spec is not spec:  # It was rolled back.
-            profiles.settings_changed(profile, spec)
-            profiles.restaff(profile)
+            self._profiles.settings_changed(profile, spec)
+            self._set_points.restaff(profile)
         self.lifecycle.replace_unhealthy(profile)
-        profiles.gangs.regroup(profile)
+        self._gangs.regroup(profile)
 
 
 def application_ended() -> AutoscalerError:

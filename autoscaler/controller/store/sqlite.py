@@ -81,7 +81,7 @@ class SqliteStore:
                 if not (isinstance(index, int) and 0 <= index < 10 * MAX_WORKERS):
                     raise ValueError(f"{name} has a worker numbered {index}")
                 while len(profile.workers) < index:
-                    profile.place(len(profile.workers))
+                    profile.worker_at(len(profile.workers))
                 profile.add(codec.decode_worker(profile, index, data))
             for key, data in query("SELECT key, data FROM receipts ORDER BY rowid"):
                 saved.idempotency[key] = codec.decode_cached_result(data)

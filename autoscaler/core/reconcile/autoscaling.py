@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice, takewhile
 
@@ -10,6 +10,7 @@ from autoscaler.config.units import format_duration
 from autoscaler.core.commands import Receipt, ReportDemand, ReportProgress
 from autoscaler.core.policy.demand import RecentPeak, Throughput, workers_for_demand
 from autoscaler.core.reconcile.lifecycle import Lifecycle
+from autoscaler.core.reconcile.set_points import SetPoints
 from autoscaler.core.state.effects import EffectsBuilder
 from autoscaler.core.state.ledger import Container, Ledger, ProfileState, Worker, WorkerState
 from autoscaler.core.state.timers import Timers
@@ -36,17 +37,11 @@ class _PolicyState:
 
 
 class Autoscaling:
-    def __init__(
-        self,
-        ledger: Ledger,
-        effects: EffectsBuilder,
-        lifecycle: Lifecycle,
-        resize: Callable[[ProfileState, int, str], None],
-    ) -> None:
+    def __init__(self, ledger: Ledger, effects: EffectsBuilder, lifecycle: Lifecycle, set_points: SetPoints) -> None:
         self._ledger = ledger
         self._effects = effects
         self._lifecycle = lifecycle
-        self._resize = resize
+        self._set_points = set_points
         self._heard: dict[ProfileState, _PolicyState] = {}
         self.report_timeouts: Timers[ProfileState] = Timers()
 
@@ -70,7 +65,7 @@ class Autoscaling:
             wanted = workers_for_demand(report.backlog, held, busy, spec.tasks_per_worker)
             target = self._target(profile, heard, wanted, spec.idle_timeout)
             if target > profile.set_point:
-                self._resize(profile, target, f", for {heard.news}")
+                self._set_points.set(profile, target, why=f", for {heard.news}")
             elif target < profile.set_point:
                 spare = list(islice(self._spare(profile, named), profile.set_point - target))
                 self._dismiss(profile, spare, f", for {heard.news}")
@@ -93,7 +88,7 @@ class Autoscaling:
                 self._dismiss_done(profile)
             target = self._target(profile, heard, wanted, patience)
             if target != profile.set_point:
-                self._resize(profile, target, f", for {heard.news}")
+                self._set_points.set(profile, target, why=f", for {heard.news}")
         self.follow(profile)
         return _receipt(profile)
 
@@ -212,7 +207,7 @@ class Autoscaling:
 
     def _dismiss(self, profile: ProfileState, workers: list[Worker], why: str) -> None:
         if workers:
-            self._resize(profile, profile.set_point - len(workers), why)
+            self._set_points.set(profile, profile.set_point - len(workers), why=why)
         for worker in workers:
             self._lifecycle.dismiss(worker)
 

@@ -72,7 +72,7 @@ class NodeAssignment:
         if worker is None:
             if belongs and state == NodeState.ACTIVE:
                 vacant = next(profile.lowest_first(WorkerState.VACANT), None)
-                lifecycle.hire(vacant or profile.place(len(profile.workers)), node_id)
+                lifecycle.hire(vacant or profile.worker_at(len(profile.workers)), node_id)
         elif not worker.hired:
             pass  # The node is staffed again once this one has gone.
         elif worker.done and not self._cluster.knows_nodes:

@@ -7,18 +7,17 @@ from collections.abc import Mapping, Sequence
 from autoscaler.config.directive import Directive, misspelling_warnings
 from autoscaler.config.profile import InitialProfile, ResolvedProfile
 from autoscaler.core.commands import Receipt, ReportDemand, ReportProgress
-from autoscaler.core.planner import plan
 from autoscaler.core.reconcile.admission import ProposedProfile, admit_directives
 from autoscaler.core.reconcile.autoscaling import Autoscaling
 from autoscaler.core.reconcile.gang import WAITING, Gangs
 from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.core.reconcile.node_assignment import NodeAssignment
 from autoscaler.core.reconcile.rollout import Rollouts
+from autoscaler.core.reconcile.set_points import SetPoints
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.effects import EffectsBuilder
 from autoscaler.core.state.idempotency import CachedResult, IdempotencyCache, directive_key
 from autoscaler.core.state.ledger import Gang, Ledger, ProfileState, Rollout, Worker, WorkerState
-from autoscaler.core.state.timers import Timers
 from autoscaler.model.errors import InvalidInput, Reason, Refused
 from autoscaler.model.events import EventKind
 from autoscaler.model.limits import MAX_PROFILES, MAX_WORKERS
@@ -34,19 +33,22 @@ class ProfileReconciler:
         effects: EffectsBuilder,
         lifecycle: Lifecycle,
         idempotency: IdempotencyCache,
+        set_points: SetPoints,
+        rollouts: Rollouts,
+        gangs: Gangs,
+        nodes: NodeAssignment,
+        autoscaling: Autoscaling,
     ) -> None:
         self._ledger = ledger
         self._cluster = cluster
         self._effects = effects
         self._lifecycle = lifecycle
         self._idempotency = idempotency
-        self.expiries: Timers[ProfileState] = Timers()
-        self.rollouts = Rollouts(ledger, cluster, effects, lifecycle)
-        self.placement = NodeAssignment(ledger, cluster, lifecycle)
-        self.gangs = Gangs(ledger, effects, lifecycle)
-        self.policies = Autoscaling(
-            ledger, effects, lifecycle, lambda profile, size, why: self._set(profile, size, why=why)
-        )
+        self._set_points = set_points
+        self._rollouts = rollouts
+        self._gangs = gangs
+        self._nodes = nodes
+        self._autoscaling = autoscaling
 
     def configure(self, definitions: Mapping[str, InitialProfile]) -> None:
         """Takes the profiles that a pool starts with. What is stored outranks all but those that were edited."""
@@ -92,12 +94,12 @@ class ProfileReconciler:
         profile = self._ledger.profiles.get(name)
         if profile is None:
             profile = self._define(name, definition.spec)
-            self._set(profile, definition.workers)
+            self._set_points.set(profile, definition.workers)
             return Receipt(name, definition.workers, notes=("is a new profile",))
         if not profile.set_point:
-            self.restaff(profile)  # So that no worker from before is taken for a shard.
+            self._set_points.restaff(profile)  # So that no worker from before is taken for a shard.
         before = (profile.spec, profile.rollout)
-        outcome = self.rollouts.update(profile, definition.spec)
+        outcome = self._rollouts.update(profile, definition.spec)
         self._lifecycle.profile_changed(profile)
         if profile.spec != before[0]:
             self._lifecycle.reindex(profile)
@@ -109,12 +111,12 @@ class ProfileReconciler:
 
     def settings_changed(self, profile: ProfileState, earlier: ResolvedProfile) -> None:
         spec = profile.spec
-        self.placement.profile_changed(profile)
+        self._nodes.profile_changed(profile)
         if spec.tasks_per_worker or spec.has_fixed_count:
             profile.paced = False
         self._store_who_is_busy(profile, earlier)
         if spec.min_workers > max(earlier.min_workers, profile.set_point) and profile.expires_at is None:
-            self._set(profile, self._minimum(profile), why=", for min_workers")
+            self._set_points.set(profile, self._set_points.minimum(profile), why=", for min_workers")
 
     def _store_who_is_busy(self, profile: ProfileState, earlier: ResolvedProfile) -> None:
         """That is not stored under the demand policy, so the store must catch up when it ends."""
@@ -122,15 +124,12 @@ class ProfileReconciler:
             for worker in profile.workers:
                 self._lifecycle.changed(worker)
 
-    def _minimum(self, profile: ProfileState) -> int:
-        return min(profile.spec.min_workers, MAX_WORKERS - self._ledger.total_set_point + profile.set_point)
-
     def report(self, report: ReportDemand | ReportProgress) -> Receipt:
         profile = self._ledger.profile(report.profile)
-        self.restaff(profile)  # A directive may have come in the same step.
+        self._set_points.restaff(profile)  # A directive may have come in the same step.
         if isinstance(report, ReportDemand):
-            return self.policies.report_demand(profile, report)
-        return self.policies.report_progress(profile, report)
+            return self._autoscaling.report_demand(profile, report)
+        return self._autoscaling.report_progress(profile, report)
 
     def apply(self, directives: Sequence[Directive]) -> list[Receipt]:
         standings = admit_directives(directives, self._ledger, self._cluster, self._idempotency, self._effects.now)
@@ -156,8 +155,8 @@ class ProfileReconciler:
                 "so nothing is started; rerun the profile to run them again"
             )
         expires_at = None if directive.ttl is None else self._effects.now + float(directive.ttl)
-        self._set(profile, directive.set_point, expires_at)
-        self.policies.overruled(profile)
+        self._set_points.set(profile, directive.set_point, expires_at)
+        self._autoscaling.overruled(profile)
         if profile.has_policy and expires_at is None:
             notes.append(f"{profile.name} sizes itself, and goes on from here at its next report; a ttl pins the size")
         self._forget_rollback(profile)
@@ -168,7 +167,7 @@ class ProfileReconciler:
         workers = [*profile.failed.values(), *profile.lowest_first(WorkerState.DONE)]
         self._retry(profile, workers)
         self._forget_rollback(profile)
-        resumed = self.rollouts.resume(profile)
+        resumed = self._rollouts.resume(profile)
         message = f"{name}: running {sum(worker.hired for worker in workers)} done or failed workers again"
         self._effects.emit_event(EventKind.RERUN, message + ("; the rollout goes on" if resumed else ""), profile=name)
         notes = () if workers or resumed else (f"no worker of {name} is done or failed",)
@@ -178,7 +177,7 @@ class ProfileReconciler:
         for worker in workers:
             self._lifecycle.reset(worker)
         if profile.gang == Gang.FAILED:
-            self.gangs.request(profile)
+            self._gangs.request(profile)
 
     def _forget_rollback(self, profile: ProfileState) -> None:
         """Waiters hear of a rollback until the caller moves on."""
@@ -188,12 +187,12 @@ class ProfileReconciler:
 
     def remove(self, name: str) -> Receipt:
         profile = self._ledger.profile(name)
-        self._set(profile, 0)
-        self.restaff(profile)
+        self._set_points.set(profile, 0)
+        self._set_points.restaff(profile)
         for worker in list(profile.failed.values()):
             self._lifecycle.reset(worker)
         profile.removed, profile.paced = True, False
-        self.policies.follow(profile)
+        self._autoscaling.follow(profile)
         profile.rollout, profile.rollout_failure, profile.stable_spec = Rollout.NONE, "", None
         profile.stable_version = profile.version
         self._ledger.removed[name] = self._ledger.profiles.pop(name)
@@ -204,20 +203,11 @@ class ProfileReconciler:
     def expire(self, profile: ProfileState) -> None:
         """A policy that still gets reports takes over. Otherwise whoever wanted the workers is taken to be gone."""
         size = (
-            profile.set_point if self.policies.is_informed(profile) else min(profile.set_point, self._minimum(profile))
+            profile.set_point
+            if self._autoscaling.is_informed(profile)
+            else min(profile.set_point, self._set_points.minimum(profile))
         )
-        self._set(profile, size, why=", since its ttl ran out")
-
-    def restaff(self, profile: ProfileState) -> None:
-        if profile.enabled:
-            return  # Its nodes decide.
-        if profile.headcount == profile.set_point:
-            return
-        delta = plan(profile)
-        for index in delta.dismiss:
-            self._lifecycle.dismiss(profile.workers[index])
-        for index in delta.hire:
-            self._lifecycle.hire(profile.place(index))
+        self._set_points.set(profile, size, why=", since its ttl ran out")
 
     def _define(self, name: str, spec: ResolvedProfile) -> ProfileState:
         profile = self._ledger.removed.pop(name, None) or ProfileState(name, spec)
@@ -228,29 +218,6 @@ class ProfileReconciler:
         self._store_who_is_busy(profile, earlier)
         self._effects.emit_event(EventKind.DEFINED, f"{name}: defined", profile=name)
         return profile
-
-    def _set(self, profile: ProfileState, set_point: int, expires_at: float | None = None, why: str = "") -> None:
-        was_enabled, profile.enabled = profile.enabled, profile.spec.per_node and set_point > 0
-        if profile.enabled:
-            set_point = profile.headcount
-        if profile.enabled != was_enabled:
-            message = f"{profile.name}: {'one worker on each matching node' if profile.enabled else 'off'}{why}"
-            self._effects.emit_event(EventKind.SCALED, message, profile=profile.name, set_point=int(profile.enabled))
-            self.placement.profile_changed(profile)
-        elif set_point != profile.set_point:
-            message = f"{profile.name}: set point {profile.set_point} -> {set_point}{why}"
-            self._effects.emit_event(EventKind.SCALED, message, profile=profile.name, set_point=set_point)
-        if not set_point:
-            self.gangs.cancel(profile)
-        elif not profile.set_point or profile.gang == Gang.FAILED:
-            self.gangs.request(profile)
-        self._ledger.total_set_point += set_point - profile.set_point
-        profile.set_point, profile.expires_at = set_point, expires_at
-        self.expiries.set(profile, expires_at)
-        self._lifecycle.profile_changed(profile)
-        if not set_point and profile.spec.has_fixed_count:
-            # At once, since the next directive must begin anew: with other shards, or a new gang.
-            self.restaff(profile)
 
     def _forget_oldest_removed(self) -> None:
         removed = self._ledger.removed

@@ -316,7 +316,7 @@ class ProfileState:
         while self.counts[state] and (index := self.states.rfind(state, 0, index)) >= 0:
             yield self.workers[index]
 
-    def place(self, index: int) -> Worker:
+    def worker_at(self, index: int) -> Worker:
         """The worker at an index, made vacant if it has never been used."""
         while len(self.workers) <= index:
             self.add(Worker(self, len(self.workers)))

@@ -1,0 +1,68 @@
+"""Changes a profile's set point, and applies the planner's staffing delta to the ledger."""
+
+from __future__ import annotations
+
+from autoscaler.core.planner import plan
+from autoscaler.core.reconcile.gang import Gangs
+from autoscaler.core.reconcile.lifecycle import Lifecycle
+from autoscaler.core.reconcile.node_assignment import NodeAssignment
+from autoscaler.core.state.effects import EffectsBuilder
+from autoscaler.core.state.ledger import Gang, Ledger, ProfileState
+from autoscaler.core.state.timers import Timers
+from autoscaler.model.events import EventKind
+from autoscaler.model.limits import MAX_WORKERS
+
+
+class SetPoints:
+    """The one way in which directives, autoscaling and expiry change a set point."""
+
+    def __init__(
+        self, ledger: Ledger, effects: EffectsBuilder, lifecycle: Lifecycle, gangs: Gangs, nodes: NodeAssignment
+    ) -> None:
+        self._ledger = ledger
+        self._effects = effects
+        self._lifecycle = lifecycle
+        self._gangs = gangs
+        self._nodes = nodes
+        self.expiries: Timers[ProfileState] = Timers()
+        """When each set point that has a ttl runs out."""
+
+    def set(self, profile: ProfileState, set_point: int, expires_at: float | None = None, why: str = "") -> None:
+        """Records the set point. `why` ends the event's message. For a per-node profile, it only means on or off."""
+        was_enabled, profile.enabled = profile.enabled, profile.spec.per_node and set_point > 0
+        if profile.enabled:
+            set_point = profile.headcount
+        if profile.enabled != was_enabled:
+            message = f"{profile.name}: {'one worker on each matching node' if profile.enabled else 'off'}{why}"
+            self._effects.emit_event(EventKind.SCALED, message, profile=profile.name, set_point=int(profile.enabled))
+            self._nodes.profile_changed(profile)
+        elif set_point != profile.set_point:
+            message = f"{profile.name}: set point {profile.set_point} -> {set_point}{why}"
+            self._effects.emit_event(EventKind.SCALED, message, profile=profile.name, set_point=set_point)
+        if not set_point:
+            self._gangs.cancel(profile)
+        elif not profile.set_point or profile.gang == Gang.FAILED:
+            self._gangs.request(profile)
+        self._ledger.total_set_point += set_point - profile.set_point
+        profile.set_point, profile.expires_at = set_point, expires_at
+        self.expiries.set(profile, expires_at)
+        self._lifecycle.profile_changed(profile)
+        if not set_point and profile.spec.has_fixed_count:
+            # Dismiss now: a later directive in the same step must start afresh, with new shards or a new gang.
+            self.restaff(profile)
+
+    def minimum(self, profile: ProfileState) -> int:
+        """Returns `min_workers`, or less if that would take the pool over its limit."""
+        return min(profile.spec.min_workers, MAX_WORKERS - self._ledger.total_set_point + profile.set_point)
+
+    def restaff(self, profile: ProfileState) -> None:
+        """Hires and dismisses workers until the headcount is the set point."""
+        if profile.enabled:
+            return  # `NodeAssignment` staffs a per-node profile.
+        if profile.headcount == profile.set_point:
+            return
+        delta = plan(profile)
+        for index in delta.dismiss:
+            self._lifecycle.dismiss(profile.workers[index])
+        for index in delta.hire:
+            self._lifecycle.hire(profile.worker_at(index))
