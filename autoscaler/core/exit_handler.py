@@ -38,8 +38,8 @@ class ExitHandler:
             self._record_exit(worker, container, exit, cause)
         elif container is worker.container and worker.hired and not container.stop_reason:
             # However a placeholder ends, it is not the worker's doing.
-            verdict = exits.decide_restart(Cause.LOST, worker, container, 0, self._effects.now, self._random)
-            self._carry_out(verdict, worker, container, exit)
+            decision = exits.decide_restart(Cause.LOST, worker, container, 0, self._effects.now, self._random)
+            self._apply(decision, worker, container, exit)
         self._remove_container(worker, container)
         return cause
 
@@ -57,22 +57,22 @@ class ExitHandler:
             earned_mb = size_after_oom_mb(container.memory_mb, profile.spec.memory_factor, cap_mb, learnt_mb)
             worker.enlarged_mb = max(worker.enlarged_mb, earned_mb)
 
-        sequel, replacement_mb, gives_up = "", None, False
+        next_step, replacement_mb, gives_up = "", None, False
         # An outgoing container's replacement is already on its way, and a withdrawn request leaves no mark.
-        counts = container is worker.container and container.stop_reason is not StopReason.RESIZED
-        if counts:
+        is_current = container is worker.container and container.stop_reason is not StopReason.RESIZED
+        if is_current:
             worker.last_exit, worker.completed = what, cause is Cause.COMPLETED
-        if counts and worker.hired and not worker.failure:
-            verdict = self._judge(worker, container, exit, cause, cap_mb)
-            self._carry_out(verdict, worker, container, exit)
-            gives_up = verdict.gives_up
+        if is_current and worker.hired and not worker.failure:
+            decision = self._decide(worker, container, exit, cause, cap_mb)
+            self._apply(decision, worker, container, exit)
+            gives_up = decision.gives_up
             if self._lifecycle.replacing and not (
-                verdict.done or gives_up or cause in (Cause.STOPPED, Cause.APPLICATION_ENDED)
+                decision.done or gives_up or cause in (Cause.STOPPED, Cause.APPLICATION_ENDED)
             ):
                 replacement_mb = next_memory_mb(worker, cap_mb)
                 profile.replacements[cause.value] = profile.replacements.get(cause, 0) + 1
-                sequel = "; replacing it" + (f" with {format_size(replacement_mb)}" if verdict.enlarges else "")
-                sequel += f" in {format_duration(verdict.delay)}" if verdict.delay else ""
+                next_step = "; replacing it" + (f" with {format_size(replacement_mb)}" if decision.enlarges else "")
+                next_step += f" in {format_duration(decision.delay)}" if decision.delay else ""
         if exit.peak_mb > profile.peak_mb or replacement_mb:
             profile.peak_mb = max(profile.peak_mb, exit.peak_mb)
             self._lifecycle.profile_changed(profile)
@@ -81,7 +81,7 @@ class ExitHandler:
             EventKind.EXITED,
             worker,
             container,
-            what + sequel,
+            what + next_step,
             cause=cause.value,
             exit_status=int(exit.status),
             peak_mb=exit.peak_mb or None,
@@ -97,8 +97,8 @@ class ExitHandler:
         if container.launched_at is not None or cause in (Cause.COMPLETED, Cause.OUT_OF_MEMORY):
             seconds = max(self._effects.now - (container.launched_at or self._effects.now), 0)
             grown_mb = size_after_oom_mb(container.memory_mb, profile.spec.memory_factor, cap_mb)
-            ending = RunSample(cause, exit.peak_mb, seconds, grown_mb)
-            if learn(worker, container, ending, cap_mb, self._cluster.manager.increment_mb):
+            sample = RunSample(cause, exit.peak_mb, seconds, grown_mb)
+            if learn(worker, container, sample, cap_mb, self._cluster.manager.increment_mb):
                 self._lifecycle.profile_changed(profile)
         if container is not worker.container or not worker.hired or cause is Cause.OUT_OF_MEMORY:
             return
@@ -110,15 +110,15 @@ class ExitHandler:
             # Work that is repeated gets no less than it had, whatever is learnt meanwhile.
             worker.enlarged_mb = max(worker.enlarged_mb, container.memory_mb)
 
-    def _judge(
+    def _decide(
         self, worker: Worker, container: Container, exit: ContainerExit, cause: Cause, cap_mb: int
     ) -> RestartDecision:
         """A failure of a version on trial is the rollout's, and that of one on its way out is nobody's."""
         profile = worker.profile
-        verdict = exits.decide_restart(cause, worker, container, cap_mb, self._effects.now, self._random)
+        decision = exits.decide_restart(cause, worker, container, cap_mb, self._effects.now, self._random)
         rolling = profile.rollout == Rollout.ROLLING
-        if not verdict.failure or (container.version == profile.stable_version and not rolling):
-            return verdict
+        if not decision.failure or (container.version == profile.stable_version and not rolling):
+            return decision
         if rolling and container.version == profile.version and not profile.rollout_failure:
             profile.rollout_failure = f"{worker.name} {worker.last_exit}{_stderr_phrase(exit)}"
             self._lifecycle.profile_changed(profile)
@@ -130,9 +130,9 @@ class ExitHandler:
         else:
             worker.predecessor = None
         del self._ledger.owners[container.id]
-        if neighbours := self._ledger.on_node.get(container.node):
-            del neighbours[container.id]
-            if not neighbours:
+        if on_node := self._ledger.on_node.get(container.node):
+            del on_node[container.id]
+            if not on_node:
                 del self._ledger.on_node[container.node]
         if container.address:
             self._effects.pending.probes[container.id] = None
@@ -145,22 +145,22 @@ class ExitHandler:
             return "no node has more"
         return "raise max_memory"
 
-    def _carry_out(self, verdict: RestartDecision, worker: Worker, container: Container, exit: ContainerExit) -> None:
-        worker.done = verdict.done
-        worker.quick_exits = verdict.quick_exits
-        worker.failure_times = verdict.failure_times
-        worker.failures += verdict.failure
-        worker.retry_at = self._effects.now + verdict.delay if verdict.delay else None
-        worker.disfavored_node = container.node if verdict.failure else ""
-        if verdict.gives_up:
+    def _apply(self, decision: RestartDecision, worker: Worker, container: Container, exit: ContainerExit) -> None:
+        worker.done = decision.done
+        worker.quick_exits = decision.quick_exits
+        worker.failure_times = decision.failure_times
+        worker.failures += decision.failure
+        worker.retry_at = self._effects.now + decision.delay if decision.delay else None
+        worker.disfavored_node = container.node if decision.failure else ""
+        if decision.gives_up:
             worker.failure = f"{worker.name} {_failed_phrase(worker)}{_stderr_phrase(exit)}"
-        if verdict.done:
+        if decision.done:
             self._lifecycle.avoidance.record_running(worker.profile.name, container.node)
             self._lifecycle.avoidance.record_completed(container.node)
-        elif verdict.failure and container.node and not worker.node:
-            self._blame_node(worker, container.node)
+        elif decision.failure and container.node and not worker.node:
+            self._count_node_failure(worker, container.node)
 
-    def _blame_node(self, worker: Worker, node: str) -> None:
+    def _count_node_failure(self, worker: Worker, node: str) -> None:
         if self._lifecycle.avoidance.record_failure(worker.profile.name, worker.name, node, self._effects.now):
             message = f"node {node} is avoided for {format_duration(AVOID_SECONDS)}: workers keep failing on it"
             self._effects.emit_event(EventKind.NODE_AVOIDED, message, node=node)

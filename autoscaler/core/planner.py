@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import chain, count, islice, takewhile
 
-from autoscaler.core.state.ledger import STAFF_STATES, ProfileState, Worker, WorkerState
+from autoscaler.core.state.ledger import HIRED_STATES, ProfileState, Worker, WorkerState
 from autoscaler.model.protocol import value_type
 
 
@@ -36,6 +36,6 @@ def _least_useful_first(profile: ProfileState) -> Iterator[Worker]:
     for worker in sorted(profile.surging, key=lambda each: -each.index):
         if (old := worker.predecessor) and not (old.stop_reason or old.is_unavailable):
             worth[worker] = max(worker.state, old.activity if old.health else WorkerState.UNKNOWN)
-    for state in STAFF_STATES:
+    for state in HIRED_STATES:
         yield from (worker for worker, rank in worth.items() if rank is state)
         yield from (worker for worker in profile.highest_first(state) if worker not in worth)

@@ -244,8 +244,8 @@ class Workforce:
                 break
         for profile in planned:
             self._launcher.launch_stopped(profile)
-            self.autoscaling.follow(profile)
-        self.autoscaling.announce_report_timeouts()
+            self.autoscaling.track(profile)
+        self.autoscaling.emit_report_timeouts()
         unplanned.clear()
         self.avoided_nodes = self.lifecycle.avoidance.avoided(self.cluster.nodes, now)
 
@@ -256,7 +256,7 @@ class Workforce:
     def _plan(self, profile: ProfileState) -> None:
         spec = profile.spec
         self._set_points.restaff(profile)
-        self._gangs.fail_latecomers(profile)
+        self._gangs.fail_late_hires(profile)
         self._rollouts.advance(profile)
         if profile.spec is not spec:  # It was rolled back.
             self._profiles.settings_changed(profile, spec)

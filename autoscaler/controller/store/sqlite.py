@@ -50,11 +50,11 @@ class SqliteStore:
         self._name = name
         self._after_close = after_close
         self._last_container_id = 0
-        self._unclaimed: Saved | None = None
+        self._preloaded: Saved | None = None
 
     def preload(self, saved: Saved) -> None:
         """Spares the next `load` its work, with what another connection has just read of this database."""
-        self._unclaimed, self._last_container_id = saved, saved.ledger.last_container_id
+        self._preloaded, self._last_container_id = saved, saved.ledger.last_container_id
 
     def begin_epoch(self, new_application_id: str) -> Identity:
         with self._transaction() as database:
@@ -64,8 +64,8 @@ class SqliteStore:
             return Identity(*database.execute("SELECT application_id, epoch FROM pool").fetchone())
 
     def load(self) -> Saved:
-        if saved := self._unclaimed:
-            self._unclaimed = None
+        if saved := self._preloaded:
+            self._preloaded = None
             return saved
         saved, query = Saved(), self._database.execute
         ledger = saved.ledger
@@ -103,7 +103,7 @@ class SqliteStore:
             or ids_advanced
         ):
             return
-        self._unclaimed = None
+        self._preloaded = None
         with self._transaction() as database:
             if ids_advanced:
                 database.execute("UPDATE pool SET last_container_id = ?", (effects.last_container_id,))

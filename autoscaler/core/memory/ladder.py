@@ -65,7 +65,7 @@ def best_ladder(samples: Iterable[tuple[float, float]]) -> Ladder:
         if peak < steps[-1][0]:
             steps.append((peak, weight_above))
         weight_above += weight
-    rungs, cost = _cheapest_climb(steps, weight_above)
+    rungs, cost = _cheapest_ladder(steps, weight_above)
     return Ladder(rungs, cost / weight_above)
 
 
@@ -84,7 +84,7 @@ def _beyond_the_largest(ordered: list[tuple[float, float]]) -> tuple[list[tuple[
     ], unseen
 
 
-def _cheapest_climb(steps: list[tuple[float, float]], whole_weight: float) -> tuple[tuple[float, ...], float]:
+def _cheapest_ladder(steps: list[tuple[float, float]], whole_weight: float) -> tuple[tuple[float, ...], float]:
     """From the top down, the best size to follow a failure at each size.
 
     Going on to a size costs that size times the weight still to be served, plus all that follows a failure there: a

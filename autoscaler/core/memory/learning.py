@@ -15,17 +15,17 @@ _HISTORY = 128
 # A manager's peak may be a sample, and in a pool an OOM costs time as well as memory.
 _HEADROOM = 1.1
 _HEADROOM_MB = 16
-_WHOLE = -1
+_COMPLETE = -1
 
 
 class _Run(NamedTuple):
     used_mb: int
-    """The peak, or the size if there is none. Unless the run was whole, it needs more."""
+    """The peak, or the size if there is none. Unless the run was complete, it needs more."""
     wanted_mb: int
     """A size that should do."""
     seconds: float
     unfinished_index: int
-    """The worker whose next run supersedes this one, or _WHOLE."""
+    """The worker whose next run supersedes this one, or _COMPLETE."""
 
 
 class MemoryHistory(TypedDict):
@@ -43,10 +43,10 @@ class MemoryHistory(TypedDict):
     resized: int
 
 
-def lessons_of(profile: ProfileState) -> MemoryHistory | None:
+def memory_history(profile: ProfileState) -> MemoryHistory | None:
     """Those of the version that is launched, if it has any of its own."""
-    lessons: MemoryHistory | None = profile.learnt_memory.get(str(profile.launch_version))
-    return lessons if profile.spec.learn_memory else None
+    history: MemoryHistory | None = profile.learnt_memory.get(str(profile.launch_version))
+    return history if profile.spec.learn_memory else None
 
 
 def starting_mb(profile: ProfileState, cap_mb: int) -> int:
@@ -73,8 +73,8 @@ def _sizes_mb(profile: ProfileState, version: int, memory: int | None) -> list[i
     known = [
         int(key) for key, each in profile.learnt_memory.items() if int(key) <= version and each["memory"] == memory
     ]
-    lessons: MemoryHistory | None = profile.learnt_memory[str(max(known))] if known else None
-    return lessons["sizes_mb"] if lessons else []
+    history: MemoryHistory | None = profile.learnt_memory[str(max(known))] if known else None
+    return history["sizes_mb"] if history else []
 
 
 class RunSample(NamedTuple):
@@ -85,52 +85,52 @@ class RunSample(NamedTuple):
     """The size that an OOM earns."""
 
 
-def learn(worker: Worker, container: Container, ending: RunSample, cap_mb: int, increment_mb: int) -> bool:
+def learn(worker: Worker, container: Container, sample: RunSample, cap_mb: int, increment_mb: int) -> bool:
     """Returns whether the profile has changed."""
     profile = worker.profile
     if container.version not in (profile.version, profile.stable_version):
         return False
     spec = profile.spec if container.version == profile.version else profile.stable_spec or profile.spec
     sizes_mb = _sizes_mb(profile, container.version, spec.memory) or [spec.initial_mb(cap_mb)]
-    run = _run_of(worker, container, ending, _rounded(sizes_mb[0], increment_mb))
+    run = _run_of(worker, container, sample, _rounded(sizes_mb[0], increment_mb))
     if run is None:
         return False
 
     fresh = MemoryHistory(memory=spec.memory, sizes_mb=sizes_mb, runs=[], count=0, planned=0, reviewed=0, resized=0)
-    lessons: MemoryHistory = profile.learnt_memory.setdefault(str(container.version), fresh)
+    history: MemoryHistory = profile.learnt_memory.setdefault(str(container.version), fresh)
     for key in profile.learnt_memory.keys() - {str(profile.version), str(profile.stable_version)}:
         del profile.learnt_memory[key]
-    runs = lessons["runs"] = [*(each for each in lessons["runs"] if each[-1] != worker.index), list(run)][-_HISTORY:]
-    lessons["count"] += 1
-    whole = run.unfinished_index == _WHOLE
-    if not whole or is_stale(lessons["count"] - lessons["planned"], len(runs)):
+    runs = history["runs"] = [*(each for each in history["runs"] if each[-1] != worker.index), list(run)][-_HISTORY:]
+    history["count"] += 1
+    complete = run.unfinished_index == _COMPLETE
+    if not complete or is_stale(history["count"] - history["planned"], len(runs)):
         first_mb, *later_mb = _plan([_Run._make(each) for each in runs])
-        if not whole:
+        if not complete:
             first_mb = max(first_mb, sizes_mb[0])  # A lower bound is no reason to go down.
-        if ending.cause is not Cause.OUT_OF_MEMORY:
+        if sample.cause is not Cause.OUT_OF_MEMORY:
             # A margin alone must not outgrow a size that works: a gang that has just run might never fit again.
             first_mb = min(first_mb, max(sizes_mb[0], container.memory_mb))
         planned = {_rounded(max(each, first_mb), increment_mb) for each in (first_mb, *later_mb)}
-        lessons["sizes_mb"] = sorted(planned)
-        lessons["planned"] = lessons["count"]
+        history["sizes_mb"] = sorted(planned)
+        history["planned"] = history["count"]
     return True
 
 
-def _run_of(worker: Worker, container: Container, ending: RunSample, learnt_mb: int) -> _Run | None:
-    seconds, size_mb = round(ending.seconds, 3), container.memory_mb
-    wanted_mb = math.ceil(ending.peak_mb * _HEADROOM) + _HEADROOM_MB
-    if ending.cause is Cause.OUT_OF_MEMORY:
-        return _Run(size_mb, ending.grown_mb, seconds, worker.index)
-    if not _ran_whole(container, ending.cause):
-        tells = ending.peak_mb and wanted_mb > learnt_mb
-        return _Run(ending.peak_mb, wanted_mb, seconds, worker.index) if tells else None
-    if ending.peak_mb:
-        return _Run(ending.peak_mb, wanted_mb, seconds, _WHOLE)
+def _run_of(worker: Worker, container: Container, sample: RunSample, learnt_mb: int) -> _Run | None:
+    seconds, size_mb = round(sample.seconds, 3), container.memory_mb
+    wanted_mb = math.ceil(sample.peak_mb * _HEADROOM) + _HEADROOM_MB
+    if sample.cause is Cause.OUT_OF_MEMORY:
+        return _Run(size_mb, sample.grown_mb, seconds, worker.index)
+    if not _ran_to_completion(container, sample.cause):
+        is_informative = sample.peak_mb and wanted_mb > learnt_mb
+        return _Run(sample.peak_mb, wanted_mb, seconds, worker.index) if is_informative else None
+    if sample.peak_mb:
+        return _Run(sample.peak_mb, wanted_mb, seconds, _COMPLETE)
     # With no peak, all that is known is that its size was enough. That says nothing for a size it never had to earn.
-    return _Run(size_mb, size_mb, seconds, _WHOLE) if size_mb <= learnt_mb or worker.enlarged_mb else None
+    return _Run(size_mb, size_mb, seconds, _COMPLETE) if size_mb <= learnt_mb or worker.enlarged_mb else None
 
 
-def _ran_whole(container: Container, cause: Cause) -> bool:
+def _ran_to_completion(container: Container, cause: Cause) -> bool:
     """One that reports being idle has finished its work, if it ever had any."""
     if container.busy is False and (cause is Cause.COMPLETED or container.stop_reason is StopReason.SCALED_DOWN):
         return container.worked
@@ -138,12 +138,14 @@ def _ran_whole(container: Container, cause: Cause) -> bool:
 
 
 def _plan(runs: list[_Run]) -> list[float]:
-    """A run that was not whole hands its weight on to those that used more, as in the Kaplan-Meier estimator."""
-    whole = [run for run in runs if run.unfinished_index == _WHOLE]
-    weights = [weight for _, weight in weighted([(run.used_mb, run.seconds) for run in whole])] if whole else [1.0]
+    """A run that was not complete hands its weight on to those that used more, as in the Kaplan-Meier estimator."""
+    complete = [run for run in runs if run.unfinished_index == _COMPLETE]
+    weights = (
+        [weight for _, weight in weighted([(run.used_mb, run.seconds) for run in complete])] if complete else [1.0]
+    )
     ordered = sorted(
-        [(run.used_mb, False, run.wanted_mb, weight) for run, weight in zip(whole, weights, strict=False)]
-        + [(run.used_mb, True, run.wanted_mb, 0.0) for run in runs if run.unfinished_index != _WHOLE]
+        [(run.used_mb, False, run.wanted_mb, weight) for run, weight in zip(complete, weights, strict=False)]
+        + [(run.used_mb, True, run.wanted_mb, 0.0) for run in runs if run.unfinished_index != _COMPLETE]
     )
     samples, share = [], 1.0
     for position, (_, unfinished, wanted_mb, weight) in enumerate(ordered):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from autoscaler.core.memory.learning import MemoryHistory, lessons_of, next_memory_mb
+from autoscaler.core.memory.learning import MemoryHistory, memory_history, next_memory_mb
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.ledger import ProfileState, Worker, WorkerState
 
 _TOO_SMALL = 0.9
 _TOO_LARGE = 1.25
-_REQUESTS_PER_LESSON = 10
+_REQUESTS_PER_SAMPLE = 10
 
 
 def may_shrink(worker: Worker) -> bool:
@@ -16,27 +16,27 @@ def may_shrink(worker: Worker) -> bool:
     return worker.completed or not worker.last_exit
 
 
-def unreviewed_lessons(profile: ProfileState) -> MemoryHistory | None:
-    lessons = lessons_of(profile)
-    return lessons if lessons and lessons["count"] > lessons["reviewed"] else None
+def unreviewed_history(profile: ProfileState) -> MemoryHistory | None:
+    history = memory_history(profile)
+    return history if history and history["count"] > history["reviewed"] else None
 
 
-def take_missized(profile: ProfileState, lessons: MemoryHistory, cluster: Cluster) -> list[Worker]:
-    """Marks the lessons as reviewed."""
-    just_ended, lessons["reviewed"] = lessons["count"] - lessons["reviewed"], lessons["count"]
+def take_wrongly_sized(profile: ProfileState, history: MemoryHistory, cluster: Cluster) -> list[Worker]:
+    """Marks the history as reviewed."""
+    just_ended, history["reviewed"] = history["count"] - history["reviewed"], history["count"]
     # The queue is gone through at once while little is known, and later at a bounded cost for each lesson.
-    due = min(lessons["resized"] // 4, profile.counts[WorkerState.PENDING] // _REQUESTS_PER_LESSON)
-    if profile.spec.gang != "none" or lessons["count"] - lessons["resized"] < due:
+    due = min(history["resized"] // 4, profile.counts[WorkerState.PENDING] // _REQUESTS_PER_SAMPLE)
+    if profile.spec.gang != "none" or history["count"] - history["resized"] < due:
         return []
-    lessons["resized"] = lessons["count"]
+    history["resized"] = history["count"]
 
     waiting = [(worker.container, worker) for worker in profile.lowest_first(WorkerState.PENDING) if worker.container]
     waiting.sort(key=lambda each: each[0].id)
     # Those at the head of the queue may be starting this moment, in room that has just been freed.
     head = max(just_ended, sum(profile.counts[WorkerState.STARTING : WorkerState.VACANT]))
-    missized = []
+    wrongly_sized = []
     for container, worker in waiting[head:]:
         ratio = container.memory_mb / next_memory_mb(worker, cluster.worker_cap_mb(profile.launch_spec, worker.node))
         if not worker.predecessor and (ratio < _TOO_SMALL or (ratio > _TOO_LARGE and may_shrink(worker))):
-            missized.append(worker)
-    return missized
+            wrongly_sized.append(worker)
+    return wrongly_sized

@@ -49,7 +49,7 @@ class _Draft:
         self._total_set_point = ledger.total_set_point
 
     def add(self, directive: Directive) -> ProposedProfile | None:
-        before = self._standing(directive.profile)
+        before = self._current(directive.profile)
         digest = directive_digest(directive)
         timestamp = directive.timestamp
         if timestamp is None:
@@ -62,7 +62,7 @@ class _Draft:
         after = self._changed[directive.profile] = ProposedProfile(spec, directive.set_point, timestamp, digest)
         return after
 
-    def _standing(self, name: str) -> ProposedProfile:
+    def _current(self, name: str) -> ProposedProfile:
         if name in self._changed:
             return self._changed[name]
         if profile := self._ledger.find(name):
@@ -104,7 +104,7 @@ class _Draft:
                 raise unknown_profile(name, self._ledger)
             return before.spec
 
-        basis = self._standing(directive.basis).spec
+        basis = self._current(directive.basis).spec
         if basis is None:
             raise Refused(
                 f"{name}: there is no profile {directive.basis!r} to be its basis"

@@ -21,7 +21,7 @@ from autoscaler.model.limits import MAX_WORKERS
 _NOT_RUNNING = tuple(state for state in WorkerState if state <= WorkerState.STARTING)
 _WORKING = (WorkerState.UNKNOWN, WorkerState.IDLE, WorkerState.RUNNING, WorkerState.BUSY, WorkerState.DRAINING)
 # Near a deadline, a surplus must not be kept for longer than this share of the time that is left.
-_PATIENCE_WITH_A_SURPLUS = 0.1
+_STABILIZATION_SHARE = 0.1
 
 
 @dataclass(slots=True)
@@ -29,11 +29,11 @@ class _PolicyState:
     """What a profile's reports have said. None of it is stored."""
 
     at: float
-    news: str = ""
-    silent: bool = False
+    last_report: str = ""
+    timed_out: bool = False
     wanted: int = 0
     peak: RecentPeak | None = None
-    pace: Throughput | None = None
+    throughput: Throughput | None = None
 
 
 class Autoscaling:
@@ -42,33 +42,33 @@ class Autoscaling:
         self._effects = effects
         self._lifecycle = lifecycle
         self._set_points = set_points
-        self._heard: dict[ProfileState, _PolicyState] = {}
+        self._states: dict[ProfileState, _PolicyState] = {}
         self.report_timeouts: Timers[ProfileState] = Timers()
 
     def report_demand(self, profile: ProfileState, report: ReportDemand) -> Receipt:
         spec = profile.spec
         if not spec.tasks_per_worker:
             raise Refused(
-                f"{profile.name}: does not follow demand; give the profile a tasks_per_worker", Reason.INVALID_ARGUMENT
+                f"{profile.name}: does not track demand; give the profile a tasks_per_worker", Reason.INVALID_ARGUMENT
             )
         named: dict[Worker, int] = {}
         if report.busy is None:
             busy, held = len(profile.busy), len(profile.busy) * spec.tasks_per_worker
         else:
-            named = self._find(profile, report.busy, spec.tasks_per_worker)
-            self._mark(profile, named)
+            named = self._find_busy(profile, report.busy, spec.tasks_per_worker)
+            self._mark_busy(profile, named)
             staying = [tasks for worker, tasks in named.items() if worker.hired]
             busy, held = len(staying), sum(staying)
-        heard = self._hear(profile, f"a backlog of {report.backlog:,}, with {busy:,} busy")
+        state = self._record_report(profile, f"a backlog of {report.backlog:,}, with {busy:,} busy")
         if profile.expires_at is None:
             self._dismiss_done(profile)
             wanted = workers_for_demand(report.backlog, held, busy, spec.tasks_per_worker)
-            target = self._target(profile, heard, wanted, spec.idle_timeout)
+            target = self._target(profile, state, wanted, spec.idle_timeout)
             if target > profile.set_point:
-                self._set_points.set(profile, target, why=f", for {heard.news}")
+                self._set_points.set(profile, target, why=f", for {state.last_report}")
             elif target < profile.set_point:
                 spare = list(islice(self._spare(profile, named), profile.set_point - target))
-                self._dismiss(profile, spare, f", for {heard.news}")
+                self._dismiss(profile, spare, f", for {state.last_report}")
         return _receipt(profile)
 
     def report_progress(self, profile: ProfileState, report: ReportProgress) -> Receipt:
@@ -78,92 +78,96 @@ class Autoscaling:
             profile.paced = bool(report.remaining)
             self._lifecycle.profile_changed(profile)
         when = f"with {format_duration(round(left))} to go" if left else "past the deadline"
-        heard = self._hear(profile, f"{report.remaining:,} tasks left, {when}")
-        heard.pace = heard.pace or Throughput(report.remaining, now)
-        wanted = heard.pace.workers_for(report.remaining, report.deadline, now) if report.remaining else 0
+        state = self._record_report(profile, f"{report.remaining:,} tasks left, {when}")
+        state.throughput = state.throughput or Throughput(report.remaining, now)
+        wanted = state.throughput.workers_for(report.remaining, report.deadline, now) if report.remaining else 0
         if profile.expires_at is None:
-            patience = min(profile.spec.idle_timeout, left * _PATIENCE_WITH_A_SURPLUS) if report.remaining else 0
+            stabilization_window = (
+                min(profile.spec.idle_timeout, left * _STABILIZATION_SHARE) if report.remaining else 0
+            )
             wanted = max(1, profile.set_point) if wanted is None else wanted
             if report.remaining:
                 self._dismiss_done(profile)
-            target = self._target(profile, heard, wanted, patience)
+            target = self._target(profile, state, wanted, stabilization_window)
             if target != profile.set_point:
-                self._set_points.set(profile, target, why=f", for {heard.news}")
-        self.follow(profile)
+                self._set_points.set(profile, target, why=f", for {state.last_report}")
+        self.track(profile)
         return _receipt(profile)
 
-    def follow(self, profile: ProfileState) -> None:
+    def track(self, profile: ProfileState) -> None:
         """Takes note of any change to a profile or its workers."""
         if not profile.has_policy:
-            if self._heard.pop(profile, None):
+            if self._states.pop(profile, None):
                 self.report_timeouts.set(profile, None)
             return
-        heard = self._heard.get(profile) or self._heard.setdefault(profile, _PolicyState(self._effects.now))
-        self.report_timeouts.set(profile, None if heard.silent else heard.at + profile.spec.demand_timeout)
-        if heard.pace:
-            heard.pace.count(sum(profile.counts[state] for state in _WORKING), self._effects.now)
+        state = self._states.get(profile) or self._states.setdefault(profile, _PolicyState(self._effects.now))
+        self.report_timeouts.set(profile, None if state.timed_out else state.at + profile.spec.demand_timeout)
+        if state.throughput:
+            state.throughput.count(sum(profile.counts[state] for state in _WORKING), self._effects.now)
 
-    def overruled(self, profile: ProfileState) -> None:
+    def reset_stabilization(self, profile: ProfileState) -> None:
         """The size that a directive gives counts as what was last wanted."""
-        if heard := self._heard.get(profile):
-            heard.peak = None
+        if state := self._states.get(profile):
+            state.peak = None
 
-    def is_informed(self, profile: ProfileState) -> bool:
-        heard = self._heard.get(profile)
-        return bool(heard and heard.news and not heard.silent)
+    def gets_reports(self, profile: ProfileState) -> bool:
+        state = self._states.get(profile)
+        return bool(state and state.last_report and not state.timed_out)
 
     def is_holding(self, profile: ProfileState) -> bool:
-        return profile in self._heard and self._heard[profile].silent
+        return profile in self._states and self._states[profile].timed_out
 
-    def announce_report_timeouts(self) -> None:
+    def emit_report_timeouts(self) -> None:
         for profile in self.report_timeouts.pop_due(self._effects.now):
-            heard = self._heard[profile]
+            state = self._states[profile]
             # Nothing is known of a silence, so it cannot count as a time of low demand.
-            heard.silent, heard.peak = True, None
-            message = f"{profile.name}: {self._silence(profile)}"
+            state.timed_out, state.peak = True, None
+            message = f"{profile.name}: {self._timeout_message(profile)}"
             self._effects.emit_event(EventKind.HOLDING, message, profile=profile.name, set_point=profile.set_point)
 
     def describe(self, profile: ProfileState, now: float) -> str:
-        heard = self._heard.get(profile)
+        state = self._states.get(profile)
         if not profile.has_policy:
             return ""
-        if heard and heard.silent:
-            return self._silence(profile)
+        if state and state.timed_out:
+            return self._timeout_message(profile)
         if profile.expires_at is not None:
             return f"is pinned by a directive for {format_duration(round(max(0, profile.expires_at - now)))} more"
-        if not heard or not heard.news:
+        if not state or not state.last_report:
             return "holds its size until the first report"
         activity_unknown = (
-            profile.spec.tasks_per_worker and heard.wanted < profile.set_point and len(profile.activity_unknown)
+            profile.spec.tasks_per_worker and state.wanted < profile.set_point and len(profile.activity_unknown)
         )
-        doubt = f"; {activity_unknown:,} of its workers have not said whether they are idle" if activity_unknown else ""
-        return f"wants {heard.wanted:,} for {heard.news}{doubt}"
+        caveat = (
+            f"; {activity_unknown:,} of its workers have not said whether they are idle" if activity_unknown else ""
+        )
+        return f"wants {state.wanted:,} for {state.last_report}{caveat}"
 
-    def _silence(self, profile: ProfileState) -> str:
+    def _timeout_message(self, profile: ProfileState) -> str:
         timeout = format_duration(profile.spec.demand_timeout)
         return f"holds its size of {profile.set_point:,}, since no report has come for {timeout} (demand_timeout)"
 
-    def _hear(self, profile: ProfileState, news: str) -> _PolicyState:
+    def _record_report(self, profile: ProfileState, last_report: str) -> _PolicyState:
         now = self._effects.now
-        heard = self._heard.get(profile) or self._heard.setdefault(profile, _PolicyState(now))
-        if heard.silent:
+        state = self._states.get(profile) or self._states.setdefault(profile, _PolicyState(now))
+        if state.timed_out:
             self._effects.emit_event(
                 EventKind.FOLLOWING, f"{profile.name}: reports are coming again", profile=profile.name
             )
-        heard.at, heard.news, heard.silent = now, news, False
+        state.at, state.last_report, state.timed_out = now, last_report, False
         self.report_timeouts.set(profile, now + profile.spec.demand_timeout)
-        return heard
+        return state
 
-    def _target(self, profile: ProfileState, heard: _PolicyState, wanted: int, patience: float) -> int:
-        """More at once, but fewer only when fewer have been wanted for `patience`."""
+    def _target(self, profile: ProfileState, state: _PolicyState, wanted: int, stabilization_window: float) -> int:
+        """More at once, but fewer only when fewer have been wanted for `stabilization_window`."""
         room = MAX_WORKERS - self._ledger.total_set_point + profile.set_point
         most = min(profile.spec.max_workers, room)
-        heard.wanted = min(max(wanted, profile.spec.min_workers), most)
-        heard.peak = heard.peak or RecentPeak(profile.set_point)
-        peak = heard.peak.add(heard.wanted, self._effects.now, patience)
-        return max(heard.wanted, min(peak, profile.set_point, most))
+        state.wanted = min(max(wanted, profile.spec.min_workers), most)
+        state.peak = state.peak or RecentPeak(profile.set_point)
+        peak = state.peak.add(state.wanted, self._effects.now, stabilization_window)
+        return max(state.wanted, min(peak, profile.set_point, most))
 
-    def _find(self, profile: ProfileState, busy: Mapping[str, int | None], full: int) -> dict[Worker, int]:
+    def _find_busy(self, profile: ProfileState, busy: Mapping[str, int | None], full: int) -> dict[Worker, int]:
         """A misspelt name is refused, since the worker that was meant would pass for idle."""
         named = {}
         for name, tasks in busy.items():
@@ -174,7 +178,7 @@ class Autoscaling:
                 named[worker] = tasks or full
         return named
 
-    def _mark(self, profile: ProfileState, named: Collection[Worker]) -> None:
+    def _mark_busy(self, profile: ProfileState, named: Collection[Worker]) -> None:
         others = chain(
             profile.busy, profile.activity_unknown, profile.surging, profile.lowest_first(WorkerState.DRAINING)
         )
@@ -191,12 +195,12 @@ class Autoscaling:
         single = (each for state in states for each in profile.highest_first(state) if each not in profile.surging)
         for worker in chain(single, profile.surging):
             # A rollout that lacks room must not keep a profile from shrinking.
-            rested = worker in profile.surging and all(
-                _is_empty(each) or _rests(each, since) for each in worker.containers
+            is_idle = worker in profile.surging and all(
+                _is_empty(each) or _is_idle_since(each, since) for each in worker.containers
             )
-            if worker not in named and (rested or all(map(_is_empty, worker.containers))):
+            if worker not in named and (is_idle or all(map(_is_empty, worker.containers))):
                 yield worker
-        long_idle = takewhile(lambda each: each.container and _rests(each.container, since), profile.idle)
+        long_idle = takewhile(lambda each: each.container and _is_idle_since(each.container, since), profile.idle)
         # One that listens finishes whatever it has just taken, so it need not prove that it stays idle.
         yield from sorted(chain(long_idle, profile.idle_listeners), key=lambda each: -each.index)
 
@@ -218,20 +222,20 @@ def _is_empty(container: Container) -> bool:
     return unstarted or bool(container.stop_reason)
 
 
-def _rests(container: Container, since: float) -> bool:
+def _is_idle_since(container: Container, since: float) -> bool:
     return container.busy is False and container.idle_since <= since
 
 
 def _check_can_be_paced(profile: ProfileState) -> None:
     if profile.spec.tasks_per_worker:
-        obstacle = "follows demand, since it has a tasks_per_worker"
+        problem = "follows demand, since it has a tasks_per_worker"
     elif profile.spec.has_fixed_count:
-        obstacle = "is indexed, per-node or a gang"
+        problem = "is indexed, per-node or a gang"
     elif profile.spec.max_workers == MAX_WORKERS:
-        obstacle = "has no max_workers to bound what a close deadline costs"
+        problem = "has no max_workers to bound what a close deadline costs"
     else:
         return
-    raise Refused(f"{profile.name}: cannot be staffed for a deadline: it {obstacle}", Reason.INVALID_ARGUMENT)
+    raise Refused(f"{profile.name}: cannot be staffed for a deadline: it {problem}", Reason.INVALID_ARGUMENT)
 
 
 def _receipt(profile: ProfileState) -> Receipt:

@@ -32,7 +32,7 @@ class Gangs:
     def cancel(self, profile: ProfileState) -> None:
         self._move(profile, Gang.NONE)
 
-    def fail_latecomers(self, profile: ProfileState) -> None:
+    def fail_late_hires(self, profile: ProfileState) -> None:
         """A shard whose index was still taken at the timeout is hired after it, and shares its gang's fate."""
         if profile.gang == Gang.FAILED:
             for worker in profile.lowest_first(WorkerState.STOPPED):
@@ -80,14 +80,14 @@ class Gangs:
         self._move(profile, Gang.FAILED)
         self._effects.emit_event(EventKind.FAILED, message, profile=profile.name)
 
-    def _start(self, profile: ProfileState, state: Gang, predicate: str) -> None:
+    def _start(self, profile: ProfileState, state: Gang, what_happened: str) -> None:
         for worker in profile.workers:
             if worker.state is WorkerState.RESERVED and not worker.predecessor:
                 self._lifecycle.demote_to_predecessor(worker)
             elif worker.container and worker.container.placeholder:
                 self._lifecycle.stop(worker, worker.container, StopReason.GANG_TIMEOUT)
         self._move(profile, state)
-        self._effects.emit_event(EventKind.GANG, f"the gang {profile.name} {predicate}", profile=profile.name)
+        self._effects.emit_event(EventKind.GANG, f"the gang {profile.name} {what_happened}", profile=profile.name)
 
     def _move(self, profile: ProfileState, state: Gang) -> None:
         profile.gang = state

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from autoscaler.core.memory.learning import next_memory_mb
-from autoscaler.core.memory.resizing import take_missized, unreviewed_lessons
+from autoscaler.core.memory.resizing import take_wrongly_sized, unreviewed_history
 from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.effects import EffectsBuilder
@@ -21,8 +21,8 @@ class Launcher:
         self._lifecycle = lifecycle
 
     def launch_stopped(self, profile: ProfileState) -> None:
-        if lessons := unreviewed_lessons(profile):
-            for worker in take_missized(profile, lessons, self._cluster):
+        if history := unreviewed_history(profile):
+            for worker in take_wrongly_sized(profile, history, self._cluster):
                 self._lifecycle.stop(worker, worker.container, StopReason.RESIZED)
             self._lifecycle.profile_changed(profile)
         if profile.counts[WorkerState.STOPPED] and profile.gang not in (Gang.QUEUED, Gang.FAILED):

@@ -90,8 +90,8 @@ class Lifecycle:
         granted = container is not None and container.launched_at is not None
         if container and granted and container.may_have_work and drain_timeout and not container.stop_reason:
             container.drain_until = self._effects.now + drain_timeout
-            predicate = f"has {format_duration(drain_timeout)} to finish its work"
-            self.emit_event(EventKind.DRAINING, worker, container, predicate)
+            what_happened = f"has {format_duration(drain_timeout)} to finish its work"
+            self.emit_event(EventKind.DRAINING, worker, container, what_happened)
         else:
             self.stop(worker, container, reason)
         self.changed(worker)
@@ -191,10 +191,10 @@ class Lifecycle:
             container.launched_at = self._effects.now
         if started and container.running_at is None:
             container.running_at = self._effects.now
-            predicate = f"started with {format_size(container.memory_mb)} (attempt {container.attempt})"
+            what_happened = f"started with {format_size(container.memory_mb)} (attempt {container.attempt})"
             ready = _is_ready_at_once(worker, container)
             self.emit_event(
-                EventKind.STARTED, worker, container, predicate, set_point=worker.profile.set_point, ready=ready
+                EventKind.STARTED, worker, container, what_happened, set_point=worker.profile.set_point, ready=ready
             )
 
     def _start_probe(self, worker: Worker, container: Container) -> None:
@@ -236,9 +236,11 @@ class Lifecycle:
         if worker.node and worker.container is None:
             self.unplaced[worker.profile, worker.node] = None
 
-    def emit_event(self, kind: EventKind, worker: Worker, container: Container, predicate: str, **details: Any) -> None:
+    def emit_event(
+        self, kind: EventKind, worker: Worker, container: Container, what_happened: str, **details: Any
+    ) -> None:
         if container.placeholder:
             return  # Its gang speaks for it.
         name = worker.name
         about = (worker.profile.name, name, container.attempt, container.node or None, container.memory_mb)
-        self._effects.emit_event(kind, f"{name} {predicate}", *about, **details)
+        self._effects.emit_event(kind, f"{name} {what_happened}", *about, **details)

@@ -114,11 +114,11 @@ class ProfileReconciler:
         self._nodes.profile_changed(profile)
         if spec.tasks_per_worker or spec.has_fixed_count:
             profile.paced = False
-        self._store_who_is_busy(profile, earlier)
+        self._store_busy_flags(profile, earlier)
         if spec.min_workers > max(earlier.min_workers, profile.set_point) and profile.expires_at is None:
             self._set_points.set(profile, self._set_points.minimum(profile), why=", for min_workers")
 
-    def _store_who_is_busy(self, profile: ProfileState, earlier: ResolvedProfile) -> None:
+    def _store_busy_flags(self, profile: ProfileState, earlier: ResolvedProfile) -> None:
         """That is not stored under the demand policy, so the store must catch up when it ends."""
         if earlier.tasks_per_worker and not profile.spec.tasks_per_worker:
             for worker in profile.workers:
@@ -132,19 +132,19 @@ class ProfileReconciler:
         return self._autoscaling.report_progress(profile, report)
 
     def apply(self, directives: Sequence[Directive]) -> list[Receipt]:
-        standings = admit_directives(directives, self._ledger, self._cluster, self._idempotency, self._effects.now)
+        proposals = admit_directives(directives, self._ledger, self._cluster, self._idempotency, self._effects.now)
         return [
-            self._adopt(directive, standing)
-            if standing
+            self._apply_directive(directive, proposed)
+            if proposed
             else Receipt(directive.profile, directive.set_point, directive.timestamp, repeated=True)
-            for directive, standing in zip(directives, standings, strict=True)
+            for directive, proposed in zip(directives, proposals, strict=True)
         ]
 
-    def _adopt(self, directive: Directive, standing: ProposedProfile) -> Receipt:
-        assert standing.spec is not None
-        profile = self._ledger.profiles.get(directive.profile) or self._define(directive.profile, standing.spec)
-        profile.timestamp, profile.directive_digest = standing.timestamp, standing.digest
-        self._idempotency.remember(directive_key(profile.name, profile.timestamp), CachedResult(standing.digest))
+    def _apply_directive(self, directive: Directive, proposed: ProposedProfile) -> Receipt:
+        assert proposed.spec is not None
+        profile = self._ledger.profiles.get(directive.profile) or self._define(directive.profile, proposed.spec)
+        profile.timestamp, profile.directive_digest = proposed.timestamp, proposed.digest
+        self._idempotency.remember(directive_key(profile.name, profile.timestamp), CachedResult(proposed.digest))
         notes = misspelling_warnings([*(key for key, _ in directive.add), *directive.remove])
         finished = profile.counts[WorkerState.DONE] + profile.counts[WorkerState.FAILED]
         if profile.spec.per_node and directive.set_point > 1:
@@ -156,7 +156,7 @@ class ProfileReconciler:
             )
         expires_at = None if directive.ttl is None else self._effects.now + float(directive.ttl)
         self._set_points.set(profile, directive.set_point, expires_at)
-        self._autoscaling.overruled(profile)
+        self._autoscaling.reset_stabilization(profile)
         if profile.has_policy and expires_at is None:
             notes.append(f"{profile.name} sizes itself, and goes on from here at its next report; a ttl pins the size")
         self._forget_rollback(profile)
@@ -192,7 +192,7 @@ class ProfileReconciler:
         for worker in list(profile.failed.values()):
             self._lifecycle.reset(worker)
         profile.removed, profile.paced = True, False
-        self._autoscaling.follow(profile)
+        self._autoscaling.track(profile)
         profile.rollout, profile.rollout_failure, profile.stable_spec = Rollout.NONE, "", None
         profile.stable_version = profile.version
         self._ledger.removed[name] = self._ledger.profiles.pop(name)
@@ -204,7 +204,7 @@ class ProfileReconciler:
         """A policy that still gets reports takes over. Otherwise whoever wanted the workers is taken to be gone."""
         size = (
             profile.set_point
-            if self._autoscaling.is_informed(profile)
+            if self._autoscaling.gets_reports(profile)
             else min(profile.set_point, self._set_points.minimum(profile))
         )
         self._set_points.set(profile, size, why=", since its ttl ran out")
@@ -215,7 +215,7 @@ class ProfileReconciler:
         profile.peak_mb, profile.replacements, profile.learnt_memory = 0, {}, {}
         self._ledger.add(profile)
         self._lifecycle.reindex(profile)
-        self._store_who_is_busy(profile, earlier)
+        self._store_busy_flags(profile, earlier)
         self._effects.emit_event(EventKind.DEFINED, f"{name}: defined", profile=name)
         return profile
 

@@ -86,9 +86,9 @@ class Rollouts:
 
     def advance(self, profile: ProfileState) -> None:
         if profile.rollout == Rollout.ROLLING and profile.rollout_failure:
-            self._give_up(profile)
+            self._fail(profile)
         for worker in list(profile.surging):
-            self._fall_back(worker)
+            self._keep_old_if_current(worker)
         profile.replacing_old = False
         if profile.rollout == Rollout.PAUSED:
             return
@@ -98,9 +98,9 @@ class Rollouts:
             self._replace(profile, frozen)
         profile.replacing_old = len(profile.with_old_version) > len(frozen)
         if not profile.replacing_old:
-            self._conclude(profile, frozen)
+            self._finish_if_complete(profile, frozen)
 
-    def _give_up(self, profile: ProfileState) -> None:
+    def _fail(self, profile: ProfileState) -> None:
         verb = "is paused"
         if profile.spec.on_update_failure == "rollback" and profile.stable_spec:
             verb, profile.spec = "is rolled back", profile.stable_spec
@@ -109,12 +109,12 @@ class Rollouts:
         if profile.spec is profile.stable_spec:
             self._roll_back(profile)
             self._lifecycle.reindex(profile)
-        self._announce(profile, EventKind.FAILED, message.partition("\n")[0])
+        self._emit(profile, EventKind.FAILED, message.partition("\n")[0])
 
     def _roll_back(self, profile: ProfileState) -> None:
         profile.version, profile.stable_spec, profile.rollout = profile.stable_version, None, Rollout.ROLLING_BACK
 
-    def _fall_back(self, worker: Worker) -> None:
+    def _keep_old_if_current(self, worker: Worker) -> None:
         """An outgoing container that is what the worker would be given anyway simply stays."""
         old, profile = worker.predecessor, worker.profile
         if old and not old.stop_reason:
@@ -135,12 +135,12 @@ class Rollouts:
 
         workers, healthy = head_counts(profile, frozen)
         fewest, most = bounds(profile.spec, workers)
-        fewest_succeeded = min_available_after_replacement(profile, workers)
+        fewest_after_replacement = min_available_after_replacement(profile, workers)
         chosen = []
         for worker, container in _old_containers(profile, frozen):
             # One of unknown health costs nothing to stop, but only if the minimum is known to hold without it.
             healthy -= container.serves
-            if healthy < (fewest_succeeded if has_ready_replacement(worker, container) else fewest):
+            if healthy < (fewest_after_replacement if has_ready_replacement(worker, container) else fewest):
                 break
             chosen.append((worker, container))
         for worker, container in chosen:
@@ -154,25 +154,25 @@ class Rollouts:
     def _trim_surge(self, profile: ProfileState, allowed: int) -> None:
         """The allowance shrinks with the set point. Successors that do not serve yet make way."""
         surging = [each for each in profile.surging if not any(held.stop_reason for held in each.containers)]
-        unproven = [worker for worker in reversed(surging) if not worker.container or worker.container.is_unavailable]
-        for worker in unproven[: max(0, len(surging) - allowed)]:
+        unready = [worker for worker in reversed(surging) if not worker.container or worker.container.is_unavailable]
+        for worker in unready[: max(0, len(surging) - allowed)]:
             self._lifecycle.keep_predecessor(worker)
 
-    def _conclude(self, profile: ProfileState, frozen: dict[Worker, None]) -> None:
+    def _finish_if_complete(self, profile: ProfileState, frozen: dict[Worker, None]) -> None:
         if profile.rollout == Rollout.ROLLING_BACK:
             profile.rollout = Rollout.ROLLED_BACK if profile.rollout_failure else Rollout.NONE
-        elif profile.rollout == Rollout.ROLLING and _has_proved_itself(profile, frozen):
+        elif profile.rollout == Rollout.ROLLING and _is_complete(profile, frozen):
             profile.rollout, profile.stable_version, profile.stable_spec = Rollout.NONE, profile.version, None
         else:
             return
-        self._announce(profile, EventKind.UPDATED, f"{profile.name}: is at version {profile.version}")
+        self._emit(profile, EventKind.UPDATED, f"{profile.name}: is at version {profile.version}")
 
-    def _announce(self, profile: ProfileState, kind: EventKind, message: str) -> None:
+    def _emit(self, profile: ProfileState, kind: EventKind, message: str) -> None:
         self._lifecycle.profile_changed(profile)
         self._effects.emit_event(kind, message, profile=profile.name)
 
 
-def _has_proved_itself(profile: ProfileState, frozen: dict[Worker, None]) -> bool:
+def _is_complete(profile: ProfileState, frozen: dict[Worker, None]) -> bool:
     workers, healthy = head_counts(profile, frozen)
     return healthy + profile.counts[WorkerState.FAILED] >= workers
 

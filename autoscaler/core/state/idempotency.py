@@ -52,16 +52,16 @@ def directive_digest(directive: Directive) -> str:
 def command_digest(command: Command) -> str:
     if isinstance(command, Apply):
         return _digest(*((each.profile, each.timestamp, directive_digest(each)) for each in command.directives))
-    return _digest(type(command).__name__, _essence(command))
+    return _digest(type(command).__name__, _canonical(command))
 
 
-def _essence(value: Any) -> object:
+def _canonical(value: Any) -> object:
     """Digests are stored, so neither a table's order nor a field that a later release adds may change one."""
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         value = {field.name: each for field, each in fields if each != _default(field)}
     if isinstance(value, Mapping):
-        return [(key, _essence(value[key])) for key in sorted(value)]
+        return [(key, _canonical(value[key])) for key in sorted(value)]
     return value
 
 

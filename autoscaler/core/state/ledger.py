@@ -38,12 +38,12 @@ class WorkerState(IntEnum):
     VACANT = 15
 
 
-STAFF_STATES = tuple(state for state in WorkerState if state < WorkerState.DRAINING)
+HIRED_STATES = tuple(state for state in WorkerState if state < WorkerState.DRAINING)
 # Looking a member up on its enum costs as much as a call, and every worker passes through these.
 _VACANT, _STOPPED = WorkerState.VACANT, WorkerState.STOPPED
 _PENDING, _RUNNING = WorkerState.PENDING, WorkerState.RUNNING
 _REQUESTED = ContainerState.REQUESTED
-_STAFF_COUNTS = slice(len(STAFF_STATES))
+_HIRED_COUNTS = slice(len(HIRED_STATES))
 READY_STATES = (WorkerState.DONE, WorkerState.IDLE, WorkerState.RUNNING, WorkerState.BUSY)
 
 
@@ -296,7 +296,7 @@ class ProfileState:
 
     @property
     def headcount(self) -> int:
-        return sum(self.counts[_STAFF_COUNTS])
+        return sum(self.counts[_HIRED_COUNTS])
 
     @property
     def departing(self) -> int:
@@ -342,7 +342,7 @@ class ProfileState:
         elif worker.node and self.by_node.get(worker.node) is worker:
             del self.by_node[worker.node]
         if self._is_ordinary(worker):
-            self._file_by_activity(worker)
+            self._index_by_activity(worker)
             return
         for group, belongs in self.memberships(worker):
             if belongs:
@@ -357,18 +357,18 @@ class ProfileState:
         container = worker.container
         return container is None or (container.version == self.version and not container.overdue)
 
-    def _file_by_activity(self, worker: Worker) -> None:
+    def _index_by_activity(self, worker: Worker) -> None:
         """What `memberships` comes to for an ordinary worker, at a third of the cost."""
-        container, home = worker.container, None
+        container, own_group = worker.container, None
         if container and worker.hired and not container.stop_reason:
             if container.busy:
-                home = self.busy
+                own_group = self.busy
             elif container.busy is False:
-                home = self.idle_listeners if container.listens else self.idle
+                own_group = self.idle_listeners if container.listens else self.idle
             elif container.running_at is not None:
-                home = self.activity_unknown
+                own_group = self.activity_unknown
         for group in (self.busy, self.activity_unknown, self.idle, self.idle_listeners):
-            if group is home:
+            if group is own_group:
                 group[worker] = None
             elif group:
                 group.pop(worker, None)
