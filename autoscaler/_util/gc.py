@@ -1,4 +1,4 @@
-"""Python's garbage collector, in a process that is ours alone. A library leaves its host's settings as they are."""
+"""Tunes the garbage collector in a process that is ours alone. As a library, we leave the host's settings alone."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ _YOUNG_OBJECTS_AMID_GARBAGE = 700
 
 
 def collect_garbage_seldom() -> None:
-    """By default a batch of containers sets it off hundreds of times, and it walks the whole pool to find nothing."""
+    """Raises the collector's threshold. By default, one batch of containers triggers hundreds of fruitless passes."""
     gc.set_threshold(_YOUNG_OBJECTS)
     if _go_back_to_seldom not in gc.callbacks:
         gc.callbacks.append(_go_back_to_seldom)
 
 
 def expect_garbage() -> None:
-    """Brings the next collection forward. The collector counts objects, but a few may hold megabytes."""
+    """Brings the next collection forward. The collector counts objects, but a few of them may hold megabytes."""
     if _go_back_to_seldom in gc.callbacks:
         gc.set_threshold(_YOUNG_OBJECTS_AMID_GARBAGE)
 
@@ -30,8 +30,8 @@ def _go_back_to_seldom(phase: str, details: dict[str, int]) -> None:
 
 @contextmanager
 def loading_grpc() -> Iterator[None]:
-    """What is imported within lasts as long as the process, so the collector need not walk it, now or at the exit."""
-    if "grpc" in sys.modules or not gc.isenabled():  # The process is somebody else's, and so is its heap.
+    """Freezes what is imported within. It lasts as long as the process, so the collector need never scan it."""
+    if "grpc" in sys.modules or not gc.isenabled():  # We are running inside another program: leave its heap alone.
         yield
         return
     gc.disable()

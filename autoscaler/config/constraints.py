@@ -1,4 +1,4 @@
-"""Which nodes a profile may run on."""
+"""Placement constraints: which nodes a profile may run on."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Constraint:
     network: ipaddress.IPv4Network | ipaddress.IPv6Network | None = None
 
     def allows(self, node: Node) -> bool:
-        """What a node lacks equals nothing."""
+        """Whether the node satisfies the constraint. A label or address that the node lacks equals no value."""
         if self.network:
             try:
                 return (ipaddress.ip_address(node.ip) in self.network) == self.equal
@@ -63,7 +63,7 @@ def matches(constraints: Iterable[str], node: Node) -> bool:
 
 
 def read_constraints(value: object) -> tuple[str, ...]:
-    """A list, or text with commas between them, as an overlay has it."""
+    """Reads a list of constraints, or comma-separated text, which is how an overlay gives them."""
     items = [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or len(items) > _MOST_CONSTRAINTS:
         raise InvalidInput(f"must be a list of up to {_MOST_CONSTRAINTS} constraints")

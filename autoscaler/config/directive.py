@@ -1,4 +1,4 @@
-"""Scaling directives, and their text form, which is Apache Gobblin's."""
+"""Scaling directives: their text form, which is Apache Gobblin's, and the overlays that derive a profile."""
 
 from __future__ import annotations
 
@@ -47,7 +47,9 @@ class Directive:
     """Epoch milliseconds. If left out, the pool picks one later than the profile's last."""
     basis: str | None = None
     add: Sequence[tuple[str, str]] = field(default=(), repr=False)
+    """(key, value) pairs to set over `basis`."""
     remove: Sequence[str] = ()
+    """Keys of `basis` to return to their defaults."""
     ttl: float | str | None = None
     """The set point returns to zero after this long, unless a later directive comes."""
 
@@ -69,7 +71,7 @@ class Directive:
 
 
 def parse_directive(text: str, overlay: str | None = None) -> Directive:
-    """Like `Directive.parse`, but the timestamp may be left out."""
+    """Reads a directive's text form. Unlike in `Directive.parse`, the timestamp may be left out."""
     if not isinstance(text, str):
         raise InvalidInput(f"a directive is text or a Directive, not {type(text).__name__}")
     _check_length(len(text) + len(overlay or ""))
@@ -98,7 +100,7 @@ def parse_directive(text: str, overlay: str | None = None) -> Directive:
 
 
 def _shown(text: str) -> str:
-    """Without the overlay, which may hold environment values."""
+    """Returns a directive for a message, without its overlay, which may hold secrets."""
     head = re.split(r"(?<=[+\-\s])\(|env\.", text, maxsplit=1)[0]
     return quoted(head if head == text else head + "(...)")
 
@@ -116,7 +118,7 @@ def _profile_name(token: str) -> str:
 
 
 def _digits(token: str) -> int:
-    # Twenty digits are out of every range, and int() refuses thousands of them.
+    # int() raises on thousands of digits. Twenty are enough to fail every range check.
     return int(token.lstrip("0")[:20] or "0")
 
 
@@ -146,7 +148,7 @@ def _pairs(pairs: object) -> tuple[tuple[str, str], ...]:
         pairs = list(pairs.items())
     if not isinstance(pairs, list | tuple) or any(not isinstance(p, list | tuple) or len(p) != 2 for p in pairs):
         raise InvalidInput("must be pairs of a key and a value")
-    # Parsing checks syntax alone, so text is left for the profile to judge.
+    # Only syntax is checked here. A text value is checked by its key's parser when the overlay is applied.
     return tuple((_key(key), value if isinstance(value, str) else parsers.text(value)) for key, value in pairs)
 
 
@@ -157,7 +159,7 @@ def _keys(keys: object) -> tuple[str, ...]:
 
 
 def _set_point(value: object) -> int:
-    """The syntax allows 31 bits, but the limit that people need to hear of is the pool's."""
+    """The syntax allows 31 bits, but the message gives the pool's lower limit, which is the one that matters."""
     try:
         return int(parsers.integer(0, 2**31 - 1)(value))
     except InvalidInput:
@@ -185,6 +187,7 @@ _READERS: dict[str, parsers.Reader] = {
 def with_overlay(
     basis: ResolvedProfile, add: Iterable[tuple[str, str]], remove: Iterable[str], path: str
 ) -> ResolvedProfile:
+    """Returns `basis` with keys removed and added. An unknown key becomes a free property."""
     spec = _without(basis, remove)
     settings: dict[str, Any] = {}
     for key, value in add:
@@ -196,7 +199,7 @@ def with_overlay(
         else:
             table, entry = _table_entry(key)
             if not isinstance(settings.setdefault(table, {}), dict):
-                break  # The reader names the mistake.
+                break  # `read_table` reports the value that is not a table.
             settings[table][entry] = value
     spec = spec.derive(parsers.read_table(settings, SPEC_READERS, path))
     spec.check(path)
@@ -204,7 +207,7 @@ def with_overlay(
 
 
 def misspelling_warnings(keys: Iterable[str]) -> list[str]:
-    """A misspelt field is a valid free property, so it can only be pointed out."""
+    """Warns of keys that look like misspelt profile keys. They cannot be refused: any key is a valid property."""
     warnings = []
     for key in dict.fromkeys(keys):
         if key in SPEC_READERS or key in _ALIASES or _table_entry(key)[0] != "properties":
@@ -220,7 +223,7 @@ def misspelling_warnings(keys: Iterable[str]) -> list[str]:
 
 
 def _without(basis: ResolvedProfile, keys: Iterable[str]) -> ResolvedProfile:
-    """A removed field goes back to its default."""
+    """Returns `basis` with these keys at their defaults, and these table entries dropped."""
     defaults = ResolvedProfile()
     changes: dict[str, Any] = {key: dict(getattr(basis, key)) for key in TABLE_KEYS}
     for key in keys:

@@ -1,4 +1,4 @@
-"""The `files` and `archives` of a profile, each held as SOURCE#NAME."""
+"""Parses a profile's `files` and `archives`. Each entry is held as SOURCE#NAME."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ KEYS = ("files", "archives")
 _ARCHIVE_ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz")
 _LONGEST_NAME_BYTES = 255
 _LONGEST_SOURCE = 4096
-# YARN writes names into a shell script, and keeps these in a container's folder.
+# YARN writes names into a shell script, and has files of its own with the reserved names in a container's folder.
 _NAME = re.compile(r"[\w.+@=,~() -]+")
 _RESERVED_NAME = re.compile(r"\.\.?|tmp|container_tokens|(launch_container|default_container_executor\w*)\.sh")
 
@@ -42,7 +42,7 @@ def parse_shipment(entry: str, *, archive: bool) -> Shipment:
 
 
 def check_together(shipments: Iterable[Shipment], cwd: str, path: str) -> None:
-    """Refuses what no manager could put in one folder. Errors begin with `path`."""
+    """Refuses shipments that could not share one working folder. Error messages begin with `path`."""
     sources: dict[str, str] = {}
     for shipment in shipments:
         if cwd:
@@ -63,7 +63,7 @@ def check_together(shipments: Iterable[Shipment], cwd: str, path: str) -> None:
 
 
 def _read(value: object, *, archive: bool) -> tuple[str, ...]:
-    if isinstance(value, str):  # As in an overlay, and in Hadoop's and Spark's flags.
+    if isinstance(value, str):  # Comma-separated, as in an overlay or in Hadoop's and Spark's flags.
         value = [each.strip() for each in value.split(",") if each.strip()]
     elif hasattr(value, "__fspath__"):
         value = [value]

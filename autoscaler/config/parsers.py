@@ -1,4 +1,4 @@
-"""Readers for the values of settings. Each takes its own type, or text, since an overlay has only text."""
+"""Parsers for the values of settings. Each takes its own type or text, since an overlay has only text."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Adds where it was found to any complaint about input."""
+    """Prefixes `place` to the message of any `InvalidInput` raised within."""
     try:
         yield
     except InvalidInput as error:
@@ -29,6 +29,7 @@ def located(place: str) -> Iterator[None]:
 
 
 def read_table(table: object, readers: Mapping[str, Reader], path: str = "") -> dict[str, Any]:
+    """Parses each value of a table with its key's reader. An unknown key is refused, with a suggestion."""
     prefix = f"{path}." if path else ""
     if not isinstance(table, Mapping):
         raise InvalidInput(f"{path}: must be a table of keys and values, not {type(table).__name__}")
@@ -39,7 +40,7 @@ def read_table(table: object, readers: Mapping[str, Reader], path: str = "") -> 
         try:
             settings[key] = readers[key](value)
         except InvalidInput:
-            with located(prefix + key):  # Only now, since it costs more than most readers do.
+            with located(prefix + key):  # Entered only on failure, since it costs more than most readers.
                 raise
     return settings
 
@@ -53,14 +54,14 @@ def name(value: object) -> str:
 
 
 def label(value: object) -> str:
-    """A name that only people read."""
+    """Reads a display name: any single line of text."""
     if not 0 < len(text(value)) <= MAX_NAME_CHARS or re.search(r"[\x00-\x1f\x7f-\x9f]", text(value)):
         raise InvalidInput(f"{quoted(value)} must be one line of 1 to {MAX_NAME_CHARS} characters")
     return text(value)
 
 
 def text(value: object) -> str:
-    """The value stays out of these messages, since it may be a secret."""
+    """Reads text, a number or a path as text. Errors leave the value out, since it may be a secret."""
     if hasattr(value, "__fspath__"):
         value = value.__fspath__()
     if isinstance(value, bool):
@@ -90,7 +91,7 @@ def number(*, above: float, at_most: float) -> Reader:
 
 
 def share(*, at_most: float) -> Reader:
-    """From zero up, as a number or a percentage."""
+    """Returns a reader of a fraction from zero up, written as a number or a percentage."""
 
     def read(value: object) -> float:
         percent = isinstance(value, str) and value.rstrip().endswith("%")
@@ -119,7 +120,7 @@ def integer(least: int, most: int) -> Reader:
 
 
 def _as_float(value: object) -> float:
-    """NaN, which fails every range check, for what is no number."""
+    """Returns NaN, which fails every range check, for a value that is not a number."""
     if isinstance(value, bool) or not (isinstance(value, str) or hasattr(value, "__float__")):
         return math.nan
     try:
@@ -186,7 +187,7 @@ def exit_codes(value: object) -> tuple[int, ...]:
 
 
 def image(value: object) -> str:
-    """Only the cluster knows which references it can pull, so this refuses just what none could."""
+    """Reads an image reference. Only the cluster knows what it can pull, so this refuses just what none could."""
     reference = text(value).strip()
     if not re.fullmatch(r"(?!-)[!-~]{0,1024}", reference):
         raise InvalidInput(f"{quoted(value)} is not an image's name, like python:3.13-slim")
@@ -194,7 +195,7 @@ def image(value: object) -> str:
 
 
 def resources(value: object) -> dict[str, int]:
-    """A table, or text such as "nvidia.com/gpu=1, example.com/fpga=2"."""
+    """Reads a table of extended resources, or text such as "nvidia.com/gpu=1, example.com/fpga=2"."""
     if isinstance(value, str):
         pairs = [each.partition("=") for each in value.split(",") if each.strip()]
         value = {resource.strip(): amount.strip() for resource, _, amount in pairs}

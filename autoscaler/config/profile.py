@@ -138,7 +138,7 @@ class ResolvedProfile:
 
     @property
     def has_fixed_count(self) -> bool:
-        """Whether its workers belong together, so that no policy may add or take one."""
+        """Whether the workers belong together, so that autoscaling may not add or remove one."""
         return self.indexed or self.per_node or self.gang != "none"
 
     def shown(self, name: str) -> str:
@@ -164,14 +164,14 @@ class ResolvedProfile:
         return (*files, *(parse_shipment(each, archive=True) for each in self.archives))
 
     def derive(self, settings: Mapping[str, Any]) -> ResolvedProfile:
-        """A copy with `settings` laid over it. Tables are merged key by key, and a resource of 0 is dropped."""
+        """Returns a copy with `settings` applied. Tables are merged entry by entry, and a resource of 0 is dropped."""
         tables = {name: {**getattr(self, name), **settings.get(name, {})} for name in TABLE_KEYS}
         tables["resources"] = {name: amount for name, amount in tables["resources"].items() if amount}
         implied = {"restart": "always"} if settings.get("tasks_per_worker") and not self.tasks_per_worker else {}
         return dataclasses.replace(self, **{**implied, **settings, **tables})
 
     def check(self, path: str) -> None:
-        """Refuses settings that do not fit together."""
+        """Refuses keys that conflict with each other. Error messages begin with `path`."""
         if not self.command:
             raise InvalidInput(f"{path}.command: missing; give the profile a command, or a basis that has one")
         if self.memory and self.memory > self.max_memory:
@@ -222,14 +222,14 @@ PROFILE_READERS = SPEC_READERS | {"basis": parsers.name, "workers": parsers.inte
 
 @dataclass(frozen=True, slots=True)
 class InitialProfile:
-    """A profile that a pool starts with."""
+    """A profile's settings and its first set point. Its field names are part of stored request digests."""
 
     spec: ResolvedProfile
     workers: int = 0
 
 
 def resolve(profiles: Mapping[str, Profile]) -> dict[str, InitialProfile]:
-    """Follows each profile's chain of bases, and checks the result."""
+    """Fills each profile in from its chain of bases and the defaults, and checks the result."""
     if not isinstance(profiles, Mapping) or not profiles:
         raise InvalidInput("profiles: at least one named profile is needed")
     if len(profiles) > MAX_PROFILES:
@@ -248,7 +248,7 @@ def resolve(profiles: Mapping[str, Profile]) -> dict[str, InitialProfile]:
             settings.pop("workers", None)
             basis = settings.pop("basis", None)
             if restart := settings.get("restart") or chosen_restarts.get(basis):
-                settings["restart"] = chosen_restarts[link] = restart  # It outranks the demand policy's default.
+                settings["restart"] = chosen_restarts[link] = restart  # A chosen value beats the implied one.
             specs[link] = (specs[basis] if basis else ResolvedProfile()).derive(settings)
             specs[link].check(f"profiles.{link}")
 

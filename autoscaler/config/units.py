@@ -45,7 +45,7 @@ _SECONDS_PER_UNIT = {
 
 
 def parse_size(value: object) -> int:
-    """MiB, rounded up. Every unit is binary, and a bare number is MiB."""
+    """Returns a size in MiB, rounded up. Every unit is binary, and a bare number is MiB."""
     match = _SIZE.fullmatch(_plain(value))
     if not match or match[2] not in _MIB_PER_UNIT:
         raise InvalidInput(f"{quoted(value)} is not a size; write it like 512MiB or 1.5GiB")
@@ -58,7 +58,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, from `90`, `90s`, `1m 30s`, `1.5 minutes`, `0:01:30` or `PT1M30S`."""
+    """Returns seconds, from `90`, `90s`, `1m 30s`, `1.5 minutes`, `0:01:30` or `PT1M30S`."""
     text = _plain(value).removeprefix("pt")
     if clock := _CLOCK.fullmatch(text):
         text = "{}h{}m{}s".format(*clock.groups())
@@ -74,7 +74,7 @@ def parse_duration(value: object) -> float:
 
 
 def _plain(value: object) -> str:
-    """Lower case with plain spaces; empty, which nothing accepts, for what cannot be a quantity."""
+    """Returns the value in lower case with plain spaces. An overlong value becomes empty, which no pattern accepts."""
     if isinstance(value, float):
         value = f"{value:.9f}"
     elif isinstance(value, int) and abs(value) >= 10**_LONGEST:
@@ -85,7 +85,7 @@ def _plain(value: object) -> str:
 
 @lru_cache(maxsize=256, typed=True)
 def format_size(size_mb: int) -> str:
-    """Exact, so that it can be pasted into a pool file."""
+    """Formats a size exactly, so that it can be pasted into a pool file."""
     for unit, per_unit in (("TiB", 1024**2), ("GiB", 1024)):
         if size_mb >= per_unit and size_mb * 4 % per_unit == 0:
             return f"{size_mb / per_unit:.10g}{unit}"

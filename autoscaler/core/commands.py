@@ -12,40 +12,52 @@ from autoscaler.model.protocol import value_type
 
 @dataclass(frozen=True, slots=True)
 class Apply:
+    """Applies directives, all or none."""
+
     directives: tuple[Directive, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Rerun:
+    """Runs a profile's done and failed workers again."""
+
     profile: str
 
 
 @dataclass(frozen=True, slots=True)
 class Remove:
+    """Dismisses a profile's workers, and removes the profile."""
+
     profile: str
 
 
 @value_type
 class WorkerHeartbeat:
+    """What a worker, or a probe of it, says about its state. None leaves a value as it is."""
+
     worker: str
     healthy: bool | None = None
     busy: bool | None = None
     attempt: int | None = None
-    """If given, a report about any other attempt is ignored."""
+    """If given, the heartbeat is ignored unless this attempt still has a container."""
     listens: bool = False
-    """Marks the container as one that learns of its dismissal, and then exits by itself."""
+    """Whether the worker waits to hear of its dismissal, and then exits by itself."""
 
 
 @value_type
 class ReportDemand:
+    """Tells a profile that follows demand how many tasks are waiting."""
+
     profile: str
     backlog: int
     busy: Mapping[str, int | None] | None = None
-    """The tasks that each worker holds, where None is a full load. If not given, the workers' own reports count."""
+    """The tasks that each worker holds, where None is a full load. If not given, the workers' heartbeats count."""
 
 
 @dataclass(frozen=True, slots=True)
 class ReportProgress:
+    """Tells the deadline policy how many tasks remain, and the epoch time by which they must be done."""
+
     profile: str
     remaining: int
     deadline: float
@@ -68,8 +80,8 @@ class Receipt:
     profile: str
     set_point: int
     timestamp: int | None = None
-    """The directive's, in epoch milliseconds."""
+    """The directive's timestamp, in epoch milliseconds."""
     repeated: bool = False
-    """Whether it had been applied before, so that nothing changed."""
+    """Whether the change had been applied before, so that this call changed nothing."""
     notes: tuple[str, ...] = ()
-    """Warnings for people."""
+    """Warnings and remarks, for people."""

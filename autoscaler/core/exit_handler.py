@@ -1,4 +1,4 @@
-"""Records a container's end, and carries out what the exit table says of its worker."""
+"""The exit handler: records a container's end, and applies the restart decision to its worker."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class ExitHandler:
         self._random = random
 
     def ended(self, worker: Worker, container: Container, report: ContainerStatus, exit: ContainerExit) -> Cause:
+        """Handles the end of one container, removes it from the ledger, and returns the cause."""
         # A short-lived container's start may never have been reported. One that we stopped may never have started.
         started = bool(report.native_id) and not container.stop_reason
         self._lifecycle.advance(worker, container, report, started=started)
@@ -37,7 +38,7 @@ class ExitHandler:
         if not container.placeholder:
             self._record_exit(worker, container, exit, cause)
         elif container is worker.container and worker.hired and not container.stop_reason:
-            # However a placeholder ends, it is not the worker's doing.
+            # A placeholder runs nothing, so its end is never the worker's failure.
             decision = exits.decide_restart(Cause.LOST, worker, container, 0, self._effects.now, self._random)
             self._apply(decision, worker, container, exit)
         self._remove_container(worker, container)
@@ -58,7 +59,7 @@ class ExitHandler:
             worker.enlarged_mb = max(worker.enlarged_mb, earned_mb)
 
         next_step, replacement_mb, gives_up = "", None, False
-        # An outgoing container's replacement is already on its way, and a withdrawn request leaves no mark.
+        # A predecessor already has its replacement, and a request withdrawn for resizing is not an attempt.
         is_current = container is worker.container and container.stop_reason is not StopReason.RESIZED
         if is_current:
             worker.last_exit, worker.completed = what, cause is Cause.COMPLETED
@@ -93,6 +94,7 @@ class ExitHandler:
             self._lifecycle.stop(worker, worker.predecessor, StopReason.UPDATED)
 
     def _learn(self, worker: Worker, container: Container, exit: ContainerExit, cause: Cause, cap_mb: int) -> None:
+        """Adds the run to the profile's memory history, and adjusts the least size of the worker's next container."""
         profile = worker.profile
         if container.launched_at is not None or cause in (Cause.COMPLETED, Cause.OUT_OF_MEMORY):
             seconds = max(self._effects.now - (container.launched_at or self._effects.now), 0)
@@ -113,7 +115,11 @@ class ExitHandler:
     def _decide(
         self, worker: Worker, container: Container, exit: ContainerExit, cause: Cause, cap_mb: int
     ) -> RestartDecision:
-        """A failure of a version on trial is the rollout's, and that of one on its way out is nobody's."""
+        """Decides on a restart, allowing for a rollout.
+
+        During a rollout, a new version's failure fails the rollout, and an old version's is ignored. Neither counts
+        toward `max_failures`.
+        """
         profile = worker.profile
         decision = exits.decide_restart(cause, worker, container, cap_mb, self._effects.now, self._random)
         rolling = profile.rollout == Rollout.ROLLING

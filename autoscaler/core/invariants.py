@@ -1,4 +1,4 @@
-"""What must hold after every `step`. Checking costs time in proportion to the pool, so tests do it."""
+"""What must hold after every `step`. Checking takes time in proportion to the pool, so only tests do it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def require(condition: object, message: str) -> None:
 
 
 def check(workforce: Workforce) -> None:
-    """The invariants of a single moment."""
+    """Raises `InvariantBroken` unless the workforce's present state is consistent."""
     ledger = workforce.ledger
     containers = {}
     for profile in ledger.all_profiles():
@@ -95,7 +95,7 @@ def _check_staffing(workforce: Workforce) -> None:
 
 
 class HistoryChecker:
-    """The invariants that span time. Show it every step, across restarts too; it forgets nothing."""
+    """Checks the invariants that span steps. It must see every step, across restarts too, and keeps all history."""
 
     def __init__(self) -> None:
         self._last_requests: dict[str, ContainerRequest] = {}
@@ -111,11 +111,11 @@ class HistoryChecker:
                 require((event.worker, event.attempt) not in self._ended, f"{event.worker} ended twice")
                 self._ended.add((event.worker, event.attempt))
         for worker in effects.changed_workers:
-            # What is hired next under its name is a new worker, even if a gang's timeout gives that a last exit.
+            # The next hire under this name is a new worker, even if a gang's timeout gives it a last exit.
             if not worker.hired or not (worker.last_exit or any(not each.placeholder for each in worker.containers)):
                 self._last_specs.pop(worker.name, None)
         for profile in effects.changed_profiles:
-            # An attempt that ends while it is outdated earns no floor, even if its version then comes back.
+            # An attempt that ends while outdated sets no least size, even if its version is restored later.
             for worker in profile.workers if profile.spec.learn_memory else ():
                 if self._last_specs.get(worker.name) != profile.launch_spec:
                     self._last_specs.pop(worker.name, None)
@@ -141,7 +141,7 @@ class HistoryChecker:
             require(request.attempt > earlier.attempt, f"{name} repeats an attempt number")
             outgoing = worker.predecessor and worker.predecessor.id == earlier.id
             require(outgoing or (name, earlier.attempt) in self._ended, f"{name} has two containers")
-            # With no last exit it is a new worker under an old name, and new settings may ask for less.
+            # A size may drop for a new worker under an old name (it has no last exit), or under new settings.
             relearnt = spec.learn_memory and worker.completed
             if worker.last_exit and spec == self._last_specs.get(name) and not relearnt:
                 require(request.memory_mb >= min(earlier.memory_mb, cap_mb), f"{name} shrank")
@@ -164,7 +164,7 @@ def _check_release(workforce: Workforce, container_id: int) -> None:
     if worker is None or not worker.hired or worker.done:
         return
     container, profile = worker.holding(container_id), worker.profile
-    # A rollback that keeps the outgoing container drops its successor, whatever the count.
+    # A rollback that keeps the old container stops the new one, regardless of the healthy minimum.
     superfluous = worker.container and worker.container.id < container_id
     if container.stop_reason == "updated" and container.became_ready and container.health and not superfluous:
         workers, healthy = head_counts(profile, frozen_workers(profile, workforce.ledger, workforce.cluster))

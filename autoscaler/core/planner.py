@@ -1,4 +1,4 @@
-"""Compares a set point with the ledger. Workers that are only asked for count as staff."""
+"""The planner: compares a profile's set point with its hired workers, including those that await a container."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from autoscaler.model.protocol import value_type
 
 @value_type
 class StaffingDelta:
-    """The indexes to fill and to vacate."""
+    """The indexes of the workers to hire and to dismiss."""
 
     hire: Sequence[int] = ()
     dismiss: Sequence[int] = ()
 
 
 def plan(profile: ProfileState) -> StaffingDelta:
+    """Returns the change that brings the profile to its set point. It does not change the ledger."""
     shortfall = profile.set_point - profile.headcount
     if shortfall < 0:
         return StaffingDelta(dismiss=[worker.index for worker in islice(_least_useful_first(profile), -shortfall)])
@@ -25,13 +26,13 @@ def plan(profile: ProfileState) -> StaffingDelta:
     vacant = (worker.index for worker in profile.lowest_first(WorkerState.VACANT))
     free = islice(chain(vacant, count(len(profile.workers))), shortfall)
     if profile.spec.indexed:
-        # A shard whose index is still taken waits for it, where another worker would take the next.
+        # A shard must have its own index, so it waits while a departing worker still holds that.
         return StaffingDelta(hire=list(takewhile(lambda index: index < profile.set_point, free)))
     return StaffingDelta(hire=list(free))
 
 
 def _least_useful_first(profile: ProfileState) -> Iterator[Worker]:
-    """In a surge, a worker is worth as much as the better of its two containers."""
+    """Yields workers in scale-down order. One with two containers ranks by the more useful of them."""
     worth = {}
     for worker in sorted(profile.surging, key=lambda each: -each.index):
         if (old := worker.predecessor) and not (old.stop_reason or old.is_unavailable):

@@ -1,4 +1,4 @@
-"""Read-only questions about a workforce."""
+"""Read-only queries of a workforce: its status, and the conditions that callers wait for."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _HEALTH = {True: "healthy", False: "unhealthy", None: "unknown"}
 
 
 def is_ready(workforce: Workforce, name: str | None) -> bool:
-    """Whether exactly the workers asked for are there. Raises if one has failed, so that they never will be."""
+    """Whether exactly the workers asked for are ready. Raises `WorkerFailed` if that can no longer happen."""
     chosen = _chosen(workforce, name)
     for profile in chosen:
         if profile.rollout in (Rollout.PAUSED, Rollout.ROLLED_BACK):
@@ -40,7 +40,11 @@ def is_ready(workforce: Workforce, name: str | None) -> bool:
 
 
 def is_done(workforce: Workforce, name: str | None, *, fail_fast: bool = True) -> bool:
-    """Raises if a worker has failed, even one since scaled away: at once, or when the others have ended."""
+    """Whether every worker has finished.
+
+    Raises `WorkerFailed` if one has failed, even if it was scaled away since: at once with `fail_fast`, and otherwise
+    when the others have ended.
+    """
     chosen = _chosen(workforce, name)
     ended = all(
         profile.counts[WorkerState.DONE] + profile.counts[WorkerState.FAILED] == profile.headcount == profile.set_point
@@ -64,7 +68,7 @@ def _chosen(workforce: Workforce, name: str | None) -> list[ProfileState]:
 
 
 def _rollout(profile: ProfileState) -> str:
-    """Workers on a node that was paused catch up after their rollout has ended."""
+    """A profile also counts as rolling while workers on a once-paused node catch up after its rollout ended."""
     return str(profile.rollout or (Rollout.ROLLING if profile.replacing_old else Rollout.NONE))
 
 
@@ -129,7 +133,7 @@ def _profile_status(workforce: Workforce, profile: ProfileState, now: float, *, 
 
 
 def _is_covered(worker: Worker) -> bool:
-    """Whether it is ready only by its outgoing container."""
+    """Whether the worker is ready only through its old version's container."""
     return bool(worker.predecessor and worker.predecessor.serves and worker.state not in READY_STATES)
 
 

@@ -1,4 +1,4 @@
-"""The core's front door: commands and facts go in with the time, and effects come out."""
+"""The entry point of the core: commands and observations go in with the time, and effects come out."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ _VANISHED = ContainerExit(ExitStatus.ABORTED, diagnostics="the manager has no re
 
 @dataclass(slots=True)
 class Saved:
-    """All that outlives a restart."""
+    """The state that outlives a restart."""
 
     ledger: Ledger = field(default_factory=Ledger)
     idempotency: IdempotencyCache = field(default_factory=IdempotencyCache)
@@ -58,17 +58,20 @@ class Saved:
 
 
 class Workforce:
-    """Feed it any number of commands and facts, then call `step`. One loop owns it, so it has no locks."""
+    """A pool's decisions. Give it any number of commands and observations, then call `step`.
+
+    One loop owns it, so it has no locks.
+    """
 
     def __init__(self, random: Random, saved: Saved | None = None) -> None:
         saved = saved or Saved()
         self.ledger = saved.ledger
         self.cluster = Cluster()
         self.synced = False
-        """Whether a snapshot has come. Until then the ledger may be stale, so nothing is decided."""
+        """Whether the manager has sent a snapshot. Until then the ledger may be stale, so nothing is decided."""
         self.stopping = False
         self.fault: AutoscalerError | None = None
-        """Why the pool cannot go on, if it cannot."""
+        """The error that halted the pool, if one has."""
         self.avoided_nodes: frozenset[str] = frozenset()
         self._idempotency = saved.idempotency
         self._effects = EffectsBuilder(saved.last_sequence)
@@ -100,11 +103,12 @@ class Workforce:
                 self.lifecycle.restore(worker)
 
     def configure(self, definitions: Mapping[str, InitialProfile], now: float) -> None:
+        """Takes the profiles that the pool starts with."""
         self._effects.now = now
         self._profiles.configure(definitions)
 
     def execute(self, command: Command, now: float, request_id: str = "") -> Sequence[Receipt]:
-        """Raises, having changed nothing, if the command is refused."""
+        """Applies a command, once for each `request_id`. A refused command raises, and changes nothing."""
         self._effects.now = now
         if not request_id:
             return self._execute(command)
@@ -122,7 +126,7 @@ class Workforce:
             raise AutoscalerError(str(self.fault), self.fault.reason)
         if self.stopping and not isinstance(command, WorkerHeartbeat):
             raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
-        match command:  # The most frequent first.
+        match command:  # The most frequent commands come first.
             case WorkerHeartbeat():
                 worker = self.ledger.worker(command.worker)
                 if container := worker.reporting(command.attempt):
@@ -148,6 +152,7 @@ class Workforce:
             self.lifecycle.stop(worker, worker.holding(container_id), StopReason.POOL_STOPPED)
 
     def halt(self, fault: AutoscalerError, now: float) -> None:
+        """Stops deciding for good. Every later command and wait raises `fault`."""
         if not self.fault:
             self.fault = fault
             self.lifecycle.replacing = False
@@ -161,6 +166,7 @@ class Workforce:
         self.cluster.manager = manager
 
     def observe(self, update: WatchBatch, now: float) -> None:
+        """Takes what the manager reports of containers and nodes."""
         self._effects.now = now
         if update.nodes or update.snapshot:
             self.cluster.update_nodes(update.nodes, complete=update.snapshot)
@@ -176,23 +182,24 @@ class Workforce:
             if worker:
                 self.lifecycle.progressed(worker, worker.holding(report.id), report)
             else:
-                self._effects.pending.releases.append(report.id)  # A stray.
+                self._effects.pending.releases.append(report.id)  # No worker owns it.
             return
         self._effects.pending.forgets.append(report.id)
         if worker:
             cause = self._exits.ended(worker, worker.holding(report.id), report, report.exit or _UNKNOWN_EXIT)
-            # Before the first snapshot it is the earlier application that ended, and the pool restaffs.
+            # Before the first snapshot, this exit belongs to an earlier application, and the worker is just replaced.
             if cause is Cause.APPLICATION_ENDED and self.synced:
                 self.halt(application_ended(), self._effects.now)
 
     def _reconcile(self, snapshot: WatchBatch) -> None:
+        """Settles the differences between the ledger and a snapshot of everything that the manager has."""
         listed = {report.id for report in snapshot.containers}
         for container_id, worker in list(self.ledger.owners.items()):
             container = worker.holding(container_id)
             if container_id > snapshot.last_container_id:
                 continue  # Its request is still on the way.
             if container_id not in listed:
-                # It may have run, so it is replaced under a new attempt number, never asked for again.
+                # The container may have run, so its request is not repeated: the worker gets a new attempt.
                 self._exits.ended(worker, container, ContainerStatus(container_id, ContainerState.ENDED), _VANISHED)
             elif container.stop_reason:
                 self._effects.pending.releases.append(container_id)
@@ -202,7 +209,7 @@ class Workforce:
         self.synced = True
 
     def step(self, now: float) -> Effects:
-        """Acts on the deadlines that have passed, plans what has changed, and hands over the effects."""
+        """Acts on deadlines that have passed, plans the profiles that have changed, and returns the effects."""
         self._effects.now = now
         deciding = self.synced and not self.stopping and not self.fault
         if deciding:
@@ -237,9 +244,9 @@ class Workforce:
             # A rollout may have left a worker without a container on a node that can take none.
             self._nodes.advance()
             self._gangs.advance()
-            # An outgoing container has no timer, so one that was kept after all may be overdue.
+            # A predecessor has no timer, so one that a rollback has just kept may be past a deadline.
             self._meet_deadlines(now)
-            # What these change may let a rollout go on, and no later event need come to wake it.
+            # These changes may unblock a rollout, and no later input is sure to come, so plan until none is left.
             if not unplanned:
                 break
         for profile in planned:
@@ -258,7 +265,7 @@ class Workforce:
         self._set_points.restaff(profile)
         self._gangs.fail_late_hires(profile)
         self._rollouts.advance(profile)
-        if profile.spec is not spec:  # It was rolled back.
+        if profile.spec is not spec:  # The rollout was rolled back.
             self._profiles.settings_changed(profile, spec)
             self._set_points.restaff(profile)
         self.lifecycle.replace_unhealthy(profile)

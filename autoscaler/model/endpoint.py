@@ -13,8 +13,8 @@ class Endpoint:
     token: str = field(default="", repr=False)
     token_file: str = ""
     ca_file: str = ""
-    """Whom this end trusts. A server that has one demands client certificates."""
+    """The certificate authorities that this end trusts. A server that has one requires client certificates."""
     cert_file: str = ""
     key_file: str = ""
     tls: bool = False
-    """For a client with no `ca_file`: use TLS, and trust the usual authorities."""
+    """For a client with no `ca_file`: use TLS, and trust the system's authorities."""

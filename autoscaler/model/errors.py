@@ -1,4 +1,4 @@
-"""Every error that a caller is expected to meet."""
+"""The errors that callers are expected to handle, and helpers for their messages."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class InvalidInput(AutoscalerError, ValueError):
 
 
 class Refused(AutoscalerError, ValueError):
-    """A well-formed call cannot be applied to the pool as it stands. Nothing was changed."""
+    """A well-formed call cannot be applied to the pool in its present state. Nothing was changed."""
 
 
 class WorkerFailed(AutoscalerError):
@@ -80,7 +80,7 @@ class WaitTimeout(AutoscalerError, TimeoutError):
 
 
 def quoted(value: object, limit: int = 80) -> str:
-    """Users' text for a message: escaped, and cut to a readable length."""
+    """Returns a user's value for use in a message: escaped, and cut to a readable length."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
@@ -91,7 +91,7 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or a few to choose from."""
+    """Returns the end of a message about an unknown name: the nearest known one, or a few to choose from."""
     names = sorted(known)
     if match := nearest(word, names):
         return f"; did you mean {match!r}?"

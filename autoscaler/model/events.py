@@ -1,4 +1,4 @@
-"""What subscribers are told."""
+"""The events that a pool publishes to its subscribers."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class Event:
     """Something that happened in a pool. Fields that do not apply to its kind are None."""
 
     sequence: int
+    """Rises by one with each event of the pool."""
     time: float
     """Epoch seconds."""
     kind: str
@@ -43,6 +44,7 @@ class Event:
     memory_mb: int | None = None
     set_point: int | None = None
     cause: str | None = None
+    """Why a container ended, such as "out_of_memory" or "preempted"."""
     exit_status: int | None = None
     peak_mb: int | None = None
     next_memory_mb: int | None = None

@@ -1,4 +1,4 @@
-"""Input beyond these is refused before any work is done on it."""
+"""Limits on input. Input beyond them is refused before any work is done on it."""
 
 MAX_POOL_FILE_BYTES = 1024 * 1024
 MAX_DIRECTIVE_CHARS = 64 * 1024
@@ -7,14 +7,14 @@ MAX_PROFILES = 10_000
 MAX_NAME_CHARS = 100
 MAX_REQUEST_ID_CHARS = 200
 MAX_WORKERS = 1_000_000
-"""For one set point, and for the sum of them all."""
+"""The limit on one set point, and on the sum of them all."""
 MAX_LAUNCH_CHARS = 256 * 1024
-"""A profile's command, environment, properties, files and archives together."""
+"""The limit on a profile's command, environment, properties, files and archives together."""
 MAX_RESOURCES = 32
 """The extended resources that one profile may name."""
 MAX_SHIPMENTS = 1000
-"""For a profile's files, and for its archives."""
+"""The limit on a profile's files, and separately on its archives."""
 MAX_TASKS = 2**53 - 1
-"""For a backlog, the tasks that a worker holds, and those that remain."""
+"""The limit on any count of tasks: waiting, held by a worker, or remaining."""
 MAX_MEMORY_MB = 1024**3
 MAX_SECONDS = 10 * 365 * 86_400

@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 
 @dataclass_transform(frozen_default=True)
 def value_type(cls: type[Value]) -> type[Value]:
-    """A dataclass that the type checker keeps frozen. One frozen at run time takes several times as long to make."""
+    """Makes a dataclass that only the type checker treats as frozen. A really frozen one is much slower to create."""
     return dataclass(slots=True, unsafe_hash=True)(cls)
 
 
@@ -33,7 +33,7 @@ class ExitStatus(IntEnum):
 
 
 class ContainerState(IntEnum):
-    """A container only moves forward through these, so a late report is easy to tell."""
+    """A container only moves forward through these states, so a stale status is easy to recognize."""
 
     REQUESTED = 1
     STARTING = 2
@@ -42,29 +42,35 @@ class ContainerState(IntEnum):
 
 
 class Capability(StrEnum):
+    """An optional feature of a manager. A profile that needs a missing one is refused."""
+
     DISRUPT = "disrupt"
+    """The manager can preempt or abort a container on request, for tests and drills."""
     PEAK_MEMORY = "peak_memory"
+    """The manager reports each container's peak memory."""
     CONSTRAINTS = "constraints"
-    """It reports its nodes, and honours constraints and pinning."""
+    """The manager reports its nodes, and honours constraints and pinning to a node."""
     PLACEHOLDERS = "placeholders"
+    """The manager can hold memory without running anything, which gangs need."""
     PORTS = "ports"
+    """The manager can give a container a TCP port, which probes need."""
     SHIPMENTS = "shipments"
-    """It brings files and archives to a folder of the worker's own."""
+    """The manager copies files and archives into a working folder for each container."""
     IMAGES = "images"
     IMAGES_ONLY = "images_only"
-    """It runs nothing without an image, and has no default one."""
+    """The manager runs nothing without an image, and has no default one."""
     RESOURCES = "resources"
-    """It grants extended resources, such as GPUs."""
+    """The manager grants extended resources, such as GPUs."""
     OWN_NODES = "own_nodes"
-    """Its nodes are all the room there is: an operator changes them through it, and it can account for them."""
+    """The manager's nodes are all the capacity there is. Operators change them through it, and it reports their use."""
 
 
 class NodeState(StrEnum):
     ACTIVE = "active"
     PAUSED = "paused"
-    """Keeps its containers, and takes no new ones."""
+    """The node keeps its containers, and takes no new ones."""
     DRAINING = "draining"
-    """Takes no new containers, and controllers stop those that it has."""
+    """The node takes no new containers, and controllers stop those that it has."""
 
 
 class Outcome(StrEnum):
@@ -81,10 +87,13 @@ def worker_name(profile: str, index: int) -> str:
 
 @dataclass(frozen=True, slots=True)
 class ManagerInfo:
+    """What a manager tells a controller about itself."""
+
     kind: str
     max_memory_mb: int = 0
     """The largest container allowed; 0 if unknown."""
     increment_mb: int = 1
+    """Sizes are rounded up to a multiple of this."""
     capabilities: frozenset[str] = frozenset()
     memory_enforcement: str = ""
     log_location: str = ""
@@ -92,6 +101,8 @@ class ManagerInfo:
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A machine that runs containers. `memory_mb` is 0 if unknown, and `gone` marks a node that was removed."""
+
     id: str
     memory_mb: int = 0
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -120,7 +131,7 @@ class NodeChange:
 
 @dataclass(frozen=True, slots=True)
 class NodeUsage:
-    """Used and free memory are counted apart, so that an audit can compare their sum with the total."""
+    """A node's memory. Used and free are counted separately, so that an audit can check their sum against the total."""
 
     id: str
     total_mb: int
@@ -130,7 +141,7 @@ class NodeUsage:
 
 @dataclass(frozen=True, slots=True)
 class Shipment:
-    """Something that a worker finds in its working folder."""
+    """A file, folder or archive that is copied into a worker's working folder."""
 
     source: str
     """An absolute path on the manager's machine, or a URL that its cluster can fetch."""
@@ -142,7 +153,7 @@ class Shipment:
 
 @value_type
 class Launch:
-    """What the containers of one profile have in common."""
+    """The settings that all containers of one profile share."""
 
     profile: str
     command: tuple[str, ...]
@@ -154,9 +165,9 @@ class Launch:
     worker_count: int = 1
     constraints: tuple[str, ...] = ()
     needs_port: bool = False
-    """The manager then picks a free TCP port, passes it as AUTOSCALER_PORT, and reports the address."""
+    """If true, the manager picks a free TCP port, passes it as AUTOSCALER_PORT, and reports the address."""
     shipments: tuple[Shipment, ...] = ()
-    """With any, `cwd` is empty, and the worker starts in a folder of its own that holds them."""
+    """If there are any, `cwd` is empty, and the worker starts in a folder of its own that holds them."""
     image: str = ""
     """The container image; empty leaves the choice to the manager's settings."""
     resources: Mapping[str, int] = field(default_factory=dict)
@@ -165,19 +176,21 @@ class Launch:
 
 @value_type
 class ContainerRequest:
+    """Asks for one container. The controller picks `id`, and never uses one twice."""
+
     id: int
     launch: Launch
     index: int
     attempt: int
     memory_mb: int
     disfavored_node: str = ""
-    """To be used only if no other node has room."""
+    """A node to use only if no other has capacity."""
     node: str = ""
-    """The only node that will do, even if it is being avoided."""
+    """If set, the only node that the container may run on, even if that node is being avoided."""
     placeholder: bool = False
-    """Holds the memory and runs nothing: once granted, it stays STARTING until it is replaced or stopped."""
+    """If true, hold the memory and run nothing. Once granted, it stays STARTING until it is replaced or stopped."""
     replaces: int = 0
-    """A placeholder, which ends and hands its room to this container. Ignored if that one is not held."""
+    """The id of a placeholder, which ends and hands its memory to this container. Ignored if it is not granted."""
 
     @property
     def worker(self) -> str:
@@ -186,19 +199,21 @@ class ContainerRequest:
 
 @value_type
 class ContainerExit:
+    """How a container ended."""
+
     status: int
     """An `ExitStatus` if negative; else the exit code, or 128 plus the signal."""
     raw_code: int | None = None
     diagnostics: str = ""
     out_of_memory: bool | None = None
-    """The backend's verdict, which outranks the exit code; None if it cannot tell."""
+    """Whether the backend saw it run out of memory, which outranks the exit code. None if it cannot tell."""
     peak_mb: int = 0
     stderr_tail: str = ""
 
 
 @value_type
 class ContainerStatus:
-    """A container's latest state. It stands alone: earlier reports may never be seen."""
+    """A container's whole latest state. It must be complete, since earlier ones may never be seen."""
 
     id: int
     state: ContainerState
@@ -208,12 +223,12 @@ class ContainerStatus:
     native_id: str = ""
     exit: ContainerExit | None = None
     address: str = ""
-    """HOST:PORT, if it runs and needs a port."""
+    """HOST:PORT, if the container runs and needs a port."""
 
 
 @value_type
 class WatchBatch:
-    """What changed at the manager, or in a snapshot, everything."""
+    """What has changed at the manager since the last batch. A snapshot lists everything instead."""
 
     containers: Sequence[ContainerStatus] = ()
     nodes: Sequence[Node] = ()
@@ -221,11 +236,12 @@ class WatchBatch:
     last_container_id: int = 0
     """In a snapshot, any id up to this one that is not listed does not exist and never will."""
     cursor: int = 0
+    """Where an interrupted watch resumes."""
 
 
 @dataclass(frozen=True, slots=True)
 class Inventory:
-    """One application's containers, with the ended ones not yet forgotten, and all nodes, at one instant."""
+    """One application's containers, including ended ones not yet forgotten, and all nodes, at one instant."""
 
     containers: Sequence[ContainerStatus]
     nodes: Sequence[NodeUsage]
@@ -244,17 +260,22 @@ class AllocateBatch:
 
 @dataclass(frozen=True, slots=True)
 class Registration:
+    """What a controller sends to start or resume its application."""
+
     application_id: str
     name: str
     epoch: int
     controller_id: str
     lease: float = 0.0
+    """How many seconds the containers outlive their controller."""
     last_container_id: int = 0
     revive: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Session:
+    """Identifies a registered controller in its calls. `incarnation` changes when the manager restarts."""
+
     application_id: str
     epoch: int
     incarnation: str

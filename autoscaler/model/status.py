@@ -1,4 +1,4 @@
-"""A pool as callers see it."""
+"""The status of a pool, as callers see it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from autoscaler.model.events import Event
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
+    """One worker. `waiting_for` and `last_exit` are for people, and their wording may change."""
+
     name: str
     index: int
     state: str
@@ -18,22 +20,24 @@ class WorkerStatus:
     failures: int = 0
     node: str = ""
     container_id: int = 0
-    """Its latest container, which may have ended."""
+    """The id of its latest container, which may have ended."""
     native_id: str = ""
-    """What the manager calls its running container: the process id, on the local one."""
+    """The manager's own name for its running container. On the local manager it is the process id."""
     waiting_for: str = ""
     last_exit: str = ""
     health: str = "unknown"
-    """"healthy", "unhealthy" or "unknown"."""
+    """One of "healthy", "unhealthy" and "unknown"."""
     version: int = 0
-    """That of its container; 0 if it has none."""
+    """The profile version that its container runs; 0 if it has no container."""
     address: str = ""
     outgoing_native_id: str = ""
-    """In a rollout, that of the old container which runs beside the new one."""
+    """During a rollout, the native id of the old container that runs beside the new one."""
 
 
 @dataclass(frozen=True, slots=True)
 class ProfileStatus:
+    """One profile. `memory_mb` is the size of a new worker, and `cap_mb` the most that one can grow to."""
+
     name: str
     set_point: int
     ready: int
@@ -43,35 +47,38 @@ class ProfileStatus:
     states: Mapping[str, int] = field(default_factory=dict)
     """How many workers are in each state that has any."""
     peak_mb: int = 0
-    """The most that any ended container used."""
+    """The most memory that any ended container used."""
     replacements: Mapping[str, int] = field(default_factory=dict)
     """How many containers were replaced, by cause."""
     waiting_for: str = ""
     timestamp: int | None = None
-    """That of its last directive."""
+    """The timestamp of its last directive, in epoch milliseconds."""
     expires_at: float | None = None
+    """When the ttl of its set point runs out, in epoch seconds."""
     workers: Sequence[WorkerStatus] = ()
     version: int = 1
     rollout: str = ""
-    """"rolling", "paused" or "rolling_back" while one is under way; "rolled_back" until the next update."""
+    """Empty, or "rolling", "paused" or "rolling_back" during a rollout, or "rolled_back" until the next change."""
     outdated: int = 0
-    """Containers of other versions that are still there."""
+    """How many workers still have a container of another version."""
     gang: str = ""
-    """"queued" or "reserving" until it starts; then "formed", "timed_out" (soft) or "failed" (hard)."""
+    """Empty, or "queued" or "reserving" until the gang starts; then "formed", "timed_out" or "failed"."""
     policy: str = ""
-    """For people: what the policy that sizes it is doing, if it has one."""
+    """What its autoscaling policy is doing, for people. Empty if it has none."""
     holding: bool = False
-    """Whether that policy's reports have stopped, so that the size stays as it is."""
+    """Whether the policy's reports have stopped, so that the size stays as it is."""
 
 
 @dataclass(frozen=True, slots=True)
 class NodeStatus:
+    """One node of the manager."""
+
     id: str
-    """Its name, as constraints and the node methods take it."""
+    """The node's name, as constraints and the node methods take it."""
     memory_mb: int = 0
     labels: Mapping[str, str] = field(default_factory=dict)
     state: str = "active"
-    """"active", "paused" or "draining"."""
+    """One of "active", "paused" and "draining"."""
     hostname: str = ""
     role: str = ""
     ip: str = ""
@@ -79,23 +86,25 @@ class NodeStatus:
 
 @dataclass(frozen=True, slots=True)
 class PoolStatus:
+    """A pool at one instant."""
+
     name: str
     state: str
-    """"running", "stopping", "stopped" or "halted"."""
+    """One of "running", "stopping", "stopped" and "halted"."""
     manager: str
     memory_enforcement: str = ""
     log_location: str = ""
     problem: str = ""
-    """What ails the pool as a whole, such as an unreachable manager."""
+    """A problem of the pool as a whole, such as an unreachable manager. Empty if there is none."""
     avoided_nodes: Sequence[str] = ()
     profiles: Mapping[str, ProfileStatus] = field(default_factory=dict)
     nodes: Sequence[NodeStatus] = ()
-    """Listed with the workers."""
+    """The manager's nodes. They are listed only if the workers are."""
 
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
-    """A worker's story so far, and what it waits for."""
+    """A worker's status, and the recent events about it."""
 
     worker: WorkerStatus
     events: Sequence[Event] = ()

@@ -60,7 +60,7 @@ class Store:
             profile = codec.decode_profile(name, staff_row)
             saved.ledger.add(profile)
             for index, row in self.workers.get(name, {}).items():
-                profile.place(index)
+                profile.worker_at(index)
                 profile.workers[index] = codec.decode_worker(profile, index, row)
         return saved
 

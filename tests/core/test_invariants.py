@@ -6,7 +6,7 @@ import pytest
 
 from autoscaler.core.invariants import InvariantBroken, check
 from autoscaler.core.planner import StaffingDelta
-from autoscaler.core.reconcile import launcher, profiles
+from autoscaler.core.reconcile import launcher
 from autoscaler.core.state.effects import Effects
 from tests.core.harness import running
 
@@ -32,7 +32,7 @@ def test_a_corrupt_ledger_is_caught(corrupt, message):
 @pytest.mark.parametrize(("set_point", "message"), [(1, "exceeds"), (3, "short of workers")])
 def test_a_planner_that_does_nothing_is_caught(monkeypatch, set_point, message):
     pool = running(2)
-    monkeypatch.setattr(profiles, "plan", lambda profile: StaffingDelta())
+    monkeypatch.setattr(set_points, "plan", lambda profile: StaffingDelta())
     with pytest.raises(InvariantBroken, match=message):
         pool.scale(set_point)
 

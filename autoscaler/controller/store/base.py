@@ -1,4 +1,4 @@
-"""What a controller needs of the place where its state is kept."""
+"""The interface of the controller's durable storage."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from autoscaler.model.events import Event
 
 
 class Identity(NamedTuple):
+    """Who a controller is to its manager. A higher epoch fences off every earlier controller."""
+
     application_id: str
     epoch: int
 
 
 class Store(Protocol):
-    """A write that fails raises an error with the reason STATE_UNWRITABLE, and changes nothing."""
+    """Durable storage. A write that fails raises an error with the reason STATE_UNWRITABLE, and changes nothing."""
 
     def begin_epoch(self, new_application_id: str) -> Identity:
-        """Stores an epoch above every earlier one. The id is used only if none is stored."""
+        """Stores an epoch above every earlier one. `new_application_id` is used only if no id is stored."""
 
     def load(self) -> Saved: ...
 
@@ -35,7 +37,7 @@ class Store(Protocol):
 
 
 class NoStore:
-    """For a pool whose workers end with its driver, so that there is nothing to recover."""
+    """Stores nothing. It is for a pool whose workers end with its program, so that there is nothing to recover."""
 
     def begin_epoch(self, new_application_id: str) -> Identity:
         return Identity(new_application_id, 1)

@@ -39,8 +39,8 @@ def encode_profile(profile: ProfileState) -> str:
 
 def decode_profile(name: str, text: str) -> ProfileState:
     fields = asdict(_PROFILE.decode(text))
-    specs = {field: _decode_spec(fields[field]) for field in _SPEC_FIELDS if fields[field] is not None}
-    return ProfileState(name, **(fields | specs))
+    fields |= {field: _decode_spec(fields[field]) for field in _SPEC_FIELDS if fields[field] is not None}
+    return ProfileState(name, **fields)
 
 
 def _decode_spec(table: dict[str, Any]) -> ResolvedProfile:

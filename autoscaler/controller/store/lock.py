@@ -14,12 +14,14 @@ from autoscaler.rpc.endpoints import make_private_folder
 
 _LOCK_NAME = "controller.lock"
 _HOLDER_BYTES = 512
-# A POSIX lock is not inherited by a fork, which is why it is used; but it cannot tell this process's pools apart.
+# A POSIX lock suits us because a fork does not inherit it. It cannot tell one process's pools apart, so this does.
 _held: dict[tuple[int, Path], str] = {}
 _held_guard = threading.Lock()
 
 
 class FolderLock:
+    """Holds a state folder until `close`. Raises an error with the reason STATE_IN_USE if another pool has it."""
+
     def __init__(self, folder: Path, pool_name: str) -> None:
         make_private_folder(folder)
         self._key = (os.getpid(), folder.resolve())
@@ -32,7 +34,7 @@ class FolderLock:
 
     def close(self) -> None:
         with _held_guard:
-            with suppress(OSError):  # So that a start that is refused leaves the folder as it was.
+            with suppress(OSError):  # Restore the content, so that a refused start changes nothing.
                 os.pwrite(self._descriptor, self._found, 0)
                 os.ftruncate(self._descriptor, len(self._found))
             os.close(self._descriptor)
@@ -40,7 +42,7 @@ class FolderLock:
 
 
 def _lock(folder: Path, holder: str) -> tuple[int, bytes]:
-    """The locked file, and what it held."""
+    """Locks the file and writes `holder` to it. Returns its descriptor and its previous content."""
     with ExitStack() as cleanup:
         try:
             descriptor = os.open(folder / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)

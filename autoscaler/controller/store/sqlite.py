@@ -1,4 +1,4 @@
-"""A pool's state in an SQLite database."""
+"""Keeps a pool's state in an SQLite database in its state folder."""
 
 from __future__ import annotations
 
@@ -36,14 +36,14 @@ INSERT INTO pool VALUES (NULL, 0, 0, 0);
 """
 DATABASE_NAME = "state.db"
 _SQLITE_HEADER = b"SQLite format 3\0"
-# The log's two magic numbers, and what a power cut can leave of a log that held nothing yet.
+# The WAL's two magic numbers, and the zeros that a power cut can leave in a WAL that held nothing yet.
 _LOG_HEADERS = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83", bytes(4))
 _IDENTIFYING_PRAGMAS = ("application_id", "user_version")
 _LARGEST_IDLE_WAL_BYTES = 8 * 1024 * 1024
 
 
 class SqliteStore:
-    """Takes a connection in autocommit mode to a database that has the schema. `name` is for messages."""
+    """A `Store` on a connection in autocommit mode, to a database that has the schema. `name` is for messages."""
 
     def __init__(self, database: sqlite3.Connection, name: str, after_close: Callable[[], None] | None = None) -> None:
         self._database = database
@@ -53,7 +53,7 @@ class SqliteStore:
         self._preloaded: Saved | None = None
 
     def preload(self, saved: Saved) -> None:
-        """Spares the next `load` its work, with what another connection has just read of this database."""
+        """Gives the next `load` its result, which another connection has just read from this database."""
         self._preloaded, self._last_container_id = saved, saved.ledger.last_container_id
 
     def begin_epoch(self, new_application_id: str) -> Identity:
@@ -143,7 +143,7 @@ class SqliteStore:
 
 
 def _write_ledger(database: sqlite3.Connection, effects: Effects) -> None:
-    # First, since a forgotten name may have been defined again in the same step.
+    # Deletions come first, since a forgotten name may have been defined again in the same step.
     for name in effects.forgotten_profiles:
         database.execute("DELETE FROM profiles WHERE name = ?", (name,))
         database.execute("DELETE FROM workers WHERE profile = ?", (name,))
@@ -170,12 +170,12 @@ def _write_events(database: sqlite3.Connection, events: list[Event]) -> None:
 
 
 def _insert(database: sqlite3.Connection, into: str, values: Iterator[tuple[object, ...]]) -> None:
-    """Many rows to a statement, since after each statement this thread must queue for the interpreter again."""
+    """Inserts many rows with each statement, since this thread must wait for the GIL again after every one."""
     while batch := list(islice(values, _ROWS_IN_A_STATEMENT)):
         row = f"({','.join('?' * len(batch[0]))})"
         if len(batch) == _ROWS_IN_A_STATEMENT:
             database.execute(f"{into} VALUES {','.join([row] * len(batch))}", list(chain.from_iterable(batch)))
-        else:  # A statement for every length would each have to be compiled.
+        else:  # A statement for each shorter length would cost a compilation each.
             database.executemany(f"{into} VALUES {row}", batch)
 
 
@@ -188,6 +188,7 @@ def damaged(name: str, cause: str) -> AutoscalerError:
 
 
 def open_store(folder: Path, pool_name: str) -> SqliteStore:
+    """Locks the folder, and opens or creates its database. Damaged or newer state is refused and left untouched."""
     path = folder / DATABASE_NAME
     with ExitStack() as cleanup:
         lock = cleanup.enter_context(closing(FolderLock(folder, pool_name)))
@@ -212,7 +213,7 @@ def open_store(folder: Path, pool_name: str) -> SqliteStore:
 
 
 def read_events(folder: Path) -> list[Event]:
-    """Takes no lock and writes nothing."""
+    """Returns a state folder's events. It takes no lock and writes nothing, so the pool may be running."""
     path = folder / DATABASE_NAME
     if not path.exists():
         raise InvalidInput(f"{folder} is not a state folder: it has no {DATABASE_NAME}")
@@ -230,7 +231,7 @@ def _has_log(path: Path) -> bool:
 
 
 def _create(path: Path) -> None:
-    """Made under another name, so that a database that is there but incomplete is always a damaged one."""
+    """Creates the database under another name first, so that an incomplete one always means damage."""
     draft = path.with_suffix(".new")
     for leftover in (draft, Path(f"{draft}-journal")):
         leftover.unlink(missing_ok=True)
@@ -254,7 +255,7 @@ def _begins_with(path: Path, *headers: bytes) -> bool:
 
 @contextmanager
 def _read_only(path: Path) -> Iterator[sqlite3.Connection]:
-    """Even a reader rebuilds the log's index, unless it is told not to; and it makes one where there is none."""
+    """Opens the database without changing any file. By default even a reader creates or rebuilds the WAL index."""
     index = Path(f"{path}-shm")
     with ExitStack() as cleanup:
         if not _has_log(path):
@@ -268,13 +269,13 @@ def _read_only(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _inspect(path: Path) -> Saved:
-    """Reads all of it without writing: an ordinary connection would fold the log into a file that we then refuse."""
+    """Checks and loads the whole state, read-only: a normal connection would checkpoint a file that we then refuse."""
     name = str(path)
     if not path.is_file():
         raise damaged(name, "the database is missing")
     if not _begins_with(path, _SQLITE_HEADER):
         raise damaged(name, "it is not an SQLite database")
-    # SQLite would take such a log for an empty one, and drop the commits in it without a word.
+    # SQLite would treat such a WAL as empty, and silently drop the commits in it.
     if _has_log(path) and not _begins_with(Path(f"{path}-wal"), *_LOG_HEADERS):
         raise damaged(name, f"{path.name}-wal is not an SQLite log")
     with _read_only(path) as database:

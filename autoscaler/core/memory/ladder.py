@@ -1,4 +1,4 @@
-"""The sizes to try, one after another, that cost the least for a task drawn from earlier ones.
+"""Finds the ladder of sizes, tried one after another, that costs least for a task like the earlier ones.
 
 An attempt costs its size times the task's duration, whether or not it fails. What the task really uses is the same
 under any sizes, so the least cost is also the least waste.
@@ -14,9 +14,9 @@ from typing import NamedTuple
 GROWTH = 2.0
 """The factor from one attempt to the next, where nothing is known."""
 _PRIOR_EXCESS = 0.1
-"""Before any evidence, a peak that sets a record is taken to do so by about a tenth."""
+"""Before there is evidence, a new record peak is assumed to exceed the old one by about a tenth."""
 _MARGINS = tuple(GROWTH ** (0.5 ** (step / 2)) for step in range(14, -3, -1))
-"""What is tried above the largest peak: from half a percent more to four times as much."""
+"""The candidate sizes above the largest peak, as factors: from half a percent more to four times as much."""
 _HALF_LIFE = 128
 """A task counts half as much once this many have followed it."""
 _DURATIONS_TO_TRUST = 512
@@ -25,20 +25,22 @@ _REPLAN_SHARE = 16
 
 
 class Ladder(NamedTuple):
+    """Sizes in ascending order, and their expected cost."""
+
     rungs: tuple[float, ...]
     cost: float
-    """Expected, for each unit of weight."""
+    """The expected cost for each unit of weight."""
 
 
 def is_stale(new_tasks: int, all_tasks: int) -> bool:
-    """Whether to work a ladder out again. Waiting for a share of the history keeps the cost of a task constant."""
+    """Whether to recompute a ladder. Waiting for a share of the history keeps the amortized cost constant."""
     return new_tasks >= all_tasks // _REPLAN_SHARE
 
 
 def weighted(tasks: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Each peak with its weight, from peaks and durations, oldest first: long and recent tasks count for more.
+    """Turns (peak, seconds) pairs, oldest first, into (peak, weight) pairs. Long and recent tasks weigh more.
 
-    Single durations are mostly noise, so a short history goes by how duration varies with the peak, as a power law.
+    Single durations are mostly noise, so a short history uses a power law of duration against peak instead.
     """
     count = len(tasks)
     durations = [max(seconds, _SHORTEST_SECONDS) for _, seconds in tasks]
@@ -57,7 +59,7 @@ def weighted(tasks: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
 
 
 def best_ladder(samples: Iterable[tuple[float, float]]) -> Ladder:
-    """Takes at least one pair of a peak and its weight, both positive."""
+    """Returns the cheapest ladder for (peak, weight) pairs. There must be at least one, and both must be positive."""
     ordered = sorted(samples, reverse=True)
     steps, unseen = _beyond_the_largest(ordered)
     weight_above = unseen
@@ -70,10 +72,11 @@ def best_ladder(samples: Iterable[tuple[float, float]]) -> Ladder:
 
 
 def _beyond_the_largest(ordered: list[tuple[float, float]]) -> tuple[list[tuple[float, float]], float]:
-    """Sizes above every peak, largest first, each with the weight that exceeds it; and the weight above them all.
+    """Returns candidate sizes above every peak, largest first, each with the weight of tasks expected to exceed it.
 
-    The next task is as likely to be the largest as any earlier one was, so it gets the weight of one of the largest.
-    By how much follows a Pareto tail, fitted to those. The margin thus shrinks with experience, and grows with spread.
+    Also returns the weight of tasks above the largest peak. The next task is as likely to set a record as any earlier
+    one was, so it gets the weight of one of the largest. Its excess follows a Pareto tail fitted to those, so the
+    margin shrinks with experience and grows with spread.
     """
     top = ordered[: math.isqrt(4 * len(ordered))]
     unseen = sum(weight for _, weight in top) / len(top)
@@ -85,10 +88,10 @@ def _beyond_the_largest(ordered: list[tuple[float, float]]) -> tuple[list[tuple[
 
 
 def _cheapest_ladder(steps: list[tuple[float, float]], whole_weight: float) -> tuple[tuple[float, ...], float]:
-    """From the top down, the best size to follow a failure at each size.
+    """Finds the best size to follow a failure at each size, by dynamic programming from the top down.
 
-    Going on to a size costs that size times the weight still to be served, plus all that follows a failure there: a
-    line in the weight. Only the lines' lower envelope is kept, which makes this linear in the number of steps.
+    Moving to a size costs that size times the weight still to be served, plus all that follows a failure there. That is
+    linear in the weight, so keeping only the lower envelope of those lines makes the whole search linear.
     """
     top, weight_above_top = steps[0]
     envelope = deque([(top, weight_above_top * top * GROWTH * GROWTH)])

@@ -1,4 +1,4 @@
-"""What a profile with `learn_memory` learns from the ends of its containers. It is stored as plain JSON."""
+"""`learn_memory`: derives a profile's container sizes from how its earlier containers ended."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from autoscaler.core.policy.exits import Cause
 from autoscaler.core.state.ledger import Container, ProfileState, StopReason, Worker
 
 _HISTORY = 128
-"""Shorter than a MemorySizer's, since it is written out whenever a container ends."""
-# A manager's peak may be a sample, and in a pool an OOM costs time as well as memory.
+"""The runs that are kept. Fewer than in a `MemorySizer`, since they are stored whenever a container ends."""
+# Headroom above a peak: the manager may only have sampled it, and an OOM costs time as well as memory.
 _HEADROOM = 1.1
 _HEADROOM_MB = 16
 _COMPLETE = -1
@@ -20,37 +20,40 @@ _COMPLETE = -1
 
 class _Run(NamedTuple):
     used_mb: int
-    """The peak, or the size if there is none. Unless the run was complete, it needs more."""
+    """The peak, or the container's size if no peak is known. For an incomplete run it is only a lower bound."""
     wanted_mb: int
-    """A size that should do."""
+    """A size that should be enough."""
     seconds: float
     unfinished_index: int
-    """The worker whose next run supersedes this one, or _COMPLETE."""
+    """For an incomplete run, the index of the worker whose next run supersedes it; otherwise `_COMPLETE`."""
 
 
 class MemoryHistory(TypedDict):
-    """Those of one version."""
+    """What one version of a profile has learnt. It is stored as plain JSON, so its keys are part of the format."""
 
     memory: int | None
-    """The version's setting."""
+    """The version's `memory` key."""
     sizes_mb: list[int]
-    """What a new worker starts with, and then what to try after each OOM."""
+    """The size of a new worker, followed by the sizes to try after each OOM."""
     runs: list[list[float]]
     count: int
-    """Of all runs so far. The next three are what it was when each thing was last done."""
+    """The number of runs so far."""
     planned: int
+    """`count` when `sizes_mb` was last computed."""
     reviewed: int
+    """`count` when resizing the waiting requests was last considered."""
     resized: int
+    """`count` when the waiting requests were last checked against `sizes_mb`."""
 
 
 def memory_history(profile: ProfileState) -> MemoryHistory | None:
-    """Those of the version that is launched, if it has any of its own."""
+    """Returns the history of the version that is being launched, if it has one of its own."""
     history: MemoryHistory | None = profile.learnt_memory.get(str(profile.launch_version))
     return history if profile.spec.learn_memory else None
 
 
 def starting_mb(profile: ProfileState, cap_mb: int) -> int:
-    """The size of a new worker."""
+    """Returns the size of a new worker."""
     spec = profile.launch_spec
     sizes_mb = _sizes_mb(profile, profile.launch_version, spec.memory)
     return min(sizes_mb[0], cap_mb) if sizes_mb else spec.initial_mb(cap_mb)
@@ -67,7 +70,7 @@ def learnt_sizes_mb(profile: ProfileState) -> list[int]:
 
 
 def _sizes_mb(profile: ProfileState, version: int, memory: int | None) -> list[int]:
-    """A version that has learnt nothing yet goes by an earlier one, unless its `memory` says otherwise."""
+    """A version that has learnt nothing yet uses the latest earlier version with the same `memory`."""
     if not profile.spec.learn_memory:
         return []
     known = [
@@ -78,15 +81,17 @@ def _sizes_mb(profile: ProfileState, version: int, memory: int | None) -> list[i
 
 
 class RunSample(NamedTuple):
+    """How one container ended."""
+
     cause: Cause
     peak_mb: int
     seconds: float
     grown_mb: int
-    """The size that an OOM earns."""
+    """The container's size times `memory_factor`, up to the cap."""
 
 
 def learn(worker: Worker, container: Container, sample: RunSample, cap_mb: int, increment_mb: int) -> bool:
-    """Returns whether the profile has changed."""
+    """Adds a run to the history of its container's version. Returns whether the profile changed."""
     profile = worker.profile
     if container.version not in (profile.version, profile.stable_version):
         return False
@@ -108,7 +113,7 @@ def learn(worker: Worker, container: Container, sample: RunSample, cap_mb: int, 
         if not complete:
             first_mb = max(first_mb, sizes_mb[0])  # A lower bound is no reason to go down.
         if sample.cause is not Cause.OUT_OF_MEMORY:
-            # A margin alone must not outgrow a size that works: a gang that has just run might never fit again.
+            # Headroom alone must not raise a size that works, or a gang that has just run might never fit again.
             first_mb = min(first_mb, max(sizes_mb[0], container.memory_mb))
         planned = {_rounded(max(each, first_mb), increment_mb) for each in (first_mb, *later_mb)}
         history["sizes_mb"] = sorted(planned)
@@ -126,19 +131,22 @@ def _run_of(worker: Worker, container: Container, sample: RunSample, learnt_mb: 
         return _Run(sample.peak_mb, wanted_mb, seconds, worker.index) if is_informative else None
     if sample.peak_mb:
         return _Run(sample.peak_mb, wanted_mb, seconds, _COMPLETE)
-    # With no peak, all that is known is that its size was enough. That says nothing for a size it never had to earn.
+    # With no peak, we know only that the size was enough. That is no evidence for a large size that no OOM led to.
     return _Run(size_mb, size_mb, seconds, _COMPLETE) if size_mb <= learnt_mb or worker.enlarged_mb else None
 
 
 def _ran_to_completion(container: Container, cause: Cause) -> bool:
-    """One that reports being idle has finished its work, if it ever had any."""
+    """A worker that ends while idle has finished its work, provided that it ever had any."""
     if container.busy is False and (cause is Cause.COMPLETED or container.stop_reason is StopReason.SCALED_DOWN):
         return container.worked
     return cause is Cause.COMPLETED
 
 
 def _plan(runs: list[_Run]) -> list[float]:
-    """A run that was not complete hands its weight on to those that used more, as in the Kaplan-Meier estimator."""
+    """Returns the ladder of sizes for these runs.
+
+    An incomplete run passes its weight to the runs that used more, as in the Kaplan-Meier estimator.
+    """
     complete = [run for run in runs if run.unfinished_index == _COMPLETE]
     weights = (
         [weight for _, weight in weighted([(run.used_mb, run.seconds) for run in complete])] if complete else [1.0]
@@ -160,7 +168,7 @@ def _plan(runs: list[_Run]) -> list[float]:
     used_mb, unfinished, wanted_mb, _ = ordered[-1]
     largest_mb = max(size_mb for size_mb, _ in samples)
     rungs = best_ladder(samples).rungs
-    # Only a measured peak calls for a margin. Beyond the largest, `memory_factor` takes over.
+    # Only a measured peak gets a margin. Above the last size, `memory_factor` applies.
     measured = not unfinished and wanted_mb > used_mb
     last = next(rung for rung in rungs if rung >= largest_mb) if measured else largest_mb
     return [*(rung for rung in rungs if rung < last), last]

@@ -1,4 +1,4 @@
-"""Which of a profile's waiting requests are worth making again at the size that it has learnt."""
+"""Finds the waiting requests that are worth making again at the size that their profile has since learnt."""
 
 from __future__ import annotations
 
@@ -12,19 +12,20 @@ _REQUESTS_PER_SAMPLE = 10
 
 
 def may_shrink(worker: Worker) -> bool:
-    """Not while it has work to repeat."""
+    """Whether the worker may get a smaller container. It may not while it has unfinished work to repeat."""
     return worker.completed or not worker.last_exit
 
 
 def unreviewed_history(profile: ProfileState) -> MemoryHistory | None:
+    """Returns the profile's history if it has runs that `take_wrongly_sized` has not seen."""
     history = memory_history(profile)
     return history if history and history["count"] > history["reviewed"] else None
 
 
 def take_wrongly_sized(profile: ProfileState, history: MemoryHistory, cluster: Cluster) -> list[Worker]:
-    """Marks the history as reviewed."""
+    """Returns the pending workers whose request is far from the learnt size, and marks the history as reviewed."""
     just_ended, history["reviewed"] = history["count"] - history["reviewed"], history["count"]
-    # The queue is gone through at once while little is known, and later at a bounded cost for each lesson.
+    # Scan the queue at once while little is known, and later only so often that each run costs a bounded amount.
     due = min(history["resized"] // 4, profile.counts[WorkerState.PENDING] // _REQUESTS_PER_SAMPLE)
     if profile.spec.gang != "none" or history["count"] - history["resized"] < due:
         return []
@@ -32,7 +33,7 @@ def take_wrongly_sized(profile: ProfileState, history: MemoryHistory, cluster: C
 
     waiting = [(worker.container, worker) for worker in profile.lowest_first(WorkerState.PENDING) if worker.container]
     waiting.sort(key=lambda each: each[0].id)
-    # Those at the head of the queue may be starting this moment, in room that has just been freed.
+    # Skip the head of the queue: those requests may be starting right now, in memory that was just freed.
     head = max(just_ended, sum(profile.counts[WorkerState.STARTING : WorkerState.VACANT]))
     wrongly_sized = []
     for container, worker in waiting[head:]:

@@ -12,7 +12,7 @@ from autoscaler.model.errors import InvalidInput, quoted
 
 _HISTORY = 512
 _SPANS = (1, 4, 16)
-"""Sizes may be set relative to the largest peak of the last so many tasks."""
+"""Sizes may be relative to the largest peak among this many recent tasks."""
 _FEWEST_FOR_A_TREND = 8
 _LARGEST_NUMBER = 1e15
 
@@ -40,13 +40,13 @@ class MemorySizer:
         self._floor_mb = 0
 
     def recommend(self) -> int:
-        """The size for the next task's first attempt."""
+        """Returns the size, in MiB, for the next task's first attempt."""
         return max(self._sizes()[0], self._floor_mb)
 
     def after_oom(self, size_mb: float) -> int:
-        """The size to try after running out at `size_mb`: a larger one, or else the cap.
+        """Returns the size to try after running out of memory at `size_mb`: a larger one, or else the cap.
 
-        Until a peak is next observed, `recommend` gives no less, so OOMs alone teach it too.
+        Until the next `observe`, `recommend` returns no less, so the sizer also learns from OOMs alone.
         """
         size_mb = _checked("size_mb", size_mb, "MiB", zero=False)
         next_mb = next((size for size in self._sizes() if size > size_mb), self._whole(size_mb * GROWTH))
@@ -73,13 +73,14 @@ class MemorySizer:
         return [self._whole(rung * level) for rung in self._rungs]
 
     def _whole(self, size_mb: float) -> int:
-        return min(max(math.ceil(size_mb - 1e-9), 1), self._cap_mb)  # A ratio times its level may be a hair too large.
+        return min(max(math.ceil(size_mb - 1e-9), 1), self._cap_mb)  # The 1e-9 absorbs floating-point error.
 
 
 def _plan(tasks: Sequence[_Task]) -> tuple[int, Sequence[float]]:
-    """A span and the sizes relative to its largest peak, if that would clearly have wasted less; or 0 and plain sizes.
+    """Returns a span and sizes relative to its largest peak, or 0 and absolute sizes.
 
-    Relative sizes follow peaks that drift, jump or come in runs.
+    Relative sizes follow peaks that drift, jump or come in runs. They are chosen only if they would clearly have wasted
+    less.
     """
     samples = weighted(tasks)
     peaks = [peak for peak, _ in samples]
@@ -89,7 +90,7 @@ def _plan(tasks: Sequence[_Task]) -> tuple[int, Sequence[float]]:
         return best_span, best_rungs
     weight = sum(weight for _, weight in judged)
     used = sum(peak * weight for peak, weight in judged)
-    # A few long tasks can outweigh all the others, and then any sizes fit them by luck.
+    # The effective sample size: a few long tasks can outweigh the rest, and a fit to so few may be luck.
     evidence = weight**2 / sum(weight**2 for _, weight in judged)
     least = (best_ladder(judged).cost * weight - used) / (1 + 1 / math.sqrt(evidence))
     for span in _SPANS:
@@ -113,4 +114,5 @@ def _checked(name: str, value: object, unit: str, *, zero: bool) -> float:
 
 
 def memory_for_peak_mb(peak_mb: int) -> int:
+    """Returns a size to recommend for a measured peak: with headroom, and rounded up."""
     return math.ceil(peak_mb * _HEADROOM / _STEP_MB) * _STEP_MB

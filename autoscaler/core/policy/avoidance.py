@@ -13,18 +13,20 @@ _FAILURES_TO_AVOID = 3
 _WORKERS_TO_AVOID = 2
 _REMEMBERED = 10_000
 _GOOD_NODES = 64
-"""A worker may start on a bad node before it fails, so several bad ones must not crowd out every good one."""
+"""Good nodes kept for each profile. A bad node counts as good until a worker fails there, so keep many."""
 
 
 class NodeAvoidance:
+    """Tracks failures by node. An avoided node gets no new containers for `AVOID_SECONDS`."""
+
     def __init__(self) -> None:
         self._now = 0.0
         self._failed_workers: TTLCache[str, list[str], float] = self._expiring()
         self._avoided_until: TTLCache[str, float, float] = self._expiring()
-        # Where each profile last started, less the nodes on which it has failed since.
+        # For each profile, the nodes on which its workers recently started and have not failed since.
         self._good_nodes: LRUCache[str, dict[str, None]] = LRUCache(_REMEMBERED)
         self._latest: tuple[str, dict[str, None]] | None = None
-        self._last_expiry = -math.inf  # Spares every step a walk through an empty cache, which is slow.
+        self._last_expiry = -math.inf  # Lets a step skip the caches, which are slow even when empty.
 
     def _expiring(self) -> TTLCache[str, Any, float]:
         return TTLCache(_REMEMBERED, AVOID_SECONDS, timer=lambda: self._now)
@@ -37,7 +39,7 @@ class NodeAvoidance:
                 del good[next(iter(good))]
 
     def _good_nodes_of(self, profile: str) -> dict[str, None]:
-        # Starts come in runs of one profile, and the cache is slow.
+        # Consecutive starts are mostly of one profile, so remembering the last saves a slow cache lookup.
         if self._latest is None or self._latest[0] != profile:
             self._latest = profile, self._good_nodes.setdefault(profile, {})
         return self._latest[1]
@@ -46,7 +48,7 @@ class NodeAvoidance:
         self._failed_workers.pop(node, None)
 
     def record_failure(self, profile: str, worker: str, node: str, now: float) -> bool:
-        """Whether this failure makes the node an avoided one."""
+        """Counts a failure, and returns whether the node is now avoided because of it."""
         self._now = now
         self._good_nodes_of(profile).pop(node, None)
         workers = self._failed_workers[node] = [*self._failed_workers.get(node, [])[-20:], worker]
@@ -62,7 +64,7 @@ class NodeAvoidance:
         return True
 
     def avoided(self, nodes: Collection[str], now: float) -> frozenset[str]:
-        """Never all of `nodes`."""
+        """Returns the nodes to avoid, or none if that would be all of `nodes`."""
         self._now = now
         if now > self._last_expiry:
             return frozenset()

@@ -1,4 +1,4 @@
-"""How many workers a backlog or a deadline calls for. Arithmetic alone; `policies` acts on it."""
+"""The arithmetic of how many workers a backlog or a deadline calls for. `reconcile.autoscaling` acts on it."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ def workers_for_demand(backlog: int, held: int, busy_workers: int, tasks_per_wor
 
 
 class RecentPeak:
-    """The most that was wanted of late. Each value holds until the next one comes."""
+    """The maximum over a sliding window of time. Each value holds until the next one is added."""
 
     def __init__(self, wanted: int) -> None:
         self._latest = wanted
         self._earlier: deque[tuple[int, float]] = deque()
-        """Falling values, each with the time at which it ended."""
+        """Descending values, each with the time at which it stopped holding."""
 
     def add(self, wanted: int, now: float, seconds: float) -> int:
+        """Adds a value, and returns the maximum over the last `seconds`."""
         earlier = self._earlier
         earlier.append((self._latest, now))
         self._latest = wanted
@@ -35,7 +36,7 @@ class RecentPeak:
 
 
 class Throughput:
-    """Measures the tasks done in a worker-second. Older evidence fades, since tasks and machines change."""
+    """Measures tasks done per worker-second. Older evidence decays, since tasks and machines change."""
 
     def __init__(self, remaining: int, now: float) -> None:
         self._began_at = self._counted_at = self._advanced_at = now
@@ -47,14 +48,15 @@ class Throughput:
         self._tasks = self._worker_seconds = 0.0
 
     def count(self, working: int, now: float) -> None:
+        """Records that `working` workers are running from `now` on."""
         self._spent += self._working * (now - self._counted_at)
         self._working, self._counted_at = working, now
 
     def workers_for(self, remaining: int, deadline: float, now: float) -> int | None:
-        """None until enough has been seen."""
+        """Returns the workers needed to meet the deadline, or None until the rate is known well enough."""
         span = max(deadline - self._began_at, 1e-3)
         self.count(self._working, now)
-        # A report of no change is no evidence yet: long tasks end in bursts. One of more work hides what was done.
+        # An unchanged count is not evidence, since long tasks end in bursts. A higher count hides the work done.
         if remaining != self._remaining:
             if remaining < self._remaining and self._spent:
                 kept = math.exp((self._advanced_at - now) / (_RATE_MEMORY * span))
@@ -63,7 +65,7 @@ class Throughput:
             self._remaining, self._spent, self._advanced_at = remaining, 0.0, now
         if now >= deadline:
             return remaining
-        # The first tasks to end are charged with the work on all the others, which makes the rate seem low.
+        # Early on, time spent on unfinished tasks is charged to the few that ended, so the rate seems too low.
         self._trusted |= self._tasks >= 2 * max(1, self._working) or now - self._began_at >= _LONGEST_TRIAL * span
         if not self._tasks or not self._trusted:
             return None

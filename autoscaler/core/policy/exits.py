@@ -14,12 +14,16 @@ from autoscaler.model.protocol import ContainerExit, ExitStatus, value_type
 FAILURE_WINDOW = 600.0
 """Under `restart = "always"`, a failure counts for this long."""
 QUICK_EXIT = 10.0
+"""A container that ends within this many seconds counts toward its worker's backoff."""
 FREE_QUICK_INTERRUPTIONS = 3
+"""Quick preemptions or losses in a row that are replaced with no delay."""
 FIRST_BACKOFF = 1.0
 LONGEST_BACKOFF = 60.0
 
 
 class Cause(StrEnum):
+    """Why a container ended. The values appear in events and in the status."""
+
     STOPPED = "stopped"
     START_TIMEOUT = "start_timeout"
     ALLOCATION_TIMEOUT = "allocation_timeout"
@@ -48,14 +52,14 @@ _OVER_LIMIT = (ExitStatus.EXCEEDED_VIRTUAL_MEMORY, ExitStatus.EXCEEDED_PHYSICAL_
 
 
 def classify(exit: ContainerExit, stop_reason: StopReason | None, spec: ResolvedProfile) -> Cause:
-    """The first row that fits applies."""
+    """Returns the cause of an exit. The first rule that matches applies."""
     if stop_reason:
         return _STOP_CAUSES.get(stop_reason, Cause.STOPPED)
     if exit.status in _INTERRUPTIONS:
         return _INTERRUPTIONS[exit.status][0]
     if exit.status in _OVER_LIMIT or exit.out_of_memory:
         return Cause.OUT_OF_MEMORY
-    # The backend can vouch for a SIGKILL, but not for a code by which a program reports its own full heap.
+    # A backend can tell that a SIGKILL was not an OOM kill, but cannot overrule a program's own OOM exit code.
     if exit.status in spec.oom_exit_codes and not (exit.status == 137 and exit.out_of_memory is False):
         return Cause.OUT_OF_MEMORY
     if exit.status == ExitStatus.SUCCESS:
@@ -66,7 +70,7 @@ def classify(exit: ContainerExit, stop_reason: StopReason | None, spec: Resolved
 
 
 def describe(cause: Cause, exit: ContainerExit, container: Container, spec: ResolvedProfile) -> str:
-    """What happened, to follow the worker's name."""
+    """Says what happened, as a phrase that follows the worker's name."""
     detail = f" ({exit.diagnostics})" if exit.diagnostics else ""
     match cause:
         case Cause.STOPPED if container.stop_reason is StopReason.RESIZED:
@@ -96,11 +100,14 @@ def describe(cause: Cause, exit: ContainerExit, container: Container, spec: Reso
 
 @value_type
 class RestartDecision:
+    """What becomes of a worker whose container has ended."""
+
     done: bool = False
     failure: bool = False
     """Whether the exit uses up one of `max_failures`."""
     gives_up: bool = False
     enlarges: bool = False
+    """Whether the replacement gets more memory."""
     delay: float = 0.0
     quick_exits: int = 0
     failure_times: tuple[float, ...] = ()
@@ -109,7 +116,7 @@ class RestartDecision:
 def decide_restart(
     cause: Cause, worker: Worker, container: Container, cap_mb: int, now: float, random: Random
 ) -> RestartDecision:
-    """What becomes of a worker that the pool still wants."""
+    """Decides what becomes of a worker that the pool still wants."""
     spec = worker.profile.spec
     recent = worker.failure_times and tuple(time for time in worker.failure_times if now - time < FAILURE_WINDOW)
     if container.launched_at is None:
@@ -137,7 +144,7 @@ def decide_restart(
 
 
 def backoff(step: int, random: Random) -> float:
-    """Nothing before step 1; then 1 s, doubling to the longest, less up to a fifth for jitter."""
+    """Returns a restart delay: none before step 1, then exponential, less up to a fifth for jitter."""
     if step < 1:
         return 0.0
     return backoff_delay(step, FIRST_BACKOFF, LONGEST_BACKOFF) * random.uniform(0.8, 1.0)

@@ -1,4 +1,4 @@
-"""What a container's health is, and the next time at which a worker needs attention. Both derive from the ledger."""
+"""When a container becomes ready, and when a worker next needs attention."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from autoscaler.core.state.ledger import Container, ProfileState, Worker
 
 
 def ready_at(container: Container, profile: ProfileState) -> float | None:
+    """Returns the time at which a healthy, running container counts as ready, or None if it is not both."""
     if container.health and container.running_at is not None:
         return container.running_at + profile.spec.ready_after
     return None
 
 
 def deadline(worker: Worker) -> float | None:
-    """Derived, so that a restart needs no stored timers."""
+    """Returns the worker's next deadline. It derives from stored fields, so a restart needs no stored timers."""
     container, spec = worker.container, worker.profile.spec
     if container is None:
         return worker.retry_at
@@ -31,5 +32,8 @@ def deadline(worker: Worker) -> float | None:
 
 
 def replacements_allowed(profile: ProfileState) -> int:
-    """How many more unhealthy workers may be stopped now. If all are ill, the fault is seldom their own."""
+    """Returns how many more unhealthy workers may be stopped now.
+
+    It is a fifth at a time, since if all are unhealthy, the cause is seldom in the workers.
+    """
     return max(0, max(1, profile.headcount // 5) - len(profile.healing))

@@ -1,4 +1,4 @@
-"""Checks a batch of directives against the pool, changing nothing, so that it applies whole or not at all."""
+"""Admission control: checks a batch of directives without changing anything, so that it applies whole or not at all."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DAY_MS = 86_400_000
 
 @value_type
 class ProposedProfile:
-    """A profile as it is after some directive. It has no spec if it does not exist."""
+    """A profile as it would be after a directive. `spec` is None if the profile does not exist."""
 
     spec: ResolvedProfile | None = None
     set_point: int = 0
@@ -30,7 +30,7 @@ class ProposedProfile:
 def admit_directives(
     directives: Sequence[Directive], ledger: Ledger, cluster: Cluster, idempotency: IdempotencyCache, now: float
 ) -> list[ProposedProfile | None]:
-    """What each directive leads to, or None for an exact repeat. Raises if any is refused."""
+    """Returns what each directive leads to, or None for an exact repeat. Raises `Refused` if any cannot apply."""
     if len(directives) > MAX_DIRECTIVES_PER_CALL:
         raise Refused(f"more than the limit of {MAX_DIRECTIVES_PER_CALL:,} directives", Reason.LIMIT_EXCEEDED)
     draft = _Draft(ledger, cluster, idempotency, int(now * 1000))
@@ -38,6 +38,8 @@ def admit_directives(
 
 
 class _Draft:
+    """The pool as it would be after the directives added so far."""
+
     def __init__(self, ledger: Ledger, cluster: Cluster, idempotency: IdempotencyCache, now_ms: int) -> None:
         self._ledger = ledger
         self._cluster = cluster
@@ -71,7 +73,7 @@ class _Draft:
         return ProposedProfile()
 
     def _is_repeat(self, name: str, timestamp: int, digest: str, before: ProposedProfile) -> bool:
-        """Raises if the timestamp is neither a repeat's nor acceptable."""
+        """Whether the directive was applied before. Raises if its timestamp conflicts, is stale or is too far ahead."""
         key = directive_key(name, timestamp)
         if timestamp == before.timestamp:
             earlier: str | None = before.digest
@@ -113,7 +115,7 @@ class _Draft:
             )
         try:
             spec = with_overlay(basis, directive.add, directive.remove, name)
-            if before.spec is None:  # One that has outgrown the cluster must still be able to scale down.
+            if before.spec is None:  # An existing profile must scale down even if it no longer fits.
                 self._cluster.check_fits(spec, name)
                 self._cluster.check_supports(spec, name)
         except InvalidInput as error:

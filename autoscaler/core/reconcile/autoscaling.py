@@ -1,4 +1,4 @@
-"""Sizes profiles by their callers' reports. It acts only on a report, so that without any the size holds."""
+"""Sizes profiles by reports of demand or progress. It acts only on a report, so without reports the size holds."""
 
 from __future__ import annotations
 
@@ -20,16 +20,18 @@ from autoscaler.model.limits import MAX_WORKERS
 
 _NOT_RUNNING = tuple(state for state in WorkerState if state <= WorkerState.STARTING)
 _WORKING = (WorkerState.UNKNOWN, WorkerState.IDLE, WorkerState.RUNNING, WorkerState.BUSY, WorkerState.DRAINING)
-# Near a deadline, a surplus must not be kept for longer than this share of the time that is left.
+# Near a deadline, surplus workers are kept for at most this share of the time that is left.
 _STABILIZATION_SHARE = 0.1
 
 
 @dataclass(slots=True)
 class _PolicyState:
-    """What a profile's reports have said. None of it is stored."""
+    """What the reports about one profile have said. It is not stored."""
 
     at: float
+    """The time of the last report."""
     last_report: str = ""
+    """The last report, in words. Empty before the first."""
     timed_out: bool = False
     wanted: int = 0
     peak: RecentPeak | None = None
@@ -37,6 +39,8 @@ class _PolicyState:
 
 
 class Autoscaling:
+    """Applies the demand and deadline policies to set points."""
+
     def __init__(self, ledger: Ledger, effects: EffectsBuilder, lifecycle: Lifecycle, set_points: SetPoints) -> None:
         self._ledger = ledger
         self._effects = effects
@@ -95,7 +99,7 @@ class Autoscaling:
         return _receipt(profile)
 
     def track(self, profile: ProfileState) -> None:
-        """Takes note of any change to a profile or its workers."""
+        """Updates a profile's report timeout and worker count. Called after any change to it or its workers."""
         if not profile.has_policy:
             if self._states.pop(profile, None):
                 self.report_timeouts.set(profile, None)
@@ -103,10 +107,10 @@ class Autoscaling:
         state = self._states.get(profile) or self._states.setdefault(profile, _PolicyState(self._effects.now))
         self.report_timeouts.set(profile, None if state.timed_out else state.at + profile.spec.demand_timeout)
         if state.throughput:
-            state.throughput.count(sum(profile.counts[state] for state in _WORKING), self._effects.now)
+            state.throughput.count(sum(profile.counts[each] for each in _WORKING), self._effects.now)
 
     def reset_stabilization(self, profile: ProfileState) -> None:
-        """The size that a directive gives counts as what was last wanted."""
+        """Forgets earlier demand, so that the size from a directive counts as what was last wanted."""
         if state := self._states.get(profile):
             state.peak = None
 
@@ -115,17 +119,19 @@ class Autoscaling:
         return bool(state and state.last_report and not state.timed_out)
 
     def is_holding(self, profile: ProfileState) -> bool:
+        """Whether no report has come for `demand_timeout`."""
         return profile in self._states and self._states[profile].timed_out
 
     def emit_report_timeouts(self) -> None:
         for profile in self.report_timeouts.pop_due(self._effects.now):
             state = self._states[profile]
-            # Nothing is known of a silence, so it cannot count as a time of low demand.
+            # Demand is unknown while no report comes, so that time must not count as low demand.
             state.timed_out, state.peak = True, None
             message = f"{profile.name}: {self._timeout_message(profile)}"
             self._effects.emit_event(EventKind.HOLDING, message, profile=profile.name, set_point=profile.set_point)
 
     def describe(self, profile: ProfileState, now: float) -> str:
+        """Says what the profile's policy is doing, for its status."""
         state = self._states.get(profile)
         if not profile.has_policy:
             return ""
@@ -159,7 +165,7 @@ class Autoscaling:
         return state
 
     def _target(self, profile: ProfileState, state: _PolicyState, wanted: int, stabilization_window: float) -> int:
-        """More at once, but fewer only when fewer have been wanted for `stabilization_window`."""
+        """Returns the new size: larger at once, but smaller only once less was wanted for `stabilization_window`."""
         room = MAX_WORKERS - self._ledger.total_set_point + profile.set_point
         most = min(profile.spec.max_workers, room)
         state.wanted = min(max(wanted, profile.spec.min_workers), most)
@@ -168,7 +174,7 @@ class Autoscaling:
         return max(state.wanted, min(peak, profile.set_point, most))
 
     def _find_busy(self, profile: ProfileState, busy: Mapping[str, int | None], full: int) -> dict[Worker, int]:
-        """A misspelt name is refused, since the worker that was meant would pass for idle."""
+        """Resolves busy workers' names. An unknown one is refused, or the intended worker would pass for idle."""
         named = {}
         for name, tasks in busy.items():
             worker = self._ledger.worker(name)
@@ -189,23 +195,23 @@ class Autoscaling:
                     self._lifecycle.report(worker, container, None, busy)
 
     def _spare(self, profile: ProfileState, named: Collection[Worker]) -> Iterator[Worker]:
-        """Those that can go with no loss: first the ones that do not run, then the idle."""
+        """Yields the workers that can go without losing work: first those that do not run, then idle ones."""
         since = self._effects.now - profile.spec.idle_timeout
         states = [state for state in _NOT_RUNNING if profile.counts[state]]
         single = (each for state in states for each in profile.highest_first(state) if each not in profile.surging)
         for worker in chain(single, profile.surging):
-            # A rollout that lacks room must not keep a profile from shrinking.
+            # A rollout that is waiting for capacity must not keep the profile from shrinking.
             is_idle = worker in profile.surging and all(
                 _is_empty(each) or _is_idle_since(each, since) for each in worker.containers
             )
             if worker not in named and (is_idle or all(map(_is_empty, worker.containers))):
                 yield worker
         long_idle = takewhile(lambda each: each.container and _is_idle_since(each.container, since), profile.idle)
-        # One that listens finishes whatever it has just taken, so it need not prove that it stays idle.
+        # A listening worker finishes any task that it has just taken, so it need not wait out `idle_timeout`.
         yield from sorted(chain(long_idle, profile.idle_listeners), key=lambda each: -each.index)
 
     def _dismiss_done(self, profile: ProfileState) -> None:
-        """Left in place, they would count as staff while work waits."""
+        """Dismisses done workers, which would otherwise count toward the set point while work waits."""
         if profile.counts[WorkerState.DONE]:
             self._dismiss(profile, list(profile.highest_first(WorkerState.DONE)), ", since workers are done")
 
@@ -217,7 +223,7 @@ class Autoscaling:
 
 
 def _is_empty(container: Container) -> bool:
-    """Whether its process has not started, or is being stopped anyway."""
+    """Whether the container can hold no work: its process has not started, or it is being stopped anyway."""
     unstarted = container.running_at is None and container.busy is None and not container.may_be_busy
     return unstarted or bool(container.stop_reason)
 

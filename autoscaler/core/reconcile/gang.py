@@ -1,4 +1,4 @@
-"""Gangs: room for every worker is held by placeholders before any command starts."""
+"""Gang scheduling: placeholders reserve memory for every worker before any command starts."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _NOT_STARTED = "was not started, since its gang timed out"
 
 
 class Gangs:
-    """Only one reserves at a time, so two can never each hold a part of what the other needs."""
+    """The queue of waiting gangs. Only one reserves at a time, so that two cannot deadlock on partial reservations."""
 
     def __init__(self, ledger: Ledger, effects: EffectsBuilder, lifecycle: Lifecycle) -> None:
         self._effects = effects
@@ -33,7 +33,7 @@ class Gangs:
         self._move(profile, Gang.NONE)
 
     def fail_late_hires(self, profile: ProfileState) -> None:
-        """A shard whose index was still taken at the timeout is hired after it, and shares its gang's fate."""
+        """Fails the shards of a failed gang that were hired after its timeout, when their index became free."""
         if profile.gang == Gang.FAILED:
             for worker in profile.lowest_first(WorkerState.STOPPED):
                 self._lifecycle.fail(
@@ -41,7 +41,7 @@ class Gangs:
                 )
 
     def regroup(self, profile: ProfileState) -> None:
-        """One lost member is replaced singly, but a gang that has nothing left running must form again."""
+        """Queues a gang again if none of its workers has a container. A single lost member is just replaced."""
         unstarted = profile.counts[WorkerState.STOPPED]
         if profile.spec.gang == "none" or profile.gang != Gang.FORMED or unstarted < 2:
             return

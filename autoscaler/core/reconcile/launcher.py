@@ -1,4 +1,4 @@
-"""Asks for a container for each worker that has none."""
+"""Requests a container for each hired worker that has none."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ class Launcher:
         self._lifecycle = lifecycle
 
     def launch_stopped(self, profile: ProfileState) -> None:
+        """Requests containers for the profile's stopped workers, and withdraws requests of the wrong size."""
         if history := unreviewed_history(profile):
             for worker in take_wrongly_sized(profile, history, self._cluster):
                 self._lifecycle.stop(worker, worker.container, StopReason.RESIZED)
@@ -67,7 +68,7 @@ class Launcher:
 def _memory_mb(worker: Worker, cap_mb: int) -> int:
     profile, held = worker.profile, worker.predecessor
     if held and profile.spec.learn_memory and held.placeholder and held.version == profile.launch_version:
-        # It must fit the room that its gang holds, whatever has been learnt since.
+        # The container must fit the memory that its placeholder holds, whatever has been learnt since.
         return min(max(held.memory_mb, worker.enlarged_mb), cap_mb)
     return next_memory_mb(worker, cap_mb)
 

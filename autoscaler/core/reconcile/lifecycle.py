@@ -1,4 +1,4 @@
-"""Every change that a worker goes through, from its hiring until its container ends."""
+"""The state changes of a single worker, from its hiring until its container ends."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ def _is_ready_at_once(worker: Worker, container: Container) -> bool:
 
 
 class Lifecycle:
+    """Changes workers, and keeps their indexes, timers and stored rows in step with each change."""
+
     def __init__(self, ledger: Ledger, cluster: Cluster, effects: EffectsBuilder) -> None:
         self._ledger = ledger
         self._cluster = cluster
@@ -28,16 +30,16 @@ class Lifecycle:
         self.avoidance = NodeAvoidance()
         self.timers: Timers[Worker] = Timers()
         self.unplanned: dict[ProfileState, None] = {}
-        """The profiles whose staffing may have fallen out of step."""
+        """Profiles that have changed since they were last planned."""
         self.unplaced: dict[tuple[ProfileState, str], None] = {}
-        """Likewise, for per-node profiles, the nodes."""
+        """(profile, node) pairs of per-node profiles to reconcile again."""
         self.newly_placed: dict[int, None] = {}
-        """Containers whose node may no longer suit them."""
+        """Ids of containers whose node must be checked against their constraints."""
         self.replacing = True
-        """False once the pool is stopping or halted."""
+        """Whether ended containers are replaced. False once the pool is stopping or halted."""
 
     def restore(self, worker: Worker) -> None:
-        """Takes a stored worker. What its health was before the restart says nothing of what it is."""
+        """Indexes a worker that was loaded from the store. Its health is unknown until it is seen again."""
         for container in worker.containers:
             container.healthy, container.unhealthy_since, container.overdue = None, None, False
             if worker.profile.spec.tasks_per_worker:
@@ -64,25 +66,27 @@ class Lifecycle:
         self.changed(worker)
 
     def demote_to_predecessor(self, worker: Worker) -> None:
-        """Lets the worker have a new container beside its present one."""
+        """Makes the worker's container its predecessor, so that a new container can start beside it."""
         worker.predecessor, worker.container = worker.container, None
         self.changed(worker)
 
     def keep_predecessor(self, worker: Worker) -> None:
+        """Undoes `demote_to_predecessor`: stops the new container, and makes the old one current again."""
         self.stop(worker, worker.container, StopReason.UPDATED)
         worker.predecessor, worker.container = worker.container, worker.predecessor
         if worker.container:
             worker.last_container_id = worker.container.id
-            # One that is ready already will not become so again, which is what gives the turn back.
+            # Becoming ready is what ends `healing`, and a container that is ready already will not do so again.
             if worker.container.became_ready and not worker.container.stop_reason:
                 worker.healing = False
         worker.failure, worker.retry_at = "", None
         self.changed(worker)
 
     def dismiss(self, worker: Worker, reason: StopReason = StopReason.SCALED_DOWN) -> None:
+        """Takes a worker off the headcount. Its container drains if it may have work, and is stopped otherwise."""
         old, new = worker.predecessor, worker.container
         if old and not old.stop_reason and (old.busy or (old.may_have_work and not (new and new.busy))):
-            self.keep_predecessor(worker)  # It is the one with work to finish.
+            self.keep_predecessor(worker)  # The old container has the work, so it is the one to drain.
         worker.hired = False
         worker.retry_at = None
         self.stop(worker, worker.predecessor, reason)
@@ -108,7 +112,7 @@ class Lifecycle:
     def report(
         self, worker: Worker, container: Container, healthy: bool | None, busy: bool | None, listens: bool = False
     ) -> None:
-        """Reports come often, so one is stored only if it changes what a restart must know."""
+        """Takes a heartbeat. Heartbeats are frequent, so the worker is stored only if a stored field changed."""
         stored = (container.became_ready, container.listens, worker.profile.spec.tasks_per_worker or container.busy)
         if healthy is not None and healthy != container.healthy:
             if container.became_ready and healthy and container.healthy is False:
@@ -121,7 +125,7 @@ class Lifecycle:
             container.busy, container.may_be_busy, container.idle_since = busy, False, self._effects.now
             container.worked |= busy
         container.listens |= listens
-        # One that listens may have taken a task since it said that it was idle.
+        # A listening worker is left to exit by itself: it may have taken a task since it reported being idle.
         if container.drain_until is not None and container.busy is False and not container.listens:
             self.stop(worker, container, StopReason.SCALED_DOWN)
         self._check_ready(worker, container)
@@ -144,7 +148,7 @@ class Lifecycle:
             self.stop(worker, worker.container, StopReason.UNHEALTHY)
 
     def resume(self, worker: Worker, container: Container) -> None:
-        """Nobody could see it start or hear it report, so the time that it has had must not count against it."""
+        """Restarts `start_timeout` after a controller's restart, since the worker could not report meanwhile."""
         if container.launched_at is not None and not container.became_ready and not container.stop_reason:
             container.resumed_at = self._effects.now
             self.changed(worker)
@@ -164,7 +168,7 @@ class Lifecycle:
         self.changed(worker)
 
     def progressed(self, worker: Worker, container: Container, report: ContainerStatus) -> None:
-        """Takes a report that the container has not ended."""
+        """Takes the manager's status of a container that has not ended. A stale status is ignored."""
         if report.state < container.state:
             return
         container.waiting_for = report.waiting_for
@@ -180,6 +184,7 @@ class Lifecycle:
         self.changed(worker)
 
     def advance(self, worker: Worker, container: Container, report: ContainerStatus, *, started: bool) -> None:
+        """Copies a status into the container, and emits `started` once."""
         container.state = report.state
         if report.node and not container.node:
             container.node = report.node
@@ -217,10 +222,12 @@ class Lifecycle:
         return container.became_ready
 
     def profile_changed(self, profile: ProfileState) -> None:
+        """Marks a profile to be stored and planned."""
         self._effects.pending.changed_profiles[profile] = None
         self.unplanned[profile] = None
 
     def changed(self, worker: Worker) -> None:
+        """Marks a worker to be stored, and indexes it again."""
         self.index(worker)
         self._effects.pending.changed_workers[worker] = None
 
@@ -229,7 +236,7 @@ class Lifecycle:
             self.index(worker)
 
     def index(self, worker: Worker) -> None:
-        """Brings everything that derives from the worker up to date."""
+        """Updates the counts, indexes and timer that derive from the worker."""
         worker.profile.recount(worker)
         self.timers.set(worker, deadline(worker))
         self.unplanned[worker.profile] = None
@@ -240,7 +247,7 @@ class Lifecycle:
         self, kind: EventKind, worker: Worker, container: Container, what_happened: str, **details: Any
     ) -> None:
         if container.placeholder:
-            return  # Its gang speaks for it.
+            return  # The gang's own events cover its placeholders.
         name = worker.name
         about = (worker.profile.name, name, container.attempt, container.node or None, container.memory_mb)
         self._effects.emit_event(kind, f"{name} {what_happened}", *about, **details)

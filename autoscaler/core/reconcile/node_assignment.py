@@ -1,4 +1,4 @@
-"""Keeps workers on the nodes where they belong. A node's change costs work for that node alone."""
+"""Keeps workers on the nodes that they may run on. A change to a node costs work for that node alone."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from autoscaler.model.protocol import ContainerState, Node, NodeState, WatchBatc
 
 
 class NodeAssignment:
+    """Staffs per-node profiles, and stops containers whose node is draining or no longer matches."""
+
     def __init__(self, ledger: Ledger, cluster: Cluster, lifecycle: Lifecycle) -> None:
         self._ledger = ledger
         self._cluster = cluster
@@ -47,7 +49,7 @@ class NodeAssignment:
         for container_id in lifecycle.newly_placed:
             self._check_container(container_id)
         lifecycle.newly_placed.clear()
-        # A dismissal frees its node, which may then need another look.
+        # Dismissing a worker queues its node again, hence the loop.
         while lifecycle.unplaced:
             unplaced, lifecycle.unplaced = lifecycle.unplaced, {}
             for profile, node_id in unplaced:
@@ -55,7 +57,7 @@ class NodeAssignment:
                     self._staff_node(profile, node_id)
 
     def _check_container(self, container_id: int) -> None:
-        """A lost node's containers are left to the manager, which reports each as lost."""
+        """Stops a container that may not stay on its node. On a lost node it is left for the manager to report."""
         worker = self._ledger.owners.get(container_id)
         if worker is None:
             return
@@ -66,6 +68,7 @@ class NodeAssignment:
             self._lifecycle.stop(worker, container, StopReason.NODE_CHANGED)
 
     def _staff_node(self, profile: ProfileState, node_id: str) -> None:
+        """Hires or dismisses a per-node profile's worker for one node."""
         lifecycle, node, worker = self._lifecycle, self._cluster.nodes.get(node_id), profile.by_node.get(node_id)
         belongs = node is not None and matches(profile.spec.constraints, node)
         state = node.state if node else None
@@ -74,9 +77,9 @@ class NodeAssignment:
                 vacant = next(profile.lowest_first(WorkerState.VACANT), None)
                 lifecycle.hire(vacant or profile.worker_at(len(profile.workers)), node_id)
         elif not worker.hired:
-            pass  # The node is staffed again once this one has gone.
+            pass  # The node gets a new worker once this one has gone.
         elif worker.done and not self._cluster.knows_nodes:
-            pass  # Or it would run again when the list comes back.
+            pass  # If dismissed, it would run again when the node list comes back.
         elif not belongs or (state == NodeState.DRAINING and not worker.done):
             lifecycle.dismiss(worker, StopReason.NODE_CHANGED)
         elif state == NodeState.PAUSED and not (worker.done or worker.failure) and _is_unplaced(worker.container):
@@ -95,7 +98,7 @@ def _is_unplaced(container: Container | None) -> bool:
 
 
 def _may_stay(container: Container, profile: ProfileState, node: Node) -> bool:
-    """New constraints move an old container only as the rollout reaches it."""
+    """A container that matches its old constraints stays, until the rollout of the new ones reaches it."""
     if node.state == NodeState.DRAINING:
         return False
     return not container.constraints or matches(container.constraints, node) or matches(profile.spec.constraints, node)

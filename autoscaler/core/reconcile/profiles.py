@@ -26,6 +26,8 @@ REMEMBERED_REMOVED_PROFILES = 1000
 
 
 class ProfileReconciler:
+    """Carries out the commands that concern a whole profile."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -51,7 +53,7 @@ class ProfileReconciler:
         self._autoscaling = autoscaling
 
     def configure(self, definitions: Mapping[str, InitialProfile]) -> None:
-        """Takes the profiles that a pool starts with. What is stored outranks all but those that were edited."""
+        """Takes the profiles that a pool starts with. Stored state wins, unless a profile's definition was edited."""
         edited = {
             name: definition
             for name, definition in definitions.items()
@@ -97,7 +99,7 @@ class ProfileReconciler:
             self._set_points.set(profile, definition.workers)
             return Receipt(name, definition.workers, notes=("is a new profile",))
         if not profile.set_point:
-            self._set_points.restaff(profile)  # So that no worker from before is taken for a shard.
+            self._set_points.restaff(profile)  # Dismiss leftover workers, or they could pass for shards.
         before = (profile.spec, profile.rollout)
         outcome = self._rollouts.update(profile, definition.spec)
         self._lifecycle.profile_changed(profile)
@@ -110,6 +112,7 @@ class ProfileReconciler:
         return Receipt(name, profile.set_point, repeated=(profile.spec, profile.rollout) == before, notes=(outcome,))
 
     def settings_changed(self, profile: ProfileState, earlier: ResolvedProfile) -> None:
+        """Brings node assignment, autoscaling and the set point in line with a profile's new settings."""
         spec = profile.spec
         self._nodes.profile_changed(profile)
         if spec.tasks_per_worker or spec.has_fixed_count:
@@ -119,14 +122,14 @@ class ProfileReconciler:
             self._set_points.set(profile, self._set_points.minimum(profile), why=", for min_workers")
 
     def _store_busy_flags(self, profile: ProfileState, earlier: ResolvedProfile) -> None:
-        """That is not stored under the demand policy, so the store must catch up when it ends."""
+        """`busy` is not stored while a profile follows demand, so it is written out when the profile stops doing so."""
         if earlier.tasks_per_worker and not profile.spec.tasks_per_worker:
             for worker in profile.workers:
                 self._lifecycle.changed(worker)
 
     def report(self, report: ReportDemand | ReportProgress) -> Receipt:
         profile = self._ledger.profile(report.profile)
-        self._set_points.restaff(profile)  # A directive may have come in the same step.
+        self._set_points.restaff(profile)  # A directive may have come earlier in this step.
         if isinstance(report, ReportDemand):
             return self._autoscaling.report_demand(profile, report)
         return self._autoscaling.report_progress(profile, report)
@@ -180,7 +183,7 @@ class ProfileReconciler:
             self._gangs.request(profile)
 
     def _forget_rollback(self, profile: ProfileState) -> None:
-        """Waiters hear of a rollback until the caller moves on."""
+        """Waits raise a rollback's failure until the next directive or rerun, which calls this."""
         if profile.rollout == Rollout.ROLLED_BACK:
             profile.rollout, profile.rollout_failure = Rollout.NONE, ""
             self._lifecycle.profile_changed(profile)
@@ -201,7 +204,7 @@ class ProfileReconciler:
         return Receipt(name, 0)
 
     def expire(self, profile: ProfileState) -> None:
-        """A policy that still gets reports takes over. Otherwise whoever wanted the workers is taken to be gone."""
+        """Handles an expired ttl. A policy that gets reports takes over; otherwise the profile goes to its minimum."""
         size = (
             profile.set_point
             if self._autoscaling.gets_reports(profile)

@@ -16,14 +16,20 @@ from autoscaler.model.events import EventKind
 
 
 def bounds(spec: ResolvedProfile, workers: int) -> tuple[int, int]:
-    """The fewest that stay healthy, and the most that exist. The fractions are exact: 25 x 0.28 is 7."""
+    """Returns the fewest workers that must stay healthy, and the most containers that may exist.
+
+    The fractions are exact: 25 x 0.28 is 7.
+    """
     fewest = math.ceil(workers * Fraction(str(spec.min_healthy)))
     most = math.floor(workers * (1 + Fraction(str(spec.max_surge))))
     return fewest, max(most, fewest + 1)
 
 
 def min_available_after_replacement(profile: ProfileState, workers: int) -> int:
-    """The minimum for stopping a container whose successor serves. No wait would bring failed workers back."""
+    """Returns the healthy minimum for stopping a container whose replacement is ready.
+
+    Failed workers are left out, since waiting would not bring them back.
+    """
     return bounds(profile.spec, workers - profile.counts[WorkerState.FAILED])[0]
 
 
@@ -32,7 +38,7 @@ def has_ready_replacement(worker: Worker, container: Container) -> bool:
 
 
 def frozen_workers(profile: ProfileState, ledger: Ledger, cluster: Cluster) -> dict[Worker, None]:
-    """Outdated workers on paused nodes. A rollout leaves them alone, and out of its counts."""
+    """Returns the outdated workers on paused nodes. A rollout neither replaces nor counts them."""
     on_paused = (worker for node in cluster.paused for worker in ledger.on_node.get(node, {}).values())
     return dict.fromkeys(
         worker
@@ -45,7 +51,7 @@ def frozen_workers(profile: ProfileState, ledger: Ledger, cluster: Cluster) -> d
 
 
 def head_counts(profile: ProfileState, frozen: dict[Worker, None]) -> tuple[int, int]:
-    """The workers that a rollout is about, and how many healthy containers they have."""
+    """Returns how many workers a rollout concerns, and how many healthy containers they have."""
     workers = profile.headcount - profile.counts[WorkerState.DONE] - len(frozen)
     healthy = profile.ready - profile.counts[WorkerState.DONE]
     healthy += sum(worker.predecessor.serves for worker in profile.surging if worker.predecessor)
@@ -53,6 +59,8 @@ def head_counts(profile: ProfileState, frozen: dict[Worker, None]) -> tuple[int,
 
 
 class Rollouts:
+    """Replaces old versions' containers within `min_healthy` and `max_surge`, and pauses or rolls back on failure."""
+
     def __init__(self, ledger: Ledger, cluster: Cluster, effects: EffectsBuilder, lifecycle: Lifecycle) -> None:
         self._ledger = ledger
         self._cluster = cluster
@@ -60,7 +68,7 @@ class Rollouts:
         self._lifecycle = lifecycle
 
     def update(self, profile: ProfileState, spec: ResolvedProfile) -> str:
-        """Takes new settings, which supersede any that are on their way. Returns what follows, in words."""
+        """Takes new settings, which supersede any rollout in progress. Returns what follows, in words."""
         earlier, profile.spec = profile.spec, spec
         if profile.rollout == Rollout.ROLLED_BACK:
             profile.rollout = Rollout.NONE
@@ -78,6 +86,7 @@ class Rollouts:
         return f"rolling out version {profile.version}"
 
     def resume(self, profile: ProfileState) -> bool:
+        """Continues a paused rollout. Returns whether there was one."""
         if profile.rollout != Rollout.PAUSED:
             return False
         profile.rollout, profile.rollout_failure = Rollout.ROLLING, ""
@@ -115,14 +124,14 @@ class Rollouts:
         profile.version, profile.stable_spec, profile.rollout = profile.stable_version, None, Rollout.ROLLING_BACK
 
     def _keep_old_if_current(self, worker: Worker) -> None:
-        """An outgoing container that is what the worker would be given anyway simply stays."""
+        """Keeps a worker's old container if its version is the one that the worker would be given anyway."""
         old, profile = worker.predecessor, worker.profile
         if old and not old.stop_reason:
             abandoned = profile.rollout == Rollout.PAUSED and worker.container is None
             if abandoned or old.version == profile.version:
                 self._lifecycle.keep_predecessor(worker)
         elif old and old.version == profile.launch_version and worker.state is WorkerState.STOPPED:
-            # Too late to keep it, but only a new version may run beside it, so the worker waits for its end.
+            # The old container is being stopped, and two of one version may not overlap, so the worker waits for it.
             self._lifecycle.keep_predecessor(worker)
 
     def _replace(self, profile: ProfileState, frozen: dict[Worker, None]) -> None:
@@ -138,7 +147,7 @@ class Rollouts:
         fewest_after_replacement = min_available_after_replacement(profile, workers)
         chosen = []
         for worker, container in _old_containers(profile, frozen):
-            # One of unknown health costs nothing to stop, but only if the minimum is known to hold without it.
+            # A container of unknown health is not counted as healthy, but still stops only if the minimum holds.
             healthy -= container.serves
             if healthy < (fewest_after_replacement if has_ready_replacement(worker, container) else fewest):
                 break
@@ -152,7 +161,7 @@ class Rollouts:
             self._lifecycle.demote_to_predecessor(worker)
 
     def _trim_surge(self, profile: ProfileState, allowed: int) -> None:
-        """The allowance shrinks with the set point. Successors that do not serve yet make way."""
+        """Stops unready replacements beyond the surge allowance, which shrinks with the set point."""
         surging = [each for each in profile.surging if not any(held.stop_reason for held in each.containers)]
         unready = [worker for worker in reversed(surging) if not worker.container or worker.container.is_unavailable]
         for worker in unready[: max(0, len(surging) - allowed)]:
@@ -178,7 +187,7 @@ def _is_complete(profile: ProfileState, frozen: dict[Worker, None]) -> bool:
 
 
 def _old_containers(profile: ProfileState, frozen: dict[Worker, None]) -> Iterator[tuple[Worker, Container]]:
-    """In the order in which to stop them: first those whose successors already serve, since that frees the surge."""
+    """Yields old containers in the order to stop them. Those with a ready replacement free surge, so come first."""
     for worker in sorted(profile.surging, key=lambda each: not (each.container and each.container.serves)):
         if worker.predecessor and not worker.predecessor.stop_reason:
             yield worker, worker.predecessor

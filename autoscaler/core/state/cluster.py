@@ -1,4 +1,4 @@
-"""What is known of the manager and its nodes, and the memory cap that follows."""
+"""What the core knows of the manager and its nodes, and the memory cap that follows from that."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ _REMEMBERED_CONSTRAINTS = 1000
 
 
 class Cluster:
+    """The manager's limits and capabilities, and its nodes as last reported."""
+
     def __init__(self) -> None:
         self.manager = ManagerInfo(kind="")
         self.nodes: dict[str, Node] = {}
         self.paused: dict[str, None] = {}
-        # How many nodes of each size match a list of constraints; kept up node by node.
+        # For each list of constraints, how many nodes of each size match it. Updated as single nodes change.
         self._sizes: LRUCache[tuple[str, ...], Counter[int]] = LRUCache(_REMEMBERED_CONSTRAINTS)
         self._largest_node_mb = 0
         self._listed = False
 
     def update_nodes(self, nodes: Iterable[Node], *, complete: bool) -> None:
+        """Applies node changes. If `complete`, the nodes replace all that were known."""
         if complete:
             self._listed = True
             self.nodes.clear()
@@ -63,31 +66,36 @@ class Cluster:
 
     @property
     def knows_nodes(self) -> bool:
-        """Unless the manager owns its nodes, an empty list is more likely a hiccup than the loss of them all."""
+        """Whether the node list can be trusted. An empty one is taken for a glitch, unless the manager owns them."""
         return bool(self.nodes) or (self._listed and Capability.OWN_NODES in self.manager.capabilities)
 
     @property
     def largest_container_mb(self) -> int:
-        """0 if unknown. A node of unknown size sets no limit, and an empty node list leaves the last one."""
+        """The most that one container can get, or 0 if unknown.
+
+        A node of unknown size removes the limit, and an empty node list leaves the previous limit in place.
+        """
         return min(filter(None, (self.manager.max_memory_mb, self._largest_node_mb)), default=0)
 
     def cap_mb(self, spec: ResolvedProfile) -> int:
+        """Returns the most that a worker of the profile can get: `max_memory`, or less if no matching node has that."""
         matching_mb = self._largest_matching_mb(spec.constraints) if spec.constraints else 0
         return self._cap_mb(spec, matching_mb)
 
     def worker_cap_mb(self, spec: ResolvedProfile, node_id: str) -> int:
-        """A per-node worker can grow only as far as its own node allows."""
+        """Returns the cap of one worker. A per-node worker can grow only as far as its own node allows."""
         node = self.nodes.get(node_id)
         return self._cap_mb(spec, node.memory_mb) if node else self.cap_mb(spec)
 
     def _cap_mb(self, spec: ResolvedProfile, node_mb: int) -> int:
-        # Where the nodes that suit it are too small even to start on, a worker waits; it does not shrink.
+        # If every matching node is smaller than `memory`, the worker waits for a larger node and does not shrink.
         node_mb = node_mb and max(node_mb, spec.memory or 0)
         cap = min(filter(None, (spec.max_memory, self.largest_container_mb, node_mb)))
         increment = self.manager.increment_mb or 1
         return max(cap - cap % increment, increment)
 
     def check_supports(self, spec: ResolvedProfile, path: str) -> None:
+        """Refuses a profile that needs a capability which the manager lacks."""
         for key, capability in spec.needed_capabilities():
             if capability not in self.manager.capabilities:
                 raise InvalidInput(
@@ -101,7 +109,7 @@ class Cluster:
             )
 
     def check_gang_fits(self, spec: ResolvedProfile, workers: int, path: str) -> None:
-        """Only where the nodes are all that there can be. Elsewhere a gang waits, since the cluster may grow."""
+        """Refuses a gang that can never start. Only a manager that owns its nodes can know: a cluster may grow."""
         if spec.gang == "none" or Capability.OWN_NODES not in self.manager.capabilities or not self.nodes:
             return
         size_mb = spec.initial_mb(self.cap_mb(spec))

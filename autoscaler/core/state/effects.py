@@ -1,4 +1,4 @@
-"""Collects the effects of a step: what to store, then what to send and to announce."""
+"""The output of one step of the core: what to store, and then what to send and publish."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from autoscaler.model.protocol import ContainerRequest
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """To be repeated, with each change of its result given back as a `Report` for the attempt."""
+    """A health probe for the controller to repeat. Each change in its result comes back as a `WorkerHeartbeat`."""
 
     worker: str
     attempt: int
@@ -25,7 +25,10 @@ class Probe:
 
 @dataclass(slots=True)
 class Effects:
-    """Nothing here may be sent or announced until the changes are stored. Dicts serve as ordered sets."""
+    """What a step changed and wants done. Nothing may be sent or published until the changes are stored.
+
+    Dicts with None values serve as ordered sets.
+    """
 
     changed_profiles: dict[ProfileState, None] = field(default_factory=dict)
     changed_workers: dict[Worker, None] = field(default_factory=dict)
@@ -36,22 +39,26 @@ class Effects:
     requests: list[ContainerRequest] = field(default_factory=list)
     releases: list[int] = field(default_factory=list)
     forgets: list[int] = field(default_factory=list)
+    """Ended containers whose exit is stored, so that the manager may drop its record of them."""
     avoided_nodes: frozenset[str] = frozenset()
 
     probes: dict[int, Probe | None] = field(default_factory=dict)
-    """By container id: probes to start, and with None, to end. A restarted core names them all again."""
+    """Probes to start, by container id; None ends one. After a restart, the core lists every probe again."""
 
     events: list[Event] = field(default_factory=list)
     next_deadline: float | None = None
 
 
 class EffectsBuilder:
+    """Accumulates the effects of the step in progress, and holds the step's time."""
+
     def __init__(self, last_sequence: int = 0) -> None:
         self.pending = Effects()
         self.now = 0.0
         self._sequence = last_sequence
 
     def take(self) -> Effects:
+        """Returns the accumulated effects, and starts the next step's."""
         effects, self.pending = self.pending, Effects()
         return effects
 

@@ -16,17 +16,19 @@ REMEMBERED_RECEIPTS = 50_000
 
 
 class CachedResult(NamedTuple):
+    """A digest of a request, and the receipts that it was answered with."""
+
     digest: str
     receipts: Sequence[Receipt] = ()
 
 
 class IdempotencyCache(FIFOCache[str, CachedResult]):
-    """Forgetting is safe: a directive that is repeated too late is refused as stale, not applied twice."""
+    """The most recent results. Eviction is safe: a directive repeated too late is refused as stale."""
 
     def __init__(self) -> None:
         super().__init__(REMEMBERED_RECEIPTS, getsizeof=lambda entry: len(entry.receipts) or 1)
         self.changed: dict[str, CachedResult | None] = {}
-        """What to store, with None for what was forgotten."""
+        """The entries to store, with None for each that was evicted."""
 
     def remember(self, key: str, entry: CachedResult) -> None:
         self[key] = self.changed[key] = entry
@@ -50,13 +52,14 @@ def directive_digest(directive: Directive) -> str:
 
 
 def command_digest(command: Command) -> str:
+    """Digests are stored, and include the names of the command's class and fields: renaming those breaks retries."""
     if isinstance(command, Apply):
         return _digest(*((each.profile, each.timestamp, directive_digest(each)) for each in command.directives))
     return _digest(type(command).__name__, _canonical(command))
 
 
 def _canonical(value: Any) -> object:
-    """Digests are stored, so neither a table's order nor a field that a later release adds may change one."""
+    """Returns a form that ignores the order of tables and fields at their default, which a later release may add."""
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         value = {field.name: each for field, each in fields if each != _default(field)}

@@ -13,16 +13,17 @@ from autoscaler.model.protocol import ContainerState, worker_name
 
 
 class WorkerState(IntEnum):
-    """The states that count as staff come first, in the order in which a scale-down takes them."""
+    """A worker's state. The states of hired workers come first, in the order in which a scale-down takes them."""
 
     FAILED = 0
     BACKING_OFF = 1
     STOPPED = 2
-    """Has no container, and gets one at the next plan unless the pool is stopping."""
+    """It has no container, and gets one in the next step unless the pool is stopping."""
     DONE = 3
     PENDING = 4
+    """Its container has been requested, and not yet granted."""
     RESERVED = 5
-    """Its gang holds room for it."""
+    """A placeholder holds memory for it until its gang can start."""
     STOPPING = 6
     """Its container is being stopped, but the worker stays."""
     STARTING = 7
@@ -31,15 +32,19 @@ class WorkerState(IntEnum):
     """It was ready, but its health has not been seen since the controller started."""
     IDLE = 10
     RUNNING = 11
+    """It is ready, and has not said whether it is busy."""
     BUSY = 12
 
     DRAINING = 13
+    """It was dismissed, and has until `drain_timeout` to finish its work."""
     LEAVING = 14
+    """It was dismissed, and its container is being stopped."""
     VACANT = 15
+    """The index is not in use."""
 
 
 HIRED_STATES = tuple(state for state in WorkerState if state < WorkerState.DRAINING)
-# Looking a member up on its enum costs as much as a call, and every worker passes through these.
+# These are on the path of every worker, and looking a member up on its enum costs as much as a call.
 _VACANT, _STOPPED = WorkerState.VACANT, WorkerState.STOPPED
 _PENDING, _RUNNING = WorkerState.PENDING, WorkerState.RUNNING
 _REQUESTED = ContainerState.REQUESTED
@@ -48,6 +53,8 @@ READY_STATES = (WorkerState.DONE, WorkerState.IDLE, WorkerState.RUNNING, WorkerS
 
 
 class StopReason(StrEnum):
+    """Why the pool stopped a container."""
+
     SCALED_DOWN = "scaled_down"
     POOL_STOPPED = "pool_stopped"
     START_TIMEOUT = "start_timeout"
@@ -60,6 +67,8 @@ class StopReason(StrEnum):
 
 
 class Rollout(StrEnum):
+    """The state of a profile's rolling update."""
+
     NONE = ""
     ROLLING = "rolling"
     PAUSED = "paused"
@@ -68,6 +77,8 @@ class Rollout(StrEnum):
 
 
 class Gang(StrEnum):
+    """The state of a profile's gang."""
+
     NONE = ""
     QUEUED = "queued"
     RESERVING = "reserving"
@@ -89,46 +100,48 @@ class Container:
     launched_at: float | None = None
     running_at: float | None = None
     resumed_at: float | None = None
-    """When a restarted controller found it not yet ready. Its `start_timeout` then runs from here."""
+    """When a restarted controller found the container not yet ready. `start_timeout` then runs from this time."""
     became_ready: bool = False
     busy: bool | None = None
+    """What the worker last reported; None if it has not said."""
     worked: bool = False
-    """Whether it has ever been busy."""
+    """Whether the worker has ever reported being busy."""
     listens: bool = False
-    """Whether it learns of its dismissal, and then exits by itself."""
+    """Whether the worker waits to hear of its dismissal, and then exits by itself."""
     drain_until: float | None = None
     stop_reason: StopReason | None = None
     attempt: int = 0
     version: int = 1
     placeholder: bool = False
     health_source: str = "running"
-    """The profile's `health` at its launch, which an update does not change."""
+    """The profile's `health` key when the container was launched. An update does not change it."""
     health_path: str = ""
     constraints: tuple[str, ...] = ()
     address: str = ""
     may_be_busy: bool = False
-    """Whether a restart has lost track of `busy`, which is not stored under the demand policy."""
+    """Whether a restart lost track of `busy`, which is not stored for a profile that follows demand."""
 
-    # The rest is not stored.
+    # The fields below are not stored.
     waiting_for: str = ""
     healthy: bool | None = None
     idle_since: float = 0.0
     unhealthy_since: float | None = None
     overdue: bool = False
-    """Whether it has been unhealthy for so long that it is to be replaced."""
+    """Whether the container has been unhealthy for `unhealthy_timeout`, and is due to be replaced."""
 
     @property
     def health(self) -> bool | None:
-        """None if unknown. Where running is enough, only a report says otherwise."""
+        """Whether the container is healthy, or None if unknown. `health = "running"` assumes that it is."""
         return True if self.healthy is None and self.health_source == "running" else self.healthy
 
     @property
     def serves(self) -> bool:
+        """Whether the container is ready, healthy and not being stopped."""
         return bool(self.became_ready and self.health and not self.stop_reason)
 
     @property
     def is_unavailable(self) -> bool:
-        """Whether it is known not to serve."""
+        """Whether the container is known not to serve. Unknown health does not count."""
         return not self.became_ready or self.healthy is False
 
     @property
@@ -144,31 +157,36 @@ class Container:
 
 @dataclass(slots=True, eq=False)
 class Worker:
-    """A numbered place in a profile. A vacant one is kept, so that its attempt number never repeats."""
+    """One index of a profile. A vacant one is kept, so that its attempt numbers never repeat."""
 
     profile: ProfileState = field(repr=False)
     index: int
     hired: bool = False
+    """Whether the worker counts toward the set point."""
     attempt: int = 0
     container: Container | None = None
     last_container_id: int = 0
     enlarged_mb: int = 0
+    """The least size of its next container, raised by running out of memory."""
     done: bool = False
     failure: str = ""
-    """Why it has failed for good. It outlasts a scale-down, so that a waiter still hears of it."""
+    """Why the worker has failed for good. It outlasts a scale-down, so that a later wait still raises it."""
     failures: int = 0
     failure_times: tuple[float, ...] = ()
     quick_exits: int = 0
     retry_at: float | None = None
     disfavored_node: str = ""
+    """The node of its last failure, which its next container avoids if it can."""
     last_exit: str = ""
+    """How its last container ended, for people. Empty until one has."""
     completed: bool = False
+    """Whether its last container ran to completion."""
     predecessor: Container | None = None
-    """What its container takes over from: an old version that serves meanwhile, or a gang's placeholder."""
+    """The container that `container` replaces: an old version that serves meanwhile, or a gang's placeholder."""
     node: str = ""
-    """That of a per-node worker."""
+    """The node that a per-node worker is pinned to."""
     healing: bool = False
-    """Whether it was stopped as unhealthy, and has not been ready since."""
+    """Whether the worker was stopped as unhealthy, and has not been ready since."""
 
     @property
     def containers(self) -> list[Container]:
@@ -177,12 +195,13 @@ class Worker:
         return [self.container, self.predecessor] if self.container else [self.predecessor]
 
     def holding(self, container_id: int) -> Container:
+        """Returns the worker's container or predecessor with this id."""
         held = self.container if self.container and self.container.id == container_id else self.predecessor
         assert held and held.id == container_id
         return held
 
     def reporting(self, attempt: int | None) -> Container | None:
-        """The container that a report is about."""
+        """Returns the container that a heartbeat from `attempt` is about, if it still exists."""
         for each in (self.container, self.predecessor):
             if each and not each.placeholder and attempt in (None, each.attempt):
                 return each
@@ -227,7 +246,7 @@ class Worker:
 
 @dataclass(slots=True, eq=False)
 class ProfileState:
-    """A profile, its set point and its workers. A removed one is kept to refuse late directives."""
+    """A profile's settings, set point and workers. A removed profile is kept, to refuse late directives."""
 
     name: str
     spec: ResolvedProfile
@@ -237,17 +256,17 @@ class ProfileState:
     expires_at: float | None = None
     removed: bool = False
     file_spec: ResolvedProfile | None = None
-    """What the pool file last said. Only a change of that outranks what callers have made of the profile since."""
+    """The settings that the pool file last gave. At start-up, the file overrides stored settings only if it changed."""
     enabled: bool = False
     """Whether a per-node profile is on. Its set point is then the number of its workers."""
     paced: bool = False
-    """Whether it is being staffed for a deadline."""
+    """Whether the deadline policy is sizing the profile."""
     version: int = 1
     last_version: int = 1
     stable_version: int = 1
-    """The last one that was rolled out to the end."""
+    """The last version whose rollout completed."""
     stable_spec: ResolvedProfile | None = None
-    """That version's settings, while a later one is on trial."""
+    """The settings of `stable_version`, while a later version is being rolled out."""
     rollout: str = Rollout.NONE
     rollout_failure: str = ""
     gang: str = Gang.NONE
@@ -255,10 +274,11 @@ class ProfileState:
     peak_mb: int = 0
     replacements: dict[str, int] = field(default_factory=dict)
     learnt_memory: dict[str, Any] = field(default_factory=dict)
-    """What `learn_memory` has found out, as plain JSON."""
+    """A `MemoryHistory` for each version, as plain JSON."""
 
     workers: list[Worker] = field(default_factory=list, repr=False)
-    # One byte a worker: finding the lowest or highest index in a state is then a memchr.
+    # The fields below are indexes, rebuilt from the workers. `states` has one byte for each worker, so that finding
+    # the lowest or highest index in a state is a memchr.
     states: bytearray = field(default_factory=bytearray, repr=False)
     counts: list[int] = field(default_factory=lambda: [0] * len(WorkerState), repr=False)
     failed: dict[int, Worker] = field(default_factory=dict, repr=False)
@@ -266,28 +286,30 @@ class ProfileState:
     with_old_version: dict[Worker, None] = field(default_factory=dict, repr=False)
     """Workers with any container of another version, even one that is being stopped."""
     outdated: dict[Worker, None] = field(default_factory=dict, repr=False)
-    """Those whose own container has yet to be replaced."""
+    """Workers whose current container is of another version, and has yet to be replaced."""
     unavailable: dict[Worker, None] = field(default_factory=dict, repr=False)
-    """The outdated ones that are known not to serve."""
+    """The outdated workers that are known not to serve."""
     surging: dict[Worker, None] = field(default_factory=dict, repr=False)
+    """Workers with an old version's container beside their new one."""
     overdue: dict[Worker, None] = field(default_factory=dict, repr=False)
     healing: dict[Worker, None] = field(default_factory=dict, repr=False)
     busy: dict[Worker, None] = field(default_factory=dict, repr=False)
     activity_unknown: dict[Worker, None] = field(default_factory=dict, repr=False)
     """Running workers that are known to be neither busy nor idle."""
     idle: dict[Worker, None] = field(default_factory=dict, repr=False)
-    """Longest idle first, and without those that listen for their dismissal."""
+    """Idle workers, longest idle first, other than those that listen for their dismissal."""
     idle_listeners: dict[Worker, None] = field(default_factory=dict, repr=False)
     replacing_old: bool = field(default=False, repr=False)
-    """Whether the last plan found old containers other than on paused nodes."""
+    """Whether the last step found old versions' containers, other than on paused nodes."""
 
     @property
     def has_policy(self) -> bool:
+        """Whether demand or a deadline sizes the profile."""
         return not self.removed and bool(self.spec.tasks_per_worker or self.paced)
 
     @property
     def launch_spec(self) -> ResolvedProfile:
-        """While a rollout is paused, whatever starts runs the last good version."""
+        """The settings for new containers. While a rollout is paused, they are those of the stable version."""
         return self.stable_spec if self.stable_spec and self.rollout == Rollout.PAUSED else self.spec
 
     @property
@@ -296,10 +318,12 @@ class ProfileState:
 
     @property
     def headcount(self) -> int:
+        """The number of hired workers."""
         return sum(self.counts[_HIRED_COUNTS])
 
     @property
     def departing(self) -> int:
+        """The number of dismissed workers that still have a container."""
         return self.counts[WorkerState.DRAINING] + self.counts[WorkerState.LEAVING]
 
     @property
@@ -317,18 +341,19 @@ class ProfileState:
             yield self.workers[index]
 
     def worker_at(self, index: int) -> Worker:
-        """The worker at an index, made vacant if it has never been used."""
+        """Returns the worker at an index, adding vacant ones up to it if need be."""
         while len(self.workers) <= index:
             self.add(Worker(self, len(self.workers)))
         return self.workers[index]
 
     def add(self, worker: Worker) -> None:
-        """Takes the worker of the next index, which counts as vacant until `recount`."""
+        """Appends the worker of the next index. It counts as vacant until `recount`."""
         self.workers.append(worker)
         self.states.append(_VACANT)
         self.counts[_VACANT] += 1
 
     def recount(self, worker: Worker) -> None:
+        """Brings the profile's counts and indexes up to date with a change to one worker."""
         state = worker.state
         self.counts[self.states[worker.index]] -= 1
         self.counts[state] += 1
@@ -351,14 +376,14 @@ class ProfileState:
                 group.pop(worker, None)
 
     def _is_ordinary(self, worker: Worker) -> bool:
-        """Whether no rollout or ill health concerns it, or did when it was last counted."""
+        """Whether the worker is outside every rollout and health index, and belongs in none of them."""
         if worker.predecessor or worker.healing or self.with_old_version or self.overdue or self.healing:
             return False
         container = worker.container
         return container is None or (container.version == self.version and not container.overdue)
 
     def _index_by_activity(self, worker: Worker) -> None:
-        """What `memberships` comes to for an ordinary worker, at a third of the cost."""
+        """Does what `memberships` would for an ordinary worker, at a third of the cost."""
         container, own_group = worker.container, None
         if container and worker.hired and not container.stop_reason:
             if container.busy:
@@ -374,6 +399,7 @@ class ProfileState:
                 group.pop(worker, None)
 
     def memberships(self, worker: Worker) -> tuple[tuple[dict[Worker, None], object], ...]:
+        """Returns each index of workers, with whether this worker belongs in it."""
         container, earlier = worker.container, worker.predecessor
         kept = container if container and worker.hired and not container.stop_reason else None
         outdated = kept and kept.version != self.version
@@ -394,13 +420,15 @@ class ProfileState:
 
 
 class Ledger:
+    """All profiles, with indexes of their containers."""
+
     def __init__(self) -> None:
         self.profiles: dict[str, ProfileState] = {}
         self.removed: dict[str, ProfileState] = {}
         self.owners: dict[int, Worker] = {}
         """The worker of each container that has not ended."""
         self.on_node: dict[str, dict[int, Worker]] = {}
-        """The same, by node, for those that have been granted."""
+        """The worker of each granted container, by node and container id."""
         self.last_container_id = 0
         self.total_set_point = 0
 
@@ -409,18 +437,20 @@ class Ledger:
         self.total_set_point += profile.set_point
 
     def find(self, name: str) -> ProfileState | None:
-        """Finds a removed profile too."""
+        """Returns the profile of this name, even if it was removed."""
         return self.profiles.get(name) or self.removed.get(name)
 
     def all_profiles(self) -> list[ProfileState]:
         return [*self.profiles.values(), *self.removed.values()]
 
     def profile(self, name: str) -> ProfileState:
+        """Returns the profile of this name. Raises `Refused` if it is unknown or removed."""
         if name not in self.profiles:
             raise unknown_profile(name, self)
         return self.profiles[name]
 
     def worker(self, name: str) -> Worker:
+        """Returns the worker of this name. Raises `Refused` if there is none."""
         profile_name, _, index = name.rpartition("-")
         profile = self.find(profile_name)
         if profile and index.isdecimal() and len(index) < 10 and int(index) < len(profile.workers):

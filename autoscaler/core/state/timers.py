@@ -1,4 +1,4 @@
-"""At most one deadline for each key."""
+"""A priority queue of deadlines, with at most one for each key."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Timers(Generic[Key]):
-    """A replaced deadline stays in the heap until it surfaces, or until such entries are the majority."""
+    """Deadlines by key. A replaced one stays in the heap until it reaches the top, or stale ones are the majority."""
 
     def __init__(self) -> None:
         self._deadlines: dict[Key, float] = {}

@@ -1,9 +1,13 @@
 """Whatever text a record holds is read back as it was, and a row that is not a record is refused."""
 
+import dataclasses
+import json
+
 import pytest
 
 from autoscaler.config.profile import ResolvedProfile
-from autoscaler.controller.store import codec
+from autoscaler.controller.store import codec, rows
+from autoscaler.core.commands import Receipt
 from autoscaler.core.state.ledger import Container, ProfileState, StopReason, Worker
 from autoscaler.model.events import Event
 from autoscaler.model.protocol import ContainerState
@@ -29,3 +33,35 @@ def test_any_text_is_read_back(text):
 def test_a_damaged_row_is_refused(row):
     with pytest.raises(ValueError):
         codec.decode_worker(ProfileState("etl", ResolvedProfile()), 0, row)
+
+
+@pytest.mark.parametrize(
+    ("record", "row", "not_in_row"),
+    [
+        (Container, rows.ContainerRow, "waiting_for healthy idle_since unhealthy_since overdue"),
+        (Worker, rows.WorkerRow, "profile index completed"),
+        (Event, rows.EventRow, ""),
+        (Receipt, rows.ReceiptRow, ""),
+        (
+            ProfileState,
+            rows.ProfileRow,
+            "name workers states counts failed by_node with_old_version outdated unavailable surging overdue healing "
+            "busy activity_unknown idle idle_listeners replacing_old",
+        ),
+    ],
+)
+def test_no_field_is_left_unstored_by_accident(record, row, not_in_row):
+    assert {field.name for field in dataclasses.fields(record)} == {*row.__struct_fields__, *not_in_row.split()}
+
+
+def test_a_completed_attempt_is_known_for_one_whatever_its_message_says():
+    profile = ProfileState("etl", ResolvedProfile())
+    row = codec.encode_worker(Worker(profile, 0, last_exit="ended well", completed=True))
+    assert codec.decode_worker(profile, 0, row).completed
+    assert not codec.decode_worker(profile, 0, '{"last_exit": "was preempted"}').completed
+
+
+@pytest.mark.parametrize("spec", [{"memory": "much"}, {"command": [1]}, {"env": []}, {"colour": "red"}])
+def test_a_damaged_profile_is_refused(spec):
+    with pytest.raises(ValueError):
+        codec.decode_profile("etl", json.dumps({"spec": spec, "replacements": {}, "learnt_memory": {}}))

@@ -86,7 +86,7 @@ def test_no_other_ladder_costs_less(seed):
         return sum(size * weight for size, weight in zip((*rungs, 4 * sizes[0]), reaching, strict=True))
 
     ladders = ((*lower, sizes[0]) for count in range(8) for lower in itertools.combinations(sizes[:0:-1], count))
-    rungs, least = ladder._cheapest_climb(list(above.items()), whole)
+    rungs, least = ladder._cheapest_ladder(list(above.items()), whole)
     assert least == pytest.approx(cost(rungs))
     assert least == pytest.approx(min(map(cost, ladders)))
 
