@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from autoscaler._util.text import LONGEST_MESSAGE, one_line
 from autoscaler.managers.nomad.api import Json
 from autoscaler.managers.nomad.names import CHECK_TASK, PORT, TASK
+from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 ENDED = ("complete", "failed", "lost")
+
+_CANNOT_START = ("Driver Failure", "Setup Failure", "Failed Validation", "Task hook failed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,3 +71,68 @@ class Allocation:
     def _port(self) -> Json:
         ports: list[Json] = self.fields["AllocatedResources"]["Shared"].get("Ports") or []
         return next((each for each in ports if each["Label"] == PORT), {})
+
+
+def why_not_started(allocation: Allocation) -> str:
+    """Such as an image that is being pulled."""
+    last = max([*allocation.events(CHECK_TASK), *allocation.events()], key=lambda event: event["Time"], default=None)
+    return str(last["DisplayMessage"])[:LONGEST_MESSAGE] if last and last["Type"] == "Driver" else ""
+
+
+def container_exit(allocation: Allocation) -> ContainerExit:
+    """Who ended it comes before the exit code, since a worker may exit with 0 on SIGTERM."""
+    events = allocation.events()
+    kinds = [event["Type"] for event in events]
+    ends = [position for position, kind in enumerate(kinds) if kind == "Terminated"]
+    details = events[ends[-1]]["Details"] if ends else {}
+    code = _known_code(details) if ends else None
+    if ends and "Killing" not in kinds[: ends[-1]]:
+        return _own_exit(code, details)
+    if disruption := _disruption(allocation):
+        return ContainerExit(disruption[0], code, disruption[1], out_of_memory=False)
+    if not allocation.has_started and (failure := _failure_to_start(allocation)):
+        return ContainerExit(ExitStatus.INVALID, code, failure)
+    words = next((_words(event) for event in events if event["Type"] == "Killing"), "")
+    why = words or allocation.fields.get("ClientDescription") or "no reason given"
+    return ContainerExit(ExitStatus.ABORTED, code, f"its Nomad client ended it: {why}", out_of_memory=False)
+
+
+def _known_code(details: Json) -> int | None:
+    """Nomad can lose its executor before the code, even as it stops a task. It then gives -1, or 0 and a message."""
+    code = int(details["exit_code"])
+    return None if code < 0 or (code == 0 and details.get("exit_message")) else code
+
+
+def _own_exit(code: int | None, details: Json) -> ContainerExit:
+    if details.get("oom_killed") == "true":
+        return ContainerExit(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, code, "killed for memory", out_of_memory=True)
+    if code is None:
+        why = details.get("exit_message") or "no reason given"
+        return ContainerExit(ExitStatus.ABORTED, None, f"Nomad lost track of it: {why}"[:LONGEST_MESSAGE])
+    # Under raw_exec an OOM is a plain 137, so there is no verdict.
+    return ContainerExit(code, code)
+
+
+def _disruption(allocation: Allocation) -> tuple[ExitStatus, str] | None:
+    fields = allocation.fields
+    words = fields.get("DesiredDescription") or ""
+    if fields["DesiredStatus"] == "evict":
+        return ExitStatus.PREEMPTED, words or "preempted"
+    if fields["ClientStatus"] == "lost":
+        return ExitStatus.ABORTED, "its node was lost"
+    if allocation.is_wanted:
+        return None
+    if (fields.get("DesiredTransition") or {}).get("Migrate"):
+        return ExitStatus.PREEMPTED, "its node was drained, or its allocation was stopped"
+    return ExitStatus.ABORTED, f"Nomad stopped it: {words or 'no reason given'}"
+
+
+def _failure_to_start(allocation: Allocation) -> str:
+    for event in [*allocation.events(CHECK_TASK), *allocation.events()]:
+        if event["Type"] in _CANNOT_START or (event["Type"] == "Terminated" and event["Details"]["exit_code"] != "0"):
+            return f"{event['Type']}: {_words(event)}"
+    return ""
+
+
+def _words(event: Json) -> str:
+    return one_line(event.get("DisplayMessage") or event.get("Message") or "")

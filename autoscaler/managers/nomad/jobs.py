@@ -7,8 +7,8 @@ import math
 from autoscaler.managers.cluster.driver import CannotLaunch
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.nomad import gate
-from autoscaler.managers.nomad.api import Json
-from autoscaler.managers.nomad.names import CHECK_TASK, PORT, TASK, job_id
+from autoscaler.managers.nomad.api import Api, Json
+from autoscaler.managers.nomad.names import CHECK_TASK, GATES, PORT, TASK, job_id, job_prefix, owner
 from autoscaler.managers.nomad.options import Options
 from autoscaler.model.protocol import ContainerRequest, Launch, Registration
 
@@ -116,3 +116,29 @@ def _constraints(target: Target) -> list[Json]:
 
 def _node(operand: str, value: str) -> Json:
     return {"LTarget": _NODE_ID, "Operand": operand, "RTarget": value}
+
+
+async def list_jobs(api: Api, application_id: str) -> dict[int, Json]:
+    """By slot."""
+    listing = await api.get("jobs", prefix=job_prefix(application_id))
+    return {ids[1]: job for job in listing if (ids := owner(job["ID"]))}
+
+
+async def list_gates(api: Api, application_id: str) -> set[int]:
+    listing = await api.get("vars", prefix=GATES + job_prefix(application_id))
+    return {ids[1] for each in listing if (ids := owner(each["Path"].removeprefix(GATES)))}
+
+
+async def stop_job(api: Api, application_id: str, slot_id: int) -> None:
+    """A purge would delete its allocation at once, with its output and any word of when it has ended."""
+    await api.delete(f"job/{job_id(application_id, slot_id)}")
+
+
+async def remove_container(api: Api, application_id: str, slot_id: int) -> None:
+    await api.delete(f"job/{job_id(application_id, slot_id)}", purge="true")
+    await api.delete(f"var/{GATES}{job_id(application_id, slot_id)}")
+
+
+async def remove_containers(api: Api, application_id: str) -> None:
+    for slot_id in sorted({*await list_jobs(api, application_id), *await list_gates(api, application_id)}):
+        await remove_container(api, application_id, slot_id)

@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 from autoscaler.managers.cluster.driver import ApplicationListing
 from autoscaler.managers.cluster.handles import ApplicationRecord, LivenessLease
-from autoscaler.managers.nomad import names, removal
+from autoscaler.managers.nomad import jobs, names
 from autoscaler.managers.nomad.api import Api, Json, Refusal
 
 _MARKED = "marked"
@@ -69,7 +69,7 @@ async def remove_application(api: Api, seen: ApplicationListing) -> bool:
             return False
     elif await api.find(_path(seen.id)):
         return False
-    await removal.remove_containers(api, seen.id)
+    await jobs.remove_containers(api, seen.id)
     return True
 
 

@@ -6,17 +6,17 @@ It makes two calls however many containers wait, and ever more rarely while noth
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 
+from autoscaler._util.text import LONGEST_MESSAGE
 from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.throttle import CallThrottle, retry_on_unexpected_error
 from autoscaler.managers.nomad import names
-from autoscaler.managers.nomad.api import Api
-from autoscaler.managers.nomad.jobs import device_name
+from autoscaler.managers.nomad.api import Api, Json
+from autoscaler.managers.nomad.jobs import device_name, list_jobs, remove_container
 from autoscaler.managers.nomad.options import Options
-from autoscaler.managers.nomad.reasons import why_unplaced
-from autoscaler.managers.nomad.removal import list_jobs, remove_container
 from autoscaler.managers.nomad.tracker import ALLOCATION, Tracker
 
 _FIRST_REST = 0.5
@@ -72,3 +72,32 @@ class Resync:
 
 def _is_unplaced(handle: ContainerHandle) -> bool:
     return handle.exit is None and ALLOCATION not in handle.notes
+
+
+def why_unplaced(evaluation: Json, needs: Sequence[str]) -> str:
+    """`needs` are the job's task driver and devices."""
+    metrics = (evaluation.get("FailedTGAllocs") or {}).get(names.TASK) or {}
+    causes = [
+        *(f"{what} exhausted on {_nodes(count)}" for what, count in (metrics.get("DimensionExhausted") or {}).items()),
+        *(f"quota limit reached: {what}" for what in metrics.get("QuotaExhausted") or ()),
+        *(
+            f"{_short(what)} rules out {_nodes(count)}"
+            for what, count in (metrics.get("ConstraintFiltered") or {}).items()
+        ),
+    ]
+    if metrics and not metrics.get("NodesEvaluated"):
+        causes.append("no node is eligible in its datacenters and node pool")
+    # Where preemption is on, Nomad tries twice, and keeps only the second try's word for these.
+    if {"computed class ineligible", "missing drivers", "missing devices"} & set(
+        metrics.get("ConstraintFiltered") or ()
+    ):
+        causes.append(f"look for missing drivers or missing devices, since it needs {', '.join(needs)}")
+    return f"Nomad cannot place it: {'; '.join(causes) or 'no node has room'}"[:LONGEST_MESSAGE]
+
+
+def _short(constraint: str) -> str:
+    return "its choice of nodes" if constraint.startswith("${node.unique.id}") else f'"{constraint}"'
+
+
+def _nodes(count: int) -> str:
+    return f"{count} node{'' if count == 1 else 's'}"

@@ -12,7 +12,7 @@ from autoscaler.managers.cluster.driver import ApplicationSession, CannotLaunch,
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.cluster.throttle import CallThrottle
-from autoscaler.managers.nomad import jobs, leases, names, output, removal
+from autoscaler.managers.nomad import jobs, leases, names, output
 from autoscaler.managers.nomad.allocation_watch import AllocationWatch
 from autoscaler.managers.nomad.api import Api, Refusal
 from autoscaler.managers.nomad.options import Options
@@ -69,7 +69,7 @@ class NomadSession(ApplicationSession):
             return
         if not grace:
             await self._signal(handle, "SIGKILL")
-        await removal.stop_job(self._api, self._application.id, handle.id)
+        await jobs.stop_job(self._api, self._application.id, handle.id)
         if ALLOCATION not in handle.notes:
             # If it has just been placed, it gets no further than its gate.
             handle.vanished("cancelled before it started")
@@ -83,13 +83,13 @@ class NomadSession(ApplicationSession):
 
     async def remove(self, handle: ContainerHandle) -> None:
         await self._tracker.drop(handle)
-        await removal.remove_container(self._api, self._application.id, handle.id)
+        await jobs.remove_container(self._api, self._application.id, handle.id)
 
     async def renew(self) -> None:
         await leases.renew(self._api, self._application)
 
     async def finish(self, outcome: Outcome) -> None:
-        await removal.remove_containers(self._api, self._application.id)
+        await jobs.remove_containers(self._api, self._application.id)
         await leases.erase(self._api, self._application.id)
 
     async def close(self) -> None:

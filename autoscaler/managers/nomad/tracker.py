@@ -13,11 +13,9 @@ from autoscaler.managers.cluster.driver import CannotLaunch, ClusterBusy, RetryL
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.throttle import CallThrottle, retry_on_unexpected_error
 from autoscaler.managers.nomad import names
-from autoscaler.managers.nomad.allocations import Allocation
+from autoscaler.managers.nomad.allocations import Allocation, container_exit, why_not_started
 from autoscaler.managers.nomad.api import Api
-from autoscaler.managers.nomad.exits import container_exit
 from autoscaler.managers.nomad.gate import open_gate
-from autoscaler.managers.nomad.reasons import why_not_started
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 ALLOCATION = "allocation"

@@ -12,19 +12,21 @@ from autoscaler.config.units import format_size
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.yarn.asks import Ask, Asks
-from autoscaler.managers.yarn.containers import Containers, noted_grant
+from autoscaler.managers.yarn.containers import Containers, Held, noted_grant
 from autoscaler.managers.yarn.hadoop.jvm import HadoopError, call
 from autoscaler.managers.yarn.hadoop.master import Grant, Master
 from autoscaler.managers.yarn.hadoop.node_managers import NodeManagers
 from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
-from autoscaler.managers.yarn.node_watch import NodeWatch
-from autoscaler.managers.yarn.resync import Resync
+from autoscaler.managers.yarn.node_watch import TIME_TO_REJOIN, NodeWatch
 from autoscaler.managers.yarn.staging import Staging
 from autoscaler.model.errors import quoted
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 # YARN answers only when asked. It is asked often after a change, and then less and less.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _SLOWING = 0.05, 1.0, 1.25
+
+_USUAL_PAUSE = 30.0
+_PAUSE_IN_DOUBT = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -191,3 +193,39 @@ class Heartbeat:
 
     def _waiting_reason(self) -> str:
         return self._trouble or f"YARN has yet to find room for it in the queue {quoted(self._manager.options.queue)}"
+
+
+class Resync:
+    """A difference counts when it is seen twice with a heartbeat between, since its news may be on the way."""
+
+    def __init__(self, manager: ResourceManager, application_id: str, containers: Containers, watch: NodeWatch) -> None:
+        self.due_at = 0.0
+        self._manager = manager
+        self._application_id = application_id
+        self._containers = containers
+        self._watch = watch
+        self._missing_since: dict[str, float] = {}
+        self._strays: set[str] = set()
+        self._listed_nodes: set[str] = set()
+
+    async def run(self) -> None:
+        held, now = self._containers.held, time.monotonic()
+        live = await call(self._manager.live_containers, self._application_id)
+        strays, missing = live - held.keys(), held.keys() - live
+        for container_id in strays & self._strays:
+            self._containers.release(container_id)
+        overdue = [
+            held[each]
+            for each in missing & self._missing_since.keys()
+            if held[each].grant.node in self._listed_nodes or now - self._missing_since[each] > TIME_TO_REJOIN
+        ]
+        await asyncio.gather(*map(self._write_off, overdue))
+        self._strays, self._missing_since = strays, {each: self._missing_since.get(each, now) for each in missing}
+        if missing:
+            await self._watch.look()
+            self._listed_nodes = self._watch.listed
+        self.due_at = time.monotonic() + (_PAUSE_IN_DOUBT if strays or missing else _USUAL_PAUSE)
+
+    async def _write_off(self, held: Held) -> None:
+        exit = await self._containers.last_word(held)
+        self._containers.give_up(held, exit or ContainerExit(ExitStatus.ABORTED, diagnostics="YARN no longer has it"))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from autoscaler.managers.nomad.script import script
+from autoscaler.managers.nomad.gate import script
 
 TEXTS = ["", "two  words", "it's", '"', "\\", "a\nb\n", "$(X)", "${X}", "{{X}}", "`x`", "*", "-n", "é☃😀"]
 SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd()]))"

@@ -1,7 +1,6 @@
 import pytest
 
-from autoscaler.managers.nomad.allocations import Allocation
-from autoscaler.managers.nomad.exits import container_exit
+from autoscaler.managers.nomad.allocations import Allocation, container_exit
 from autoscaler.model.protocol import ExitStatus
 
 STARTED, KILLING = {"Type": "Started"}, {"Type": "Killing", "DisplayMessage": "Sent interrupt"}
