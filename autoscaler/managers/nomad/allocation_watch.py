@@ -24,22 +24,22 @@ class AllocationWatch:
 
     def add(self, application_id: str, listener: Listener) -> None:
         self._listeners[application_id] = listener
-        self._begin_again()
+        self._restart()
 
     def remove(self, application_id: str) -> None:
         del self._listeners[application_id]
-        self._begin_again()
+        self._restart()
 
-    def _begin_again(self) -> None:
+    def _restart(self) -> None:
         if self._task:
             self._task.cancel()
         if self._listeners:
             ours = f'JobID matches "^({"|".join(map(names.job_prefix, self._listeners))})"'
             live = [f'ClientStatus != "{status}"' for status in ENDED]
             query = {"resources": "true", "filter": " and ".join([*live, ours])}
-            self._task = asyncio.create_task(self._api.follow("allocations", query, self._take))
+            self._task = asyncio.create_task(self._api.watch("allocations", query, self._on_listing))
 
-    async def _take(self, listing: list[Json]) -> None:
+    async def _on_listing(self, listing: list[Json]) -> None:
         found: dict[str, dict[int, list[Allocation]]] = {application_id: {} for application_id in self._listeners}
         for fields in sorted(listing, key=lambda each: each["CreateIndex"]):
             if (owner := names.owner(fields["JobID"])) and owner[0] in found:

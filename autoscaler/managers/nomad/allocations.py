@@ -11,7 +11,7 @@ from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 ENDED = ("complete", "failed", "lost")
 
-_CANNOT_START = ("Driver Failure", "Setup Failure", "Failed Validation", "Task hook failed")
+_START_FAILURE_EVENTS = ("Driver Failure", "Setup Failure", "Failed Validation", "Task hook failed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class Allocation:
         return f"{f'[{host}]' if ':' in host else host}:{self.port}" if self.port else ""
 
     @property
-    def is_wanted(self) -> bool:
+    def should_run(self) -> bool:
         return bool(self.fields["DesiredStatus"] == "run")
 
     @property
@@ -92,8 +92,8 @@ def container_exit(allocation: Allocation) -> ContainerExit:
         return ContainerExit(disruption[0], code, disruption[1], out_of_memory=False)
     if not allocation.has_started and (failure := _failure_to_start(allocation)):
         return ContainerExit(ExitStatus.INVALID, code, failure)
-    words = next((_words(event) for event in events if event["Type"] == "Killing"), "")
-    why = words or allocation.fields.get("ClientDescription") or "no reason given"
+    message = next((_event_message(event) for event in events if event["Type"] == "Killing"), "")
+    why = message or allocation.fields.get("ClientDescription") or "no reason given"
     return ContainerExit(ExitStatus.ABORTED, code, f"its Nomad client ended it: {why}", out_of_memory=False)
 
 
@@ -115,24 +115,26 @@ def _own_exit(code: int | None, details: Json) -> ContainerExit:
 
 def _disruption(allocation: Allocation) -> tuple[ExitStatus, str] | None:
     fields = allocation.fields
-    words = fields.get("DesiredDescription") or ""
+    message = fields.get("DesiredDescription") or ""
     if fields["DesiredStatus"] == "evict":
-        return ExitStatus.PREEMPTED, words or "preempted"
+        return ExitStatus.PREEMPTED, message or "preempted"
     if fields["ClientStatus"] == "lost":
         return ExitStatus.ABORTED, "its node was lost"
-    if allocation.is_wanted:
+    if allocation.should_run:
         return None
     if (fields.get("DesiredTransition") or {}).get("Migrate"):
         return ExitStatus.PREEMPTED, "its node was drained, or its allocation was stopped"
-    return ExitStatus.ABORTED, f"Nomad stopped it: {words or 'no reason given'}"
+    return ExitStatus.ABORTED, f"Nomad stopped it: {message or 'no reason given'}"
 
 
 def _failure_to_start(allocation: Allocation) -> str:
     for event in [*allocation.events(CHECK_TASK), *allocation.events()]:
-        if event["Type"] in _CANNOT_START or (event["Type"] == "Terminated" and event["Details"]["exit_code"] != "0"):
-            return f"{event['Type']}: {_words(event)}"
+        if event["Type"] in _START_FAILURE_EVENTS or (
+            event["Type"] == "Terminated" and event["Details"]["exit_code"] != "0"
+        ):
+            return f"{event['Type']}: {_event_message(event)}"
     return ""
 
 
-def _words(event: Json) -> str:
+def _event_message(event: Json) -> str:
     return one_line(event.get("DisplayMessage") or event.get("Message") or "")

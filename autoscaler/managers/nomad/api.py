@@ -19,13 +19,15 @@ from autoscaler.managers.nomad.endpoint import Endpoint
 
 Json = dict[str, Any]
 
-TIME_TO_ANSWER = 10.0
+_REQUEST_TIMEOUT = 10.0
 _BLOCK_SECONDS = 30
-_SHORTEST_REST = 0.05
-_LONGEST_PAUSE = 5.0
-_BUSY = (429, 502, 503, 504)
+_MIN_QUERY_INTERVAL = 0.05
+_MAX_RETRY_DELAY = 5.0
+_BUSY_STATUSES = (429, 502, 503, 504)
 # An agent answers 500 both for these and for a job that it will never take.
-_SERVERS_AWAY = re.compile(r"no cluster leader|no servers|not ready|leader|rpc error: (EOF|failed to get conn)", re.I)
+_SERVERS_UNAVAILABLE = re.compile(
+    r"no cluster leader|no servers|not ready|leader|rpc error: (EOF|failed to get conn)", re.I
+)
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +37,10 @@ class Unreachable(ClusterBusy):
 
 
 class Refusal(RetryLater):
-    def __init__(self, status: int, words: str) -> None:
-        super().__init__(f"Nomad refused: {words}")
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"Nomad refused: {message}")
         self.status = status
-        self.words = words
+        self.message = message
 
 
 class Api:
@@ -70,46 +72,51 @@ class Api:
                 raise
 
     async def send(
-        self, method: str, path: str, query: dict[str, str], body: Json | None = None, seconds: float = TIME_TO_ANSWER
+        self, method: str, path: str, query: dict[str, str], body: Json | None = None, timeout: float = _REQUEST_TIMEOUT
     ) -> httpx.Response:
         where = f"Nomad at {self.endpoint.address}"
         extensions = {"sni_hostname": self.endpoint.server_name} if self.endpoint.server_name else {}
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(timeout):
                 response = await self._client.request(
                     method, path, params=query, json=body, extensions=extensions, timeout=None
                 )
         except TimeoutError:
-            raise Unreachable(f"{where} gave no answer in {seconds:g}s") from None
+            raise Unreachable(f"{where} gave no answer in {timeout:g}s") from None
         except (httpx.HTTPError, OSError) as error:
             raise Unreachable(f"cannot reach {where}: {_cause(error)}{_hint(error, self.endpoint)}") from None
         if response.is_success:
             return response
-        words = one_line(response.text) or response.reason_phrase
-        if response.status_code in _BUSY or (response.is_server_error and _SERVERS_AWAY.search(words)):
-            asked = response.headers.get("Retry-After", "")
+        message = one_line(response.text) or response.reason_phrase
+        if response.status_code in _BUSY_STATUSES or (
+            response.is_server_error and _SERVERS_UNAVAILABLE.search(message)
+        ):
+            retry_after = response.headers.get("Retry-After", "")
             raise ClusterBusy(
-                f"{where} is busy ({response.status_code}): {words}", int(asked) if asked.isdecimal() else 0
+                f"{where} is busy ({response.status_code}): {message}",
+                int(retry_after) if retry_after.isdecimal() else 0,
             )
-        raise Refusal(response.status_code, words)
+        raise Refusal(response.status_code, message)
 
-    async def follow(self, path: str, query: dict[str, str], take: Callable[[list[Json]], Awaitable[None]]) -> None:
+    async def watch(
+        self, path: str, query: dict[str, str], on_listing: Callable[[list[Json]], Awaitable[None]]
+    ) -> None:
         """Hands over the whole listing at once, and then whenever it may have changed, until it is cancelled."""
         index, pause = 0, FIRST_PAUSE
         while True:
             try:
                 blocking = {**query, "index": str(index), "wait": f"{_BLOCK_SECONDS}s"}
-                response = await self.send("GET", path, blocking, seconds=_BLOCK_SECONDS + TIME_TO_ANSWER)
-                await take(listing := response.json())
+                response = await self.send("GET", path, blocking, timeout=_BLOCK_SECONDS + _REQUEST_TIMEOUT)
+                await on_listing(listing := response.json())
                 index, pause = max(1, int(response.headers["X-Nomad-Index"])), FIRST_PAUSE
-                rest = _SHORTEST_REST + len(listing) / 1000
+                delay = _MIN_QUERY_INTERVAL + len(listing) / 1000
             except Exception as error:
                 if pause == FIRST_PAUSE:
                     log.warning("Cannot watch Nomad's %s: %s", path, error, exc_info=not _is_expected(error))
-                asked = min(error.retry_after, LONGEST_ASKED_PAUSE) if isinstance(error, ClusterBusy) else 0.0
-                rest = max(asked, pause * random.uniform(0.8, 1.0))
-                index, pause = 0, min(2 * pause, _LONGEST_PAUSE)
-            await asyncio.sleep(rest)
+                retry_after = min(error.retry_after, LONGEST_ASKED_PAUSE) if isinstance(error, ClusterBusy) else 0.0
+                delay = max(retry_after, pause * random.uniform(0.8, 1.0))
+                index, pause = 0, min(2 * pause, _MAX_RETRY_DELAY)
+            await asyncio.sleep(delay)
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -120,11 +127,11 @@ def _is_expected(error: Exception) -> bool:
 
 
 def _cause(error: BaseException) -> str:
-    words = str(error) or type(error).__name__
+    message = str(error) or type(error).__name__
     while cause := error.__cause__ or error.__context__:
         error = cause
-        words = str(error) if isinstance(error, OSError) and str(error) else words
-    return words
+        message = str(error) if isinstance(error, OSError) and str(error) else message
+    return message
 
 
 def _hint(error: Exception, endpoint: Endpoint) -> str:

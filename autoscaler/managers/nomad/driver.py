@@ -18,7 +18,7 @@ from autoscaler.managers.nomad.api import Api
 from autoscaler.managers.nomad.endpoint import find_endpoint
 from autoscaler.managers.nomad.node_watch import NodeWatch
 from autoscaler.managers.nomad.options import Options
-from autoscaler.managers.nomad.preflight import check_rights, explained, find_node_pool
+from autoscaler.managers.nomad.preflight import call_or_explain, check_permissions, find_node_pool
 from autoscaler.managers.nomad.session import NomadSession
 from autoscaler.model.protocol import Capability, ManagerInfo
 
@@ -36,21 +36,21 @@ class NomadDriver(LeasingDriver):
         self._watch = AllocationWatch(self._api)
         self._throttle = CallThrottle()
         """For the calls that we make unasked."""
-        self._opened = AsyncExitStack()
-        self._opened.push_async_callback(self._api.close)
+        self._cleanup = AsyncExitStack()
+        self._cleanup.push_async_callback(self._api.close)
 
     async def connect(self, nodes: Nodes) -> ManagerInfo:
         api, options = self._api, self._options
         watch = NodeWatch(api, options, await find_node_pool(api, options), nodes)
-        await check_rights(api, options)
-        await explained(api, "list nodes", 'the node policy "read"', watch.look)
-        self._opened.callback(asyncio.create_task(watch.run()).cancel)
+        await check_permissions(api, options)
+        await call_or_explain(api, "list nodes", 'the node policy "read"', watch.refresh)
+        self._cleanup.callback(asyncio.create_task(watch.run()).cancel)
         capabilities = _CAPABILITIES | ({Capability.IMAGES} if options.takes_images else set())
         return ManagerInfo("nomad", capabilities=capabilities, memory_enforcement="nomad")
 
     async def attach(self, application: ApplicationRecord) -> ApplicationSession:
         needs = f"the right to read and write {names.MARKS}*"
-        await explained(self._api, "write variables", needs, lambda: leases.renew(self._api, application))
+        await call_or_explain(self._api, "write variables", needs, lambda: leases.renew(self._api, application))
         return NomadSession(self._api, self._options, self._watch, self._throttle, application)
 
     async def applications(self) -> list[ApplicationListing]:
@@ -60,4 +60,4 @@ class NomadDriver(LeasingDriver):
         return await leases.remove_application(self._api, seen)
 
     async def close(self) -> None:
-        await self._opened.aclose()
+        await self._cleanup.aclose()

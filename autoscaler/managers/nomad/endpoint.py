@@ -16,7 +16,7 @@ from autoscaler.model.errors import InvalidInput
 from autoscaler.rpc.endpoints import is_loopback
 
 _DEFAULT_ADDRESS = "http://127.0.0.1:4646"
-_MOST_CONNECTIONS = 24
+_MAX_CONNECTIONS = 24
 """An agent allows 100 from one address, which other pools and people share."""
 
 
@@ -32,12 +32,14 @@ class Endpoint:
     has_certificate: bool
 
     def client(self) -> httpx.AsyncClient:
-        limits = httpx.Limits(max_connections=_MOST_CONNECTIONS)
+        limits = httpx.Limits(max_connections=_MAX_CONNECTIONS)
         url = urlsplit(self.address)
-        by_socket = url.scheme == "unix"
+        is_unix_socket = url.scheme == "unix"
         return httpx.AsyncClient(
-            base_url=f"{'http://localhost' if by_socket else self.address}/v1",
-            transport=httpx.AsyncHTTPTransport(uds=url.path, limits=limits, verify=self.tls) if by_socket else None,
+            base_url=f"{'http://localhost' if is_unix_socket else self.address}/v1",
+            transport=httpx.AsyncHTTPTransport(uds=url.path, limits=limits, verify=self.tls)
+            if is_unix_socket
+            else None,
             params={"namespace": self.namespace, **({"region": self.region} if self.region else {})},
             headers={"X-Nomad-Token": self.token} if self.token else {},
             auth=self.login,

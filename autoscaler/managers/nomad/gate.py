@@ -21,7 +21,7 @@ from autoscaler.managers.nomad.names import GATES
 from autoscaler.model.protocol import ContainerRequest
 
 SCRIPT = "${NOMAD_SECRETS_DIR}/start"
-_MOST_BYTES = 64 * 1024
+_MAX_VARIABLE_BYTES = 64 * 1024
 
 # The kernel drops a signal for process 1 of a namespace unless that handles it, so there the shell stays as an init.
 # Only there can `kill -1` be used: it reaches the rest of the namespace, which is the task.
@@ -55,7 +55,7 @@ async def open_gate(api: Api, allocation: Allocation, request: ContainerRequest)
     folder = request.launch.cwd or ("" if request.launch.image else os.getcwd())
     text = script(allocation.id, command_line(request, allocation.memory_mb), variables, folder)
     items = {"allocation": allocation.id, "script": text}
-    if sum(len((key + value).encode()) for key, value in items.items()) > _MOST_BYTES:
+    if sum(len((key + value).encode()) for key, value in items.items()) > _MAX_VARIABLE_BYTES:
         raise CannotLaunch("its command and env come to more than the 64 KiB that a Nomad variable holds")
     path = f"var/{GATES}{allocation.job_id}"
     try:
@@ -75,6 +75,6 @@ def script(allocation_id: str, command: Sequence[str], environment: Mapping[str,
     exported, through_env = exports(environment, quote)
     # `env` would take a program with "=" in its name for a variable, and `exec` one with a dash for an option.
     if through_env or command[0].startswith("-"):
-        shield = ["nice", "-n0", "--"] if re.search("^-|=", command[0]) else []
-        command = ["/usr/bin/env", "--", *through_env, *shield, *command]
+        wrapper = ["nice", "-n0", "--"] if re.search("^-|=", command[0]) else []
+        command = ["/usr/bin/env", "--", *through_env, *wrapper, *command]
     return "\n".join([*lines, *exported, f"set -- {' '.join(map(quote, command))}", _RUN])

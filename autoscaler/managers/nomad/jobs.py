@@ -12,21 +12,21 @@ from autoscaler.managers.nomad.names import CHECK_TASK, GATES, PORT, TASK, job_i
 from autoscaler.managers.nomad.options import Options
 from autoscaler.model.protocol import ContainerRequest, Launch, Registration
 
-LEAST_MEMORY_MB = 32
+MIN_MEMORY_MB = 32
 """Nomad takes 10, but under `exec` its own start-up of a task needs over 20, and counts against the task."""
 _NODE_ID = "${node.unique.id}"
 _NANOSECONDS = 10**9
-_LONGEST_GRACE = 10**9
+_MAX_GRACE = 10**9
 """Seconds. Much more would overflow Nomad's durations."""
 _NO_RESTART = {"Attempts": 0, "Mode": "fail"}
 _CONTAINER_DRIVERS = ("docker", "podman")
 
 
-def job(options: Options, application: Registration, slot_id: int, request: ContainerRequest, target: Target) -> Json:
-    name, launch = job_id(application.application_id, slot_id), request.launch
+def job(options: Options, application: Registration, handle_id: int, request: ContainerRequest, target: Target) -> Json:
+    name, launch = job_id(application.application_id, handle_id), request.launch
     resources = {
         "CPU": max(1, math.ceil(launch.cores * options.mhz_per_core)),
-        "MemoryMB": max(LEAST_MEMORY_MB, request.memory_mb),
+        "MemoryMB": max(MIN_MEMORY_MB, request.memory_mb),
     }
     worker = {
         **_shell_task(options, launch, TASK, [gate.SCRIPT], port=launch.needs_port),
@@ -46,8 +46,8 @@ def job(options: Options, application: Registration, slot_id: int, request: Cont
         "ReschedulePolicy": {"Attempts": 0, "Unlimited": False},
         "Networks": [{"DynamicPorts": [{"Label": PORT}]}] if launch.needs_port else None,
         "Volumes": {
-            _volume(number): {
-                "Name": _volume(number),
+            _volume_name(number): {
+                "Name": _volume_name(number),
                 "Type": "host",
                 "Source": each["source"],
                 "ReadOnly": each["read_only"],
@@ -65,7 +65,7 @@ def job(options: Options, application: Registration, slot_id: int, request: Cont
         "NodePool": options.node_pool,
         "Meta": {"autoscaler_application": application.application_id, "autoscaler_pool": application.name},
         "Constraints": _constraints(target),
-        "Affinities": [{**_node("=", target.disfavored), "Weight": -100}] if target.disfavored else None,
+        "Affinities": [{**_node_rule("=", target.disfavored), "Weight": -100}] if target.disfavored else None,
         "TaskGroups": [group],
     }
 
@@ -86,15 +86,15 @@ def _shell_task(options: Options, launch: Launch, name: str, arguments: list[str
         "Driver": driver,
         "Config": config,
         "VolumeMounts": [
-            {"Volume": _volume(number), "Destination": each["destination"], "ReadOnly": each["read_only"]}
+            {"Volume": _volume_name(number), "Destination": each["destination"], "ReadOnly": each["read_only"]}
             for number, each in enumerate(options.volumes)
         ],
         "KillSignal": "SIGTERM",
-        "KillTimeout": max(1, round(min(launch.grace, _LONGEST_GRACE) * _NANOSECONDS)),
+        "KillTimeout": max(1, round(min(launch.grace, _MAX_GRACE) * _NANOSECONDS)),
     }
 
 
-def _volume(number: int) -> str:
+def _volume_name(number: int) -> str:
     return f"volume-{number}"
 
 
@@ -110,11 +110,11 @@ def device_name(resource: str) -> str:
 
 def _constraints(target: Target) -> list[Json]:
     if target.only is None:
-        return [_node("!=", node) for node in sorted(target.avoided)]
-    return [_node("set_contains_any", ",".join(sorted(target.only)))]
+        return [_node_rule("!=", node) for node in sorted(target.avoided)]
+    return [_node_rule("set_contains_any", ",".join(sorted(target.only)))]
 
 
-def _node(operand: str, value: str) -> Json:
+def _node_rule(operand: str, value: str) -> Json:
     return {"LTarget": _NODE_ID, "Operand": operand, "RTarget": value}
 
 
@@ -129,16 +129,16 @@ async def list_gates(api: Api, application_id: str) -> set[int]:
     return {ids[1] for each in listing if (ids := owner(each["Path"].removeprefix(GATES)))}
 
 
-async def stop_job(api: Api, application_id: str, slot_id: int) -> None:
+async def stop_job(api: Api, application_id: str, handle_id: int) -> None:
     """A purge would delete its allocation at once, with its output and any word of when it has ended."""
-    await api.delete(f"job/{job_id(application_id, slot_id)}")
+    await api.delete(f"job/{job_id(application_id, handle_id)}")
 
 
-async def remove_container(api: Api, application_id: str, slot_id: int) -> None:
-    await api.delete(f"job/{job_id(application_id, slot_id)}", purge="true")
-    await api.delete(f"var/{GATES}{job_id(application_id, slot_id)}")
+async def remove_container(api: Api, application_id: str, handle_id: int) -> None:
+    await api.delete(f"job/{job_id(application_id, handle_id)}", purge="true")
+    await api.delete(f"var/{GATES}{job_id(application_id, handle_id)}")
 
 
 async def remove_containers(api: Api, application_id: str) -> None:
-    for slot_id in sorted({*await list_jobs(api, application_id), *await list_gates(api, application_id)}):
-        await remove_container(api, application_id, slot_id)
+    for handle_id in sorted({*await list_jobs(api, application_id), *await list_gates(api, application_id)}):
+        await remove_container(api, application_id, handle_id)

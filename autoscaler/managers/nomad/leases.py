@@ -10,15 +10,15 @@ from autoscaler.managers.cluster.handles import ApplicationRecord, LivenessLease
 from autoscaler.managers.nomad import jobs, names
 from autoscaler.managers.nomad.api import Api, Json, Refusal
 
-_MARKED = "marked"
+_LEASE_CREATED = "marked"
 _NO_LEASE = LivenessLease(0, 0)
 
 
 async def renew(api: Api, application: ApplicationRecord) -> None:
     """Makes the mark only the first time. Later, its absence means that the application has been removed."""
-    path = _path(application.id)
+    path = _lease_path(application.id)
     found = await api.find(path)
-    if found is None and _MARKED in application.notes:
+    if found is None and _LEASE_CREATED in application.notes:
         application.lost(
             f"its variable on Nomad, {names.MARKS}{application.id}, was deleted, as `autoscaler cleanup` does"
         )
@@ -30,12 +30,12 @@ async def renew(api: Api, application: ApplicationRecord) -> None:
         "lease": str(liveness.lease),
     }
     await api.put(path, {"Items": items}, cas=str(found["ModifyIndex"] if found else 0))
-    if _MARKED not in application.notes:
-        application.note(**{_MARKED: "yes"})
+    if _LEASE_CREATED not in application.notes:
+        application.note(**{_LEASE_CREATED: "yes"})
 
 
-async def erase(api: Api, application_id: str) -> None:
-    await api.delete(_path(application_id))
+async def delete(api: Api, application_id: str) -> None:
+    await api.delete(_lease_path(application_id))
 
 
 async def applications(api: Api) -> list[ApplicationListing]:
@@ -52,7 +52,7 @@ async def applications(api: Api) -> list[ApplicationListing]:
     seen = {each: ApplicationListing(each, pool, _NO_LEASE, containers[each]) for each, pool in pools.items()}
     for listed in await api.get("vars", prefix=names.MARKS):
         each = listed["Path"].removeprefix(names.MARKS)
-        if (found := await api.find(_path(each))) and (liveness := _read(found["Items"])):
+        if (found := await api.find(_lease_path(each))) and (liveness := _parse_lease(found["Items"])):
             seen[each] = ApplicationListing(
                 each, found["Items"]["pool"], liveness, containers[each], str(found["ModifyIndex"])
             )
@@ -62,18 +62,18 @@ async def applications(api: Api) -> list[ApplicationListing]:
 async def remove_application(api: Api, seen: ApplicationListing) -> bool:
     if seen.version:
         try:
-            await api.delete(_path(seen.id), cas=seen.version)
+            await api.delete(_lease_path(seen.id), cas=seen.version)
         except Refusal as refusal:
             if refusal.status != HTTPStatus.CONFLICT:
                 raise
             return False
-    elif await api.find(_path(seen.id)):
+    elif await api.find(_lease_path(seen.id)):
         return False
     await jobs.remove_containers(api, seen.id)
     return True
 
 
-def _read(items: Json) -> LivenessLease | None:
+def _parse_lease(items: Json) -> LivenessLease | None:
     """None if the variable is somebody else's."""
     try:
         return LivenessLease(float(items["renewed_at"]), float(items["lease"])) if "pool" in items else None
@@ -81,5 +81,5 @@ def _read(items: Json) -> LivenessLease | None:
         return None
 
 
-def _path(application_id: str) -> str:
+def _lease_path(application_id: str) -> str:
     return f"var/{names.MARKS}{application_id}"

@@ -21,8 +21,8 @@ def job_prefix(application_id: str) -> str:
     return f"{PREFIX}{application_id}~"
 
 
-def job_id(application_id: str, slot_id: int) -> str:
-    return f"{job_prefix(application_id)}{slot_id}"
+def job_id(application_id: str, handle_id: int) -> str:
+    return f"{job_prefix(application_id)}{handle_id}"
 
 
 def owner(job: str) -> tuple[str, int] | None:

@@ -18,25 +18,25 @@ class NodeWatch:
         self._options = options
         self._pool = pool
         self._nodes = nodes
-        self._read: dict[str, tuple[int, Node]] = {}
+        self._cache: dict[str, tuple[int, Node]] = {}
         """Each node, and the index at which it last changed."""
 
-    async def look(self) -> None:
-        await self._take(await self._api.get("nodes"))
+    async def refresh(self) -> None:
+        await self._on_listing(await self._api.get("nodes"))
 
     async def run(self) -> None:
-        await self._api.follow("nodes", {}, self._take)
+        await self._api.watch("nodes", {}, self._on_listing)
 
-    async def _take(self, listing: list[Json]) -> None:
+    async def _on_listing(self, listing: list[Json]) -> None:
         usable = {each["ID"]: each["ModifyIndex"] for each in listing if self._is_usable(each)}
-        self._read = {node: known for node, known in self._read.items() if known[0] == usable.get(node)}
+        self._cache = {node: known for node, known in self._cache.items() if known[0] == usable.get(node)}
         # A listing lacks the nodes' meta.
-        changed = [node for node in usable if node not in self._read]
+        changed = [node for node in usable if node not in self._cache]
         for start in range(0, len(changed), MOST_CALLS_AT_ONCE):
             batch = changed[start : start + MOST_CALLS_AT_ONCE]
             for fields in filter(None, await asyncio.gather(*(self._api.find(f"node/{node}") for node in batch))):
-                self._read[fields["ID"]] = usable[fields["ID"]], read_node(fields)
-        self._nodes.put_all(node for _, node in self._read.values())
+                self._cache[fields["ID"]] = usable[fields["ID"]], read_node(fields)
+        self._nodes.put_all(node for _, node in self._cache.values())
 
     def _is_usable(self, node: Json) -> bool:
         drivers = {self._options.driver_for(image) for image in ("", "any")}

@@ -19,27 +19,27 @@ from autoscaler.managers.nomad.options import Options
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, quoted
 from autoscaler.model.protocol import ContainerRequest, Launch, Registration
 
-_TRIAL = Registration("trial", "trial", 0, "")
+_DRY_RUN = Registration("trial", "trial", 0, "")
 _NO_SUCH_INDEX = str(2**62)
-_TIME_TO_WAIT = 5.0
+_RETRY_FOR = 5.0
 
 T = TypeVar("T")
 
 
-async def explained(api: Api, action: str, needs: str, call: Callable[[], Awaitable[T]]) -> T:
+async def call_or_explain(api: Api, action: str, needs: str, call: Callable[[], Awaitable[T]]) -> T:
     """Turns a failed call into an error for the user."""
     address = api.endpoint.address
     try:
-        return await _patiently(call)
+        return await _retry_while_busy(call)
     except ClusterBusy as error:
         raise AutoscalerError(str(error), Reason.UNAVAILABLE) from None
     except Refusal as refusal:
         if refusal.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             hint = f"NOMAD_TOKEN must be a token with {needs}" if api.endpoint.token else "NOMAD_TOKEN is not set"
             raise AutoscalerError(
-                f"Nomad at {address} does not let us {action}: {refusal.words}; {hint}", Reason.UNAUTHENTICATED
+                f"Nomad at {address} does not let us {action}: {refusal.message}; {hint}", Reason.UNAUTHENTICATED
             ) from None
-        raise InvalidInput(f"cannot {action} on Nomad at {address}: {refusal.words}") from None
+        raise InvalidInput(f"cannot {action} on Nomad at {address}: {refusal.message}") from None
     except (json.JSONDecodeError, UnicodeDecodeError):
         raise InvalidInput(f"what answers at {address} is not Nomad") from None
 
@@ -47,23 +47,23 @@ async def explained(api: Api, action: str, needs: str, call: Callable[[], Awaita
 async def find_node_pool(api: Api, options: Options) -> str:
     name = api.endpoint.namespace
     read = partial(api.find, f"namespace/{quote(name, safe='')}")
-    namespace = await explained(api, f"use the namespace {quoted(name)}", "capabilities in it", read)
+    namespace = await call_or_explain(api, f"use the namespace {quoted(name)}", "capabilities in it", read)
     if namespace is None:
         # Any other server says "not found" too.
-        await explained(api, "find the leader", "any policy", partial(api.get, "status/leader"))
+        await call_or_explain(api, "find the leader", "any policy", partial(api.get, "status/leader"))
         raise InvalidInput(f"Nomad at {api.endpoint.address} has no namespace {quoted(name)}")
     return options.node_pool or (namespace.get("NodePoolConfiguration") or {}).get("Default") or "default"
 
 
-async def check_rights(api: Api, options: Options) -> None:
+async def check_permissions(api: Api, options: Options) -> None:
     launch = Launch("trial", ("true",), image="trial" if options.driver and options.takes_images else "")
-    job = jobs.job(options, _TRIAL, 0, ContainerRequest(0, launch, 0, 0, jobs.LEAST_MEMORY_MB), Target())
+    job = jobs.job(options, _DRY_RUN, 0, ContainerRequest(0, launch, 0, 0, jobs.MIN_MEMORY_MB), Target())
     plan = partial(api.put, f"job/{job['ID']}/plan", {"Job": job})
-    await explained(api, "submit jobs", "the submit-job capability, and the right to mount any volumes", plan)
-    await explained(api, "list jobs", "the list-jobs capability", partial(api.get, "jobs", prefix=job["ID"]))
-    await explained(api, "read jobs", "the read-job capability", partial(api.get, f"job/{job['ID']}/allocations"))
+    await call_or_explain(api, "submit jobs", "the submit-job capability, and the right to mount any volumes", plan)
+    await call_or_explain(api, "list jobs", "the list-jobs capability", partial(api.get, "jobs", prefix=job["ID"]))
+    await call_or_explain(api, "read jobs", "the read-job capability", partial(api.get, f"job/{job['ID']}/allocations"))
     write = partial(_try_writing, api, names.GATES + job["ID"])
-    await explained(api, "write variables", f"the right to write {names.GATES}{names.PREFIX}*", write)
+    await call_or_explain(api, "write variables", f"the right to write {names.GATES}{names.PREFIX}*", write)
 
 
 async def _try_writing(api: Api, variable: str) -> None:
@@ -74,7 +74,7 @@ async def _try_writing(api: Api, variable: str) -> None:
             raise
 
 
-async def _patiently(call: Callable[[], Awaitable[T]]) -> T:
+async def _retry_while_busy(call: Callable[[], Awaitable[T]]) -> T:
     """An agent that says it is busy is the right one, and worth a short wait."""
     pause, waited = FIRST_PAUSE, 0.0
     while True:
@@ -82,7 +82,7 @@ async def _patiently(call: Callable[[], Awaitable[T]]) -> T:
             return await call()
         except ClusterBusy as error:
             pause = max(pause, error.retry_after)
-            if isinstance(error, Unreachable) or waited + pause > _TIME_TO_WAIT:
+            if isinstance(error, Unreachable) or waited + pause > _RETRY_FOR:
                 raise
         await asyncio.sleep(pause)
         pause, waited = 2 * pause, waited + pause

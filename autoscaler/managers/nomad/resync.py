@@ -19,8 +19,8 @@ from autoscaler.managers.nomad.jobs import device_name, list_jobs, remove_contai
 from autoscaler.managers.nomad.options import Options
 from autoscaler.managers.nomad.tracker import ALLOCATION, Tracker
 
-_FIRST_REST = 0.5
-_LONGEST_REST = 30.0
+_MIN_INTERVAL = 0.5
+_MAX_INTERVAL = 30.0
 
 
 class Resync:
@@ -31,30 +31,30 @@ class Resync:
         self._throttle = throttle
         self._due = asyncio.Event()
 
-    def soon(self) -> None:
+    def run_soon(self) -> None:
         self._due.set()
 
     async def run(self, tracker: Tracker) -> None:
-        rest = _FIRST_REST
+        rest = _MIN_INTERVAL
         while True:
             self._due.clear()
             with suppress(ClusterBusy, RetryLater):
-                async with self._throttle.turn("audit"):
+                async with self._throttle.turn("resync"):
                     with retry_on_unexpected_error(self._application.id):
-                        await self._look(tracker)
+                        await self._resync(tracker)
             with suppress(TimeoutError):
                 async with asyncio.timeout(rest):
                     await self._due.wait()
-            rest = _FIRST_REST if self._due.is_set() else min(2 * rest, _LONGEST_REST)
-            await asyncio.sleep(_FIRST_REST)
+            rest = _MIN_INTERVAL if self._due.is_set() else min(2 * rest, _MAX_INTERVAL)
+            await asyncio.sleep(_MIN_INTERVAL)
 
-    async def _look(self, tracker: Tracker) -> None:
+    async def _resync(self, tracker: Tracker) -> None:
         application = self._application
         known = set(application.handles)
         submitted = [handle for handle in application.handles.values() if handle.submitted]
         jobs = await list_jobs(self._api, application.id)
-        for slot_id in jobs.keys() - known - application.handles.keys():
-            await remove_container(self._api, application.id, slot_id)
+        for handle_id in jobs.keys() - known - application.handles.keys():
+            await remove_container(self._api, application.id, handle_id)
         waiting = {}
         for handle in filter(_is_unplaced, submitted):
             if handle.id not in jobs or jobs[handle.id]["Status"] == "dead":
@@ -64,10 +64,10 @@ class Resync:
         if waiting:
             blocked = f'Status == "blocked" and JobID matches "^{names.job_prefix(application.id)}"'
             for evaluation in await self._api.get("evaluations", filter=blocked):
-                if (held_up := waiting.get(evaluation["JobID"])) and _is_unplaced(held_up):
-                    launch = held_up.request.launch
+                if (unplaced := waiting.get(evaluation["JobID"])) and _is_unplaced(unplaced):
+                    launch = unplaced.request.launch
                     needs = [self._options.driver_for(launch.image), *map(device_name, launch.resources)]
-                    held_up.waits(why_unplaced(evaluation, needs))
+                    unplaced.waits(why_unplaced(evaluation, needs))
 
 
 def _is_unplaced(handle: ContainerHandle) -> bool:
@@ -78,10 +78,13 @@ def why_unplaced(evaluation: Json, needs: Sequence[str]) -> str:
     """`needs` are the job's task driver and devices."""
     metrics = (evaluation.get("FailedTGAllocs") or {}).get(names.TASK) or {}
     causes = [
-        *(f"{what} exhausted on {_nodes(count)}" for what, count in (metrics.get("DimensionExhausted") or {}).items()),
+        *(
+            f"{what} exhausted on {_count_nodes(count)}"
+            for what, count in (metrics.get("DimensionExhausted") or {}).items()
+        ),
         *(f"quota limit reached: {what}" for what in metrics.get("QuotaExhausted") or ()),
         *(
-            f"{_short(what)} rules out {_nodes(count)}"
+            f"{_describe_constraint(what)} rules out {_count_nodes(count)}"
             for what, count in (metrics.get("ConstraintFiltered") or {}).items()
         ),
     ]
@@ -95,9 +98,9 @@ def why_unplaced(evaluation: Json, needs: Sequence[str]) -> str:
     return f"Nomad cannot place it: {'; '.join(causes) or 'no node has room'}"[:LONGEST_MESSAGE]
 
 
-def _short(constraint: str) -> str:
+def _describe_constraint(constraint: str) -> str:
     return "its choice of nodes" if constraint.startswith("${node.unique.id}") else f'"{constraint}"'
 
 
-def _nodes(count: int) -> str:
+def _count_nodes(count: int) -> str:
     return f"{count} node{'' if count == 1 else 's'}"

@@ -22,8 +22,8 @@ from autoscaler.model.protocol import ContainerExit, ExitStatus, Outcome
 
 _INVALID_JOB = re.compile(r"errors? occurred|validation failed")
 _TERMINATED = "terminated"
-_TIME_TO_SIGNAL = 3.0
-_TIME_TO_FLUSH = 0.2
+_SIGNAL_TIMEOUT = 3.0
+_LOG_FLUSH_DELAY = 0.2
 """Nomad writes a task's output to its files ten times a second."""
 
 
@@ -36,9 +36,9 @@ class NomadSession(ApplicationSession):
         self._watch = watch
         self._application = application
         self._resync = Resync(api, options, application, throttle)
-        self._tracker = Tracker(api, application, throttle, self._resync.soon)
-        self._resyncing = asyncio.create_task(self._resync.run(self._tracker))
-        watch.add(application.id, self._tracker.take)
+        self._tracker = Tracker(api, application, throttle, self._resync.run_soon)
+        self._resync_task = asyncio.create_task(self._resync.run(self._tracker))
+        watch.add(application.id, self._tracker.on_allocations)
 
     async def submit(self, handle: ContainerHandle, target: Target) -> None:
         if ALLOCATION in handle.notes:
@@ -47,10 +47,10 @@ class NomadSession(ApplicationSession):
         try:
             await self._api.put("jobs", {"Job": job})
         except Refusal as refusal:
-            if refusal.status == HTTPStatus.BAD_REQUEST or _INVALID_JOB.search(refusal.words):
-                raise CannotLaunch(f"Nomad refused its job: {refusal.words}") from None
+            if refusal.status == HTTPStatus.BAD_REQUEST or _INVALID_JOB.search(refusal.message):
+                raise CannotLaunch(f"Nomad refused its job: {refusal.message}") from None
             raise
-        self._resync.soon()
+        self._resync.run_soon()
 
     async def retarget(self, handle: ContainerHandle, target: Target) -> None:
         placed = self._tracker.latest.get(handle)
@@ -60,7 +60,7 @@ class NomadSession(ApplicationSession):
             await self.submit(handle, target)
 
     async def start_held(self, handle: ContainerHandle) -> None:
-        await self._tracker.open(handle)
+        await self._tracker.open_gate(handle)
 
     async def stop(self, handle: ContainerHandle, grace: float) -> None:
         # Stopping the job would do, but Nomad fixes its grace in advance, and cuts that to 30 s by default.
@@ -78,11 +78,11 @@ class NomadSession(ApplicationSession):
         allocation = self._tracker.latest.get(handle)
         if ALLOCATION not in handle.notes or (allocation and allocation.fields["ClientStatus"] == "lost"):
             return Output(b"", cursor)
-        await asyncio.sleep(self._tracker.ended_at.get(handle, 0.0) + _TIME_TO_FLUSH - time.monotonic())
+        await asyncio.sleep(self._tracker.ended_at.get(handle, 0.0) + _LOG_FLUSH_DELAY - time.monotonic())
         return await output.read_output(self._api, handle.notes[ALLOCATION], stderr, cursor, most)
 
     async def remove(self, handle: ContainerHandle) -> None:
-        await self._tracker.drop(handle)
+        await self._tracker.cancel_tasks(handle)
         await jobs.remove_container(self._api, self._application.id, handle.id)
 
     async def renew(self) -> None:
@@ -90,12 +90,12 @@ class NomadSession(ApplicationSession):
 
     async def finish(self, outcome: Outcome) -> None:
         await jobs.remove_containers(self._api, self._application.id)
-        await leases.erase(self._api, self._application.id)
+        await leases.delete(self._api, self._application.id)
 
     async def close(self) -> None:
         self._watch.remove(self._application.id)
-        self._resyncing.cancel()
-        await asyncio.wait([self._resyncing])
+        self._resync_task.cancel()
+        await asyncio.wait([self._resync_task])
         await self._tracker.close()
 
     async def _signal(self, handle: ContainerHandle, signal: str) -> bool:
@@ -103,6 +103,6 @@ class NomadSession(ApplicationSession):
         if ALLOCATION in handle.notes and not handle.request.placeholder:
             path = f"client/allocation/{handle.notes[ALLOCATION]}/signal"
             with suppress(ClusterBusy, RetryLater):
-                await self._api.send("PUT", path, {}, {"Task": names.TASK, "Signal": signal}, _TIME_TO_SIGNAL)
+                await self._api.send("PUT", path, {}, {"Task": names.TASK, "Signal": signal}, _SIGNAL_TIMEOUT)
                 return True
         return False

@@ -12,10 +12,9 @@ from autoscaler._util.tasks import cancel_all
 from autoscaler.managers.cluster.driver import CannotLaunch, ClusterBusy, RetryLater
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.throttle import CallThrottle, retry_on_unexpected_error
-from autoscaler.managers.nomad import names
+from autoscaler.managers.nomad import gate, names
 from autoscaler.managers.nomad.allocations import Allocation, container_exit, why_not_started
 from autoscaler.managers.nomad.api import Api
-from autoscaler.managers.nomad.gate import open_gate
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 ALLOCATION = "allocation"
@@ -25,17 +24,17 @@ OPENED = "opened"
 
 class Tracker:
     def __init__(
-        self, api: Api, application: ApplicationRecord, throttle: CallThrottle, found_stray: Callable[[], None]
+        self, api: Api, application: ApplicationRecord, throttle: CallThrottle, on_stray: Callable[[], None]
     ) -> None:
         self._api = api
         self._application = application
         self._throttle = throttle
-        self._found_stray = found_stray
-        self._chores: dict[ContainerHandle, dict[str, asyncio.Task[None]]] = {}
+        self._on_stray = on_stray
+        self._tasks: dict[ContainerHandle, dict[str, asyncio.Task[None]]] = {}
         self.latest: WeakKeyDictionary[ContainerHandle, Allocation] = WeakKeyDictionary()
         self.ended_at: WeakKeyDictionary[ContainerHandle, float] = WeakKeyDictionary()
 
-    def take(self, live: dict[int, list[Allocation]]) -> None:
+    def on_allocations(self, live: dict[int, list[Allocation]]) -> None:
         for handle in list(self._application.handles.values()):
             if handle.exit is None:
                 bound = handle.notes.get(ALLOCATION)
@@ -43,30 +42,32 @@ class Tracker:
                     self._report(handle, allocation)
                 elif bound:
                     self.look_up_soon(handle)
-        if any(each.is_wanted for slot_id in live.keys() - self._application.handles.keys() for each in live[slot_id]):
-            self._found_stray()
+        if any(
+            each.should_run for handle_id in live.keys() - self._application.handles.keys() for each in live[handle_id]
+        ):
+            self._on_stray()
 
     def look_up_soon(self, handle: ContainerHandle) -> None:
-        self._chore(handle, "look", self._look_up)
+        self._start_task(handle, "look", self._look_up)
 
-    async def open(self, handle: ContainerHandle) -> None:
+    async def open_gate(self, handle: ContainerHandle) -> None:
         if handle not in self.latest:
             await self._look_up(handle)
         if handle.exit is None and handle.stop_status is None:
-            admitted = await open_gate(self._api, self.latest[handle], handle.request)
+            admitted = await gate.open_gate(self._api, self.latest[handle], handle.request)
             handle.note(**{ALLOCATION: admitted, OPENED: "yes"})
             if admitted != self.latest[handle].id:
                 del self.latest[handle]
                 self.look_up_soon(handle)
 
-    async def drop(self, handle: ContainerHandle) -> None:
+    async def cancel_tasks(self, handle: ContainerHandle) -> None:
         """Once this returns, no more calls are made for the slot."""
-        chores = self._chores.pop(handle, {}).values()
-        await cancel_all(chores)
+        tasks = self._tasks.pop(handle, {}).values()
+        await cancel_all(tasks)
 
     async def close(self) -> None:
-        for handle in list(self._chores):
-            await self.drop(handle)
+        for handle in list(self._tasks):
+            await self.cancel_tasks(handle)
 
     async def _look_up(self, handle: ContainerHandle) -> None:
         if ALLOCATION not in handle.notes:
@@ -86,8 +87,8 @@ class Tracker:
             return
         self.latest[handle] = allocation
         handle.note(**{ALLOCATION: allocation.id})
-        is_held = handle.request.placeholder
-        if not is_held or allocation.passed_check or allocation.has_ended:
+        is_placeholder = handle.request.placeholder
+        if not is_placeholder or allocation.passed_check or allocation.has_ended:
             handle.granted(allocation.node, allocation.memory_mb, allocation.id)
         if allocation.has_started:
             handle.runs(allocation.node, allocation.memory_mb, allocation.id, allocation.address)
@@ -96,15 +97,17 @@ class Tracker:
             handle.ends(container_exit(allocation))
         elif not allocation.has_started:
             handle.waits(why_not_started(allocation))
-            if allocation.is_wanted and not (is_held or handle.start_due or OPENED in handle.notes):
-                self._chore(handle, "open", self.open)
+            if allocation.should_run and not (is_placeholder or handle.start_due or OPENED in handle.notes):
+                self._start_task(handle, "open", self.open_gate)
 
-    def _chore(self, handle: ContainerHandle, kind: str, call: Callable[[ContainerHandle], Awaitable[None]]) -> None:
-        chores = self._chores.setdefault(handle, {})
-        if kind not in chores or chores[kind].done():
-            chores[kind] = asyncio.create_task(self._persist(handle, kind, call))
+    def _start_task(
+        self, handle: ContainerHandle, kind: str, call: Callable[[ContainerHandle], Awaitable[None]]
+    ) -> None:
+        tasks = self._tasks.setdefault(handle, {})
+        if kind not in tasks or tasks[kind].done():
+            tasks[kind] = asyncio.create_task(self._call_until_done(handle, kind, call))
 
-    async def _persist(
+    async def _call_until_done(
         self, handle: ContainerHandle, kind: str, call: Callable[[ContainerHandle], Awaitable[None]]
     ) -> None:
         while handle.exit is None:

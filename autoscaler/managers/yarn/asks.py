@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from autoscaler.managers.cluster.handles import ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
 
-_IDS_A_SECOND = 1_000_000
-_MOST_PREFERRED_NODES = 20
-_TIME_FOR_PREFERRED_NODES = 5.0
+_IDS_PER_SECOND = 1_000_000
+_MAX_PREFERRED_NODES = 20
+_PREFERRED_NODES_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Ask:
 class Asks:
     def __init__(self) -> None:
         self.waiting: dict[ContainerHandle, Ask] = {}
-        self._slots: dict[int, ContainerHandle] = {}
+        self._handles: dict[int, ContainerHandle] = {}
         self._last_id = 0
 
     def restore(self, handle: ContainerHandle) -> None:
@@ -56,20 +56,20 @@ class Asks:
 
     def add(self, handle: ContainerHandle, target: Target, nodes: Collection[str]) -> None:
         cores = max(1, math.ceil(handle.request.launch.cores))
-        self._renew(handle, Ask(self._next_id(), handle.request.memory_mb, cores, target, _preferred(target, nodes)))
+        self._replace(handle, Ask(self._next_id(), handle.request.memory_mb, cores, target, _preferred(target, nodes)))
 
     def widen(self, now: float) -> None:
         """Asks whose preferred nodes have shown no room take any node of their target."""
         for handle, ask in list(self.waiting.items()):
-            if ask.preferred and abs(now - ask.id / _IDS_A_SECOND) > _TIME_FOR_PREFERRED_NODES:
-                self._renew(handle, replace(ask, id=self._next_id(), preferred=()))
+            if ask.preferred and abs(now - ask.id / _IDS_PER_SECOND) > _PREFERRED_NODES_TIMEOUT:
+                self._replace(handle, replace(ask, id=self._next_id(), preferred=()))
 
     def withdraw(self, handle: ContainerHandle) -> None:
         if ask := self.waiting.pop(handle, None):
-            del self._slots[ask.id]
+            del self._handles[ask.id]
 
-    def slot_for(self, ask_id: int) -> ContainerHandle | None:
-        return self._slots.get(ask_id)
+    def handle_for(self, ask_id: int) -> ContainerHandle | None:
+        return self._handles.get(ask_id)
 
     def blacklist(self) -> set[str]:
         """YARN has one for the whole application, so a node that some ask names must stay off it."""
@@ -79,15 +79,15 @@ class Asks:
 
     def _next_id(self) -> int:
         """By the clock, so that no earlier manager has used it. The scheduler serves lower ids first."""
-        return max(self._last_id + 1, int(time.time() * _IDS_A_SECOND))
+        return max(self._last_id + 1, int(time.time() * _IDS_PER_SECOND))
 
-    def _renew(self, handle: ContainerHandle, ask: Ask) -> None:
+    def _replace(self, handle: ContainerHandle, ask: Ask) -> None:
         self.withdraw(handle)
         handle.note(ask=ask.encode())
         self._put(handle, ask)
 
     def _put(self, handle: ContainerHandle, ask: Ask) -> None:
-        self.waiting[handle], self._slots[ask.id] = ask, handle
+        self.waiting[handle], self._handles[ask.id] = ask, handle
         self._last_id = max(self._last_id, ask.id)
 
 
@@ -95,4 +95,4 @@ def _preferred(target: Target, nodes: Collection[str]) -> tuple[str, ...]:
     if target.disfavored not in nodes or not target.allows(target.disfavored):
         return ()
     others = [node for node in nodes if node != target.disfavored and target.allows(node)]
-    return tuple(random.sample(others, min(len(others), _MOST_PREFERRED_NODES)))
+    return tuple(random.sample(others, min(len(others), _MAX_PREFERRED_NODES)))

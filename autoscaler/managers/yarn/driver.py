@@ -25,7 +25,7 @@ from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.model.protocol import Capability, ManagerInfo
 
 _CAPABILITIES = frozenset({Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.SHIPMENTS})
-_TIME_TO_ANSWER = 10.0
+_CALL_TIMEOUT = 10.0
 
 
 def make_driver(options: Mapping[str, Any]) -> Driver:
@@ -41,26 +41,26 @@ class YarnDriver(Driver):
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._opened = AsyncExitStack()
+        self._cleanup = AsyncExitStack()
 
     async def connect(self, nodes: Nodes) -> ManagerInfo:
         await call(lambda: jvm.start(find_installation(os.environ)))
         self._manager = manager = await self._open()
-        self._opened.push_async_callback(call, manager.close)
+        self._cleanup.push_async_callback(call, manager.close)
         self._reader = await call(OutputReader, manager)
-        self._opened.push_async_callback(call, self._reader.close)
+        self._cleanup.push_async_callback(call, self._reader.close)
         self._watch = NodeWatch(manager, nodes)
         try:
-            async with asyncio.timeout(_TIME_TO_ANSWER):
-                largest_mb = await call(manager.largest_container_mb)
+            async with asyncio.timeout(_CALL_TIMEOUT):
+                max_mb = await call(manager.max_container_mb)
             await call(manager.choose_partition)
-            await self._watch.look()
+            await self._watch.refresh()
         except TimeoutError:
-            raise manager.unreachable(f"no answer in {_TIME_TO_ANSWER:g}s") from None
+            raise manager.unreachable(f"no answer in {_CALL_TIMEOUT:g}s") from None
         except HadoopError as error:
             raise manager.explain(error) from None
-        self._opened.callback(asyncio.create_task(self._watch.run()).cancel)
-        return ManagerInfo("yarn", largest_mb, manager.increment_mb, _CAPABILITIES, memory_enforcement="yarn")
+        self._cleanup.callback(asyncio.create_task(self._watch.run()).cancel)
+        return ManagerInfo("yarn", max_mb, manager.increment_mb, _CAPABILITIES, memory_enforcement="yarn")
 
     async def attach(self, application: ApplicationRecord) -> ApplicationSession:
         try:
@@ -69,7 +69,7 @@ class YarnDriver(Driver):
             raise self._manager.explain(error) from None
 
     async def close(self) -> None:
-        await self._opened.aclose()
+        await self._cleanup.aclose()
 
     async def _open(self) -> ResourceManager:
         try:

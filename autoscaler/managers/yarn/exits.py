@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from autoscaler._util.text import one_line
-from autoscaler.managers.yarn.script import PORT_TAKEN
+from autoscaler.managers.yarn.script import PORT_IN_USE
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 _OUT_OF_MEMORY = (ExitStatus.EXCEEDED_PHYSICAL_MEMORY, ExitStatus.EXCEEDED_VIRTUAL_MEMORY)
@@ -14,7 +14,7 @@ _SETUP_ERRORS = re.compile(r"bytes of prelaunch\.err :\n(.*?)(?=Last \d+ bytes o
 # What follows these is command lines, a Java stack, or the worker's stderr, which has a place of its own.
 _DETAIL = re.compile(r"Dump of the process-tree|Container killed on request|Container exited with a non-zero|\n\tat ")
 # A NodeManager forgets that it killed a worker that then exits by itself on SIGTERM. Only these words remain.
-_KILLS = {
+_KILL_PATTERNS = {
     r"beyond (the ')?virtual'? memory": ExitStatus.EXCEEDED_VIRTUAL_MEMORY,
     r"beyond (the ')?physical'? memory": ExitStatus.EXCEEDED_PHYSICAL_MEMORY,
     r"killed by the ApplicationMaster": ExitStatus.KILLED_BY_CONTROLLER,
@@ -23,34 +23,34 @@ _KILLS = {
     r"killed to make room": ExitStatus.KILLED_BY_SCHEDULER,
     r"is logging beyond": ExitStatus.INVALID,
 }
-_CUT_AT = 10_000
+_MAX_DIAGNOSTICS = 10_000
 """A NodeManager keeps only the end of longer diagnostics."""
 
 
 def container_exit(status: int, diagnostics: str) -> ContainerExit:
-    cause = status if status < 0 else _hidden_kill(status, diagnostics)
+    cause = status if status < 0 else _kill_in_diagnostics(status, diagnostics)
     if cause is not None:
         summary = _plain(_DETAIL.split(diagnostics)[0]) or _plain(diagnostics.partition("\n")[0])
         known = cause if cause in list(ExitStatus) else ExitStatus.INVALID
         return ContainerExit(known, status, summary, out_of_memory=cause in _OUT_OF_MEMORY)
     match = _SETUP_ERRORS.search(diagnostics)
     setup_errors = _plain(match[1]) if match else ""
-    if PORT_TAKEN in setup_errors:
-        return ContainerExit(ExitStatus.ABORTED, status, PORT_TAKEN)
+    if PORT_IN_USE in setup_errors:
+        return ContainerExit(ExitStatus.ABORTED, status, PORT_IN_USE)
     # Where cgroups enforce memory, an OOM is a plain 137, so there is no verdict.
     return ContainerExit(status, status, setup_errors)
 
 
-def _hidden_kill(code: int, diagnostics: str) -> ExitStatus | None:
-    is_cut = len(diagnostics) >= _CUT_AT and not _TIMESTAMP.match(diagnostics)
-    if is_cut and code:
+def _kill_in_diagnostics(code: int, diagnostics: str) -> ExitStatus | None:
+    is_truncated = len(diagnostics) >= _MAX_DIAGNOSTICS and not _TIMESTAMP.match(diagnostics)
+    if is_truncated and code:
         return None  # It may begin within the worker's own stderr.
-    yarns_words = diagnostics.partition("Container exited with a non-zero")[0]
-    for words, status in _KILLS.items():
-        if re.search(words, yarns_words, re.IGNORECASE):
+    yarn_text = diagnostics.partition("Container exited with a non-zero")[0]
+    for pattern, status in _KILL_PATTERNS.items():
+        if re.search(pattern, yarn_text, re.IGNORECASE):
             return status
     # After an exit with 0, only the process tree of a kill for memory is so long.
-    return ExitStatus.EXCEEDED_PHYSICAL_MEMORY if is_cut else None
+    return ExitStatus.EXCEEDED_PHYSICAL_MEMORY if is_truncated else None
 
 
 def _plain(text: str) -> str:

@@ -12,9 +12,9 @@ from autoscaler.managers.yarn.hadoop.jvm import HadoopError, call
 from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
 from autoscaler.model.protocol import Node
 
-TIME_TO_REJOIN = 60.0
+REJOIN_TIMEOUT = 60.0
 """A restarted ResourceManager knows no node until that node's next heartbeat."""
-_POLL = 10.0
+_POLL_INTERVAL = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -29,27 +29,27 @@ class NodeWatch:
         self._due = asyncio.Event()
         self._lock = asyncio.Lock()
 
-    def look_soon(self) -> None:
+    def refresh_soon(self) -> None:
         self._due.set()
 
-    async def look(self) -> None:
+    async def refresh(self) -> None:
         async with self._lock:
-            self.take(await call(self._manager.nodes), time.monotonic())
+            self.update(await call(self._manager.nodes), time.monotonic())
 
-    def take(self, listing: list[Node], now: float) -> None:
+    def update(self, listing: list[Node], now: float) -> None:
         self.listed = {node.id for node in listing}
         unlisted = self.nodes.known.keys() - self.listed
         self._unlisted_since = {node_id: self._unlisted_since.get(node_id, now) for node_id in unlisted}
-        awaited = [self.nodes.known[each] for each in unlisted if now - self._unlisted_since[each] < TIME_TO_REJOIN]
+        awaited = [self.nodes.known[each] for each in unlisted if now - self._unlisted_since[each] < REJOIN_TIMEOUT]
         self.nodes.put_all([*awaited, *(node for node in listing if not node.gone)])
 
     async def run(self) -> None:
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL):
+                async with asyncio.timeout(_POLL_INTERVAL):
                     await self._due.wait()
             self._due.clear()
             try:
-                await self.look()
+                await self.refresh()
             except HadoopError as error:
                 log.debug("Cannot list the nodes: %s", error)

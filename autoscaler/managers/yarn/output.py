@@ -13,7 +13,7 @@ from autoscaler.managers.yarn.hadoop.jvm import Java, as_user, hadoop, implement
 from autoscaler.managers.yarn.hadoop.master import Grant
 from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
 
-_FIRST_GUESS = 64 * 1024
+_FIRST_READ_BYTES = 64 * 1024
 _TIMEOUT_MS = 4000
 _HEADER = re.compile(rb"^LogLength: ?(\d+)\nLogContents:\n", re.MULTILINE)
 
@@ -34,7 +34,7 @@ def parse_tail(body: bytes, size: int) -> Tail:
 
 def read_from(offset: int, most: int, tail: Callable[[int], Tail]) -> Output:
     """The service counts only from the end of a file, which may be growing."""
-    size = min(_FIRST_GUESS, most)
+    size = min(_FIRST_READ_BYTES, most)
     while True:
         data, length = tail(size)
         new = length - offset

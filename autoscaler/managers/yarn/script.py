@@ -13,13 +13,13 @@ from collections.abc import Mapping, Sequence
 from autoscaler.managers.cluster.shell import exports
 from autoscaler.model.protocol import Launch
 
-PORT_TAKEN = "the port that was picked for it is in use on its node"
+PORT_IN_USE = "the port that was picked for it is in use on its node"
 
-_MARK = ": autoscaler;"
+_LINE_PREFIX = ": autoscaler;"
 # YARN puts this between double quotes.
 COMMAND = (
     "exec ><LOG_DIR>/stdout 2><LOG_DIR>/stderr; "
-    rf"eval \"\$(LC_ALL=C grep -a '^{_MARK}' \"\$HADOOP_TOKEN_FILE_LOCATION\")\"; exit 126"
+    rf"eval \"\$(LC_ALL=C grep -a '^{_LINE_PREFIX}' \"\$HADOOP_TOKEN_FILE_LOCATION\")\"; exit 126"
 )
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 _-+=.,:/")
 
@@ -42,14 +42,14 @@ def secret(launch: Launch, command: Sequence[str], environment: Mapping[str, str
             *command,
         ]
     steps.append(f"exec -- {' '.join(map(_quote, command))}")
-    return f"\n{_MARK} {'; '.join(steps)}\n".encode()
+    return f"\n{_LINE_PREFIX} {'; '.join(steps)}\n".encode()
 
 
 def _port_check(port: int) -> list[str]:
     if not port:
         return []
     in_use = f"grep -qsE '^ *[0-9]+: [0-9A-F]+:{port:04X} ' /proc/net/tcp /proc/net/tcp6"
-    return [f'if {in_use}; then echo {_quote(PORT_TAKEN)} >>"$PRELAUNCH_ERR"; exit 1; fi']
+    return [f'if {in_use}; then echo {_quote(PORT_IN_USE)} >>"$PRELAUNCH_ERR"; exit 1; fi']
 
 
 def _folder(launch: Launch) -> list[str]:

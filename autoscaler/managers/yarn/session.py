@@ -9,7 +9,7 @@ from contextlib import suppress
 from autoscaler.managers.cluster.driver import ApplicationSession, ClusterBusy, Output
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
-from autoscaler.managers.yarn.containers import noted_grant
+from autoscaler.managers.yarn.containers import stored_grant
 from autoscaler.managers.yarn.hadoop.jvm import HadoopError, call
 from autoscaler.managers.yarn.hadoop.master import Master
 from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
@@ -66,17 +66,17 @@ class YarnSession(ApplicationSession):
         self._staging = Staging(manager, application)
         self._heartbeat = Heartbeat(manager, master, watch, application, self._staging)
         self._containers = self._heartbeat.containers
-        self._beating: asyncio.Task[None] | None = None
+        self._heartbeat_task: asyncio.Task[None] | None = None
 
     async def begin(self) -> None:
-        if ending := await call(self._manager.ending, self._application_id):
-            self._application.lost(ending)
+        if end_reason := await call(self._manager.end_reason, self._application_id):
+            self._application.lost(end_reason)
         else:
-            await self._heartbeat.join()
-            self._beating = asyncio.create_task(self._heartbeat.run())
+            await self._heartbeat.register()
+            self._heartbeat_task = asyncio.create_task(self._heartbeat.run())
 
     async def submit(self, handle: ContainerHandle, target: Target) -> None:
-        if self._beating is None or self._beating.done():
+        if self._heartbeat_task is None or self._heartbeat_task.done():
             handle.ends(ContainerExit(ExitStatus.APPLICATION_ENDED, diagnostics=f"{self._application_id} has ended"))
         elif "container" not in handle.notes:
             self._heartbeat.ask(handle, target)
@@ -86,44 +86,44 @@ class YarnSession(ApplicationSession):
             self._heartbeat.ask(handle, target)
 
     async def start_held(self, handle: ContainerHandle) -> None:
-        if held := self._containers.of(handle):
-            self._containers.start(held)
+        if container := self._containers.of(handle):
+            self._containers.start(container)
 
     async def stop(self, handle: ContainerHandle, grace: float) -> None:
-        if held := self._containers.of(handle):
-            await self._containers.stop(held, grace)
+        if container := self._containers.of(handle):
+            await self._containers.stop(container, grace)
         else:
             # A grant that is already on its way is given back, and runs nothing.
             self._withdraw(handle)
             handle.ends(ContainerExit(ExitStatus.ABORTED, diagnostics="cancelled before it started"))
 
     async def read_output(self, handle: ContainerHandle, stderr: bool, cursor: str, most: int) -> Output:
-        grant = noted_grant(handle)
+        grant = stored_grant(handle)
         return await call(self._reader.read, grant, stderr, cursor, most) if grant else Output(b"", cursor)
 
     async def remove(self, handle: ContainerHandle) -> None:
         self._withdraw(handle)
-        if (held := self._containers.of(handle)) and handle.exit:
-            self._containers.give_up(held, handle.exit)
+        if (container := self._containers.of(handle)) and handle.exit:
+            self._containers.release_and_end(container, handle.exit)
 
     async def finish(self, outcome: Outcome) -> None:
-        if self._beating:
+        if self._heartbeat_task:
             self._heartbeat.stop()
-            await asyncio.wait([self._beating])
+            await asyncio.wait([self._heartbeat_task])
         try:
             await self._staging.clear()
         except HadoopError as error:
             log.error("Cannot delete %s, so delete it by hand: %s", self._application.notes["staging"], error)
         try:
-            if not await call(self._manager.ending, self._application_id):
+            if not await call(self._manager.end_reason, self._application_id):
                 await self._unregister(outcome)
         except HadoopError as error:
             raise ClusterBusy(f"YARN's ResourceManager at {self._manager.address}: {error}") from None
 
     async def close(self) -> None:
-        if self._beating:
-            self._beating.cancel()
-            await asyncio.wait([self._beating])
+        if self._heartbeat_task:
+            self._heartbeat_task.cancel()
+            await asyncio.wait([self._heartbeat_task])
         await self._containers.close()
         with suppress(HadoopError):
             await call(self._master.close)
@@ -140,4 +140,4 @@ class YarnSession(ApplicationSession):
     def _withdraw(self, handle: ContainerHandle) -> None:
         if handle in self._heartbeat.asks.waiting:
             self._heartbeat.asks.withdraw(handle)
-            self._heartbeat.hurry()
+            self._heartbeat.beat_soon()

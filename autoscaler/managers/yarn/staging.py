@@ -17,8 +17,8 @@ from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
 from autoscaler.model.errors import InvalidInput, quoted
 from autoscaler.model.protocol import Shipment
 
-_ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".zip")
-_TIME_TO_ANSWER = 10.0
+_ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
+_CALL_TIMEOUT = 10.0
 
 
 async def check_staging_dir(manager: ResourceManager) -> None:
@@ -26,10 +26,10 @@ async def check_staging_dir(manager: ResourceManager) -> None:
     if not (parent := manager.options.staging_dir):
         return
     try:
-        async with asyncio.timeout(_TIME_TO_ANSWER):
+        async with asyncio.timeout(_CALL_TIMEOUT):
             await call(_try_folder, manager.configuration, parent)
     except (HadoopError, TimeoutError) as error:
-        why = str(error) or f"no answer in {_TIME_TO_ANSWER:g}s"
+        why = str(error) or f"no answer in {_CALL_TIMEOUT:g}s"
         raise InvalidInput(f"manager.staging_dir: cannot make a folder in {quoted(parent, 200)}: {why}") from None
 
 
@@ -56,7 +56,7 @@ class Staging:
             if not os.path.isabs(shipment.source):
                 return await call(lambda: self._resource(hadoop("fs.Path")(shipment.source), shipment))
             # An upload outlives the worker that began it, since others wait for it.
-            return await asyncio.shield(self._staged(shipment))
+            return await asyncio.shield(self._stage(shipment))
         except (HadoopError, OSError) as error:
             why = error.strerror if isinstance(error, OSError) else error
             raise CannotLaunch(f"cannot ship {quoted(shipment.source, 200)}: {why}") from None
@@ -66,7 +66,7 @@ class Staging:
             if folder := self._application.notes.get("staging"):
                 await call(self._delete, folder)
 
-    async def _staged(self, shipment: Shipment) -> Java:
+    async def _stage(self, shipment: Shipment) -> Java:
         async with self._lock:
             if "staging" not in self._application.notes:
                 self._application.note(staging=await call(self._choose_folder))
@@ -123,5 +123,5 @@ def _staged_name(shipment: Shipment) -> str:
     source = shipment.source
     status = os.stat(source)
     version = (source, status.st_size, status.st_mtime_ns)
-    ending = next((each for each in _ARCHIVE_ENDINGS if source.lower().endswith(each)), "")
-    return hashlib.sha256(ascii(version).encode()).hexdigest()[:24] + ending
+    suffix = next((each for each in _ARCHIVE_SUFFIXES if source.lower().endswith(each)), "")
+    return hashlib.sha256(ascii(version).encode()).hexdigest()[:24] + suffix

@@ -7,17 +7,17 @@ import pytest
 
 from autoscaler.managers.cluster.nodes import Nodes
 from autoscaler.model.errors import AutoscalerError, Reason
-from tests.integration.nomad.bench import bench, driver_with, synchronous
+from tests.integration.nomad.harness import attached_driver, driver_with, synchronous
 from tests.integration.nomad_cluster import POLICY
 from tests.support.cli import autoscaler
 
 
 async def connects(**keys):
-    async with bench(**keys) as it:
-        return len(it.nodes.known) == 2
+    async with attached_driver(**keys) as harness:
+        return len(harness.nodes.known) == 2
 
 
-async def complaint(**keys):
+async def connection_error(**keys):
     with pytest.raises(AutoscalerError) as caught:
         await connects(**keys)
     assert "\n" not in str(caught.value)
@@ -25,7 +25,7 @@ async def complaint(**keys):
 
 
 @pytest.mark.parametrize(
-    ("variables", "words"),
+    ("variables", "expected"),
     [
         ({"NOMAD_TOKEN": ""}, "NOMAD_TOKEN is not set"),
         ({"NOMAD_TOKEN": "0f0f0f0f-0000-4000-8000-000000000000"}, "NOMAD_TOKEN must be a token with"),
@@ -37,11 +37,11 @@ async def complaint(**keys):
     ],
 )
 @synchronous
-async def test_a_wrong_variable(monkeypatch, variables, words):
+async def test_a_wrong_variable(monkeypatch, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    message = str(await complaint())
-    assert words in message
+    message = str(await connection_error())
+    assert expected in message
     assert "0f0f0f0f" not in message
 
 
@@ -55,7 +55,7 @@ async def test_a_wrong_variable(monkeypatch, variables, words):
     ],
 )
 @synchronous
-async def test_other_ways_in(nomad, monkeypatch, tmp_path, variables):
+async def test_other_valid_variables(nomad, monkeypatch, tmp_path, variables):
     shutil.copy(nomad.environment["NOMAD_CACERT"], tmp_path)
     for name, value in variables.items():
         monkeypatch.setenv(name, value.format(folder=tmp_path, token=nomad.environment["NOMAD_TOKEN"], url=nomad.url))
@@ -63,14 +63,14 @@ async def test_other_ways_in(nomad, monkeypatch, tmp_path, variables):
 
 
 @synchronous
-async def test_keys_outrank_variables(nomad, monkeypatch):
+async def test_keys_override_variables(nomad, monkeypatch):
     for name in ("NOMAD_ADDR", "NOMAD_NAMESPACE", "NOMAD_REGION"):
         monkeypatch.setenv(name, "wrong")
     assert await connects(address=nomad.url, namespace=nomad.environment["NOMAD_NAMESPACE"], region="global")
 
 
 @pytest.mark.parametrize(
-    ("right", "instead", "words"),
+    ("permission", "instead", "expected"),
     [
         ('"submit-job", ', "", "submit-job"),
         ('"list-jobs", ', "", "list-jobs"),
@@ -81,16 +81,16 @@ async def test_keys_outrank_variables(nomad, monkeypatch):
     ],
 )
 @synchronous
-async def test_a_missing_right_is_named(nomad, monkeypatch, right, instead, words):
-    assert right in POLICY
-    monkeypatch.setenv("NOMAD_TOKEN", nomad.token(f"less-{abs(hash(right))}", POLICY.replace(right, instead)))
-    error = await complaint()
-    assert (error.reason, words in str(error)) == (Reason.UNAUTHENTICATED, True), error
+async def test_a_missing_permission_is_named(nomad, monkeypatch, permission, instead, expected):
+    assert permission in POLICY
+    monkeypatch.setenv("NOMAD_TOKEN", nomad.token(f"less-{abs(hash(permission))}", POLICY.replace(permission, instead)))
+    error = await connection_error()
+    assert (error.reason, expected in str(error)) == (Reason.UNAUTHENTICATED, True), error
     assert nomad.api("vars") == nomad.api("jobs") == []
 
 
 @pytest.mark.parametrize(
-    ("keys", "words"),
+    ("keys", "expected"),
     [
         ({"namespace": "nightly"}, "has no namespace 'nightly'"),
         ({"node_pool": "gpu"}, "nonexistent node pool"),
@@ -98,14 +98,14 @@ async def test_a_missing_right_is_named(nomad, monkeypatch, right, instead, word
     ],
 )
 @synchronous
-async def test_a_wrong_key(nomad, monkeypatch, keys, words):
+async def test_a_wrong_key(nomad, monkeypatch, keys, expected):
     monkeypatch.setenv("NOMAD_TOKEN", nomad.admin_token)
-    assert words in str(await complaint(**keys))
+    assert expected in str(await connection_error(**keys))
 
 
 @synchronous
 async def test_plain_http_to_an_agent_that_wants_tls(nomad):
-    assert "HTTPS" in str(await complaint(address=nomad.url.replace("https", "http")))
+    assert "HTTPS" in str(await connection_error(address=nomad.url.replace("https", "http")))
 
 
 @synchronous

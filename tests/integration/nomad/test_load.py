@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from tests.integration.nomad.bench import bench, synchronous, until
+from tests.integration.nomad.harness import attached_driver, synchronous, until
 from tests.support.cli import autoscaler
 
 
@@ -84,8 +84,8 @@ def test_a_job_comes_through_a_429_for_the_first_of_every_call(nomad, proxy, tmp
 @synchronous
 async def test_waiting_containers_cost_no_calls_of_their_own(proxy, monkeypatch):
     monkeypatch.setenv("NOMAD_HTTP_AUTH", "ann:open:sesame")
-    async with bench() as it:
-        handles = await asyncio.gather(*(it.submit(":", memory_mb=4096) for _ in range(20)))
+    async with attached_driver() as harness:
+        handles = await asyncio.gather(*(harness.submit(":", memory_mb=4096) for _ in range(20)))
         proxy.calls.clear()
         await until(lambda: all(handle.report.waiting_for for handle in handles))
         # A node may update its own record at any time, and is then read again.

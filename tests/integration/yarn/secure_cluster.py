@@ -48,11 +48,11 @@ def secure_cluster(folder):
             running.enter_context(process)
             running.callback(process.kill)
 
-            def said(words):
-                wait_until(lambda: process.poll() is not None or words in log.read_text(), START_SECONDS)
-                assert words in log.read_text(), log.read_text()[-4000:]
+            def wait_for_log(text):
+                wait_until(lambda: process.poll() is not None or text in log.read_text(), START_SECONDS)
+                assert text in log.read_text(), log.read_text()[-4000:]
 
-            return said
+            return wait_for_log
 
         (folder / "kdc").mkdir()
         (folder / "kdc.properties").write_text(f"kdc.port={at['kdc.'].partition(':')[2]}\n")

@@ -11,7 +11,7 @@ from tests.support.cli import autoscaler
 PROFILE = '[profiles.etl]\ncommand = "true"\nworkers = 1\n'
 
 
-def complaint(folder, name, keys=""):
+def error_message(folder, name, keys=""):
     pool_file = folder / "pool.toml"
     pool_file.write_text(f'name = "{name}"\n[manager]\nkind = "yarn"\n{keys}\n{PROFILE}')
     result = autoscaler("run", pool_file)
@@ -29,38 +29,38 @@ def site(lab, tmp_path, monkeypatch):
 
 
 def test_a_wrong_queue(lab, tmp_path, name):
-    assert "unknown queue: nightly" in complaint(tmp_path, name, 'queue = "nightly"')
+    assert "unknown queue: nightly" in error_message(tmp_path, name, 'queue = "nightly"')
     assert not lab.leftovers(name)
 
 
 def test_a_wrong_label(lab, tmp_path, name):
-    assert "has no label 'gpu'" in complaint(tmp_path, name, 'node_label = "gpu"')
+    assert "has no label 'gpu'" in error_message(tmp_path, name, 'node_label = "gpu"')
 
 
 @pytest.mark.parametrize("folder", ["nofs://cluster/staging", "{here}/pool.toml/staging"])
 def test_a_staging_dir_that_cannot_be_written_to(lab, tmp_path, name, folder):
     key = f'staging_dir = "{folder.format(here=tmp_path)}"'
-    assert "manager.staging_dir: cannot make a folder in" in complaint(tmp_path, name, key)
+    assert "manager.staging_dir: cannot make a folder in" in error_message(tmp_path, name, key)
     assert not lab.applications(name)
 
 
 def test_a_keytab_for_a_cluster_without_kerberos(lab, tmp_path, name):
-    assert "is not kerberos" in complaint(tmp_path, name, 'principal = "etl"\nkeytab = "etl.keytab"')
+    assert "is not kerberos" in error_message(tmp_path, name, 'principal = "etl"\nkeytab = "etl.keytab"')
 
 
 def test_no_java(lab, tmp_path, name, monkeypatch):
     monkeypatch.setenv("JAVA_HOME", str(tmp_path))
-    assert "YARN needs Java" in complaint(tmp_path, name)
+    assert "YARN needs Java" in error_message(tmp_path, name)
 
 
 def test_no_configuration(site, tmp_path, name):
     site.unlink()
-    assert "set HADOOP_CONF_DIR" in complaint(tmp_path, name)
+    assert "set HADOOP_CONF_DIR" in error_message(tmp_path, name)
 
 
 def test_a_broken_configuration(site, tmp_path, name):
     site.write_text("<configuration><property>")
-    assert "yarn-site.xml" in complaint(tmp_path, name)
+    assert "yarn-site.xml" in error_message(tmp_path, name)
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["refuses", "silent"])
@@ -73,4 +73,4 @@ def test_an_unreachable_resource_manager(site, tmp_path, name, listens):
         site.write_text(
             re.sub(r"(resourcemanager\.address</name>\s*<value>)[^<]+", rf"\g<1>{address}", site.read_text())
         )
-        assert f"cannot reach YARN's ResourceManager at {address}" in complaint(tmp_path, name)
+        assert f"cannot reach YARN's ResourceManager at {address}" in error_message(tmp_path, name)

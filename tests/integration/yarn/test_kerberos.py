@@ -36,18 +36,18 @@ def test_a_worker_runs_for_a_user_who_has_only_a_ticket(secure, tmp_path, monkey
     assert (tmp_path / "seen").read_text() == "shipped\n"
 
 
-def complaint(**keys):
+def error_message(**keys):
     with pytest.raises(AutoscalerError) as failure, Pool({"etl": Profile("true")}, manager={"kind": "yarn", **keys}):
         pass
     return str(failure.value)
 
 
 def test_a_failed_login_is_explained(secure):
-    assert "no ticket; run kinit" in complaint()
-    assert "cannot log in" in complaint(principal="nobody@EXAMPLE.COM", keytab=secure.keytab)
+    assert "no ticket; run kinit" in error_message()
+    assert "cannot log in" in error_message(principal="nobody@EXAMPLE.COM", keytab=secure.keytab)
 
 
 def test_a_tickets_user_is_told_which_setting_the_cluster_lacks(secure, tmp_path, monkeypatch):
     secure.kinit(NO_PROXY_USER, tmp_path / "ticket")
     monkeypatch.setenv("KRB5CCNAME", str(tmp_path / "ticket"))
-    assert "hadoop.proxyuser.guest.users set to guest" in complaint()
+    assert "hadoop.proxyuser.guest.users set to guest" in error_message()

@@ -38,7 +38,7 @@ def exit_of(events, fields):
         (None, {}, ExitStatus.ABORTED),
     ],
 )
-def test_who_ended_it_comes_before_its_exit_code(events, fields, status):
+def test_the_cause_of_a_stop_overrides_the_exit_code(events, fields, status):
     assert exit_of(events, fields).status == status
 
 
@@ -55,6 +55,6 @@ def test_only_a_137_of_its_own_may_be_an_oom():
     assert exit_of([STARTED, KILLING, terminated(137)], EVICT).out_of_memory is False
 
 
-def test_a_bad_image_is_the_workers_failure_in_nomads_words():
+def test_a_bad_image_is_the_workers_failure_with_nomads_message():
     exit = exit_of([{"Type": "Driver Failure", "DisplayMessage": "Failed to pull `x`:\n not found"}], {})
     assert (exit.status, exit.diagnostics) == (ExitStatus.INVALID, "Driver Failure: Failed to pull `x`: not found")

@@ -25,11 +25,11 @@ def test_text_arrives_unchanged(shell, tmp_path):
     assert variables.items() <= environment.items()
 
 
-def test_another_allocation_runs_nothing_and_cannot_pass_for_finished():
+def test_another_allocation_runs_nothing_and_fails():
     with pytest.raises(subprocess.CalledProcessError) as raised:
         run("sh", script("first", ["echo", "ran"], {}, ""), allocation="second")
     assert raised.value.stdout == ""
 
 
-def test_a_folder_that_the_node_lacks_is_passed_over(tmp_path):
+def test_a_folder_that_the_node_lacks_is_ignored(tmp_path):
     assert run("sh", script("first", ["echo", "ran"], {}, str(tmp_path / "missing"))) == "ran\n"

@@ -13,7 +13,7 @@ def task(options, memory_mb=64, **launch):
     return job(options, Registration("app", "pool", 1, "c"), 1, request, Target())["TaskGroups"][0]["Tasks"][-1]
 
 
-def test_an_image_chooses_docker_and_outranks_the_config():
+def test_an_image_chooses_docker_and_overrides_the_config():
     made = task(Options(config={"image": "old", "init": True}), image="new", needs_port=True)
     assert made["Driver"] == "docker"
     assert {"image": "new", "init": True, "entrypoint": ["/bin/sh"], "ports": ["probe"]}.items() <= made[
@@ -21,7 +21,7 @@ def test_an_image_chooses_docker_and_outranks_the_config():
     ].items()
 
 
-def test_no_image_chooses_exec_and_will_not_do_for_docker():
+def test_no_image_chooses_exec_and_docker_requires_one():
     assert task(Options())["Driver"] == "exec"
     with pytest.raises(CannotLaunch, match="needs an image"):
         task(Options(driver="docker"))
@@ -33,7 +33,7 @@ def test_resources_become_devices():
 
 
 @pytest.mark.parametrize("name", ["a~1", "autoscaler-a", "autoscaler-a~01", "autoscaler-a~1/x", "autoscaler-../x~1"])
-def test_a_job_of_a_like_name_is_nobodys(name):
+def test_a_job_with_a_similar_name_has_no_owner(name):
     assert names.owner(name) is None
     assert names.owner("autoscaler-a-1~2") == ("a-1", 2)
 

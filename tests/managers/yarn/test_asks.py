@@ -13,12 +13,12 @@ def handle(cores=1.0):
     return ContainerHandle(1, request, ContainerStatus(1, ContainerState.REQUESTED))
 
 
-def test_a_grant_for_an_earlier_target_belongs_to_no_slot():
+def test_a_grant_for_an_earlier_target_belongs_to_no_container():
     asks, moved = Asks(), handle()
     asks.add(moved, Target(frozenset("a")), NODES)
     first = asks.waiting[moved].id
     asks.add(moved, Target(frozenset("b")), NODES)
-    assert (asks.slot_for(first), asks.slot_for(asks.waiting[moved].id)) == (None, moved)
+    assert (asks.handle_for(first), asks.handle_for(asks.waiting[moved].id)) == (None, moved)
 
 
 def test_the_next_manager_repeats_the_same_ask():

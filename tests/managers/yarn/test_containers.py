@@ -24,7 +24,7 @@ GRANT = Grant("container_1", "a", "a:1", "a:2", 64, container=object())
 RELEASED = ContainerExit(ExitStatus.ABORTED, diagnostics="Container released by application")
 
 
-class Thrown(HadoopError):
+class FakeHadoopError(HadoopError):
     def __init__(self, kind):
         Exception.__init__(self, kind)
         self._kinds = {kind}
@@ -33,11 +33,11 @@ class Thrown(HadoopError):
         raise self
 
 
-def take(node_managers, manager=None):
+def grant_container(node_managers, manager=None):
     request = ContainerRequest(1, Launch("etl", ("true",)), 0, 1, 64)
     handle = ContainerHandle(1, request, ContainerStatus(1, ContainerState.REQUESTED))
     containers = Containers(manager, node_managers, None, lambda: None)
-    containers.take(handle, GRANT)
+    containers.add(handle, GRANT)
     return containers, handle
 
 
@@ -51,8 +51,8 @@ def test_a_resource_manager_that_hangs_does_not_hold_up_the_kill():
     answer, killed = threading.Event(), []
     node = SimpleNamespace(start=lambda *_: None, state=lambda _: ContainerState.RUNNING, kill=killed.append)
 
-    async def scene():
-        containers, handle = take(node, SimpleNamespace(terminate=lambda _: answer.wait()))
+    async def scenario():
+        containers, handle = grant_container(node, SimpleNamespace(terminate=lambda _: answer.wait()))
         await until(lambda: handle.report.state is ContainerState.RUNNING)
         # Calls for one slot never overlap, so the kill waits for the first to return.
         async with asyncio.timeout(10):
@@ -61,7 +61,7 @@ def test_a_resource_manager_that_hangs_does_not_hold_up_the_kill():
         await containers.stop(containers.of(handle), 0)
 
     try:
-        asyncio.run(scene())
+        asyncio.run(scenario())
     finally:
         answer.set()
     assert killed == [GRANT]
@@ -77,17 +77,19 @@ def test_a_resource_manager_that_hangs_does_not_hold_up_the_kill():
     ids=["lost answer", "refusal", "it ran after all"],
 )
 def test_a_failed_start_is_released_until_yarn_confirms_and_only_then_ends(monkeypatch, fault, reported, expected):
-    monkeypatch.setattr(module, "_SECONDS_BETWEEN_RELEASES", 0.001)
+    monkeypatch.setattr(module, "_RELEASE_INTERVAL", 0.001)
 
-    async def scene():
-        containers, handle = take(SimpleNamespace(start=Thrown(fault), state=Thrown(fault)))
-        launching = containers.of(handle).launching
+    async def scenario():
+        containers, handle = grant_container(
+            SimpleNamespace(start=FakeHadoopError(fault), state=FakeHadoopError(fault))
+        )
+        launch_task = containers.of(handle).launch_task
         for _ in range(2):
             await until(lambda: containers.releases == {GRANT.id})
             assert handle.exit is None
             containers.releases.clear()
         containers.ended(GRANT.id, reported)
-        await until(launching.done)
+        await until(launch_task.done)
         assert (handle.exit.status, handle.exit.diagnostics) == expected
 
-    asyncio.run(scene())
+    asyncio.run(scenario())

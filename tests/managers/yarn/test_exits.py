@@ -1,7 +1,7 @@
 import pytest
 
 from autoscaler.managers.yarn.exits import container_exit
-from autoscaler.managers.yarn.script import PORT_TAKEN
+from autoscaler.managers.yarn.script import PORT_IN_USE
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 CRASH = """\
@@ -35,13 +35,13 @@ def test_the_process_tree_is_left_out():
 
 
 def test_only_the_launch_can_say_that_the_port_was_taken():
-    assert container_exit(1, CRASH.format(setup=PORT_TAKEN + "\n", stderr="")).status == ExitStatus.ABORTED
-    assert container_exit(3, CRASH.format(setup="", stderr=PORT_TAKEN)) == ContainerExit(3, 3)
+    assert container_exit(1, CRASH.format(setup=PORT_IN_USE + "\n", stderr="")).status == ExitStatus.ABORTED
+    assert container_exit(3, CRASH.format(setup="", stderr=PORT_IN_USE)) == ContainerExit(3, 3)
 
 
 @pytest.mark.parametrize("code", [0, 3])
 @pytest.mark.parametrize(
-    ("words", "status"),
+    ("message", "status"),
     [
         ("Container [pid=7] is running 1847296B beyond the 'PHYSICAL' memory limit.", -104),
         ("Container [pid=7] is running beyond physical memory limits.", -104),
@@ -50,10 +50,10 @@ def test_only_the_launch_can_say_that_the_port_was_taken():
         ("Container Killed to make room for Guaranteed Container.", -108),
     ],
 )
-def test_a_worker_that_exits_by_itself_when_it_is_killed_was_still_killed(code, words, status):
-    exit = container_exit(code, f"[2026-01-02 03:04:05.678]{words}\n")
-    assert exit == ContainerExit(status, code, words, out_of_memory=status in (-103, -104))
-    assert container_exit(3, CRASH.format(setup="", stderr=words)).status == 3
+def test_a_worker_that_exits_by_itself_when_it_is_killed_was_still_killed(code, message, status):
+    exit = container_exit(code, f"[2026-01-02 03:04:05.678]{message}\n")
+    assert exit == ContainerExit(status, code, message, out_of_memory=status in (-103, -104))
+    assert container_exit(3, CRASH.format(setup="", stderr=message)).status == 3
 
 
 def test_a_process_tree_that_has_pushed_out_the_reason_is_no_success():

@@ -27,7 +27,7 @@ def test_hadoop_home_is_enough(environment, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "complaint"),
+    ("change", "message"),
     [
         ({"JAVA_HOME": ""}, "needs Java, and there is none on PATH"),
         ({"JAVA_HOME": "/missing"}, "'/missing' holds none"),
@@ -36,8 +36,8 @@ def test_hadoop_home_is_enough(environment, tmp_path):
         ({"HADOOP_OPTS": "'"}, "cannot split HADOOP_OPTS"),
     ],
 )
-def test_what_is_missing_is_named(environment, change, complaint):
-    with pytest.raises(AutoscalerError, match=complaint):
+def test_what_is_missing_is_named(environment, change, message):
+    with pytest.raises(AutoscalerError, match=message):
         find_installation(environment | change)
 
 
@@ -53,9 +53,9 @@ def test_tags_are_a_list_or_text(tags):
 
 
 @pytest.mark.parametrize(
-    ("keys", "complaint"),
+    ("keys", "message"),
     [({"tags": ["é"]}, "not ASCII"), ({"tags": 3}, "list of tags"), ({"keytab": "/etl.keytab"}, "go together")],
 )
-def test_bad_keys_are_refused(keys, complaint):
-    with pytest.raises(InvalidInput, match=complaint):
+def test_bad_keys_are_refused(keys, message):
+    with pytest.raises(InvalidInput, match=message):
         make_driver(read_manager({"kind": "yarn", **keys}).backend.options)

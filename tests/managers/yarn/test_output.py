@@ -26,5 +26,5 @@ def test_a_file_that_grows_between_reads_is_read_once_and_whole():
     assert read_from(600_010, 10**6, tail) == (b"", "600010")
 
 
-def test_of_too_much_the_end_is_read():
+def test_only_the_end_is_read_of_output_over_the_limit():
     assert read_from(0, 3, lambda size: Tail(b"abcdef"[-size:], 6)) == (b"def", "6")

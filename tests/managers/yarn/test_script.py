@@ -37,7 +37,7 @@ def run(folder, command, environment=None, port=0, **launch):
     return process
 
 
-def report(folder, arguments=(), environment=None, program=sys.executable, **launch):
+def run_reporter(folder, arguments=(), environment=None, program=sys.executable, **launch):
     process = run(folder, [program, "-S", "-c", REPORT, *arguments], environment, **launch)
     assert process.returncode == 0, (folder / "stderr").read_text()
     arguments, environment, cwd, pid = json.loads((folder / "stdout").read_text())
@@ -48,20 +48,20 @@ def report(folder, arguments=(), environment=None, program=sys.executable, **lau
 def test_awkward_text_arrives_unchanged(tmp_path):
     given = {f"V{position}": text for position, text in enumerate(AWKWARD)}
     given |= dict.fromkeys(("a.b", "-i", "with space", "UID", "RANDOM", "IFS", "PATH", "PS1", "SHLVL"), "a $b")
-    arguments, environment, _ = report(tmp_path, AWKWARD, given)
+    arguments, environment, _ = run_reporter(tmp_path, AWKWARD, given)
     assert arguments == AWKWARD
     assert given.items() <= environment.items()
 
 
-def test_a_program_with_an_equals_sign_is_not_taken_for_a_variable(tmp_path):
+def test_a_program_with_an_equals_sign_is_not_mistaken_for_a_variable(tmp_path):
     (tmp_path / "a=b").symlink_to(sys.executable)
-    assert report(tmp_path, ["x"], {"a.b": "1", "PATH": ""}, str(tmp_path / "a=b"))[0] == ["x"]
+    assert run_reporter(tmp_path, ["x"], {"a.b": "1", "PATH": ""}, str(tmp_path / "a=b"))[0] == ["x"]
 
 
 def test_a_worker_starts_in_its_cwd_only_if_the_node_has_it(tmp_path):
     (tmp_path / "a $b").mkdir()
-    assert report(tmp_path, cwd=str(tmp_path / "a $b"))[2] == str(tmp_path / "a $b")
-    assert report(tmp_path, cwd=str(tmp_path / "missing"))[2] == str(tmp_path)
+    assert run_reporter(tmp_path, cwd=str(tmp_path / "a $b"))[2] == str(tmp_path / "a $b")
+    assert run_reporter(tmp_path, cwd=str(tmp_path / "missing"))[2] == str(tmp_path)
 
 
 def test_a_shipped_script_finds_the_modules_shipped_beside_it(tmp_path):
@@ -77,9 +77,9 @@ def test_a_shipped_script_finds_the_modules_shipped_beside_it(tmp_path):
 
 def test_a_missing_program_is_named_without_the_environment(tmp_path):
     assert run(tmp_path, ["no-such-program"], {"TOKEN": "hunter2"}).returncode == 127
-    complaint = (tmp_path / "stderr").read_text()
-    assert "no-such-program" in complaint
-    assert "hunter2" not in complaint
+    stderr = (tmp_path / "stderr").read_text()
+    assert "no-such-program" in stderr
+    assert "hunter2" not in stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="nodes run Linux")
@@ -87,4 +87,4 @@ def test_a_worker_does_not_start_on_a_port_in_use(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         assert run(tmp_path, ["true"], port=port).returncode == 1
-    assert script.PORT_TAKEN in (tmp_path / "prelaunch.err").read_text()
+    assert script.PORT_IN_USE in (tmp_path / "prelaunch.err").read_text()

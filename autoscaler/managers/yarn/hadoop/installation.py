@@ -12,7 +12,7 @@ from pathlib import Path
 
 from autoscaler.model.errors import AutoscalerError, Reason, quoted
 
-_TIME_FOR_CLASSPATH = 15.0
+_CLASSPATH_TIMEOUT = 15.0
 _JVM_LIBRARIES = ("lib/server/libjvm.so", "lib/server/libjvm.dylib")
 
 
@@ -30,7 +30,7 @@ def find_installation(environment: Mapping[str, str]) -> Installation:
     try:
         options = shlex.split(" ".join(environment.get(name, "") for name in ("HADOOP_OPTS", "HADOOP_CLIENT_OPTS")))
     except ValueError as error:
-        raise _lacking(f"cannot split HADOOP_OPTS and HADOOP_CLIENT_OPTS: {str(error).lower()}") from None
+        raise _setup_error(f"cannot split HADOOP_OPTS and HADOOP_CLIENT_OPTS: {str(error).lower()}") from None
     return Installation(library, (str(configuration), *classpath), tuple(options))
 
 
@@ -41,11 +41,11 @@ def _java(environment: Mapping[str, str]) -> tuple[Path, Path]:
     elif program := shutil.which("java", path=environment.get("PATH")):
         home = Path(program).resolve().parent.parent
     else:
-        raise _lacking(f"YARN needs Java, and there is none on PATH; {advice}")
+        raise _setup_error(f"YARN needs Java, and there is none on PATH; {advice}")
     for library in _JVM_LIBRARIES:
         if os.path.isfile(home / library):
             return home, home / library
-    raise _lacking(f"YARN needs Java, and {quoted(str(home), 200)} holds none that will do; {advice}")
+    raise _setup_error(f"YARN needs Java, and {quoted(str(home), 200)} holds none that will do; {advice}")
 
 
 def _configuration(environment: Mapping[str, str]) -> Path:
@@ -54,9 +54,9 @@ def _configuration(environment: Mapping[str, str]) -> Path:
     if not folder and environment.get("HADOOP_HOME"):
         folder = os.path.join(environment["HADOOP_HOME"], "etc", "hadoop")
     if not folder:
-        raise _lacking(f"Hadoop's configuration is missing; {advice}")
+        raise _setup_error(f"Hadoop's configuration is missing; {advice}")
     if not os.access(Path(folder, "yarn-site.xml"), os.R_OK):
-        raise _lacking(f"Hadoop's configuration is missing from {quoted(folder, 200)}; {advice}")
+        raise _setup_error(f"Hadoop's configuration is missing from {quoted(folder, 200)}; {advice}")
     return Path(folder).absolute()
 
 
@@ -65,24 +65,24 @@ def _classpath(environment: Mapping[str, str]) -> list[str]:
     program = (home and shutil.which(Path(home, "bin", "yarn"))) or shutil.which("yarn", path=environment.get("PATH"))
     advice = "set HADOOP_HOME to Hadoop's folder, or put its `yarn` command first on PATH"
     if not program:
-        raise _lacking(f"Hadoop's jars are missing; {advice}")
+        raise _setup_error(f"Hadoop's jars are missing; {advice}")
     try:
         result = subprocess.run(
             [program, "classpath"],
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_TIME_FOR_CLASSPATH,
+            timeout=_CLASSPATH_TIMEOUT,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise _lacking(f"`{program} classpath` failed: {error}; {advice}") from None
+        raise _setup_error(f"`{program} classpath` failed: {error}; {advice}") from None
     lines = os.fsdecode(result.stdout).strip().splitlines()
     if result.returncode or not lines:
-        complaint = quoted(os.fsdecode(result.stderr).strip(), 300)
-        raise _lacking(f"`{program} classpath` gave no class path, and said {complaint}; {advice}")
+        stderr = quoted(os.fsdecode(result.stderr).strip(), 300)
+        raise _setup_error(f"`{program} classpath` gave no class path, and said {stderr}; {advice}")
     # Some distributions print warnings first.
     return [entry for entry in lines[-1].split(os.pathsep) if entry]
 
 
-def _lacking(message: str) -> AutoscalerError:
+def _setup_error(message: str) -> AutoscalerError:
     return AutoscalerError(message, Reason.UNSUPPORTED)

@@ -12,7 +12,7 @@ from autoscaler.managers.yarn.hadoop.jvm import Java, hadoop, java
 from autoscaler.managers.yarn.options import Options
 from autoscaler.model.errors import AutoscalerError, Reason
 
-_TOKEN_REUSE = 3600.0
+_TOKEN_CACHE_TTL = 3600.0
 
 
 class Login:
@@ -37,7 +37,7 @@ class Login:
             )
         self.name: str = self.user.getShortUserName()
         self._configuration = configuration
-        self._tokens: TTLCache[str, Java] = TTLCache(1000, _TOKEN_REUSE, time.monotonic)
+        self._tokens: TTLCache[str, Java] = TTLCache(1000, _TOKEN_CACHE_TTL, time.monotonic)
         self._lock = threading.Lock()
 
     def as_short_name(self) -> Java:

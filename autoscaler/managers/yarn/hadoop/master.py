@@ -33,7 +33,7 @@ class Grant:
 
 
 @dataclass(frozen=True, slots=True)
-class News:
+class HeartbeatResponse:
     grants: list[Grant]
     exits: dict[str, ContainerExit]
     nodes_changed: bool
@@ -42,7 +42,7 @@ class News:
 
 class Master:
     def __init__(self, manager: ResourceManager, token: str) -> None:
-        self.largest_mb = self.most_cores = 0
+        self.max_mb = self.max_cores = 0
         self.node_tokens = hadoop("yarn.client.api.NMTokenCache")()
         self._manager = manager
         # Hadoop picks a token by its server's address, so each application needs a user of its own.
@@ -66,8 +66,8 @@ class Master:
         client.init(self._manager.configuration)
         as_user(self._user, client.start)
         response = as_user(self._user, lambda: client.registerApplicationMaster("", -1, ""))
-        most = response.getMaximumResourceCapability()
-        self.largest_mb, self.most_cores = int(most.getMemorySize()), int(most.getVirtualCores())
+        maximum = response.getMaximumResourceCapability()
+        self.max_mb, self.max_cores = int(maximum.getMemorySize()), int(maximum.getVirtualCores())
         return [self._grant(container) for container in response.getContainersFromPreviousAttempts()]
 
     def prepare(self, asks: Collection[Ask], releases: Iterable[str], blacklist: Iterable[str]) -> None:
@@ -86,12 +86,12 @@ class Master:
             self._client.updateBlacklist(as_list(list(names - self._blacklist)), as_list(list(self._blacklist - names)))
             self._blacklist = names
 
-    def heartbeat(self) -> News:
+    def heartbeat(self) -> HeartbeatResponse:
         self.unanswered = True
         response = as_user(self._user, lambda: self._client.allocate(0.0))
         self.unanswered = False
         renewed = response.getAMRMToken() is not None
-        return News(
+        return HeartbeatResponse(
             [self._grant(container) for container in response.getAllocatedContainers()],
             {str(each.getContainerId()): exit_of(each) for each in response.getCompletedContainersStatuses()},
             not response.getUpdatedNodes().isEmpty(),

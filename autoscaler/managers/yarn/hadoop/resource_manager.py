@@ -14,7 +14,7 @@ from autoscaler.model.errors import AutoscalerError, Reason, quoted
 from autoscaler.model.protocol import Node, NodeState
 
 _APPLICATION_TYPE = "autoscaler"
-_TIME_TO_BE_ACCEPTED = 20.0
+_ACCEPT_TIMEOUT = 20.0
 _NODE_STATES = {"RUNNING": NodeState.ACTIVE, "DECOMMISSIONING": NodeState.DRAINING}
 _FINAL_STATES = ("FINISHED", "FAILED", "KILLED")
 
@@ -25,12 +25,12 @@ class ResourceManager:
         self.login = login
         self.options = options
         self._partition = options.node_label
-        self._names_ports = bool(configuration.getBoolean("yarn.scheduler.include-port-in-node-name", False))
+        self._port_in_node_name = bool(configuration.getBoolean("yarn.scheduler.include-port-in-node-name", False))
         self.address = read_address(configuration)
         self.increment_mb = read_increment_mb(configuration)
         self._client = self._new_client()
 
-    def largest_container_mb(self) -> int:
+    def max_container_mb(self) -> int:
         offer = self._client.createApplication().getNewApplicationResponse()
         return int(offer.getMaximumResourceCapability().getMemorySize())
 
@@ -55,7 +55,7 @@ class ResourceManager:
 
     def node_name(self, node: Java) -> str:
         """The scheduler's name for a NodeManager, which serves as our id: requests can tell nodes apart by no other."""
-        return str(node if self._names_ports else node.getHost())
+        return str(node if self._port_in_node_name else node.getHost())
 
     def new_application_id(self) -> str:
         return str(self._client.createApplication().getNewApplicationResponse().getApplicationId())
@@ -78,16 +78,16 @@ class ResourceManager:
         context.setAMContainerSpec(record("ContainerLaunchContext").newInstance(None, None, None, None, tokens, None))
         context.setCancelTokensWhenComplete(False)
         self._client.submitApplication(context)
-        deadline = time.monotonic() + _TIME_TO_BE_ACCEPTED
+        deadline = time.monotonic() + _ACCEPT_TIMEOUT
         while not self._is_launched(native_id):
-            if (ending := self.ending(application_id)) or time.monotonic() > deadline:
-                why = ending or f"YARN has not accepted {application_id} in {_TIME_TO_BE_ACCEPTED:g}s"
+            if (end_reason := self.end_reason(application_id)) or time.monotonic() > deadline:
+                why = end_reason or f"YARN has not accepted {application_id} in {_ACCEPT_TIMEOUT:g}s"
                 raise AutoscalerError(f"cannot start in the queue {quoted(options.queue)}: {why}", Reason.UNSUPPORTED)
             time.sleep(0.05)
         token = self._client.getAMRMToken(native_id) or self._token_by_short_name(native_id)
         return str(token.encodeToUrlString())
 
-    def ending(self, application_id: str) -> str:
+    def end_reason(self, application_id: str) -> str:
         """How the application ended; empty if it has not."""
         try:
             report = self._client.getApplicationReport(_application(application_id))
@@ -99,7 +99,7 @@ class ResourceManager:
         return f"{application_id} is {state.lower()}: {(report.getDiagnostics() or '').strip()}".rstrip(": ")
 
     def kill(self, application_id: str) -> None:
-        if not self.ending(application_id):
+        if not self.end_reason(application_id):
             self._client.killApplication(_application(application_id))
 
     def live_containers(self, application_id: str) -> set[str]:

@@ -34,11 +34,11 @@ def driver_with(**keys):
     return make_driver(read_manager({"kind": "nomad", "driver": "raw_exec", **keys}).backend)
 
 
-class Bench:
+class DriverHarness:
     def __init__(self, driver, application_id):
         self.driver = driver
         self.nodes = Nodes(lambda _: None)
-        self.application = ApplicationRecord(Registration(application_id, "bench", 1, "controller", lease=1))
+        self.application = ApplicationRecord(Registration(application_id, "harness", 1, "controller", lease=1))
         self.session = None
 
     async def attach(self):
@@ -76,14 +76,14 @@ class Bench:
 
 
 @asynccontextmanager
-async def bench(application_id=None, **keys):
-    it = Bench(driver_with(**keys), application_id or secrets.token_hex(4))
+async def attached_driver(application_id=None, **keys):
+    harness = DriverHarness(driver_with(**keys), application_id or secrets.token_hex(4))
     try:
-        await it.driver.connect(it.nodes)
-        await it.attach()
-        yield it
+        await harness.driver.connect(harness.nodes)
+        await harness.attach()
+        yield harness
     finally:
-        if it.session:
-            await it.session.finish(Outcome.KILLED)
-            await it.detach()
-        await it.driver.close()
+        if harness.session:
+            await harness.session.finish(Outcome.KILLED)
+            await harness.detach()
+        await harness.driver.close()
