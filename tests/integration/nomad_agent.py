@@ -19,8 +19,8 @@ HOST = "127.0.0.1"
 CGROUPS = Path("/sys/fs/cgroup")
 CHROOT_PROGRAMS = ("sh", "bash", "env", "sleep", "cat", "echo", "printf", "base64", "true", "false", "mkdir", "rm")
 
-# Process 1 of a client's namespaces. It shows Nomad our own cgroups as the roots. When it dies, the kernel ends every
-# task and drops every mount.
+# PID 1 of a client's namespaces. It mounts our own cgroups as the roots that Nomad sees. When it dies, the kernel ends
+# every task and drops every mount.
 INIT = """
 set -e
 staging=$1
@@ -40,12 +40,12 @@ wait $!
 ENTER = 'set -e; for cgroup in $CGROUP_FOLDERS; do echo $$ >"$cgroup/cgroup.procs"; done; exec "$@"'
 UNSHARE = ("unshare", "--mount", "--pid", "--cgroup", "--fork", "--kill-child")
 DIE_WITH_PARENT = ("setpriv", "--pdeathsig", "KILL")
-# The parent in question is a thread, so agents are started by one that lasts as long as the process.
+# The signal is sent when the parent thread exits, so agents are started by a thread that lasts as long as the process.
 _PARENT = ThreadPoolExecutor(1, "nomad")
 
 
 class Agent:
-    """`settings` are further top-level blocks of its configuration. Its state outlasts `kill`."""
+    """A Nomad agent process. `settings` are extra top-level configuration blocks. Its state survives `kill`."""
 
     def __init__(self, folder: Path, *, server=None, client=None, **settings):
         folder.mkdir(parents=True)
@@ -94,7 +94,7 @@ class Agent:
             ).result()
 
     def kill(self):
-        """As when its machine fails: its tasks die too, and it tells nobody."""
+        """Simulates a machine failure: the agent and its tasks die without notifying the cluster."""
         if self.process:
             if self.process.poll() is None:
                 for init in psutil.Process(self.process.pid).children():

@@ -23,7 +23,7 @@ from tests.integration.starting import await_daemons
 
 NODES = ("client-1", "client-2")
 DATACENTERS = ("east", "west")
-"""Of each node."""
+"""The datacenter of each node in `NODES`."""
 NODE_MB = 2048
 NAMESPACE = "pools"
 START_SECONDS = 90
@@ -39,10 +39,10 @@ namespace "{NAMESPACE}" {{
 node {{ policy = "read" }}
 host_volume "*" {{ policy = "write" }}
 """
-"""All that the product is allowed."""
+"""The ACL policy of the token that the driver is tested with."""
 
 SERVER = {
-    # A dead client is noticed within 10 s, and a live one on a busy machine is not taken for dead.
+    # A dead client is noticed within 10 s, and a live one on a busy machine is not mistaken for dead.
     "min_heartbeat_ttl": "1s",
     "heartbeat_grace": "7s",
     "default_scheduler_config": {"preemption_config": {"batch_scheduler_enabled": True}},
@@ -83,7 +83,7 @@ class NomadCluster:
             "NOMAD_CLIENT_CERT": certificate,
             "NOMAD_CLIENT_KEY": key,
         }
-        """What a client adds to its own. Once started, it has a NOMAD_TOKEN with `POLICY` alone."""
+        """The variables that an API client needs. `start` adds a NOMAD_TOKEN that has only `POLICY`."""
 
     def start(self):
         """Starts whatever is not running, and waits until both nodes are in service."""
@@ -103,7 +103,7 @@ class NomadCluster:
         self._server.kill()
 
     def kill_node(self, node):
-        """The client dies with its tasks, and Nomad notices by their silence."""
+        """Kills the client and its tasks. The server notices when its heartbeats stop."""
         self._clients[node].kill()
 
     def close(self):
@@ -112,12 +112,12 @@ class NomadCluster:
                 each.callback(agent.kill)
 
     def token(self, name, rules):
-        """The secret of a new token that has only this policy."""
+        """Creates a token that has only this policy, and returns its secret."""
         self.api(f"acl/policy/{name}", {"Name": name, "Rules": rules})
         return self.api("acl/token", {"Type": "client", "Policies": [name]})["SecretID"]
 
     def node_ids(self):
-        """By name."""
+        """Returns each node's ID by its name."""
         return {node["Name"]: node["ID"] for node in self.api("nodes")}
 
     def api(self, path, body=None, method=None, token=None):
@@ -178,7 +178,7 @@ class NomadCluster:
 
 @contextmanager
 def nomad_cluster(folder: Path, shared: Path):
-    """`folder` must be empty, and takes the agents' state and logs. Tasks can mount `shared`, and write to it."""
+    """Runs a cluster. `folder`, which must be empty, gets the agents' state and logs. Tasks can write to `shared`."""
     cluster = NomadCluster(folder.resolve(), shared.resolve())
     try:
         cluster.start()

@@ -1,1 +1,1 @@
-"""The manager for Nomad."""
+"""The Nomad backend, which runs each container as a batch job."""

@@ -1,6 +1,7 @@
-"""One blocking query for the live allocations of all this manager's applications.
+"""Watches the live allocations of all this manager's applications with one blocking query.
 
-Ended ones may stay listed for hours, so they are left out: one that leaves the list is looked up by itself.
+Nomad may list ended allocations for hours, so the query filters them out. The tracker fetches an allocation by its ID
+once it leaves the listing.
 """
 
 from __future__ import annotations
@@ -13,10 +14,12 @@ from autoscaler.managers.nomad.allocations import ENDED, Allocation
 from autoscaler.managers.nomad.api import Api, Json
 
 Listener = Callable[[dict[int, list[Allocation]]], None]
-"""Takes an application's live allocations by slot, the oldest first."""
+"""Receives an application's live allocations by `ContainerHandle.id`, oldest first."""
 
 
 class AllocationWatch:
+    """Passes each listing to one listener for each application."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
         self._listeners: dict[str, Listener] = {}
@@ -31,6 +34,7 @@ class AllocationWatch:
         self._restart()
 
     def _restart(self) -> None:
+        """Replaces the query, because its filter names the applications."""
         if self._task:
             self._task.cancel()
         if self._listeners:

@@ -1,4 +1,4 @@
-"""Reads Nomad's account of an allocation."""
+"""Interprets a Nomad allocation: its resources, its state, and why it is waiting or has ended."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from autoscaler.managers.nomad.names import CHECK_TASK, PORT, TASK
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 ENDED = ("complete", "failed", "lost")
+"""The terminal values of an allocation's `ClientStatus`."""
 
 _START_FAILURE_EVENTS = ("Driver Failure", "Setup Failure", "Failed Validation", "Task hook failed")
 
 
 @dataclass(frozen=True, slots=True)
 class Allocation:
+    """A typed view of an allocation's JSON."""
+
     fields: Json
-    """Whole, or as a listing with resources gives them."""
+    """The full allocation, or its entry in a listing made with `resources=true`."""
 
     @property
     def id(self) -> str:
@@ -46,6 +49,7 @@ class Allocation:
 
     @property
     def should_run(self) -> bool:
+        """False once Nomad's scheduler has decided to stop or evict the allocation."""
         return bool(self.fields["DesiredStatus"] == "run")
 
     @property
@@ -58,6 +62,7 @@ class Allocation:
 
     @property
     def passed_check(self) -> bool:
+        """Whether a placeholder's prestart task succeeded, which shows that the worker's task can start."""
         state = self._state(CHECK_TASK)
         return state.get("State") == "dead" and not state.get("Failed")
 
@@ -74,13 +79,16 @@ class Allocation:
 
 
 def why_not_started(allocation: Allocation) -> str:
-    """Such as an image that is being pulled."""
+    """Returns the task driver's progress message, such as an image pull, if that is the latest event."""
     last = max([*allocation.events(CHECK_TASK), *allocation.events()], key=lambda event: event["Time"], default=None)
     return str(last["DisplayMessage"])[:LONGEST_MESSAGE] if last and last["Type"] == "Driver" else ""
 
 
 def container_exit(allocation: Allocation) -> ContainerExit:
-    """Who ended it comes before the exit code, since a worker may exit with 0 on SIGTERM."""
+    """Translates an ended allocation into a `ContainerExit`.
+
+    If Nomad stopped the task, that decides the status rather than the exit code: a worker may exit with 0 on SIGTERM.
+    """
     events = allocation.events()
     kinds = [event["Type"] for event in events]
     ends = [position for position, kind in enumerate(kinds) if kind == "Terminated"]
@@ -98,22 +106,28 @@ def container_exit(allocation: Allocation) -> ContainerExit:
 
 
 def _known_code(details: Json) -> int | None:
-    """Nomad can lose its executor before the code, even as it stops a task. It then gives -1, or 0 and a message."""
+    """Returns the exit code, or None if Nomad lost it.
+
+    Nomad can lose its executor before it has the code, even while it stops a task. It then reports -1, or 0 with a
+    message.
+    """
     code = int(details["exit_code"])
     return None if code < 0 or (code == 0 and details.get("exit_message")) else code
 
 
 def _own_exit(code: int | None, details: Json) -> ContainerExit:
+    """Translates the exit of a task that Nomad had not begun to stop."""
     if details.get("oom_killed") == "true":
         return ContainerExit(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, code, "killed for memory", out_of_memory=True)
     if code is None:
         why = details.get("exit_message") or "no reason given"
         return ContainerExit(ExitStatus.ABORTED, None, f"Nomad lost track of it: {why}"[:LONGEST_MESSAGE])
-    # Under raw_exec an OOM is a plain 137, so there is no verdict.
+    # Under raw_exec an OOM is a plain 137, so `out_of_memory` stays unknown.
     return ContainerExit(code, code)
 
 
 def _disruption(allocation: Allocation) -> tuple[ExitStatus, str] | None:
+    """Returns a status and a reason if the allocation was evicted, lost, drained or stopped."""
     fields = allocation.fields
     message = fields.get("DesiredDescription") or ""
     if fields["DesiredStatus"] == "evict":

@@ -1,4 +1,4 @@
-"""Calls Nomad's HTTP API, and sorts its failures into those to wait out and refusals."""
+"""A client for Nomad's HTTP API, which classifies each failure as an outage or a refusal."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _BLOCK_SECONDS = 30
 _MIN_QUERY_INTERVAL = 0.05
 _MAX_RETRY_DELAY = 5.0
 _BUSY_STATUSES = (429, 502, 503, 504)
-# An agent answers 500 both for these and for a job that it will never take.
+# An agent answers 500 both when it cannot reach its servers and for an invalid job. Only the text differs.
 _SERVERS_UNAVAILABLE = re.compile(
     r"no cluster leader|no servers|not ready|leader|rpc error: (EOF|failed to get conn)", re.I
 )
@@ -33,10 +33,12 @@ log = logging.getLogger(__name__)
 
 
 class Unreachable(ClusterBusy):
-    pass
+    """The request got no HTTP response."""
 
 
 class Refusal(RetryLater):
+    """Nomad answered with an error status that does not mean an outage. `message` is Nomad's own text."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"Nomad refused: {message}")
         self.status = status
@@ -44,8 +46,10 @@ class Refusal(RetryLater):
 
 
 class Api:
+    """Makes requests below `/v1/`. A failure raises `ClusterBusy` or `Refusal`."""
+
     def __init__(self, endpoint: Endpoint) -> None:
-        logging.getLogger("httpx").setLevel(logging.WARNING)  # It would log every call.
+        logging.getLogger("httpx").setLevel(logging.WARNING)  # At INFO, httpx logs every request.
         self.endpoint = endpoint
         self._client = endpoint.client()
 
@@ -53,7 +57,7 @@ class Api:
         return (await self.send("GET", path, query)).json()
 
     async def find(self, path: str, /, **query: str) -> Any:
-        """None if there is no such thing."""
+        """GETs the path, and returns None for a 404."""
         try:
             return await self.get(path, **query)
         except Refusal as refusal:
@@ -65,6 +69,7 @@ class Api:
         await self.send("PUT", path, query, body)
 
     async def delete(self, path: str, /, **query: str) -> None:
+        """DELETEs the path. A 404 counts as success."""
         try:
             await self.send("DELETE", path, query)
         except Refusal as refusal:
@@ -101,7 +106,10 @@ class Api:
     async def watch(
         self, path: str, query: dict[str, str], on_listing: Callable[[list[Json]], Awaitable[None]]
     ) -> None:
-        """Hands over the whole listing at once, and then whenever it may have changed, until it is cancelled."""
+        """Runs a blocking query until cancelled, retrying every failure.
+
+        `on_listing` gets the whole listing at the start, and again whenever it may have changed.
+        """
         index, pause = 0, FIRST_PAUSE
         while True:
             try:
@@ -127,6 +135,7 @@ def _is_expected(error: Exception) -> bool:
 
 
 def _cause(error: BaseException) -> str:
+    """Returns the text of the deepest `OSError` behind the error, which says more than httpx's wrapper."""
     message = str(error) or type(error).__name__
     while cause := error.__cause__ or error.__context__:
         error = cause
@@ -135,9 +144,10 @@ def _cause(error: BaseException) -> str:
 
 
 def _hint(error: Exception, endpoint: Endpoint) -> str:
+    """Suggests the TLS variables that may fix a failed connection."""
     if "CERTIFICATE_VERIFY_FAILED" in _cause(error):
         return "; see NOMAD_CACERT and NOMAD_TLS_SERVER_NAME"
-    # An agent that wants a certificate may only hang up.
+    # An agent that requires a client certificate may close the connection without a TLS alert.
     if endpoint.address.startswith("https") and not (endpoint.has_certificate or isinstance(error, httpx.ConnectError)):
         return "; if it verifies clients, set NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
     return ""

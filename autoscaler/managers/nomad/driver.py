@@ -30,12 +30,14 @@ def make_driver(options: Mapping[str, Any]) -> Driver:
 
 
 class NomadDriver(LeasingDriver):
+    """Holds the connection and the watches that all applications share."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._api = Api(find_endpoint(options, os.environ))
         self._watch = AllocationWatch(self._api)
         self._throttle = CallThrottle()
-        """For the calls that we make unasked."""
+        """Limits the background calls of the trackers and resyncs. The cluster backend throttles the rest."""
         self._cleanup = AsyncExitStack()
         self._cleanup.push_async_callback(self._api.close)
 

@@ -1,4 +1,4 @@
-"""Where Nomad is and who we are to it, from the variables that its own command reads."""
+"""Nomad's address and our credentials, from `[manager]` and the variables that the `nomad` command reads."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from autoscaler.rpc.endpoints import is_loopback
 
 _DEFAULT_ADDRESS = "http://127.0.0.1:4646"
 _MAX_CONNECTIONS = 24
-"""An agent allows 100 from one address, which other pools and people share."""
+"""An agent allows 100 connections from one address, and other pools and users may share ours."""
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """Everything needed to connect to a Nomad agent."""
+
     address: str
     namespace: str
     region: str
@@ -45,11 +47,12 @@ class Endpoint:
             auth=self.login,
             verify=self.tls,
             limits=limits,
-            trust_env=not is_loopback(url.hostname or ""),  # As in Go, no proxy is used for this machine.
+            trust_env=not is_loopback(url.hostname or ""),  # Like Go's client, skip proxies for loopback.
         )
 
 
 def find_endpoint(options: Options, environment: Mapping[str, str]) -> Endpoint:
+    """Resolves the endpoint. A key in `options` overrides its `NOMAD_*` variable."""
     variables = {name: value.strip() for name, value in environment.items() if name.startswith("NOMAD_")}
     source = "manager.address" if options.address else "NOMAD_ADDR"
     address, login = _split_address(options.address or variables.get("NOMAD_ADDR") or _DEFAULT_ADDRESS, source)
@@ -70,7 +73,7 @@ def find_endpoint(options: Options, environment: Mapping[str, str]) -> Endpoint:
 
 
 def _split_address(text: str, source: str) -> tuple[str, tuple[str, str] | None]:
-    """The address is shown in errors, so any password is taken out of it."""
+    """Separates any user and password from the address, because the address is shown in errors."""
     if text.startswith("unix:///"):
         return text, None
     try:
@@ -88,7 +91,7 @@ def _tls(variables: Mapping[str, str]) -> ssl.SSLContext:
     if ca_file or ca_folder:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         with _reading("NOMAD_CACERT" if ca_file else "NOMAD_CAPATH", ca_file or ca_folder or ""):
-            # OpenSSL finds only hashed names in a folder, and Nomad takes any.
+            # Load each file: OpenSSL's `capath` needs hashed file names, but Nomad accepts any name.
             for path in [Path(ca_file)] if ca_file else _files_in(Path(ca_folder or "")):
                 context.load_verify_locations(path)
     else:
@@ -110,6 +113,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 @contextmanager
 def _reading(variable: str, what: str) -> Iterator[None]:
+    """Turns a failure to load a TLS file into an error that names its variable."""
     try:
         yield
     except OSError as error:

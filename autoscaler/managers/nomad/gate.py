@@ -1,7 +1,8 @@
-"""Every task waits for a variable that holds its script, and that script admits one allocation only.
+"""The start gate: a task waits for a Nomad variable that holds its start script.
 
-So a placeholder holds its room until it is given a worker, Nomad's own replacements never run one, and the worker's
-command and environment are neither interpolated nor shown in the job.
+The script runs the worker in one allocation only. As a result, a placeholder reserves its resources until it is given a
+worker, an allocation that Nomad makes as a replacement never runs one, and the worker's command and environment are
+neither interpolated nor shown in the job.
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ from autoscaler.model.protocol import ContainerRequest
 SCRIPT = "${NOMAD_SECRETS_DIR}/start"
 _MAX_VARIABLE_BYTES = 64 * 1024
 
-# The kernel drops a signal for process 1 of a namespace unless that handles it, so there the shell stays as an init.
-# Only there can `kill -1` be used: it reaches the rest of the namespace, which is the task.
+# The kernel drops signals that PID 1 of a namespace does not handle, so as PID 1 the shell stays on to forward SIGTERM.
+# `kill -1` is safe only as PID 1, where it reaches the rest of the task's namespace and nothing else.
 _RUN = """\
 [ $$ = 1 ] || exec "$@"
 trap 'interrupted=yes; kill -s TERM -- -1 2>/dev/null' TERM
@@ -39,19 +40,23 @@ done
 
 
 def template(job_id: str) -> Json:
+    """Returns the task template that blocks until the job's variable exists, then writes it to `SCRIPT`."""
     return {
         "EmbeddedTmpl": f'{{{{ with nomadVar "{GATES}{job_id}" }}}}{{{{ .script }}}}{{{{ end }}}}',
         "DestPath": "secrets/start",
         "ChangeMode": "noop",
-        # A template that goes on watching kills its task once the servers have been away for some minutes.
+        # A template that keeps watching kills its task if the servers are unreachable for a few minutes.
         "Once": True,
     }
 
 
 async def open_gate(api: Api, allocation: Allocation, request: ContainerRequest) -> str:
-    """Returns the allocation that it admits, which is another if the gate was opened before."""
+    """Writes the start script to the job's variable, and returns the ID of the allocation that may run it.
+
+    If the gate was already open, that can be a different allocation from the one given.
+    """
     variables = environment(request, allocation.memory_mb, allocation.node, allocation.port)
-    # The manager's own folder means nothing in an image, which has a working folder of its own.
+    # An image has its own working directory, so the manager's is the default only without one.
     folder = request.launch.cwd or ("" if request.launch.image else os.getcwd())
     text = script(allocation.id, command_line(request, allocation.memory_mb), variables, folder)
     items = {"allocation": allocation.id, "script": text}
@@ -68,12 +73,15 @@ async def open_gate(api: Api, allocation: Allocation, request: ContainerRequest)
 
 
 def script(allocation_id: str, command: Sequence[str], environment: Mapping[str, str], folder: str) -> str:
-    """In any other allocation, as one that Nomad makes to replace this one, it runs nothing, and fails."""
+    """Returns the `/bin/sh` script that starts the worker.
+
+    In any other allocation, such as Nomad's replacement for this one, the script fails and runs nothing.
+    """
     lines = [f'[ "$NOMAD_ALLOC_ID" = {quote(allocation_id)} ] || exit 1']
     if folder:
         lines.append(f"cd {quote(os.path.join('.', folder))} 2>/dev/null")
     exported, through_env = exports(environment, quote)
-    # `env` would take a program with "=" in its name for a variable, and `exec` one with a dash for an option.
+    # `env` would parse a program name that contains "=" as a variable, and `exec` a leading dash as an option.
     if through_env or command[0].startswith("-"):
         wrapper = ["nice", "-n0", "--"] if re.search("^-|=", command[0]) else []
         command = ["/usr/bin/env", "--", *through_env, *wrapper, *command]

@@ -1,4 +1,4 @@
-"""The batch job for one container. It holds none of the worker's own text, which Nomad would interpolate."""
+"""Builds, lists, stops and deletes the batch jobs that run containers."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from autoscaler.managers.nomad.options import Options
 from autoscaler.model.protocol import ContainerRequest, Launch, Registration
 
 MIN_MEMORY_MB = 32
-"""Nomad takes 10, but under `exec` its own start-up of a task needs over 20, and counts against the task."""
+"""Nomad accepts 10, but the `exec` driver needs over 20 to start a task, and charges that to the task."""
 _NODE_ID = "${node.unique.id}"
 _NANOSECONDS = 10**9
 _MAX_GRACE = 10**9
-"""Seconds. Much more would overflow Nomad's durations."""
+"""In seconds. A much larger value would overflow Nomad's durations."""
 _NO_RESTART = {"Attempts": 0, "Mode": "fail"}
 _CONTAINER_DRIVERS = ("docker", "podman")
 
 
 def job(options: Options, application: Registration, handle_id: int, request: ContainerRequest, target: Target) -> Json:
+    """Returns the job for one container. It omits the command and environment, which Nomad would interpolate."""
     name, launch = job_id(application.application_id, handle_id), request.launch
     resources = {
         "CPU": max(1, math.ceil(launch.cores * options.mhz_per_core)),
@@ -33,7 +34,8 @@ def job(options: Options, application: Registration, handle_id: int, request: Co
         "Resources": {**resources, "Devices": _devices(launch)},
         "Templates": [gate.template(name)],
     }
-    # The gate comes before the image is pulled. A gang must not be let go until all of it is known to start.
+    # The worker's task waits at its gate before it pulls its image. This prestart task shows that a placeholder can
+    # start, which must be known of every member before a gang is started.
     check = {
         **_shell_task(options, launch, CHECK_TASK, ["-c", ":"], port=False),
         "Resources": resources,
@@ -103,7 +105,7 @@ def _devices(launch: Launch) -> list[Json]:
 
 
 def device_name(resource: str) -> str:
-    """Kubernetes names a vendor by its domain, as in nvidia.com/gpu, and Nomad by a word."""
+    """Converts a resource name such as nvidia.com/gpu, in Kubernetes' style, to Nomad's nvidia/gpu."""
     vendor, slash, rest = resource.partition("/")
     return f"{vendor.removesuffix('.com')}/{rest}" if slash else resource
 
@@ -119,22 +121,24 @@ def _node_rule(operand: str, value: str) -> Json:
 
 
 async def list_jobs(api: Api, application_id: str) -> dict[int, Json]:
-    """By slot."""
+    """Returns the application's jobs by `ContainerHandle.id`."""
     listing = await api.get("jobs", prefix=job_prefix(application_id))
     return {ids[1]: job for job in listing if (ids := owner(job["ID"]))}
 
 
 async def list_gates(api: Api, application_id: str) -> set[int]:
+    """Returns the `ContainerHandle.id` of each container that has a gate variable."""
     listing = await api.get("vars", prefix=GATES + job_prefix(application_id))
     return {ids[1] for each in listing if (ids := owner(each["Path"].removeprefix(GATES)))}
 
 
 async def stop_job(api: Api, application_id: str, handle_id: int) -> None:
-    """A purge would delete its allocation at once, with its output and any word of when it has ended."""
+    """Stops the job without purging it. A purge would at once delete the allocation, its output and its exit."""
     await api.delete(f"job/{job_id(application_id, handle_id)}")
 
 
 async def remove_container(api: Api, application_id: str, handle_id: int) -> None:
+    """Purges the container's job, and deletes its gate variable."""
     await api.delete(f"job/{job_id(application_id, handle_id)}", purge="true")
     await api.delete(f"var/{GATES}{job_id(application_id, handle_id)}")
 

@@ -1,4 +1,4 @@
-"""The variable that shows an application to have a manager, and what `autoscaler cleanup` makes of it."""
+"""Liveness leases: a Nomad variable for each application, which `autoscaler cleanup` reads to find abandoned ones."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from autoscaler.managers.nomad import jobs, names
 from autoscaler.managers.nomad.api import Api, Json, Refusal
 
 _LEASE_CREATED = "marked"
+"""A stored key of `ApplicationRecord.notes`, set once the lease has been written."""
 _NO_LEASE = LivenessLease(0, 0)
 
 
 async def renew(api: Api, application: ApplicationRecord) -> None:
-    """Makes the mark only the first time. Later, its absence means that the application has been removed."""
+    """Creates or updates the lease. If it has been deleted since its creation, reports the application lost."""
     path = _lease_path(application.id)
     found = await api.find(path)
     if found is None and _LEASE_CREATED in application.notes:
@@ -39,7 +40,8 @@ async def delete(api: Api, application_id: str) -> None:
 
 
 async def applications(api: Api) -> list[ApplicationListing]:
-    # Marks are made first, so they are listed last: a new application must not seem to have lost its own.
+    """Lists every application that has a lease, a job or a gate variable in the namespace."""
+    # A lease is created before any job, so list leases last: otherwise a new application could seem to have none.
     pools: dict[str, str] = {}
     containers: Counter[str] = Counter()
     for gate in await api.get("vars", prefix=names.GATES + names.PREFIX):
@@ -60,6 +62,7 @@ async def applications(api: Api) -> list[ApplicationListing]:
 
 
 async def remove_application(api: Api, seen: ApplicationListing) -> bool:
+    """Deletes the lease and then the jobs. Returns False, deleting nothing, if the lease has changed since `seen`."""
     if seen.version:
         try:
             await api.delete(_lease_path(seen.id), cas=seen.version)
@@ -74,7 +77,7 @@ async def remove_application(api: Api, seen: ApplicationListing) -> bool:
 
 
 def _parse_lease(items: Json) -> LivenessLease | None:
-    """None if the variable is somebody else's."""
+    """Returns None if the variable is not one of our leases."""
     try:
         return LivenessLease(float(items["renewed_at"]), float(items["lease"])) if "pool" in items else None
     except (KeyError, ValueError):

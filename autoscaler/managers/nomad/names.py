@@ -1,4 +1,4 @@
-"""What our things are called on Nomad. The names alone say which application owns them."""
+"""The names of our jobs, tasks and variables. A name alone identifies the application that owns it."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ import re
 
 PREFIX = "autoscaler-"
 TASK = "worker"
-"""Also the name of its group."""
+"""The name of the worker's task, and of its task group."""
 CHECK_TASK = "check"
 PORT = "probe"
 MARKS = "autoscaler/"
+"""The path prefix of the variables that hold liveness leases."""
 GATES = "nomad/jobs/"
-"""A job may read the variable of its own name here, with no policy."""
+"""The path prefix of gate variables. A job may read the one with its own name without an ACL policy."""
 
 _JOB = re.compile(rf"{PREFIX}([\w-]+)~([1-9]\d*)", re.ASCII)
 
 
 def job_prefix(application_id: str) -> str:
-    """No application id has a tilde, so no prefix begins another."""
+    """Ends in a tilde, which no application ID contains, so one application's prefix never matches another's jobs."""
     return f"{PREFIX}{application_id}~"
 
 
@@ -26,6 +27,6 @@ def job_id(application_id: str, handle_id: int) -> str:
 
 
 def owner(job: str) -> tuple[str, int] | None:
-    """The application and the slot, if the job is one of ours."""
+    """Returns the application ID and `ContainerHandle.id` in a job's name, or None if the job is not ours."""
     match = _JOB.fullmatch(job)
     return (match[1], int(match[2])) if match else None

@@ -13,13 +13,15 @@ from autoscaler.model.protocol import Node, NodeState
 
 
 class NodeWatch:
+    """Tracks the nodes that are in the node pool and datacenters, and have a task driver that we use."""
+
     def __init__(self, api: Api, options: Options, pool: str, nodes: Nodes) -> None:
         self._api = api
         self._options = options
         self._pool = pool
         self._nodes = nodes
         self._cache: dict[str, tuple[int, Node]] = {}
-        """Each node, and the index at which it last changed."""
+        """By node ID: the `ModifyIndex` at which the node was fetched, and the node."""
 
     async def refresh(self) -> None:
         await self._on_listing(await self._api.get("nodes"))
@@ -30,7 +32,7 @@ class NodeWatch:
     async def _on_listing(self, listing: list[Json]) -> None:
         usable = {each["ID"]: each["ModifyIndex"] for each in listing if self._is_usable(each)}
         self._cache = {node: known for node, known in self._cache.items() if known[0] == usable.get(node)}
-        # A listing lacks the nodes' meta.
+        # A listing omits `Meta`, so each changed node is fetched in full.
         changed = [node for node in usable if node not in self._cache]
         for start in range(0, len(changed), MOST_CALLS_AT_ONCE):
             batch = changed[start : start + MOST_CALLS_AT_ONCE]
@@ -49,10 +51,11 @@ class NodeWatch:
 
 
 def read_node(fields: Json) -> Node:
+    """Translates Nomad's full description of a node."""
     reserved = (fields.get("ReservedResources") or {}).get("Memory", {}).get("MemoryMB", 0)
     is_open = fields["Status"] == "ready" and fields["SchedulingEligibility"] == "eligible"
     state = NodeState.DRAINING if fields["DrainStrategy"] else NodeState.ACTIVE if is_open else NodeState.PAUSED
-    # Nomad gives every node some meta for Consul Connect.
+    # Nomad adds Consul Connect's settings to every node's meta. They are not useful as labels.
     meta = {key: value for key, value in (fields["Meta"] or {}).items() if not key.startswith("connect.")}
     return Node(
         fields["ID"],

@@ -10,7 +10,10 @@ _FOLDER = "alloc/logs"
 
 
 async def read_output(api: Api, allocation_id: str, stderr: bool, cursor: str, most: int) -> Output:
-    """A cursor is NUMBER:OFFSET. The logs endpoint counts from the oldest file, which rotation deletes."""
+    """Returns at most the last `most` bytes after the cursor, which is FILE_NUMBER:OFFSET.
+
+    This uses the file API, because the logs API counts offsets from the oldest file, which rotation deletes.
+    """
     stem = f"{TASK}.{'stderr' if stderr else 'stdout'}."
     files: list[Json] = await api.find(f"client/fs/ls/{allocation_id}", path=_FOLDER) or []
     sizes = {int(each["Name"].removeprefix(stem)): each["Size"] for each in files if each["Name"].startswith(stem)}
@@ -24,7 +27,7 @@ async def read_output(api: Api, allocation_id: str, stderr: bool, cursor: str, m
 
 
 def unread(sizes: dict[int, int], cursor: str, most: int) -> list[tuple[int, int, int]]:
-    """The last `most` bytes after the cursor, as each file's number, start and end."""
+    """Locates the last `most` bytes after the cursor, as (file number, start, end) ranges in order."""
     at_number, at_offset = map(int, (cursor or "0:0").split(":"))
     pieces = []
     for number, size in sorted(sizes.items(), reverse=True):

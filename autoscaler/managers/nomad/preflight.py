@@ -1,4 +1,4 @@
-"""Tries, without changing anything, what a pool will need of Nomad, so that a fault stops it at the start."""
+"""Checks settings and permissions with calls that change nothing, so that a misconfigured pool fails at start-up."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 async def call_or_explain(api: Api, action: str, needs: str, call: Callable[[], Awaitable[T]]) -> T:
-    """Turns a failed call into an error for the user."""
+    """Makes the call, and turns a failure into an error that names the `action` and the permission that it `needs`."""
     address = api.endpoint.address
     try:
         return await _retry_while_busy(call)
@@ -45,17 +45,19 @@ async def call_or_explain(api: Api, action: str, needs: str, call: Callable[[], 
 
 
 async def find_node_pool(api: Api, options: Options) -> str:
+    """Checks that the namespace exists, and returns the configured node pool or the namespace's default."""
     name = api.endpoint.namespace
     read = partial(api.find, f"namespace/{quote(name, safe='')}")
     namespace = await call_or_explain(api, f"use the namespace {quoted(name)}", "capabilities in it", read)
     if namespace is None:
-        # Any other server says "not found" too.
+        # A server that is not Nomad also answers 404, so rule that out first.
         await call_or_explain(api, "find the leader", "any policy", partial(api.get, "status/leader"))
         raise InvalidInput(f"Nomad at {api.endpoint.address} has no namespace {quoted(name)}")
     return options.node_pool or (namespace.get("NodePoolConfiguration") or {}).get("Default") or "default"
 
 
 async def check_permissions(api: Api, options: Options) -> None:
+    """Checks that the token can submit, list and read jobs, and write gate variables."""
     launch = Launch("trial", ("true",), image="trial" if options.driver and options.takes_images else "")
     job = jobs.job(options, _DRY_RUN, 0, ContainerRequest(0, launch, 0, 0, jobs.MIN_MEMORY_MB), Target())
     plan = partial(api.put, f"job/{job['ID']}/plan", {"Job": job})
@@ -67,6 +69,7 @@ async def check_permissions(api: Api, options: Options) -> None:
 
 
 async def _try_writing(api: Api, variable: str) -> None:
+    """Tests write permission with a check-and-set that always conflicts, so nothing is written."""
     try:
         await api.put(f"var/{variable}", {"Items": {"trial": "trial"}}, cas=_NO_SUCH_INDEX)
     except Refusal as refusal:
@@ -75,7 +78,10 @@ async def _try_writing(api: Api, variable: str) -> None:
 
 
 async def _retry_while_busy(call: Callable[[], Awaitable[T]]) -> T:
-    """An agent that says it is busy is the right one, and worth a short wait."""
+    """Retries briefly while the agent says that it is busy.
+
+    An unreachable address may be wrong, so it fails at once.
+    """
     pause, waited = FIRST_PAUSE, 0.0
     while True:
         try:

@@ -1,6 +1,6 @@
-"""Finds what the watch on allocations cannot show: why a job is unplaced, a job that is gone, and a stray one.
+"""Polls for what the allocation watch cannot show: why a job is unplaced, and jobs that are missing or stray.
 
-It makes two calls however many containers wait, and ever more rarely while nothing is submitted.
+A pass makes two listing calls, however many containers wait. The interval grows while nothing is submitted.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ _MAX_INTERVAL = 30.0
 
 
 class Resync:
+    """Compares one application's jobs with its containers."""
+
     def __init__(self, api: Api, options: Options, application: ApplicationRecord, throttle: CallThrottle) -> None:
         self._api = api
         self._options = options
@@ -35,6 +37,7 @@ class Resync:
         self._due.set()
 
     async def run(self, tracker: Tracker) -> None:
+        """Resyncs until cancelled, retrying every failure."""
         rest = _MIN_INTERVAL
         while True:
             self._due.clear()
@@ -75,7 +78,7 @@ def _is_unplaced(handle: ContainerHandle) -> bool:
 
 
 def why_unplaced(evaluation: Json, needs: Sequence[str]) -> str:
-    """`needs` are the job's task driver and devices."""
+    """Summarizes why a blocked evaluation placed nothing. `needs` names the job's task driver and devices."""
     metrics = (evaluation.get("FailedTGAllocs") or {}).get(names.TASK) or {}
     causes = [
         *(
@@ -90,7 +93,8 @@ def why_unplaced(evaluation: Json, needs: Sequence[str]) -> str:
     ]
     if metrics and not metrics.get("NodesEvaluated"):
         causes.append("no node is eligible in its datacenters and node pool")
-    # Where preemption is on, Nomad tries twice, and keeps only the second try's word for these.
+    # With preemption on, Nomad schedules twice and reports only the second pass, where a missing driver or device
+    # can show as "computed class ineligible".
     if {"computed class ineligible", "missing drivers", "missing devices"} & set(
         metrics.get("ConstraintFiltered") or ()
     ):

@@ -24,7 +24,7 @@ _INVALID_JOB = re.compile(r"errors? occurred|validation failed")
 _TERMINATED = "terminated"
 _SIGNAL_TIMEOUT = 3.0
 _LOG_FLUSH_DELAY = 0.2
-"""Nomad writes a task's output to its files ten times a second."""
+"""Seconds to wait after a task ends before reading its output. Nomad flushes it ten times a second."""
 
 
 class NomadSession(ApplicationSession):
@@ -63,7 +63,7 @@ class NomadSession(ApplicationSession):
         await self._tracker.open_gate(handle)
 
     async def stop(self, handle: ContainerHandle, grace: float) -> None:
-        # Stopping the job would do, but Nomad fixes its grace in advance, and cuts that to 30 s by default.
+        # Signal the task rather than stop the job: a job's grace is fixed at submission, and capped at 30 s by default.
         if grace and (_TERMINATED in handle.notes or await self._signal(handle, "SIGTERM")):
             handle.note(**{_TERMINATED: "yes"})
             return
@@ -71,7 +71,7 @@ class NomadSession(ApplicationSession):
             await self._signal(handle, "SIGKILL")
         await jobs.stop_job(self._api, self._application.id, handle.id)
         if ALLOCATION not in handle.notes:
-            # If it has just been placed, it gets no further than its gate.
+            # Even if the job has just been placed, its gate is closed, so the worker cannot start.
             handle.vanished("cancelled before it started")
 
     async def read_output(self, handle: ContainerHandle, stderr: bool, cursor: str, most: int) -> Output:
@@ -99,7 +99,7 @@ class NomadSession(ApplicationSession):
         await self._tracker.close()
 
     async def _signal(self, handle: ContainerHandle, signal: str) -> bool:
-        """Whether it was sent. It fails if the task is not running, or its node is out of reach."""
+        """Returns whether the signal was sent. That fails if the task is not running or its node is unreachable."""
         if ALLOCATION in handle.notes and not handle.request.placeholder:
             path = f"client/allocation/{handle.notes[ALLOCATION]}/signal"
             with suppress(ClusterBusy, RetryLater):

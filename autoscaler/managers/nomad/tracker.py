@@ -1,4 +1,4 @@
-"""Binds each slot to one allocation, tells the slot what becomes of that, and lets its worker through the gate."""
+"""Binds each container to one allocation, reports that allocation's state, and opens its start gate."""
 
 from __future__ import annotations
 
@@ -18,11 +18,14 @@ from autoscaler.managers.nomad.api import Api
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 ALLOCATION = "allocation"
+"""A stored key of `ContainerHandle.notes`: the ID of the allocation that the container is bound to."""
 OPENED = "opened"
-"""The keys of a slot's notes."""
+"""A stored key of `ContainerHandle.notes`, set once the container's gate is open."""
 
 
 class Tracker:
+    """Tracks one application's containers. Each has at most one background task to look it up, and one to open it."""
+
     def __init__(
         self, api: Api, application: ApplicationRecord, throttle: CallThrottle, on_stray: Callable[[], None]
     ) -> None:
@@ -35,6 +38,7 @@ class Tracker:
         self.ended_at: WeakKeyDictionary[ContainerHandle, float] = WeakKeyDictionary()
 
     def on_allocations(self, live: dict[int, list[Allocation]]) -> None:
+        """Applies a listing of live allocations. A bound allocation that is absent has ended, and is looked up."""
         for handle in list(self._application.handles.values()):
             if handle.exit is None:
                 bound = handle.notes.get(ALLOCATION)
@@ -48,9 +52,10 @@ class Tracker:
             self._on_stray()
 
     def look_up_soon(self, handle: ContainerHandle) -> None:
-        self._start_task(handle, "look", self._look_up)
+        self._start_task(handle, "lookup", self._look_up)
 
     async def open_gate(self, handle: ContainerHandle) -> None:
+        """Lets the worker start. If an earlier manager admitted another allocation, binds the container to that one."""
         if handle not in self.latest:
             await self._look_up(handle)
         if handle.exit is None and handle.stop_status is None:
@@ -61,15 +66,15 @@ class Tracker:
                 self.look_up_soon(handle)
 
     async def cancel_tasks(self, handle: ContainerHandle) -> None:
-        """Once this returns, no more calls are made for the slot."""
-        tasks = self._tasks.pop(handle, {}).values()
-        await cancel_all(tasks)
+        """Cancels the container's background tasks. Once this returns, they make no more calls."""
+        await cancel_all(self._tasks.pop(handle, {}).values())
 
     async def close(self) -> None:
         for handle in list(self._tasks):
             await self.cancel_tasks(handle)
 
     async def _look_up(self, handle: ContainerHandle) -> None:
+        """Fetches and reports the container's allocation, first binding it to its job's oldest if it has none."""
         if ALLOCATION not in handle.notes:
             listing = await self._api.get(f"job/{names.job_id(self._application.id, handle.id)}/allocations")
             if not listing:
@@ -110,6 +115,7 @@ class Tracker:
     async def _call_until_done(
         self, handle: ContainerHandle, kind: str, call: Callable[[ContainerHandle], Awaitable[None]]
     ) -> None:
+        """Retries the call, through the throttle, until it succeeds or the container ends."""
         while handle.exit is None:
             with suppress(ClusterBusy, RetryLater):
                 async with self._throttle.turn(kind, handle.waits):

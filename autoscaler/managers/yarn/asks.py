@@ -1,4 +1,4 @@
-"""Requests that YARN has yet to grant, and the nodes that they keep off."""
+"""Asks, YARN's term for container requests that it has yet to grant, and the node blacklist that they need."""
 
 from __future__ import annotations
 
@@ -19,20 +19,23 @@ _PREFERRED_NODES_TIMEOUT = 5.0
 
 @dataclass(frozen=True, slots=True)
 class Ask:
+    """A request for one container."""
+
     id: int
-    """YARN's allocation request id. Each ask has its own, so a grant for one that was withdrawn is easy to tell."""
+    """YARN's allocation request ID. It is unique to the ask, so a grant for a withdrawn ask can be recognized."""
     memory_mb: int
     cores: int
     target: Target
     preferred: tuple[str, ...] = ()
-    """Asked for alone at first, to keep off a disfavored node. YARN would take a mere preference as a hint."""
+    """At first the only nodes requested, to avoid a disfavored node. YARN treats a soft preference as a hint."""
 
     @property
     def nodes(self) -> Collection[str]:
-        """Empty if any will do."""
+        """The nodes to request. Empty means any node."""
         return self.preferred or self.target.only or ()
 
     def encode(self) -> str:
+        """Returns the stored form, for `ContainerHandle.notes`."""
         only = None if self.target.only is None else sorted(self.target.only)
         return json.dumps([self.id, self.memory_mb, self.cores, only, sorted(self.target.avoided), self.preferred])
 
@@ -44,13 +47,15 @@ class Ask:
 
 
 class Asks:
+    """One application's outstanding asks, at most one for each container."""
+
     def __init__(self) -> None:
         self.waiting: dict[ContainerHandle, Ask] = {}
         self._handles: dict[int, ContainerHandle] = {}
         self._last_id = 0
 
     def restore(self, handle: ContainerHandle) -> None:
-        """The ResourceManager may still hold it. Sending it again under the same id replaces that one."""
+        """Reloads a stored ask. The ResourceManager may still hold it; resending the same ID replaces that copy."""
         if "ask" in handle.notes:
             self._put(handle, Ask.decode(handle.notes["ask"]))
 
@@ -59,7 +64,7 @@ class Asks:
         self._replace(handle, Ask(self._next_id(), handle.request.memory_mb, cores, target, _preferred(target, nodes)))
 
     def widen(self, now: float) -> None:
-        """Asks whose preferred nodes have shown no room take any node of their target."""
+        """Opens an ask to every node of its target once its preferred nodes have granted nothing in time."""
         for handle, ask in list(self.waiting.items()):
             if ask.preferred and abs(now - ask.id / _IDS_PER_SECOND) > _PREFERRED_NODES_TIMEOUT:
                 self._replace(handle, replace(ask, id=self._next_id(), preferred=()))
@@ -72,13 +77,13 @@ class Asks:
         return self._handles.get(ask_id)
 
     def blacklist(self) -> set[str]:
-        """YARN has one for the whole application, so a node that some ask names must stay off it."""
+        """Returns the avoided nodes, less any that an ask names: YARN has one blacklist for the whole application."""
         targets = {ask.target for ask in self.waiting.values()}
         avoided = {node for target in targets for node in target.avoided}
         return avoided.difference(*(target.only for target in targets if target.only))
 
     def _next_id(self) -> int:
-        """By the clock, so that no earlier manager has used it. The scheduler serves lower ids first."""
+        """Derives an ID from the clock, so that no earlier manager has used it. YARN serves lower IDs first."""
         return max(self._last_id + 1, int(time.time() * _IDS_PER_SECOND))
 
     def _replace(self, handle: ContainerHandle, ask: Ask) -> None:
@@ -92,6 +97,7 @@ class Asks:
 
 
 def _preferred(target: Target, nodes: Collection[str]) -> tuple[str, ...]:
+    """Samples the target's nodes other than the disfavored one. Empty if that node could not be chosen anyway."""
     if target.disfavored not in nodes or not target.allows(target.disfavored):
         return ()
     others = [node for node in nodes if node != target.disfavored and target.allows(node)]

@@ -1,4 +1,4 @@
-"""The containers that an application has been granted: starting them, stopping them and giving them back."""
+"""Starts, stops and releases the containers that YARN has granted to an application."""
 
 from __future__ import annotations
 
@@ -30,20 +30,24 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class GrantedContainer:
+    """A container from its grant until its end."""
+
     handle: ContainerHandle
     grant: Grant
     launch_task: asyncio.Task[None] | None = None
     start_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held during the start call, so that a stop cannot overtake it."""
     failure: ContainerExit | None = None
-    """Why its launch failed, while YARN has yet to confirm its release."""
+    """Why the launch failed. It is reported once YARN confirms the release."""
 
     @property
     def start_sent(self) -> bool:
-        """Whether its node may have been told to start it."""
+        """Whether the NodeManager may have been told to start the container."""
         return "port" in self.handle.notes
 
 
 def stored_grant(handle: ContainerHandle) -> Grant | None:
+    """Rebuilds the grant from the handle's notes. The result has no token, so it cannot start a container."""
     notes = handle.notes
     if "container" not in notes:
         return None
@@ -51,12 +55,14 @@ def stored_grant(handle: ContainerHandle) -> Grant | None:
 
 
 class Containers:
+    """One application's granted containers, each with a background task that launches it."""
+
     def __init__(
         self, manager: ResourceManager, node_managers: NodeManagers, staging: Staging, beat_soon: Callable[[], None]
     ) -> None:
         self.granted: dict[str, GrantedContainer] = {}
         self.releases: set[str] = set()
-        """For the next heartbeat."""
+        """IDs of the containers to release in the next heartbeat."""
         self._manager = manager
         self._node_managers = node_managers
         self._staging = staging
@@ -67,6 +73,7 @@ class Containers:
         return self.granted.get(handle.notes.get("container", ""))
 
     def add(self, handle: ContainerHandle, grant: Grant) -> None:
+        """Records a grant, and launches its worker unless it is a placeholder or already runs."""
         self.granted[grant.id] = container = GrantedContainer(handle, grant)
         handle.note(
             container=grant.id, node=grant.node, address=grant.address, web=grant.web_address, mb=str(grant.memory_mb)
@@ -80,6 +87,7 @@ class Containers:
             container.launch_task = asyncio.create_task(self._launch(container))
 
     async def stop(self, container: GrantedContainer, grace: float) -> None:
+        """Sends SIGTERM through the ResourceManager or, with no grace, kills the container through its NodeManager."""
         async with container.start_lock:
             if not container.start_sent:
                 self.release_and_end(
@@ -89,7 +97,7 @@ class Containers:
         running = container.handle.report.state is ContainerState.RUNNING
         if grace and (running or await self._state(container) is ContainerState.RUNNING):
             try:
-                # A ResourceManager that hangs must not put off the kill, which goes straight to the node.
+                # A hung ResourceManager must not delay the kill, which goes directly to the NodeManager.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(grace):
                         await call(self._manager.terminate, container.grant.id)
@@ -97,19 +105,20 @@ class Containers:
                 why = f"cannot signal it through YARN's ResourceManager: {error}"
                 if not error.is_a("ContainerNotFoundException", "ApplicationNotFoundException"):
                     raise ClusterBusy(why) from None
-                # Unless it has just ended, the ResourceManager has restarted and not yet heard from the node.
+                # If the container still runs, the ResourceManager has restarted and not yet heard from its node.
                 if await self._state(container) is ContainerState.RUNNING:
                     raise RetryLater(why) from None
         else:
             try:
                 await call(self._node_managers.kill, container.grant)
             except HadoopError as error:
-                # A release is the second choice: it is reported as the end before the processes are gone.
+                # A release is only a fallback: YARN reports the exit before the processes are gone.
                 log.info("Cannot stop %s through its node, so it is released: %s", container.grant.id, error)
                 self.release(container.grant.id)
         self._beat_soon()
 
     def ended(self, container_id: str, exit: ContainerExit) -> None:
+        """Reports a container's exit. If we released it after a failed launch, reports that failure instead."""
         if container := self.granted.pop(container_id, None):
             if container.launch_task:
                 container.launch_task.cancel()
@@ -126,7 +135,7 @@ class Containers:
         self._beat_soon()
 
     async def exit_from_node(self, container: GrantedContainer) -> ContainerExit | None:
-        """A node remembers an exit for a little while."""
+        """Asks the NodeManager, which remembers an exit for a short time. Returns None if the exit is unknown."""
         with suppress(HadoopError):
             async with self._calls:
                 return await call(self._node_managers.exit, container.grant)
@@ -137,6 +146,7 @@ class Containers:
         await cancel_all(launches)
 
     async def _launch(self, container: GrantedContainer) -> None:
+        """Starts the worker and waits until it runs. Any error fails the launch."""
         try:
             if not container.start_sent or await self._state(container) is None:
                 await self._send_start(container)
@@ -158,16 +168,16 @@ class Containers:
         if not container.start_sent:
             self.release_and_end(container, failure)
             return
-        # It may be running, so no replacement may start until YARN reports its end. That cancels this task.
+        # The worker may be running, so no replacement may start until YARN reports its exit, which cancels this task.
         container.failure = failure
         while True:
-            self.release(container.grant.id)  # Again and again, since registering anew forgets a release.
+            self.release(container.grant.id)  # Repeated, because registering again drops pending releases.
             await asyncio.sleep(_RELEASE_INTERVAL)
 
     async def _send_start(self, container: GrantedContainer) -> None:
         handle, grant, request = container.handle, container.grant, container.handle.request
         if grant.container is None:
-            return  # The ResourceManager has lost it, as the audit will find.
+            return  # The ResourceManager has lost the grant. `Resync` will end the container.
         resources = [await self._staging.resource(shipment) for shipment in request.launch.shipments]
         async with self._calls, container.start_lock:
             if handle.stop_status is not None:
@@ -182,12 +192,12 @@ class Containers:
                 return
             except HadoopError as error:
                 failure = error
-        # A node refuses a second start, so a start whose answer was lost ends up here too.
+        # A NodeManager refuses a second start, so the error may only mean that the first one's reply was lost.
         if await self._state(container) is None:
             raise failure
 
     async def _await_running(self, container: GrantedContainer) -> None:
-        """Its node first fetches the shipments. The heartbeat tells of any end."""
+        """Polls while the NodeManager localizes the shipments. An exit is reported by the heartbeat instead."""
         pause, grant = _FIRST_POLL, container.grant
         while (state := await self._state(container)) in (None, ContainerState.STARTING):
             await asyncio.sleep(pause)
@@ -198,12 +208,13 @@ class Containers:
         self._beat_soon()
 
     async def _state(self, container: GrantedContainer) -> ContainerState | None:
-        """None if its node does not know it, or does not answer."""
+        """Returns None if the NodeManager does not know the container, or does not answer."""
         with suppress(HadoopError):
             async with self._calls:
                 return await call(self._node_managers.state, container.grant)
         return None
 
     def _pick_port(self, grant: Grant) -> int:
+        """Picks a port that none of our containers on the host has. The launch script checks for other users."""
         taken = {each.handle.notes.get("port") for each in self.granted.values() if each.grant.host == grant.host}
         return next(port for port in random.sample(WORKER_PORTS, len(taken) + 1) if str(port) not in taken)

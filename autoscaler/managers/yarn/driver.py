@@ -35,6 +35,8 @@ def make_driver(options: Mapping[str, Any]) -> Driver:
 
 
 class YarnDriver(Driver):
+    """Holds the ResourceManager client, node watch and output reader that all applications share."""
+
     _manager: ResourceManager
     _watch: NodeWatch
     _reader: OutputReader

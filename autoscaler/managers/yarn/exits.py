@@ -1,4 +1,4 @@
-"""Turns YARN's account of a container's end into ours."""
+"""Translates YARN's exit status and diagnostics into a `ContainerExit`."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from autoscaler.model.protocol import ContainerExit, ExitStatus
 _OUT_OF_MEMORY = (ExitStatus.EXCEEDED_PHYSICAL_MEMORY, ExitStatus.EXCEEDED_VIRTUAL_MEMORY)
 _TIMESTAMP = re.compile(r"\[\d{4}-\d\d-\d\d [\d:.]+\]")
 _SETUP_ERRORS = re.compile(r"bytes of prelaunch\.err :\n(.*?)(?=Last \d+ bytes of |\[\d{4}-|\Z)", re.DOTALL)
-# What follows these is command lines, a Java stack, or the worker's stderr, which has a place of its own.
+# The summary ends at any of these. Command lines, a Java stack or the worker's stderr (reported separately) follow.
 _DETAIL = re.compile(r"Dump of the process-tree|Container killed on request|Container exited with a non-zero|\n\tat ")
-# A NodeManager forgets that it killed a worker that then exits by itself on SIGTERM. Only these words remain.
+# If a killed worker exits by itself on SIGTERM, the NodeManager reports its exit code. Only this text shows the kill.
 _KILL_PATTERNS = {
     r"beyond (the ')?virtual'? memory": ExitStatus.EXCEEDED_VIRTUAL_MEMORY,
     r"beyond (the ')?physical'? memory": ExitStatus.EXCEEDED_PHYSICAL_MEMORY,
@@ -24,10 +24,11 @@ _KILL_PATTERNS = {
     r"is logging beyond": ExitStatus.INVALID,
 }
 _MAX_DIAGNOSTICS = 10_000
-"""A NodeManager keeps only the end of longer diagnostics."""
+"""A NodeManager truncates longer diagnostics, and keeps their end."""
 
 
 def container_exit(status: int, diagnostics: str) -> ContainerExit:
+    """Translates an exit. `status` is the process's exit code or, if negative, YARN's own reason."""
     cause = status if status < 0 else _kill_in_diagnostics(status, diagnostics)
     if cause is not None:
         summary = _plain(_DETAIL.split(diagnostics)[0]) or _plain(diagnostics.partition("\n")[0])
@@ -37,19 +38,20 @@ def container_exit(status: int, diagnostics: str) -> ContainerExit:
     setup_errors = _plain(match[1]) if match else ""
     if PORT_IN_USE in setup_errors:
         return ContainerExit(ExitStatus.ABORTED, status, PORT_IN_USE)
-    # Where cgroups enforce memory, an OOM is a plain 137, so there is no verdict.
+    # Where cgroups enforce memory, an OOM is a plain 137, so `out_of_memory` stays unknown.
     return ContainerExit(status, status, setup_errors)
 
 
 def _kill_in_diagnostics(code: int, diagnostics: str) -> ExitStatus | None:
+    """Returns the status of a kill by YARN that shows only in the diagnostics, if there was one."""
     is_truncated = len(diagnostics) >= _MAX_DIAGNOSTICS and not _TIMESTAMP.match(diagnostics)
     if is_truncated and code:
-        return None  # It may begin within the worker's own stderr.
+        return None  # The truncated text may begin inside the worker's stderr, which must not be matched.
     yarn_text = diagnostics.partition("Container exited with a non-zero")[0]
     for pattern, status in _KILL_PATTERNS.items():
         if re.search(pattern, yarn_text, re.IGNORECASE):
             return status
-    # After an exit with 0, only the process tree of a kill for memory is so long.
+    # With exit code 0, only the process-tree dump of a memory kill is long enough to be truncated.
     return ExitStatus.EXCEEDED_PHYSICAL_MEMORY if is_truncated else None
 
 

@@ -1,4 +1,4 @@
-"""The one loop that tells the ResourceManager what an application wants, and hands out what comes back."""
+"""The application master's heartbeat loop, and the resync that finds what heartbeats have missed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from autoscaler.managers.yarn.staging import Staging
 from autoscaler.model.errors import quoted
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
-# YARN answers only when asked. It is asked often after a change, and then less and less.
+# YARN pushes nothing, so it is polled: quickly after a change, and then at a growing interval.
 _MIN_INTERVAL, _MAX_INTERVAL, _INTERVAL_GROWTH = 0.05, 1.0, 1.25
 
 _RESYNC_INTERVAL = 30.0
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 
 class Heartbeat:
+    """Sends one application's asks and releases to the ResourceManager, and applies the grants and exits it returns."""
+
     def __init__(
         self,
         manager: ResourceManager,
@@ -55,7 +57,7 @@ class Heartbeat:
         self._stopping = False
 
     async def register(self) -> None:
-        """Registers, and adopts whatever an earlier manager left."""
+        """Registers the application master, and adopts the containers and asks of an earlier manager."""
         live = {grant.id: grant for grant in await call(self._master.register)}
         for handle in self._application.handles.values():
             if handle.exit or not handle.submitted:
@@ -78,11 +80,12 @@ class Heartbeat:
         self._woken.set()
 
     def stop(self) -> None:
-        """`run` returns after the call that is under way."""
+        """Makes `run` return after the heartbeat in progress."""
         self._stopping = True
         self._woken.set()
 
     async def run(self) -> None:
+        """Sends heartbeats until `stop` is called or YARN ends the application."""
         while not self._stopping:
             self._woken.clear()
             try:
@@ -104,7 +107,7 @@ class Heartbeat:
     async def _beat(self) -> None:
         master, containers = self._master, self.containers
         self.asks.widen(time.time())
-        # The maximum can change, and only registering tells it.
+        # YARN's maximum size can change, and only registration returns it, so register again before refusing an ask.
         if self._must_register or (not master.unanswered and any(map(self._why_too_large, self.asks.waiting.values()))):
             await self._register_again()
         if not master.unanswered:
@@ -133,12 +136,16 @@ class Heartbeat:
                 self._refuse(handle, why)
 
     def _accept_unclaimed(self, grants: list[Grant]) -> None:
-        """One with no token has yet to come in a heartbeat, or is a stray for the audit."""
+        """Accepts grants that registration returned.
+
+        A grant with no token is skipped: it will arrive in a heartbeat, or is a stray that `Resync` will release.
+        """
         for grant in grants:
             if grant.container is not None:
                 self._accept_grant(grant)
 
     def _accept_grant(self, grant: Grant) -> None:
+        """Gives a grant to the container that asked. Releases it if the ask is withdrawn or the node is unsuitable."""
         if grant.id in self.containers.granted:
             return
         handle = self.asks.handle_for(grant.ask_id)
@@ -153,6 +160,7 @@ class Heartbeat:
             self.ask(handle, target)
 
     def _why_too_large(self, ask: Ask) -> str:
+        """Says which of YARN's maximums the ask exceeds. Empty if it fits."""
         master = self._master
         if ask.memory_mb > master.max_mb:
             return f"it needs {format_size(ask.memory_mb)}, and YARN's maximum is {format_size(master.max_mb)}"
@@ -165,6 +173,7 @@ class Heartbeat:
         handle.ends(ContainerExit(ExitStatus.INVALID, diagnostics=why))
 
     async def _has_ended(self, error: HadoopError) -> bool:
+        """After a failed heartbeat, checks whether YARN has ended the application, and if so reports it lost."""
         with suppress(HadoopError):
             if not error.is_network_fault and (
                 end_reason := await call(self._manager.end_reason, self._application_id)
@@ -176,7 +185,7 @@ class Heartbeat:
     def _recover(self, error: HadoopError) -> None:
         self._resync.due_at = 0.0
         self._set_error_message(f"YARN's ResourceManager at {self._manager.address}: {error}")
-        # The client would repeat what was refused for ever, even an ask that has been withdrawn.
+        # Hadoop's client would resend a refused ask forever, even once withdrawn. Registering makes a new client.
         if error.is_a("InvalidResourceRequestException", "InvalidApplicationMasterRequestException"):
             self._must_register = True
         if error.is_a("InvalidLabelResourceRequestException"):
@@ -184,6 +193,7 @@ class Heartbeat:
                 self._refuse(handle, str(error))
 
     def _set_error_message(self, message: str) -> None:
+        """Shows a heartbeat error as the waiting reason of every ask. An empty message clears it."""
         if message == self._error_message:
             return
         if not self._error_message:
@@ -201,7 +211,11 @@ class Heartbeat:
 
 
 class Resync:
-    """A difference counts when it is seen twice with a heartbeat between, since its news may be on the way."""
+    """Compares our containers with the ResourceManager's, ending the missing ones and releasing strays.
+
+    Heartbeats do not report losses hidden by its restart or by our crash. A difference counts only when seen twice with
+    a heartbeat between, because that heartbeat may explain it.
+    """
 
     def __init__(self, manager: ResourceManager, application_id: str, containers: Containers, watch: NodeWatch) -> None:
         self.due_at = 0.0

@@ -1,4 +1,4 @@
-"""Keeps the list of nodes current."""
+"""Keeps the list of nodes current, by polling the ResourceManager."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
 from autoscaler.model.protocol import Node
 
 REJOIN_TIMEOUT = 60.0
-"""A restarted ResourceManager knows no node until that node's next heartbeat."""
+"""Seconds to keep an unlisted node. A restarted ResourceManager lists a node only after its next heartbeat."""
 _POLL_INTERVAL = 10.0
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class NodeWatch:
     def __init__(self, manager: ResourceManager, nodes: Nodes) -> None:
         self.nodes = nodes
         self.listed: set[str] = set()
-        """Every node that the ResourceManager knew at the last look, in any state."""
+        """The IDs of all nodes in the latest listing, in any state."""
         self._manager = manager
         self._unlisted_since: dict[str, float] = {}
         self._due = asyncio.Event()
@@ -37,6 +37,7 @@ class NodeWatch:
             self.update(await call(self._manager.nodes), time.monotonic())
 
     def update(self, listing: list[Node], now: float) -> None:
+        """Applies a listing. A node listed as gone is dropped at once, and an unlisted one after `REJOIN_TIMEOUT`."""
         self.listed = {node.id for node in listing}
         unlisted = self.nodes.known.keys() - self.listed
         self._unlisted_since = {node_id: self._unlisted_since.get(node_id, now) for node_id in unlisted}
@@ -44,6 +45,7 @@ class NodeWatch:
         self.nodes.put_all([*awaited, *(node for node in listing if not node.gone)])
 
     async def run(self) -> None:
+        """Polls until cancelled."""
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_INTERVAL):

@@ -19,12 +19,14 @@ _HEADER = re.compile(rb"^LogLength: ?(\d+)\nLogContents:\n", re.MULTILINE)
 
 
 class Tail(NamedTuple):
+    """The last bytes of a log file, and the file's whole length."""
+
     data: bytes
     file_length: int
 
 
 def parse_tail(body: bytes, size: int) -> Tail:
-    """The service wraps the last `size` bytes of the file in a header and a footer."""
+    """Extracts the file's last `size` bytes from the header and footer that the NodeManager wraps them in."""
     header = _HEADER.search(body)
     if not header:
         raise OSError("its NodeManager's answer holds no log")
@@ -33,7 +35,11 @@ def parse_tail(body: bytes, size: int) -> Tail:
 
 
 def read_from(offset: int, most: int, tail: Callable[[int], Tail]) -> Output:
-    """The service counts only from the end of a file, which may be growing."""
+    """Returns at most the last `most` bytes after `offset`.
+
+    The NodeManager reads only from the end of a file, which may be growing, so this asks for longer tails until one
+    reaches back far enough.
+    """
     size = min(_FIRST_READ_BYTES, most)
     while True:
         data, length = tail(size)
@@ -46,7 +52,7 @@ def read_from(offset: int, most: int, tail: Callable[[int], Tail]) -> Output:
 
 
 class OutputReader:
-    """Its methods block."""
+    """An HTTP client for NodeManagers' logs, with Hadoop's TLS and Kerberos settings. Its methods block."""
 
     def __init__(self, manager: ResourceManager) -> None:
         self._manager = manager
@@ -68,7 +74,7 @@ class OutputReader:
         connection = self._open(url)
         try:
             status = connection.getResponseCode()
-            if status == 404:  # It has not begun to write, or never started.
+            if status == 404:  # The container has no log file yet, or never started.
                 return Tail(b"", 0)
             if status != 200:
                 raise OSError(f"its NodeManager at {grant.web_address} answered HTTP {status}")

@@ -1,8 +1,8 @@
-"""The shell text that starts a worker.
+"""Builds the bash command that starts a worker.
 
 YARN pastes a container's command and environment into a script unquoted, expands `{{NAME}}` and `<LOG_DIR>` in them,
-and copies that script to the logs. So the command is a constant, which runs a line that travels as a secret among the
-container's credentials. YARN writes those to a private file, untouched.
+and copies that script to the logs. So the command is a constant, and the worker's launch line is sent as a secret in
+the container's credentials, which YARN writes unchanged to a private file.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from autoscaler.model.protocol import Launch
 PORT_IN_USE = "the port that was picked for it is in use on its node"
 
 _LINE_PREFIX = ": autoscaler;"
-# YARN puts this between double quotes.
+# YARN puts the command between double quotes, hence the escapes.
 COMMAND = (
     "exec ><LOG_DIR>/stdout 2><LOG_DIR>/stderr; "
     rf"eval \"\$(LC_ALL=C grep -a '^{_LINE_PREFIX}' \"\$HADOOP_TOKEN_FILE_LOCATION\")\"; exit 126"
@@ -25,15 +25,16 @@ _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456
 
 
 def link_name(position: int) -> str:
-    """What YARN is told to call a shipment. Its real name would pass through YARN's script."""
+    """Returns the name under which YARN localizes a shipment. The real name would pass unquoted through its script."""
     return f".shipment-{position}"
 
 
 def secret(launch: Launch, command: Sequence[str], environment: Mapping[str, str], port: int = 0) -> bytes:
+    """Returns the launch line that `COMMAND` finds in the credentials file and evaluates."""
     exported, through_env = exports(environment, _quote)
     steps = [*_port_check(port), *_folder(launch), *exported]
     if through_env:
-        # `env` would take a program with "=" in its name for one more variable.
+        # `env` would parse a program name that contains "=" as another variable, so `nice` runs it.
         command = [
             "/usr/bin/env",
             "--",
@@ -53,19 +54,20 @@ def _port_check(port: int) -> list[str]:
 
 
 def _folder(launch: Launch) -> list[str]:
+    """Returns the steps that enter the worker's directory, or give its shipments their real names."""
     if not launch.shipments:
         folder = _quote(launch.cwd or os.getcwd())
         return [f"if [[ -d {folder} && -x {folder} ]]; then cd -- {folder}; fi"]
     steps = []
     for position, shipment in enumerate(launch.shipments):
         names = f"-- {link_name(position)} {_quote('./' + shipment.name)}"
-        # Python looks for a script's modules beside the file that a symbolic link points to.
+        # Files are hard-linked or copied, because Python looks for a script's modules beside a symlink's target.
         place = f"mv {names}" if shipment.archive else f"ln -L {names} 2>/dev/null || cp -RL {names}"
         steps.append(f"{place} || exit 126")
     return steps
 
 
 def _quote(text: str) -> str:
-    """One word for bash, in printable ASCII, whatever the node's locale."""
+    """Quotes the text as one bash word in printable ASCII, so that the node's locale cannot affect it."""
     data = text.encode(errors="surrogateescape")
     return "$'" + "".join(chr(byte) if byte in _PLAIN else f"\\x{byte:02x}" for byte in data) + "'"

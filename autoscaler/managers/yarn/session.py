@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 async def attach(
     manager: ResourceManager, watch: NodeWatch, reader: OutputReader, application: ApplicationRecord
 ) -> ApplicationSession:
+    """Submits a new application or resumes a stored one. If a new one fails to start, it is killed."""
     is_new = "token" not in application.notes
     try:
         if is_new:
@@ -69,6 +70,7 @@ class YarnSession(ApplicationSession):
         self._heartbeat_task: asyncio.Task[None] | None = None
 
     async def begin(self) -> None:
+        """Registers and starts the heartbeat, unless YARN has already ended the application."""
         if end_reason := await call(self._manager.end_reason, self._application_id):
             self._application.lost(end_reason)
         else:
@@ -93,7 +95,7 @@ class YarnSession(ApplicationSession):
         if container := self._containers.of(handle):
             await self._containers.stop(container, grace)
         else:
-            # A grant that is already on its way is given back, and runs nothing.
+            # If YARN has already granted the ask, the heartbeat releases that grant unused.
             self._withdraw(handle)
             handle.ends(ContainerExit(ExitStatus.ABORTED, diagnostics="cancelled before it started"))
 

@@ -1,4 +1,4 @@
-"""Puts shipments on the cluster's file system, where nodes fetch them as local resources."""
+"""Uploads shipments to the cluster's file system, from which nodes fetch them as YARN local resources."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _CALL_TIMEOUT = 10.0
 
 
 async def check_staging_dir(manager: ResourceManager) -> None:
-    """Fails at once where every worker would fail in turn. The default is left alone: a pool may ship nothing."""
+    """Fails at start-up if `staging_dir` is not writable, which would otherwise fail each worker in turn.
+
+    The default folder is not checked, because a pool may ship nothing.
+    """
     if not (parent := manager.options.staging_dir):
         return
     try:
@@ -45,6 +48,8 @@ def _make_private_folder(system: Java, folder: Java) -> None:
 
 
 class Staging:
+    """One application's private staging folder. Each version of a file is uploaded once."""
+
     def __init__(self, manager: ResourceManager, application: ApplicationRecord) -> None:
         self._configuration = manager.configuration
         self._parent = manager.options.staging_dir
@@ -52,10 +57,11 @@ class Staging:
         self._lock = asyncio.Lock()
 
     async def resource(self, shipment: Shipment) -> Java:
+        """Returns the shipment's `LocalResource`, uploading it first if it is a local file."""
         try:
             if not os.path.isabs(shipment.source):
                 return await call(lambda: self._resource(hadoop("fs.Path")(shipment.source), shipment))
-            # An upload outlives the worker that began it, since others wait for it.
+            # Cancelling one launch must not cancel an upload that other launches wait for.
             return await asyncio.shield(self._stage(shipment))
         except (HadoopError, OSError) as error:
             why = error.strerror if isinstance(error, OSError) else error
@@ -71,7 +77,7 @@ class Staging:
             if "staging" not in self._application.notes:
                 self._application.note(staging=await call(self._choose_folder))
             key = f"staged {shipment.archive} {shipment.source}"
-            # If the source has been deleted since, its last copy serves.
+            # If the source has been deleted since, its last uploaded copy is used.
             with suppress(*([FileNotFoundError] if key in self._application.notes else [])):
                 name = await asyncio.to_thread(_staged_name, shipment)
                 if self._application.notes.get(key) != name:
@@ -119,7 +125,7 @@ class Staging:
 
 
 def _staged_name(shipment: Shipment) -> str:
-    """It changes with the source, and keeps the ending by which YARN unpacks an archive."""
+    """Returns a name that changes when the source does, with the suffix that tells YARN how to unpack an archive."""
     source = shipment.source
     status = os.stat(source)
     version = (source, status.st_size, status.st_mtime_ns)

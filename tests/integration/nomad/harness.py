@@ -1,4 +1,4 @@
-"""The driver on the real cluster with nothing above it, so that a test can make each call itself."""
+"""Runs the driver against the real cluster without a manager, so that a test can make each call itself."""
 
 import asyncio
 import functools
@@ -45,7 +45,7 @@ class DriverHarness:
         self.session = await self.driver.attach(self.application)
 
     async def detach(self):
-        """As when the manager dies."""
+        """Closes the session and leaves its jobs running, as when the manager dies."""
         session, self.session = self.session, None
         await session.close()
 

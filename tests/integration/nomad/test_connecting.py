@@ -1,4 +1,4 @@
-"""The variables that Nomad's own command reads, and one clear message for each fault in them."""
+"""The variables that the `nomad` command reads, and one clear message for each mistake in them."""
 
 import shutil
 import socket

@@ -1,4 +1,4 @@
-"""How much the driver asks of Nomad, seen from a proxy in front of the real one."""
+"""The calls that the driver makes, counted by a proxy in front of a real Nomad server."""
 
 import asyncio
 import base64

@@ -1,4 +1,4 @@
-"""What an application touches, and what cleanup does."""
+"""An application touches only its own jobs, and cleanup removes only abandoned applications."""
 
 from autoscaler.managers.cluster.handles import LivenessLease
 from autoscaler.model.protocol import ExitStatus, Outcome

@@ -1,4 +1,4 @@
-"""Both task drivers, and Nomad's reasons for what it cannot run."""
+"""Workers under `exec` and `raw_exec`, and the reasons reported when Nomad cannot run one."""
 
 import asyncio
 from dataclasses import replace

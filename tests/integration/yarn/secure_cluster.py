@@ -41,7 +41,7 @@ def secure_cluster(folder):
     with ExitStack() as running:
 
         def start(main, *arguments):
-            """Gives a function that waits for some words in its log."""
+            """Starts a daemon, and returns a function that waits for a text in its log."""
             log, command = folder / f"{main.rpartition('.')[2]}.log", [*java, f"org.apache.hadoop.{main}", *arguments]
             with log.open("w") as output:
                 process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)

@@ -1,4 +1,4 @@
-"""Each fault of a first attempt gives one message. Hadoop alone would retry some of them for 15 minutes."""
+"""Each set-up mistake gives one message. Left to itself, Hadoop would retry some of them for 15 minutes."""
 
 import re
 import shutil

@@ -1,4 +1,4 @@
-"""A gang's grants are unknown to their nodes until it starts, so they come through a crash in a way of their own."""
+"""Recovery of a gang's grants, a special case because NodeManagers do not know them until the gang starts."""
 
 import pytest
 

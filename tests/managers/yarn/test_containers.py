@@ -1,4 +1,4 @@
-"""Faults that a real cluster cannot be made to show at a chosen moment."""
+"""Failures that a real cluster cannot be made to produce at a chosen moment."""
 
 import asyncio
 import threading
@@ -54,7 +54,7 @@ def test_a_resource_manager_that_hangs_does_not_hold_up_the_kill():
     async def scenario():
         containers, handle = grant_container(node, SimpleNamespace(terminate=lambda _: answer.wait()))
         await until(lambda: handle.report.state is ContainerState.RUNNING)
-        # Calls for one slot never overlap, so the kill waits for the first to return.
+        # Calls for one container never overlap, so the kill waits for the graceful stop to return.
         async with asyncio.timeout(10):
             await containers.stop(containers.of(handle), 0.01)
         assert not killed

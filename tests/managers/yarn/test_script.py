@@ -1,4 +1,4 @@
-"""Runs the launch text in a real bash, wrapped as a NodeManager wraps it."""
+"""Runs the launch command in a real bash, wrapped as a NodeManager wraps it."""
 
 import json
 import os

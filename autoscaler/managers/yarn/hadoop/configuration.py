@@ -1,10 +1,10 @@
-"""Loads Hadoop's configuration files, and reads what the ResourceManager does not tell."""
+"""Loads Hadoop's configuration files, and reads the settings that the ResourceManager's API does not expose."""
 
 from __future__ import annotations
 
 from autoscaler.managers.yarn.hadoop.jvm import Java, hadoop
 
-# Hadoop retries in silence for up to 15 minutes. Our callers retry, and say what they are waiting for.
+# By default Hadoop retries silently for up to 15 minutes. Fail fast instead: our callers retry, and report why.
 _OVERRIDES = {
     "yarn.resourcemanager.connect.max-wait.ms": 1000,
     "yarn.resourcemanager.connect.retry-interval.ms": 500,
@@ -27,11 +27,12 @@ def load_configuration() -> Java:
     configuration = hadoop("yarn.conf.YarnConfiguration")()
     for key, value in _OVERRIDES.items():
         configuration.set(key, str(value))
-    configuration.size()  # The files are read at first use.
+    configuration.size()  # Forces the lazily loaded files to be read.
     return configuration
 
 
 def read_address(configuration: Java) -> str:
+    """Returns the ResourceManager's address for use in messages; with high availability, all of its addresses."""
     prefix = "yarn.resourcemanager"
     if not configuration.getBoolean(f"{prefix}.ha.enabled", False):
         return str(configuration.get(f"{prefix}.address"))
@@ -42,7 +43,7 @@ def read_address(configuration: Java) -> str:
 
 
 def read_increment_mb(configuration: Java) -> int:
-    """If our copy of the configuration differs, the granted size still holds."""
+    """Returns the step to which YARN rounds memory. If the cluster's setting differs, the granted size is used."""
     if "FairScheduler" not in configuration.get("yarn.resourcemanager.scheduler.class", ""):
         return max(1, int(configuration.getInt("yarn.scheduler.minimum-allocation-mb", 1024)))
     newer = configuration.getTrimmed("yarn.resource-types.memory-mb.increment-allocation", "")

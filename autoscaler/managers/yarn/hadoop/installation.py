@@ -18,12 +18,15 @@ _JVM_LIBRARIES = ("lib/server/libjvm.so", "lib/server/libjvm.dylib")
 
 @dataclass(frozen=True, slots=True)
 class Installation:
+    """What is needed to start a JVM that can load Hadoop's clients."""
+
     jvm_library: Path
     classpath: tuple[str, ...]
     java_options: tuple[str, ...]
 
 
 def find_installation(environment: Mapping[str, str]) -> Installation:
+    """Locates Java and Hadoop, or raises an error that says which variable to set."""
     java_home, library = _java(environment)
     configuration = _configuration(environment)
     classpath = _classpath({**environment, "JAVA_HOME": str(java_home), "HADOOP_CONF_DIR": str(configuration)})

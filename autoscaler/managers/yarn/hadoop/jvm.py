@@ -18,11 +18,11 @@ from autoscaler.managers.yarn.hadoop.installation import Installation
 from autoscaler.model.errors import AutoscalerError, Reason
 
 Java: TypeAlias = Any
-"""An object or a class of Java's."""
+"""A Java object or class, as JPype wraps it."""
 _Result = TypeVar("_Result")
 
 _OPTIONS = (
-    "-Xrs",  # SIGTERM, SIGINT and SIGHUP stay the manager's.
+    "-Xrs",  # Leaves SIGTERM, SIGINT and SIGHUP to the manager's own handlers.
     "-XX:TieredStopAtLevel=1",
     "-XX:-UsePerfData",
     "-XX:+DisplayVMOutputToStderr",
@@ -45,12 +45,12 @@ class HadoopError(Exception):
                 self._kinds.add(str(kind.getSimpleName()))
                 kind = kind.getSuperclass()
             error = error.getCause()
-        # A remote error carries the server's stack, and a network error a link to a wiki.
+        # Drop the server's stack from a remote error, and the wiki link from a network error.
         message = message.partition("\n\tat ")[0].partition("; For more details see")[0]
         super().__init__(one_line(message, _LONGEST_MESSAGE))
 
     def is_a(self, *kinds: str) -> bool:
-        """Whether it, or a cause of it, is of a class with one of these simple names."""
+        """Whether the exception or any of its causes is an instance of a class with one of these simple names."""
         return not self._kinds.isdisjoint(kinds)
 
     @property
@@ -59,9 +59,10 @@ class HadoopError(Exception):
 
 
 def start(installation: Installation) -> None:
+    """Starts the JVM unless it already runs, and checks that it can load YARN's client."""
     if jpype.isJVMStarted():
         return
-    # Or the process could not exit while a call waits for a dead host.
+    # Destroying the JVM at exit would hang while a call waits for a dead host.
     jpype.config.destroy_jvm = False
     chooses_collector = any(each.startswith("-XX:+Use") and each.endswith("GC") for each in installation.java_options)
     try:
@@ -99,15 +100,20 @@ def hadoop(name: str) -> Java:
 
 
 def record(name: str) -> Java:
+    """Returns a class from `org.apache.hadoop.yarn.api.records`."""
     return hadoop(f"yarn.api.records.{name}")
 
 
 def implement(interface: Java, **methods: Callable[..., object]) -> Java:
+    """Implements a Java interface with Python functions."""
     return jpype.JProxy(interface, dict=methods)
 
 
 async def call(function: Callable[..., _Result], *arguments: object) -> _Result:
-    """Runs it on a thread that nothing waits for at exit. Java's exceptions become `HadoopError`."""
+    """Runs a blocking function on a daemon thread, so that it cannot delay exit.
+
+    Java exceptions become `HadoopError`.
+    """
     future: Future[_Result] = Future()
 
     def run() -> None:
@@ -128,7 +134,8 @@ async def call(function: Callable[..., _Result], *arguments: object) -> _Result:
 
 
 def as_user(user: Java, function: Callable[[], _Result]) -> _Result:
-    # An exception that crossed Java's frames would come back wrapped.
+    """Calls the function inside `UserGroupInformation.doAs`."""
+    # The future carries any exception around Java's frames, which would wrap it.
     future: Future[_Result] = Future()
 
     def run() -> None:

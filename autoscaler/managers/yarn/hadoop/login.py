@@ -1,4 +1,4 @@
-"""Who the manager is to Hadoop, and the tokens that let containers act as that user."""
+"""The manager's Hadoop login, and the delegation tokens that let containers act as that user."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _TOKEN_CACHE_TTL = 3600.0
 
 
 class Login:
-    """Its methods block."""
+    """Logs in with the keytab, or else as the current user. Its methods block."""
 
     def __init__(self, configuration: Java, options: Options) -> None:
         users = hadoop("security.UserGroupInformation")
@@ -41,11 +41,11 @@ class Login:
         self._lock = threading.Lock()
 
     def as_short_name(self) -> Java:
-        """The same user, without the realm. The cluster must allow this as it would any proxy user."""
+        """Returns the same user without the Kerberos realm. The cluster must allow this as it would any proxy user."""
         return hadoop("security.UserGroupInformation").createProxyUser(self.name, self.user)
 
     def credentials(self, paths: Iterable[Java] = ()) -> Java:
-        """Delegation tokens for the default file system, and for those of `paths`."""
+        """Returns delegation tokens for the default file system and those of `paths`. Empty without Kerberos."""
         credentials = hadoop("security.Credentials")()
         if self.uses_kerberos:
             systems = [hadoop("fs.FileSystem").get(self._configuration)]

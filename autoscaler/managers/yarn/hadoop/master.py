@@ -1,4 +1,4 @@
-"""The ResourceManager, as an application's master sees it. Every call here blocks, and none may overlap."""
+"""The application master's client for the ResourceManager."""
 
 from __future__ import annotations
 
@@ -11,21 +11,23 @@ from autoscaler.managers.yarn.hadoop.jvm import Java, as_user, hadoop, java, rec
 from autoscaler.managers.yarn.hadoop.resource_manager import ResourceManager
 from autoscaler.model.protocol import ContainerExit, Outcome
 
-# Asks that name their nodes need a priority of their own. They go first, having the fewest places to go.
+# YARN needs a separate priority for asks that name their nodes. They go first, because fewer nodes can take them.
 _PINNED, _ANYWHERE = 1, 2
 
 
 @dataclass(frozen=True, slots=True)
 class Grant:
+    """A container that YARN has allocated."""
+
     id: str
     node: str
     address: str
-    """Its NodeManager's HOST:PORT."""
+    """The HOST:PORT of the container's NodeManager."""
     web_address: str
     memory_mb: int
     ask_id: int = 0
     container: Java = field(default=None, repr=False)
-    """None if it lacks the token to start it with."""
+    """Java's `Container`, or None if we lack the token that is needed to start it."""
 
     @property
     def host(self) -> str:
@@ -38,9 +40,12 @@ class HeartbeatResponse:
     exits: dict[str, ContainerExit]
     nodes_changed: bool
     new_token: str = field(repr=False)
+    """The application master's renewed token, or empty if it is unchanged."""
 
 
 class Master:
+    """Wraps one application's `AMRMClient`. Its methods block, and calls must not overlap."""
+
     def __init__(self, manager: ResourceManager, token: str) -> None:
         self.max_mb = self.max_cores = 0
         self.node_tokens = hadoop("yarn.client.api.NMTokenCache")()
@@ -49,16 +54,16 @@ class Master:
         self._user = hadoop("security.UserGroupInformation").createRemoteUser(manager.login.name)
         decoded = hadoop("security.token.Token")()
         decoded.decodeFromUrlString(token)
-        decoded.setService(hadoop("io.Text")())  # A renewed token is filed under this name, and must replace it.
+        decoded.setService(hadoop("io.Text")())  # A renewed token has an empty service, and must replace this one.
         self._user.addToken(decoded)
         self._client: Java = None
         self._sent: dict[int, Java] = {}
         self._blacklist: set[str] = set()
         self.unanswered = False
-        """Whether the last heartbeat failed. The ResourceManager may take the next for a repeat, and not read it."""
+        """Whether the last heartbeat failed. The ResourceManager may then ignore the next as a duplicate."""
 
     def register(self) -> list[Grant]:
-        """Starts afresh, and returns the containers that the application already has."""
+        """Registers with a new client that has no asks, and returns the containers that the application already has."""
         self.close()
         self._sent, self._blacklist, self.unanswered = {}, set(), False
         self._client = client = hadoop("yarn.client.api.AMRMClient").createAMRMClient()
@@ -71,7 +76,7 @@ class Master:
         return [self._grant(container) for container in response.getContainersFromPreviousAttempts()]
 
     def prepare(self, asks: Collection[Ask], releases: Iterable[str], blacklist: Iterable[str]) -> None:
-        """Sets what the next heartbeat says: all the asks that stand, and the containers to give back."""
+        """Sets what the next heartbeat sends: all outstanding asks, the containers to release, and the blacklist."""
         for ask_id in self._sent.keys() - {ask.id for ask in asks}:
             self._client.removeContainerRequest(self._sent.pop(ask_id))
         for ask in asks:

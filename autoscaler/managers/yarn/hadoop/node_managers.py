@@ -1,4 +1,4 @@
-"""Calls to the NodeManager that has a container. Every one blocks."""
+"""Calls to the NodeManagers that run an application's containers."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _STATES = {"SCHEDULED": ContainerState.STARTING, "RUNNING": ContainerState.RUNNI
 
 
 class NodeManagers:
+    """Starts, inspects and kills containers. Its methods block."""
+
     def __init__(self, manager: ResourceManager, tokens: Java) -> None:
         self._manager = manager
         self._tokens = tokens
@@ -31,7 +33,7 @@ class NodeManagers:
             client.startContainer(grant.container, context)
 
     def state(self, grant: Grant) -> ContainerState:
-        """ENDED includes one that is on its way out."""
+        """Returns the container's state. One that is still shutting down counts as ENDED."""
         return _STATES.get(str(self._status(grant).getContainerSubState()), ContainerState.ENDED)
 
     def exit(self, grant: Grant) -> ContainerExit | None:
@@ -48,7 +50,7 @@ class NodeManagers:
 
     @contextmanager
     def _client(self) -> Iterator[Java]:
-        """One that was kept would remember every container that ended by itself."""
+        """Makes a client for one call. A long-lived `NMClient` would retain every container that exited by itself."""
         client = hadoop("yarn.client.api.NMClient").createNMClient()
         client.setNMTokenCache(self._tokens)
         client.init(self._manager.configuration)

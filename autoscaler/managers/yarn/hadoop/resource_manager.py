@@ -1,4 +1,4 @@
-"""The ResourceManager, as any client sees it. Every call here blocks."""
+"""The client API of YARN's ResourceManager: applications, nodes and signals."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _FINAL_STATES = ("FINISHED", "FAILED", "KILLED")
 
 
 class ResourceManager:
+    """Wraps a `YarnClient`. Its methods block."""
+
     def __init__(self, configuration: Java, login: Login, options: Options) -> None:
         self.configuration = configuration
         self.login = login
@@ -35,6 +37,7 @@ class ResourceManager:
         return int(offer.getMaximumResourceCapability().getMemorySize())
 
     def choose_partition(self) -> None:
+        """Checks that `node_label` exists or, if it is not set, adopts the queue's default partition."""
         if self._partition:
             known = sorted(str(label.getName()) for label in self._client.getClusterNodeLabels())
             if self._partition not in known:
@@ -44,24 +47,27 @@ class ResourceManager:
                     Reason.INVALID_ARGUMENT,
                 )
             return
-        # A scheduler may make the queue on demand, so only a submission can tell that it is wrong.
+        # A missing queue is not an error yet: the scheduler may create it on submission.
         queue = self._client.getQueueInfo(self.options.queue)
         default = queue.getDefaultNodeLabelExpression() if queue is not None else None
         self._partition = "" if default in (None, "<DEFAULT_PARTITION>") else default.strip()
 
     def nodes(self) -> list[Node]:
-        """Those that have left, are unhealthy, or are in another partition are `gone`."""
+        """Lists all nodes. Those that have left, are unhealthy or are in another partition have `gone` set."""
         return [self._node(report) for report in self._client.getNodeReports()]
 
     def node_name(self, node: Java) -> str:
-        """The scheduler's name for a NodeManager, which serves as our id: requests can tell nodes apart by no other."""
+        """Returns the scheduler's name for a NodeManager.
+
+        It is our node ID, because asks can name nodes no other way.
+        """
         return str(node if self._port_in_node_name else node.getHost())
 
     def new_application_id(self) -> str:
         return str(self._client.createApplication().getNewApplicationResponse().getApplicationId())
 
     def submit(self, application_id: str, pool_name: str) -> str:
-        """Returns the token of its master, which YARN gives out only until that registers."""
+        """Submits the application, and returns its master's token, which YARN gives out only until registration."""
         options, native_id = self.options, _application(application_id)
         context = hadoop("yarn.util.Records").newRecord(record("ApplicationSubmissionContext"))
         context.setApplicationId(native_id)
@@ -88,7 +94,7 @@ class ResourceManager:
         return str(token.encodeToUrlString())
 
     def end_reason(self, application_id: str) -> str:
-        """How the application ended; empty if it has not."""
+        """Describes how the application ended. Empty if it has not."""
         try:
             report = self._client.getApplicationReport(_application(application_id))
         except hadoop("yarn.exceptions.ApplicationNotFoundException"):
@@ -107,7 +113,7 @@ class ResourceManager:
         return {str(report.getContainerId()) for report in self._client.getContainers(attempt)}
 
     def terminate(self, container_id: str) -> None:
-        """Its node sends SIGTERM to its process group, at the node's next heartbeat."""
+        """Has the NodeManager send SIGTERM to the container's process group, at that node's next heartbeat."""
         command = record("SignalContainerCommand").GRACEFUL_SHUTDOWN
         self._client.signalToContainer(record("ContainerId").fromString(container_id), command)
 
@@ -115,6 +121,7 @@ class ResourceManager:
         self._client.stop()
 
     def explain(self, error: HadoopError) -> AutoscalerError:
+        """Turns a failure to connect or submit into an error for the user."""
         if error.is_network_fault:
             return self.unreachable(str(error))
         denied = error.is_a("AccessControlException", "SaslException", "InvalidToken")
@@ -140,7 +147,11 @@ class ResourceManager:
         return any(str(attempt.getYarnApplicationAttemptState()) == "LAUNCHED" for attempt in attempts)
 
     def _token_by_short_name(self, native_id: Java) -> Java:
-        """YARN compares the caller's whole principal with the owner's short name, and so keeps the token back."""
+        """Fetches the master's token as the user's short name.
+
+        Under Kerberos, YARN compares the caller's full principal with the owner's short name, and so withholds the
+        token from an ordinary call.
+        """
 
         def fetch() -> Java:
             with self._new_client() as client:
@@ -179,7 +190,7 @@ def _application(application_id: str) -> Java:
 
 
 def _attributes(report: Java) -> list[Java]:
-    """Hadoop has had them since 3.2."""
+    """Returns the node's attributes, which exist from Hadoop 3.2."""
     return list(report.getNodeAttributes() or ()) if hasattr(report, "getNodeAttributes") else []
 
 
