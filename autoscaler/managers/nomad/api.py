@@ -12,6 +12,7 @@ from typing import Any
 
 import httpx
 
+from autoscaler._util.backoff import Backoff
 from autoscaler._util.text import one_line
 from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 from autoscaler.managers.cluster.throttle import FIRST_PAUSE, LONGEST_ASKED_PAUSE
@@ -110,20 +111,21 @@ class Api:
 
         `on_listing` gets the whole listing at the start, and again whenever it may have changed.
         """
-        index, pause = 0, FIRST_PAUSE
+        index, backoff = 0, Backoff(FIRST_PAUSE, _MAX_RETRY_DELAY)
         while True:
             try:
                 blocking = {**query, "index": str(index), "wait": f"{_BLOCK_SECONDS}s"}
                 response = await self.send("GET", path, blocking, timeout=_BLOCK_SECONDS + _REQUEST_TIMEOUT)
                 await on_listing(listing := response.json())
-                index, pause = max(1, int(response.headers["X-Nomad-Index"])), FIRST_PAUSE
+                index = max(1, int(response.headers["X-Nomad-Index"]))
+                backoff.reset()
                 delay = _MIN_QUERY_INTERVAL + len(listing) / 1000
             except Exception as error:
-                if pause == FIRST_PAUSE:
+                if not backoff.attempts:
                     log.warning("Cannot watch Nomad's %s: %s", path, error, exc_info=not _is_expected(error))
                 retry_after = min(error.retry_after, LONGEST_ASKED_PAUSE) if isinstance(error, ClusterBusy) else 0.0
-                delay = max(retry_after, pause * random.uniform(0.8, 1.0))
-                index, pause = 0, min(2 * pause, _MAX_RETRY_DELAY)
+                delay = max(retry_after, backoff.next_delay() * random.uniform(0.8, 1.0))
+                index = 0
             await asyncio.sleep(delay)
 
     async def close(self) -> None:

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from typing import TypeVar
 from urllib.parse import quote
 
+from autoscaler._util.backoff import Backoff
 from autoscaler.managers.cluster.driver import ClusterBusy
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.cluster.throttle import FIRST_PAUSE
@@ -82,13 +83,13 @@ async def _retry_while_busy(call: Callable[[], Awaitable[T]]) -> T:
 
     An unreachable address may be wrong, so it fails at once.
     """
-    pause, waited = FIRST_PAUSE, 0.0
+    backoff, waited = Backoff(FIRST_PAUSE, _RETRY_FOR), 0.0
     while True:
         try:
             return await call()
         except ClusterBusy as error:
-            pause = max(pause, error.retry_after)
-            if isinstance(error, Unreachable) or waited + pause > _RETRY_FOR:
+            delay = max(backoff.next_delay(), error.retry_after)
+            if isinstance(error, Unreachable) or waited + delay > _RETRY_FOR:
                 raise
-        await asyncio.sleep(pause)
-        pause, waited = 2 * pause, waited + pause
+        await asyncio.sleep(delay)
+        waited += delay

@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
+from autoscaler._util.backoff import Backoff
 from autoscaler._util.text import LONGEST_MESSAGE
 from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
@@ -38,7 +39,7 @@ class Resync:
 
     async def run(self, tracker: Tracker) -> None:
         """Resyncs until cancelled, retrying every failure."""
-        rest = _MIN_INTERVAL
+        interval = Backoff(_MIN_INTERVAL, _MAX_INTERVAL)
         while True:
             self._due.clear()
             with suppress(ClusterBusy, RetryLater):
@@ -46,9 +47,10 @@ class Resync:
                     with retry_on_unexpected_error(self._application.id):
                         await self._resync(tracker)
             with suppress(TimeoutError):
-                async with asyncio.timeout(rest):
+                async with asyncio.timeout(interval.next_delay()):
                     await self._due.wait()
-            rest = _MIN_INTERVAL if self._due.is_set() else min(2 * rest, _MAX_INTERVAL)
+            if self._due.is_set():
+                interval.reset()
             await asyncio.sleep(_MIN_INTERVAL)
 
     async def _resync(self, tracker: Tracker) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from tenacity import AsyncRetrying, retry_if_result, wait_exponential
+
 from autoscaler._util.tasks import cancel_all
 from autoscaler.managers import launch
 from autoscaler.managers.cluster.driver import WORKER_PORTS, CannotLaunch, ClusterBusy, RetryLater
@@ -22,7 +24,7 @@ from autoscaler.managers.yarn.staging import Staging
 from autoscaler.model.protocol import ContainerExit, ContainerState, ExitStatus
 
 _MAX_CONCURRENT_CALLS = 16
-_FIRST_POLL, _LONGEST_POLL = 0.05, 1.0
+_START_POLL_WAIT = wait_exponential(multiplier=0.05, exp_base=1.5, max=1.0)
 _RELEASE_INTERVAL = 5.0
 
 log = logging.getLogger(__name__)
@@ -198,12 +200,11 @@ class Containers:
 
     async def _await_running(self, container: GrantedContainer) -> None:
         """Polls while the NodeManager localizes the shipments. An exit is reported by the heartbeat instead."""
-        pause, grant = _FIRST_POLL, container.grant
-        while (state := await self._state(container)) in (None, ContainerState.STARTING):
-            await asyncio.sleep(pause)
-            pause = min(1.5 * pause, _LONGEST_POLL)
+        not_started = retry_if_result(lambda state: state in (None, ContainerState.STARTING))
+        poll = AsyncRetrying(retry=not_started, wait=_START_POLL_WAIT)
+        state: ContainerState = await poll(self._state, container)
         if state is ContainerState.RUNNING:
-            port = int(container.handle.notes["port"])
+            grant, port = container.grant, int(container.handle.notes["port"])
             container.handle.runs(grant.node, grant.memory_mb, grant.id, f"{grant.host}:{port}" if port else "")
         self._beat_soon()
 
