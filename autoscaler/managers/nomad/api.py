@@ -6,7 +6,8 @@ import asyncio
 import logging
 import random
 import re
-from collections.abc import Awaitable, Callable
+import ssl
+from collections.abc import Awaitable, Callable, Iterator
 from http import HTTPStatus
 from typing import Any
 
@@ -90,7 +91,7 @@ class Api:
         except TimeoutError:
             raise Unreachable(f"{where} gave no answer in {timeout:g}s") from None
         except (httpx.HTTPError, OSError) as error:
-            raise Unreachable(f"cannot reach {where}: {_cause(error)}{_hint(error, self.endpoint)}") from None
+            raise Unreachable(f"cannot reach {where}: {_describe(error)}{_hint(error, self.endpoint)}") from None
         if response.is_success:
             return response
         message = one_line(response.text) or response.reason_phrase
@@ -136,18 +137,21 @@ def _is_expected(error: Exception) -> bool:
     return isinstance(error, ClusterBusy | RetryLater)
 
 
-def _cause(error: BaseException) -> str:
-    """Returns the text of the deepest `OSError` behind the error, which says more than httpx's wrapper."""
-    message = str(error) or type(error).__name__
+def _causes(error: BaseException) -> Iterator[BaseException]:
     while cause := error.__cause__ or error.__context__:
+        yield cause
         error = cause
-        message = str(error) if isinstance(error, OSError) and str(error) else message
-    return message
+
+
+def _describe(error: BaseException) -> str:
+    """Returns the text of the deepest `OSError` behind the error, which says more than httpx's wrapper."""
+    messages = [str(cause) for cause in _causes(error) if isinstance(cause, OSError) and str(cause)]
+    return messages[-1] if messages else str(error) or type(error).__name__
 
 
 def _hint(error: Exception, endpoint: Endpoint) -> str:
     """Suggests the TLS variables that may fix a failed connection."""
-    if "CERTIFICATE_VERIFY_FAILED" in _cause(error):
+    if any(isinstance(each, ssl.SSLCertVerificationError) for each in (error, *_causes(error))):
         return "; see NOMAD_CACERT and NOMAD_TLS_SERVER_NAME"
     # An agent that requires a client certificate may close the connection without a TLS alert.
     if endpoint.address.startswith("https") and not (endpoint.has_certificate or isinstance(error, httpx.ConnectError)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from autoscaler._util.text import one_line
-from autoscaler.managers.yarn.script import PORT_IN_USE
+from autoscaler.managers.yarn.script import PORT_IN_USE, PORT_IN_USE_CODE
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 _OUT_OF_MEMORY = (ExitStatus.EXCEEDED_PHYSICAL_MEMORY, ExitStatus.EXCEEDED_VIRTUAL_MEMORY)
@@ -36,7 +36,7 @@ def container_exit(status: int, diagnostics: str) -> ContainerExit:
         return ContainerExit(known, status, summary, out_of_memory=cause in _OUT_OF_MEMORY)
     match = _SETUP_ERRORS.search(diagnostics)
     setup_errors = _plain(match[1]) if match else ""
-    if PORT_IN_USE in setup_errors:
+    if PORT_IN_USE_CODE in setup_errors:
         return ContainerExit(ExitStatus.ABORTED, status, PORT_IN_USE)
     # Where cgroups enforce memory, an OOM is a plain 137, so `out_of_memory` stays unknown.
     return ContainerExit(status, status, setup_errors)

@@ -14,6 +14,8 @@ from autoscaler.managers.cluster.shell import exports
 from autoscaler.model.protocol import Launch
 
 PORT_IN_USE = "the port that was picked for it is in use on its node"
+PORT_IN_USE_CODE = "autoscaler:EADDRINUSE"
+"""Written to `prelaunch.err`, which YARN copies into the diagnostics. An exit code could be the worker's own."""
 
 _LINE_PREFIX = ": autoscaler;"
 # YARN puts the command between double quotes, hence the escapes.
@@ -50,7 +52,8 @@ def _port_check(port: int) -> list[str]:
     if not port:
         return []
     in_use = f"grep -qsE '^ *[0-9]+: [0-9A-F]+:{port:04X} ' /proc/net/tcp /proc/net/tcp6"
-    return [f'if {in_use}; then echo {_quote(PORT_IN_USE)} >>"$PRELAUNCH_ERR"; exit 1; fi']
+    error = _quote(f"{PORT_IN_USE} ({PORT_IN_USE_CODE})")
+    return [f'if {in_use}; then echo {error} >>"$PRELAUNCH_ERR"; exit 1; fi']
 
 
 def _folder(launch: Launch) -> list[str]:

@@ -1,7 +1,7 @@
 import pytest
 
 from autoscaler.managers.yarn.exits import container_exit
-from autoscaler.managers.yarn.script import PORT_IN_USE
+from autoscaler.managers.yarn.script import PORT_IN_USE, PORT_IN_USE_CODE
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 CRASH = """\
@@ -35,8 +35,9 @@ def test_the_process_tree_is_left_out():
 
 
 def test_only_the_launch_can_say_that_the_port_was_taken():
-    assert container_exit(1, CRASH.format(setup=PORT_IN_USE + "\n", stderr="")).status == ExitStatus.ABORTED
-    assert container_exit(3, CRASH.format(setup="", stderr=PORT_IN_USE)) == ContainerExit(3, 3)
+    exit = container_exit(1, CRASH.format(setup=f"any wording ({PORT_IN_USE_CODE})\n", stderr=""))
+    assert exit == ContainerExit(ExitStatus.ABORTED, 1, PORT_IN_USE)
+    assert container_exit(3, CRASH.format(setup="", stderr=PORT_IN_USE_CODE)) == ContainerExit(3, 3)
 
 
 @pytest.mark.parametrize("code", [0, 3])

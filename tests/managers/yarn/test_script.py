@@ -87,4 +87,4 @@ def test_a_worker_does_not_start_on_a_port_in_use(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         assert run(tmp_path, ["true"], port=port).returncode == 1
-    assert script.PORT_IN_USE in (tmp_path / "prelaunch.err").read_text()
+    assert script.PORT_IN_USE_CODE in (tmp_path / "prelaunch.err").read_text()
