@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 
+from autoscaler._util.tasks import spawn
 from autoscaler.managers.nomad import names
 from autoscaler.managers.nomad.allocations import ENDED, Allocation
 from autoscaler.managers.nomad.api import Api, Json
@@ -41,7 +42,7 @@ class AllocationWatch:
             ours = f'JobID matches "^({"|".join(map(names.job_prefix, self._listeners))})"'
             live = [f'ClientStatus != "{status}"' for status in ENDED]
             query = {"resources": "true", "filter": " and ".join([*live, ours])}
-            self._task = asyncio.create_task(self._api.watch("allocations", query, self._on_listing))
+            self._task = spawn(self._api.watch("allocations", query, self._on_listing), "Nomad allocation watch")
 
     async def _on_listing(self, listing: list[Json]) -> None:
         found: dict[str, dict[int, list[Allocation]]] = {application_id: {} for application_id in self._listeners}

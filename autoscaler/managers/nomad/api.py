@@ -113,6 +113,7 @@ class Api:
         `on_listing` gets the whole listing at the start, and again whenever it may have changed.
         """
         index, backoff = 0, Backoff(FIRST_PAUSE, _MAX_RETRY_DELAY)
+        logged_unexpected: set[type[Exception]] = set()
         while True:
             try:
                 blocking = {**query, "index": str(index), "wait": f"{_BLOCK_SECONDS}s"}
@@ -120,10 +121,15 @@ class Api:
                 await on_listing(listing := response.json())
                 index = max(1, int(response.headers["X-Nomad-Index"]))
                 backoff.reset()
+                logged_unexpected.clear()
                 delay = _MIN_QUERY_INTERVAL + len(listing) / 1000
             except Exception as error:
-                if not backoff.attempts:
-                    log.warning("Cannot watch Nomad's %s: %s", path, error, exc_info=not _is_expected(error))
+                # Log an outage once, but do not let it hide an unexpected error that follows.
+                needs_traceback = not _is_expected(error) and type(error) not in logged_unexpected
+                if needs_traceback:
+                    logged_unexpected.add(type(error))
+                if needs_traceback or not backoff.attempts:
+                    log.warning("Cannot watch Nomad's %s: %s", path, error, exc_info=needs_traceback)
                 retry_after = min(error.retry_after, LONGEST_ASKED_PAUSE) if isinstance(error, ClusterBusy) else 0.0
                 delay = max(retry_after, backoff.next_delay() * random.uniform(0.8, 1.0))
                 index = 0

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
+from autoscaler._util.tasks import spawn
 from autoscaler.managers.cluster.driver import ApplicationListing, ApplicationSession, Driver, LeasingDriver
 from autoscaler.managers.cluster.handles import ApplicationRecord
 from autoscaler.managers.cluster.nodes import Nodes
@@ -46,7 +46,7 @@ class NomadDriver(LeasingDriver):
         watch = NodeWatch(api, options, await find_node_pool(api, options), nodes)
         await check_permissions(api, options)
         await call_or_explain(api, "list nodes", 'the node policy "read"', watch.refresh)
-        self._cleanup.callback(asyncio.create_task(watch.run()).cancel)
+        self._cleanup.callback(spawn(watch.run(), "Nomad node watch").cancel)
         capabilities = _CAPABILITIES | ({Capability.IMAGES} if options.takes_images else set())
         return ManagerInfo("nomad", capabilities=capabilities, memory_enforcement="nomad")
 

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from http import HTTPStatus
 
+from autoscaler._util.tasks import spawn
 from autoscaler.managers.cluster.driver import ApplicationSession, CannotLaunch, ClusterBusy, Output, RetryLater
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
@@ -37,7 +38,7 @@ class NomadSession(ApplicationSession):
         self._application = application
         self._resync = Resync(api, options, application, throttle)
         self._tracker = Tracker(api, application, throttle, self._resync.run_soon)
-        self._resync_task = asyncio.create_task(self._resync.run(self._tracker))
+        self._resync_task = spawn(self._resync.run(self._tracker), f"Nomad resync of {application.id}")
         watch.add(application.id, self._tracker.on_allocations)
 
     async def submit(self, handle: ContainerHandle, target: Target) -> None:

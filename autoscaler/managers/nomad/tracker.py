@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
-from autoscaler._util.tasks import cancel_all
+from autoscaler._util.tasks import cancel_all, spawn
 from autoscaler.managers.cluster.driver import CannotLaunch, ClusterBusy, RetryLater
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.throttle import CallThrottle, retry_on_unexpected_error
@@ -22,6 +23,8 @@ ALLOCATION = "allocation"
 OPENED = "opened"
 """A stored key of `ContainerHandle.notes`, set once the container's gate is open."""
 
+log = logging.getLogger(__name__)
+
 
 class Tracker:
     """Tracks one application's containers. Each has at most one background task to look it up, and one to open it."""
@@ -34,6 +37,7 @@ class Tracker:
         self._throttle = throttle
         self._on_stray = on_stray
         self._tasks: dict[ContainerHandle, dict[str, asyncio.Task[None]]] = {}
+        self._error_logged: WeakSet[ContainerHandle] = WeakSet()
         self.latest: WeakKeyDictionary[ContainerHandle, Allocation] = WeakKeyDictionary()
         self.ended_at: WeakKeyDictionary[ContainerHandle, float] = WeakKeyDictionary()
 
@@ -88,8 +92,27 @@ class Tracker:
             handle.vanished("Nomad no longer knows its allocation")
 
     def _report(self, handle: ContainerHandle, allocation: Allocation) -> None:
+        """Applies the allocation's state. An error affects only this container, not the rest of a listing."""
         if handle.exit:
             return
+        try:
+            self._apply(handle, allocation)
+        except Exception as error:
+            if handle not in self._error_logged:
+                self._error_logged.add(handle)
+                log.exception("Cannot track the allocation of %s", handle.request.worker)
+            why = f"the manager met an error ({type(error).__name__}); see its log"
+            if allocation.has_ended:
+                handle.vanished(why)
+            elif not self._may_be_running(handle):
+                handle.ends(ContainerExit(ExitStatus.INVALID, diagnostics=why))
+            # Otherwise no replacement may start yet. The container is reported again at each listing, and at its exit.
+
+    def _may_be_running(self, handle: ContainerHandle) -> bool:
+        """Whether the container's gate is open, or is being opened."""
+        return OPENED in handle.notes or handle.start_due or "open" in self._tasks.get(handle, {})
+
+    def _apply(self, handle: ContainerHandle, allocation: Allocation) -> None:
         self.latest[handle] = allocation
         handle.note(**{ALLOCATION: allocation.id})
         is_placeholder = handle.request.placeholder
@@ -108,9 +131,10 @@ class Tracker:
     def _start_task(
         self, handle: ContainerHandle, kind: str, call: Callable[[ContainerHandle], Awaitable[None]]
     ) -> None:
+        """Starts the task unless it is running. If it dies, the next listing or resync starts it again."""
         tasks = self._tasks.setdefault(handle, {})
         if kind not in tasks or tasks[kind].done():
-            tasks[kind] = asyncio.create_task(self._call_until_done(handle, kind, call))
+            tasks[kind] = spawn(self._call_until_done(handle, kind, call), f"Nomad {kind} for {handle.request.worker}")
 
     async def _call_until_done(
         self, handle: ContainerHandle, kind: str, call: Callable[[ContainerHandle], Awaitable[None]]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from tenacity import AsyncRetrying, retry_if_result, wait_exponential
 
-from autoscaler._util.tasks import cancel_all
+from autoscaler._util.tasks import cancel_all, spawn
 from autoscaler.managers import launch
 from autoscaler.managers.cluster.driver import WORKER_PORTS, CannotLaunch, ClusterBusy, RetryLater
 from autoscaler.managers.cluster.handles import ContainerHandle
@@ -56,6 +56,12 @@ def stored_grant(handle: ContainerHandle) -> Grant | None:
     return Grant(notes["container"], notes["node"], notes["address"], notes["web"], int(notes["mb"]))
 
 
+def _unexpected_failure(error: Exception) -> ContainerExit:
+    """Names only the error's type, because its text may hold secrets."""
+    why = f"the manager met an error ({type(error).__name__}); see its log"
+    return ContainerExit(ExitStatus.INVALID, diagnostics=why)
+
+
 class Containers:
     """One application's granted containers, each with a background task that launches it."""
 
@@ -77,16 +83,31 @@ class Containers:
     def add(self, handle: ContainerHandle, grant: Grant) -> None:
         """Records a grant, and launches its worker unless it is a placeholder or already runs."""
         self.granted[grant.id] = container = GrantedContainer(handle, grant)
-        handle.note(
-            container=grant.id, node=grant.node, address=grant.address, web=grant.web_address, mb=str(grant.memory_mb)
-        )
-        handle.granted(grant.node, grant.memory_mb, grant.id)
+        try:
+            handle.note(
+                container=grant.id,
+                node=grant.node,
+                address=grant.address,
+                web=grant.web_address,
+                mb=str(grant.memory_mb),
+            )
+            handle.granted(grant.node, grant.memory_mb, grant.id)
+        except Exception as error:
+            log.exception("Cannot record the grant for %s", handle.request.worker)
+            if not container.start_sent:
+                self.release_and_end(container, _unexpected_failure(error))
+                return
         self.start(container)
 
     def start(self, container: GrantedContainer) -> None:
         handle = container.handle
         if not (container.launch_task or handle.request.placeholder or handle.report.state is ContainerState.RUNNING):
-            container.launch_task = asyncio.create_task(self._launch(container))
+            container.launch_task = spawn(
+                self._launch(container),
+                f"YARN launch of {handle.request.worker}",
+                # If even the handling of a failed launch raises, a release makes YARN report an exit.
+                on_error=lambda _: self.release(container.grant.id),
+            )
 
     async def stop(self, container: GrantedContainer, grace: float) -> None:
         """Sends SIGTERM through the ResourceManager or, with no grace, kills the container through its NodeManager."""
@@ -138,9 +159,13 @@ class Containers:
 
     async def exit_from_node(self, container: GrantedContainer) -> ContainerExit | None:
         """Asks the NodeManager, which remembers an exit for a short time. Returns None if the exit is unknown."""
-        with suppress(HadoopError):
+        try:
             async with self._calls:
                 return await call(self._node_managers.exit, container.grant)
+        except HadoopError as error:
+            log.debug("Cannot get the exit of %s from its node: %s", container.grant.id, error)
+        except Exception:
+            log.exception("Cannot read the exit of %s", container.handle.request.worker)
         return None
 
     async def close(self) -> None:
@@ -163,8 +188,7 @@ class Containers:
             await self._fail_launch(container, ContainerExit(status, diagnostics=why))
         except Exception as error:
             log.exception("Cannot start %s", container.handle.request.worker)
-            why = f"the manager met an error ({type(error).__name__}); see its log"
-            await self._fail_launch(container, ContainerExit(ExitStatus.INVALID, diagnostics=why))
+            await self._fail_launch(container, _unexpected_failure(error))
 
     async def _fail_launch(self, container: GrantedContainer, failure: ContainerExit) -> None:
         if not container.start_sent:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
+from autoscaler._util.tasks import spawn
 from autoscaler.managers.cluster.driver import ApplicationSession, Driver
 from autoscaler.managers.cluster.handles import ApplicationRecord
 from autoscaler.managers.cluster.nodes import Nodes
@@ -61,7 +62,7 @@ class YarnDriver(Driver):
             raise manager.unreachable(f"no answer in {_CALL_TIMEOUT:g}s") from None
         except HadoopError as error:
             raise manager.explain(error) from None
-        self._cleanup.callback(asyncio.create_task(self._watch.run()).cancel)
+        self._cleanup.callback(spawn(self._watch.run(), "YARN node watch").cancel)
         return ManagerInfo("yarn", max_mb, manager.increment_mb, _CAPABILITIES, memory_enforcement="yarn")
 
     async def attach(self, application: ApplicationRecord) -> ApplicationSession:

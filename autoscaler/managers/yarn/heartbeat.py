@@ -85,19 +85,23 @@ class Heartbeat:
         self._woken.set()
 
     async def run(self) -> None:
-        """Sends heartbeats until `stop` is called or YARN ends the application."""
+        """Sends heartbeats until `stop` is called or YARN ends the application. No error ends the loop."""
         while not self._stopping:
             self._woken.clear()
             try:
-                await self._beat()
-                self._set_error_message("")
-            except HadoopError as error:
-                if await self._has_ended(error):
-                    return
-                self._recover(error)
-                await asyncio.sleep(_MAX_INTERVAL)
+                try:
+                    await self._beat()
+                    self._set_error_message("")
+                except HadoopError as error:
+                    if await self._has_ended(error):
+                        return
+                    self._recover(error)
+                    await asyncio.sleep(_MAX_INTERVAL)
             except Exception:
                 log.exception("A heartbeat of %s failed", self._application_id)
+                # YARN sends each grant and exit once, and some may have been dropped. Registering again resends the
+                # outstanding asks, and triggers a resync that finds the exits.
+                self._must_register = True
                 await asyncio.sleep(_MAX_INTERVAL)
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._interval):

@@ -45,7 +45,7 @@ class NodeWatch:
         self.nodes.put_all([*awaited, *(node for node in listing if not node.gone)])
 
     async def run(self) -> None:
-        """Polls until cancelled."""
+        """Polls until cancelled, whatever fails."""
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_INTERVAL):
@@ -55,3 +55,5 @@ class NodeWatch:
                 await self.refresh()
             except HadoopError as error:
                 log.debug("Cannot list the nodes: %s", error)
+            except Exception:
+                log.exception("Cannot update the list of nodes")

@@ -6,6 +6,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
+from autoscaler._util.tasks import spawn
 from autoscaler.managers.cluster.driver import ApplicationSession, ClusterBusy, Output
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
@@ -75,7 +76,7 @@ class YarnSession(ApplicationSession):
             self._application.lost(end_reason)
         else:
             await self._heartbeat.register()
-            self._heartbeat_task = asyncio.create_task(self._heartbeat.run())
+            self._heartbeat_task = spawn(self._heartbeat.run(), f"YARN heartbeat of {self._application_id}")
 
     async def submit(self, handle: ContainerHandle, target: Target) -> None:
         if self._heartbeat_task is None or self._heartbeat_task.done():

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import jpype
 
+from autoscaler._util.tasks import spawn
 from autoscaler.managers.cluster.driver import CannotLaunch
 from autoscaler.managers.cluster.handles import ApplicationRecord
 from autoscaler.managers.yarn.hadoop.jvm import HadoopError, Java, call, hadoop, java, record
@@ -61,8 +62,7 @@ class Staging:
         try:
             if not os.path.isabs(shipment.source):
                 return await call(lambda: self._resource(hadoop("fs.Path")(shipment.source), shipment))
-            # Cancelling one launch must not cancel an upload that other launches wait for.
-            return await asyncio.shield(self._stage(shipment))
+            return await self._stage_shielded(shipment)
         except (HadoopError, OSError) as error:
             why = error.strerror if isinstance(error, OSError) else error
             raise CannotLaunch(f"cannot ship {quoted(shipment.source, 200)}: {why}") from None
@@ -71,6 +71,15 @@ class Staging:
         async with self._lock:
             if folder := self._application.notes.get("staging"):
                 await call(self._delete, folder)
+
+    async def _stage_shielded(self, shipment: Shipment) -> Java:
+        """Stages the shipment. Cancelling the caller does not cancel the upload, which other launches may wait for."""
+        upload = asyncio.create_task(self._stage(shipment))
+        try:
+            return await asyncio.shield(upload)
+        except asyncio.CancelledError:
+            spawn(_await_abandoned(upload), f"YARN upload of {shipment.name}")
+            raise
 
     async def _stage(self, shipment: Shipment) -> Java:
         async with self._lock:
@@ -122,6 +131,12 @@ class Staging:
     def _delete(self, folder: str) -> None:
         path = hadoop("fs.Path")(folder)
         path.getFileSystem(self._configuration).delete(path, True)
+
+
+async def _await_abandoned(upload: asyncio.Task[Java]) -> None:
+    """Raises only an unexpected error. The next launch that needs the shipment meets and reports an ordinary one."""
+    with suppress(HadoopError, OSError, CannotLaunch):
+        await upload
 
 
 def _staged_name(shipment: Shipment) -> str:

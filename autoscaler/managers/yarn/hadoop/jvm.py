@@ -120,9 +120,11 @@ async def call(function: Callable[..., _Result], *arguments: object) -> _Result:
         if not future.set_running_or_notify_cancel():
             return
         try:
-            future.set_result(function(*arguments))
-        except jpype.JException as error:
-            future.set_exception(HadoopError(error))
+            try:
+                future.set_result(function(*arguments))
+            except jpype.JException as error:
+                # Converting calls into Java and can itself fail. The caller must get an answer either way.
+                future.set_exception(HadoopError(error))
         except Exception as error:
             future.set_exception(error)
         finally:
