@@ -6,7 +6,7 @@ import pytest
 
 from autoscaler.core.invariants import InvariantBroken, check
 from autoscaler.core.planner import StaffingDelta
-from autoscaler.core.reconcile import launcher
+from autoscaler.core.reconcile import launcher, set_points
 from autoscaler.core.state.effects import Effects
 from tests.core.harness import running
 
