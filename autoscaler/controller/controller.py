@@ -5,9 +5,10 @@ It has no threads, clock or network of its own, so a simulator runs it as it is.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
+from typing import Protocol
 
 from autoscaler.config.profile import InitialProfile
 from autoscaler.controller.event_log import EventLog
@@ -61,15 +62,24 @@ class Stop:
 
 
 Input = Call | Registered | WatchBatch | Unreachable | Sent | Rejected | Stop
+Replies = dict[Call, Sequence[Receipt] | AutoscalerError]
 
 
 @dataclass(slots=True)
 class StepResult:
-    replies: dict[Call, Sequence[Receipt] | AutoscalerError] = field(default_factory=dict)
+    replies: Replies = field(default_factory=dict)
     effects: Effects | None = None
     """Stored, and ready to be sent; None if the store has failed."""
     wants_snapshot: bool = False
     next_deadline: float | None = None
+
+
+class EffectSink(Protocol):
+    """Carries out a step's effects once they are stored. Neither method may wait for the manager."""
+
+    def submit(self, effects: Effects) -> None: ...
+
+    def request_snapshot(self) -> None: ...
 
 
 class Controller:
@@ -99,7 +109,25 @@ class Controller:
         self.store_failure: AutoscalerError | None = None
         self._probe_at = 0.0
 
+    def run_step(
+        self, inputs: Sequence[Input], now: float, reply: Callable[[Replies, float], None], sink: EffectSink
+    ) -> StepResult:
+        """Runs one whole step: decides and stores, then replies to the callers, then sends the effects.
+
+        Storing comes first, so that a crash loses nothing that a caller or the manager has been told. Replies precede
+        sending only for latency: they would otherwise wait while the sender thread holds the GIL.
+        """
+        result = self.step(inputs, now)
+        if result.replies:
+            reply(result.replies, now)
+        if result.effects:
+            sink.submit(result.effects)
+        if result.wants_snapshot:
+            sink.request_snapshot()
+        return result
+
     def step(self, inputs: Sequence[Input], now: float) -> StepResult:
+        """Applies the inputs to the core and stores the changes. `run_step` also delivers the result."""
         outcome = StepResult()
         for item in inputs:
             if isinstance(item, Call):

@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
-from autoscaler.controller.controller import Call, Controller, Input
+from autoscaler.controller.controller import Call, Controller, EffectSink, Input, Replies
 from autoscaler.controller.health.probes import Prober
 from autoscaler.controller.health.worker_endpoint import WorkerReports
 from autoscaler.controller.resource_manager.threads import ManagerConnection
@@ -30,12 +30,6 @@ log = logging.getLogger("autoscaler")
 _WARNINGS = {EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.NOTICE, EventKind.HOLDING}
 _LINES_IN_A_BURST = 200
 _LONGEST_SLEEP = 3600.0
-
-
-class EffectSink(Protocol):
-    def submit(self, effects: Effects) -> None: ...
-
-    def request_snapshot(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -165,20 +159,8 @@ class Loop:
     def _step(self, inputs: list[Input], sink: EffectSink) -> float | None:
         now = self._clock.now()
         was_failing = self._controller.store_failure
-        outcome = self._controller.step(inputs, now)
-        orders, self._orders = self._orders, []
+        outcome = self._controller.run_step(inputs, now, self._reply, sink)
         ledger = self._controller.workforce.ledger
-        for order in orders:
-            reply, command = outcome.replies[order.call], order.call.command
-            if order.patience is not None and isinstance(command, WorkerHeartbeat) and not isinstance(reply, Exception):
-                self._dismissals.add(ledger, command.worker, command.attempt, order.future, now + order.patience)
-            else:
-                resolve_future(order.future, reply)
-        # After the replies, which would otherwise wait for the sender's turn at the interpreter.
-        if outcome.effects:
-            sink.submit(outcome.effects)
-        if outcome.wants_snapshot:
-            sink.request_snapshot()
         self._dismissals.advance(ledger, outcome.effects.changed_workers if outcome.effects else (), now)
         self._questions = [question for question in self._questions if not _try(question, now)]
         if outcome.effects:
@@ -186,6 +168,16 @@ class Loop:
         elif not was_failing:
             log.error("%s", self._controller.store_failure)
         return outcome.next_deadline
+
+    def _reply(self, replies: Replies, now: float) -> None:
+        orders, self._orders = self._orders, []
+        ledger = self._controller.workforce.ledger
+        for order in orders:
+            reply, command = replies[order.call], order.call.command
+            if order.patience is not None and isinstance(command, WorkerHeartbeat) and not isinstance(reply, Exception):
+                self._dismissals.add(ledger, command.worker, command.attempt, order.future, now + order.patience)
+            else:
+                resolve_future(order.future, reply)
 
     def _drain_after_exit(self) -> None:
         """The last state can still be read, but nothing will change it."""

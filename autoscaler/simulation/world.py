@@ -53,8 +53,8 @@ class Fault(StrEnum):
     FAILING_STORE = "failing store"
     CRASH_WHILE_IDLE = "crash while idle"
     CRASH_BEFORE_COMMIT = "crash before commit"
-    CRASH_BEFORE_SEND = "crash after commit, before send"
-    CRASH_BEFORE_REPLY = "crash after send, before reply"
+    CRASH_BEFORE_REPLY = "crash after commit, before reply"
+    CRASH_BEFORE_SEND = "crash after reply, before send"
     STOP_AND_START = "stop and start"
 
 

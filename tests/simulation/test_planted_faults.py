@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from autoscaler.controller.controller import Controller, Rejected
 from autoscaler.controller.resource_manager.session import ManagerSession
 from autoscaler.controller.store import codec
 from autoscaler.core.exit_handler import ExitHandler
@@ -15,6 +17,7 @@ from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.core.reconcile.profiles import ProfileReconciler
 from autoscaler.core.state.ledger import Container, StopReason, WorkerState
 from autoscaler.core.workforce import Workforce
+from autoscaler.model.errors import Reason
 from autoscaler.model.protocol import ContainerState, NodeState
 from autoscaler.simulation.__main__ import main
 from autoscaler.simulation.run import Result, simulate
@@ -53,22 +56,72 @@ def skip_cancelling_requests(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(Lifecycle, "stop", planted)
 
 
+def reply_before_storing(patch: pytest.MonkeyPatch) -> None:
+    """Callers get their replies just before the commit, not after it."""
+    run_step, commit, unsent = Controller.run_step, Controller._commit, []
+
+    def reply_once(replies, now):
+        if unsent:
+            unsent.pop()(replies, now)
+
+    def planted_step(self, inputs, now, reply, sink):
+        unsent[:] = [reply]
+        return run_step(self, inputs, now, reply_once, sink)
+
+    def planted_commit(self, result, now):
+        reply_once(result.replies, now)
+        commit(self, result, now)
+
+    patch.setattr(Controller, "run_step", planted_step)
+    patch.setattr(Controller, "_commit", planted_commit)
+
+
 def send_before_storing(patch: pytest.MonkeyPatch) -> None:
-    """The link gets a step's effects before the store does."""
-    make_link, submit, step, links = ManagerSession.__init__, ManagerSession.submit, Workforce.step, []
+    """A step's effects are sent just before the commit, not after it."""
+    run_step, step, sinks = Controller.run_step, Workforce.step, []
 
-    def note_link(self, registration):
-        make_link(self, registration)
-        links.append(self)
+    def planted_step(self, inputs, now, reply, sink):
+        sinks[:] = [sink]
+        muted = SimpleNamespace(submit=lambda effects: None, request_snapshot=sink.request_snapshot)
+        return run_step(self, inputs, now, reply, muted)
 
-    def planted(self, now):
+    def planted_core_step(self, now):
         effects = step(self, now)
-        submit(links[-1], effects)
+        sinks[0].submit(effects)
         return effects
 
-    patch.setattr(ManagerSession, "__init__", note_link)
-    patch.setattr(ManagerSession, "submit", lambda self, effects: None)
-    patch.setattr(Workforce, "step", planted)
+    patch.setattr(Controller, "run_step", planted_step)
+    patch.setattr(Workforce, "step", planted_core_step)
+
+
+def ignore_a_stalled_watch(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(ManagerSession, "check_for_stall", lambda self, silent_seconds: False)
+
+
+def resume_the_watch_without_a_snapshot(patch: pytest.MonkeyPatch) -> None:
+    """The watch goes on from its cursor, though the controller dropped updates while its store was failing."""
+    patch.setattr(ManagerSession, "request_snapshot", lambda self: None)
+
+
+def take_a_failed_call_for_answered(patch: pytest.MonkeyPatch) -> None:
+    """A batch that may never have reached the manager is not sent again."""
+    call_failed = ManagerSession.call_failed
+
+    def planted(self, error, session):
+        self._in_flight = None
+        return call_failed(self, error, session)
+
+    patch.setattr(ManagerSession, "call_failed", planted)
+
+
+def give_up_on_an_unknown_session(patch: pytest.MonkeyPatch) -> None:
+    """After a restart of the manager, the controller halts instead of registering again."""
+    watch_failed = ManagerSession.watch_failed
+
+    def planted(self, error):
+        return Rejected(error) if error.reason is Reason.UNKNOWN_SESSION else watch_failed(self, error)
+
+    patch.setattr(ManagerSession, "watch_failed", planted)
 
 
 def forget_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
@@ -159,10 +212,15 @@ def signal_an_idle_listener(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(Container, "may_have_work", property(lambda self: bool(self.busy)))
 
 
-def first_failure() -> Result:
-    failure = next((result for result in map(simulate, range(300)) if result.violation), None)
-    assert failure, "no seed caught it"
-    return failure
+def first_failure(check: str | None = None) -> Result:
+    """Returns the first seed that fails `check`, or any check. One bug may break several, depending on the seed."""
+    failed_checks = set()
+    for result in map(simulate, range(300)):
+        if result.violation:
+            if check in (None, result.violation.check):
+                return result
+            failed_checks.add(result.violation.check)
+    pytest.fail(f"no seed failed the check; the checks that did fail: {sorted(failed_checks)}")
 
 
 @pytest.mark.parametrize(
@@ -170,7 +228,12 @@ def first_failure() -> Result:
     [
         (count_an_exit_twice, "each exit is counted once"),
         (skip_cancelling_requests, "the pool converges"),
+        (reply_before_storing, "no acknowledged directive is lost"),
         (send_before_storing, "nothing runs that the store does not know"),
+        (ignore_a_stalled_watch, "the pool converges"),
+        (resume_the_watch_without_a_snapshot, "the pool converges"),
+        (take_a_failed_call_for_answered, "the pool converges"),
+        (give_up_on_an_unknown_session, "the pool halts only if its application ends"),
         (forget_an_enlarged_size, "an enlarged size is kept"),
         (let_lessons_override_an_enlarged_size, "an enlarged size is kept"),
         (forget_the_survivors_sizes, "an enlarged size is kept"),
@@ -186,9 +249,8 @@ def first_failure() -> Result:
 def test_a_planted_fault_is_caught(plant, check):
     with pytest.MonkeyPatch.context() as patch:
         plant(patch)
-        failure = first_failure()
+        failure = first_failure(check)
     print(f"{plant.__name__}: seed {failure.seed}: {failure.violation}")
-    assert failure.violation.check == check
     assert simulate(failure.seed).violation is None
 
 

@@ -1,26 +1,54 @@
-"""Decides the next call to the manager. It has no I/O, so a simulator can run it."""
+"""Every decision about the connection to the manager: what to send, where to watch from, and what a failure means.
+
+It has no threads, clock or I/O. `threads.ManagerConnection` drives it in production, and the fault simulator drives it
+on a virtual clock.
+"""
 
 from __future__ import annotations
 
 from collections import deque
 from dataclasses import replace
+from random import Random
 from typing import TypeVar
 
+from autoscaler._util.backoff import backoff_delay
+from autoscaler.controller.controller import Rejected, Sent, Unreachable
 from autoscaler.core.state.effects import Effects
-from autoscaler.model.protocol import AllocateBatch, ContainerRequest, Launch, Registration, Session
+from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.model.protocol import AllocateBatch, ContainerRequest, Launch, Registration, Session, WatchBatch
+from autoscaler.rpc.errors import is_retryable
 
-# With these a batch stays well below gRPC's limit on a message, even at four bytes a character. Small batches also
-# let the manager work on one while the controller takes the answers to another.
+KEEPALIVE = 5.0
+_MISSED_KEEPALIVES = 3
+_FIRST_RETRY_DELAY = 0.05
+_LONGEST_RETRY_DELAY = 2.0
+
+# These limits keep a batch well below gRPC's message limit, even at four bytes a character. Small batches also let
+# the manager work on one while the controller handles the results of another.
 BATCH_ITEMS = 2000
 _BATCH_LAUNCH_CHARS = 256 * 1024
 
 Item = TypeVar("Item")
 
+ConnectionEvent = Sent | Unreachable | Rejected | None
+"""The result of a call or a watch, to pass to the controller unless it is None.
+
+After `Unreachable`, wait for `retry_delay` and try again. After `Rejected`, close the connection. Otherwise go on at
+once, with the backoff reset.
+"""
+
 
 class ManagerSession:
-    """One call is in flight at a time, and is repeated until it is answered, so the manager sees them in order."""
+    """The state of the controller's calls to the manager, and of its watch stream.
+
+    One call is in flight at a time, and is repeated until it is answered, so the manager sees the calls in order.
+    """
 
     def __init__(self, registration: Registration) -> None:
+        self.keepalive = KEEPALIVE
+        """The seconds after which the manager is to send an empty batch on an idle watch."""
+        self.heartbeat_interval = min(KEEPALIVE, registration.lease / 4 or KEEPALIVE)
+        """The longest pause between calls. Each call renews the lease."""
         self.session: Session | None = None
         self._registration = registration
         self._last_sent_id = registration.last_container_id
@@ -30,9 +58,14 @@ class ManagerSession:
         self._forgets: deque[int] = deque()
         self._avoided_nodes: frozenset[str] = frozenset()
         self._sent_avoided_nodes: frozenset[str] = frozenset()
+        self._calls_failing = False
+        self._watched: Session | None = None
+        self._cursor = 0
+        self._watch_delivered = False
+        self._wants_snapshot = False
 
     def submit(self, effects: Effects) -> None:
-        """Only for effects that have been stored."""
+        """Queues a step's requests, releases and forgets. The effects must already be stored."""
         self._requests.extend(effects.requests)
         self._releases.extend(effects.releases)
         self._forgets.extend(effects.forgets)
@@ -44,7 +77,7 @@ class ManagerSession:
         return bool(self.session is None or waiting or self._avoided_nodes != self._sent_avoided_nodes)
 
     def next_call(self) -> Registration | AllocateBatch:
-        """With no work, this is an empty allocation, which renews the lease."""
+        """Returns the call to make or to repeat. With no work, it is an empty batch, which renews the lease."""
         if self.session is None:
             return replace(self._registration, last_container_id=self._last_sent_id)
         if self._in_flight is None:
@@ -55,17 +88,73 @@ class ManagerSession:
             self._sent_avoided_nodes = self._avoided_nodes
         return self._in_flight
 
-    def registered(self, session: Session) -> None:
+    def registered(self, session: Session) -> ConnectionEvent:
+        """Records that the Register call succeeded."""
         self.session = session
-        # If the application ends from now on, that is news to report, not to undo.
+        # Only the first registration may revive an ended application. A later end must reach the user.
         self._registration = replace(self._registration, revive=False)
+        return self._call_answered()
 
-    def acknowledged(self, allocation: AllocateBatch) -> None:
-        if allocation is self._in_flight:
+    def acknowledged(self, batch: AllocateBatch) -> ConnectionEvent:
+        """Records that an Allocate call succeeded."""
+        if batch is self._in_flight:
             self._in_flight = None
+        return self._call_answered()
 
-    def session_lost(self, session: Session) -> None:
-        """The call in flight may have started workers, so it is dropped; the next snapshot settles its fate."""
+    def call_failed(self, error: AutoscalerError, session: Session | None) -> ConnectionEvent:
+        """Decides what follows a failed call. `session` is the one that the call used, or None for Register."""
+        if is_retryable(error):
+            self._calls_failing = True
+            return Unreachable(error, sending=True)
+        if session and error.reason is Reason.UNKNOWN_SESSION:
+            self._drop_session(session)
+            return self._call_answered()
+        return Rejected(error)
+
+    def retry_delay(self, failures: int, random: Random) -> float:
+        """Returns the backoff, with full jitter, after that many consecutive failures of a call or of the watch."""
+        longest = min(_LONGEST_RETRY_DELAY, self.heartbeat_interval)
+        return random.uniform(0, backoff_delay(failures, _FIRST_RETRY_DELAY, longest))
+
+    def begin_watch(self) -> int:
+        """Returns the cursor at which to open a watch of the current session. Cursor 0 asks for a snapshot."""
+        if self._wants_snapshot or self.session != self._watched:
+            self._watched, self._cursor, self._wants_snapshot = self.session, 0, False
+        self._watch_delivered = False
+        return self._cursor
+
+    def watch_received(self, batch: WatchBatch) -> None:
+        self._watch_delivered, self._cursor = True, batch.cursor
+
+    def watch_failed(self, error: AutoscalerError) -> ConnectionEvent:
+        """Decides what follows the end of the watch. A cancelled watch ends with the reason UNAVAILABLE."""
+        if is_retryable(error):
+            # A watch that worked, or that we cancelled for a snapshot, is no sign of an unreachable manager.
+            return None if self._watch_delivered or self._wants_snapshot else Unreachable(error)
+        if error.reason is Reason.UNKNOWN_SESSION:
+            self._drop_session(self._watched)
+            return None
+        return Rejected(error)
+
+    def request_snapshot(self) -> None:
+        """Makes the next watch begin with a snapshot. The caller must cancel the open watch, if there is one."""
+        self._wants_snapshot = True
+
+    def check_for_stall(self, silent_seconds: float) -> bool:
+        """Returns whether the open watch has missed too many keepalives. If so, the caller must cancel it."""
+        if stalled := silent_seconds > _MISSED_KEEPALIVES * self.keepalive:
+            self.request_snapshot()
+        return stalled
+
+    def _call_answered(self) -> Sent | None:
+        was_failing, self._calls_failing = self._calls_failing, False
+        return Sent() if was_failing else None
+
+    def _drop_session(self, session: Session | None) -> None:
+        """Forgets a session that the manager does not know, so that the next call registers again.
+
+        The call in flight may have started workers, so it is not repeated. The next snapshot shows what became of it.
+        """
         if session == self.session:
             self.session = self._in_flight = None
             self._sent_avoided_nodes = frozenset()
@@ -76,14 +165,15 @@ class ManagerSession:
         while self._requests and len(batch) < BATCH_ITEMS and launch_chars < _BATCH_LAUNCH_CHARS:
             request = self._requests.popleft()
             if not batch or request.launch is not batch[-1].launch:
-                launch_chars += _size(request.launch)
+                launch_chars += _launch_chars(request.launch)
             launch_chars += len(request.node) + len(request.disfavored_node)
             batch.append(request)
             self._last_sent_id = request.id
         return batch
 
 
-def _size(launch: Launch) -> int:
+def _launch_chars(launch: Launch) -> int:
+    """Estimates the encoded size of a launch, in characters."""
     texts = (launch.profile, launch.cwd, *launch.command, *launch.env, *launch.env.values(), *launch.constraints)
     shipped = sum(len(each.source) + len(each.name) + 4 for each in launch.shipments)
     resources = sum(len(name) + 12 for name in launch.resources)

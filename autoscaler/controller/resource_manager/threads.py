@@ -1,4 +1,4 @@
-"""Carries the link's calls to the manager and its updates back, each on a thread of its own."""
+"""Drives a `ManagerSession` over gRPC, with one thread that makes the calls and one that reads the watch."""
 
 from __future__ import annotations
 
@@ -7,25 +7,28 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from random import Random
 
 import tenacity
 
-from autoscaler.controller.controller import Input, Registered, Rejected, Sent, Unreachable
+from autoscaler.controller.controller import Input, Registered, Rejected, Unreachable
 from autoscaler.controller.resource_manager.client import ManagerClient
-from autoscaler.controller.resource_manager.session import ManagerSession
+from autoscaler.controller.resource_manager.session import ConnectionEvent, ManagerSession
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import Registration, Session, WatchBatch
 from autoscaler.rpc.connection import Stream
 from autoscaler.rpc.errors import is_retryable
 
-KEEPALIVE = 5.0
-_MISSED_KEEPALIVES = 3
-
 log = logging.getLogger(__name__)
 
 
 class ManagerConnection:
+    """Sends the controller's effects to the manager, and passes the manager's updates and failures to `deliver`.
+
+    `revive_manager` restarts the pool's own manager process if that has died.
+    """
+
     def __init__(
         self,
         client: ManagerClient,
@@ -36,17 +39,12 @@ class ManagerConnection:
         self._client = client
         self._deliver = deliver
         self._revive_manager = revive_manager
-        self._link = ManagerSession(registration)
-        self._heartbeat = min(KEEPALIVE, registration.lease / 4 or KEEPALIVE)
+        self._state = ManagerSession(registration)
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
         self._session_opened = threading.Condition(self._lock)
         self._closed = threading.Event()
         self._watch: Stream[WatchBatch] | None = None
-        self._watched: Session | None = None
-        self._cursor = 0
-        self._wants_snapshot = False
-        self._sending_fails = False
         self._threads = [
             threading.Thread(target=self._repeat, args=(step,), name=f"autoscaler-{name}", daemon=True)
             for name, step in (("sender", self._send_next), ("watcher", self._watch_session))
@@ -54,7 +52,7 @@ class ManagerConnection:
 
     @property
     def session(self) -> Session | None:
-        return self._link.session
+        return self._state.session
 
     def start(self) -> None:
         for thread in self._threads:
@@ -62,18 +60,18 @@ class ManagerConnection:
 
     def submit(self, effects: Effects) -> None:
         with self._lock:
-            self._link.submit(effects)
-            if self._link.has_work:
+            self._state.submit(effects)
+            if self._state.has_work:
                 self._work.notify()
 
     def request_snapshot(self) -> None:
         with self._lock:
-            self._wants_snapshot = True
+            self._state.request_snapshot()
             if self._watch:
                 self._watch.cancel()
 
     def close(self) -> None:
-        """Starts no more calls. Closing the client ends the one in flight."""
+        """Stops making calls and cancels the watch. To end a call in flight, also close the client."""
         with self._lock:
             self._closed.set()
             self._work.notify()
@@ -86,99 +84,93 @@ class ManagerConnection:
             if thread.is_alive():
                 thread.join()
 
-    def _repeat(self, step: Callable[[], None]) -> None:
+    def _repeat(self, step: Callable[[], ConnectionEvent]) -> None:
+        """Runs one thread: repeats `step` until the connection closes, and delivers each step's event."""
+        random = Random()
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(is_retryable),
-            wait=tenacity.wait_random_exponential(multiplier=0.05, max=min(2.0, self._heartbeat)),
+            retry=tenacity.retry_if_result(lambda event: isinstance(event, Unreachable)),
+            wait=lambda retry: self._state.retry_delay(retry.attempt_number, random),
             stop=tenacity.stop_when_event_set(self._closed),
             sleep=self._pause,
-            before_sleep=lambda state: self._report_retry(state, sending=step == self._send_next),
-            reraise=True,
+            before_sleep=lambda retry: self._report(retry.outcome.result() if retry.outcome else None),
+            retry_error_callback=lambda retry: None,
         )
         try:
             while not self._closed.is_set():
-                retrying(step)
+                self._report(retrying(step))
         except Exception as error:
-            if self._closed.is_set():
-                return
-            if not isinstance(error, AutoscalerError):
+            if not self._closed.is_set():
                 log.exception("The link to the manager failed")
-                error = AutoscalerError(f"the link to the manager failed: {error!r}")
-            self._deliver(Rejected(error))
-            self.close()
+                self._report(Rejected(AutoscalerError(f"the link to the manager failed: {error!r}")))
 
     def _pause(self, seconds: float) -> None:
         self._closed.wait(seconds)
 
-    def _report_retry(self, state: tenacity.RetryCallState, *, sending: bool) -> None:
-        error = state.outcome and state.outcome.exception()
-        if isinstance(error, AutoscalerError):
-            if sending:
-                self._sending_fails = True
-            self._deliver(Unreachable(error, sending))
+    def _report(self, event: ConnectionEvent) -> None:
+        if event and not self._closed.is_set():
+            self._deliver(event)
+            if isinstance(event, Rejected):
+                self.close()
 
-    def _send_next(self) -> None:
+    def _send_next(self) -> ConnectionEvent:
+        state = self._state
         with self._lock:
-            self._work.wait_for(lambda: self._link.has_work or self._closed.is_set(), self._heartbeat)
-            call, session = self._link.next_call(), self._link.session
-            watch = self._watch
-        if self._closed.is_set():
-            return
-        if watch and time.monotonic() - watch.heard_at > _MISSED_KEEPALIVES * KEEPALIVE:
+            self._work.wait_for(lambda: state.has_work or self._closed.is_set(), state.heartbeat_interval)
+            if self._closed.is_set():
+                return None
+            call, session, watch = state.next_call(), state.session, self._watch
+            stalled = watch and state.check_for_stall(time.monotonic() - watch.heard_at)
+        if watch and stalled:
             log.warning("The manager's watch stream has stalled; asking for a snapshot")
-            self.request_snapshot()
-        if isinstance(call, Registration):
-            self._register(call)
-        elif session:
-            with self._handle_session_errors(session):
+            watch.cancel()
+        try:
+            if isinstance(call, Registration):
+                return self._register(call)
+            assert session
+            with self._reviving_manager():
                 self._client.allocate(session, call)
-                with self._lock:
-                    self._link.acknowledged(call)
-        if self._sending_fails:
-            self._sending_fails = False
-            self._deliver(Sent())
+        except AutoscalerError as error:
+            with self._lock:
+                return state.call_failed(error, session)
+        with self._lock:
+            return state.acknowledged(call)
 
-    def _register(self, registration: Registration) -> None:
+    def _register(self, registration: Registration) -> ConnectionEvent:
         self._revive_manager()
         session, manager = self._client.register(registration)
+        # Before the watch can open, since the controller needs the manager's capabilities to act on a snapshot.
         self._deliver(Registered(manager))
         with self._lock:
-            self._link.registered(session)
             self._session_opened.notify()
+            return self._state.registered(session)
 
-    def _watch_session(self) -> None:
-        with self._lock:
-            self._session_opened.wait_for(lambda: self._link.session or self._closed.is_set())
-            session = self._link.session
-            if session is None or self._closed.is_set():
-                return
-            if self._wants_snapshot or session != self._watched:
-                self._watched, self._cursor, self._wants_snapshot = session, 0, False
-            watch = self._watch = self._client.watch(session, self._cursor, KEEPALIVE)
-        heard = False
+    def _watch_session(self) -> ConnectionEvent:
+        state = self._state
         try:
-            with self._handle_session_errors(session):
-                for update in watch:
-                    heard, self._cursor = True, update.cursor
-                    self._deliver(update)
+            with self._reviving_manager():
+                with self._lock:
+                    self._session_opened.wait_for(lambda: state.session or self._closed.is_set())
+                    if state.session is None or self._closed.is_set():
+                        return None
+                    watch = self._watch = self._client.watch(state.session, state.begin_watch(), state.keepalive)
+                for batch in watch:
+                    state.watch_received(batch)  # Needs no lock: no other thread uses the cursor.
+                    self._deliver(batch)
                 raise AutoscalerError("the manager ended the watch", Reason.UNAVAILABLE)
         except AutoscalerError as error:
-            # Returning resets the backoff: a stream that worked is resumed at once.
-            if not (is_retryable(error) and (heard or self._wants_snapshot)):
-                raise
-        finally:
-            self._watch = None
+            with self._lock:
+                self._watch = None
+                event = state.watch_failed(error)
+                if state.has_work:
+                    self._work.notify()
+                return event
 
     @contextmanager
-    def _handle_session_errors(self, session: Session) -> Iterator[None]:
-        """Starts the manager again if it has died, and registers again if it has forgotten us."""
+    def _reviving_manager(self) -> Iterator[None]:
+        """If the block cannot reach the manager, restarts a manager process that has died. The error propagates."""
         try:
             yield
         except AutoscalerError as error:
             if is_retryable(error) and not self._closed.is_set():
                 self._revive_manager()
-            if error.reason is not Reason.UNKNOWN_SESSION:
-                raise
-            with self._lock:
-                self._link.session_lost(session)
-                self._work.notify()
+            raise

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 
 from autoscaler.config.constraints import matches
-from autoscaler.controller.controller import StepResult
+from autoscaler.controller.controller import Replies
 from autoscaler.core import invariants
 from autoscaler.core.policy.exits import Cause
 from autoscaler.core.state.effects import Effects
@@ -74,15 +74,19 @@ class Checker:
             lost = sorted(name for name in found | self._committed if found.get(name) != self._committed.get(name))
             raise Violation("a restart forgets nothing", ", ".join(lost))
 
-    def stepped(self, workforce: Workforce, outcome: StepResult) -> None:
+    def replied(self, replies: Replies) -> None:
+        """Records what the replies promise to callers, at the moment when the controller gives them."""
+        for call, reply in replies.items():
+            if not isinstance(reply, AutoscalerError):
+                self.promises.acknowledged(call, reply, self._world.clock.now)
+                self._demand.heard(call.command)
+
+    def stepped(self, workforce: Workforce, effects: Effects | None) -> None:
+        """Checks the state after a step. `effects` is None if the step stored nothing."""
         self.steps += 1
-        now, effects = self._world.clock.now, outcome.effects
+        now = self._world.clock.now
         if workforce is not self._workforce:
             self.loaded(workforce)
-        for call, reply in outcome.replies.items():
-            if not isinstance(reply, AutoscalerError):
-                self.promises.acknowledged(call, reply, now)
-                self._demand.heard(call.command)
         if effects is None:
             invariants.check(workforce)
             return

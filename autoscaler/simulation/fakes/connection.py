@@ -1,150 +1,132 @@
-"""`controller.courier` with callbacks in place of its two threads, around the production link. Change them together."""
+"""Drives the production `ManagerSession` over the simulated network, with callbacks in place of threads."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
 
-from autoscaler.controller.controller import Input, Registered, Rejected, Sent, Unreachable
-from autoscaler.controller.resource_manager.session import ManagerSession
-from autoscaler.controller.resource_manager.threads import KEEPALIVE
+from autoscaler.controller.controller import Input, Registered, Rejected, Unreachable
+from autoscaler.controller.resource_manager.session import ConnectionEvent, ManagerSession
 from autoscaler.core.state.effects import Effects
 from autoscaler.managers.simulated.clock import Timer
-from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.protocol import AllocateBatch, ManagerInfo, Registration, Session, WatchBatch
-from autoscaler.rpc.errors import is_retryable
 from autoscaler.simulation.fakes.manager import Manager
+from autoscaler.simulation.fakes.network import unavailable
 from autoscaler.simulation.fakes.watch import Watch
 from autoscaler.simulation.world import World
 
-_STALLED_AFTER = 3 * KEEPALIVE
-
 
 class SimulatedConnection:
+    """Stands in for `ManagerConnection`. It only carries messages and sets timers: the session decides."""
+
     def __init__(
         self, world: World, manager: Manager, registration: Registration, deliver: Callable[[Input], None]
     ) -> None:
-        self.link = ManagerSession(registration)
+        self._state = ManagerSession(registration)
         self._world = world
         self._manager = manager
         self._deliver = deliver
-        self._heartbeat = min(KEEPALIVE, registration.lease / 4 or KEEPALIVE)
         self._closed = False
-        self._sending_fails = False
-        self._resting: Timer | None = None
+        self._heartbeat_timer: Timer | None = None
+        """Set while the sender is idle."""
         self._watch: Watch | None = None
-        self._watch_pauses = False
-        self._watched: Session | None = None
-        self._heard = False
-        self._cursor = 0
-        self._wants_snapshot = False
+        self._watch_backs_off = False
+        self._call_failures = self._watch_failures = 0
         self._send()
 
+    @property
+    def session(self) -> Session | None:
+        return self._state.session
+
     def submit(self, effects: Effects) -> None:
-        self.link.submit(effects)
+        self._state.submit(effects)
         self._wake_sender()
 
     def request_snapshot(self) -> None:
-        self._wants_snapshot = True
-        if self._watch:
-            self._drop_watch()
-            self._open_watch()
+        self._state.request_snapshot()
+        self._cancel_watch()
 
     def close(self) -> None:
         self._closed = True
-        self._drop_watch()
+        self._cancel_watch()
 
-    def _sent(self) -> None:
-        if self._sending_fails and not self._closed:
-            self._sending_fails = False
-            self._deliver(Sent())
-        self._rest()
+    def _report(self, event: ConnectionEvent) -> None:
+        if event and not self._closed:
+            self._deliver(event)
+            if isinstance(event, Rejected):
+                self.close()
 
-    def _rest(self) -> None:
-        self._resting = self._world.clock.call_later(self._heartbeat, self._send)
+    def _continue(self, event: ConnectionEvent, failures: int, resume: Callable[[], None]) -> int:
+        """Reports the event, and calls `resume` at once or after a backoff. Returns the new count of failures."""
+        self._report(event)
+        if not isinstance(event, Unreachable):
+            resume()
+            return 0
+        self._world.clock.call_later(self._state.retry_delay(failures + 1, self._world.random), resume)
+        return failures + 1
+
+    def _wait_for_work(self) -> None:
+        self._heartbeat_timer = self._world.clock.call_later(self._state.heartbeat_interval, self._send)
         self._wake_sender()
 
     def _wake_sender(self) -> None:
-        if self._resting and self.link.has_work:
-            self._resting.cancel()
+        if self._heartbeat_timer and self._state.has_work:
+            self._heartbeat_timer.cancel()
             self._send()
 
     def _send(self) -> None:
-        self._resting = None
+        self._heartbeat_timer = None
         if self._closed:
             return
-        call, session = self.link.next_call(), self.link.session
-        if self._watch and self._world.clock.now - self._watch.heard_at > _STALLED_AFTER:
-            self._world.trace("courier", "the watch has stalled")
-            self.request_snapshot()
+        world, call, session = self._world, self._state.next_call(), self._state.session
+        if self._watch and self._state.check_for_stall(world.clock.now - self._watch.heard_at):
+            world.trace("connection", "the watch has stalled")
+            self._cancel_watch()
         if isinstance(call, Registration):
-            self._manager.register(call, self._registered)
-        elif session:
-            if call.requests or call.releases or call.forgets:
-                ids = [request.id for request in call.requests]
-                self._world.trace("courier", "requests %s, releases %s, forgets %s", ids, call.releases, call.forgets)
-            self._manager.allocate(session, call, partial(self._allocated, session, call))
+            self._manager.register(call, self._on_registered)
+            return
+        assert session
+        if call.requests or call.releases or call.forgets:
+            ids = [request.id for request in call.requests]
+            world.trace("connection", "requests %s, releases %s, forgets %s", ids, call.releases, call.forgets)
+        self._manager.allocate(session, call, partial(self._on_allocated, session, call))
 
-    def _registered(self, reply: tuple[Session, ManagerInfo] | AutoscalerError) -> None:
+    def _on_registered(self, reply: tuple[Session, ManagerInfo] | AutoscalerError) -> None:
         if isinstance(reply, AutoscalerError):
-            self._failed(reply, None, sending=True)
+            self._call_ended(self._state.call_failed(reply, None))
         elif not self._closed:
             self._deliver(Registered(reply[1]))
-            self.link.registered(reply[0])
+            self._call_ended(self._state.registered(reply[0]))
             self._open_watch()
-            self._sent()
 
-    def _allocated(self, session: Session, allocation: AllocateBatch, error: AutoscalerError | None) -> None:
-        if error:
-            self._failed(error, session, sending=True)
-        else:
-            self.link.acknowledged(allocation)
-            self._sent()
+    def _on_allocated(self, session: Session, batch: AllocateBatch, error: AutoscalerError | None) -> None:
+        self._call_ended(self._state.call_failed(error, session) if error else self._state.acknowledged(batch))
+
+    def _call_ended(self, event: ConnectionEvent) -> None:
+        self._call_failures = self._continue(event, self._call_failures, self._wait_for_work)
 
     def _open_watch(self) -> None:
-        session = self.link.session
-        if session is None or self._closed or self._watch or self._watch_pauses:
-            return
-        if self._wants_snapshot or session != self._watched:
-            self._watched, self._cursor, self._wants_snapshot = session, 0, False
-        self._heard = False
-        self._watch = self._manager.watch(session, self._cursor, self._receive)
+        state = self._state
+        if state.session and not (self._closed or self._watch or self._watch_backs_off):
+            self._watch = self._manager.watch(state.session, state.begin_watch(), state.keepalive, self._on_watch)
 
-    def _receive(self, message: WatchBatch | AutoscalerError) -> None:
+    def _on_watch(self, message: WatchBatch | AutoscalerError) -> None:
         if isinstance(message, WatchBatch):
-            self._heard, self._cursor = True, message.cursor
+            self._state.watch_received(message)
             self._deliver(message)
             return
-        self._drop_watch()
-        if is_retryable(message) and self._heard:
-            self._open_watch()
-        else:
-            self._watch_pauses = True
-            self._failed(message, self._watched, sending=False)
+        self._watch, self._watch_backs_off = None, True
+        event = self._state.watch_failed(message)
+        self._watch_failures = self._continue(event, self._watch_failures, self._resume_watch)
+        self._wake_sender()
 
     def _resume_watch(self) -> None:
-        self._watch_pauses = False
+        self._watch_backs_off = False
         self._open_watch()
 
-    def _drop_watch(self) -> None:
+    def _cancel_watch(self) -> None:
+        """Cancels the open watch, which then ends with an error, as a gRPC stream does."""
         if self._watch:
             self._watch.cancel()
-            self._watch = None
-
-    def _failed(self, error: AutoscalerError, session: Session | None, *, sending: bool) -> None:
-        if self._closed:
-            return
-        if is_retryable(error):
-            self._sending_fails |= sending
-            self._deliver(Unreachable(error, sending))
-            self._world.within(0, 2, self._rest if sending else self._resume_watch)
-        elif session and error.reason is Reason.UNKNOWN_SESSION:
-            self.link.session_lost(session)
-            self._wake_sender()
-            if sending:
-                self._sent()
-            else:
-                self._resume_watch()
-        else:
-            self._deliver(Rejected(error))
-            self.close()
+            self._on_watch(unavailable("the watch was cancelled"))

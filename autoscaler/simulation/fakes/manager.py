@@ -65,9 +65,9 @@ class Manager:
     def finish(self, session: Session, done: Respond[None]) -> None:
         self._call("finish", lambda table: table.finish(table.application(session)), done)
 
-    def watch(self, session: Session, cursor: int, receive: Respond[WatchBatch]) -> Watch:
+    def watch(self, session: Session, cursor: int, keepalive: float, receive: Respond[WatchBatch]) -> Watch:
         changes = partial(self._changes, self.table, session)
-        self._watch = Watch(self._world, self.network, changes, cursor, receive)
+        self._watch = Watch(self._world, self.network, changes, cursor, keepalive, receive)
         return self._watch
 
     def _changes(self, table: ApplicationTable | None, session: Session, cursor: int) -> WatchBatch:

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from random import Random
 
-from autoscaler.controller.controller import Call, Controller, Input, StepResult, Stop
+from autoscaler.controller.controller import Call, Controller, Input, Replies, Stop
 from autoscaler.controller.store.sqlite import SqliteStore
 from autoscaler.core.commands import Receipt
+from autoscaler.core.state.effects import Effects
 from autoscaler.managers.simulated.clock import Timer
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.simulation.checks.checker import Checker
@@ -23,7 +24,10 @@ _PATIENCE_TO_STOP = 20.0
 
 
 class Service:
-    """Does what `controller.loop` and `controller.runtime` do with threads."""
+    """Runs the production `Controller.run_step` on the virtual clock, in place of `Loop` and `Runtime`.
+
+    It is the step's `EffectSink`, so that it can crash the process at each of the step's outputs.
+    """
 
     _connection: SimulatedConnection
 
@@ -39,6 +43,8 @@ class Service:
         self._timer: Timer | None = None
         self._finish_at = math.inf
         self._ending = False
+        self._crashed = False
+        """Whether the process has died during this step. The step runs on for the checker, but has no more output."""
 
     def start(self) -> None:
         world, scenario = self._world, self._scenario
@@ -100,11 +106,14 @@ class Service:
         controller, now = self.controller, self._world.clock.now
         assert controller is not None
         inputs, self._inbox = self._inbox, []
+        self._crashed = False
         try:
-            outcome = controller.step(inputs, now)
-            self._checker.stepped(controller.workforce, outcome)
-            self._hand_over(outcome)
+            outcome = controller.run_step(inputs, now, self._reply, self)
         except Crash:
+            self.kill()
+            return
+        self._checker.stepped(controller.workforce, outcome.effects)
+        if self._crashed:
             self.kill()
             return
         workforce = controller.workforce
@@ -115,7 +124,7 @@ class Service:
         elif self._finish_at < math.inf and (
             not workforce.ledger.owners or controller.store_failure or now >= self._finish_at
         ):
-            if session := self._connection.link.session:
+            if session := self._connection.session:
                 self._manager.finish(session, lambda reply: None)
             self.kill()
         elif not self._inbox:
@@ -123,16 +132,23 @@ class Service:
                 raise Violation("the loop does not spin", "the next deadline has already passed")
             self._step_at(min(outcome.next_deadline or math.inf, self._finish_at))
 
-    def _hand_over(self, outcome: StepResult) -> None:
-        effects = outcome.effects
-        eventful = outcome.replies or (effects and (effects.requests or effects.releases or effects.forgets))
-        if eventful and self._world.inject(Fault.CRASH_BEFORE_SEND, 0.025, "controller"):
-            raise Crash
-        if effects:
+    def _reply(self, replies: Replies, now: float) -> None:
+        # Even if the replies are lost in the crash, the controller was ready to give them, so they must hold.
+        self._checker.replied(replies)
+        self._maybe_crash(Fault.CRASH_BEFORE_REPLY)
+        if not self._crashed:
+            for call, reply in replies.items():
+                self._callers.pop(call)(reply)
+
+    def submit(self, effects: Effects) -> None:
+        if effects.requests or effects.releases or effects.forgets:
+            self._maybe_crash(Fault.CRASH_BEFORE_SEND)
+        if not self._crashed:
             self._connection.submit(effects)
-        if outcome.wants_snapshot:
+
+    def request_snapshot(self) -> None:
+        if not self._crashed:
             self._connection.request_snapshot()
-        if eventful and self._world.inject(Fault.CRASH_BEFORE_REPLY, 0.025, "controller"):
-            raise Crash
-        for call, reply in outcome.replies.items():
-            self._callers.pop(call)(reply)
+
+    def _maybe_crash(self, fault: Fault) -> None:
+        self._crashed = self._crashed or self._world.inject(fault, 0.04, "controller")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from autoscaler.controller.resource_manager.threads import KEEPALIVE
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.protocol import WatchBatch
 from autoscaler.simulation.fakes.network import Network, Respond, unavailable
@@ -19,12 +18,14 @@ class Watch:
         network: Network,
         changes: Callable[[int], WatchBatch],
         cursor: int,
+        keepalive: float,
         receive: Respond[WatchBatch],
     ) -> None:
         self._world = world
         self._network = network
         self._changes = changes
         self._cursor = cursor
+        self._keepalive = keepalive
         self._receive = receive
         self._sending = True
         self._cancelled = False
@@ -61,7 +62,7 @@ class Watch:
         else:
             self._cursor = update.cursor
             self._carry(update)
-            self._timer = world.clock.call_later(KEEPALIVE, self._send)
+            self._timer = world.clock.call_later(self._keepalive, self._send)
 
     def _carry(self, message: WatchBatch | AutoscalerError) -> None:
         self._last_arrival = max(self._last_arrival, self._world.clock.now + self._network.latency("update"))

@@ -11,7 +11,7 @@ import pytest
 
 from autoscaler import AutoscalerError, Pool, Profile
 from autoscaler.controller import runtime
-from autoscaler.controller.resource_manager import threads
+from autoscaler.controller.resource_manager import session as manager_session
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.model.errors import Reason
 from autoscaler.model.protocol import AllocateBatch, ContainerRequest, ExitStatus, Launch, Registration
@@ -35,7 +35,7 @@ def profile(pool: Pool, count: int) -> None:
 
 
 def test_a_silent_watch_is_replaced_by_a_snapshot(manager: FaultyManager, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(threads, "KEEPALIVE", 0.1)
+    monkeypatch.setattr(manager_session, "KEEPALIVE", 0.1)
     with Pool(PROFILES, manager=manager.table) as pool:
         profile(pool, 2)
         manager.preempt_unheard("stall")
@@ -55,7 +55,7 @@ def test_a_start_waits_longer_for_its_snapshot_than_for_an_answer(
 
     monkeypatch.setattr(runtime.Loop, "ask", ask_once_registered)
     monkeypatch.setattr(runtime, "_TIME_TO_CONNECT", 0)
-    monkeypatch.setattr(threads, "KEEPALIVE", 0.1)
+    monkeypatch.setattr(manager_session, "KEEPALIVE", 0.1)
     manager.servicer.next_update = "stall"
     with Pool(PROFILES, manager=manager.table) as pool:
         profile(pool, 1)
