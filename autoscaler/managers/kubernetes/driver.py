@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
+import socket
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import quote
 
 from autoscaler.managers.cluster.driver import (
     ApplicationListing,
@@ -20,10 +23,9 @@ from autoscaler.managers.cluster.driver import (
 from autoscaler.managers.cluster.handles import ApplicationRecord
 from autoscaler.managers.cluster.nodes import Nodes
 from autoscaler.managers.kubernetes import leases
-from autoscaler.managers.kubernetes.api import Api, Json, Refusal, explain
+from autoscaler.managers.kubernetes.api import Absent, Api, Json, Refusal, explain
 from autoscaler.managers.kubernetes.credentials import find_credentials, forget_copies
 from autoscaler.managers.kubernetes.node_watch import NodeWatch
-from autoscaler.managers.kubernetes.owner import own_pod, owner_reference
 from autoscaler.managers.kubernetes.session import KubernetesSession
 from autoscaler.managers.kubernetes.template import load_template
 from autoscaler.model.protocol import Capability, ManagerInfo
@@ -105,3 +107,22 @@ class KubernetesDriver(LeasingDriver):
             return False
         self._opened.callback(asyncio.create_task(self._nodes.watch.run()).cancel)
         return True
+
+
+async def own_pod(api: Api) -> Json | None:
+    with suppress(Absent):
+        return await api.call("GET", api.path("pods", quote(os.environ.get("POD_NAME") or socket.gethostname(), "")))
+    return None
+
+
+def owner_reference(pod: Json | None, *, durable: bool) -> Json | None:
+    """A durable pool's pod is no owner, since its rescheduling would delete every worker."""
+    if pod is None:
+        return None
+    metadata = pod["metadata"]
+    if not durable:
+        return {"apiVersion": "v1", "kind": "Pod", "name": metadata["name"], "uid": metadata["uid"]}
+    for owner in metadata.get("ownerReferences", ()):
+        if owner["kind"] == "StatefulSet":
+            return {key: owner[key] for key in ("apiVersion", "kind", "name", "uid")}
+    return None

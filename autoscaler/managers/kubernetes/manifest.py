@@ -9,13 +9,14 @@ import zlib
 from autoscaler.managers.cluster.driver import WORKER_PORTS, CannotLaunch
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.kubernetes import gate
-from autoscaler.managers.kubernetes.affinity import node_affinity
 from autoscaler.managers.kubernetes.api import Json
 from autoscaler.managers.kubernetes.names import PROFILE, label_value
 from autoscaler.managers.launch import command_line, environment
 from autoscaler.model.protocol import ContainerRequest
 
 _LONGEST_GRACE = 2**31 - 1
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 def port_of(pod_name: str, request: ContainerRequest) -> int:
@@ -61,6 +62,30 @@ def pod_manifest(template: Json, metadata: Json, request: ContainerRequest, targ
     annotations.pop(gate.ANNOTATION, None)
     metadata = {**metadata, "labels": labels, "annotations": annotations}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def node_affinity(given: Json, target: Target) -> Json:
+    """A node must fit any one term, and every part of that. A part can name only one node."""
+    affinity = dict(given)
+    if target.only is None:
+        choices = [[_node("NotIn", name) for name in sorted(target.avoided)]]
+    else:
+        choices = [[_node("In", name)] for name in sorted(target.only)]
+    if choices != [[]]:
+        terms = given.get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]
+        affinity[_REQUIRED] = {
+            "nodeSelectorTerms": [
+                {**term, "matchFields": [*term.get("matchFields", ()), *choice]} for term in terms for choice in choices
+            ]
+        }
+    if target.disfavored:
+        elsewhere = {"weight": 100, "preference": {"matchFields": [_node("NotIn", target.disfavored)]}}
+        affinity[_PREFERRED] = [*given.get(_PREFERRED, ()), elsewhere]
+    return affinity
+
+
+def _node(operator: str, name: str) -> Json:
+    return {"key": "metadata.name", "operator": operator, "values": [name]}
 
 
 def literal(text: str) -> str:

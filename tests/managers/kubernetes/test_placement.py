@@ -1,5 +1,5 @@
 from autoscaler.managers.cluster.nodes import Target
-from autoscaler.managers.kubernetes.affinity import node_affinity
+from autoscaler.managers.kubernetes.manifest import node_affinity
 from autoscaler.managers.kubernetes.node_watch import read_node
 from autoscaler.model.protocol import NodeState
 
