@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 class Services:
     driver: Driver
     nodes: Nodes
-    records: ClusterStore
+    store: ClusterStore
     logs: Logs
     throttle: CallThrottle
     observer: Observer | None = None
@@ -57,33 +57,35 @@ class ApplicationRunner:
         self._session: ApplicationSession | None = None
         self._reconcilers: dict[ContainerHandle, ContainerReconciler] = {}
         self._unplaced: dict[ContainerHandle, None] = {}
-        self._told: dict[ContainerHandle, ContainerStatus] = {}
+        self._reported: dict[ContainerHandle, ContainerStatus] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._progress = asyncio.Event()
         self._is_new = adopted is None
-        self._end_told = application.outcome is not None
+        self._end_reported = application.outcome is not None
         self._dropped = False
         application.changed = self._application_changed
         for handle in adopted or ():
-            self._admit(handle)
+            self._add_container(handle)
         self.attached: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.life = asyncio.create_task(self._live())
+        self.task = asyncio.create_task(self._run())
 
     def request(self, request: ContainerRequest) -> None:
-        held = self.containers.get(request.replaces)
-        if held and held.request.placeholder and held.exit is None and held.stop_status is None:
-            if self._can_take_over(request, held):
-                self._swap(held, request)
+        reserved = self.containers.get(request.replaces)
+        if reserved and reserved.request.placeholder and reserved.exit is None and reserved.stop_status is None:
+            if self._can_reuse_placeholder(request, reserved):
+                self._swap(reserved, request)
                 return
             self.stop(request.replaces, ExitStatus.KILLED_BY_CONTROLLER, 0.0)
         handle = ContainerHandle(request.id, request, ContainerStatus(request.id, ContainerState.REQUESTED))
-        self._admit(handle)
-        self._begin(handle)
+        self._add_container(handle)
+        self._start_reconciler(handle)
 
     def stop(self, container_id: int, status: ExitStatus, grace: float) -> None:
         handle = self.containers[container_id]
-        only_room = handle.request.placeholder or (handle.start_due and handle.report.state is ContainerState.STARTING)
-        kill_at = time.time() + (0.0 if only_room else grace)
+        nothing_runs = handle.request.placeholder or (
+            handle.start_due and handle.report.state is ContainerState.STARTING
+        )
+        kill_at = time.time() + (0.0 if nothing_runs else grace)
         if handle.exit is None and (handle.stop_status is None or kill_at < handle.kill_at):
             handle.stop_status, handle.kill_at = handle.stop_status or status, kill_at
             handle.changed()
@@ -91,13 +93,13 @@ class ApplicationRunner:
     def forget(self, container_id: int) -> None:
         handle = self.containers.pop(container_id, None)
         if handle and handle.removed:
-            self._services.records.drop_container(self.application, handle)
+            self._services.store.drop_container(self.application, handle)
 
     def avoid(self, nodes: frozenset[str]) -> None:
         self._avoided = nodes
-        self.reconsider()
+        self.recheck_targets()
 
-    def reconsider(self) -> None:
+    def recheck_targets(self) -> None:
         for handle in self._unplaced:
             if reconciler := self._reconcilers.get(handle):
                 reconciler.wake()
@@ -117,12 +119,12 @@ class ApplicationRunner:
     def target(self, request: ContainerRequest) -> Target:
         return self._services.nodes.target(request, self._avoided)
 
-    def store(self, handle: ContainerHandle) -> None:
+    def persist(self, handle: ContainerHandle) -> None:
         # A full disk must not keep an application from ending.
-        if not self._services.records.put_container(self.application, handle) and self.application.outcome is None:
-            raise RetryLater(self._services.records.failure)
+        if not self._services.store.put_container(self.application, handle) and self.application.outcome is None:
+            raise RetryLater(self._services.store.failure)
 
-    async def _live(self) -> None:
+    async def _run(self) -> None:
         try:
             self._session = session = await self._services.driver.attach(self.application)
         except Exception as error:
@@ -136,7 +138,7 @@ class ApplicationRunner:
             if isinstance(self._services.driver, LeasingDriver):
                 self._spawn(keep_renewing(self.application, session))
             for handle in list(self.application.handles.values()):
-                self._begin(handle)
+                self._start_reconciler(handle)
             while self.application.outcome is None or self.application.handles:
                 self._progress.clear()
                 await self._progress.wait()
@@ -150,7 +152,7 @@ class ApplicationRunner:
 
     def _drop(self) -> None:
         self._dropped = True
-        self._services.records.drop_application(self.application)
+        self._services.store.drop_application(self.application)
 
     async def _finish(self, session: ApplicationSession, outcome: Outcome) -> None:
         while True:
@@ -161,16 +163,16 @@ class ApplicationRunner:
             except (ClusterBusy, RetryLater) as error:
                 log.warning("Cannot end the application %s yet: %s", self.application.id, error)
 
-    def _admit(self, handle: ContainerHandle) -> None:
+    def _add_container(self, handle: ContainerHandle) -> None:
         self.containers[handle.request.id] = handle
         if not handle.removed:
             self.application.handles[handle.id] = handle
             handle.changed = partial(self._handle_changed, handle)
-            self._told[handle] = handle.report
+            self._reported[handle] = handle.report
             if handle.report.state is ContainerState.REQUESTED:
                 self._unplaced[handle] = None
 
-    def _begin(self, handle: ContainerHandle) -> None:
+    def _start_reconciler(self, handle: ContainerHandle) -> None:
         if not self._session:
             return
         services = self._services
@@ -179,33 +181,33 @@ class ApplicationRunner:
             handle,
             services.logs,
             services.throttle,
-            lambda key: self._tell(lambda observer: observer.output_written(key)),
+            lambda key: self._notify(lambda observer: observer.output_written(key)),
         )
         self._reconcilers[handle] = ContainerReconciler(handle, self._session, self, services.throttle, log_copier)
-        self._spawn(self._run(handle))
+        self._spawn(self._run_container(handle))
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _run(self, handle: ContainerHandle) -> None:
+    async def _run_container(self, handle: ContainerHandle) -> None:
         await self._reconcilers[handle].run()
         handle.removed = True
-        del self._reconcilers[handle], self._told[handle], self.application.handles[handle.id]
+        del self._reconcilers[handle], self._reported[handle], self.application.handles[handle.id]
         if handle.request.id in self.containers:
-            self._services.records.put_container(self.application, handle)
+            self._services.store.put_container(self.application, handle)
         else:
-            self._services.records.drop_container(self.application, handle)
+            self._services.store.drop_container(self.application, handle)
         self._progress.set()
 
-    def _can_take_over(self, worker: ContainerRequest, held: ContainerHandle) -> bool:
+    def _can_reuse_placeholder(self, worker: ContainerRequest, reserved: ContainerHandle) -> bool:
         fixed = self._services.driver.fixed_by_placeholder
         return (
-            held.report.state is ContainerState.STARTING
-            and worker.memory_mb <= held.report.memory_mb
-            and self._services.nodes.keeps(held.report.node, worker)
-            and all(getattr(held.request.launch, name) == getattr(worker.launch, name) for name in fixed)
+            reserved.report.state is ContainerState.STARTING
+            and worker.memory_mb <= reserved.report.memory_mb
+            and self._services.nodes.can_start_on(reserved.report.node, worker)
+            and all(getattr(reserved.request.launch, name) == getattr(worker.launch, name) for name in fixed)
         )
 
     def _swap(self, handle: ContainerHandle, request: ContainerRequest) -> None:
@@ -214,32 +216,32 @@ class ApplicationRunner:
         self.containers[request.id] = self.containers.pop(handle.request.id)
         handle.request, handle.report, handle.start_due = request, replace(handle.report, id=request.id), True
         handle.changed()
-        self._tell(lambda observer: observer.container_changed(self.application.id, ended))
+        self._notify(lambda observer: observer.container_changed(self.application.id, ended))
 
     def _handle_changed(self, handle: ContainerHandle) -> None:
         if handle.removed:
             return
         # Until it is first sent, a slot has nothing on the cluster to be adopted.
         if handle.attempted:
-            self._services.records.put_container(self.application, handle)
+            self._services.store.put_container(self.application, handle)
         if handle.report.state is not ContainerState.REQUESTED:
             self._unplaced.pop(handle, None)
         if reconciler := self._reconcilers.get(handle):
             reconciler.wake()
-        if handle.report != self._told[handle]:
-            self._told[handle] = handle.report
-            self._tell(lambda observer: observer.container_changed(self.application.id, handle.report))
+        if handle.report != self._reported[handle]:
+            self._reported[handle] = handle.report
+            self._notify(lambda observer: observer.container_changed(self.application.id, handle.report))
 
     def _application_changed(self) -> None:
         if self._dropped:
             return
-        self._services.records.put_application(self.application)
+        self._services.store.put_application(self.application)
         self._progress.set()
         # Told again, it could end the application that has been revived under the same id.
-        if self.application.outcome and not self._end_told:
-            self._end_told = True
-            self._tell(lambda observer: observer.application_ended(self.application.id))
+        if self.application.outcome and not self._end_reported:
+            self._end_reported = True
+            self._notify(lambda observer: observer.application_ended(self.application.id))
 
-    def _tell(self, news: Callable[[Observer], None]) -> None:
+    def _notify(self, notification: Callable[[Observer], None]) -> None:
         if self._services.observer:
-            news(self._services.observer)
+            notification(self._services.observer)

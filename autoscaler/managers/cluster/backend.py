@@ -23,7 +23,7 @@ from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import ContainerRequest, ExitStatus, ManagerInfo, Node, Outcome, Registration
 from autoscaler.rpc.manager_process import records_path
 
-_TIME_TO_FINISH = 10.0
+_FINISH_TIMEOUT = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +35,13 @@ class ClusterBackend(Backend):
 
     def __init__(self, driver: Driver, settings: ClusterSettings, folder: Path) -> None:
         logs = open_logs(settings.log_dir, folder, settings.log_limit_mb)
-        records = ClusterStore(records_path(folder, settings.kind))
-        self._services = Services(driver, Nodes(self._node_changed), records, logs, CallThrottle())
+        store = ClusterStore(records_path(folder, settings.kind))
+        self._services = Services(driver, Nodes(self._node_changed), store, logs, CallThrottle())
         self._runners: dict[str, ApplicationRunner] = {}
 
     async def connect(self) -> None:
         services = self._services
-        recorded = list(services.records.load())
+        recorded = list(services.store.load())
         self._info = replace(await services.driver.connect(services.nodes), log_location=str(services.logs.folder))
         for application, handles in recorded:
             self._runners[application.id] = ApplicationRunner(services, application, handles)
@@ -60,14 +60,14 @@ class ClusterBackend(Backend):
 
     async def attach(self, registration: Registration) -> None:
         services, application_id = self._services, registration.application_id
-        while (runner := self._runners.get(application_id)) and runner.application.outcome and not runner.life.done():
-            await asyncio.wait([runner.life])
-        self._runners = {key: each for key, each in self._runners.items() if not each.life.done()}
+        while (runner := self._runners.get(application_id)) and runner.application.outcome and not runner.task.done():
+            await asyncio.wait([runner.task])
+        self._runners = {key: each for key, each in self._runners.items() if not each.task.done()}
         runner = self._runners.get(application_id)
         application = runner.application if runner else ApplicationRecord(registration)
         application.registration = replace(registration, revive=False)
-        if not services.records.put_application(application):
-            raise AutoscalerError(services.records.failure, Reason.STATE_UNWRITABLE)
+        if not services.store.put_application(application):
+            raise AutoscalerError(services.store.failure, Reason.STATE_UNWRITABLE)
         runner = self._runners[application_id] = runner or ApplicationRunner(services, application)
         await asyncio.shield(runner.attached)
 
@@ -78,7 +78,7 @@ class ClusterBackend(Backend):
         self._runners[key.application_id].stop(key.container_id, status, grace)
 
     def forget(self, key: ContainerKey) -> None:
-        if (runner := self._runners.get(key.application_id)) and not runner.life.done():
+        if (runner := self._runners.get(key.application_id)) and not runner.task.done():
             runner.forget(key.container_id)
 
     def avoid(self, application_id: str, nodes: frozenset[str]) -> None:
@@ -86,12 +86,12 @@ class ClusterBackend(Backend):
             runner.avoid(nodes)
 
     def finish(self, application_id: str, outcome: Outcome) -> None:
-        if (runner := self._runners.get(application_id)) and not runner.life.done():
+        if (runner := self._runners.get(application_id)) and not runner.task.done():
             runner.end(outcome)
 
     async def finished(self, application_id: str) -> None:
         if runner := self._runners.get(application_id):
-            await asyncio.shield(runner.life)
+            await asyncio.shield(runner.task)
 
     def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
         return self._services.logs.read(key, stderr, offset, limit)
@@ -109,21 +109,21 @@ class ClusterBackend(Backend):
         if vacate:
             for application_id in self._runners:
                 self.finish(application_id, Outcome.KILLED)
-        if ending := [each.life for each in self._runners.values() if each.application.outcome]:
-            await asyncio.wait(ending, timeout=_TIME_TO_FINISH)
+        if ending := [each.task for each in self._runners.values() if each.application.outcome]:
+            await asyncio.wait(ending, timeout=_FINISH_TIMEOUT)
         for runner in self._runners.values():
-            if runner.life.cancel() and runner.application.outcome:
+            if runner.task.cancel() and runner.application.outcome:
                 log.error("The application %s could not be ended, and may still have containers", runner.application.id)
             with suppress(asyncio.CancelledError):
-                await runner.life
+                await runner.task
         await self._services.driver.close()
 
     def close(self) -> None:
         self._services.logs.close()
-        self._services.records.close()
+        self._services.store.close()
 
     def _node_changed(self, node: Node) -> None:
         if self._services.observer:
             self._services.observer.node_changed(node)
         for runner in self._runners.values():
-            runner.reconsider()
+            runner.recheck_targets()

@@ -17,17 +17,17 @@ from autoscaler.managers.cluster.nodes import NoNodeSuits, Target
 from autoscaler.managers.cluster.throttle import CallThrottle, retry_on_unexpected_error
 from autoscaler.model.protocol import ContainerExit, ContainerRequest, ContainerState, ExitStatus
 
-_TIME_BETWEEN_KILLS = 10.0
+_KILL_INTERVAL = 10.0
 
 
-class _NoLongerDue(Exception):
+class _CallObsolete(Exception):
     """The slot changed while the call waited its turn."""
 
 
 class ReconcilerContext(Protocol):
     def target(self, request: ContainerRequest) -> Target: ...
 
-    def store(self, handle: ContainerHandle) -> None:
+    def persist(self, handle: ContainerHandle) -> None:
         """Raises `RetryLater` if it cannot, and a successor would need the record."""
 
 
@@ -46,18 +46,18 @@ class ContainerReconciler:
         self._throttle = throttle
         self.log_copier = log_copier
         self._woken = asyncio.Event()
-        self._in_queue: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
+        self._queued_call: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
         """While a call waits its turn: the way to call it off, and whether it is still due."""
-        self._held_up_by = ""
+        self._waiting_for = ""
         self._target: Target | None = None
-        self._stopped_for: float | None = None
+        self._sent_kill_at: float | None = None
         self._stop_again_at = 0.0
 
     def wake(self) -> None:
-        if self._in_queue:
-            waiting, is_due = self._in_queue
-            if not is_due():
-                self._in_queue = None
+        if self._queued_call:
+            waiting, is_needed = self._queued_call
+            if not is_needed():
+                self._queued_call = None
                 waiting.reschedule(0)
         self._woken.set()
 
@@ -83,48 +83,48 @@ class ContainerReconciler:
         handle = self._handle
         if handle.stop_status is not None:
             return await self._stop()
-        if self._is_to_start():
-            await self._call(("start", handle.report.node), self._start, self._is_to_start)
+        if self._should_start():
+            await self._call(("start", handle.report.node), self._start, self._should_start)
             return True
         if handle.report.state is not ContainerState.REQUESTED:
             return False
         try:
             target = self._context.target(handle.request)
-        except NoNodeSuits as obstacle:
+        except NoNodeSuits as error:
             if handle.attempted:
                 # The cluster may still place it where it no longer belongs, so it is asked for anew.
                 handle.stop_status, handle.kill_at = ExitStatus.KILLED_BY_MANAGER, 0.0
                 handle.changed()
-            self._hold_up(str(obstacle))
+            self._set_waiting_for(str(error))
             return handle.attempted
-        is_due = partial(self._is_bound_for, target)
+        is_needed = partial(self._has_target, target)
         if not handle.submitted:
             await self._call(
-                (handle.request.launch.profile, handle.request.memory_mb), partial(self._submit, target), is_due
+                (handle.request.launch.profile, handle.request.memory_mb), partial(self._submit, target), is_needed
             )
         elif self._target is None:
             self._target = target  # Adopted.
         elif target == self._target:
             return False
-        elif await self._call("retarget", lambda: self._session.retarget(handle, target), is_due):
+        elif await self._call("retarget", lambda: self._session.retarget(handle, target), is_needed):
             self._target = target
         return True
 
-    def _is_wanted_as(self, state: ContainerState) -> bool:
+    def _is_active_in(self, state: ContainerState) -> bool:
         return self._handle.exit is None and self._handle.stop_status is None and self._handle.report.state is state
 
-    def _is_to_start(self) -> bool:
-        return self._handle.start_due and self._is_wanted_as(ContainerState.STARTING)
+    def _should_start(self) -> bool:
+        return self._handle.start_due and self._is_active_in(ContainerState.STARTING)
 
-    def _is_bound_for(self, target: Target) -> bool:
+    def _has_target(self, target: Target) -> bool:
         try:
-            return self._is_wanted_as(ContainerState.REQUESTED) and self._context.target(self._handle.request) == target
+            return self._is_active_in(ContainerState.REQUESTED) and self._context.target(self._handle.request) == target
         except NoNodeSuits:
             return False
 
     async def _submit(self, target: Target) -> None:
         handle = self._handle
-        self._context.store(replace(handle, attempted=True))
+        self._context.persist(replace(handle, attempted=True))
         handle.attempted = True
         # A call that fails may yet take effect, and then its target is the one that the cluster has.
         self._target = self._target or target
@@ -132,13 +132,13 @@ class ContainerReconciler:
         handle.submitted = True
 
     async def _start(self) -> None:
-        self._context.store(self._handle)
+        self._context.persist(self._handle)
         await self._session.start_held(self._handle)
         self._handle.start_due = False
         self._handle.changed()
 
     async def _remove(self) -> None:
-        self._context.store(self._handle)
+        self._context.persist(self._handle)
         await self._session.remove(self._handle)
 
     async def _stop(self) -> bool:
@@ -146,43 +146,43 @@ class ContainerReconciler:
         if not handle.attempted:
             handle.ends(ContainerExit(ExitStatus.ABORTED, diagnostics="cancelled before it started"))
             return True
-        if self._stopped_for == handle.kill_at and time.time() < self._stop_again_at:
+        if self._sent_kill_at == handle.kill_at and time.time() < self._stop_again_at:
             return False
 
         async def stop() -> None:
             kill_at, now = handle.kill_at, time.time()
             await self._session.stop(handle, max(0.0, kill_at - now))
-            self._stopped_for, self._stop_again_at = kill_at, kill_at if kill_at > now else now + _TIME_BETWEEN_KILLS
+            self._sent_kill_at, self._stop_again_at = kill_at, kill_at if kill_at > now else now + _KILL_INTERVAL
 
         await self._call(("stop", handle.report.node), stop, lambda: handle.exit is None)
         return True
 
-    async def _call(self, kind: Hashable, call: Callable[[], Awaitable[None]], is_due: Callable[[], bool]) -> bool:
+    async def _call(self, kind: Hashable, call: Callable[[], Awaitable[None]], is_needed: Callable[[], bool]) -> bool:
         """Whether it was made, and succeeded. If it failed, the next one of its kind waits."""
         handle = self._handle
         try:
             async with asyncio.timeout(None) as waiting:
-                self._in_queue = waiting, is_due
-                async with self._throttle.turn(kind, self._hold_up):
-                    called_off, self._in_queue = self._in_queue is None, None
-                    if called_off or not is_due():
-                        raise _NoLongerDue
+                self._queued_call = waiting, is_needed
+                async with self._throttle.turn(kind, self._set_waiting_for):
+                    cancelled, self._queued_call = self._queued_call is None, None
+                    if cancelled or not is_needed():
+                        raise _CallObsolete
                     with retry_on_unexpected_error(handle.request.worker):
                         try:
                             await call()
                         except CannotLaunch as error:
                             handle.ends(ContainerExit(ExitStatus.INVALID, diagnostics=str(error)))
-        except (TimeoutError, _NoLongerDue):
+        except (TimeoutError, _CallObsolete):
             return False
         except (ClusterBusy, RetryLater) as error:
-            self._hold_up(str(error))
+            self._set_waiting_for(str(error))
             return False
         finally:
-            self._in_queue = None
-        if self._held_up_by and handle.report.waiting_for == self._held_up_by:
-            self._hold_up("")
+            self._queued_call = None
+        if self._waiting_for and handle.report.waiting_for == self._waiting_for:
+            self._set_waiting_for("")
         return True
 
-    def _hold_up(self, reason: str) -> None:
-        self._held_up_by = reason
+    def _set_waiting_for(self, reason: str) -> None:
+        self._waiting_for = reason
         self._handle.waits(reason)

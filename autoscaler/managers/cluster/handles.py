@@ -18,7 +18,7 @@ from autoscaler.model.protocol import (
 )
 
 
-def _unheard() -> None:
+def _do_nothing() -> None:
     pass
 
 
@@ -44,7 +44,7 @@ class ContainerHandle:
     attempted: bool = False
     start_due: bool = False
     removed: bool = False
-    changed: Callable[[], None] = _unheard
+    changed: Callable[[], None] = _do_nothing
 
     def note(self, **notes: str) -> None:
         """Stores what the driver must know of this slot after a crash."""
@@ -105,7 +105,7 @@ class ApplicationRecord:
     """Set once it has ended."""
     handles: dict[int, ContainerHandle] = field(default_factory=dict)
     """By `ContainerHandle.id`, until they are removed."""
-    changed: Callable[[], None] = _unheard
+    changed: Callable[[], None] = _do_nothing
 
     @property
     def id(self) -> str:

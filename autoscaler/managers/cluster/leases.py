@@ -23,7 +23,7 @@ from autoscaler.model.errors import AutoscalerError, Reason
 
 SHORTEST_PERIOD = 1.0
 LONGEST_PERIOD = 10.0
-_PERIODS_TO_WATCH = 3
+_PERIODS_TO_OBSERVE = 3
 
 
 State = Literal["kept", "abandoned", "removed", "failed"]
@@ -31,7 +31,7 @@ State = Literal["kept", "abandoned", "removed", "failed"]
 log = logging.getLogger(__name__)
 
 
-def period(lease: float) -> float:
+def renewal_period(lease: float) -> float:
     return min(max(lease / 5, SHORTEST_PERIOD), LONGEST_PERIOD) if lease else LONGEST_PERIOD
 
 
@@ -39,30 +39,30 @@ async def keep_renewing(application: ApplicationRecord, session: ApplicationSess
     """It goes round the pacer, whose pauses would make a live manager look dead just after an outage."""
     failure = ""
     while True:
-        await asyncio.sleep(period(application.registration.lease))
+        await asyncio.sleep(renewal_period(application.registration.lease))
         try:
             with retry_on_unexpected_error(application.id):
                 await session.renew()
             failure = ""
         except (ClusterBusy, RetryLater) as error:
             if str(error) != failure:
-                log.warning("Cannot renew the mark of the application %s: %s", application.id, error)
+                log.warning("Cannot renew the lease of the application %s: %s", application.id, error)
             failure = str(error)
 
 
 def is_overdue(liveness: LivenessLease) -> bool:
     # Its manager may have lived until just before the next renewal.
-    return time.time() - liveness.renewed_at > liveness.lease + period(liveness.lease)
+    return time.time() - liveness.renewed_at > liveness.lease + renewal_period(liveness.lease)
 
 
-def time_to_watch(suspects: Sequence[ApplicationListing]) -> float:
-    return _PERIODS_TO_WATCH * max(period(each.liveness.lease) for each in suspects)
+def _observation_time(overdue: Sequence[ApplicationListing]) -> float:
+    return _PERIODS_TO_OBSERVE * max(renewal_period(each.liveness.lease) for each in overdue)
 
 
-async def still_silent(driver: LeasingDriver, suspects: Sequence[ApplicationListing]) -> list[ApplicationListing]:
+async def _not_renewed(driver: LeasingDriver, overdue: Sequence[ApplicationListing]) -> list[ApplicationListing]:
     """An old mark alone proves nothing: clocks differ, and the cluster may only just have come back."""
-    await asyncio.sleep(time_to_watch(suspects))
-    leases_by_id = {each.id: each.liveness for each in suspects}
+    await asyncio.sleep(_observation_time(overdue))
+    leases_by_id = {each.id: each.liveness for each in overdue}
     return [each for each in await driver.applications() if leases_by_id.get(each.id) == each.liveness]
 
 
@@ -86,9 +86,9 @@ async def clean_up(
         await driver.connect(Nodes(lambda _: None))
         seen = [each for each in await driver.applications() if pool in (None, each.pool)]
         findings = {each.id: _finding(each, "kept") for each in sorted(seen, key=lambda each: (each.pool, each.id))}
-        if suspects := [each for each in seen if is_overdue(each.liveness)]:
-            watching(time_to_watch(suspects))
-            for each in await still_silent(driver, suspects):
+        if overdue := [each for each in seen if is_overdue(each.liveness)]:
+            watching(_observation_time(overdue))
+            for each in await _not_renewed(driver, overdue):
                 findings[each.id] = _finding(each, "abandoned") if dry_run else await _remove(driver, each)
         return list(findings.values())
     except (ClusterBusy, RetryLater) as error:

@@ -17,9 +17,9 @@ from autoscaler.model.protocol import ContainerState
 
 SHORTEST_POLL = 0.5
 _LONGEST_POLL = 8.0
-_MOST_BYTES = 32 * 1024 * 1024
+_MAX_READ_BYTES = 32 * 1024 * 1024
 _TAIL_BYTES = 2048
-_TIME_TO_READ = 15.0
+_READ_TIMEOUT = 15.0
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +31,17 @@ class LogCopier:
         handle: ContainerHandle,
         logs: Logs,
         throttle: CallThrottle,
-        written: Callable[[ContainerKey], None],
+        on_written: Callable[[ContainerKey], None],
     ) -> None:
         self._application_id = application_id
         self._handle = handle
         self._logs = logs
         self._throttle = throttle
-        self._written = written
+        self._on_written = on_written
         self._cursors = ["", ""]
         self._tail = b""
         self._lock = asyncio.Lock()
-        self._poll = SHORTEST_POLL
+        self._poll_interval = SHORTEST_POLL
         self.due_at = 0.0
         """When a follower should next fetch. A quiet container is asked less and less often."""
 
@@ -57,12 +57,12 @@ class LogCopier:
         async with self._lock:
             if self.due_at == math.inf:
                 return
-            self._poll = min(2 * self._poll, _LONGEST_POLL)
+            self._poll_interval = min(2 * self._poll_interval, _LONGEST_POLL)
             with suppress(TimeoutError):
-                async with asyncio.timeout(_TIME_TO_READ), self._throttle.reads:
+                async with asyncio.timeout(_READ_TIMEOUT), self._throttle.reads:
                     while not await self._copy_both(session) and last:
                         pass
-            self.due_at = math.inf if last else asyncio.get_running_loop().time() + self._poll
+            self.due_at = math.inf if last else asyncio.get_running_loop().time() + self._poll_interval
             if last:
                 self._logs.end(self._key)
 
@@ -83,7 +83,7 @@ class LogCopier:
         request = self._handle.request
         try:
             data, self._cursors[stderr] = await session.read_output(
-                self._handle, stderr, self._cursors[stderr], _MOST_BYTES
+                self._handle, stderr, self._cursors[stderr], _MAX_READ_BYTES
             )
         except ClusterBusy:
             raise
@@ -91,8 +91,8 @@ class LogCopier:
             log.warning("Cannot read the output of %s: %s", request.worker, error)
             return
         if data:
-            self._poll = SHORTEST_POLL
+            self._poll_interval = SHORTEST_POLL
             if stderr:
                 self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
             self._logs.write(self._key, f"{request.worker}.{request.attempt}", stderr, data)
-            self._written(self._key)
+            self._on_written(self._key)

@@ -29,7 +29,7 @@ class Nodes:
     def __init__(self, changed: Callable[[Node], None]) -> None:
         self.known: dict[str, Node] = {}
         self._changed = changed
-        self._open_and_matching: dict[tuple[str, ...], frozenset[str]] = {}
+        self._suitable_by_constraints: dict[tuple[str, ...], frozenset[str]] = {}
 
     def put(self, node: Node) -> None:
         """Takes news of one node, which may be no news."""
@@ -40,7 +40,7 @@ class Nodes:
             return
         else:
             self.known[node.id] = node
-        self._open_and_matching.clear()
+        self._suitable_by_constraints.clear()
         self._changed(node)
 
     def put_all(self, nodes: Iterable[Node]) -> None:
@@ -57,7 +57,7 @@ class Nodes:
         suitable = self._suitable(constraints)
         if request.node:
             if request.node not in suitable:
-                raise NoNodeSuits(f"its node, {request.node}, {self._obstacle(request.node)}")
+                raise NoNodeSuits(f"its node, {request.node}, {self._unschedulable_reason(request.node)}")
             return Target(frozenset({request.node}))
         if constraints and not suitable:
             raise NoNodeSuits(f"no node that takes new work matches its constraints ({', '.join(constraints)})")
@@ -66,7 +66,7 @@ class Nodes:
         only = (suitable - avoided if avoided else suitable) if constraints else None
         return Target(only, avoided, request.disfavored_node)
 
-    def keeps(self, node_id: str, request: ContainerRequest) -> bool:
+    def can_start_on(self, node_id: str, request: ContainerRequest) -> bool:
         """Whether a worker may start in room that is already held on the node, which may be paused."""
         node = self.known.get(node_id)
         if node is None or node.state == NodeState.DRAINING or request.node not in ("", node_id):
@@ -74,12 +74,14 @@ class Nodes:
         return matches(request.launch.constraints, node)
 
     def _suitable(self, constraints: tuple[str, ...]) -> frozenset[str]:
-        if constraints not in self._open_and_matching:
+        if constraints not in self._suitable_by_constraints:
             active = (node for node in self.known.values() if node.state == NodeState.ACTIVE)
-            self._open_and_matching[constraints] = frozenset(node.id for node in active if matches(constraints, node))
-        return self._open_and_matching[constraints]
+            self._suitable_by_constraints[constraints] = frozenset(
+                node.id for node in active if matches(constraints, node)
+            )
+        return self._suitable_by_constraints[constraints]
 
-    def _obstacle(self, node_id: str) -> str:
+    def _unschedulable_reason(self, node_id: str) -> str:
         node = self.known.get(node_id)
         if node is None:
             return "is not in the cluster"

@@ -26,44 +26,44 @@ class _CircuitBreaker:
 
     def __init__(self) -> None:
         self.reason = ""
-        self._closings = 0
+        self._generation = 0
         self._pause = 0.0
-        self._opens_at = 0.0
-        self._turn = asyncio.Lock()
-        self._reopened = asyncio.Event()
+        self._next_trial_at = 0.0
+        self._queue = asyncio.Lock()
+        self._recovered = asyncio.Event()
 
-    async def wait(self, held_up: Callable[[str], None]) -> int:
+    async def wait(self, on_wait: Callable[[str], None]) -> int:
         """Returns a ticket, which is good until the gate next goes from open to shut."""
         loop = asyncio.get_running_loop()
         if self.reason:
-            held_up(self.reason)
-        async with self._turn:
-            while self.reason and loop.time() < self._opens_at:
+            on_wait(self.reason)
+        async with self._queue:
+            while self.reason and loop.time() < self._next_trial_at:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout_at(self._opens_at):
-                        await self._reopened.wait()
+                    async with asyncio.timeout_at(self._next_trial_at):
+                        await self._recovered.wait()
             if self.reason:
                 self._pause = min(2 * self._pause, LONGEST_PAUSE)
-                self._opens_at = loop.time() + self._pause * random.uniform(0.8, 1.0)
-            return self._closings
+                self._next_trial_at = loop.time() + self._pause * random.uniform(0.8, 1.0)
+            return self._generation
 
-    def admits(self, ticket: int) -> bool:
-        return not self.reason or ticket == self._closings
+    def admits(self, generation: int) -> bool:
+        return not self.reason or generation == self._generation
 
-    def shut(self, reason: str, at_least: float = 0.0) -> None:
+    def trip(self, reason: str, at_least: float = 0.0) -> None:
         if not self.reason:
-            self._pause, self._opens_at = FIRST_PAUSE, 0.0
-            self._closings += 1
+            self._pause, self._next_trial_at = FIRST_PAUSE, 0.0
+            self._generation += 1
         pause = max(FIRST_PAUSE, min(at_least, LONGEST_ASKED_PAUSE))
-        self._opens_at = max(self._opens_at, asyncio.get_running_loop().time() + pause)
+        self._next_trial_at = max(self._next_trial_at, asyncio.get_running_loop().time() + pause)
         self.reason = reason or "the cluster gave no reason"
-        self._reopened.clear()
+        self._recovered.clear()
 
-    def passed(self, ticket: int) -> None:
+    def record_success(self, generation: int) -> None:
         """Only a probe proves the trouble over: any other call began before it."""
-        if ticket == self._closings:
+        if generation == self._generation:
             self.reason = ""
-            self._reopened.set()
+            self._recovered.set()
 
 
 class CallThrottle:
@@ -75,26 +75,26 @@ class CallThrottle:
         self._kinds: LRUCache[Hashable, _CircuitBreaker] = LRUCache(_REMEMBERED_KINDS)
 
     @asynccontextmanager
-    async def turn(self, kind: Hashable, held_up: Callable[[str], None] = lambda _: None) -> AsyncIterator[None]:
+    async def turn(self, kind: Hashable, on_wait: Callable[[str], None] = lambda _: None) -> AsyncIterator[None]:
         """Waits until a call may be made, and learns from how it ends."""
         own, cluster = self._kinds.setdefault(kind, _CircuitBreaker()), self._cluster
         while True:
-            own_ticket, cluster_ticket = await own.wait(held_up), await cluster.wait(held_up)
+            own_generation, cluster_generation = await own.wait(on_wait), await cluster.wait(on_wait)
             async with self._calls:
                 # A call ahead in the queue may have failed meanwhile.
-                if not (own.admits(own_ticket) and cluster.admits(cluster_ticket)):
+                if not (own.admits(own_generation) and cluster.admits(cluster_generation)):
                     continue
                 try:
                     yield
                 except ClusterBusy as error:
-                    cluster.shut(str(error), error.retry_after)
+                    cluster.trip(str(error), error.retry_after)
                     raise
                 except RetryLater as error:
-                    cluster.passed(cluster_ticket)
-                    own.shut(str(error))
+                    cluster.record_success(cluster_generation)
+                    own.trip(str(error))
                     raise
-                cluster.passed(cluster_ticket)
-                own.passed(own_ticket)
+                cluster.record_success(cluster_generation)
+                own.record_success(own_generation)
                 return
 
 

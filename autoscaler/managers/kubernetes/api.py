@@ -20,11 +20,11 @@ from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 
 Json = dict[str, Any]
 
-TIME_TO_ANSWER = 10.0
-_PAGE = 500
+REQUEST_TIMEOUT = 10.0
+_PAGE_SIZE = 500
 
 
-class Refusal(RetryLater):
+class ApiError(RetryLater):
     """The server's answer, in its own words."""
 
     def __init__(self, code: int, reason: str, message: str) -> None:
@@ -33,15 +33,15 @@ class Refusal(RetryLater):
         self.reason = reason
 
 
-class Absent(Refusal):
+class NotFound(ApiError):
     pass
 
 
-class Exists(Refusal):
+class AlreadyExists(ApiError):
     pass
 
 
-class Conflict(Refusal):
+class Conflict(ApiError):
     pass
 
 
@@ -75,7 +75,7 @@ class Api:
     async def list(self, path: str, selector: str) -> tuple[list[Json], str]:
         """Also gives the version to watch from."""
         items: list[Json] = []
-        query: dict[str, object] = {"labelSelector": selector, "limit": _PAGE}
+        query: dict[str, object] = {"labelSelector": selector, "limit": _PAGE_SIZE}
         while True:
             page = await self.call("GET", path, None, **query)
             items += page["items"] or ()
@@ -85,18 +85,22 @@ class Api:
 
     @asynccontextmanager
     async def open(
-        self, method: str, path: str, body: Json | None, query: dict[str, object], within: float = TIME_TO_ANSWER
+        self, method: str, path: str, body: Json | None, query: dict[str, object], within: float = REQUEST_TIMEOUT
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = f"{self.server}{path}?{urlencode({key: value for key, value in query.items() if value})}"
-        form = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         try:
             async with asyncio.timeout(within):
-                headers = {"Content-Type": form, "User-Agent": "autoscaler", **await self._credentials.headers()}
-                limit = aiohttp.ClientTimeout(sock_connect=TIME_TO_ANSWER)
+                headers = {
+                    "Content-Type": content_type,
+                    "User-Agent": "autoscaler",
+                    **await self._credentials.headers(),
+                }
+                limit = aiohttp.ClientTimeout(sock_connect=REQUEST_TIMEOUT)
                 answer = await self._rest.request(method, url, headers, body, _request_timeout=limit)
                 async with answer.response as response:
                     if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-                        raise await self._fault(response)
+                        raise await self._error_from(response)
                     yield response
         except TimeoutError:
             raise ClusterBusy(f"Kubernetes at {self.server} gave no answer in {within:g}s") from None
@@ -110,29 +114,29 @@ class Api:
     async def close(self) -> None:
         await self._rest.close()
 
-    async def _fault(self, response: aiohttp.ClientResponse) -> Exception:
+    async def _error_from(self, response: aiohttp.ClientResponse) -> Exception:
         code, text = response.status, await response.text(errors="replace")
         status: Json = {}
         with suppress(ValueError, TypeError):
             status = dict(json.loads(text))
         reason, message = status.get("reason", ""), one_line(status.get("message") or text) or f"HTTP {code}"
         if code == HTTPStatus.UNAUTHORIZED:
-            self._credentials.refused()
+            self._credentials.token_rejected()
             return Unauthorized(f"Kubernetes at {self.server} does not accept the credentials: {message}")
         # A 500 is about one call: a webhook that is down, or a node that cannot be reached for its logs.
         if code == HTTPStatus.TOO_MANY_REQUESTS or code > HTTPStatus.INTERNAL_SERVER_ERROR:
             wait = response.headers.get("Retry-After", "")
             return ClusterBusy(f"Kubernetes is busy: {message}", float(wait) if wait.isdecimal() else 0.0)
         # By reason, since a proxy's 404 says nothing of a pod.
-        kind = {"NotFound": Absent, "AlreadyExists": Exists, "Conflict": Conflict}.get(reason, Refusal)
+        kind = {"NotFound": NotFound, "AlreadyExists": AlreadyExists, "Conflict": Conflict}.get(reason, ApiError)
         return kind(code, reason, message)
 
 
-def explain(error: ClusterBusy | RetryLater) -> AutoscalerError:
+def startup_error(error: ClusterBusy | RetryLater) -> AutoscalerError:
     """For a fault at the start, which is not tried again."""
     if isinstance(error, Unauthorized):
         return AutoscalerError(str(error), Reason.UNAUTHENTICATED)
-    if isinstance(error, Refusal) and error.code < HTTPStatus.INTERNAL_SERVER_ERROR:
+    if isinstance(error, ApiError) and error.code < HTTPStatus.INTERNAL_SERVER_ERROR:
         reason = Reason.UNAUTHENTICATED if error.code == HTTPStatus.FORBIDDEN else Reason.INVALID_ARGUMENT
         return AutoscalerError(f"Kubernetes refuses: {error}", reason)
     return AutoscalerError(str(error), Reason.UNAVAILABLE)

@@ -19,9 +19,9 @@ from kubernetes.aio.config.incluster_config import InClusterConfigLoader
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, quoted, suggestion
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_TIME_TO_LOG_IN = 30.0
-_TOKEN_KEPT_FOR = 60.0
-_REFUSED_TOKEN_KEPT_FOR = 2.0
+_LOGIN_TIMEOUT = 30.0
+_TOKEN_TTL = 60.0
+_REJECTED_TOKEN_TTL = 2.0
 
 # The package's loaders have no types.
 _library: Any = kube_config
@@ -38,24 +38,24 @@ class Credentials:
     loader: Any = None
     """The kubeconfig's; None inside a cluster."""
     _loaded_at: float = field(default_factory=time.monotonic)
-    _kept_for: float = _TOKEN_KEPT_FOR
+    _ttl: float = _TOKEN_TTL
     _loading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def headers(self) -> dict[str, str]:
         async with self._loading:
-            if self.loader and time.monotonic() - self._loaded_at > self._kept_for:
-                self._loaded_at, self._kept_for = time.monotonic(), _TOKEN_KEPT_FOR
+            if self.loader and time.monotonic() - self._loaded_at > self._ttl:
+                self._loaded_at, self._ttl = time.monotonic(), _TOKEN_TTL
                 try:
                     await self.loader.load_and_set(self.configuration)
                 except Exception as error:  # The token that we have may still be good.
                     log.warning("Cannot renew the credentials: %s", _without_secrets(error))
                 finally:
-                    forget_copies()
+                    delete_temp_key_files()
         token = await self.configuration.get_api_key_with_prefix("BearerToken")
         return {"Authorization": token.strip()} if token else {}
 
-    def refused(self) -> None:
-        self._kept_for = _REFUSED_TOKEN_KEPT_FOR
+    def token_rejected(self) -> None:
+        self._ttl = _REJECTED_TOKEN_TTL
 
 
 async def find_credentials(kubeconfig: str, context: str) -> Credentials:
@@ -69,7 +69,7 @@ async def find_credentials(kubeconfig: str, context: str) -> Credentials:
     return _from_service_account()
 
 
-def forget_copies() -> None:
+def delete_temp_key_files() -> None:
     """The library copies inline keys to temporary files, which would outlast a kill."""
     _library._cleanup_temp_files()
 
@@ -83,10 +83,10 @@ async def _from_kubeconfig(paths: str, context: str) -> Credentials:
         context = context or next(filter(None, currents), "")
         known = [each["name"] for each in merged.config.value["contexts"]]
         if context not in known:
-            fault = f"has no context {quoted(context)}" if context else "has no current context; set manager.context"
-            raise InvalidInput(f"the kubeconfig {paths} {fault}{suggestion(context, known)}")
+            problem = f"has no context {quoted(context)}" if context else "has no current context; set manager.context"
+            raise InvalidInput(f"the kubeconfig {paths} {problem}{suggestion(context, known)}")
         loader = _library.KubeConfigLoader(merged.config, context, config_base_path=None)
-        async with asyncio.timeout(_TIME_TO_LOG_IN):
+        async with asyncio.timeout(_LOGIN_TIMEOUT):
             await loader.load_and_set(configuration)
         if not hasattr(loader, "host"):
             raise InvalidInput(f"the kubeconfig {paths} names no server for the context {quoted(context)}")
@@ -100,7 +100,7 @@ async def _from_kubeconfig(paths: str, context: str) -> Credentials:
         raise
     except TimeoutError:
         raise AutoscalerError(
-            f"the login command in {paths} gave no answer in {_TIME_TO_LOG_IN:g}s", Reason.UNAUTHENTICATED
+            f"the login command in {paths} gave no answer in {_LOGIN_TIMEOUT:g}s", Reason.UNAUTHENTICATED
         ) from None
     except Exception as error:  # The library checks no shapes, so a malformed file can raise anything.
         raise InvalidInput(f"cannot use the kubeconfig {paths}: {_without_secrets(error)}") from None

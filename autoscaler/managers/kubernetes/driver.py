@@ -23,8 +23,8 @@ from autoscaler.managers.cluster.driver import (
 from autoscaler.managers.cluster.handles import ApplicationRecord
 from autoscaler.managers.cluster.nodes import Nodes
 from autoscaler.managers.kubernetes import leases
-from autoscaler.managers.kubernetes.api import Absent, Api, Json, Refusal, explain
-from autoscaler.managers.kubernetes.credentials import find_credentials, forget_copies
+from autoscaler.managers.kubernetes.api import Api, ApiError, Json, NotFound, startup_error
+from autoscaler.managers.kubernetes.credentials import delete_temp_key_files, find_credentials
 from autoscaler.managers.kubernetes.node_watch import NodeWatch
 from autoscaler.managers.kubernetes.session import KubernetesSession
 from autoscaler.managers.kubernetes.template import load_template
@@ -65,30 +65,30 @@ class KubernetesDriver(LeasingDriver):
             credentials = await find_credentials(options.get("kubeconfig", ""), options.get("context", ""))
             self._api = api = Api(credentials, options.get("namespace") or credentials.namespace)
         finally:
-            forget_copies()
+            delete_temp_key_files()
         self._opened.push_async_callback(api.close)
         self._nodes = NodeWatch(api, nodes, self._template["spec"])
         try:
             await api.call("GET", api.path("pods"), limit=1)
             # An owner must be in the same namespace.
             if credentials.loader is None and api.namespace == credentials.namespace:
-                self._own_pod = await own_pod(api)
+                self._own_pod = await _find_own_pod(api)
             capabilities = self.capabilities | ({Capability.CONSTRAINTS} if await self._follow_nodes() else set())
         except (ClusterBusy, RetryLater) as error:
-            raise explain(error) from None
+            raise startup_error(error) from None
         return ManagerInfo("kubernetes", capabilities=capabilities, memory_enforcement="kubernetes")
 
     async def attach(self, application: ApplicationRecord) -> ApplicationSession:
-        owner = owner_reference(self._own_pod, durable=application.registration.lease > 0)
+        owner = _owner_reference(self._own_pod, durable=application.registration.lease > 0)
         session = KubernetesSession(self._api, self._template, self._nodes, application, owner)
         try:
             await session.open()
         except (ClusterBusy, RetryLater) as error:
-            raise explain(error) from None
+            raise startup_error(error) from None
         return session
 
     async def applications(self) -> list[ApplicationListing]:
-        return await leases.sightings(self._api)
+        return await leases.list_applications(self._api)
 
     async def remove_application(self, seen: ApplicationListing) -> bool:
         return await leases.remove_application(self._api, seen)
@@ -99,23 +99,23 @@ class KubernetesDriver(LeasingDriver):
     async def _follow_nodes(self) -> bool:
         """Many users have rights in one namespace only."""
         try:
-            await self._nodes.watch.look()
-        except Refusal as refusal:
-            if refusal.code != HTTPStatus.FORBIDDEN:
+            await self._nodes.watch.relist()
+        except ApiError as error:
+            if error.code != HTTPStatus.FORBIDDEN:
                 raise
-            log.warning("Constraints and per-node profiles cannot be used: %s", refusal)
+            log.warning("Constraints and per-node profiles cannot be used: %s", error)
             return False
         self._opened.callback(asyncio.create_task(self._nodes.watch.run()).cancel)
         return True
 
 
-async def own_pod(api: Api) -> Json | None:
-    with suppress(Absent):
+async def _find_own_pod(api: Api) -> Json | None:
+    with suppress(NotFound):
         return await api.call("GET", api.path("pods", quote(os.environ.get("POD_NAME") or socket.gethostname(), "")))
     return None
 
 
-def owner_reference(pod: Json | None, *, durable: bool) -> Json | None:
+def _owner_reference(pod: Json | None, *, durable: bool) -> Json | None:
     """A durable pool's pod is no owner, since its rescheduling would delete every worker."""
     if pod is None:
         return None

@@ -13,13 +13,13 @@ from contextlib import suppress
 
 from autoscaler.config.local_resources import is_url
 from autoscaler.managers.cluster.driver import CannotLaunch
-from autoscaler.managers.kubernetes.api import Api, Exists, Json
+from autoscaler.managers.kubernetes.api import AlreadyExists, Api, Json
 from autoscaler.managers.kubernetes.manifest import literal
 from autoscaler.managers.kubernetes.names import Ownership, digest
 from autoscaler.model.errors import quoted
 from autoscaler.model.protocol import Shipment
 
-MOST_BYTES = 1024 * 1024
+MAX_BYTES = 1024 * 1024
 _FOLDER = "/.autoscaler/work"
 _SHIPPED = "/.autoscaler/shipped"
 
@@ -39,14 +39,14 @@ class Shipper:
         async with self._storing:
             if name not in self._stored:
                 body = {"metadata": self._ownership.metadata(name), "immutable": True, "binaryData": data}
-                with suppress(Exists):
+                with suppress(AlreadyExists):
                     await self._api.call("POST", self._api.path("configmaps"), body)
                 self._stored.add(name)
         _mount(pod["spec"], name, shipments, modes)
 
 
 def _read(shipments: Sequence[Shipment]) -> tuple[dict[str, str], list[int]]:
-    data, modes, room = {}, [], MOST_BYTES
+    data, modes, bytes_left = {}, [], MAX_BYTES
     for number, shipment in enumerate(shipments):
         source = quoted(shipment.source, 200)
         if is_url(shipment.source):
@@ -56,11 +56,11 @@ def _read(shipments: Sequence[Shipment]) -> tuple[dict[str, str], list[int]]:
             if not stat.S_ISREG(mode):
                 raise CannotLaunch(f"cannot ship {source}: it is not a regular file")
             with open(shipment.source, "rb") as file:
-                content = file.read(room + 1)
+                content = file.read(bytes_left + 1)
         except OSError as error:
             raise CannotLaunch(f"cannot ship {source}: {error.strerror}") from None
-        room -= len(content)
-        if room < 0:
+        bytes_left -= len(content)
+        if bytes_left < 0:
             raise CannotLaunch(
                 f"cannot ship {source}: on Kubernetes, a profile's files and archives may have 1 MiB in all; "
                 "put larger ones in the image or a volume"

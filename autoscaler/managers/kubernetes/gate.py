@@ -28,7 +28,7 @@ VOLUME = {
 }
 
 
-def is_shut(pod: Json) -> bool:
+def is_closed(pod: Json) -> bool:
     gated = any(volume["name"] == _NAME for volume in pod["spec"].get("volumes", ()))
     return gated and not pod["metadata"].get("annotations", {}).get(ANNOTATION)
 

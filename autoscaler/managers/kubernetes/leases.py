@@ -9,8 +9,8 @@ from http import HTTPStatus
 
 from autoscaler.managers.cluster.driver import ApplicationListing
 from autoscaler.managers.cluster.handles import LivenessLease
-from autoscaler.managers.kubernetes.api import Absent, Api, Conflict, Exists, Json, Refusal
-from autoscaler.managers.kubernetes.names import APPLICATION, OURS, POOL, Ownership, lease_name, selector
+from autoscaler.managers.kubernetes.api import AlreadyExists, Api, ApiError, Conflict, Json, NotFound
+from autoscaler.managers.kubernetes.names import APPLICATION, MANAGED_SELECTOR, POOL, Ownership, lease_name, selector
 
 _LEASE = "autoscaler/lease"
 
@@ -20,7 +20,7 @@ async def create_lease(api: Api, ownership: Ownership, liveness: LivenessLease) 
     metadata["annotations"] |= content["metadata"]["annotations"]
     try:
         await api.call("POST", api.path("leases"), {**content, "metadata": metadata})
-    except Exists:
+    except AlreadyExists:
         await renew_lease(api, ownership.application_id, liveness)
 
 
@@ -30,7 +30,7 @@ async def renew_lease(api: Api, application_id: str, liveness: LivenessLease) ->
 
 async def delete_lease(api: Api, application_id: str, version: str = "") -> None:
     options = {"preconditions": {"resourceVersion": version}} if version else None
-    with suppress(Absent):
+    with suppress(NotFound):
         await api.call("DELETE", api.path("leases", lease_name(application_id)), options)
 
 
@@ -38,30 +38,32 @@ async def delete_contents(api: Api, application_id: str, grace: int | None) -> N
     """With no `grace`, each pod has its own."""
     pods, _ = await api.list(api.path("pods"), selector(application_id))
     for pod in pods:
-        with suppress(Absent):
+        with suppress(NotFound):
             await api.call("DELETE", api.path("pods", pod["metadata"]["name"]), {"gracePeriodSeconds": grace})
     try:
         await api.call("DELETE", api.path("configmaps"), labelSelector=selector(application_id))
-    except Refusal as refusal:
-        if refusal.code != HTTPStatus.FORBIDDEN:  # A pool that ships nothing needs no right to them.
+    except ApiError as error:
+        if error.code != HTTPStatus.FORBIDDEN:  # A pool that ships nothing needs no right to them.
             raise
 
 
-async def sightings(api: Api) -> list[ApplicationListing]:
+async def list_applications(api: Api) -> list[ApplicationListing]:
     # Pods first: a lease is made before its pods, so a new application is never seen without one.
-    pods, _ = await api.list(api.path("pods"), OURS)
-    leases, _ = await api.list(api.path("leases"), OURS)
+    pods, _ = await api.list(api.path("pods"), MANAGED_SELECTOR)
+    leases, _ = await api.list(api.path("leases"), MANAGED_SELECTOR)
     pods = [pod for pod in pods if not pod["metadata"].get("deletionTimestamp")]
-    counts = Counter(_said(pod, APPLICATION) for pod in pods)
+    counts = Counter(_metadata_value(pod, APPLICATION) for pod in pods)
     found = {}
     for item in (*pods, *leases):
-        application_id, renewed = _said(item, APPLICATION), item["spec"].get("renewTime")
+        application_id, renewed = _metadata_value(item, APPLICATION), item["spec"].get("renewTime")
         liveness, version = LivenessLease(0, 0), ""
         if renewed:
-            liveness = LivenessLease(datetime.fromisoformat(renewed).timestamp(), float(_said(item, _LEASE) or 0))
+            liveness = LivenessLease(
+                datetime.fromisoformat(renewed).timestamp(), float(_metadata_value(item, _LEASE) or 0)
+            )
             version = item["metadata"]["resourceVersion"]
         found[application_id] = ApplicationListing(
-            application_id, _said(item, POOL), liveness, counts[application_id], version
+            application_id, _metadata_value(item, POOL), liveness, counts[application_id], version
         )
     return list(found.values())
 
@@ -83,7 +85,7 @@ def _content(liveness: LivenessLease) -> Json:
     return {"metadata": {"annotations": {_LEASE: str(liveness.lease)}}, "spec": {"renewTime": renewed}}
 
 
-def _said(item: Json, key: str) -> str:
+def _metadata_value(item: Json, key: str) -> str:
     """A label may have had to be shortened, so the annotation comes first."""
     metadata = item["metadata"]
     return str(metadata.get("annotations", {}).get(key) or metadata["labels"].get(key, ""))

@@ -49,13 +49,13 @@ def pod_manifest(template: Json, metadata: Json, request: ContainerRequest, targ
     worker.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     if launch.cwd:
         worker["workingDir"] = launch.cwd
-    _size(worker.setdefault("resources", {}), request)
+    _set_resources(worker.setdefault("resources", {}), request)
     if request.placeholder:
         worker["command"] = list(gate.COMMAND)
         worker.setdefault("volumeMounts", []).append(gate.MOUNT)
         spec.setdefault("volumes", []).append(gate.VOLUME)
     else:
-        _command(worker, request, port_of(metadata["name"], request))
+        _set_command(worker, request, port_of(metadata["name"], request))
 
     labels = {**given.get("labels", {}), **metadata["labels"], PROFILE: label_value(launch.profile)}
     annotations = {**given.get("annotations", {}), **metadata["annotations"]}
@@ -68,9 +68,9 @@ def node_affinity(given: Json, target: Target) -> Json:
     """A node must fit any one term, and every part of that. A part can name only one node."""
     affinity = dict(given)
     if target.only is None:
-        choices = [[_node("NotIn", name) for name in sorted(target.avoided)]]
+        choices = [[_node_name_requirement("NotIn", name) for name in sorted(target.avoided)]]
     else:
-        choices = [[_node("In", name)] for name in sorted(target.only)]
+        choices = [[_node_name_requirement("In", name)] for name in sorted(target.only)]
     if choices != [[]]:
         terms = given.get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]
         affinity[_REQUIRED] = {
@@ -79,12 +79,12 @@ def node_affinity(given: Json, target: Target) -> Json:
             ]
         }
     if target.disfavored:
-        elsewhere = {"weight": 100, "preference": {"matchFields": [_node("NotIn", target.disfavored)]}}
+        elsewhere = {"weight": 100, "preference": {"matchFields": [_node_name_requirement("NotIn", target.disfavored)]}}
         affinity[_PREFERRED] = [*given.get(_PREFERRED, ()), elsewhere]
     return affinity
 
 
-def _node(operator: str, name: str) -> Json:
+def _node_name_requirement(operator: str, name: str) -> Json:
     return {"key": "metadata.name", "operator": operator, "values": [name]}
 
 
@@ -93,14 +93,14 @@ def literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _size(resources: Json, request: ContainerRequest) -> None:
+def _set_resources(resources: Json, request: ContainerRequest) -> None:
     amounts = {name: str(amount) for name, amount in request.launch.resources.items()}
     amounts["memory"] = f"{request.memory_mb}Mi"
     resources.setdefault("limits", {}).update(amounts)
     resources.setdefault("requests", {}).update(amounts, cpu=f"{max(1, round(request.launch.cores * 1000))}m")
 
 
-def _command(worker: Json, request: ContainerRequest, port: int) -> None:
+def _set_command(worker: Json, request: ContainerRequest, port: int) -> None:
     worker["command"] = [literal(word) for word in command_line(request, request.memory_mb)]
     ours: dict[str, Json] = {
         name: {"value": literal(value)} for name, value in environment(request, request.memory_mb, "", port).items()

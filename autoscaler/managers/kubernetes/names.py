@@ -13,7 +13,7 @@ POOL = "autoscaler/pool"
 PROFILE = "autoscaler/profile"
 WORKER_CONTAINER = "worker"
 _MANAGED_BY = "app.kubernetes.io/managed-by"
-OURS = f"{_MANAGED_BY}=autoscaler,{APPLICATION}"
+MANAGED_SELECTOR = f"{_MANAGED_BY}=autoscaler,{APPLICATION}"
 _LABEL = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
 
 

@@ -17,7 +17,7 @@ _ROLE = "node-role.kubernetes.io/"
 
 class NodeWatch:
     def __init__(self, api: Api, nodes: Nodes, pod_spec: Json) -> None:
-        self.silent: set[str] = set()
+        self.unreachable: set[str] = set()
         """The nodes that the cluster no longer hears from."""
         self._nodes = nodes
         self._tolerations = pod_spec.get("tolerations", [])
@@ -26,14 +26,14 @@ class NodeWatch:
 
     def _changed(self, item: Json, deleted: bool) -> None:
         node = read_node(item, self._tolerations)
-        self.silent.discard(node.id)
+        self.unreachable.discard(node.id)
         if _readiness(item) == "Unknown" and not deleted:
-            self.silent.add(node.id)
+            self.unreachable.add(node.id)
         self._nodes.put(replace(node, gone=deleted))
 
     def _listing(self) -> Callable[[list[Json]], None]:
         def listed(items: list[Json]) -> None:
-            self.silent = {item["metadata"]["name"] for item in items if _readiness(item) == "Unknown"}
+            self.unreachable = {item["metadata"]["name"] for item in items if _readiness(item) == "Unknown"}
             self._nodes.put_all(read_node(item, self._tolerations) for item in items)
 
         return listed
@@ -43,8 +43,8 @@ def read_node(item: Json, tolerations: list[Json]) -> Node:
     name, labels = item["metadata"]["name"], item["metadata"].get("labels", {})
     spec, status = item.get("spec", {}), item.get("status", {})
     addresses = {each["type"]: each["address"] for each in reversed(status.get("addresses", ()))}
-    barred = any(_bars(taint, tolerations) for taint in spec.get("taints", ()))
-    paused = barred or spec.get("unschedulable") or _readiness(item) != "True"
+    tainted = any(_excludes(taint, tolerations) for taint in spec.get("taints", ()))
+    paused = tainted or spec.get("unschedulable") or _readiness(item) != "True"
     return Node(
         name,
         int(parse_quantity(status.get("allocatable", {}).get("memory", "0"))) >> 20,  # type: ignore[no-untyped-call]
@@ -61,7 +61,7 @@ def _readiness(item: Json) -> str:
     return next((each["status"] for each in conditions if each["type"] == "Ready"), "")
 
 
-def _bars(taint: Json, tolerations: list[Json]) -> bool:
+def _excludes(taint: Json, tolerations: list[Json]) -> bool:
     return taint["effect"] != "PreferNoSchedule" and not any(
         each.get("effect", "") in ("", taint["effect"])
         and each.get("key", "") in ("", taint["key"])

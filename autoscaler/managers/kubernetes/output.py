@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
 from autoscaler.managers.cluster.driver import Output
-from autoscaler.managers.kubernetes.api import Api, Refusal
+from autoscaler.managers.kubernetes.api import Api, ApiError
 from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
 
 _STAMP = re.compile(rb"^(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) ", re.MULTILINE)
@@ -31,8 +31,8 @@ async def read_output(api: Api, pod_name: str, cursor: str, most: int) -> Output
                 stamped += piece
                 if len(stamped) > 2 * most:
                     del stamped[: stamped.find(b"\n", -most) + 1 or -most]
-    except Refusal as refusal:
-        if refusal.code not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):  # It never started, or is gone.
+    except ApiError as error:
+        if error.code not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):  # It never started, or is gone.
             raise
     return unread(bytes(stamped), cursor)
 

@@ -11,18 +11,18 @@ from contextlib import suppress
 from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.kubernetes import gate
-from autoscaler.managers.kubernetes.api import Absent, Api, Json
+from autoscaler.managers.kubernetes.api import Api, Json, NotFound
 from autoscaler.managers.kubernetes.manifest import port_of
 from autoscaler.managers.kubernetes.names import selector, slug
 from autoscaler.managers.kubernetes.node_watch import NodeWatch
-from autoscaler.managers.kubernetes.status import is_over, pod_exit, waiting_for, worker_state
+from autoscaler.managers.kubernetes.status import has_ended, pod_exit, waiting_for, worker_state
 from autoscaler.managers.kubernetes.watch import Watch
 from autoscaler.model.protocol import ContainerState
 
-OVERDUE = 30.0
+TERMINATION_TIMEOUT = 30.0
 """How long after its grace a pod is given up, if its node has not reported its end."""
-_SWEEP_EVERY = 1.0
-_PAUSE_AFTER_FAULT = 10.0
+_SWEEP_INTERVAL = 1.0
+_PAUSE_AFTER_ERROR = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +35,15 @@ class PodWatch:
         self._api = api
         self._application = application
         self._nodes = nodes
-        self._doomed: dict[str, tuple[Json, float]] = {}
+        self._terminating: dict[str, tuple[Json, float]] = {}
         """Pods that are being deleted, and when each is overdue."""
-        self._strays: set[str] = set()
+        self._orphans: set[str] = set()
 
     def name_of(self, handle: ContainerHandle) -> str:
         profile, moves = slug(handle.request.launch.profile), handle.notes.get("moves", "")
         return f"{self._application.notes['prefix']}-{profile}-{handle.id}{moves and 'm'}{moves}"
 
-    def ask_anew(self, handle: ContainerHandle, name: str) -> None:
+    def resubmit(self, handle: ContainerHandle, name: str) -> None:
         """Its withdrawn pod is gone, so the slot is to be submitted again, under another name."""
         if name in self.withdrawn:
             self.withdrawn.remove(name)
@@ -53,21 +53,21 @@ class PodWatch:
     async def sweep(self) -> None:
         """Sees to what no event will settle: pods on dead nodes, and pods with no slot."""
         while True:
-            for name, (pod, overdue_at) in list(self._doomed.items()):
-                is_lost = pod["spec"].get("nodeName") in self._nodes.silent or time.monotonic() > overdue_at
-                if is_lost and (handle := self._slot_of(name)):
+            for name, (pod, overdue_at) in list(self._terminating.items()):
+                is_lost = pod["spec"].get("nodeName") in self._nodes.unreachable or time.monotonic() > overdue_at
+                if is_lost and (handle := self._handle_of(name)):
                     handle.ends(pod_exit(pod))
             try:
-                for name in list(self._strays):
-                    with suppress(Absent):
+                for name in list(self._orphans):
+                    with suppress(NotFound):
                         await self._api.call("DELETE", self._api.path("pods", name), {"gracePeriodSeconds": 1})
-                    self._strays.discard(name)
+                    self._orphans.discard(name)
             except (ClusterBusy, RetryLater) as error:
                 log.warning("Cannot delete a stray pod yet: %s", error)
-                await asyncio.sleep(_PAUSE_AFTER_FAULT)
-            await asyncio.sleep(_SWEEP_EVERY)
+                await asyncio.sleep(_PAUSE_AFTER_ERROR)
+            await asyncio.sleep(_SWEEP_INTERVAL)
 
-    def _slot_of(self, name: str) -> ContainerHandle | None:
+    def _handle_of(self, name: str) -> ContainerHandle | None:
         number = name.rpartition("-")[2].partition("m")[0]
         handle = self._application.handles.get(int(number)) if number.isdecimal() else None
         return handle if handle and self.name_of(handle) == name else None
@@ -79,33 +79,33 @@ class PodWatch:
         def listed(pods: list[Json]) -> None:
             for pod in pods:
                 self._changed(pod, False)
-            known = expected | self._doomed.keys()
+            known = expected | self._terminating.keys()
             for name in known - {pod["metadata"]["name"] for pod in pods}:
-                self._gone(name, self._doomed[name][0] if name in self._doomed else None)
+                self._gone(name, self._terminating[name][0] if name in self._terminating else None)
 
         return listed
 
     def _changed(self, pod: Json, deleted: bool) -> None:
         metadata = pod["metadata"]
-        name, handle = metadata["name"], self._slot_of(metadata["name"])
+        name, handle = metadata["name"], self._handle_of(metadata["name"])
         if pod["spec"].get("nodeName"):
             self.withdrawn.discard(name)
         if metadata.get("deletionTimestamp"):
-            overdue_at = time.monotonic() + metadata.get("deletionGracePeriodSeconds", 0) + OVERDUE
-            self._doomed[name] = pod, min(overdue_at, self._doomed.get(name, (pod, overdue_at))[1])
+            overdue_at = time.monotonic() + metadata.get("deletionGracePeriodSeconds", 0) + TERMINATION_TIMEOUT
+            self._terminating[name] = pod, min(overdue_at, self._terminating.get(name, (pod, overdue_at))[1])
         elif handle is None:
-            self._strays.add(name)
+            self._orphans.add(name)
         if handle:
             _report(handle, pod)
         if deleted:
             self._gone(name, pod)
 
     def _gone(self, name: str, last_seen: Json | None) -> None:
-        self._doomed.pop(name, None)
-        self._strays.discard(name)
-        if handle := self._slot_of(name):
+        self._terminating.pop(name, None)
+        self._orphans.discard(name)
+        if handle := self._handle_of(name):
             if name in self.withdrawn:
-                self.ask_anew(handle, name)
+                self.resubmit(handle, name)
             elif last_seen:
                 handle.ends(pod_exit(last_seen))
             else:
@@ -114,16 +114,16 @@ class PodWatch:
 
 def _report(handle: ContainerHandle, pod: Json) -> None:
     name, node = pod["metadata"]["name"], pod["spec"].get("nodeName")
-    state, over, shut = worker_state(pod), is_over(pod), gate.is_shut(pod)
+    state, ended, gated = worker_state(pod), has_ended(pod), gate.is_closed(pod)
     memory_mb = handle.report.memory_mb or handle.request.memory_mb
     # A placeholder is ready only at its gate, so that no gang starts while a member's image is still being pulled.
-    if node and (not shut or "running" in state):
+    if node and (not gated or "running" in state):
         handle.granted(node, memory_mb, name)
     port, host = port_of(name, handle.request), pod.get("status", {}).get("podIP", "")
-    if node and not shut and "running" in state and (host or not port):
+    if node and not gated and "running" in state and (host or not port):
         host = f"[{host}]" if ":" in host else host
         handle.runs(node, memory_mb, name, f"{host}:{port}" if port else "")
-    elif not over and (handle.report.state is not ContainerState.REQUESTED or waiting_for(pod)):
+    elif not ended and (handle.report.state is not ContainerState.REQUESTED or waiting_for(pod)):
         handle.waits("" if "running" in state else waiting_for(pod))
-    if over or (handle.stop_status is not None and "terminated" in state):
+    if ended or (handle.stop_status is not None and "terminated" in state):
         handle.ends(pod_exit(pod))

@@ -13,18 +13,18 @@ from autoscaler.managers.cluster.driver import ApplicationSession, CannotLaunch,
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.kubernetes import gate, leases
-from autoscaler.managers.kubernetes.api import Absent, Api, Conflict, Exists, Json, Refusal
+from autoscaler.managers.kubernetes.api import AlreadyExists, Api, ApiError, Conflict, Json, NotFound
 from autoscaler.managers.kubernetes.files import Shipper
 from autoscaler.managers.kubernetes.manifest import pod_manifest, port_of, whole_seconds
 from autoscaler.managers.kubernetes.names import Ownership, digest, slug
 from autoscaler.managers.kubernetes.node_watch import NodeWatch
 from autoscaler.managers.kubernetes.output import read_output
-from autoscaler.managers.kubernetes.pod_watch import OVERDUE, PodWatch
+from autoscaler.managers.kubernetes.pod_watch import TERMINATION_TIMEOUT, PodWatch
 from autoscaler.managers.launch import command_line, environment
 from autoscaler.model.protocol import ContainerState, Outcome
 
 _MALFORMED = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
-_SLACK = 2.0
+_KUBELET_MIN_GRACE = 2.0
 """The kubelet gives any container this much grace, so its timing is no finer."""
 
 
@@ -45,7 +45,7 @@ class KubernetesSession(ApplicationSession):
         self._tasks: list[asyncio.Task[None]] = []
 
     async def open(self) -> None:
-        await self._pods.watch.look()
+        await self._pods.watch.relist()
         if "marked" in self._application.notes:
             if self._application.outcome is None:
                 await self.renew()
@@ -54,7 +54,7 @@ class KubernetesSession(ApplicationSession):
                 await leases.create_lease(self._api, self._ownership, self._application.liveness())
             except ClusterBusy:
                 with suppress(ClusterBusy, RetryLater, TimeoutError):
-                    await asyncio.wait_for(leases.delete_lease(self._api, self._application.id), _SLACK)
+                    await asyncio.wait_for(leases.delete_lease(self._api, self._application.id), _KUBELET_MIN_GRACE)
                 raise
             self._application.note(marked="yes")
         self._tasks = [asyncio.create_task(self._pods.watch.run()), asyncio.create_task(self._pods.sweep())]
@@ -64,7 +64,7 @@ class KubernetesSession(ApplicationSession):
         pod = pod_manifest(self._template, metadata, handle.request, target)
         if handle.request.launch.shipments:
             await self._shipper.add_to(pod, handle.request.launch.shipments)
-        with suppress(Exists):
+        with suppress(AlreadyExists):
             await self._send("POST", self._api.path("pods"), pod)
             handle.note(target=_fingerprint(target))
 
@@ -83,50 +83,50 @@ class KubernetesSession(ApplicationSession):
         except Conflict:
             self._pods.withdrawn.discard(name)
             raise RetryLater("its pod changed while it was being moved") from None
-        except Absent:
+        except NotFound:
             pass
-        self._pods.ask_anew(handle, name)
+        self._pods.resubmit(handle, name)
 
     async def start_held(self, handle: ContainerHandle) -> None:
         name, request, held = self._pods.name_of(handle), handle.request, handle.report
         variables = environment(request, held.memory_mb, held.node, port_of(name, request))
         script = gate.script(command_line(request, held.memory_mb), variables)
-        with suppress(Absent):
+        with suppress(NotFound):
             await self._send("PATCH", self._path(handle), {"metadata": {"annotations": {gate.ANNOTATION: script}}})
 
     async def stop(self, handle: ContainerHandle, grace: float) -> None:
         """A kubelet never shortens a grace that has begun. A pod with much of one left is given up, not waited for."""
         now, seconds = time.time(), whole_seconds(grace)
         gone_by, killed_by = (float(handle.notes.get(key, "inf")) for key in ("gone_by", "killed_by"))
-        outlasts_kill = killed_by + _SLACK < now < gone_by - OVERDUE
+        outlasts_kill = killed_by + _KUBELET_MIN_GRACE < now < gone_by - TERMINATION_TIMEOUT
         try:
-            if handle.report.node in self._nodes.silent or now > gone_by + OVERDUE or outlasts_kill:
+            if handle.report.node in self._nodes.unreachable or now > gone_by + TERMINATION_TIMEOUT or outlasts_kill:
                 await self._delete(handle, 0)
                 handle.vanished("its node did not report its end")
             elif "gone_by" not in handle.notes:
                 if not await self._expire(handle, seconds):
                     await self._delete(handle, seconds)
                 handle.note(gone_by=str(now + seconds))
-            elif now + seconds < min(gone_by, killed_by) - _SLACK:
+            elif now + seconds < min(gone_by, killed_by) - _KUBELET_MIN_GRACE:
                 await self._delete(handle, seconds)
                 handle.note(killed_by=str(now + seconds))
-        except Absent:
+        except NotFound:
             handle.vanished("its pod is gone")
 
     async def read_output(self, handle: ContainerHandle, stderr: bool, cursor: str, most: int) -> Output:
         """Kubernetes merges the two streams."""
-        if stderr or handle.report.node in self._nodes.silent:
+        if stderr or handle.report.node in self._nodes.unreachable:
             return Output(b"", cursor)
         return await read_output(self._api, self._pods.name_of(handle), cursor, most)
 
     async def remove(self, handle: ContainerHandle) -> None:
-        with suppress(Absent):
+        with suppress(NotFound):
             await self._delete(handle, 0)
 
     async def renew(self) -> None:
         try:
             await leases.renew_lease(self._api, self._application.id, self._application.liveness())
-        except Absent:
+        except NotFound:
             self._application.lost("its Lease was deleted, as `autoscaler cleanup` does")
 
     async def finish(self, outcome: Outcome) -> None:
@@ -140,7 +140,7 @@ class KubernetesSession(ApplicationSession):
         """A pod that passes its deadline is stopped as a deleted one is, with its whole grace, but keeps its log."""
         running = handle.report.state is ContainerState.RUNNING
         if running and whole_seconds(handle.request.launch.grace) <= seconds + 1:
-            with suppress(Refusal):  # A policy or a quota may forbid deadlines.
+            with suppress(ApiError):  # A policy or a quota may forbid deadlines.
                 await self._api.call("PATCH", self._path(handle), {"spec": {"activeDeadlineSeconds": 1}})
                 return True
         return False
@@ -154,9 +154,9 @@ class KubernetesSession(ApplicationSession):
     async def _send(self, method: str, path: str, body: Json) -> None:
         try:
             await self._api.call(method, path, body, fieldValidation="Strict")
-        except Refusal as refusal:
-            if refusal.code in _MALFORMED:
-                raise CannotLaunch(str(refusal)) from None
+        except ApiError as error:
+            if error.code in _MALFORMED:
+                raise CannotLaunch(str(error)) from None
             raise
 
 

@@ -27,17 +27,17 @@ def worker_state(pod: Json) -> Json:
 
 def waiting_for(pod: Json) -> str:
     if unscheduled := _condition(pod, "PodScheduled", "False"):
-        return _words(unscheduled)
+        return _describe(unscheduled)
     status = pod.get("status", {})
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         waiting = container.get("state", {}).get("waiting")
         if waiting and waiting.get("reason") not in _ROUTINE:
-            return _words(waiting)
+            return _describe(waiting)
     waiting = worker_state(pod).get("waiting")
-    return f"{_words(waiting)}; see `kubectl describe pod {pod['metadata']['name']}`" if waiting else ""
+    return f"{_describe(waiting)}; see `kubectl describe pod {pod['metadata']['name']}`" if waiting else ""
 
 
-def is_over(pod: Json) -> bool:
+def has_ended(pod: Json) -> bool:
     """The phase comes a moment after the exit, with the whole story. Other containers could put it off for ever."""
     if pod.get("status", {}).get("phase") in ("Succeeded", "Failed"):
         return True
@@ -50,28 +50,30 @@ def pod_exit(pod: Json) -> ContainerExit:
     code = ended.get("exitCode")
     if disruption := _condition(pod, "DisruptionTarget", "True"):
         cause = _DISRUPTIONS.get(disruption.get("reason", ""), ExitStatus.ABORTED)
-        return ContainerExit(cause, code, _words(disruption), out_of_memory=False)
+        return ContainerExit(cause, code, _describe(disruption), out_of_memory=False)
     if pod["metadata"].get("deletionTimestamp"):
         return ContainerExit(ExitStatus.ABORTED, code, "its pod was deleted", out_of_memory=False)
     if status.get("reason") in _OWN_LIMITS:
-        return ContainerExit(code or _KILLED, code, _words(status), out_of_memory=False)
+        return ContainerExit(code or _KILLED, code, _describe(status), out_of_memory=False)
     if status.get("reason"):  # Its node turned it away, or shut down.
-        return ContainerExit(ExitStatus.ABORTED, code, _words(status), out_of_memory=False)
+        return ContainerExit(ExitStatus.ABORTED, code, _describe(status), out_of_memory=False)
     if ended.get("reason") == "OOMKilled":
         return ContainerExit(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, code, "OOMKilled", out_of_memory=True)
     if ended.get("reason") in _NEVER_RAN:
-        return ContainerExit(ExitStatus.INVALID, code, _words(ended))
+        return ContainerExit(ExitStatus.INVALID, code, _describe(ended))
     if code is None or ended.get("reason") == "ContainerStatusUnknown":
-        return _failed_setup(status) or ContainerExit(ExitStatus.ABORTED, None, _words(ended) or "its pod is gone")
+        return _init_container_failure(status) or ContainerExit(
+            ExitStatus.ABORTED, None, _describe(ended) or "its pod is gone"
+        )
     # A quick OOM may show as a plain 137, so there is no verdict.
     return ContainerExit(code, code, stderr_tail=ended.get("message", "") if code else "")
 
 
-def _failed_setup(status: Json) -> ContainerExit | None:
+def _init_container_failure(status: Json) -> ContainerExit | None:
     for container in status.get("initContainerStatuses", ()):
         ended = container.get("state", {}).get("terminated", {})
         if ended.get("exitCode") and ended.get("reason") != "ContainerStatusUnknown":
-            why = f"the init container {container['name']} exited with {ended['exitCode']}: {_words(ended)}"
+            why = f"the init container {container['name']} exited with {ended['exitCode']}: {_describe(ended)}"
             return ContainerExit(ExitStatus.INVALID, None, why)
     return None
 
@@ -81,5 +83,5 @@ def _condition(pod: Json, kind: str, value: str) -> Json | None:
     return next((each for each in conditions if (each["type"], each["status"]) == (kind, value)), None)
 
 
-def _words(said: Json) -> str:
-    return one_line(": ".join(filter(None, (said.get("reason"), said.get("message")))))
+def _describe(entry: Json) -> str:
+    return one_line(": ".join(filter(None, (entry.get("reason"), entry.get("message")))))

@@ -14,7 +14,7 @@ from autoscaler.managers.kubernetes.api import Json
 from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
 from autoscaler.model.errors import InvalidInput, quoted, suggestion
 
-_LARGEST = 256 * 1024
+_MAX_FILE_BYTES = 256 * 1024
 _TOP_KEYS = ("apiVersion", "kind", "metadata", "spec")
 _NODE_AFFINITY = "spec.affinity.nodeAffinity"
 # What the driver reads or adds to. The API server checks the rest.
@@ -55,11 +55,11 @@ def load_template(given: str | Mapping[str, Any]) -> Json:
 def _read(path: str) -> object:
     try:
         with open(path, "rb") as file:
-            data = file.read(_LARGEST + 1)
+            data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InvalidInput(f"cannot read {quoted(path, 200)}: {error.strerror}") from None
-    if len(data) > _LARGEST:
-        raise InvalidInput(f"{quoted(path, 200)} is over the limit of {_LARGEST // 1024} KiB")
+    if len(data) > _MAX_FILE_BYTES:
+        raise InvalidInput(f"{quoted(path, 200)} is over the limit of {_MAX_FILE_BYTES // 1024} KiB")
     try:
         try:
             return json.loads(data)  # YAML allows no tabs, which JSON is often indented with.
@@ -69,7 +69,7 @@ def _read(path: str) -> object:
         text = ""
         for piece in json.JSONEncoder(default=str).iterencode(documents):
             text += piece
-            if len(text) > 4 * _LARGEST:
+            if len(text) > 4 * _MAX_FILE_BYTES:
                 raise ValueError("its aliases make it too large")
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""

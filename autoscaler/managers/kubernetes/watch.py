@@ -11,7 +11,7 @@ from http import HTTPStatus
 
 from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 from autoscaler.managers.cluster.throttle import LONGEST_ASKED_PAUSE
-from autoscaler.managers.kubernetes.api import TIME_TO_ANSWER, Api, Json, Refusal
+from autoscaler.managers.kubernetes.api import REQUEST_TIMEOUT, Api, ApiError, Json
 
 WATCH_SECONDS = 45
 """The server ends each watch after this long, so one that lasts longer is a dead connection."""
@@ -41,7 +41,7 @@ class Watch:
         self._version = ""
         self._pause = _FIRST_PAUSE
 
-    async def look(self) -> None:
+    async def relist(self) -> None:
         listed = self._listing()
         items, version = await self._api.list(self._path, self._selector)
         listed(items)
@@ -49,16 +49,16 @@ class Watch:
 
     async def run(self) -> None:
         while True:
-            asked = 0.0
+            retry_after = 0.0
             try:
                 if not self._version:
-                    await self.look()
+                    await self.relist()
                 await self._follow()
                 self._pause = _FIRST_PAUSE
             except (ClusterBusy, RetryLater) as error:
                 if isinstance(error, ClusterBusy):
-                    asked = min(error.retry_after, LONGEST_ASKED_PAUSE)
-                if isinstance(error, Refusal):
+                    retry_after = min(error.retry_after, LONGEST_ASKED_PAUSE)
+                if isinstance(error, ApiError):
                     self._version = ""
                 if self._pause == _FIRST_PAUSE and getattr(error, "code", 0) != HTTPStatus.GONE:
                     log.warning("The watch of %s broke, and will be resumed: %s", self._path, error)
@@ -66,7 +66,7 @@ class Watch:
             except Exception:
                 log.exception("The watch of %s failed, and will begin anew", self._path)
                 self._version, self._pause = "", _LONGEST_PAUSE
-            await asyncio.sleep(max(asked, self._pause * random.uniform(0.5, 1.0)))
+            await asyncio.sleep(max(retry_after, self._pause * random.uniform(0.5, 1.0)))
 
     async def _follow(self) -> None:
         query: dict[str, object] = {
@@ -76,12 +76,12 @@ class Watch:
             "allowWatchBookmarks": "true",
             "timeoutSeconds": WATCH_SECONDS,
         }
-        async with self._api.open("GET", self._path, None, query, WATCH_SECONDS + TIME_TO_ANSWER) as response:
+        async with self._api.open("GET", self._path, None, query, WATCH_SECONDS + REQUEST_TIMEOUT) as response:
             async for line in response.content:
                 event = json.loads(line)
                 kind, item = event["type"], event["object"]
                 if kind == "ERROR":
-                    raise Refusal(item.get("code", 0), item.get("reason", ""), item.get("message", ""))
+                    raise ApiError(item.get("code", 0), item.get("reason", ""), item.get("message", ""))
                 if kind != "BOOKMARK":
                     self._changed(item, kind == "DELETED")
                 self._version = item["metadata"]["resourceVersion"]

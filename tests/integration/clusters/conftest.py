@@ -10,12 +10,12 @@ LABS = {lab.kind: lab for lab in (KubernetesLab, YarnLab, NomadLab)}
 
 
 def pytest_collection_modifyitems(config, items):
-    if unstaged := [item for item in items if not _can_be_staged(item)]:
-        config.hook.pytest_deselected(items=unstaged)
-        items[:] = [item for item in items if item not in unstaged]
+    if unsupported := [item for item in items if not _is_supported(item)]:
+        config.hook.pytest_deselected(items=unsupported)
+        items[:] = [item for item in items if item not in unsupported]
 
 
-def _can_be_staged(item):
+def _is_supported(item):
     needed = {feature for mark in item.iter_markers("needs") for feature in mark.args}
     return not needed or needed <= LABS[item.callspec.params["lab"]].features
 

@@ -5,7 +5,7 @@ from tests.integration.clusters.lab import Container, Feature, Lab
 from tests.integration.nomad_cluster import DATACENTERS, NODE_MB
 
 LIVE = ("pending", "running")
-MARKS = "autoscaler/"
+LEASE_PREFIX = "autoscaler/"
 
 
 class NomadLab(Lab):
@@ -87,10 +87,10 @@ class NomadLab(Lab):
         """All but those of an application that is marked as another pool's."""
         paths = [each["Path"] for each in self.cluster.api("vars")]
         others = []
-        for mark in (path for path in paths if path.startswith(MARKS)):
+        for lease in (path for path in paths if path.startswith(LEASE_PREFIX)):
             with suppress(HTTPError):  # It has just been deleted.
-                if self.cluster.api(f"var/{mark}")["Items"]["pool"] != pool:
-                    others.append(mark.removeprefix(MARKS))
+                if self.cluster.api(f"var/{lease}")["Items"]["pool"] != pool:
+                    others.append(lease.removeprefix(LEASE_PREFIX))
         return [path for path in paths if not any(application in path for application in others)]
 
     def _allocations(self, pool):

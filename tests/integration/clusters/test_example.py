@@ -31,12 +31,12 @@ def test_the_example_gives_the_same_result_as_locally_through_a_memory_kill(lab,
 
     (folder / "pool.toml").write_text(lab.pool_file(name, {}))
     image = lab.profile_defaults.get("image", "")
-    story, counts = count(folder, "--pool-file", folder / "pool.toml", "--image", image)
+    printed, counts = count(folder, "--pool-file", folder / "pool.toml", "--image", image)
 
     same = counts == count(folder)[1]  # Too large for pytest to explain.
     assert same
     # With no exit code in the message, the verdict was the cluster's own.
-    growth = re.search(r"ran out of memory at (\d+)MiB; replacing it with (\d+)MiB", story)
-    assert growth, story
+    growth = re.search(r"ran out of memory at (\d+)MiB; replacing it with (\d+)MiB", printed)
+    assert growth, printed
     assert int(growth[2]) == 3 * int(growth[1])
     eventually(lambda: lab.leftovers("ngrams"), [])

@@ -32,12 +32,12 @@ class Trial:
 
     def __init__(self, lab, folder, name, profiles):
         self.lab, self.name = lab, name
-        self._evidence = lab.shared / name
-        self._evidence.mkdir()
-        command = [sys.executable, "-S", "-I", shutil.copy(Path(__file__).with_name("worker.py"), self._evidence)]
+        self._worker_files = lab.shared / name
+        self._worker_files.mkdir()
+        command = [sys.executable, "-S", "-I", shutil.copy(Path(__file__).with_name("worker.py"), self._worker_files)]
 
         def table(arguments=(), **settings):
-            return lab.profile([*command, str(self._evidence), *arguments], **{"workers": 0, **settings})
+            return lab.profile([*command, str(self._worker_files), *arguments], **{"workers": 0, **settings})
 
         self.service = Service(folder, lab.pool_file(name, {key: table(**each) for key, each in profiles.items()}))
         self.pool = self.service.client
@@ -80,14 +80,14 @@ class Trial:
 
     def starts(self, worker):
         """What each attempt was given, by its number."""
-        files = list(self._evidence.glob(f"{worker}.*.start"))
+        files = list(self._worker_files.glob(f"{worker}.*.start"))
         starts = {int(file.name.split(".")[1]): json.loads(file.read_text()) for file in files}
         assert len(starts) == len(files), f"an attempt of {worker} ran twice"
         return starts
 
     def order(self, worker, **order):
         """Returns once the worker has read it."""
-        draft, file = self._evidence / "draft", self._evidence / f"{worker}.order"
+        draft, file = self._worker_files / "draft", self._worker_files / f"{worker}.order"
         draft.write_text(json.dumps(order))
         draft.rename(file)
         eventually(file.exists, False)

@@ -17,10 +17,10 @@ def answer_probes(server):
     while True:
         with server.accept()[0] as connection, contextlib.suppress(OSError):
             connection.recv(4096)
-            connection.sendall(b"HTTP/1.0 %d Probed\r\n\r\n" % standing["answer"])
+            connection.sendall(b"HTTP/1.0 %d Probed\r\n\r\n" % settings["answer"])
 
 
-standing = {}
+settings = {}
 # The hard case: a preempted worker that seems to have finished.
 signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 stem = os.path.join(sys.argv[1], os.environ["AUTOSCALER_WORKER_ID"])
@@ -37,7 +37,7 @@ while True:
         os.unlink(f"{stem}.order")
         if "exit" in order:
             os._exit(order["exit"])
-        standing |= order
+        settings |= order
         if "hold_mb" in order:
             held = b"x" * (order["hold_mb"] << 20)
         if "say" in order:

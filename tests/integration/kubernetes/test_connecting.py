@@ -17,8 +17,8 @@ from tests.support.waiting import wait_until
 
 
 @pytest.fixture
-def config(space, kubernetes):
-    config = yaml.safe_load(space.kubeconfig.read_text())
+def config(namespace, kubernetes):
+    config = yaml.safe_load(namespace.kubeconfig.read_text())
     config["clusters"][0]["cluster"]["certificate-authority"] = str(kubernetes.folder / "api.crt")
     return config
 
@@ -32,19 +32,19 @@ def saved(config, tmp_path):
     return saved
 
 
-def leases(kubernetes, space):
-    return kubernetes.api(f"/apis/coordination.k8s.io/v1/namespaces/{space.name}/leases")["items"]
+def leases(kubernetes, namespace):
+    return kubernetes.api(f"/apis/coordination.k8s.io/v1/namespaces/{namespace.name}/leases")["items"]
 
 
-def test_the_context_and_then_the_key_choose_the_namespace(kubernetes, space, new_pool, config, saved):
+def test_the_context_and_then_the_key_choose_the_namespace(kubernetes, namespace, new_pool, config, saved):
     ours = copy.deepcopy(config["contexts"][0]) | {"name": "ours"}
     config["contexts"][0]["context"]["namespace"] = "default"
     config["contexts"].append(ours)
     with refused(Reason.UNAUTHENTICATED, 'cannot list resource "pods".* namespace "default"'):
         new_pool(kubeconfig=saved())
     new_pool(kubeconfig=saved(), context="ours")
-    new_pool(kubeconfig=saved(), namespace=space.name)
-    assert len(leases(kubernetes, space)) == 2
+    new_pool(kubeconfig=saved(), namespace=namespace.name)
+    assert len(leases(kubernetes, namespace)) == 2
 
 
 def test_a_login_command_and_an_inline_certificate_work_and_leave_no_copy(
@@ -80,16 +80,16 @@ def test_a_namespace_that_does_not_exist_is_named(kubernetes, new_pool):
         new_pool(kubeconfig=str(kubernetes.admin_kubeconfig), namespace="nowhere")
 
 
-def test_rights_in_one_namespace_do_for_all_but_constraints(kubernetes, space, new_pool, config, saved):
-    kubernetes.api(f"{space.path}/serviceaccounts", "POST", {"metadata": {"name": "modest"}})
-    roles = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{space.name}/rolebindings"
+def test_rights_in_one_namespace_do_for_all_but_constraints(kubernetes, namespace, new_pool, config, saved):
+    kubernetes.api(f"{namespace.path}/serviceaccounts", "POST", {"metadata": {"name": "modest"}})
+    roles = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace.name}/rolebindings"
     binding = {
         "metadata": {"name": "modest"},
         "roleRef": kubernetes.api(roles)["items"][0]["roleRef"],
         "subjects": [{"kind": "ServiceAccount", "name": "modest"}],
     }
     kubernetes.api(roles, "POST", binding)
-    token = kubernetes.api(f"{space.path}/serviceaccounts/modest/token", "POST", {})["status"]["token"]
+    token = kubernetes.api(f"{namespace.path}/serviceaccounts/modest/token", "POST", {})["status"]["token"]
     config["users"][0]["user"]["token"] = token
     pool = new_pool(kubeconfig=saved())
     assert Capability.CONSTRAINTS not in pool.info.capabilities
@@ -97,24 +97,24 @@ def test_rights_in_one_namespace_do_for_all_but_constraints(kubernetes, space, n
 
 
 def test_inside_a_cluster_the_pods_of_a_run_go_with_its_own_pod(
-    kubernetes, space, new_pool, config, tmp_path, monkeypatch
+    kubernetes, namespace, new_pool, config, tmp_path, monkeypatch
 ):
     (tmp_path / "token").write_text(config["users"][0]["user"]["token"])
     (tmp_path / "ca.crt").write_bytes((kubernetes.folder / "api.crt").read_bytes())
-    (tmp_path / "namespace").write_text(space.name)
+    (tmp_path / "namespace").write_text(namespace.name)
     monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.delenv("KUBECONFIG", raising=False)
     inside = {"KUBERNETES_SERVICE_HOST": files.API_HOST, "KUBERNETES_SERVICE_PORT": files.API_PORT}
     for name, value in {**inside, "POD_NAME": "driver", "HOME": tmp_path}.items():
         monkeypatch.setenv(name, str(value))
     spec = {"schedulerName": "none", "containers": [{"name": "driver", "image": files.IMAGE}]}
-    kubernetes.api(f"{space.path}/pods", "POST", {"metadata": {"name": "driver"}, "spec": spec})
+    kubernetes.api(f"{namespace.path}/pods", "POST", {"metadata": {"name": "driver"}, "spec": spec})
 
-    passing, durable = new_pool(kubeconfig=""), new_pool(kubeconfig="", lease=600)
-    doomed, lasting = passing.send(), durable.send()
-    passing.running(doomed)
-    name = durable.running(lasting).native_id
-    kubernetes.api(f"{space.path}/pods/driver", "DELETE")
-    passing.exit_of(doomed)
-    wait_until(lambda: [pod["metadata"]["name"] for pod in kubernetes.pods(space.name)] == [name])
-    assert len(leases(kubernetes, space)) == 1
+    transient, durable = new_pool(kubeconfig=""), new_pool(kubeconfig="", lease=600)
+    transient_worker, durable_worker = transient.send(), durable.send()
+    transient.running(transient_worker)
+    name = durable.running(durable_worker).native_id
+    kubernetes.api(f"{namespace.path}/pods/driver", "DELETE")
+    transient.exit_of(transient_worker)
+    wait_until(lambda: [pod["metadata"]["name"] for pod in kubernetes.pods(namespace.name)] == [name])
+    assert len(leases(kubernetes, namespace)) == 1

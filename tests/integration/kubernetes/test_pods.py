@@ -6,12 +6,12 @@ from autoscaler.model.protocol import ExitStatus, Shipment
 from tests.integration.kubernetes_cluster.files import IMAGE
 from tests.support.waiting import wait_until
 
-OBEDIENT = "trap 'echo goodbye; exit 0' TERM; echo hello; sleep 600 & wait"
+HANDLES_SIGTERM = "trap 'echo goodbye; exit 0' TERM; echo hello; sleep 600 & wait"
 AWKWARD = ("", "two  words", "it's", '"q"', "a\nb\n", "$(HOME)", "${HOME}", "$$", "`id`", "; exit 3 #", "\\", "é☃")
 
 
-def test_the_template_is_merged_in_and_its_sidecar_delays_no_exit(kubernetes, space, new_pool, tmp_path):
-    kubernetes.api(f"{space.path}/secrets", "POST", {"metadata": {"name": "key"}, "stringData": {"word": "sesame"}})
+def test_the_template_is_merged_in_and_its_sidecar_delays_no_exit(kubernetes, namespace, new_pool, tmp_path):
+    kubernetes.api(f"{namespace.path}/secrets", "POST", {"metadata": {"name": "key"}, "stringData": {"word": "sesame"}})
     (tmp_path / "pod.yaml").write_text(f"""
 kind: Pod
 metadata:
@@ -60,7 +60,7 @@ def test_text_passes_a_gate_unchanged(new_pool):
     assert pool.reports[worker].native_id == held.native_id
 
 
-def test_small_files_and_archives_are_shipped_and_then_removed(kubernetes, space, new_pool, tmp_path):
+def test_small_files_and_archives_are_shipped_and_then_removed(kubernetes, namespace, new_pool, tmp_path):
     (tmp_path / "tree").mkdir()
     (tmp_path / "tree/data").write_text("packed\n")
     (tmp_path / "run").write_text("#!/bin/sh\ncat 'a (b)/data' zip/data tar/data && touch written\n")
@@ -78,18 +78,18 @@ def test_small_files_and_archives_are_shipped_and_then_removed(kubernetes, space
     assert "1 MiB in all" in pool.exit_of(large).diagnostics
     assert pool.output_of(worker) == "packed\n" * 3
 
-    ours = f"{space.path}/configmaps?labelSelector=autoscaler/application={pool.id}"
+    ours = f"{namespace.path}/configmaps?labelSelector=autoscaler/application={pool.id}"
     assert len(kubernetes.api(ours)["items"]) == 1
     pool.finish()
     wait_until(lambda: not kubernetes.api(ours)["items"])
 
 
-def test_a_stopped_workers_last_words_are_kept_and_a_deleted_one_has_not_finished(kubernetes, space, new_pool):
+def test_a_stopped_workers_last_words_are_kept_and_a_deleted_one_has_not_finished(kubernetes, namespace, new_pool):
     pool = new_pool()
-    stopped, deleted, failed = pool.send(OBEDIENT), pool.send(OBEDIENT), pool.send("echo why >&2; exit 3")
+    stopped, deleted, failed = pool.send(HANDLES_SIGTERM), pool.send(HANDLES_SIGTERM), pool.send("echo why >&2; exit 3")
     wait_until(lambda: pool.output(stopped) and pool.output(deleted))
     pool.allocate(releases=[stopped])
-    kubernetes.api(f"{space.path}/pods/{pool.running(deleted).native_id}", "DELETE")
+    kubernetes.api(f"{namespace.path}/pods/{pool.running(deleted).native_id}", "DELETE")
     assert (pool.exit_of(stopped).status, pool.output(stopped)) == (ExitStatus.KILLED_BY_CONTROLLER, "hello\ngoodbye\n")
     assert pool.exit_of(deleted).status == ExitStatus.ABORTED
     assert (pool.exit_of(failed).status, pool.exit_of(failed).stderr_tail) == (3, "why\n")

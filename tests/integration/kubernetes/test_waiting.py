@@ -49,19 +49,19 @@ def test_a_pod_that_waits_says_why_and_is_asked_for_once(new_pool, creations):
     assert len(creations) == len(reasons)
 
 
-def test_a_waiting_pod_follows_a_change_of_the_nodes_to_avoid(kubernetes, space, new_pool):
+def test_a_waiting_pod_follows_a_change_of_the_nodes_to_avoid(kubernetes, namespace, new_pool):
     pool = new_pool()
     worker = pool.send(memory_mb=10**6)
     pool.waits(worker, "Insufficient memory")
     pool.allocate(avoided_nodes=frozenset({"node-1"}))
     pool.waits(worker, "affinity")
-    [pod] = kubernetes.pods(space.name)
+    [pod] = kubernetes.pods(namespace.name)
     assert "node-1" in str(pod["spec"]["affinity"])
 
 
-def test_a_full_quota_is_shown_and_probed_by_one_pod_at_a_time(kubernetes, space, new_pool, creations):
+def test_a_full_quota_is_shown_and_retried_by_one_pod_at_a_time(kubernetes, namespace, new_pool, creations):
     pool = new_pool()
-    with existing(kubernetes, f"{space.path}/resourcequotas", "none", {"hard": {"pods": "0"}}) as status:
+    with existing(kubernetes, f"{namespace.path}/resourcequotas", "none", {"hard": {"pods": "0"}}) as status:
         wait_until(status)
         workers = [pool.send() for _ in range(30)]
         for worker in workers:

@@ -17,7 +17,7 @@ KIND = "yarn"
 """It only names the records' file."""
 
 
-class Visitor(MemoryDriver):
+class CleanupDriver(MemoryDriver):
     """It comes and goes beside a manager's driver."""
 
     async def connect(self, nodes):
@@ -58,18 +58,18 @@ class Bench:
         return self._await(do())
 
     def clean_up(self, pool=None, *, dry_run=False, **options):
-        findings = self._await(clean_up(Visitor(self.cluster), pool, dry_run=dry_run, **options))
+        findings = self._await(clean_up(CleanupDriver(self.cluster), pool, dry_run=dry_run, **options))
         return {each.id: each.state for each in findings}
 
     def inject(self, call, *arguments, **options):
         self.cluster.faults[call] = fault(*arguments, **options)
 
-    def met(self, call, times=1):
-        wait_until(lambda: self.cluster.faults[call].met >= times)
+    def wait_for_hits(self, call, times=1):
+        wait_until(lambda: self.cluster.faults[call].hits >= times)
         self._await(asyncio.sleep(0))
 
-    def lift(self, call):
-        self.do(lambda: self.cluster.faults.pop(call).lifted.set())
+    def clear_fault(self, call):
+        self.do(lambda: self.cluster.faults.pop(call).cleared.set())
 
     def containers(self):
         return self.do(self.cluster.containers)

@@ -14,7 +14,7 @@ from tests.managers.cluster.bench import Bench
 def bench(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(throttle, "FIRST_PAUSE", 0.01)
     monkeypatch.setattr(throttle, "LONGEST_PAUSE", 0.05)
-    monkeypatch.setattr(backend, "_TIME_TO_FINISH", 0)
+    monkeypatch.setattr(backend, "_FINISH_TIMEOUT", 0)
     monkeypatch.setattr(serve, "_TIME_TO_REPORT", 0)
     with closing(Bench(tmp_path / "manager")) as bench:
         yield bench
@@ -36,7 +36,7 @@ def restart(bench, app):
     def restart(meanwhile=lambda: None, **changes):
         bench.stop()
         bench.cluster.faults.clear()
-        bench.cluster.reports_flow = True
+        bench.cluster.reporting = True
         bench.do(meanwhile)
         bench.start()
         app.client.close()

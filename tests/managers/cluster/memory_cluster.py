@@ -31,8 +31,8 @@ class Fault:
     """None hangs until the fault is lifted."""
     took_effect: bool
     times: float
-    met: int = 0
-    lifted: asyncio.Event = field(default_factory=asyncio.Event)
+    hits: int = 0
+    cleared: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class MemoryCluster:
@@ -45,11 +45,11 @@ class MemoryCluster:
         self.marks = {}
         """Each one's pool name and mark."""
         self.outcomes = {}
-        self.tenants = {}
+        self.records = {}
         self.faults = {}
         self.calls = []
         self.starts = []
-        self.reports_flow = True
+        self.reporting = True
         self.listener = None
 
     def containers(self):
@@ -61,23 +61,23 @@ class MemoryCluster:
     async def call(self, name, effect):
         self.calls.append((name, asyncio.get_running_loop().time()))
         fault = self.faults.get(name)
-        if fault and fault.met >= fault.times:
+        if fault and fault.hits >= fault.times:
             fault = None
         if fault:
-            fault.met += 1
+            fault.hits += 1
         await asyncio.sleep(0)
         if fault and not fault.took_effect:
-            await self._suffer(fault)
+            await self._apply_fault(fault)
         result = effect()
-        self.settle()
+        self.step()
         if fault and fault.took_effect:
-            await self._suffer(fault)
+            await self._apply_fault(fault)
         return result
 
-    async def _suffer(self, fault):
+    async def _apply_fault(self, fault):
         if fault.error:
             raise fault.error.with_traceback(None)
-        await fault.lifted.wait()
+        await fault.cleared.wait()
 
     def renew(self, application):
         if "marked" in application.notes and application.id not in self.marks:
@@ -89,19 +89,19 @@ class MemoryCluster:
     def put_node(self, node):
         self.nodes[node.id] = node
         self.listener.put(node)
-        self.settle()
+        self.step()
 
     def end(self, container, status):
         container.exit = container.exit or ContainerExit(status)
-        self.settle()
+        self.step()
 
-    def settle(self):
+    def step(self):
         for container in self.containers():
             if not (container.node or container.exit):
                 self._place(container)
             if container.node and not (container.started or container.exit or container.request.placeholder):
                 self._start(container)
-        for application_id, application in self.tenants.items() if self.reports_flow else ():
+        for application_id, application in self.records.items() if self.reporting else ():
             for handle in list(application.handles.values()):
                 self._report(handle, self.applications.get(application_id, {}).get(handle.id))
 
@@ -151,9 +151,9 @@ class MemoryDriver(LeasingDriver):
         def attach():
             self._cluster.renew(application)
             containers = self._cluster.applications.setdefault(application.id, {})
-            for stray in containers.keys() - application.handles.keys():
-                del containers[stray]
-            self._cluster.tenants[application.id] = application
+            for orphan in containers.keys() - application.handles.keys():
+                del containers[orphan]
+            self._cluster.records[application.id] = application
             return MemorySession(self._cluster, application, containers)
 
         return await self._cluster.call("attach", attach)
@@ -178,7 +178,7 @@ class MemoryDriver(LeasingDriver):
         return await self._cluster.call("remove_application", remove)
 
     async def close(self):
-        self._cluster.tenants.clear()
+        self._cluster.records.clear()
 
 
 class MemorySession(ApplicationSession):
@@ -226,7 +226,7 @@ class MemorySession(ApplicationSession):
         await self._cluster.call("finish", finish)
 
     async def close(self):
-        self._cluster.tenants.pop(self._application.id, None)
+        self._cluster.records.pop(self._application.id, None)
         self._application.note(closed="yes")
 
 

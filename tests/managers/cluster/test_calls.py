@@ -22,16 +22,16 @@ def ask_many(app, count):
     return [request.id for request in requests]
 
 
-@pytest.mark.parametrize("error", ERRORS, ids=repr)
-@pytest.mark.parametrize("took_effect", [False, True])
-@pytest.mark.parametrize("call", ["submit", "start_held", "stop", "remove", "finish"])
+@pytest.lease.parametrize("error", ERRORS, ids=repr)
+@pytest.lease.parametrize("took_effect", [False, True])
+@pytest.lease.parametrize("call", ["submit", "start_held", "stop", "remove", "finish"])
 def test_a_failed_call_is_made_again_and_nothing_is_doubled_or_left(bench, app, call, took_effect, error):
     bench.inject(call, error, took_effect=took_effect, times=2)
     worker = app.ask(replaces=app.hold().id)
     assert not app.running(worker).waiting_for
     app.client.finish(app.session, kill=False, timeout=20, outcome=Outcome.SUCCEEDED)
     cluster = bench.cluster
-    assert cluster.faults[call].met
+    assert cluster.faults[call].hits
     assert (cluster.starts, cluster.applications, cluster.outcomes) == ([worker], {}, {app.id: Outcome.SUCCEEDED})
 
 
@@ -40,32 +40,32 @@ def test_a_container_whose_submit_raised_is_still_missed_when_it_vanishes(bench,
     container = app.ask()
     app.running(container)
     bench.do(bench.cluster.applications[app.id].clear)
-    bench.do(bench.cluster.settle)
+    bench.do(bench.cluster.step)
     assert app.exit_of(container).status == ExitStatus.ABORTED
     assert len(bench.cluster.times_of("submit")) == 1
 
 
-def test_a_fault_in_the_driver_is_named_without_its_text(bench, app):
+def test_a_driver_error_is_named_without_its_text(bench, app):
     bench.inject("submit", KeyError("a secret"))
     container = app.ask()
     app.waits(container, "KeyError")
     assert "secret" not in app.reports[container].waiting_for
 
 
-@pytest.mark.parametrize("refusal", [ClusterBusy, RetryLater])
-def test_a_refusal_is_shown_on_all_who_wait_and_only_probes_follow_it(bench, app, refusal):
+@pytest.lease.parametrize("refusal", [ClusterBusy, RetryLater])
+def test_a_refusal_is_shown_on_every_waiting_container_and_only_trial_calls_follow(bench, app, refusal):
     bench.inject("submit", refusal("over quota"))
     containers = ask_many(app, 100)
     for container in containers:
         app.waits(container, "over quota")
-    bench.met("submit", throttle.MOST_CALLS_AT_ONCE + 3)
-    probes = bench.cluster.times_of("submit")[throttle.MOST_CALLS_AT_ONCE :]
-    assert probes[-1] - probes[0] >= (len(probes) - 1) * throttle.FIRST_PAUSE
-    bench.lift("submit")
+    bench.wait_for_hits("submit", throttle.MOST_CALLS_AT_ONCE + 3)
+    trials = bench.cluster.times_of("submit")[throttle.MOST_CALLS_AT_ONCE :]
+    assert trials[-1] - trials[0] >= (len(trials) - 1) * throttle.FIRST_PAUSE
+    bench.clear_fault("submit")
     assert not any(app.running(container).waiting_for for container in containers)
 
 
-def test_room_for_one_does_not_let_loose_all_who_wait(bench, app, monkeypatch):
+def test_one_successful_trial_call_does_not_release_every_waiting_call(bench, app, monkeypatch):
     bench.inject("submit", RetryLater("over quota"))
     for container in ask_many(app, 100):
         app.waits(container, "over quota")
@@ -73,15 +73,15 @@ def test_room_for_one_does_not_let_loose_all_who_wait(bench, app, monkeypatch):
 
     def fill_the_quota(container):
         monkeypatch.setattr(throttle, "FIRST_PAUSE", 3600)
-        bench.cluster.faults["submit"], quota.met = quota, 0
+        bench.cluster.faults["submit"], quota.hits = quota, 0
         place(container)
 
     monkeypatch.setattr(bench.cluster, "_place", fill_the_quota)
-    bench.lift("submit")
+    bench.clear_fault("submit")
     wait_until(lambda: bench.cluster.starts)
-    bench.met("submit")
+    bench.wait_for_hits("submit")
     app.waits(app.ask(memory_mb=1), "over quota")
-    assert quota.met <= throttle.MOST_CALLS_AT_ONCE
+    assert quota.hits <= throttle.MOST_CALLS_AT_ONCE
 
 
 def test_the_pause_that_the_cluster_asks_for_holds_for_every_call(bench, app):
@@ -110,7 +110,7 @@ def test_a_node_that_cannot_be_reached_holds_up_no_stop_or_exit_elsewhere(bench,
     stuck, other = app.start(node="a"), app.start(node="b")
     bench.inject("stop", RetryLater("no answer"), times=1)
     app.allocate(releases=[stuck])
-    bench.met("stop")
+    bench.wait_for_hits("stop")
     app.allocate(releases=[other])
     app.exit_of(other)
     bench.do(bench.cluster.end, bench.containers()[0], ExitStatus.ABORTED)
@@ -120,30 +120,30 @@ def test_a_node_that_cannot_be_reached_holds_up_no_stop_or_exit_elsewhere(bench,
 def test_only_a_few_calls_run_at_once_and_the_rest_can_be_cancelled_unsent(bench, app):
     bench.inject("submit")
     containers = ask_many(app, 30)
-    bench.met("submit", throttle.MOST_CALLS_AT_ONCE)
+    bench.wait_for_hits("submit", throttle.MOST_CALLS_AT_ONCE)
     app.allocate(releases=containers)
     for container in containers[throttle.MOST_CALLS_AT_ONCE :]:
         app.exit_of(container)
-    bench.lift("submit")
+    bench.clear_fault("submit")
     assert {app.exit_of(each).status for each in containers} == {ExitStatus.KILLED_BY_CONTROLLER}
     assert len(bench.cluster.times_of("submit")) == throttle.MOST_CALLS_AT_ONCE
     wait_until(lambda: not bench.containers())
 
 
-@pytest.mark.parametrize("took_effect", [False, True])
+@pytest.lease.parametrize("took_effect", [False, True])
 def test_a_stop_waits_for_the_submit_in_flight(bench, app, took_effect):
     bench.inject("submit", took_effect=took_effect)
     container = app.ask()
-    bench.met("submit")
+    bench.wait_for_hits("submit")
     app.allocate(releases=[container])
     assert app.snapshot()[container].exit is None and not bench.cluster.times_of("stop")
-    bench.lift("submit")
+    bench.clear_fault("submit")
     assert app.exit_of(container).status == ExitStatus.KILLED_BY_CONTROLLER
     wait_until(lambda: not bench.containers())
 
 
-@pytest.mark.parametrize("call", ["submit", "start_held"])
-def test_what_cannot_launch_fails_with_the_reason_and_is_cleared_away(bench, app, call):
+@pytest.lease.parametrize("call", ["submit", "start_held"])
+def test_a_container_that_cannot_launch_fails_with_the_reason_and_is_removed(bench, app, call):
     held = app.hold().id if call == "start_held" else 0
     bench.inject(call, CannotLaunch("no such image"), times=1)
     exit = app.exit_of(app.ask(replaces=held))
@@ -153,10 +153,10 @@ def test_what_cannot_launch_fails_with_the_reason_and_is_cleared_away(bench, app
 
 
 def test_reports_that_are_early_late_or_repeated_change_nothing(bench, app):
-    bench.cluster.reports_flow = False
+    bench.cluster.reporting = False
     container = app.ask()
     wait_until(bench.containers)
-    handle = bench.cluster.tenants[app.id].handles[container]
+    handle = bench.cluster.records[app.id].handles[container]
 
     def report():
         handle.runs("a", 64, "first")
@@ -180,14 +180,14 @@ class TestPlaceholders:
         assert app.running(app.ask(replaces=held.id)).native_id == held.native_id
         assert len(bench.cluster.times_of("submit")) == 1
 
-    def test_a_worker_that_differs_in_what_was_fixed_is_asked_for_anew(self, app):
+    def test_a_worker_that_differs_in_a_fixed_field_gets_a_new_container(self, app):
         held = app.hold()
         worker = app.request(replaces=held.id)
         app.allocate(requests=[replace(worker, launch=replace(worker.launch, cores=2))])
         assert app.running(worker.id).native_id != held.native_id
         assert app.exit_of(held.id).status == ExitStatus.KILLED_BY_CONTROLLER
 
-    def test_nor_does_one_start_on_a_draining_node(self, bench, app):
+    def test_a_worker_does_not_reuse_a_placeholder_on_a_draining_node(self, bench, app):
         held = app.hold(node="a")
         bench.do(bench.cluster.put_node, replace(bench.cluster.nodes["a"], state="draining"))
         assert app.running(app.ask(replaces=held.id)).node == "b"
@@ -211,14 +211,14 @@ class TestTargets:
         assert app.running(container).node == "b"
         assert len(bench.cluster.times_of("retarget")) == 1
 
-    def test_and_the_nodes_that_match(self, bench, app):
+    def test_a_waiting_request_follows_the_nodes_that_match_its_constraints(self, bench, app):
         app.start(node="a", memory_mb=NODE_MB)
         container = app.ask(constraints=("node.labels.name == a",))
         app.waits(container, "room")
         bench.do(bench.cluster.put_node, replace(bench.cluster.nodes["b"], labels={"name": "a"}))
         assert app.running(container).node == "b"
 
-    def test_one_that_no_node_suits_any_longer_is_taken_back(self, bench, app):
+    def test_a_request_that_no_node_suits_any_longer_is_withdrawn(self, bench, app):
         filler = app.start(node="a", memory_mb=NODE_MB)
         container = app.ask(node="a")
         app.waits(container, "room")
@@ -230,26 +230,26 @@ class TestTargets:
         bench.do(bench.cluster.put_node, replace(bench.cluster.nodes["a"], state="active"))
         app.running(again)
 
-    def test_one_that_waited_its_turn_is_sent_to_the_nodes_that_suit_it_then(self, bench, app):
+    def test_a_throttled_request_is_submitted_with_its_latest_target(self, bench, app):
         bench.inject("submit")
         *_, last = ask_many(app, throttle.MOST_CALLS_AT_ONCE + 1)
-        bench.met("submit", throttle.MOST_CALLS_AT_ONCE)
+        bench.wait_for_hits("submit", throttle.MOST_CALLS_AT_ONCE)
         app.allocate(avoided_nodes=frozenset("a"))
-        bench.lift("submit")
+        bench.clear_fault("submit")
         assert app.running(last).node == "b"
 
-    def test_one_whose_submit_raised_is_not_left_with_its_first_target(self, bench, app):
+    def test_a_request_whose_submit_raised_is_retargeted(self, bench, app):
         app.start(node="a", memory_mb=NODE_MB)
         bench.inject("submit", ClusterBusy("timed out"), took_effect=True)
         container = app.ask(avoided_nodes=frozenset("b"))
-        bench.met("submit")
+        bench.wait_for_hits("submit")
         app.allocate()
-        bench.lift("submit")
+        bench.clear_fault("submit")
         assert app.running(container).node == "b"
 
 
 class TestOutput:
-    def test_it_is_copied_before_the_exit_is_told_though_the_cluster_is_busy(self, bench, app):
+    def test_output_is_copied_before_the_exit_is_reported_though_the_cluster_is_busy(self, bench, app):
         container = app.start(Work(prints="hello"))
         (running,) = bench.containers()
         running.output[1] = b"it broke"
@@ -259,20 +259,20 @@ class TestOutput:
         files = {path.name: path.read_text() for path in (bench.folder / "logs").iterdir()}
         assert files == {"job-0.1.out": "hello\n", "job-0.1.err": "it broke"}
 
-    @pytest.mark.parametrize("error", [None, ClusterBusy("down", retry_after=60), OSError("no answer")], ids=repr)
+    @pytest.lease.parametrize("error", [None, ClusterBusy("down", retry_after=60), OSError("no answer")], ids=repr)
     def test_what_cannot_be_read_does_not_hold_up_the_exit(self, bench, app, monkeypatch, error):
-        monkeypatch.setattr(log_copier, "_TIME_TO_READ", 0.05)
+        monkeypatch.setattr(log_copier, "_READ_TIMEOUT", 0.05)
         bench.inject("read_output", error)
         assert app.exit_of(app.ask(Work(exits=3))).status == 3
 
     def test_reads_that_hang_hold_up_no_start(self, bench, app):
         bench.inject("read_output")
         app.allocate(requests=[app.request(Work(exits=0)) for _ in range(2 * throttle.MOST_CALLS_AT_ONCE)])
-        bench.met("read_output", throttle.MOST_CALLS_AT_ONCE // 2)
+        bench.wait_for_hits("read_output", throttle.MOST_CALLS_AT_ONCE // 2)
         assert app.running(app.ask()).state is ContainerState.RUNNING
 
 
-@pytest.mark.parametrize(
+@pytest.lease.parametrize(
     ("error", "reason"),
     [
         (AutoscalerError("no such queue", Reason.INVALID_ARGUMENT), Reason.INVALID_ARGUMENT),

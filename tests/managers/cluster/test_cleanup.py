@@ -11,24 +11,24 @@ from tests.conformance.application import refused
 from tests.conformance.subjects import POOL_NAME
 from tests.support.waiting import wait_until
 
-LONG_AGO = LivenessLease(1.0, 60.0)
+EXPIRED = LivenessLease(1.0, 60.0)
 
 
 @pytest.fixture(autouse=True)
-def quick_marks(monkeypatch):
+def quick_renewals(monkeypatch):
     monkeypatch.setattr(leases, "LONGEST_PERIOD", 0.01)
 
 
-def abandon(bench, key, pool="nightly", mark=LONG_AGO):
+def abandon(bench, key, pool="nightly", lease=EXPIRED):
     bench.do(bench.cluster.applications.setdefault, key, {})
-    bench.do(bench.cluster.marks.update, {key: (pool, mark)})
+    bench.do(bench.cluster.marks.update, {key: (pool, lease)})
 
 
-def test_a_manager_renews_its_mark_through_failures_until_the_application_ends(bench, app):
+def test_a_manager_renews_its_lease_through_failures_until_the_application_ends(bench, app):
     bench.inject("renew", ClusterBusy("down"))
-    bench.met("renew", 2)
+    bench.wait_for_hits("renew", 2)
     stale = bench.cluster.marks[app.id]
-    bench.lift("renew")
+    bench.clear_fault("renew")
     wait_until(lambda: bench.cluster.marks[app.id] != stale)
     app.finish()
     assert not bench.cluster.marks
@@ -55,13 +55,13 @@ def test_a_manager_whose_clock_is_far_behind_is_seen_to_be_alive(bench):
     abandon(bench, "a")
 
     def renew(seconds):
-        bench.cluster.marks["a"] = ("nightly", LONG_AGO._replace(renewed_at=2.0))
+        bench.cluster.marks["a"] = ("nightly", EXPIRED._replace(renewed_at=2.0))
 
     assert bench.clean_up(watching=renew) == {"a": "kept"}
     assert not bench.cluster.times_of("remove_application")
 
 
-def test_one_that_cannot_be_removed_holds_up_no_other(bench):
+def test_an_application_that_cannot_be_removed_does_not_block_the_others(bench):
     abandon(bench, "a")
     abandon(bench, "b")
     bench.inject("remove_application", RetryLater("forbidden"), times=1)
@@ -76,12 +76,12 @@ def test_an_unreachable_cluster_is_one_error(bench):
 
 def test_a_manager_that_was_cut_off_ends_the_removed_application(bench, app):
     container = app.start()
-    bench.cluster.reports_flow = False
+    bench.cluster.reporting = False
     bench.inject("renew")
-    bench.met("renew")
+    bench.wait_for_hits("renew")
     abandon(bench, app.id, POOL_NAME)
     assert bench.clean_up() == {app.id: "removed"}
-    bench.lift("renew")
+    bench.clear_fault("renew")
     assert app.exit_of(container).status == ExitStatus.APPLICATION_ENDED
     wait_until(lambda: app.id in bench.cluster.outcomes)
     assert not bench.cluster.marks

@@ -21,7 +21,7 @@ from tests.managers.cluster.bench import KIND
 from tests.managers.cluster.memory_cluster import NODE_MB
 from tests.support.waiting import PATIENCE, wait_until
 
-STUBBORN = Work(ignores_sigterm=True)
+IGNORES_SIGTERM = Work(ignores_sigterm=True)
 
 
 def run_sql(bench, statement):
@@ -37,7 +37,7 @@ class TestAdoption:
         before, requests = app.snapshot(), [each.request for each in bench.containers()]
         restart()
         assert (app.snapshot(), app.output(running)) == (before, "once\n")
-        assert [handle.request for handle in bench.cluster.tenants[app.id].handles.values()] == requests
+        assert [handle.request for handle in bench.cluster.records[app.id].handles.values()] == requests
         worker = app.ask(replaces=held.id)
         assert app.running(worker).native_id == held.native_id
         app.allocate(releases=[worker])
@@ -56,12 +56,12 @@ class TestAdoption:
         update = app.update()
         assert (update.containers, update.last_container_id) == ([], container)
 
-    @pytest.mark.parametrize("took_effect", [False, True])
+    @pytest.lease.parametrize("took_effect", [False, True])
     def test_in_the_middle_of_a_submit(self, bench, app, restart, took_effect):
-        bench.cluster.reports_flow = False
+        bench.cluster.reporting = False
         bench.inject("submit", took_effect=took_effect)
         container = app.ask()
-        bench.met("submit")
+        bench.wait_for_hits("submit")
         restart()
         if took_effect:
             app.running(container)
@@ -69,31 +69,31 @@ class TestAdoption:
             assert app.exit_of(container).status == ExitStatus.ABORTED
         assert len(bench.cluster.times_of("submit")) == 1
 
-    @pytest.mark.parametrize("took_effect", [False, True])
+    @pytest.lease.parametrize("took_effect", [False, True])
     def test_in_the_middle_of_a_swap(self, bench, app, restart, took_effect):
         held = app.hold()
-        bench.cluster.reports_flow = False
+        bench.cluster.reporting = False
         bench.inject("start_held", took_effect=took_effect)
         worker = app.ask(replaces=held.id)
-        bench.met("start_held")
+        bench.wait_for_hits("start_held")
         restart()
         assert app.running(worker).native_id == held.native_id
         assert bench.cluster.starts == [worker]
 
-    @pytest.mark.parametrize("took_effect", [False, True])
+    @pytest.lease.parametrize("took_effect", [False, True])
     def test_in_the_middle_of_a_stop(self, bench, app, restart, took_effect):
-        container = app.start(STUBBORN, grace=0.2)
+        container = app.start(IGNORES_SIGTERM, grace=0.2)
         bench.inject("stop", took_effect=took_effect)
         app.allocate(releases=[container])
-        bench.met("stop")
+        bench.wait_for_hits("stop")
         restart()
         assert app.exit_of(container).status == ExitStatus.KILLED_BY_CONTROLLER
 
-    @pytest.mark.parametrize(("call", "took_effect"), [("read_output", False), ("remove", False), ("remove", True)])
+    @pytest.lease.parametrize(("call", "took_effect"), [("read_output", False), ("remove", False), ("remove", True)])
     def test_an_exit_is_kept_until_the_controller_has_heard_it(self, bench, app, restart, call, took_effect):
         bench.inject(call, took_effect=took_effect)
         container = app.ask(Work(prints="last words", exits=7))
-        bench.met(call)
+        bench.wait_for_hits(call)
         for _ in range(2):
             restart()
             assert (app.exit_of(container).status, app.output(container)) == (7, "last words\n")
@@ -112,20 +112,20 @@ class TestAdoption:
         restart(meanwhile)
         assert (app.exit_of(exited).status, app.exit_of(vanished).status) == (5, ExitStatus.ABORTED)
 
-    @pytest.mark.parametrize("call", ["stop", "remove", "finish"])
+    @pytest.lease.parametrize("call", ["stop", "remove", "finish"])
     def test_an_application_that_was_ending_is_ended(self, bench, app, call):
         app.start()
         bench.inject(call)
         with ThreadPoolExecutor(1) as thread:
             thread.submit(app.client.finish, app.session, kill=False, timeout=PATIENCE, outcome=Outcome.FAILED)
-            bench.met(call)
+            bench.wait_for_hits(call)
             bench.stop()
-        bench.lift(call)
+        bench.clear_fault(call)
         bench.start()
         wait_until(lambda: not bench.cluster.applications)
         assert bench.cluster.outcomes == {app.id: Outcome.FAILED}
 
-    @pytest.mark.parametrize("call", ["connect", "attach"])
+    @pytest.lease.parametrize("call", ["connect", "attach"])
     def test_a_successor_that_cannot_start_leaves_everything_for_the_next(self, bench, app, restart, call):
         container = app.start()
         with refused(Reason.UNAVAILABLE, "no answer"):
@@ -149,25 +149,25 @@ class TestEnding:
         other = Application(app.client, app.subject, register=False)
         with ThreadPoolExecutor(1) as thread:
             registering = thread.submit(other.register, lease=0.05)
-            bench.met("attach")
+            bench.wait_for_hits("attach")
             container = app.start()
             app.register(lease=0.1)
             app.exit_of(container)
             outcome = f"SELECT json_extract(data, '$.outcome') FROM tenants WHERE id = '{other.id}'"
             assert run_sql(bench, outcome) == [(None,)]
-            bench.lift("attach")
+            bench.clear_fault("attach")
             registering.result()
         wait_until(lambda: other.id in bench.cluster.outcomes)
 
     def test_the_cluster_can_end_it_and_a_newer_epoch_begin_it_again(self, bench, app):
         containers = [app.start(), app.ask(node="nowhere")]
         bench.inject("finish")
-        bench.do(bench.cluster.tenants[app.id].lost, "killed by an operator")
+        bench.do(bench.cluster.records[app.id].lost, "killed by an operator")
         exits = {(exit.status, exit.diagnostics) for exit in map(app.exit_of, containers)}
         assert exits == {(ExitStatus.APPLICATION_ENDED, "killed by an operator")}
         with refused(Reason.APPLICATION_ENDED):
             app.allocate()
-        bench.met("finish")
+        bench.wait_for_hits("finish")
 
         def is_revived():
             try:
@@ -178,12 +178,12 @@ class TestEnding:
         with ThreadPoolExecutor(1) as thread:
             reviving = thread.submit(app.register, epoch=2, revive=True)
             wait_until(is_revived)
-            bench.lift("finish")
+            bench.clear_fault("finish")
             reviving.result()
         app.catch_up()
 
     def test_a_manager_with_no_successor_leaves_nothing(self, bench, monkeypatch):
-        monkeypatch.setattr(backend, "_TIME_TO_FINISH", PATIENCE)
+        monkeypatch.setattr(backend, "_FINISH_TIMEOUT", PATIENCE)
         bench.start(has_successor=False)
         with closing(ManagerClient(bench.endpoint)) as client:
             Application(client, InMemory()).start()
@@ -191,8 +191,8 @@ class TestEnding:
         assert not bench.cluster.applications and not records_path(bench.folder, KIND).exists()
 
 
-class TestRecords:
-    @pytest.mark.parametrize(
+class TestStore:
+    @pytest.lease.parametrize(
         ("damage", "words"),
         [
             (f"PRAGMA user_version = {FORMAT_VERSION + 1}", "newer release"),
@@ -225,7 +225,7 @@ class TestRecords:
         run_sql(bench, "DROP TRIGGER no_room")
         assert not any(app.running(worker).waiting_for for worker in workers)
 
-    def test_only_their_owner_can_read_them(self, bench, app):
+    def test_only_the_owner_can_read_the_store(self, bench, app):
         app.start()
         assert {path.stat().st_mode & 0o777 for path in bench.folder.glob("*.sqlite*")} == {0o600}
 
@@ -236,7 +236,7 @@ class TestRecords:
         app.allocate(requests=[replace(request, launch=launch)])
         app.running(request.id)
         restart()
-        assert bench.cluster.tenants[app.id].handles[request.id].request.launch == launch
+        assert bench.cluster.records[app.id].handles[request.id].request.launch == launch
 
     def test_another_kind_of_manager_refuses_the_folder_while_workers_may_run(self, bench, app):
         app.start()
@@ -245,7 +245,7 @@ class TestRecords:
             make_backend(LocalSettings(), bench.folder)
         assert run_sql(bench, "SELECT count(*) FROM slots") == [(1,)]
 
-    def test_but_not_for_records_of_nothing(self, tmp_path):
+    def test_another_kind_of_manager_deletes_an_empty_store(self, tmp_path):
         path = records_path(tmp_path, KIND)
         path.touch()
         make_backend(LocalSettings(), tmp_path)

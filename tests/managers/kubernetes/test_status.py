@@ -1,6 +1,6 @@
 import pytest
 
-from autoscaler.managers.kubernetes.status import is_over, pod_exit
+from autoscaler.managers.kubernetes.status import has_ended, pod_exit
 from autoscaler.model.protocol import ExitStatus
 
 
@@ -13,15 +13,15 @@ def pod(code=None, why="", *, disruption="", deleted=False, **status):
     return {"metadata": metadata, "spec": {"containers": [{}]}, "status": status}
 
 
-CALLED_OFF = [{"type": "DisruptionTarget", "status": "False", "reason": "PreemptionByScheduler"}]
-FAILED_SETUP = [{"name": "unpack", "state": {"terminated": {"exitCode": 2}}}]
+CANCELLED_DISRUPTION = [{"type": "DisruptionTarget", "status": "False", "reason": "PreemptionByScheduler"}]
+FAILED_INIT = [{"name": "unpack", "state": {"terminated": {"exitCode": 2}}}]
 
 
 @pytest.mark.parametrize(
     ("ended", "status", "out_of_memory"),
     [
         (pod(0, "Completed"), 0, None),
-        (pod(0, "Completed", conditions=CALLED_OFF), 0, None),
+        (pod(0, "Completed", conditions=CANCELLED_DISRUPTION), 0, None),
         (pod(137, "Error"), 137, None),
         (pod(0, "OOMKilled"), ExitStatus.EXCEEDED_PHYSICAL_MEMORY, True),
         (pod(143, "OOMKilled", disruption="EvictionByEvictionAPI", deleted=True), ExitStatus.PREEMPTED, False),
@@ -34,7 +34,7 @@ FAILED_SETUP = [{"name": "unpack", "state": {"terminated": {"exitCode": 2}}}]
         (pod(reason="OutOfmemory"), ExitStatus.ABORTED, False),
         (pod(137, "ContainerStatusUnknown"), ExitStatus.ABORTED, None),
         (pod(128, "StartError"), ExitStatus.INVALID, None),
-        (pod(initContainerStatuses=FAILED_SETUP), ExitStatus.INVALID, None),
+        (pod(initContainerStatuses=FAILED_INIT), ExitStatus.INVALID, None),
     ],
 )
 def test_an_end_is_classified(ended, status, out_of_memory):
@@ -43,5 +43,5 @@ def test_an_end_is_classified(ended, status, out_of_memory):
 
 
 def test_an_exit_is_not_judged_before_the_phase_which_may_bring_an_eviction():
-    assert not is_over(pod(0, phase="Running"))
-    assert is_over(pod(0, phase="Succeeded"))
+    assert not has_ended(pod(0, phase="Running"))
+    assert has_ended(pod(0, phase="Succeeded"))

@@ -67,7 +67,7 @@ def exits_after(*answers):
 
     async def run():
         async with scripted(list(answers), asked) as api, asyncio.timeout(PATIENCE):
-            task = asyncio.create_task(PodWatch(api, application, SimpleNamespace(silent=set())).watch.run())
+            task = asyncio.create_task(PodWatch(api, application, SimpleNamespace(unreachable=set())).watch.run())
             while not all(handle.exit for handle in application.handles.values()):
                 changed.clear()
                 await changed.wait()
@@ -86,7 +86,7 @@ def test_after_410_a_new_list_shows_what_ended_and_what_vanished():
 
 def test_a_watch_resumes_where_it_was_after_silence_429_and_a_torn_event(monkeypatch):
     monkeypatch.setattr(watch, "WATCH_SECONDS", 0)
-    monkeypatch.setattr(watch, "TIME_TO_ANSWER", 0.5)
+    monkeypatch.setattr(watch, "REQUEST_TIMEOUT", 0.5)
     monkeypatch.setattr(watch, "_FIRST_PAUSE", 0.001)
     exits, asked = exits_after(
         listing("5", pod(1, "4"), pod(2, "5")),
