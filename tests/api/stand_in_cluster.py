@@ -1,4 +1,4 @@
-"""A cluster that is only a folder, so that it outlives its manager. Each container is a file in it."""
+"""A fake cluster kept in a folder, so that it outlives its manager. Each container is a file in the folder."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ MEMORY_MB = 1024**2
 class FolderDriver(Driver):
     async def connect(self, nodes):
         folder = Path(os.environ[VARIABLE])
-        # As a JVM does: it prints, and has a thread that would hold up the exit.
+        # Imitate a JVM, which prints to stdout and has a non-daemon thread that would block the process's exit.
         os.write(1, b"log4j:WARN No appenders could be found\n")
         threading.Thread(target=threading.Event().wait).start()
         (folder / "manager").write_text(str(os.getpid()))

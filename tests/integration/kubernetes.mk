@@ -1,4 +1,4 @@
-# With lists of its own, since the system's may be stale and are not ours to change.
+# apt-get with private package lists, since the system's may be stale and must not be changed.
 PRIVATE_APT = apt-get -qq -o Dir::State::Lists="$$scratch/lists" -o Dir::Cache="$$scratch" -o APT::Sandbox::User=root
 
 .PHONY: test-kubernetes need-kubernetes

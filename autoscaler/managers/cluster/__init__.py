@@ -1,1 +1,1 @@
-"""What the backends for real clusters share. Each cluster adds only a `Driver`, which translates."""
+"""The code that all backends for real clusters share. Each cluster adds only a `Driver`, which translates calls."""

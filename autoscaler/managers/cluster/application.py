@@ -1,4 +1,4 @@
-"""Sees one application through, from its attachment to its end."""
+"""Runs one application on a cluster, from attaching it to finishing it."""
 
 from __future__ import annotations
 
@@ -36,22 +36,30 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Services:
+    """What all of a backend's applications share."""
+
     driver: Driver
     nodes: Nodes
     store: ClusterStore
     logs: Logs
     throttle: CallThrottle
     observer: Observer | None = None
-    """None until the front is there to be told."""
+    """None until the backend is opened."""
 
 
 class ApplicationRunner:
+    """Owns an application's session, and runs a `ContainerReconciler` for each of its containers.
+
+    Each change that the driver reports is stored, and then passed to the observer. `adopted` holds the containers that
+    an earlier manager stored, and is None for a new application.
+    """
+
     def __init__(
         self, services: Services, application: ApplicationRecord, adopted: Iterable[ContainerHandle] | None = None
     ) -> None:
         self.application = application
         self.containers: dict[int, ContainerHandle] = {}
-        """By the id that the controller knows, until it has forgotten them."""
+        """The containers by their current request's id, kept until the controller forgets them."""
         self._services = services
         self._avoided: frozenset[str] = frozenset()
         self._session: ApplicationSession | None = None
@@ -67,7 +75,9 @@ class ApplicationRunner:
         for handle in adopted or ():
             self._add_container(handle)
         self.attached: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Resolves when the driver's `attach` has returned or raised."""
         self.task = asyncio.create_task(self._run())
+        """Ends when the application has finished, or could not be attached."""
 
     def request(self, request: ContainerRequest) -> None:
         reserved = self.containers.get(request.replaces)
@@ -100,6 +110,7 @@ class ApplicationRunner:
         self.recheck_targets()
 
     def recheck_targets(self) -> None:
+        """Wakes each container that has no node yet, since the nodes that suit it may have changed."""
         for handle in self._unplaced:
             if reconciler := self._reconcilers.get(handle):
                 reconciler.wake()
@@ -110,7 +121,7 @@ class ApplicationRunner:
             self._application_changed()
 
     async def fetch_output(self, container_id: int, due_by: float) -> None:
-        """Container 0 stands for all of them."""
+        """Copies the output of one container, or of all if the id is 0. It skips those not due a poll by `due_by`."""
         handles = [self.containers.get(container_id)] if container_id else list(self._reconcilers)
         log_copiers = [self._reconcilers[handle].log_copier for handle in handles if handle in self._reconcilers]
         if self._session:
@@ -211,6 +222,7 @@ class ApplicationRunner:
         )
 
     def _swap(self, handle: ContainerHandle, request: ContainerRequest) -> None:
+        """Hands a placeholder's container to its worker, and reports the placeholder as ended."""
         exit = ContainerExit(ExitStatus.KILLED_BY_CONTROLLER, diagnostics="replaced by its worker")
         ended = replace(handle.report, state=ContainerState.ENDED, waiting_for="", exit=exit)
         self.containers[request.id] = self.containers.pop(handle.request.id)
@@ -221,7 +233,7 @@ class ApplicationRunner:
     def _handle_changed(self, handle: ContainerHandle) -> None:
         if handle.removed:
             return
-        # Until it is first sent, a slot has nothing on the cluster to be adopted.
+        # Before its first submit, a container has nothing on the cluster to adopt.
         if handle.attempted:
             self._services.store.put_container(self.application, handle)
         if handle.report.state is not ContainerState.REQUESTED:
@@ -237,7 +249,7 @@ class ApplicationRunner:
             return
         self._services.store.put_application(self.application)
         self._progress.set()
-        # Told again, it could end the application that has been revived under the same id.
+        # A second report could end an application that has since been revived under the same id.
         if self.application.outcome and not self._end_reported:
             self._end_reported = True
             self._notify(lambda observer: observer.application_ended(self.application.id))

@@ -1,4 +1,4 @@
-"""The backend for any real cluster: a `Driver`, with everything that drivers share."""
+"""The backend for any real cluster."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 
 class ClusterBackend(Backend):
+    """Implements `Backend` over a `Driver`, adding stored state, adoption, retries, throttling and log files."""
+
     adopts = True
 
     _info: ManagerInfo

@@ -1,4 +1,4 @@
-"""Sees one slot through, from its request to its removal, a call at a time."""
+"""Reconciles one container: submit, start, stop and remove, with one API call in flight."""
 
 from __future__ import annotations
 
@@ -21,17 +21,21 @@ _KILL_INTERVAL = 10.0
 
 
 class _CallObsolete(Exception):
-    """The slot changed while the call waited its turn."""
+    """The container changed while a call was waiting for the throttle, so the call is no longer needed."""
 
 
 class ReconcilerContext(Protocol):
+    """What a `ContainerReconciler` needs from its application."""
+
     def target(self, request: ContainerRequest) -> Target: ...
 
     def persist(self, handle: ContainerHandle) -> None:
-        """Raises `RetryLater` if it cannot, and a successor would need the record."""
+        """Stores the handle. Raises `RetryLater` if the write fails and the next manager would need the record."""
 
 
 class ContainerReconciler:
+    """Makes the driver calls that bring one container to the state that its handle asks for."""
+
     def __init__(
         self,
         handle: ContainerHandle,
@@ -47,13 +51,16 @@ class ContainerReconciler:
         self.log_copier = log_copier
         self._woken = asyncio.Event()
         self._queued_call: tuple[asyncio.Timeout, Callable[[], bool]] | None = None
-        """While a call waits its turn: the way to call it off, and whether it is still due."""
+        """While a call waits for the throttle: the timeout that cancels it, and a test of whether it is needed."""
         self._waiting_for = ""
         self._target: Target | None = None
+        """The target that the cluster has for this container, as far as is known."""
         self._sent_kill_at: float | None = None
+        """The handle's `kill_at` at the last successful `stop`. If it has changed since, the grace was shortened."""
         self._stop_again_at = 0.0
 
     def wake(self) -> None:
+        """Makes the reconciler look at the handle again, and cancels a queued call that is no longer needed."""
         if self._queued_call:
             waiting, is_needed = self._queued_call
             if not is_needed():
@@ -62,6 +69,7 @@ class ContainerReconciler:
         self._woken.set()
 
     async def run(self) -> None:
+        """Returns once the container has ended, its exit has been reported, and it has been removed."""
         handle = self._handle
         while handle.exit is None:
             self._woken.clear()
@@ -79,7 +87,7 @@ class ContainerReconciler:
             pass
 
     async def _step(self) -> bool:
-        """Whether there was anything to do."""
+        """Makes the next call that the container needs. Returns False if there is nothing to do until it changes."""
         handle = self._handle
         if handle.stop_status is not None:
             return await self._stop()
@@ -92,7 +100,7 @@ class ContainerReconciler:
             target = self._context.target(handle.request)
         except NoNodeSuits as error:
             if handle.attempted:
-                # The cluster may still place it where it no longer belongs, so it is asked for anew.
+                # The cluster could still place it on an unsuitable node. End it, and the pool will ask again.
                 handle.stop_status, handle.kill_at = ExitStatus.KILLED_BY_MANAGER, 0.0
                 handle.changed()
             self._set_waiting_for(str(error))
@@ -103,7 +111,7 @@ class ContainerReconciler:
                 (handle.request.launch.profile, handle.request.memory_mb), partial(self._submit, target), is_needed
             )
         elif self._target is None:
-            self._target = target  # Adopted.
+            self._target = target  # An adopted container, which an earlier manager submitted.
         elif target == self._target:
             return False
         elif await self._call("retarget", lambda: self._session.retarget(handle, target), is_needed):
@@ -126,7 +134,7 @@ class ContainerReconciler:
         handle = self._handle
         self._context.persist(replace(handle, attempted=True))
         handle.attempted = True
-        # A call that fails may yet take effect, and then its target is the one that the cluster has.
+        # A failed submit may still take effect, in which case the cluster keeps the first target.
         self._target = self._target or target
         await self._session.submit(handle, target)
         handle.submitted = True
@@ -158,7 +166,10 @@ class ContainerReconciler:
         return True
 
     async def _call(self, kind: Hashable, call: Callable[[], Awaitable[None]], is_needed: Callable[[], bool]) -> bool:
-        """Whether it was made, and succeeded. If it failed, the next one of its kind waits."""
+        """Makes a driver call through the throttle, and returns whether it was made and succeeded.
+
+        After a failure, the throttle delays the next call of the same `kind`, so the caller may retry at once.
+        """
         handle = self._handle
         try:
             async with asyncio.timeout(None) as waiting:

@@ -1,4 +1,18 @@
-"""What a cluster's driver must do. Records, retries, pacing, placement rules and log files are not its work."""
+"""The interface that a cluster's driver implements.
+
+A driver only translates: it turns calls into requests to its cluster, and reports what the cluster does through
+`ContainerHandle`, `ApplicationRecord` and `Nodes`. The manager does the rest: stored state, adoption after a crash,
+retries, throttling, constraints, node avoidance and log files.
+
+An application is one pool's set of containers. A placeholder is a container that reserves its resources and runs
+nothing until a worker takes it over. The manager calls a driver in this order:
+
+- `Driver.connect`, once.
+- `Driver.attach`, for each new or adopted application. It returns an `ApplicationSession`.
+- For each container: `submit`; then `retarget`, `start_held`, `stop` and `read_output` as needed; and `remove`.
+- `ApplicationSession.finish`, if the application has ended, and `ApplicationSession.close`.
+- `Driver.close`.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +24,15 @@ from autoscaler.managers.cluster.nodes import Nodes, Target
 from autoscaler.model.protocol import ManagerInfo, Outcome
 
 WORKER_PORTS = range(20_000, 32_768)
-"""For a cluster that hands out no ports. These lie below the range from which Linux picks for outgoing connections."""
+"""Ports to pick from on a cluster that assigns none. They lie below Linux's range for outgoing connections."""
 
 
 class ClusterBusy(Exception):
-    """The cluster cannot be reached, or asks us to slow down. Every call waits, and this one is made again."""
+    """The cluster is unreachable or overloaded. The call is retried with backoff, and all other calls wait too.
+
+    `reason` is shown to users as what their workers are waiting for. `retry_after` is the delay in seconds that the
+    cluster asked for, if any; at most 60 are honoured.
+    """
 
     def __init__(self, reason: str, retry_after: float = 0.0) -> None:
         super().__init__(reason)
@@ -22,113 +40,189 @@ class ClusterBusy(Exception):
 
 
 class RetryLater(Exception):
-    """The cluster refuses this call for now, as a full quota does. Others of its kind wait with it."""
+    """The cluster refuses this call for now, as with a full quota. The call is retried with backoff.
+
+    Only similar calls wait with it: submits of the same profile and size, or the same operation on the same node. The
+    message is shown to users as what their workers are waiting for.
+    """
 
 
 class CannotLaunch(Exception):
-    """The container can never start as it was asked for. This counts as its worker's failure."""
+    """Raised by `submit` or `start_held` if the container can never start as requested.
+
+    The call is not retried. The container ends as `ExitStatus.INVALID` with this message, which counts as a failure of
+    its worker, and `remove` is still called.
+    """
 
 
 class Output(NamedTuple):
+    """The result of `ApplicationSession.read_output`."""
+
     data: bytes
     cursor: str
+    """The position after `data`, in any form that the driver likes. The next read of the stream gets it back."""
 
 
 class ApplicationListing(NamedTuple):
-    """An application as the cluster shows it, whichever manager it has."""
+    """An application as the cluster shows it, whether or not it belongs to this manager."""
 
     id: str
+    """The `ApplicationRecord.id` that it was created with."""
     pool: str
+    """The name of its pool, from `Registration.name`."""
     liveness: LivenessLease
+    """The lease last written to the cluster, or `LivenessLease(0, 0)` if there is none."""
     containers: int
+    """How many containers it has on the cluster."""
     version: str = ""
-    """The driver's own, such as the revision of the object that holds the mark."""
+    """For the driver's own use in `remove_application`, such as the revision of the object that holds the lease."""
 
 
 class ApplicationSession(ABC):
-    """One application's hold on the cluster. It tells each `ContainerHandle` what becomes of it, on the event loop.
+    """Operates one application's containers, and reports each one's progress to its `ContainerHandle`.
 
-    Calls for one slot never overlap, bar `read_output`. A call that raises, or that a crash cuts short, may have taken
-    effect and may be made again. Each needs a time limit of its own, since only a few run at once. Text in errors
-    reaches users, so it must hold no environment values.
+    The session watches the cluster by its own means, usually in a background task, and must keep doing so through
+    errors. These rules hold for every method:
+
+    - Calls for one container never overlap, except for `read_output`. Calls for different containers do.
+    - A call must be idempotent. One that raised, or that a crash interrupted, may have taken effect and may be
+      repeated.
+    - A call must time out by itself. Only a few run at once, so one that hangs delays the rest.
+    - `ClusterBusy` and `RetryLater` ask for a retry. Any other exception is logged, and treated as `RetryLater`.
+    - The messages of `ClusterBusy`, `RetryLater` and `CannotLaunch` reach users, so they must not contain the values of
+      environment variables.
     """
 
     @abstractmethod
     async def submit(self, handle: ContainerHandle, target: Target) -> None:
-        """Ask for the container, and run it once granted. For a placeholder, hold the room and run nothing."""
+        """Requests a container for `handle.request` on a node that `target` allows, to be run once it is granted.
+
+        Returns when the cluster has the request, without waiting for the grant. If `handle.request.placeholder` is set,
+        the container must reserve its resources and run nothing until `start_held`.
+        """
 
     @abstractmethod
     async def retarget(self, handle: ContainerHandle, target: Target) -> None:
-        """Aim an ungranted slot at `target`, unless it is. If it cannot move, end it: KILLED_BY_MANAGER."""
+        """Changes the nodes on which a submitted container may be placed. It is called only before the grant.
+
+        Do nothing if the request already has this target, or has just been granted. If the cluster cannot change a
+        request, either withdraw it and end the container as `ExitStatus.KILLED_BY_MANAGER`, or withdraw it and clear
+        `handle.submitted` to have it submitted again.
+        """
 
     @abstractmethod
     async def start_held(self, handle: ContainerHandle) -> None:
-        """The slot was a granted placeholder, and `handle.request` is now the worker to run in its room."""
+        """Starts a worker in a granted placeholder. `handle.request` has been replaced by the worker's request.
+
+        It is called only if the driver declares `Capability.PLACEHOLDERS`.
+        """
 
     @abstractmethod
     async def stop(self, handle: ContainerHandle, grace: float) -> None:
-        """Cancel it, or send SIGTERM, and SIGKILL after `grace`. End the slot once it is gone, or if it never came.
+        """Cancels a pending container, or sends a running one SIGTERM, and SIGKILL after `grace` seconds.
 
-        This must not wait out the grace. If the slot outlasts it, the call is made again with none.
+        Returns without waiting for the container to end. Report the end through the handle once the container is gone,
+        or at once if the cluster never received it. If it has not ended when the grace is over, this is called again
+        with a grace of 0, and then every few seconds. A later call may also shorten the grace.
         """
 
     @abstractmethod
     async def read_output(self, handle: ContainerHandle, stderr: bool, cursor: str, most: int) -> Output:
-        """All that follows `cursor`, which is empty at first; of more than `most` bytes, the last ones will do."""
+        """Returns what the container has written to stdout, or to stderr, since `cursor`.
+
+        `cursor` is empty for the first read, also after adoption. If there are more than `most` bytes, the last `most`
+        are enough. This is called while a user reads the logs, and once more between the container's end and `remove`.
+        If it raises anything but `ClusterBusy`, the error is logged and the read is skipped.
+        """
 
     @abstractmethod
     async def remove(self, handle: ContainerHandle) -> None:
-        """Delete whatever is left of an ended slot. Its exit is on disk, and its output has been read."""
+        """Deletes whatever the cluster still has of an ended container, which may be nothing.
+
+        The exit has been stored and the output read by now. This is called for every container that was passed to
+        `submit`, even if that call failed.
+        """
 
     async def renew(self) -> None:  # noqa: B027
-        """Write `application.liveness()` over the lease on the cluster. If that is gone, call `application.lost`.
+        """Overwrites the application's lease on the cluster with `application.liveness()`.
 
-        Only for a `LeasingDriver`. It is called every few seconds, and never once `finish` has been.
+        If the lease has been deleted, call `application.lost` instead. Only the sessions of a `LeasingDriver` need
+        this. It is called every few seconds, and never once `finish` has been called.
         """
 
     @abstractmethod
     async def finish(self, outcome: Outcome) -> None:
-        """End the application, and leave nothing of it on the cluster. Every slot has been removed."""
+        """Ends the application, and deletes all that the cluster has of it. Every container has been removed by now.
 
-    @abstractmethod
-    async def close(self) -> None:
-        """Stop watching. Unless `finish` came first, the containers run on for the next manager to adopt."""
-
-
-class Driver(ABC):
-    """Its coroutines run on the server's event loop, so blocking calls belong on other threads."""
-
-    fixed_by_placeholder: tuple[str, ...] = ("profile", "cores", "needs_port", "image", "resources")
-    """The fields of `Launch` that cannot change once room is granted. A worker that differs is asked for anew."""
-
-    @abstractmethod
-    async def connect(self, nodes: Nodes) -> ManagerInfo:
-        """List the nodes, and keep the list current. Any fault raises an `AutoscalerError` within seconds."""
-
-    @abstractmethod
-    async def attach(self, application: ApplicationRecord) -> ApplicationSession:
-        """Begin the application, or take it up again after a manager's crash. Raise as `connect` does.
-
-        From then on, end each slot that the cluster should have (`handle.submitted`) and has not, and remove the
-        application's containers that has no slot. If beginning it fails, leave nothing on the cluster.
+        `outcome` is for a cluster that keeps a final status.
         """
 
     @abstractmethod
     async def close(self) -> None:
-        """Called last, also if `connect` failed."""
+        """Stops watching the cluster, and frees the session's own resources. It is called last, and is not retried.
+
+        Unless `finish` came first, the containers must keep running, for the next manager to adopt.
+        """
+
+
+class Driver(ABC):
+    """Connects to one cluster, and opens a session for each application.
+
+    Every method of a driver and its sessions runs on the manager's event loop, so blocking work belongs on another
+    thread. Handles, application records and `Nodes` may be used only on the loop.
+    """
+
+    fixed_by_placeholder: tuple[str, ...] = ("profile", "cores", "needs_port", "image", "resources")
+    """The fields of `Launch` that cannot change once a placeholder is granted.
+
+    A worker that differs from its placeholder in any of them is submitted as a new container.
+    """
+
+    @abstractmethod
+    async def connect(self, nodes: Nodes) -> ManagerInfo:
+        """Connects to the cluster, and returns its limits and capabilities.
+
+        List the cluster's nodes in `nodes` before returning, and keep the list current until `close`. On any failure,
+        raise within seconds an `AutoscalerError` that tells the user what is wrong. The call is not retried.
+        """
+
+    @abstractmethod
+    async def attach(self, application: ApplicationRecord) -> ApplicationSession:
+        """Creates the application on the cluster, or resumes it after a manager's restart, and returns its session.
+
+        A resumed application has the `notes` and `handles` that were stored for it. From this call on, end each
+        container that has `handle.submitted` set but that the cluster does not have, and delete each of the
+        application's containers that has no handle.
+
+        On failure, raise as `connect` does. A failure to create an application must leave nothing on the cluster.
+        """
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Stops watching the nodes, and disconnects. It is called last, even if `connect` failed."""
 
 
 class LeasingDriver(Driver):
-    """For a cluster that would run an application for ever after its manager has gone. `autoscaler cleanup` ends those.
+    """A driver for a cluster that would run an application for ever after its manager has gone.
 
-    `attach` writes `application.liveness()` to the cluster before any container. If an application that had
-    begun has lost its lease, it calls `application.lost` instead. `finish` removes the mark.
+    Each application has a `LivenessLease` on the cluster, by which `autoscaler cleanup` finds the abandoned ones:
+
+    - `attach` writes `application.liveness()` to the cluster before any container is submitted. If a resumed
+      application's lease has been deleted, it calls `application.lost` instead.
+    - `ApplicationSession.renew` refreshes the lease, and `ApplicationSession.finish` deletes it.
+
+    `autoscaler cleanup` calls only `connect`, `applications`, `remove_application` and `close`. The two methods below
+    raise `ClusterBusy` or `RetryLater` on failure, and are not retried.
     """
 
     @abstractmethod
     async def applications(self) -> list[ApplicationListing]:
-        """All within reach of its settings, of any pool. One whose lease is gone has `LivenessLease(0, 0)`."""
+        """Lists the applications of every pool in the driver's scope, including those whose lease is gone."""
 
     @abstractmethod
     async def remove_application(self, seen: ApplicationListing) -> bool:
-        """Delete its mark, and then all else of it. If the mark has changed since it was seen, only return False."""
+        """Deletes the application's lease and then everything else of it, and returns True.
+
+        If the lease has changed since `seen` was listed, the application has a live manager: delete nothing, and return
+        False.
+        """

@@ -1,4 +1,4 @@
-"""What a driver sees of an application and its containers, and how it reports on them."""
+"""The objects through which a driver sees an application and its containers, and reports what happens to them."""
 
 from __future__ import annotations
 
@@ -24,52 +24,76 @@ def _do_nothing() -> None:
 
 @dataclass(eq=False)
 class ContainerHandle:
-    """One container on the cluster. A placeholder and the worker that takes its room share one.
+    """One container on the cluster. A placeholder and the worker that takes it over share one handle.
 
-    Reports may come twice, late or out of order: a slot only moves forward, and the first end holds.
+    A driver reports progress with `waits`, `granted`, `runs`, and `ends` or `vanished`. Reports may be repeated, late
+    or out of order, and may skip states: a container only moves forward, and its first exit is final. A driver may read
+    any field, but assigns to none except `submitted`.
     """
 
     id: int
-    """Never reused in its application. It is the first request's id, and stays when the request changes."""
+    """Unique in the application, and never reused. It is the first request's id, and stays when `request` changes."""
     request: ContainerRequest
+    """What to run. It is replaced when a worker takes over a placeholder."""
     report: ContainerStatus
+    """The latest status. It becomes ENDED only some time after `exit` is set, once the output has been read."""
     submitted: bool = False
-    """Whether the cluster should know it: `submit` has returned, it was granted, or an earlier manager began one."""
+    """Whether the cluster should have the container, so that its absence means that it has vanished.
+
+    It is set when `submit` returns, when the container is granted, and on adoption if an earlier manager began a
+    `submit`. A driver that has withdrawn a pending request may clear it to have `submit` called again.
+    """
     notes: dict[str, str] = field(default_factory=dict)
+    """What the driver has stored with `note`."""
     exit: ContainerExit | None = None
+    """How the container ended; None until `ends` is called."""
     stop_status: int | None = None
-    """Set once we have chosen to stop it. It then ends with this status, whatever the driver reports."""
+    """Set once the manager has decided to stop the container. It replaces the exit status that the driver reports."""
     kill_at: float = 0.0
-    """When its grace ends, by the wall clock, so that a restart does not begin it anew."""
+    """When the grace of a stop ends. It is wall-clock time, so that a manager's restart does not extend the grace."""
     attempted: bool = False
+    """Whether `submit` has ever been called, so that the cluster may have the container."""
     start_due: bool = False
+    """Whether a worker has taken over the placeholder, and `start_held` has yet to succeed."""
     removed: bool = False
+    """Whether nothing is left of the container on the cluster. Later reports are ignored."""
     changed: Callable[[], None] = _do_nothing
+    """The manager's callback, which stores the handle and acts on its new state."""
 
     def note(self, **notes: str) -> None:
-        """Stores what the driver must know of this slot after a crash."""
+        """Stores values that the driver will need after a manager's restart. They are merged into `notes`."""
         if not notes.items() <= self.notes.items():
             self.notes.update(notes)
             self.changed()
 
     def waits(self, reason: str) -> None:
-        """Why it is not running yet, in the cluster's own words."""
+        """Reports why the container is not running yet, in the cluster's own words. An empty reason clears it."""
         if self.report.state is not ContainerState.RUNNING:
             self._advance(replace(self.report, waiting_for=reason))
 
     def granted(self, node: str, memory_mb: int, native_id: str = "") -> None:
-        """It has its room, and `start_timeout` runs from now. For a placeholder: it is ready to be swapped."""
+        """Reports that the container has its resources on `node`, which starts the profile's `start_timeout`.
+
+        `memory_mb` is the size granted, and `native_id` is the cluster's own name for the container. Report a
+        placeholder as granted only when it is ready for `start_held`.
+        """
         if self.report.state is ContainerState.REQUESTED:
             self._advance(ContainerStatus(self.request.id, ContainerState.STARTING, node, memory_mb, "", native_id))
 
     def runs(self, node: str, memory_mb: int, native_id: str, address: str = "") -> None:
-        """The worker's own command has started."""
+        """Reports that the worker's own command has started. It is ignored for a placeholder.
+
+        The arguments are as for `granted`. `address` is HOST:PORT if the request has `launch.needs_port`.
+        """
         state = ContainerState.RUNNING
         if self.report.state < state and not self.request.placeholder:
             self._advance(ContainerStatus(self.request.id, state, node, memory_mb, "", native_id, address=address))
 
     def ends(self, exit: ContainerExit) -> None:
-        """Its processes are gone, or its node is lost. If it ran, call `granted` or `runs` first, to name the node."""
+        """Reports that the container's processes are gone, or that its node is lost.
+
+        If it ran, call `granted` or `runs` first. Otherwise its node is unknown, and its output is not read.
+        """
         if self.exit is None:
             if self.stop_status is not None:
                 exit = replace(exit, status=self.stop_status, out_of_memory=False)
@@ -77,6 +101,7 @@ class ContainerHandle:
             self.changed()
 
     def vanished(self, why: str) -> None:
+        """Reports that the cluster no longer has the container and its exit is unknown. It ends as ABORTED."""
         self.ends(ContainerExit(ExitStatus.ABORTED, diagnostics=why))
 
     def _advance(self, report: ContainerStatus) -> None:
@@ -87,40 +112,51 @@ class ContainerHandle:
 
 
 class LivenessLease(NamedTuple):
-    """Kept on the cluster, to show that an application still has a manager."""
+    """A timestamp that a manager keeps renewing on the cluster, to show that an application is not abandoned."""
 
     renewed_at: float
-    """Seconds since the epoch, by that manager's clock."""
+    """Seconds since the epoch, by the clock of the manager that wrote it."""
     lease: float
+    """For how many seconds after `renewed_at` the application must be kept."""
 
 
 @dataclass(eq=False)
 class ApplicationRecord:
-    """One application."""
+    """One application: a pool's registration and its containers. A driver assigns to none of the fields."""
 
     registration: Registration
-    """Its latest. Ownership goes by `application_id` alone; `lease` is 0 if the workers end with their driver."""
+    """The latest registration, which changes when the pool's controller restarts.
+
+    Only `application_id` identifies the application, since two pools may have the same name. `lease` is 0 if the
+    workers should end with the client program that started them.
+    """
     notes: dict[str, str] = field(default_factory=dict)
+    """What the driver has stored with `note`."""
     outcome: Outcome | None = None
-    """Set once it has ended."""
+    """How the application ended; None while it is live."""
     handles: dict[int, ContainerHandle] = field(default_factory=dict)
-    """By `ContainerHandle.id`, until they are removed."""
+    """The containers that have not been removed yet, by `ContainerHandle.id`."""
     changed: Callable[[], None] = _do_nothing
+    """The manager's callback, which stores the record and acts on its new state."""
 
     @property
     def id(self) -> str:
         return self.registration.application_id
 
     def liveness(self) -> LivenessLease:
+        """Returns a lease dated now, for a `LeasingDriver` to write to the cluster."""
         return LivenessLease(time.time(), self.registration.lease)
 
     def note(self, **notes: str) -> None:
-        """Stores what the driver must know of this application after a crash."""
+        """Stores values that the driver will need after a manager's restart. They are merged into `notes`."""
         self.notes.update(notes)
         self.changed()
 
     def lost(self, why: str) -> None:
-        """The cluster has ended the application, and its containers with it. `finish` is still called."""
+        """Reports that the cluster has ended the application and all its containers.
+
+        The session's `remove` and `finish` are still called.
+        """
         for handle in list(self.handles.values()):
             handle.ends(ContainerExit(ExitStatus.APPLICATION_ENDED, diagnostics=why))
         if self.outcome is None:

@@ -1,4 +1,4 @@
-"""Tells applications that have a manager from those that have none, by a mark that each manager keeps renewing."""
+"""Renews applications' liveness leases, and finds and removes the applications whose lease nobody renews."""
 
 from __future__ import annotations
 
@@ -32,11 +32,15 @@ log = logging.getLogger(__name__)
 
 
 def renewal_period(lease: float) -> float:
+    """Returns the seconds between renewals of a lease of this length."""
     return min(max(lease / 5, SHORTEST_PERIOD), LONGEST_PERIOD) if lease else LONGEST_PERIOD
 
 
 async def keep_renewing(application: ApplicationRecord, session: ApplicationSession) -> None:
-    """It goes round the pacer, whose pauses would make a live manager look dead just after an outage."""
+    """Renews the application's lease until cancelled.
+
+    It bypasses the throttle, whose backoff would make a live manager look dead just after an outage.
+    """
     failure = ""
     while True:
         await asyncio.sleep(renewal_period(application.registration.lease))
@@ -51,7 +55,7 @@ async def keep_renewing(application: ApplicationRecord, session: ApplicationSess
 
 
 def is_overdue(liveness: LivenessLease) -> bool:
-    # Its manager may have lived until just before the next renewal.
+    # One period is added because the manager may have lived until just before the next renewal.
     return time.time() - liveness.renewed_at > liveness.lease + renewal_period(liveness.lease)
 
 
@@ -60,7 +64,10 @@ def _observation_time(overdue: Sequence[ApplicationListing]) -> float:
 
 
 async def _not_renewed(driver: LeasingDriver, overdue: Sequence[ApplicationListing]) -> list[ApplicationListing]:
-    """An old mark alone proves nothing: clocks differ, and the cluster may only just have come back."""
+    """Waits a few renewal periods, and returns the overdue applications whose lease has still not changed.
+
+    An old timestamp alone proves nothing: clocks differ, and the cluster may have just recovered from an outage.
+    """
     await asyncio.sleep(_observation_time(overdue))
     leases_by_id = {each.id: each.liveness for each in overdue}
     return [each for each in await driver.applications() if leases_by_id.get(each.id) == each.liveness]
@@ -68,11 +75,13 @@ async def _not_renewed(driver: LeasingDriver, overdue: Sequence[ApplicationListi
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """What `clean_up` found, and did, for one application."""
+
     id: str
     pool: str
     containers: int
     renewed_at: float | None
-    """None if it has lost its mark."""
+    """None if the application has no lease on the cluster."""
     lease: float
     state: State
     error: str = ""
@@ -81,7 +90,10 @@ class Finding:
 async def clean_up(
     driver: LeasingDriver, pool: str | None, *, dry_run: bool, watching: Callable[[float], None] = lambda _: None
 ) -> list[Finding]:
-    """Covers every pool if `pool` is None. `watching` is told how many seconds the wait for signs of life takes."""
+    """Removes the abandoned applications of `pool`, or of every pool if it is None.
+
+    Before waiting to see whether overdue leases are renewed, it calls `watching` with the seconds that it will wait.
+    """
     try:
         await driver.connect(Nodes(lambda _: None))
         seen = [each for each in await driver.applications() if pool in (None, each.pool)]

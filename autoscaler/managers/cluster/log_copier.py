@@ -1,4 +1,4 @@
-"""Copies a container's output into the manager's own logs: when somebody reads it, and when it ends."""
+"""Copies a container's output into the manager's log files, when somebody reads it and when the container ends."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class LogCopier:
+    """Copies one container's stdout and stderr, and keeps the end of stderr for its exit report."""
+
     def __init__(
         self,
         application_id: str,
@@ -43,14 +45,17 @@ class LogCopier:
         self._lock = asyncio.Lock()
         self._poll_interval = SHORTEST_POLL
         self.due_at = 0.0
-        """When a follower should next fetch. A quiet container is asked less and less often."""
+        """When a follower should next fetch, by the loop's clock. A quiet container is polled less and less often."""
 
     @property
     def stderr_tail(self) -> str:
         return self._tail.decode(errors="replace")
 
     async def fetch(self, session: ApplicationSession, *, last: bool = False) -> None:
-        """Output is not worth holding up an exit for, so what cannot be read in time is passed over."""
+        """Copies new output. With `last`, it retries while the cluster is busy, and then closes the log.
+
+        Output that cannot be read in time is skipped, so that it does not delay the report of an exit.
+        """
         handle = self._handle
         if handle.request.placeholder or handle.report.state in (ContainerState.REQUESTED, ContainerState.ENDED):
             return
@@ -71,6 +76,7 @@ class LogCopier:
         return ContainerKey(self._application_id, self._handle.request.id)
 
     async def _copy_both(self, session: ApplicationSession) -> bool:
+        """Returns False if the cluster was busy."""
         try:
             async with self._throttle.turn("output"):
                 for stderr in (True, False):
@@ -87,7 +93,7 @@ class LogCopier:
             )
         except ClusterBusy:
             raise
-        except Exception as error:  # One dead node must not slow the reading of the others.
+        except Exception as error:  # Not raised, or one dead node would throttle reads from all the others.
             log.warning("Cannot read the output of %s: %s", request.worker, error)
             return
         if data:

@@ -1,4 +1,4 @@
-"""The cluster's nodes, and which of them suit a request."""
+"""The cluster's nodes, and the choice of those on which a request may be placed."""
 
 from __future__ import annotations
 
@@ -11,28 +11,38 @@ from autoscaler.model.protocol import ContainerRequest, Node, NodeState
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """Where a container may be placed. The manager has already resolved constraints, pinning and avoidance into it."""
+
     only: frozenset[str] | None = None
-    """The nodes that will do; None if any will that is not `avoided`, even one that has yet to join."""
+    """The ids of the allowed nodes. None allows every node that is not `avoided`, even one that joins later."""
     avoided: frozenset[str] = frozenset()
+    """The ids of the nodes not to use. It applies only if `only` is None."""
     disfavored: str = ""
-    """To be used only if no other node has room."""
+    """The id of a node to use only if no other has capacity, or empty."""
 
     def allows(self, node: str) -> bool:
+        """Whether the container may be placed on the node with this id."""
         return node not in self.avoided if self.only is None else node in self.only
 
 
 class NoNodeSuits(Exception):
-    pass
+    """No node can take the request at present. The message says why, and is shown to users."""
 
 
 class Nodes:
+    """The cluster's current nodes. A driver fills it with `put` and `put_all`; the other methods are the manager's.
+
+    A node's id must be the name that the driver passes to `ContainerHandle.granted` and `ContainerHandle.runs`.
+    """
+
     def __init__(self, changed: Callable[[Node], None]) -> None:
         self.known: dict[str, Node] = {}
+        """The nodes by id, without those that are gone. A driver may read it."""
         self._changed = changed
         self._suitable_by_constraints: dict[tuple[str, ...], frozenset[str]] = {}
 
     def put(self, node: Node) -> None:
-        """Takes news of one node, which may be no news."""
+        """Adds or updates one node, or removes it if `node.gone` is set. Repeating a node unchanged has no effect."""
         if node.gone:
             if self.known.pop(node.id, None) is None:
                 return
@@ -44,7 +54,7 @@ class Nodes:
         self._changed(node)
 
     def put_all(self, nodes: Iterable[Node]) -> None:
-        """Takes a complete list: any other node is gone."""
+        """Replaces the whole list: any known node that is missing from `nodes` is gone. Never pass a partial list."""
         listed = {node.id: node for node in nodes}
         for node in listed.values():
             self.put(node)
@@ -52,7 +62,10 @@ class Nodes:
             self.put(replace(self.known[node_id], gone=True))
 
     def target(self, request: ContainerRequest, avoided: frozenset[str]) -> Target:
-        """Constraints are judged here, so that they mean the same on every cluster."""
+        """Returns where the request may be placed, or raises `NoNodeSuits`.
+
+        Constraints are evaluated here and not by drivers, so that they mean the same on every cluster.
+        """
         constraints = request.launch.constraints
         suitable = self._suitable(constraints)
         if request.node:
@@ -67,7 +80,7 @@ class Nodes:
         return Target(only, avoided, request.disfavored_node)
 
     def can_start_on(self, node_id: str, request: ContainerRequest) -> bool:
-        """Whether a worker may start in room that is already held on the node, which may be paused."""
+        """Whether a worker may take over a placeholder on this node, which may be paused but not draining."""
         node = self.known.get(node_id)
         if node is None or node.state == NodeState.DRAINING or request.node not in ("", node_id):
             return False

@@ -1,4 +1,4 @@
-"""Sets a worker's environment from a script that bash may run."""
+"""Sets a worker's environment from a launch script, which may be run by bash."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _SPECIAL_TO_BASH = re.compile(
 
 
 def exports(environment: Mapping[str, str], quote: Callable[[str], str]) -> tuple[list[str], list[str]]:
-    """The shell's commands, and NAME=VALUE for each variable that only `env` can set."""
+    """Returns the script's `export` commands, and NAME=VALUE for each variable that only `env` can set.
+
+    Those are the names that are not shell identifiers, or that bash treats specially.
+    """
     commands, through_env = ['export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"'], []
     for name, value in environment.items():
         if _IDENTIFIER.fullmatch(name) and not _SPECIAL_TO_BASH.fullmatch(name):

@@ -1,4 +1,4 @@
-"""The manager's record of what it has on the cluster, by which its successor adopts it."""
+"""Stores the manager's applications and containers in SQLite, so that the next manager can adopt them."""
 
 from __future__ import annotations
 
@@ -38,12 +38,15 @@ log = logging.getLogger(__name__)
 
 
 class ClusterStore:
-    """A write outlives the process at once, but not a power cut: a container whose record is lost is replaced."""
+    """The database of one cluster manager. Each `put_` method returns whether it succeeded.
+
+    A write survives a crash of the process, but perhaps not a power cut. A container whose row is lost is replaced.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self.failure = ""
-        """Why the last write failed, if it did."""
+        """Why the last write failed; empty if it succeeded."""
         try:
             path.touch(0o600)
             self._db = sqlite3.connect(path, isolation_level=None)
@@ -85,7 +88,7 @@ class ClusterStore:
             self._write("DELETE FROM tenants WHERE id = ?", application.id)
 
     def close(self) -> None:
-        """The file stays only while it records something."""
+        """Closes the database, and deletes its file if it holds no application."""
         is_empty = False
         with suppress(sqlite3.Error):
             is_empty = not self._db.execute("SELECT 1 FROM tenants").fetchone()

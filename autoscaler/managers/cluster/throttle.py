@@ -1,4 +1,4 @@
-"""Keeps calls to the cluster few: a bounded number at once, and only a probe now and then while they fail."""
+"""Limits calls to the cluster: a bounded number at once, and only an occasional trial call while they are failing."""
 
 from __future__ import annotations
 
@@ -22,10 +22,11 @@ log = logging.getLogger(__name__)
 
 
 class _CircuitBreaker:
-    """Open while calls succeed. After a failure it lets one through at a time, each after a longer pause."""
+    """Lets all calls through until one fails. It then allows one trial call at a time, with exponential backoff."""
 
     def __init__(self) -> None:
         self.reason = ""
+        """Why the breaker is tripped; empty while calls succeed."""
         self._generation = 0
         self._pause = 0.0
         self._next_trial_at = 0.0
@@ -33,7 +34,7 @@ class _CircuitBreaker:
         self._recovered = asyncio.Event()
 
     async def wait(self, on_wait: Callable[[str], None]) -> int:
-        """Returns a ticket, which is good until the gate next goes from open to shut."""
+        """Waits until a call may go ahead, and returns the breaker's generation, which rises each time it trips."""
         loop = asyncio.get_running_loop()
         if self.reason:
             on_wait(self.reason)
@@ -48,9 +49,11 @@ class _CircuitBreaker:
             return self._generation
 
     def admits(self, generation: int) -> bool:
+        """Whether a call may still go ahead, given the generation that `wait` returned to it."""
         return not self.reason or generation == self._generation
 
     def trip(self, reason: str, at_least: float = 0.0) -> None:
+        """Records a failure, and delays the next call by at least `at_least` seconds."""
         if not self.reason:
             self._pause, self._next_trial_at = FIRST_PAUSE, 0.0
             self._generation += 1
@@ -60,23 +63,28 @@ class _CircuitBreaker:
         self._recovered.clear()
 
     def record_success(self, generation: int) -> None:
-        """Only a probe proves the trouble over: any other call began before it."""
+        """Resets the breaker after a trial call. A call that began before the breaker tripped proves nothing."""
         if generation == self._generation:
             self.reason = ""
             self._recovered.set()
 
 
 class CallThrottle:
+    """Bounds concurrent calls, with one circuit breaker for the whole cluster and one for each kind of call."""
+
     def __init__(self) -> None:
         self._calls = asyncio.Semaphore(MOST_CALLS_AT_ONCE)
         self.reads = asyncio.Semaphore(MOST_CALLS_AT_ONCE // 2)
-        """Taken first by whoever reads output, so that slow nodes cannot hold up starting and stopping."""
+        """Acquired before `turn` by calls that read output, so that slow nodes cannot delay starts and stops."""
         self._cluster = _CircuitBreaker()
         self._kinds: LRUCache[Hashable, _CircuitBreaker] = LRUCache(_REMEMBERED_KINDS)
 
     @asynccontextmanager
     async def turn(self, kind: Hashable, on_wait: Callable[[str], None] = lambda _: None) -> AsyncIterator[None]:
-        """Waits until a call may be made, and learns from how it ends."""
+        """Waits until a call of this `kind` may be made in the block. If it must wait, `on_wait` gets the reason.
+
+        `ClusterBusy` from the block trips the cluster's breaker, and `RetryLater` trips that of `kind`.
+        """
         own, cluster = self._kinds.setdefault(kind, _CircuitBreaker()), self._cluster
         while True:
             own_generation, cluster_generation = await own.wait(on_wait), await cluster.wait(on_wait)
@@ -100,7 +108,10 @@ class CallThrottle:
 
 @contextmanager
 def retry_on_unexpected_error(subject: str) -> Iterator[None]:
-    """A fault in a driver is tried again like a refusal. Its text may hold anything, so only the log gets it."""
+    """Logs an unexpected exception from a driver, and raises `RetryLater` in its place.
+
+    The exception's text may contain secrets, so users are shown only its type.
+    """
     try:
         yield
     except (ClusterBusy, RetryLater):

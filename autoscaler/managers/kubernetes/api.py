@@ -1,4 +1,4 @@
-"""Calls to the API server, in plain JSON: the package's models cost far more time than they save."""
+"""A client for the API server. It uses plain JSON, because the `kubernetes` package's model classes are slow."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _PAGE_SIZE = 500
 
 
 class ApiError(RetryLater):
-    """The server's answer, in its own words."""
+    """An error response from the API server, with its HTTP code, and the reason and message of its Status."""
 
     def __init__(self, code: int, reason: str, message: str) -> None:
         super().__init__(message)
@@ -34,29 +34,31 @@ class ApiError(RetryLater):
 
 
 class NotFound(ApiError):
-    pass
+    """The object does not exist."""
 
 
 class AlreadyExists(ApiError):
-    pass
+    """An object with this name exists."""
 
 
 class Conflict(ApiError):
-    pass
+    """The object has changed, so a precondition failed."""
 
 
 class Unauthorized(ClusterBusy):
-    pass
+    """The server rejects the credentials. This is retried, since a renewed token may be accepted."""
 
 
 class Api:
+    """Calls one API server. A failed call raises `ApiError` or `ClusterBusy`."""
+
     def __init__(self, credentials: Credentials, namespace: str) -> None:
         self.namespace = namespace
         self.server = credentials.configuration.host
         self._credentials = credentials
-        # Callers bound their calls, and watches must never use up the connections.
+        # No limit on connections: the throttle bounds calls, and long-lived watches must not starve them.
         credentials.configuration.connection_pool_maxsize = 0
-        # As kubectl does, accept the certificates that many clusters have, which Python 3.13 finds incomplete.
+        # Many clusters' certificates fail Python 3.13's strict X.509 checks. Accept them, as kubectl does.
         credentials.configuration.disable_strict_ssl_verification = True
         try:
             self._rest: Any = RESTClientObject(credentials.configuration)
@@ -73,7 +75,7 @@ class Api:
             return answer
 
     async def list(self, path: str, selector: str) -> tuple[list[Json], str]:
-        """Also gives the version to watch from."""
+        """Returns all the objects that match the label selector, and the resource version to watch from."""
         items: list[Json] = []
         query: dict[str, object] = {"labelSelector": selector, "limit": _PAGE_SIZE}
         while True:
@@ -87,6 +89,7 @@ class Api:
     async def open(
         self, method: str, path: str, body: Json | None, query: dict[str, object], within: float = REQUEST_TIMEOUT
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Sends a request, and yields its response for streaming. `within` limits the whole block, in seconds."""
         url = f"{self.server}{path}?{urlencode({key: value for key, value in query.items() if value})}"
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         try:
@@ -104,7 +107,7 @@ class Api:
                     yield response
         except TimeoutError:
             raise ClusterBusy(f"Kubernetes at {self.server} gave no answer in {within:g}s") from None
-        except aiohttp.ClientResponseError as error:  # Its repr has the request's headers.
+        except aiohttp.ClientResponseError as error:  # Its repr includes the Authorization header.
             raise ClusterBusy(f"cannot reach Kubernetes at {self.server}: {one_line(error.message)}") from None
         except (aiohttp.ClientError, OSError) as error:
             raise ClusterBusy(f"cannot reach Kubernetes at {self.server}: {one_line(str(error))}") from None
@@ -123,17 +126,17 @@ class Api:
         if code == HTTPStatus.UNAUTHORIZED:
             self._credentials.token_rejected()
             return Unauthorized(f"Kubernetes at {self.server} does not accept the credentials: {message}")
-        # A 500 is about one call: a webhook that is down, or a node that cannot be reached for its logs.
+        # A 500 is not `ClusterBusy`, as it concerns one call: a webhook is down, or a node's logs are unreachable.
         if code == HTTPStatus.TOO_MANY_REQUESTS or code > HTTPStatus.INTERNAL_SERVER_ERROR:
             wait = response.headers.get("Retry-After", "")
             return ClusterBusy(f"Kubernetes is busy: {message}", float(wait) if wait.isdecimal() else 0.0)
-        # By reason, since a proxy's 404 says nothing of a pod.
+        # Classify by reason and not by code, since a 404 from a proxy does not mean that a pod is gone.
         kind = {"NotFound": NotFound, "AlreadyExists": AlreadyExists, "Conflict": Conflict}.get(reason, ApiError)
         return kind(code, reason, message)
 
 
 def startup_error(error: ClusterBusy | RetryLater) -> AutoscalerError:
-    """For a fault at the start, which is not tried again."""
+    """Converts an error from `connect` or `attach`, which are not retried, into one for the user."""
     if isinstance(error, Unauthorized):
         return AutoscalerError(str(error), Reason.UNAUTHENTICATED)
     if isinstance(error, ApiError) and error.code < HTTPStatus.INTERNAL_SERVER_ERROR:

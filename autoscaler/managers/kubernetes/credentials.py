@@ -1,4 +1,4 @@
-"""Finds the cluster, and keeps the token for it fresh."""
+"""Finds the API server and its credentials, in a kubeconfig or a service account, and keeps the token fresh."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LOGIN_TIMEOUT = 30.0
 _TOKEN_TTL = 60.0
 _REJECTED_TOKEN_TTL = 2.0
 
-# The package's loaders have no types.
+# The `kubernetes` package's loaders have no type annotations.
 _library: Any = kube_config
 _in_cluster_loader: Any = InClusterConfigLoader
 
@@ -34,14 +34,15 @@ log = logging.getLogger(__name__)
 class Credentials:
     configuration: Configuration
     namespace: str
-    """The context's, or inside a cluster the pod's own."""
+    """The namespace of the kubeconfig's context or, inside a cluster, of the manager's own pod."""
     loader: Any = None
-    """The kubeconfig's; None inside a cluster."""
+    """The kubeconfig loader that renews the token; None for a service account."""
     _loaded_at: float = field(default_factory=time.monotonic)
     _ttl: float = _TOKEN_TTL
     _loading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def headers(self) -> dict[str, str]:
+        """Returns the Authorization header, if there is a token. An old token is reloaded first."""
         async with self._loading:
             if self.loader and time.monotonic() - self._loaded_at > self._ttl:
                 self._loaded_at, self._ttl = time.monotonic(), _TOKEN_TTL
@@ -55,11 +56,12 @@ class Credentials:
         return {"Authorization": token.strip()} if token else {}
 
     def token_rejected(self) -> None:
+        """Makes the token be reloaded sooner, because the server has rejected it."""
         self._ttl = _REJECTED_TOKEN_TTL
 
 
 async def find_credentials(kubeconfig: str, context: str) -> Credentials:
-    """In kubectl's order. Call `forget_copies` once the certificates have been read."""
+    """Looks for credentials in kubectl's order. Call `delete_temp_key_files` once the certificates have been read."""
     named = kubeconfig or os.environ.get("KUBECONFIG", "")
     paths = named or "~/.kube/config"
     if any(os.path.exists(os.path.expanduser(path)) for path in paths.split(os.pathsep)):
@@ -70,7 +72,7 @@ async def find_credentials(kubeconfig: str, context: str) -> Credentials:
 
 
 def delete_temp_key_files() -> None:
-    """The library copies inline keys to temporary files, which would outlast a kill."""
+    """Deletes the library's temporary copies of inline keys, which would be left behind if the process were killed."""
     _library._cleanup_temp_files()
 
 
@@ -78,7 +80,7 @@ async def _from_kubeconfig(paths: str, context: str) -> Credentials:
     configuration = Configuration()
     try:
         merged = _library.KubeConfigMerger(paths)
-        # Of several files, kubectl takes the first that names a context, and the library the last.
+        # Given several files, kubectl uses the first current-context, whereas the library would use the last.
         currents = (each.get("current-context") for each in merged.config_files.values())
         context = context or next(filter(None, currents), "")
         known = [each["name"] for each in merged.config.value["contexts"]]
@@ -91,7 +93,7 @@ async def _from_kubeconfig(paths: str, context: str) -> Credentials:
         if not hasattr(loader, "host"):
             raise InvalidInput(f"the kubeconfig {paths} names no server for the context {quoted(context)}")
         login = loader._user and loader._user.safe_get("exec")
-        if login and not (configuration.api_key or configuration.cert_file):  # The library only logs why.
+        if login and not (configuration.api_key or configuration.cert_file):  # The library logs and does not raise.
             raise AutoscalerError(
                 f"the login command {quoted(login['command'])} in {paths} gave no credentials; try it with kubectl",
                 Reason.UNAUTHENTICATED,
@@ -102,7 +104,7 @@ async def _from_kubeconfig(paths: str, context: str) -> Credentials:
         raise AutoscalerError(
             f"the login command in {paths} gave no answer in {_LOGIN_TIMEOUT:g}s", Reason.UNAUTHENTICATED
         ) from None
-    except Exception as error:  # The library checks no shapes, so a malformed file can raise anything.
+    except Exception as error:  # The library does not validate the file, so a malformed one can raise anything.
         raise InvalidInput(f"cannot use the kubeconfig {paths}: {_without_secrets(error)}") from None
     return Credentials(configuration, loader.current_context["context"].get("namespace") or "default", loader)
 
@@ -119,7 +121,7 @@ def _from_service_account() -> Credentials:
 
 
 def _without_secrets(error: Exception) -> str:
-    """The library's messages may quote a whole entry, token and all."""
+    """Describes a kubeconfig error safely. The library's own message may quote a whole entry, including its token."""
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         return f"it is not valid YAML at line {error.problem_mark.line + 1}"
     if isinstance(error, ConfigException | OSError):

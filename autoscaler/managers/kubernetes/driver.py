@@ -55,7 +55,7 @@ class KubernetesDriver(LeasingDriver):
         self._template = template
         has_image = template["spec"]["containers"][0].get("image")
         self.capabilities = _CAPABILITIES if has_image else _CAPABILITIES | {Capability.IMAGES_ONLY}
-        """Those that do not depend on the cluster."""
+        """The capabilities known before connecting. CONSTRAINTS is added if the nodes can be listed."""
         self._own_pod: Json | None = None
         self._opened = AsyncExitStack()
 
@@ -70,7 +70,7 @@ class KubernetesDriver(LeasingDriver):
         self._nodes = NodeWatch(api, nodes, self._template["spec"])
         try:
             await api.call("GET", api.path("pods"), limit=1)
-            # An owner must be in the same namespace.
+            # An owner reference cannot cross namespaces.
             if credentials.loader is None and api.namespace == credentials.namespace:
                 self._own_pod = await _find_own_pod(api)
             capabilities = self.capabilities | ({Capability.CONSTRAINTS} if await self._follow_nodes() else set())
@@ -97,7 +97,7 @@ class KubernetesDriver(LeasingDriver):
         await self._opened.aclose()
 
     async def _follow_nodes(self) -> bool:
-        """Many users have rights in one namespace only."""
+        """Starts watching the nodes. Returns False if that is forbidden, as it is with rights in one namespace only."""
         try:
             await self._nodes.watch.relist()
         except ApiError as error:
@@ -110,13 +110,18 @@ class KubernetesDriver(LeasingDriver):
 
 
 async def _find_own_pod(api: Api) -> Json | None:
+    """Returns the pod in which this manager runs, or None if it cannot be found."""
     with suppress(NotFound):
         return await api.call("GET", api.path("pods", quote(os.environ.get("POD_NAME") or socket.gethostname(), "")))
     return None
 
 
 def _owner_reference(pod: Json | None, *, durable: bool) -> Json | None:
-    """A durable pool's pod is no owner, since its rescheduling would delete every worker."""
+    """Returns a reference to the object whose deletion should delete the application's pods, if there is one.
+
+    That is the manager's own pod, unless the pool is durable: rescheduling the pod would then delete every worker, so
+    the owner is the pod's StatefulSet.
+    """
     if pod is None:
         return None
     metadata = pod["metadata"]

@@ -1,4 +1,4 @@
-"""Brings a profile's files and archives to its pods, in a ConfigMap."""
+"""Delivers a profile's files and archives to its pods through a ConfigMap."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _SHIPPED = "/.autoscaler/shipped"
 
 
 class Shipper:
+    """Creates one application's ConfigMaps, and mounts them in its pods."""
+
     def __init__(self, api: Api, ownership: Ownership, prefix: str) -> None:
         self._api = api
         self._ownership = ownership
@@ -33,7 +35,10 @@ class Shipper:
         self._storing = asyncio.Lock()
 
     async def add_to(self, pod: Json, shipments: Sequence[Shipment]) -> None:
-        """A ConfigMap is named for its content, so that changed files reach new workers, and no others."""
+        """Stores the shipments in a ConfigMap, and adds to the pod what mounts and unpacks them.
+
+        The ConfigMap is named by a hash of its content, so changed files reach new workers and not running ones.
+        """
         data, modes = await asyncio.to_thread(_read, shipments)
         name = f"{self._prefix}-{digest(json.dumps(data), 16)}"
         async with self._storing:
@@ -46,6 +51,7 @@ class Shipper:
 
 
 def _read(shipments: Sequence[Shipment]) -> tuple[dict[str, str], list[int]]:
+    """Returns the ConfigMap's `binaryData`, keyed by each shipment's position, and each file's mode."""
     data, modes, bytes_left = {}, [], MAX_BYTES
     for number, shipment in enumerate(shipments):
         source = quoted(shipment.source, 200)
@@ -100,6 +106,7 @@ def _mount(spec: Json, config_map: str, shipments: Sequence[Shipment], modes: Se
 
 
 def _unpack(key: str, archive: Shipment) -> str:
+    """Returns the shell command that unpacks an archive into the working folder."""
     folder, source = shlex.quote(f"./{archive.name}"), archive.source.lower()
     if source.endswith(".zip"):
         return f"mkdir -p {folder}; unzip -qo {_SHIPPED}/{key} -d {folder}"

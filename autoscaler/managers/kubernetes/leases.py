@@ -1,4 +1,4 @@
-"""The Lease that shows that an application has a manager, and the removal of all that an application has."""
+"""Keeps each application's liveness lease in a Lease object, and lists and deletes whole applications."""
 
 from __future__ import annotations
 
@@ -29,13 +29,14 @@ async def renew_lease(api: Api, application_id: str, liveness: LivenessLease) ->
 
 
 async def delete_lease(api: Api, application_id: str, version: str = "") -> None:
+    """Deletes the Lease. Given a `version`, it raises `Conflict` if the Lease has changed since."""
     options = {"preconditions": {"resourceVersion": version}} if version else None
     with suppress(NotFound):
         await api.call("DELETE", api.path("leases", lease_name(application_id)), options)
 
 
 async def delete_contents(api: Api, application_id: str, grace: int | None) -> None:
-    """With no `grace`, each pod has its own."""
+    """Deletes the application's pods and ConfigMaps. If `grace` is None, each pod gets its own grace period."""
     pods, _ = await api.list(api.path("pods"), selector(application_id))
     for pod in pods:
         with suppress(NotFound):
@@ -43,12 +44,12 @@ async def delete_contents(api: Api, application_id: str, grace: int | None) -> N
     try:
         await api.call("DELETE", api.path("configmaps"), labelSelector=selector(application_id))
     except ApiError as error:
-        if error.code != HTTPStatus.FORBIDDEN:  # A pool that ships nothing needs no right to them.
+        if error.code != HTTPStatus.FORBIDDEN:  # A pool that ships no files needs no rights to ConfigMaps.
             raise
 
 
 async def list_applications(api: Api) -> list[ApplicationListing]:
-    # Pods first: a lease is made before its pods, so a new application is never seen without one.
+    # List pods first. A Lease is created before its pods, so a new application is then never seen without one.
     pods, _ = await api.list(api.path("pods"), MANAGED_SELECTOR)
     leases, _ = await api.list(api.path("leases"), MANAGED_SELECTOR)
     pods = [pod for pod in pods if not pod["metadata"].get("deletionTimestamp")]
@@ -86,6 +87,6 @@ def _content(liveness: LivenessLease) -> Json:
 
 
 def _metadata_value(item: Json, key: str) -> str:
-    """A label may have had to be shortened, so the annotation comes first."""
+    """Returns an annotation, or else the label of the same key, whose value may have been shortened."""
     metadata = item["metadata"]
     return str(metadata.get("annotations", {}).get(key) or metadata["labels"].get(key, ""))

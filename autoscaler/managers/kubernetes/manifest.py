@@ -1,4 +1,4 @@
-"""Writes the pod for one request, over the template."""
+"""Builds the pod for one container request, on top of the pod template."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 def port_of(pod_name: str, request: ContainerRequest) -> int:
-    """Any would do in a pod's own network. They differ for the sake of `hostNetwork`."""
+    """Returns the worker's port, or 0 if it needs none. Ports vary by pod, to avoid clashes under `hostNetwork`."""
     return WORKER_PORTS[zlib.crc32(pod_name.encode()) % len(WORKER_PORTS)] if request.launch.needs_port else 0
 
 
 def whole_seconds(grace: float) -> int:
-    """Never 0, with which Kubernetes forgets a pod without waiting for its processes."""
+    """Rounds a grace up to at least 1 second. With 0, Kubernetes drops a pod without waiting for its processes."""
     return max(1, math.ceil(min(grace, _LONGEST_GRACE)))
 
 
@@ -33,7 +33,7 @@ def pod_manifest(template: Json, metadata: Json, request: ContainerRequest, targ
     launch, given = request.launch, template["metadata"]
     spec = copy.deepcopy(template["spec"])
     spec.update(restartPolicy="Never", terminationGracePeriodSeconds=whole_seconds(launch.grace))
-    # As process 1, a worker with no handler would ignore SIGTERM.
+    # Without a shared namespace the worker is PID 1, which ignores SIGTERM unless it has a handler.
     spec.setdefault("shareProcessNamespace", not spec.get("hostPID"))
     spec.setdefault("enableServiceLinks", False)
     if not (spec.get("serviceAccountName") or spec.get("serviceAccount")):
@@ -65,7 +65,11 @@ def pod_manifest(template: Json, metadata: Json, request: ContainerRequest, targ
 
 
 def node_affinity(given: Json, target: Target) -> Json:
-    """A node must fit any one term, and every part of that. A part can name only one node."""
+    """Adds the target to the template's node affinity.
+
+    A node must match any one term, and every requirement in that term. A `matchFields` requirement can name only one
+    node, so each allowed node needs a term of its own.
+    """
     affinity = dict(given)
     if target.only is None:
         choices = [[_node_name_requirement("NotIn", name) for name in sorted(target.avoided)]]
@@ -89,7 +93,7 @@ def _node_name_requirement(operator: str, name: str) -> Json:
 
 
 def literal(text: str) -> str:
-    """Kubernetes expands $(NAME) in commands and environments, and makes $ of $$."""
+    """Escapes text for a command or a variable's value, where Kubernetes expands $(NAME) and turns $$ into $."""
     return text.replace("$", "$$")
 
 

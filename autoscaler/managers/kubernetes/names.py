@@ -1,4 +1,4 @@
-"""What our objects are called, and the labels that say whose they are."""
+"""The names of the driver's objects, and the labels that tie each object to its application."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ def digest(text: str, length: int = 10) -> str:
 
 
 def slug(text: str, length: int = 18) -> str:
+    """Reduces text to a short string that is valid in an object's name."""
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:length].strip("-") or "x"
 
 
 def label_value(text: str) -> str:
-    """Different texts stay different."""
+    """Returns the text if it is a valid label value, and otherwise a slug with a hash that keeps it distinct."""
     return text if _LABEL.fullmatch(text) else f"{slug(text)}-{digest(text, 32)}"
 
 
@@ -40,10 +41,12 @@ def lease_name(application_id: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Ownership:
+    """Builds the metadata that marks an object as one application's."""
+
     application_id: str
     pool: str
     owner: Json | None = None
-    """A reference to the object whose deletion takes ours with it."""
+    """An owner reference: Kubernetes deletes the application's objects when this object is deleted."""
 
     def metadata(self, name: str) -> Json:
         return {

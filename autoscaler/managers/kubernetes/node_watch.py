@@ -16,9 +16,11 @@ _ROLE = "node-role.kubernetes.io/"
 
 
 class NodeWatch:
+    """Mirrors into `Nodes` the nodes that match the pod template's `nodeSelector`."""
+
     def __init__(self, api: Api, nodes: Nodes, pod_spec: Json) -> None:
         self.unreachable: set[str] = set()
-        """The nodes that the cluster no longer hears from."""
+        """The nodes whose kubelet has stopped reporting to the cluster."""
         self._nodes = nodes
         self._tolerations = pod_spec.get("tolerations", [])
         selector = ",".join(f"{key}={value}" for key, value in pod_spec.get("nodeSelector", {}).items())
@@ -40,6 +42,7 @@ class NodeWatch:
 
 
 def read_node(item: Json, tolerations: list[Json]) -> Node:
+    """Converts a Node object. It is PAUSED if it is cordoned, is not ready, or has a taint that is not tolerated."""
     name, labels = item["metadata"]["name"], item["metadata"].get("labels", {})
     spec, status = item.get("spec", {}), item.get("status", {})
     addresses = {each["type"]: each["address"] for each in reversed(status.get("addresses", ()))}
@@ -62,6 +65,7 @@ def _readiness(item: Json) -> str:
 
 
 def _excludes(taint: Json, tolerations: list[Json]) -> bool:
+    """Whether the taint keeps pods with these tolerations off its node."""
     return taint["effect"] != "PreferNoSchedule" and not any(
         each.get("effect", "") in ("", taint["effect"])
         and each.get("key", "") in ("", taint["key"])

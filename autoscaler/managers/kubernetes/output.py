@@ -1,7 +1,7 @@
-"""Reads a pod's log on from where the last read ended.
+"""Reads a pod's log incrementally.
 
-Kubernetes can only start at a whole second. So a cursor is the timestamp of a line, and how many bytes were read from
-the first line that has it.
+Kubernetes can start a log only at a whole second, so reads overlap. A cursor therefore holds the timestamp of the last
+line read, and the number of bytes read since the first line with that timestamp.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
 
 _STAMP = re.compile(rb"^(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) ", re.MULTILINE)
 _OUT_OF_ORDER = timedelta(seconds=1)
-"""The two streams are stamped apart, and then merged."""
+"""How far a read goes back, because stdout and stderr are timestamped separately and may be merged out of order."""
 
 
 async def read_output(api: Api, pod_name: str, cursor: str, most: int) -> Output:
@@ -32,20 +32,21 @@ async def read_output(api: Api, pod_name: str, cursor: str, most: int) -> Output
                 if len(stamped) > 2 * most:
                     del stamped[: stamped.find(b"\n", -most) + 1 or -most]
     except ApiError as error:
-        if error.code not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):  # It never started, or is gone.
+        if error.code not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):  # The pod never started, or is gone.
             raise
     return unread(bytes(stamped), cursor)
 
 
 def unread(stamped: bytes, cursor: str) -> Output:
-    # With no stamp, it is the kubelet's own note that the log is gone.
+    """Returns the part of a timestamped log that follows `cursor`, without the timestamps."""
+    # A last line with no timestamp is the kubelet's message that the log is gone, and not the worker's output.
     last = _STAMP.match(stamped, stamped.rfind(b"\n", 0, -1) + 1)
     if not last:
         return Output(b"", cursor)
     stamp, _, count = cursor.partition(" ")
     seen = _first_line(stamped, stamp.encode()) if cursor else -1
     start = 0 if seen < 0 else seen + int(count)
-    # A line that was read in part has its stamp behind it.
+    # If the last read ended in mid-line, the rest of that line has no timestamp to strip.
     line_end = start if start == 0 or stamped[start - 1 : start] == b"\n" else stamped.find(b"\n", start) + 1 or None
     data = stamped[start:line_end] + (b"" if line_end is None else _STAMP.sub(b"", stamped[line_end:]))
     return Output(data, f"{last[1].decode()} {len(stamped) - _first_line(stamped, last[1])}")

@@ -1,4 +1,4 @@
-"""Tells an application's slots what becomes of their pods."""
+"""Watches an application's pods, and reports their state to the container handles."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from autoscaler.managers.kubernetes.watch import Watch
 from autoscaler.model.protocol import ContainerState
 
 TERMINATION_TIMEOUT = 30.0
-"""How long after its grace a pod is given up, if its node has not reported its end."""
+"""Seconds after its grace period at which a pod is treated as lost, if its node has not reported its end."""
 _SWEEP_INTERVAL = 1.0
 _PAUSE_AFTER_ERROR = 10.0
 
@@ -31,27 +31,29 @@ class PodWatch:
     def __init__(self, api: Api, application: ApplicationRecord, nodes: NodeWatch) -> None:
         self.watch = Watch(api, api.path("pods"), selector(application.id), self._changed, self._listing)
         self.withdrawn: set[str] = set()
-        """Pods that we are deleting in order to ask for them elsewhere."""
+        """The names of pending pods that are being deleted in order to be submitted again with another target."""
         self._api = api
         self._application = application
         self._nodes = nodes
         self._terminating: dict[str, tuple[Json, float]] = {}
-        """Pods that are being deleted, and when each is overdue."""
+        """The pods that are being deleted, by name: each one's last state, and when it becomes overdue."""
         self._orphans: set[str] = set()
+        """The names of the application's pods that have no handle, and must be deleted."""
 
     def name_of(self, handle: ContainerHandle) -> str:
+        """Returns the name of the container's current pod. It changes each time the container is resubmitted."""
         profile, moves = slug(handle.request.launch.profile), handle.notes.get("moves", "")
         return f"{self._application.notes['prefix']}-{profile}-{handle.id}{moves and 'm'}{moves}"
 
     def resubmit(self, handle: ContainerHandle, name: str) -> None:
-        """Its withdrawn pod is gone, so the slot is to be submitted again, under another name."""
+        """Has the container submitted again under a new name, if the pod that is gone was withdrawn."""
         if name in self.withdrawn:
             self.withdrawn.remove(name)
             handle.submitted = False
             handle.note(moves=str(int(handle.notes.get("moves", 0)) + 1))
 
     async def sweep(self) -> None:
-        """Sees to what no event will settle: pods on dead nodes, and pods with no slot."""
+        """Until cancelled, handles what no event will: ends terminating pods on dead nodes, and deletes orphans."""
         while True:
             for name, (pod, overdue_at) in list(self._terminating.items()):
                 is_lost = pod["spec"].get("nodeName") in self._nodes.unreachable or time.monotonic() > overdue_at
@@ -73,7 +75,7 @@ class PodWatch:
         return handle if handle and self.name_of(handle) == name else None
 
     def _listing(self) -> Callable[[list[Json]], None]:
-        # A pod that is made while the list is on its way may rightly be missing from it.
+        # Noted before the list is requested, since a pod that is created meanwhile may rightly be missing from it.
         expected = {self.name_of(handle) for handle in self._application.handles.values() if handle.submitted}
 
         def listed(pods: list[Json]) -> None:
@@ -116,7 +118,7 @@ def _report(handle: ContainerHandle, pod: Json) -> None:
     name, node = pod["metadata"]["name"], pod["spec"].get("nodeName")
     state, ended, gated = worker_state(pod), has_ended(pod), gate.is_closed(pod)
     memory_mb = handle.report.memory_mb or handle.request.memory_mb
-    # A placeholder is ready only at its gate, so that no gang starts while a member's image is still being pulled.
+    # A placeholder counts as granted only once its gate runs, so that no gang starts while an image is being pulled.
     if node and (not gated or "running" in state):
         handle.granted(node, memory_mb, name)
     port, host = port_of(name, handle.request), pod.get("status", {}).get("podIP", "")

@@ -1,4 +1,4 @@
-"""One application's pods: making, starting, stopping and removing them."""
+"""Creates, starts, stops and removes one application's pods."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from autoscaler.model.protocol import ContainerState, Outcome
 
 _MALFORMED = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
 _KUBELET_MIN_GRACE = 2.0
-"""The kubelet gives any container this much grace, so its timing is no finer."""
+"""The kubelet gives every container at least this grace, so smaller differences in timing mean nothing."""
 
 
 class KubernetesSession(ApplicationSession):
@@ -33,7 +33,7 @@ class KubernetesSession(ApplicationSession):
         self, api: Api, template: Json, nodes: NodeWatch, application: ApplicationRecord, owner: Json | None
     ) -> None:
         if "prefix" not in application.notes:
-            # With a random part, a pod that has a slot's name can only be that slot's.
+            # The random part ensures that an existing pod with a container's name really is that container's.
             application.note(prefix=f"{slug(application.registration.name)}-{secrets.token_hex(4)}")
         self._api = api
         self._template = template
@@ -45,6 +45,7 @@ class KubernetesSession(ApplicationSession):
         self._tasks: list[asyncio.Task[None]] = []
 
     async def open(self) -> None:
+        """Lists the application's pods, creates or renews its Lease, and starts watching."""
         await self._pods.watch.relist()
         if "marked" in self._application.notes:
             if self._application.outcome is None:
@@ -69,7 +70,7 @@ class KubernetesSession(ApplicationSession):
             handle.note(target=_fingerprint(target))
 
     async def retarget(self, handle: ContainerHandle, target: Target) -> None:
-        """A pod's affinity is fixed, so it makes way for another, provided that it still has no node."""
+        """Deletes the pod to have it submitted again, since affinity is immutable. A pod with a node is left alone."""
         name = self._pods.name_of(handle)
         if handle.notes.get("target") == _fingerprint(target):
             return
@@ -95,7 +96,12 @@ class KubernetesSession(ApplicationSession):
             await self._send("PATCH", self._path(handle), {"metadata": {"annotations": {gate.ANNOTATION: script}}})
 
     async def stop(self, handle: ContainerHandle, grace: float) -> None:
-        """A kubelet never shortens a grace that has begun. A pod with much of one left is given up, not waited for."""
+        """Stops the pod, and force-deletes it if its node is unreachable or its end is overdue.
+
+        A kubelet never shortens a grace period that has begun. So if a kill is asked for while much of one remains, the
+        pod is force-deleted too. The notes `gone_by` and `killed_by` hold when the first grace and the shortened one
+        end.
+        """
         now, seconds = time.time(), whole_seconds(grace)
         gone_by, killed_by = (float(handle.notes.get(key, "inf")) for key in ("gone_by", "killed_by"))
         outlasts_kill = killed_by + _KUBELET_MIN_GRACE < now < gone_by - TERMINATION_TIMEOUT
@@ -114,7 +120,7 @@ class KubernetesSession(ApplicationSession):
             handle.vanished("its pod is gone")
 
     async def read_output(self, handle: ContainerHandle, stderr: bool, cursor: str, most: int) -> Output:
-        """Kubernetes merges the two streams."""
+        """Returns all output as stdout, since Kubernetes merges the two streams."""
         if stderr or handle.report.node in self._nodes.unreachable:
             return Output(b"", cursor)
         return await read_output(self._api, self._pods.name_of(handle), cursor, most)
@@ -137,7 +143,11 @@ class KubernetesSession(ApplicationSession):
         await cancel_all(self._tasks)
 
     async def _expire(self, handle: ContainerHandle, seconds: int) -> bool:
-        """A pod that passes its deadline is stopped as a deleted one is, with its whole grace, but keeps its log."""
+        """Tries to stop a running pod by setting its deadline, and returns whether it did.
+
+        Unlike deletion, this keeps the pod's log. The pod gets its own full grace period, so this is done only if
+        `seconds` allows for that.
+        """
         running = handle.report.state is ContainerState.RUNNING
         if running and whole_seconds(handle.request.launch.grace) <= seconds + 1:
             with suppress(ApiError):  # A policy or a quota may forbid deadlines.
@@ -152,6 +162,7 @@ class KubernetesSession(ApplicationSession):
         await self._api.call("DELETE", self._path(handle), {"gracePeriodSeconds": seconds})
 
     async def _send(self, method: str, path: str, body: Json) -> None:
+        """Writes an object. Raises `CannotLaunch` if the server finds it invalid."""
         try:
             await self._api.call(method, path, body, fieldValidation="Strict")
         except ApiError as error:

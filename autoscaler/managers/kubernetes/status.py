@@ -1,4 +1,4 @@
-"""Reads from a pod what it waits for, and how it ended."""
+"""Interprets a pod's status: what it is waiting for, and how it ended."""
 
 from __future__ import annotations
 
@@ -13,19 +13,20 @@ _DISRUPTIONS = {
     "TerminationByKubelet": ExitStatus.KILLED_BY_SCHEDULER,
 }
 _OWN_LIMITS = ("Evicted", "DeadlineExceeded")
-"""With no disruption, the pod went over a limit of its own: on storage, or on time."""
+"""Pod reasons that, without a disruption, mean that the pod exceeded its own limit on storage or time."""
 _NEVER_RAN = ("StartError", "ContainerCannotRun")
 _ROUTINE = ("ContainerCreating", "PodInitializing")
 _KILLED = 137
 
 
 def worker_state(pod: Json) -> Json:
-    """It has one of the keys `waiting`, `running` and `terminated`, or none."""
+    """Returns the worker container's state, with at most one of the keys `waiting`, `running` and `terminated`."""
     statuses = pod.get("status", {}).get("containerStatuses", ())
     return next((each.get("state", {}) for each in statuses if each["name"] == WORKER_CONTAINER), {})
 
 
 def waiting_for(pod: Json) -> str:
+    """Returns why the pod is not running yet, or an empty string if Kubernetes gives no reason."""
     if unscheduled := _condition(pod, "PodScheduled", "False"):
         return _describe(unscheduled)
     status = pod.get("status", {})
@@ -38,14 +39,18 @@ def waiting_for(pod: Json) -> str:
 
 
 def has_ended(pod: Json) -> bool:
-    """The phase comes a moment after the exit, with the whole story. Other containers could put it off for ever."""
+    """Whether the pod's exit can be classified.
+
+    The final phase comes just after the worker's exit and may bring its cause, such as an eviction, so it is waited
+    for. A pod with sidecars is the exception, as they could delay that phase for ever.
+    """
     if pod.get("status", {}).get("phase") in ("Succeeded", "Failed"):
         return True
     return len(pod["spec"]["containers"]) > 1 and "terminated" in worker_state(pod)
 
 
 def pod_exit(pod: Json) -> ContainerExit:
-    """For a pod that is over, deleted or lost. Whatever took it away outranks how its process ended."""
+    """Classifies the end of a finished, deleted or lost pod. A disruption or deletion outranks the exit code."""
     status, ended = pod.get("status", {}), worker_state(pod).get("terminated", {})
     code = ended.get("exitCode")
     if disruption := _condition(pod, "DisruptionTarget", "True"):
@@ -55,7 +60,7 @@ def pod_exit(pod: Json) -> ContainerExit:
         return ContainerExit(ExitStatus.ABORTED, code, "its pod was deleted", out_of_memory=False)
     if status.get("reason") in _OWN_LIMITS:
         return ContainerExit(code or _KILLED, code, _describe(status), out_of_memory=False)
-    if status.get("reason"):  # Its node turned it away, or shut down.
+    if status.get("reason"):  # The node rejected the pod, or shut down.
         return ContainerExit(ExitStatus.ABORTED, code, _describe(status), out_of_memory=False)
     if ended.get("reason") == "OOMKilled":
         return ContainerExit(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, code, "OOMKilled", out_of_memory=True)
@@ -65,7 +70,7 @@ def pod_exit(pod: Json) -> ContainerExit:
         return _init_container_failure(status) or ContainerExit(
             ExitStatus.ABORTED, None, _describe(ended) or "its pod is gone"
         )
-    # A quick OOM may show as a plain 137, so there is no verdict.
+    # A quick OOM kill may show as a plain 137, so `out_of_memory` stays unknown.
     return ContainerExit(code, code, stderr_tail=ended.get("message", "") if code else "")
 
 

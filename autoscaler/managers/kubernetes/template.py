@@ -17,7 +17,7 @@ from autoscaler.model.errors import InvalidInput, quoted, suggestion
 _MAX_FILE_BYTES = 256 * 1024
 _TOP_KEYS = ("apiVersion", "kind", "metadata", "spec")
 _NODE_AFFINITY = "spec.affinity.nodeAffinity"
-# What the driver reads or adds to. The API server checks the rest.
+# The paths that the driver reads or extends, and so must type-check. The API server validates the rest.
 _TABLES = (
     *("metadata", "metadata.labels", "metadata.annotations", "spec", "spec.nodeSelector", "spec.affinity"),
     *(_NODE_AFFINITY, f"{_NODE_AFFINITY}.requiredDuringSchedulingIgnoredDuringExecution"),
@@ -33,7 +33,7 @@ _LISTS = (
 
 
 def load_template(given: str | Mapping[str, Any]) -> Json:
-    """Gives `metadata` and `spec`, with the worker's container first."""
+    """Returns the `metadata` and `spec` of a template given as a path or a table, with the worker's container first."""
     with parsers.located("manager.pod_template"):
         pod = _checked((_read(given) if isinstance(given, str) else given) if given else {}, "")
         if pod.get("kind", "Pod") != "Pod":
@@ -62,10 +62,10 @@ def _read(path: str) -> object:
         raise InvalidInput(f"{quoted(path, 200)} is over the limit of {_MAX_FILE_BYTES // 1024} KiB")
     try:
         try:
-            return json.loads(data)  # YAML allows no tabs, which JSON is often indented with.
+            return json.loads(data)  # Tried first, because JSON is often indented with tabs, which YAML forbids.
         except ValueError:
             documents = [each for each in yaml.safe_load_all(data) if each is not None]
-        # Aliases can make a small file huge, and dates are text to Kubernetes.
+        # Re-encoding as JSON turns dates into strings, as Kubernetes wants, and bounds the expansion of aliases.
         text = ""
         for piece in json.JSONEncoder(default=str).iterencode(documents):
             text += piece
@@ -82,7 +82,7 @@ def _read(path: str) -> object:
 
 
 def _checked(table: object, path: str) -> Json:
-    """A copy, less the keys that were left empty."""
+    """Checks the types of the parts that the driver uses, and returns a copy without the keys whose value is null."""
     if not isinstance(table, Mapping):
         raise InvalidInput(f"{path or 'it'} must be a table, not {type(table).__name__}")
     checked = {key: value for key, value in table.items() if value is not None}

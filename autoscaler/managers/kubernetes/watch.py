@@ -1,4 +1,4 @@
-"""Follows a list of objects through broken connections and restarts of the API server."""
+"""Lists and watches Kubernetes objects, resuming after broken connections and restarts of the API server."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from autoscaler.managers.cluster.throttle import LONGEST_ASKED_PAUSE
 from autoscaler.managers.kubernetes.api import REQUEST_TIMEOUT, Api, ApiError, Json
 
 WATCH_SECONDS = 45
-"""The server ends each watch after this long, so one that lasts longer is a dead connection."""
+"""The server is asked to end each watch after this long, so a watch that lasts longer has a dead connection."""
 _FIRST_PAUSE = 0.2
 _LONGEST_PAUSE = 5.0
 
@@ -22,6 +22,12 @@ log = logging.getLogger(__name__)
 
 
 class Watch:
+    """Follows the objects at one path that match a label selector.
+
+    `changed` is called for each event, with the object and whether it was deleted. `listing` is called just before each
+    full list is requested, and returns the function that receives the list.
+    """
+
     def __init__(
         self,
         api: Api,
@@ -30,9 +36,6 @@ class Watch:
         changed: Callable[[Json, bool], None],
         listing: Callable[[], Callable[[list[Json]], None]],
     ) -> None:
-        """`changed` gets an object, and whether it is deleted. `listing` is called before each list is asked for,
-        and what it returns gets the list.
-        """
         self._api = api
         self._path = path
         self._selector = selector
@@ -42,12 +45,14 @@ class Watch:
         self._pause = _FIRST_PAUSE
 
     async def relist(self) -> None:
+        """Lists all the objects, and makes the watch continue from that list."""
         listed = self._listing()
         items, version = await self._api.list(self._path, self._selector)
         listed(items)
         self._version = version
 
     async def run(self) -> None:
+        """Watches until cancelled, retrying with backoff after any error."""
         while True:
             retry_after = 0.0
             try:

@@ -11,7 +11,7 @@ MEGABYTES = {"Mi": 1, "Gi": 1024}
 
 
 class KubernetesLab(Lab):
-    """The product has the shipped role's rights, and no more."""
+    """Runs the product with only the rights of the roles in examples/kubernetes."""
 
     kind = "kubernetes"
     features = frozenset(Feature)
@@ -24,7 +24,7 @@ class KubernetesLab(Lab):
         self.namespace = f"lab-{secrets.token_hex(4)}"
         self._pods = f"/api/v1/namespaces/{self.namespace}/pods"
         self.environment = {"KUBECONFIG": str(cluster.application(self.namespace))}
-        # The parent has every test's `tmp_path` too.
+        # Mount the parent folder, which also contains every test's `tmp_path`.
         volumes, mounts = host_python(shared.parent)
         worker = {"name": "worker", "volumeMounts": mounts}
         self.table["pod_template"] = {"spec": {"volumes": volumes, "containers": [worker]}}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 PATIENCE = 90
-"""Seconds. A cluster's daemons share the machine with the test."""
+"""Seconds to wait for a condition. It is long because a cluster's daemons share the machine with the test."""
 
 
 class Container(NamedTuple):
@@ -17,10 +17,10 @@ class Container(NamedTuple):
 
 
 class Feature(Enum):
-    """What not every lab can stage. A test marked `needs(...)` is deselected for a lab that does not declare it."""
+    """What only some labs can set up. A test marked `needs(...)` is deselected for a lab that does not declare it."""
 
     SEVERAL_NODES = auto()
-    """With `node_down`."""
+    """The cluster has more than one node, and the lab supports `node_down`."""
     EVICTION = auto()
     CORDON = auto()
     RESOURCES = auto()
@@ -29,7 +29,10 @@ class Feature(Enum):
 
 
 class Lab(ABC):
-    """It learns everything from the cluster's own API, never from the product. `pool` is a pool's unique name."""
+    """Inspects and disrupts one cluster through the cluster's own API, never through the product.
+
+    In every method, `pool` is a pool's unique name.
+    """
 
     kind: str
     features: frozenset[Feature]
@@ -37,24 +40,24 @@ class Lab(ABC):
     node_mb: int
     """A container of this size fills a node."""
     driver_host = "127.0.0.1"
-    """Where workers can reach the test's own process."""
+    """The address at which workers can reach the test's process."""
     small_mb = 64
-    """Enough for a Python that does nothing, and a size that the cluster does not round."""
+    """A size that fits an idle Python, and that the cluster does not round."""
 
     def __init__(self, shared: Path, cluster):
         self.cluster = cluster
-        """It has `kill_master`, `kill_node`, and a `start` that brings back whatever is dead."""
+        """The test cluster. It has `kill_master`, `kill_node`, and `start`, which restarts whatever is dead."""
         self.shared = shared
         """A folder that workers can write to, at the same path. They can also run `sys.executable`."""
         self.table = {"kind": self.kind}
         """A pool's `[manager]` table."""
         self.environment = {}
-        """What a manager needs to find the cluster. The `lab` fixture puts it in the test's own."""
+        """The variables by which a manager finds the cluster. The `lab` fixture sets them in the test's process."""
         self.profile_defaults = {}
         """What every profile needs here, such as an image."""
 
     def profile(self, command, **settings):
-        """The keys of a profile, small unless told otherwise."""
+        """Returns the keys of a profile, with `small_mb` of memory unless `settings` says otherwise."""
         return {"command": list(command), "memory": f"{self.small_mb}MiB", **self.profile_defaults, **settings}
 
     def pool_file(self, pool, profiles, **manager_keys):
@@ -65,35 +68,35 @@ class Lab(ABC):
 
     @abstractmethod
     def containers(self, pool) -> dict[str, Container]:
-        """Those that hold room on a node, by the id that a worker's status has as `native_id`."""
+        """Returns the pool's containers that are placed on a node, by the `native_id` in a worker's status."""
 
     @abstractmethod
     def pending(self, pool) -> int:
-        """How many containers are asked for and have no room yet."""
+        """Returns how many of the pool's containers are requested and not yet placed."""
 
     @abstractmethod
     def leftovers(self, pool) -> list[str]:
-        """Whatever the cluster has of the pool, bar history. Empty once the pool has stopped."""
+        """Returns all that the cluster has of the pool, except history. It must be empty once the pool has stopped."""
 
     @abstractmethod
     def rival(self):
-        """A context manager. Inside it, more urgent work wants one whole node, and the scheduler preempts for it."""
+        """Returns a context in which higher-priority work needs one whole node, and the scheduler preempts for it."""
 
     @abstractmethod
     def unstartable(self) -> tuple[dict, str]:
-        """Profile keys with which the cluster cannot start a container, and a regular expression for its own reason."""
+        """Returns profile keys with which no container can start, and a regular expression for the cluster's reason."""
 
     @abstractmethod
     def only(self, node) -> str:
-        """A constraint, other than on the id, that this node alone meets."""
+        """Returns a constraint that only this node meets, and that does not use the node's id."""
 
     def listening_host(self, node):
-        """What a worker on that node binds, so that a probe of its address reaches it."""
+        """Returns the host that a worker on this node must bind for a probe of its address to reach it."""
         return "127.0.0.1"
 
     @contextmanager
     def master_down(self):
-        """Inside it, the cluster's master is dead, and containers run on."""
+        """Kills the cluster's master for the duration of the block. Containers keep running."""
         self.cluster.kill_master()
         try:
             yield
@@ -102,7 +105,7 @@ class Lab(ABC):
 
     @contextmanager
     def node_down(self, node):
-        """Inside it, the node and its containers are dead, and have not told the cluster."""
+        """Kills the node and its containers for the duration of the block, without telling the cluster."""
         self.cluster.kill_node(node)
         try:
             yield
@@ -110,15 +113,15 @@ class Lab(ABC):
             self.cluster.start()
 
     def evicted(self, native_id, node):
-        """A context manager. It evicts that container, or drains its node; either sends SIGTERM. A node stays free."""
+        """Returns a context that evicts the container or drains its node, with SIGTERM. Some node stays available."""
         raise NotImplementedError(Feature.EVICTION)
 
     def cordoned(self, node):
-        """A context manager. Inside it, the node keeps its containers and takes no others."""
+        """Returns a context in which the node keeps its containers and takes no new ones."""
         raise NotImplementedError(Feature.CORDON)
 
     def offering(self, resource, amount):
-        """A context manager. Inside it, the cluster has that much of the extended resource in all."""
+        """Returns a context in which the whole cluster has `amount` of the extended resource."""
         raise NotImplementedError(Feature.RESOURCES)
 
 

@@ -65,7 +65,7 @@ class NomadLab(Lab):
 
     @contextmanager
     def drained(self, node, deadline):
-        """Nomad lets a batch job run for `deadline` more seconds. If that is negative, it stops it at once."""
+        """Drains the node. Nomad lets batch jobs run for `deadline` more seconds, or stops them at once if negative."""
         self.cluster.api(f"node/{node}/drain", {"DrainSpec": {"Deadline": deadline * 10**9}})
         try:
             yield
@@ -84,17 +84,17 @@ class NomadLab(Lab):
         return [job for job in self.cluster.api("jobs?meta=true") if _pool(job) == pool]
 
     def _variables(self, pool):
-        """All but those of an application that is marked as another pool's."""
+        """Returns the paths of all Nomad variables, except those of applications whose lease names another pool."""
         paths = [each["Path"] for each in self.cluster.api("vars")]
         others = []
         for lease in (path for path in paths if path.startswith(LEASE_PREFIX)):
-            with suppress(HTTPError):  # It has just been deleted.
+            with suppress(HTTPError):  # The variable was deleted after it was listed.
                 if self.cluster.api(f"var/{lease}")["Items"]["pool"] != pool:
                     others.append(lease.removeprefix(LEASE_PREFIX))
         return [path for path in paths if not any(application in path for application in others)]
 
     def _allocations(self, pool):
-        """The live ones. Purging a job deletes its allocations too."""
+        """Returns the pool's live allocations. Purging a job deletes its allocations too."""
         listed = self.cluster.api("allocations?resources=true&task_states=false")
         jobs = {job["ID"] for job in self._jobs(pool)}
         return [each for each in listed if each["ClientStatus"] in LIVE and each["JobID"] in jobs]

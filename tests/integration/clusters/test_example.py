@@ -33,9 +33,9 @@ def test_the_example_gives_the_same_result_as_locally_through_a_memory_kill(lab,
     image = lab.profile_defaults.get("image", "")
     printed, counts = count(folder, "--pool-file", folder / "pool.toml", "--image", image)
 
-    same = counts == count(folder)[1]  # Too large for pytest to explain.
+    same = counts == count(folder)[1]  # Compared outside the assert, since pytest's diff would be huge.
     assert same
-    # With no exit code in the message, the verdict was the cluster's own.
+    # With no exit code in the message, the cluster itself reported the OOM.
     growth = re.search(r"ran out of memory at (\d+)MiB; replacing it with (\d+)MiB", printed)
     assert growth, printed
     assert int(growth[2]) == 3 * int(growth[1])

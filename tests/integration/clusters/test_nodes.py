@@ -1,4 +1,4 @@
-"""What happens to nodes. Each test has a profile of its own, and leaves it with no workers."""
+"""Evictions, and cordoned, dead and avoided nodes. Each test has its own profile, and leaves it with no workers."""
 
 import secrets
 from collections import Counter
@@ -18,7 +18,7 @@ def trial(lab, tmp_path_factory):
 
 
 def occupancy(trial):
-    """How many containers each node has, and how many wait."""
+    """Returns the number of containers on each node, and the number that are pending."""
     return Counter(each.node for each in trial.lab.containers(trial.name).values()), trial.lab.pending(trial.name)
 
 
@@ -70,7 +70,7 @@ def test_the_workers_of_a_dead_node_move_and_the_others_stay(trial, lab):
 
 @pytest.mark.needs(Feature.SEVERAL_NODES)
 def test_a_node_where_workers_keep_failing_is_avoided(lab, tmp_path, name):
-    """It has a pool of its own, since avoidance lasts for minutes."""
+    """This test has its own pool, since avoidance lasts for minutes."""
     profile = {"memory": f"{lab.node_mb // 2}MiB", "workers": 2 * len(lab.nodes)}
     with Trial(lab, tmp_path, name, {"etl": profile}) as trial:
         workers, bad = trial.settled("etl"), lab.nodes[0]

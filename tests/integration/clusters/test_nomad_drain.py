@@ -1,4 +1,4 @@
-"""The pool moves a draining node's workers itself, unless Nomad is there first. These workers exit 0 on SIGTERM."""
+"""The pool moves a draining node's workers, unless Nomad stops them first. These workers exit 0 on SIGTERM."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Two runs of one pool file on one cluster: neither touches the other, and nor does cleaning up after one."""
+"""Two runs of one pool file on one cluster. Stopping or cleaning up one run must not affect the other."""
 
 import json
 import os
@@ -59,7 +59,7 @@ def test_cleanup_removes_only_the_abandoned_run_which_can_then_start_afresh(lab,
 
     live, dead = two_runs(lease="8s")
     kept, abandoned = running(live), running(dead)
-    # Either would act on the other's death, so they die as with their machine.
+    # The service and its manager would each react to the other's death. Freeze one, so that they die together.
     os.kill(manager_pid(dead.state_dir), signal.SIGSTOP)
     dead.kill()
     kill_manager(dead.state_dir)

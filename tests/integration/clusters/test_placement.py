@@ -18,7 +18,7 @@ time.sleep(3600)
 
 
 class Scenario:
-    """Each worker that starts leaves a file, so that the test need not take the pool's word."""
+    """Builds pools whose workers each create a file on starting, so that a test need not trust the pool's status."""
 
     def __init__(self, lab):
         self.lab, self.name = lab, f"pool-{secrets.token_hex(4)}"
@@ -32,7 +32,7 @@ class Scenario:
         return Pool(profiles, name=self.name, manager=self.lab.table)
 
     def starts(self, profile):
-        """The attempt and the node of each."""
+        """Returns the attempt number and the node of each start of the profile's workers."""
         return sorted(tuple(file.name.split()[1:]) for file in self._folder.glob(f"{profile}-*"))
 
     def containers(self):

@@ -1,4 +1,4 @@
-"""One pool, put through what real clusters do. Each test has a profile of its own, and leaves it with no workers."""
+"""One pool on a real cluster, through scaling and faults. Each test has its own profile, and leaves it empty."""
 
 import secrets
 
@@ -44,7 +44,7 @@ def test_scaling_up_then_straight_down_leaves_nothing(trial):
         trial.pool.scale("flicker", 6)
         trial.pool.scale("flicker", 0)
     assert trial.settled("flicker") == {}
-    # Once more, with grants on their way.
+    # Scale down again, this time while grants are in flight.
     trial.pool.scale("flicker", 6)
     eventually(lambda: bool(trial.lab.pending(trial.name) or trial.lab.containers(trial.name)), True)
     assert trial.scale("flicker", 0) == {}
@@ -126,7 +126,7 @@ def test_the_same_containers_run_after_a_kill_of_the_service_and_then_of_the_man
         assert containers(trial.settled("adopted")) == containers(before)
 
         kill_manager(trial.service.state_dir)
-        # Only a manager that has taken over can start another worker, and tell of an adopted one's exit.
+        # Only a manager that has taken over can start another worker, and report an adopted worker's exit.
         after = trial.scale("adopted", 4)
         assert containers(before).items() < containers(after).items()
         assert [len(trial.starts(name)) for name in after] == [1] * 4

@@ -1,4 +1,4 @@
-"""The final status that YARN keeps of a pool. SUCCEEDED after a crash needs the same application to be taken up."""
+"""A pool's final status in YARN. To be SUCCEEDED after a crash, the pool must resume the same application."""
 
 import subprocess
 

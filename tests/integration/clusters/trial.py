@@ -1,4 +1,4 @@
-"""A service on a real cluster, seen from three sides: the pool's, the cluster's and the workers' own."""
+"""Runs a service on a real cluster, and compares what the pool, the cluster and the workers each report."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from tests.support.service import Service
 
 
 def eventually(observe, expected):
-    """Asks a cluster less often than `wait_until` would, and shows the last answer if it fails."""
+    """Waits until `observe()` equals `expected`. It polls less often than `wait_until`, and shows the last value."""
     deadline = time.monotonic() + PATIENCE
     while (seen := observe()) != expected:
         assert time.monotonic() < deadline, f"expected {expected}, but saw {seen}"
@@ -28,7 +28,7 @@ def replaced(before, after):
 
 
 class Trial:
-    """`profiles` has each one's settings. They all run worker.py, followed by their `arguments`."""
+    """A service whose profiles all run worker.py. `profiles` maps each name to its keys and any extra `arguments`."""
 
     def __init__(self, lab, folder, name, profiles):
         self.lab, self.name = lab, name
@@ -52,7 +52,7 @@ class Trial:
 
     @contextmanager
     def running(self, profile, workers):
-        """Gives the workers, and scales them away afterwards."""
+        """Scales the profile up, yields its workers, and scales it to zero afterwards."""
         try:
             yield self.scale(profile, workers)
         finally:
@@ -63,7 +63,7 @@ class Trial:
         return self.settled(profile)
 
     def settled(self, profile):
-        """Waits until the cluster has the profile's workers and nothing else, and gives those that run, by name."""
+        """Waits until the cluster has the profile's workers and nothing else. Returns the running ones by name."""
         self.pool.wait_ready(profile, PATIENCE)
         workers = {each.name: each for each in self.status(profile).workers if each.native_id}
         containers = {each.native_id: (each.node, each.memory_mb) for each in workers.values()}
@@ -79,14 +79,14 @@ class Trial:
         return [each for each in self.pool.events(follow=False) if each.kind == "exited" and each.profile == profile]
 
     def starts(self, worker):
-        """What each attempt was given, by its number."""
+        """Returns the arguments and environment that each attempt of the worker received, by attempt number."""
         files = list(self._worker_files.glob(f"{worker}.*.start"))
         starts = {int(file.name.split(".")[1]): json.loads(file.read_text()) for file in files}
         assert len(starts) == len(files), f"an attempt of {worker} ran twice"
         return starts
 
     def order(self, worker, **order):
-        """Returns once the worker has read it."""
+        """Sends the worker an instruction, such as `exit=3`, and waits until it has been read."""
         draft, file = self._worker_files / "draft", self._worker_files / f"{worker}.order"
         draft.write_text(json.dumps(order))
         draft.rename(file)

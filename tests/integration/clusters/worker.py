@@ -1,6 +1,7 @@
-"""A worker that gives its own evidence, in the folder that is its first argument. Run as a program.
+"""A worker program that the test observes and controls through files, in the folder that is its first argument.
 
-WORKER.ATTEMPT.PID.start holds what it was given. It obeys a file WORKER.order, which it deletes first.
+It writes its arguments and environment to WORKER.ATTEMPT.PID.start. When a file WORKER.order appears, it deletes the
+file and then carries out the instructions in it.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ def answer_probes(server):
 
 
 settings = {}
-# The hard case: a preempted worker that seems to have finished.
+# Exit 0 on SIGTERM, so that a preempted worker looks as if it had finished. That is the hard case to classify.
 signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 stem = os.path.join(sys.argv[1], os.environ["AUTOSCALER_WORKER_ID"])
 start = f"{stem}.{os.environ['AUTOSCALER_ATTEMPT']}.{os.getpid()}"

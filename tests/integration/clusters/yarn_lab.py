@@ -18,7 +18,7 @@ class YarnLab(Lab):
         self.environment = cluster.environment
 
     def applications(self, pool):
-        """Ended ones too."""
+        """Returns the pool's YARN applications, including those that have ended."""
         return [app for app in _items(self.cluster.rest("apps")["apps"], "app") if pool in app["name"]]
 
     def containers(self, pool):

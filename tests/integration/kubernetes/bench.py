@@ -1,4 +1,4 @@
-"""A manager for the real cluster, on a thread of the test's own process, and a controller's part against it."""
+"""Runs a manager for the real cluster on a thread of the test's process, with a client that acts as its controller."""
 
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace

@@ -9,7 +9,7 @@ from tests.integration.kubernetes.bench import pool_on
 
 @pytest.fixture(scope="session")
 def namespace(kubernetes):
-    """A namespace, and a kubeconfig that has only the shipped roles in it."""
+    """A namespace, and a kubeconfig with only the rights that the roles in examples/kubernetes give in it."""
     name = f"driver-{secrets.token_hex(4)}"
     return SimpleNamespace(name=name, path=f"/api/v1/namespaces/{name}", kubeconfig=kubernetes.application(name))
 

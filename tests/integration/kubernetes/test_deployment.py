@@ -17,7 +17,7 @@ NAMESPACE = "autoscaler"
 
 
 def manifests():
-    """In the order in which `kubectl apply` takes a folder's."""
+    """Yields the example manifests, adapted to the test cluster, in the order in which `kubectl apply` reads them."""
     for path in sorted(MANIFESTS.glob("*.yaml")):
         for manifest in yaml.safe_load_all(path.read_text().replace("busybox:1.37", files.IMAGE)):
             if manifest["kind"] == "StatefulSet":
@@ -30,7 +30,7 @@ def manifests():
 
 
 def volume(folder):
-    """What a storage class would provide. Unlike a hostPath, a local volume obeys `fsGroup`."""
+    """Returns the volume that a storage class would provide. It is a local one, as a hostPath ignores `fsGroup`."""
     node = {"key": "kubernetes.io/hostname", "operator": "In", "values": [NODES[0]]}
     spec = {
         "local": {"path": str(folder)},

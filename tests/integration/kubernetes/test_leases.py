@@ -1,4 +1,4 @@
-"""Whose a pod is, and what `autoscaler cleanup` sees."""
+"""The ownership of pods, and the listing and removal of applications for `autoscaler cleanup`."""
 
 import asyncio
 

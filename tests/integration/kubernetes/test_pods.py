@@ -1,4 +1,4 @@
-"""What a pod is made of, and how it ends."""
+"""The contents of a pod, and the ways in which it ends."""
 
 import shutil
 

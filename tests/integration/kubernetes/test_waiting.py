@@ -1,4 +1,4 @@
-"""When the cluster cannot or will not start a pod."""
+"""Pods that the cluster cannot or will not start."""
 
 import time
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from tests.support.waiting import PATIENCE, wait_until
 
 @pytest.fixture
 def creations(monkeypatch):
-    """The name of each pod that the driver tries to make."""
+    """Records the name of each pod that the driver tries to create."""
     names, call = [], Api.call
 
     async def counted(api, method, path, body=None, **query):
@@ -82,7 +82,7 @@ class Overloaded(BaseHTTPRequestHandler):
 
 
 def test_429_is_waited_out_for_as_long_as_it_asks(new_pool, monkeypatch):
-    """A real API server always lets some calls through, so a stand-in gets the pods for a while."""
+    """A real API server always lets some calls through, so POSTs are diverted for a while to a fake one."""
     pool, request = new_pool(), RESTClientObject.request
     with HTTPServer(("127.0.0.1", 0), Overloaded) as server, monkeypatch.context() as patch:
         server.times, server.timeout = [], PATIENCE

@@ -1,4 +1,4 @@
-"""An administrator's view of the test cluster."""
+"""A client for the test cluster, with an administrator's rights."""
 
 import http.client
 import json
@@ -25,7 +25,7 @@ class Administrator:
         self._tls = ssl.create_default_context(cafile=folder / "api.crt")
 
     def api(self, path, method="GET", body=None):
-        """A PATCH is a merge patch."""
+        """Calls the API server, and returns its JSON or text. A PATCH is sent as a merge patch."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": kind}
         connection = http.client.HTTPSConnection(files.API_HOST, files.API_PORT, timeout=30, context=self._tls)
@@ -50,10 +50,10 @@ class Administrator:
         return self.api(f"/api/v1/namespaces/{namespace}/pods")["items"]
 
     def application(self, namespace):
-        """Makes a namespace with the shipped roles, and gives a kubeconfig for it that has no other rights."""
+        """Creates a namespace with the example roles, and returns a kubeconfig that has only those rights."""
         self.api("/api/v1/namespaces", "POST", {"metadata": {"name": namespace}})
         roles = (MANIFESTS / "rbac.yaml").read_text().replace("namespace: autoscaler", f"namespace: {namespace}")
-        # Of the whole cluster, so each namespace needs its own.
+        # The role for nodes is cluster-scoped, so each namespace's copy needs its own name.
         self.kubectl("create", "--filename=-", input=roles.replace("autoscaler-nodes", f"{namespace}-nodes"))
         self.kubectl("wait", "--for=create", f"--namespace={namespace}", "serviceaccount/default")
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts/autoscaler/token"
@@ -64,7 +64,7 @@ class Administrator:
 
 
 def host_python(*writable):
-    """A pod's `volumes` and its container's `volumeMounts`, with which it can run `sys.executable` and this project."""
+    """Returns the `volumes` and `volumeMounts` with which a pod can run `sys.executable` and import this project."""
     paths = dict.fromkeys(map(str, ["/usr", "/lib", "/lib64", sys.base_prefix, sys.prefix, files.ROOT]), True)
     paths |= dict.fromkeys(map(str, writable), False)
     volumes = [{"name": f"host-{number}", "hostPath": {"path": path}} for number, path in enumerate(paths)]

@@ -17,7 +17,7 @@ from tests.integration.starting import await_daemons
 
 NODES = ("node-1", "node-2")
 SHARED = "AUTOSCALER_TEST_KUBERNETES"
-"""The variable that names a running cluster's folder."""
+"""The environment variable that names the folder of an already running cluster."""
 START_SECONDS = 120
 
 ETCD = "etcd --data-dir=etcd --listen-client-urls=http://127.0.0.1:2379 --advertise-client-urls=http://127.0.0.1:2379"
@@ -62,12 +62,12 @@ class KubernetesCluster(Administrator):
         self._wait(lambda: self.api("/api/v1/namespaces/default/configmaps/kube-root-ca.crt"))
 
     def kill_master(self):
-        """The API server, and the controllers, which would else take its silence for that of the nodes."""
+        """Kills the API server, and also the controllers, which would otherwise conclude that the nodes are dead."""
         for daemon in [self._api, *self._controllers]:
             daemon.kill()
 
     def kill_node(self, name):
-        """As when its machine fails: the containers die too, and the cluster notices by the silence."""
+        """Kills a node and its containers, as a machine failure would. The cluster notices the missing heartbeats."""
         self._nodes[name].kill()
 
     def close(self):
@@ -85,7 +85,7 @@ class KubernetesCluster(Administrator):
 
 @contextmanager
 def kubernetes_cluster(folder):
-    """`folder` must be empty. Meanwhile the caller is in the cluster's network, and can reach nothing else."""
+    """Runs a cluster in the empty `folder`. The caller joins its network namespace, and can reach nothing else."""
     if not all((tools / ".fetched").exists() for tools in (files.KUBERNETES.parent, files.CONTAINERD)):
         raise RuntimeError("Kubernetes is not in .tools; `make need-kubernetes` fetches it")
     with network():
@@ -99,7 +99,7 @@ def kubernetes_cluster(folder):
 
 @contextmanager
 def shared_cluster(folder):
-    """Joins one that `main` runs. Its daemons cannot be killed from here."""
+    """Joins a cluster that `main` is running. Its daemons cannot be killed from here."""
     with network(of_process=(folder / "pid").read_text()):
         yield Administrator(folder)
 

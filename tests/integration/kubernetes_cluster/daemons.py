@@ -42,7 +42,7 @@ def ip(arguments):
 
 
 class Daemon:
-    """It dies with the thread that started it, even if that is killed."""
+    """A process that dies with the thread that started it, even if that thread's process is killed."""
 
     def __init__(self, folder, command, log):
         self.folder, self.command, self.log = folder, command, log
@@ -69,7 +69,7 @@ class Daemon:
 
 
 class Node(Daemon):
-    """A kubelet and its containerd. Each start is that of a new machine with the same name."""
+    """A kubelet and its containerd. Each start acts as a new machine with the same name."""
 
     def __init__(self, cluster_folder, name, number):
         self._bridge, self._address = f"bridge{number}", f"10.250.{number}.1"
@@ -89,13 +89,13 @@ class Node(Daemon):
         files.write_node(self.folder, self._bridge, self._address)
         for cgroup in self._cgroups:
             cgroup.mkdir()
-            for setting in ("cpuset.cpus", "cpuset.mems"):  # Empty at first, which admits no process.
+            for setting in ("cpuset.cpus", "cpuset.mems"):  # A new cpuset is empty, and admits no process.
                 if (cgroup / setting).exists():
                     (cgroup / setting).write_text((cgroup.parent / setting).read_text())
         super().start()
 
     def kill(self):
-        """Returns once its containers are dead too, for only then can their cgroups go."""
+        """Kills the node, and waits until its containers are dead too, since only then can their cgroups be removed."""
         super().kill()
         deadline = time.monotonic() + 60
         while left := [cgroup for cgroup in self._cgroups if cgroup.exists()]:

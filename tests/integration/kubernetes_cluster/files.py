@@ -17,7 +17,7 @@ CONTAINERD = ROOT / ".tools/containerd"
 IMAGE = "localhost/busybox:1"
 NODE_MB = 2048
 API_HOST, API_PORT = "10.96.0.1", 443
-"""Where pods look for it, so that it needs no proxy. The address exists only in the cluster's network namespace."""
+"""The address at which pods expect the API server, so no proxy is needed. It exists only in the cluster's network."""
 
 
 def write_credentials(folder):
@@ -33,7 +33,7 @@ def write_credentials(folder):
 
 
 def write_kubeconfig(path, token, namespace):
-    """Beside the API server's certificate."""
+    """Writes a kubeconfig. `path` must be in the folder that holds the API server's certificate."""
     cluster = {"server": f"https://{API_HOST}:{API_PORT}", "certificate-authority": str(path.with_name("api.crt"))}
     config = {
         "apiVersion": "v1",
@@ -47,7 +47,7 @@ def write_kubeconfig(path, token, namespace):
 
 
 def write_image(path):
-    """BusyBox alone, in the form that `docker save` writes. It is each pod's sandbox too, hence its command."""
+    """Writes a BusyBox image in the format of `docker save`. It sleeps by default, as it is also the sandbox image."""
     busybox = next(CONTAINERD.glob("**/bin/busybox"))
     applets = subprocess.check_output([busybox, "--list"], text=True).split()
     links = {f"bin/{applet}": "busybox" for applet in applets if applet != "busybox"}
@@ -64,7 +64,7 @@ def write_image(path):
 
 
 def _tar(members):
-    """Bytes make a file, text a link, and None a folder."""
+    """Returns a tar archive. In `members`, bytes make a file, a string makes a symlink, and None makes a folder."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
         for name, content in members.items():

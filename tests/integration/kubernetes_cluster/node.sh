@@ -22,7 +22,7 @@ done
 umount --recursive /sys/fs/cgroup
 mount --move /run/cgroups /sys/fs/cgroup
 
-# It would also change these for the whole machine, unless it reads the values that it wants.
+# The kubelet would also set these sysctls for the whole machine, unless it reads the values that it wants.
 pretend() {
     echo "$2" >"/run/${1##*/}"
     mount --bind "/run/${1##*/}" "/proc/sys/$1"

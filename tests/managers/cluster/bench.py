@@ -1,4 +1,4 @@
-"""A manager over the cluster in memory, behind the real gRPC front, on a thread of the test's own process."""
+"""Runs a manager over `MemoryCluster`, behind the real gRPC server, on a thread of the test's process."""
 
 import asyncio
 import threading
@@ -14,11 +14,11 @@ from tests.managers.cluster.memory_cluster import MemoryCluster, MemoryDriver, f
 from tests.support.waiting import PATIENCE, wait_until
 
 KIND = "yarn"
-"""It only names the records' file."""
+"""The kind only names the store's file."""
 
 
 class CleanupDriver(MemoryDriver):
-    """It comes and goes beside a manager's driver."""
+    """A second driver, for `clean_up`, which connects and closes without disturbing the manager's driver."""
 
     async def connect(self, nodes):
         pass
@@ -46,11 +46,11 @@ class Bench:
         self._await(start())
 
     def stop(self):
-        """With a successor this is as good as a crash: calls are cut off where they stand, and nothing is stored."""
+        """Stops the manager. With `has_successor` this acts as a crash: calls are cut off and nothing is stored."""
         self._await(self._serving.aclose())
 
     def do(self, action, *arguments):
-        """On the manager's loop, where drivers run."""
+        """Calls `action` on the manager's event loop, where drivers run, and returns its result."""
 
         async def do():
             return action(*arguments)
@@ -62,6 +62,7 @@ class Bench:
         return {each.id: each.state for each in findings}
 
     def inject(self, call, *arguments, **options):
+        """Makes the driver's method `call` fail or hang. The other arguments are those of `fault`."""
         self.cluster.faults[call] = fault(*arguments, **options)
 
     def wait_for_hits(self, call, times=1):

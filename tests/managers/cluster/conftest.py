@@ -31,7 +31,7 @@ def app(bench):
 
 @pytest.fixture
 def restart(bench, app):
-    """Ends the manager, runs `meanwhile`, and registers with its successor."""
+    """Stops the manager, runs `meanwhile`, starts another manager, and registers with it."""
 
     def restart(meanwhile=lambda: None, **changes):
         bench.stop()

@@ -28,24 +28,26 @@ class Container:
 @dataclass
 class Fault:
     error: Exception | None
-    """None hangs until the fault is lifted."""
+    """What the call raises. With None, the call hangs until the fault is cleared."""
     took_effect: bool
+    """Whether the call changes the cluster before it fails or hangs."""
     times: float
     hits: int = 0
     cleared: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class MemoryCluster:
-    """It outlives its managers. Containers act by the same variables as simulated ones."""
+    """A cluster that outlives its managers. Its containers obey the same SIMULATED_ variables as simulated ones."""
 
     def __init__(self):
         self.nodes = {name: Node(name, NODE_MB, {"name": name}, hostname=name) for name in "ab"}
         self.applications = {}
-        """Each one's containers, by slot."""
+        """Each application's containers, by handle id."""
         self.marks = {}
-        """Each one's pool name and mark."""
+        """Each application's pool name and liveness lease."""
         self.outcomes = {}
         self.records = {}
+        """The `ApplicationRecord` of each attached application."""
         self.faults = {}
         self.calls = []
         self.starts = []
@@ -96,6 +98,7 @@ class MemoryCluster:
         self.step()
 
     def step(self):
+        """Places and starts the containers that can run, and reports every container's state to its handle."""
         for container in self.containers():
             if not (container.node or container.exit):
                 self._place(container)

@@ -1,4 +1,4 @@
-"""Calls to the cluster that fail, hang or are overtaken."""
+"""Calls to the cluster that fail, hang, or become obsolete while they wait."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Marks, and the removal of abandoned applications."""
+"""Liveness leases, and the removal of abandoned applications."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Adoption after a manager's crash, the ways an application ends, and the records behind both."""
+"""Adoption after a manager's crash, the ways in which an application ends, and the store behind both."""
 
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""The watch of pods, against a server on loopback that breaks in ways that a real one cannot be made to."""
+"""The pod watch, against a scripted server on loopback that fails in ways that a real one cannot be made to."""
 
 import asyncio
 import json
@@ -54,7 +54,7 @@ async def scripted(answers, asked):
 
 
 def exits_after(*answers):
-    """Of the slots 1 and 2, and the version that each request asked for."""
+    """Serves the answers in order. Returns the exit statuses of containers 1 and 2, and each request's version."""
     application, asked, changed = (
         ApplicationRecord(Registration("id", "pool", 1, "c"), {"prefix": "pool"}),
         [],
