@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
+from autoscaler._util.backoff import backoff_delay
 from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.cluster.driver import ApplicationSession, ClusterBusy
 from autoscaler.managers.cluster.handles import ContainerHandle
@@ -43,7 +44,7 @@ class LogCopier:
         self._cursors = ["", ""]
         self._tail = b""
         self._lock = asyncio.Lock()
-        self._poll_interval = SHORTEST_POLL
+        self._empty_polls = 0
         self.due_at = 0.0
         """When a follower should next fetch, by the loop's clock. A quiet container is polled less and less often."""
 
@@ -62,12 +63,13 @@ class LogCopier:
         async with self._lock:
             if self.due_at == math.inf:
                 return
-            self._poll_interval = min(2 * self._poll_interval, _LONGEST_POLL)
+            self._empty_polls += 1
             with suppress(TimeoutError):
                 async with asyncio.timeout(_READ_TIMEOUT), self._throttle.reads:
                     while not await self._copy_both(session) and last:
                         pass
-            self.due_at = math.inf if last else asyncio.get_running_loop().time() + self._poll_interval
+            interval = backoff_delay(self._empty_polls + 1, SHORTEST_POLL, _LONGEST_POLL)
+            self.due_at = math.inf if last else asyncio.get_running_loop().time() + interval
             if last:
                 self._logs.end(self._key)
 
@@ -97,7 +99,7 @@ class LogCopier:
             log.warning("Cannot read the output of %s: %s", request.worker, error)
             return
         if data:
-            self._poll_interval = SHORTEST_POLL
+            self._empty_polls = 0
             if stderr:
                 self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
             self._logs.write(self._key, f"{request.worker}.{request.attempt}", stderr, data)

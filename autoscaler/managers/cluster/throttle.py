@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 
 from cachetools import LRUCache
 
+from autoscaler._util.backoff import backoff_delay
 from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 
 MOST_CALLS_AT_ONCE = 8
@@ -28,7 +29,7 @@ class _CircuitBreaker:
         self.reason = ""
         """Why the breaker is tripped; empty while calls succeed."""
         self._generation = 0
-        self._pause = 0.0
+        self._attempts = 0
         self._next_trial_at = 0.0
         self._queue = asyncio.Lock()
         self._recovered = asyncio.Event()
@@ -44,8 +45,9 @@ class _CircuitBreaker:
                     async with asyncio.timeout_at(self._next_trial_at):
                         await self._recovered.wait()
             if self.reason:
-                self._pause = min(2 * self._pause, LONGEST_PAUSE)
-                self._next_trial_at = loop.time() + self._pause * random.uniform(0.8, 1.0)
+                self._attempts += 1
+                pause = backoff_delay(self._attempts, FIRST_PAUSE, LONGEST_PAUSE)
+                self._next_trial_at = loop.time() + pause * random.uniform(0.8, 1.0)
             return self._generation
 
     def admits(self, generation: int) -> bool:
@@ -55,7 +57,7 @@ class _CircuitBreaker:
     def trip(self, reason: str, at_least: float = 0.0) -> None:
         """Records a failure, and delays the next call by at least `at_least` seconds."""
         if not self.reason:
-            self._pause, self._next_trial_at = FIRST_PAUSE, 0.0
+            self._attempts, self._next_trial_at = 1, 0.0
             self._generation += 1
         pause = max(FIRST_PAUSE, min(at_least, LONGEST_ASKED_PAUSE))
         self._next_trial_at = max(self._next_trial_at, asyncio.get_running_loop().time() + pause)

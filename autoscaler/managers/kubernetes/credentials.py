@@ -16,6 +16,7 @@ from kubernetes.aio.config import kube_config
 from kubernetes.aio.config.config_exception import ConfigException
 from kubernetes.aio.config.incluster_config import InClusterConfigLoader
 
+from autoscaler._util.text import decode_text
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, quoted, suggestion
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -113,7 +114,7 @@ def _from_service_account() -> Credentials:
     configuration = Configuration()
     try:
         _in_cluster_loader(str(SERVICE_ACCOUNT / "token"), str(SERVICE_ACCOUNT / "ca.crt")).load_and_set(configuration)
-        return Credentials(configuration, (SERVICE_ACCOUNT / "namespace").read_text().strip())
+        return Credentials(configuration, decode_text((SERVICE_ACCOUNT / "namespace").read_bytes()).strip())
     except (ConfigException, OSError) as error:
         raise AutoscalerError(
             f"there is no kubeconfig, and this pod's service account cannot be used: {error}", Reason.UNAUTHENTICATED

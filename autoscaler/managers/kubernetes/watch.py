@@ -9,6 +9,7 @@ import random
 from collections.abc import Callable
 from http import HTTPStatus
 
+from autoscaler._util.backoff import Backoff
 from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 from autoscaler.managers.cluster.throttle import LONGEST_ASKED_PAUSE
 from autoscaler.managers.kubernetes.api import REQUEST_TIMEOUT, Api, ApiError, Json
@@ -42,7 +43,7 @@ class Watch:
         self._changed = changed
         self._listing = listing
         self._version = ""
-        self._pause = _FIRST_PAUSE
+        self._backoff = Backoff(2 * _FIRST_PAUSE, _LONGEST_PAUSE)
 
     async def relist(self) -> None:
         """Lists all the objects, and makes the watch continue from that list."""
@@ -54,24 +55,24 @@ class Watch:
     async def run(self) -> None:
         """Watches until cancelled, retrying with backoff after any error."""
         while True:
-            retry_after = 0.0
+            retry_after, pause = 0.0, _FIRST_PAUSE
             try:
                 if not self._version:
                     await self.relist()
                 await self._follow()
-                self._pause = _FIRST_PAUSE
+                self._backoff.reset()
             except (ClusterBusy, RetryLater) as error:
                 if isinstance(error, ClusterBusy):
                     retry_after = min(error.retry_after, LONGEST_ASKED_PAUSE)
                 if isinstance(error, ApiError):
                     self._version = ""
-                if self._pause == _FIRST_PAUSE and getattr(error, "code", 0) != HTTPStatus.GONE:
+                if not self._backoff.attempts and getattr(error, "code", 0) != HTTPStatus.GONE:
                     log.warning("The watch of %s broke, and will be resumed: %s", self._path, error)
-                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+                pause = self._backoff.next_delay()
             except Exception:
                 log.exception("The watch of %s failed, and will begin anew", self._path)
-                self._version, self._pause = "", _LONGEST_PAUSE
-            await asyncio.sleep(max(retry_after, self._pause * random.uniform(0.5, 1.0)))
+                self._version, pause = "", _LONGEST_PAUSE
+            await asyncio.sleep(max(retry_after, pause * random.uniform(0.5, 1.0)))
 
     async def _follow(self) -> None:
         query: dict[str, object] = {
@@ -90,4 +91,4 @@ class Watch:
                 if kind != "BOOKMARK":
                     self._changed(item, kind == "DELETED")
                 self._version = item["metadata"]["resourceVersion"]
-                self._pause = _FIRST_PAUSE
+                self._backoff.reset()
