@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
 
+from autoscaler.managers.cluster import rows
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.model.errors import AutoscalerError, Reason
-from autoscaler.model.protocol import (
-    ContainerExit,
-    ContainerRequest,
-    ContainerState,
-    ContainerStatus,
-    Launch,
-    Outcome,
-    Registration,
-    Shipment,
-)
 
 FORMAT_VERSION = 1
+# `tenants` holds the applications, and `slots` their containers. The names are part of the format.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE tenants (id TEXT PRIMARY KEY, data TEXT NOT NULL);
@@ -32,7 +21,6 @@ CREATE TABLE slots (tenant TEXT, id INTEGER, data TEXT NOT NULL, PRIMARY KEY (te
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-_SLOT_FIELDS = ("notes", "stop_status", "kill_at", "attempted", "start_due", "removed")
 
 log = logging.getLogger(__name__)
 
@@ -61,23 +49,18 @@ class ClusterStore:
 
     def load(self) -> Iterator[tuple[ApplicationRecord, list[ContainerHandle]]]:
         try:
-            for tenant_id, data in self._db.execute("SELECT id, data FROM tenants").fetchall():
-                rows = self._db.execute("SELECT id, data FROM slots WHERE tenant = ? ORDER BY id", (tenant_id,))
-                yield _application(json.loads(data)), [_handle(slot_id, json.loads(text)) for slot_id, text in rows]
-        except (sqlite3.Error, ValueError, TypeError, KeyError, AttributeError) as error:
+            for application_id, data in self._db.execute("SELECT id, data FROM tenants").fetchall():
+                found = self._db.execute("SELECT id, data FROM slots WHERE tenant = ? ORDER BY id", (application_id,))
+                yield rows.decode_application(data), [rows.decode_container(*row) for row in found]
+        except (sqlite3.Error, ValueError, TypeError) as error:
             raise self._unreadable(error) from None
 
     def put_application(self, application: ApplicationRecord) -> bool:
-        data = {
-            "registration": asdict(application.registration),
-            "notes": application.notes,
-            "outcome": application.outcome,
-        }
-        return self._write("INSERT OR REPLACE INTO tenants VALUES (?, ?)", application.id, json.dumps(data))
+        text = rows.encode_application(application)
+        return self._write("INSERT OR REPLACE INTO tenants VALUES (?, ?)", application.id, text)
 
     def put_container(self, application: ApplicationRecord, handle: ContainerHandle) -> bool:
-        data = {name: getattr(handle, name) for name in (*_SLOT_FIELDS, "request", "report", "exit")}
-        text = json.dumps(data, default=_plain)
+        text = rows.encode_container(handle)
         return self._write("INSERT OR REPLACE INTO slots VALUES (?, ?, ?)", application.id, handle.id, text)
 
     def drop_container(self, application: ApplicationRecord, handle: ContainerHandle) -> None:
@@ -114,35 +97,3 @@ class ClusterStore:
             "if the file is damaged, end its applications with the cluster's own tools, and delete it",
             Reason.STATE_UNREADABLE,
         )
-
-
-def _plain(value: Any) -> dict[str, Any]:
-    return (
-        dict(value) if isinstance(value, Mapping) else {each.name: getattr(value, each.name) for each in fields(value)}
-    )
-
-
-def _application(data: dict[str, Any]) -> ApplicationRecord:
-    return ApplicationRecord(
-        Registration(**data["registration"]), data["notes"], data["outcome"] and Outcome(data["outcome"])
-    )
-
-
-def _handle(slot_id: int, data: dict[str, Any]) -> ContainerHandle:
-    request, report = data["request"], data["report"]
-    launch: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in request["launch"].items()
-    }
-    launch["shipments"] = tuple(Shipment(**each) for each in launch["shipments"])
-    return ContainerHandle(
-        slot_id,
-        ContainerRequest(**request | {"launch": Launch(**launch)}),
-        ContainerStatus(**report | {"state": ContainerState(report["state"]), "exit": _exit(report["exit"])}),
-        submitted=data["attempted"],
-        exit=_exit(data["exit"]),
-        **{name: data[name] for name in _SLOT_FIELDS},
-    )
-
-
-def _exit(data: dict[str, Any] | None) -> ContainerExit | None:
-    return ContainerExit(**data) if data else None
