@@ -10,8 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from autoscaler._util.tasks import cancel_all
-from autoscaler.managers.backend import Observer
+from autoscaler._util.backoff import Backoff
+from autoscaler._util.tasks import cancel_all, spawn
+from autoscaler.managers.backend import ContainerKey, Observer
 from autoscaler.managers.cluster.container import ContainerReconciler
 from autoscaler.managers.cluster.driver import ApplicationSession, ClusterBusy, Driver, LeasingDriver, RetryLater
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
@@ -19,7 +20,8 @@ from autoscaler.managers.cluster.leases import keep_renewing
 from autoscaler.managers.cluster.log_copier import LogCopier
 from autoscaler.managers.cluster.nodes import Nodes, Target
 from autoscaler.managers.cluster.store import ClusterStore
-from autoscaler.managers.cluster.throttle import CallThrottle, retry_on_unexpected_error
+from autoscaler.managers.cluster.supervision import catch_errors, describe_error, log_errors
+from autoscaler.managers.cluster.throttle import FIRST_PAUSE, LONGEST_PAUSE, CallThrottle, retry_on_unexpected_error
 from autoscaler.managers.logs.store import Logs
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import (
@@ -67,6 +69,7 @@ class ApplicationRunner:
         self._unplaced: dict[ContainerHandle, None] = {}
         self._reported: dict[ContainerHandle, ContainerStatus] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._redeliveries: set[asyncio.Task[None]] = set()
         self._progress = asyncio.Event()
         self._is_new = adopted is None
         self._end_reported = application.outcome is not None
@@ -76,7 +79,7 @@ class ApplicationRunner:
             self._add_container(handle)
         self.attached: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Resolves when the driver's `attach` has returned or raised."""
-        self.task = asyncio.create_task(self._run())
+        self.task = spawn(self._run(), f"Running the application {application.id}")
         """Ends when the application has finished, or could not be attached."""
 
     def request(self, request: ContainerRequest) -> None:
@@ -136,18 +139,14 @@ class ApplicationRunner:
             raise RetryLater(self._services.store.failure)
 
     async def _run(self) -> None:
-        try:
-            self._session = session = await self._services.driver.attach(self.application)
-        except Exception as error:
-            if self._is_new:
-                self._drop()
-            busy = isinstance(error, ClusterBusy | RetryLater)
-            self.attached.set_exception(AutoscalerError(str(error), Reason.UNAVAILABLE) if busy else error)
+        with catch_errors(self._attach_failed):
+            self._session = await self._services.driver.attach(self.application)
+        if (session := self._session) is None:
             return
         try:
             self.attached.set_result(None)
             if isinstance(self._services.driver, LeasingDriver):
-                self._spawn(keep_renewing(self.application, session))
+                self._spawn(keep_renewing(self.application, session), f"Renewing the lease of {self.application.id}")
             for handle in list(self.application.handles.values()):
                 self._start_reconciler(handle)
             while self.application.outcome is None or self.application.handles:
@@ -156,14 +155,27 @@ class ApplicationRunner:
             await cancel_all(self._tasks)
             await self._finish(session, self.application.outcome)
             self._drop()
+            while self._redeliveries:
+                await asyncio.wait(self._redeliveries)
         finally:
-            await cancel_all(self._tasks)
+            await cancel_all(self._tasks | self._redeliveries)
             with suppress(ClusterBusy, RetryLater), retry_on_unexpected_error(self.application.id):
                 await session.close()
 
+    def _attach_failed(self, error: BaseException) -> None:
+        if self._is_new:
+            self._drop()
+        if isinstance(error, ClusterBusy | RetryLater):
+            error = AutoscalerError(str(error), Reason.UNAVAILABLE)
+        elif isinstance(error, asyncio.CancelledError):  # Passed on, it would silently end the task that is waiting.
+            log.error("Cannot attach the application %s", self.application.id, exc_info=error)
+            error = AutoscalerError(describe_error(error), Reason.UNAVAILABLE)
+        self.attached.set_exception(error)
+
     def _drop(self) -> None:
         self._dropped = True
-        self._services.store.drop_application(self.application)
+        with log_errors(f"delete the record of the application {self.application.id}"):
+            self._services.store.drop_application(self.application)
 
     async def _finish(self, session: ApplicationSession, outcome: Outcome) -> None:
         while True:
@@ -187,18 +199,12 @@ class ApplicationRunner:
         if not self._session:
             return
         services = self._services
-        log_copier = LogCopier(
-            self.application.id,
-            handle,
-            services.logs,
-            services.throttle,
-            lambda key: self._notify(lambda observer: observer.output_written(key)),
-        )
+        log_copier = LogCopier(self.application.id, handle, services.logs, services.throttle, self._output_written)
         self._reconcilers[handle] = ContainerReconciler(handle, self._session, self, services.throttle, log_copier)
-        self._spawn(self._run_container(handle))
+        self._spawn(self._run_container(handle), f"Reconciling the container of {handle.request.worker}")
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
+    def _spawn(self, work: Coroutine[None, None, None], name: str) -> None:
+        task = spawn(work, name)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -206,10 +212,11 @@ class ApplicationRunner:
         await self._reconcilers[handle].run()
         handle.removed = True
         del self._reconcilers[handle], self._reported[handle], self.application.handles[handle.id]
-        if handle.request.id in self.containers:
-            self._services.store.put_container(self.application, handle)
-        else:
-            self._services.store.drop_container(self.application, handle)
+        with log_errors(f"record the removal of the container of {handle.request.worker}"):
+            if handle.request.id in self.containers:
+                self._services.store.put_container(self.application, handle)
+            else:
+                self._services.store.drop_container(self.application, handle)
         self._progress.set()
 
     def _can_reuse_placeholder(self, worker: ContainerRequest, reserved: ContainerHandle) -> bool:
@@ -235,7 +242,8 @@ class ApplicationRunner:
             return
         # Before its first submit, a container has nothing on the cluster to adopt.
         if handle.attempted:
-            self._services.store.put_container(self.application, handle)
+            with catch_errors(handle.abort):
+                self._services.store.put_container(self.application, handle)
         if handle.report.state is not ContainerState.REQUESTED:
             self._unplaced.pop(handle, None)
         if reconciler := self._reconcilers.get(handle):
@@ -247,13 +255,40 @@ class ApplicationRunner:
     def _application_changed(self) -> None:
         if self._dropped:
             return
-        self._services.store.put_application(self.application)
+        with log_errors(f"store the application {self.application.id}"):
+            self._services.store.put_application(self.application)
         self._progress.set()
         # A second report could end an application that has since been revived under the same id.
         if self.application.outcome and not self._end_reported:
             self._end_reported = True
             self._notify(lambda observer: observer.application_ended(self.application.id))
 
-    def _notify(self, notification: Callable[[Observer], None]) -> None:
+    def _output_written(self, key: ContainerKey) -> None:
         if self._services.observer:
-            notification(self._services.observer)
+            self._services.observer.output_written(key)
+
+    def _notify(self, notification: Callable[[Observer], None]) -> None:
+        """Calls the observer. If it raises, the call is repeated in the background, so that no exit goes unreported.
+
+        A repeat may come after later notifications, so `notification` must read a container's state when it is called.
+        """
+        if not self._deliver(notification):
+            task = spawn(self._redeliver(notification), f"Reporting on the application {self.application.id}")
+            self._redeliveries.add(task)
+            task.add_done_callback(self._redeliveries.discard)
+
+    def _deliver(self, notification: Callable[[Observer], None]) -> bool:
+        try:
+            if self._services.observer:
+                notification(self._services.observer)
+        except Exception:
+            log.exception("Cannot report a change in the application %s yet", self.application.id)
+            return False
+        return True
+
+    async def _redeliver(self, notification: Callable[[Observer], None]) -> None:
+        backoff = Backoff(FIRST_PAUSE, LONGEST_PAUSE)
+        while True:
+            await asyncio.sleep(backoff.next_delay())
+            if self._deliver(notification):
+                return

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -116,8 +115,7 @@ class ClusterBackend(Backend):
         for runner in self._runners.values():
             if runner.task.cancel() and runner.application.outcome:
                 log.error("The application %s could not be ended, and may still have containers", runner.application.id)
-            with suppress(asyncio.CancelledError):
-                await runner.task
+            await asyncio.wait([runner.task])
         await self._services.driver.close()
 
     def close(self) -> None:

@@ -10,11 +10,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+from autoscaler._util.backoff import Backoff
 from autoscaler.managers.cluster.driver import ApplicationSession, CannotLaunch, ClusterBusy, RetryLater
 from autoscaler.managers.cluster.handles import ContainerHandle
 from autoscaler.managers.cluster.log_copier import LogCopier
 from autoscaler.managers.cluster.nodes import NoNodeSuits, Target
-from autoscaler.managers.cluster.throttle import CallThrottle, retry_on_unexpected_error
+from autoscaler.managers.cluster.supervision import catch_errors
+from autoscaler.managers.cluster.throttle import FIRST_PAUSE, LONGEST_PAUSE, CallThrottle, retry_on_unexpected_error
 from autoscaler.model.protocol import ContainerExit, ContainerRequest, ContainerState, ExitStatus
 
 _KILL_INTERVAL = 10.0
@@ -58,33 +60,59 @@ class ContainerReconciler:
         self._sent_kill_at: float | None = None
         """The handle's `kill_at` at the last successful `stop`. If it has changed since, the grace was shortened."""
         self._stop_again_at = 0.0
+        self._has_failed = False
 
     def wake(self) -> None:
         """Makes the reconciler look at the handle again, and cancels a queued call that is no longer needed."""
         if self._queued_call:
             waiting, is_needed = self._queued_call
-            if not is_needed():
-                self._queued_call = None
-                waiting.reschedule(0)
+            with catch_errors(self._handle.abort):
+                if not is_needed():
+                    self._queued_call = None
+                    waiting.reschedule(0)
         self._woken.set()
 
     async def run(self) -> None:
-        """Returns once the container has ended, its exit has been reported, and it has been removed."""
+        """Returns once the container has ended, its exit has been reported, and it has been removed.
+
+        An unexpected error does not end it early: the container is aborted, and the remaining steps still run.
+        """
         handle = self._handle
         while handle.exit is None:
             self._woken.clear()
-            if not await self._step():
-                stopping = handle.stop_status is not None
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._stop_again_at - time.time() if stopping else None):
-                        await self._woken.wait()
+            with catch_errors(self._step_failed):
+                if not await self._step():
+                    await self._wait_for_change()
         if handle.report.state is not ContainerState.ENDED:
             await self.log_copier.fetch(self._session, last=True)
             exit = replace(handle.exit, stderr_tail=handle.exit.stderr_tail or self.log_copier.stderr_tail)
             handle.report = replace(handle.report, state=ContainerState.ENDED, waiting_for="", address="", exit=exit)
             handle.changed()
-        while handle.attempted and not await self._call(("remove", handle.report.node), self._remove, lambda: True):
-            pass
+        if handle.attempted:
+            await self._remove_until_done()
+
+    async def _wait_for_change(self) -> None:
+        stopping = self._handle.stop_status is not None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._stop_again_at - time.time() if stopping else None):
+                await self._woken.wait()
+
+    def _step_failed(self, error: BaseException) -> None:
+        self._handle.abort(error)
+        if self._has_failed:
+            # Stopping the container failed as well. End it here, and leave it to `remove` to delete it.
+            self._handle.vanished(self._handle.abort_reason)
+        self._has_failed = True
+
+    async def _remove_until_done(self) -> None:
+        backoff = Backoff(FIRST_PAUSE, LONGEST_PAUSE)
+        while True:
+            with catch_errors(self._handle.abort):
+                while not await self._call(("remove", self._handle.report.node), self._remove, lambda: True):
+                    pass
+                return
+            # The throttle delays a retry only after the driver's errors.
+            await asyncio.sleep(backoff.next_delay())
 
     async def _step(self) -> bool:
         """Makes the next call that the container needs. Returns False if there is nothing to do until it changes."""
@@ -132,7 +160,8 @@ class ContainerReconciler:
 
     async def _submit(self, target: Target) -> None:
         handle = self._handle
-        self._context.persist(replace(handle, attempted=True))
+        if not self._persist(replace(handle, attempted=True)):
+            return
         handle.attempted = True
         # A failed submit may still take effect, in which case the cluster keeps the first target.
         self._target = self._target or target
@@ -140,14 +169,26 @@ class ContainerReconciler:
         handle.submitted = True
 
     async def _start(self) -> None:
-        self._context.persist(self._handle)
+        if not self._persist(self._handle):
+            return
         await self._session.start_held(self._handle)
         self._handle.start_due = False
         self._handle.changed()
 
     async def _remove(self) -> None:
-        self._context.persist(self._handle)
+        self._persist(self._handle)  # A container that can never be stored must still be removed.
         await self._session.remove(self._handle)
+
+    def _persist(self, handle: ContainerHandle) -> bool:
+        """Stores the handle before a call. After an error that no retry would cure, it aborts and returns False."""
+        try:
+            self._context.persist(handle)
+        except RetryLater:
+            raise
+        except Exception as error:
+            self._handle.abort(error)
+            return False
+        return True
 
     async def _stop(self) -> bool:
         handle = self._handle

@@ -82,7 +82,8 @@ class ApplicationSession(ABC):
     """Operates one application's containers, and reports each one's progress to its `ContainerHandle`.
 
     The session watches the cluster by its own means, usually in a background task, and must keep doing so through
-    errors. These rules hold for every method:
+    errors. An unexpected error that concerns one container goes to `ContainerHandle.abort`. These rules hold for every
+    method:
 
     - Calls for one container never overlap, except for `read_output`. Calls for different containers do.
     - A call must be idempotent. One that raised, or that a crash interrupted, may have taken effect and may be

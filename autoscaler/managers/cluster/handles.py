@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from autoscaler.managers.cluster.supervision import describe_error
 from autoscaler.model.protocol import (
     ContainerExit,
     ContainerRequest,
@@ -16,6 +18,8 @@ from autoscaler.model.protocol import (
     Outcome,
     Registration,
 )
+
+log = logging.getLogger(__name__)
 
 
 def _do_nothing() -> None:
@@ -57,6 +61,8 @@ class ContainerHandle:
     """Whether a worker has taken over the placeholder, and `start_held` has yet to succeed."""
     removed: bool = False
     """Whether nothing is left of the container on the cluster. Later reports are ignored."""
+    abort_reason: str = ""
+    """Set by `abort`, and reported as the exit's diagnostics. It is not stored."""
     changed: Callable[[], None] = _do_nothing
     """The manager's callback, which stores the handle and acts on its new state."""
 
@@ -97,12 +103,27 @@ class ContainerHandle:
         if self.exit is None:
             if self.stop_status is not None:
                 exit = replace(exit, status=self.stop_status, out_of_memory=False)
-            self.exit = exit
+            self.exit = replace(exit, diagnostics=self.abort_reason) if self.abort_reason else exit
             self.changed()
 
     def vanished(self, why: str) -> None:
         """Reports that the cluster no longer has the container and its exit is unknown. It ends as ABORTED."""
         self.ends(ContainerExit(ExitStatus.ABORTED, diagnostics=why))
+
+    def abort(self, error: BaseException) -> None:
+        """Reports an unexpected error that prevents tracking the container, such as a state that cannot be parsed.
+
+        The error is logged, and the manager stops and removes the container. Unless it was already being stopped, it
+        ends as KILLED_BY_MANAGER, so its worker is replaced without counting a failure. The driver must still report
+        the end.
+        """
+        log.error("Cannot manage the container of %s", self.request.worker, exc_info=error)
+        if self.exit is None and not self.abort_reason:
+            self.abort_reason = describe_error(error)
+            if self.stop_status is None:
+                grace = self.request.launch.grace if self.report.state is ContainerState.RUNNING else 0.0
+                self.stop_status, self.kill_at = ExitStatus.KILLED_BY_MANAGER, time.time() + grace
+            self.changed()
 
     def _advance(self, report: ContainerStatus) -> None:
         if self.exit is None and report != self.report:

@@ -12,6 +12,7 @@ from autoscaler._util.backoff import backoff_delay
 from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.cluster.driver import ApplicationSession, ClusterBusy
 from autoscaler.managers.cluster.handles import ContainerHandle
+from autoscaler.managers.cluster.supervision import log_errors
 from autoscaler.managers.cluster.throttle import CallThrottle
 from autoscaler.managers.logs.store import Logs
 from autoscaler.model.protocol import ContainerState
@@ -55,7 +56,7 @@ class LogCopier:
     async def fetch(self, session: ApplicationSession, *, last: bool = False) -> None:
         """Copies new output. With `last`, it retries while the cluster is busy, and then closes the log.
 
-        Output that cannot be read in time is skipped, so that it does not delay the report of an exit.
+        Output that cannot be read in time is skipped, and errors are only logged, so that neither holds up an exit.
         """
         handle = self._handle
         if handle.request.placeholder or handle.report.state in (ContainerState.REQUESTED, ContainerState.ENDED):
@@ -64,14 +65,15 @@ class LogCopier:
             if self.due_at == math.inf:
                 return
             self._empty_polls += 1
-            with suppress(TimeoutError):
+            with log_errors(f"copy the output of {handle.request.worker}"), suppress(TimeoutError):
                 async with asyncio.timeout(_READ_TIMEOUT), self._throttle.reads:
                     while not await self._copy_both(session) and last:
                         pass
             interval = backoff_delay(self._empty_polls + 1, SHORTEST_POLL, _LONGEST_POLL)
             self.due_at = math.inf if last else asyncio.get_running_loop().time() + interval
             if last:
-                self._logs.end(self._key)
+                with log_errors(f"close the log of {handle.request.worker}"):
+                    self._logs.end(self._key)
 
     @property
     def _key(self) -> ContainerKey:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 import random
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 
 from cachetools import LRUCache
 
 from autoscaler._util.backoff import backoff_delay
 from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
+from autoscaler.managers.cluster.supervision import catch_errors, describe_error
 
 MOST_CALLS_AT_ONCE = 8
 FIRST_PAUSE = 0.25
@@ -108,16 +109,13 @@ class CallThrottle:
                 return
 
 
-@contextmanager
-def retry_on_unexpected_error(subject: str) -> Iterator[None]:
-    """Logs an unexpected exception from a driver, and raises `RetryLater` in its place.
+def retry_on_unexpected_error(subject: str) -> AbstractContextManager[None]:
+    """Logs an unexpected exception from a driver, and raises `RetryLater` in its place."""
 
-    The exception's text may contain secrets, so users are shown only its type.
-    """
-    try:
-        yield
-    except (ClusterBusy, RetryLater):
-        raise
-    except Exception as error:
-        log.exception("A call for %s failed", subject)
-        raise RetryLater(f"the manager met an error ({type(error).__name__}); see its log") from error
+    def retry(error: BaseException) -> None:
+        if isinstance(error, ClusterBusy | RetryLater):
+            raise error
+        log.error("A call for %s failed", subject, exc_info=error)
+        raise RetryLater(describe_error(error)) from error
+
+    return catch_errors(retry)

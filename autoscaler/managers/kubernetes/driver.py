@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import os
 import socket
@@ -12,6 +11,7 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
+from autoscaler._util.tasks import spawn
 from autoscaler.managers.cluster.driver import (
     ApplicationListing,
     ApplicationSession,
@@ -105,7 +105,7 @@ class KubernetesDriver(LeasingDriver):
                 raise
             log.warning("Constraints and per-node profiles cannot be used: %s", error)
             return False
-        self._opened.callback(asyncio.create_task(self._nodes.watch.run()).cancel)
+        self._opened.callback(spawn(self._nodes.watch.run(), "Watching the nodes").cancel)
         return True
 
 

@@ -10,6 +10,8 @@ from contextlib import suppress
 
 from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
+from autoscaler.managers.cluster.supervision import catch_errors
+from autoscaler.managers.cluster.throttle import retry_on_unexpected_error
 from autoscaler.managers.kubernetes import gate
 from autoscaler.managers.kubernetes.api import Api, Json, NotFound
 from autoscaler.managers.kubernetes.manifest import port_of
@@ -58,16 +60,20 @@ class PodWatch:
             for name, (pod, overdue_at) in list(self._terminating.items()):
                 is_lost = pod["spec"].get("nodeName") in self._nodes.unreachable or time.monotonic() > overdue_at
                 if is_lost and (handle := self._handle_of(name)):
-                    handle.ends(pod_exit(pod))
+                    _report_gone(handle, pod)
             try:
-                for name in list(self._orphans):
-                    with suppress(NotFound):
-                        await self._api.call("DELETE", self._api.path("pods", name), {"gracePeriodSeconds": 1})
-                    self._orphans.discard(name)
+                with retry_on_unexpected_error(self._application.id):
+                    await self._delete_orphans()
             except (ClusterBusy, RetryLater) as error:
                 log.warning("Cannot delete a stray pod yet: %s", error)
                 await asyncio.sleep(_PAUSE_AFTER_ERROR)
             await asyncio.sleep(_SWEEP_INTERVAL)
+
+    async def _delete_orphans(self) -> None:
+        for name in list(self._orphans):
+            with suppress(NotFound):
+                await self._api.call("DELETE", self._api.path("pods", name), {"gracePeriodSeconds": 1})
+            self._orphans.discard(name)
 
     def _handle_of(self, name: str) -> ContainerHandle | None:
         number = name.rpartition("-")[2].partition("m")[0]
@@ -98,7 +104,9 @@ class PodWatch:
         elif handle is None:
             self._orphans.add(name)
         if handle:
-            _report(handle, pod)
+            # One pod that cannot be interpreted must not keep the others' events from being handled.
+            with catch_errors(handle.abort):
+                _report(handle, pod)
         if deleted:
             self._gone(name, pod)
 
@@ -109,9 +117,16 @@ class PodWatch:
             if name in self.withdrawn:
                 self.resubmit(handle, name)
             elif last_seen:
-                handle.ends(pod_exit(last_seen))
+                _report_gone(handle, last_seen)
             else:
                 handle.vanished("its pod is gone")
+
+
+def _report_gone(handle: ContainerHandle, pod: Json) -> None:
+    """Ends the container of a deleted or lost pod, even if the pod's status cannot be interpreted."""
+    with catch_errors(handle.abort):
+        handle.ends(pod_exit(pod))
+    handle.vanished("its pod is gone")
 
 
 def _report(handle: ContainerHandle, pod: Json) -> None:

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from http import HTTPStatus
 
-from autoscaler._util.tasks import cancel_all
+from autoscaler._util.tasks import cancel_all, spawn
 from autoscaler.managers.cluster.driver import ApplicationSession, CannotLaunch, ClusterBusy, Output, RetryLater
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
@@ -58,7 +58,10 @@ class KubernetesSession(ApplicationSession):
                     await asyncio.wait_for(leases.delete_lease(self._api, self._application.id), _KUBELET_MIN_GRACE)
                 raise
             self._application.note(marked="yes")
-        self._tasks = [asyncio.create_task(self._pods.watch.run()), asyncio.create_task(self._pods.sweep())]
+        self._tasks = [
+            spawn(self._pods.watch.run(), "Watching the pods"),
+            spawn(self._pods.sweep(), "Sweeping the pods"),
+        ]
 
     async def submit(self, handle: ContainerHandle, target: Target) -> None:
         metadata = self._ownership.metadata(self._pods.name_of(handle))

@@ -27,7 +27,7 @@ class Container:
 
 @dataclass
 class Fault:
-    error: Exception | None
+    error: BaseException | None
     """What the call raises. With None, the call hangs until the fault is cleared."""
     took_effect: bool
     """Whether the call changes the cluster before it fails or hangs."""

@@ -1,5 +1,6 @@
 """Calls to the cluster that fail, hang, or become obsolete while they wait."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,7 @@ from tests.conformance.subjects import Work
 from tests.managers.cluster.memory_cluster import NODE_MB
 from tests.support.waiting import wait_until
 
-ERRORS = [ClusterBusy("timed out"), RetryLater("refused"), RuntimeError("a fault")]
+ERRORS = [ClusterBusy("timed out"), RetryLater("refused"), RuntimeError("a bug"), asyncio.CancelledError()]
 
 
 def ask_many(app, count):

@@ -1,5 +1,7 @@
 """Liveness leases, and the removal of abandoned applications."""
 
+import asyncio
+
 import pytest
 
 from autoscaler.managers.cluster import leases
@@ -24,8 +26,9 @@ def abandon(bench, key, pool="nightly", lease=EXPIRED):
     bench.do(bench.cluster.marks.update, {key: (pool, lease)})
 
 
-def test_a_manager_renews_its_lease_through_failures_until_the_application_ends(bench, app):
-    bench.inject("renew", ClusterBusy("down"))
+@pytest.mark.parametrize("error", [ClusterBusy("down"), RuntimeError("a bug"), asyncio.CancelledError()], ids=repr)
+def test_a_manager_renews_its_lease_through_failures_until_the_application_ends(bench, app, error):
+    bench.inject("renew", error)
     bench.wait_for_hits("renew", 2)
     stale = bench.cluster.marks[app.id]
     bench.clear_fault("renew")

@@ -9,12 +9,20 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from kubernetes.aio.client import Configuration
 
+from autoscaler._util.tasks import cancel_all
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
-from autoscaler.managers.kubernetes import watch
+from autoscaler.managers.kubernetes import pod_watch, watch
 from autoscaler.managers.kubernetes.api import Api
 from autoscaler.managers.kubernetes.credentials import Credentials
 from autoscaler.managers.kubernetes.pod_watch import PodWatch
-from autoscaler.model.protocol import ContainerRequest, ContainerState, ContainerStatus, Launch, Registration
+from autoscaler.model.protocol import (
+    ContainerRequest,
+    ContainerState,
+    ContainerStatus,
+    ExitStatus,
+    Launch,
+    Registration,
+)
 from tests.support.waiting import PATIENCE
 
 HANG = object()
@@ -53,7 +61,7 @@ async def scripted(answers, asked):
             await api.close()
 
 
-def exits_after(*answers):
+def exits_after(*answers, unreachable=()):
     """Serves the answers in order. Returns the exit statuses of containers 1 and 2, and each request's version."""
     application, asked, changed = (
         ApplicationRecord(Registration("id", "pool", 1, "c"), {"prefix": "pool"}),
@@ -67,11 +75,12 @@ def exits_after(*answers):
 
     async def run():
         async with scripted(list(answers), asked) as api, asyncio.timeout(PATIENCE):
-            task = asyncio.create_task(PodWatch(api, application, SimpleNamespace(unreachable=set())).watch.run())
+            pods = PodWatch(api, application, SimpleNamespace(unreachable=unreachable))
+            tasks = [asyncio.create_task(pods.watch.run()), asyncio.create_task(pods.sweep())]
             while not all(handle.exit for handle in application.handles.values()):
                 changed.clear()
                 await changed.wait()
-            task.cancel()
+            await cancel_all(tasks)
 
     asyncio.run(run())
     return [handle.exit.status for handle in application.handles.values()], asked
@@ -98,3 +107,62 @@ def test_a_watch_resumes_where_it_was_after_silence_429_and_a_torn_event(monkeyp
     )
     assert exits == [3, 4]
     assert list(dict.fromkeys(asked))[:3] == ["list", "5", "6"] and asked.count("list") == 1
+
+
+def malformed(number, version, **metadata):
+    """Returns a pod whose status makes the driver raise KeyError."""
+    item = pod(number, version)
+    return item | {"metadata": item["metadata"] | metadata, "status": {"containerStatuses": [{}]}}
+
+
+def logged_errors(caplog):
+    return {record.exc_info[0] for record in caplog.records if record.exc_info and record.name.startswith("autoscaler")}
+
+
+def test_a_pod_that_cannot_be_interpreted_is_aborted_and_hides_no_other(caplog):
+    exits, asked = exits_after(
+        listing("5", malformed(1, "4"), pod(2, "5", code=3)), {"type": "DELETED", "object": malformed(1, "6")}
+    )
+    assert (exits, asked.count("list")) == ([ExitStatus.KILLED_BY_MANAGER, 3], 1)
+    assert logged_errors(caplog) == {KeyError}
+
+
+def test_the_sweep_ends_every_pod_of_a_dead_node_though_one_cannot_be_interpreted(monkeypatch, caplog):
+    monkeypatch.setattr(pod_watch, "_SWEEP_INTERVAL", 0.001)
+    deleting = {"deletionTimestamp": "2026-01-01T00:00:00Z"}
+    sound = pod(2, "5")
+    sound["metadata"] |= deleting
+    exits, _ = exits_after(listing("5", malformed(1, "4", **deleting), sound), unreachable={"a"})
+    assert exits == [ExitStatus.KILLED_BY_MANAGER, ExitStatus.ABORTED]
+    assert logged_errors(caplog) == {KeyError}
+
+
+def test_the_sweep_deletes_an_orphan_after_an_unexpected_error(monkeypatch, caplog):
+    monkeypatch.setattr(pod_watch, "_SWEEP_INTERVAL", 0.001)
+    monkeypatch.setattr(pod_watch, "_PAUSE_AFTER_ERROR", 0.001)
+    deletions, call = [], Api.call
+
+    async def run():
+        deleted = asyncio.Event()
+
+        async def fail_the_first_deletion(api, method, path, *rest, **query):
+            if method == "DELETE":
+                deletions.append(path.rpartition("/")[2])
+                if len(deletions) == 1:
+                    raise RuntimeError("a bug")
+            answer = await call(api, method, path, *rest, **query)
+            if method == "DELETE":
+                deleted.set()
+            return answer
+
+        monkeypatch.setattr(Api, "call", fail_the_first_deletion)
+        application = ApplicationRecord(Registration("id", "pool", 1, "c"), {"prefix": "pool"})
+        async with scripted([listing("5", pod(9, "5")), {}], []) as api, asyncio.timeout(PATIENCE):
+            pods = PodWatch(api, application, SimpleNamespace(unreachable=set()))
+            await pods.watch.relist()
+            sweep = asyncio.create_task(pods.sweep())
+            await deleted.wait()
+            await cancel_all([sweep])
+
+    asyncio.run(run())
+    assert (deletions, logged_errors(caplog)) == (["pool-job-9"] * 2, {RuntimeError})
