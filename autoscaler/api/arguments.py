@@ -68,7 +68,7 @@ def _labels(labels: Mapping[str, str] | None) -> dict[str, str]:
         return {} if labels is None else parsers.text_table(labels)
 
 
-def report(worker: str, healthy: bool | None, busy: bool | None, attempt: int | None) -> WorkerHeartbeat:
+def heartbeat(worker: str, healthy: bool | None, busy: bool | None, attempt: int | None) -> WorkerHeartbeat:
     with parsers.located("attempt"):
         attempt = None if attempt is None else parsers.integer(1, 2**32 - 1)(attempt)
     return WorkerHeartbeat(
@@ -76,12 +76,12 @@ def report(worker: str, healthy: bool | None, busy: bool | None, attempt: int | 
     )
 
 
-def listening(worker: str, attempt: int | None) -> WorkerHeartbeat:
-    return replace(report(worker, None, None, attempt), listens=True)
+def listening_heartbeat(worker: str, attempt: int | None) -> WorkerHeartbeat:
+    return replace(heartbeat(worker, None, None, attempt), listens=True)
 
 
 def demand(profile: str, backlog: int, busy: Busy | None) -> ReportDemand:
-    return ReportDemand(name(profile), _tasks("backlog", backlog), None if busy is None else _busy(busy))
+    return ReportDemand(name(profile), _task_count("backlog", backlog), None if busy is None else _busy(busy))
 
 
 def _busy(busy: Busy) -> dict[str, int | None]:
@@ -93,7 +93,7 @@ def _busy(busy: Busy) -> dict[str, int | None]:
             if count >= MAX_WORKERS:
                 raise InvalidInput(f"more than the limit of {MAX_WORKERS:,} workers", Reason.LIMIT_EXCEEDED)
             tasks = busy[worker] if isinstance(busy, Mapping) else None
-            held[name(worker)] = None if tasks is None else _tasks(quoted(worker), tasks)
+            held[name(worker)] = None if tasks is None else _task_count(quoted(worker), tasks)
         return held
 
 
@@ -101,10 +101,10 @@ def progress(profile: str, remaining: int, deadline: float | datetime) -> Report
     moment = deadline.timestamp() if isinstance(deadline, datetime) else deadline
     if not isinstance(moment, int | float) or not _EARLIEST_DEADLINE < moment < _LATEST_DEADLINE:
         raise InvalidInput(f"deadline: {quoted(deadline)} is not a datetime or epoch seconds, like time.time() + 3600")
-    return ReportProgress(name(profile), _tasks("remaining", remaining), float(moment))
+    return ReportProgress(name(profile), _task_count("remaining", remaining), float(moment))
 
 
-def _tasks(what: str, count: object) -> int:
+def _task_count(what: str, count: object) -> int:
     with parsers.located(what):
         return int(parsers.integer(0, MAX_TASKS)(count))
 

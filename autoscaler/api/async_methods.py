@@ -52,13 +52,15 @@ class AsyncControls(ABC):
     async def report_worker(
         self, worker: str, *, healthy: bool | None = None, busy: bool | None = None, attempt: int | None = None
     ) -> bool:
-        return await wrap_future((await self._transport()).report(arguments.report(worker, healthy, busy, attempt), 0))
+        return await wrap_future(
+            (await self._transport()).report(arguments.heartbeat(worker, healthy, busy, attempt), 0)
+        )
 
     async def wait_dismissed(
         self, worker: str, timeout: float | str | None = None, *, attempt: int | None = None
     ) -> bool:
         return await wrap_future(
-            (await self._transport()).report(arguments.listening(worker, attempt), arguments.timeout(timeout))
+            (await self._transport()).report(arguments.listening_heartbeat(worker, attempt), arguments.timeout(timeout))
         )
 
     async def report_demand(self, profile: str, backlog: int, *, busy: arguments.Busy | None = None) -> Receipt:
@@ -124,5 +126,5 @@ class AsyncControls(ABC):
         return await wrap_future((await self._transport()).execute(command, arguments.request_id(request_id)))
 
     async def _wait(self, goal: Goal, profile: str | None, timeout: float | str | None) -> None:
-        port = await self._transport()
-        await wrap_future(port.wait(goal, arguments.optional_name(profile), arguments.timeout(timeout)))
+        transport = await self._transport()
+        await wrap_future(transport.wait(goal, arguments.optional_name(profile), arguments.timeout(timeout)))

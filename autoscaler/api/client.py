@@ -18,7 +18,7 @@ from autoscaler.model.errors import InvalidInput
 StrPath = str | os.PathLike[str]
 
 
-class _Connected:
+class _ClientBase:
     def __init__(
         self,
         address: str | None = None,
@@ -40,7 +40,7 @@ class _Connected:
         files = [os.fspath(path or "") for path in (token_file, ca_file, cert_file, key_file)]
         token = token or os.environ.get("AUTOSCALER_TOKEN", "")
         endpoint = Endpoint(_address(address, state_dir), token, files[0], files[1], files[2], files[3], tls)
-        self._remote = GrpcTransport(endpoint, arguments.timeout(retry_for) or 0)
+        self._grpc = GrpcTransport(endpoint, arguments.timeout(retry_for) or 0)
 
 
 def _address(address: str | None, state_dir: StrPath | None) -> str:
@@ -56,7 +56,7 @@ def _address(address: str | None, state_dir: StrPath | None) -> str:
     raise InvalidInput("give either the service's address or its state folder")
 
 
-class Client(_Connected, Controls):
+class Client(_ClientBase, Controls):
     """Leaving its `with` block closes the connection, and leaves the pool running."""
 
     def __enter__(self) -> Self:
@@ -66,17 +66,17 @@ class Client(_Connected, Controls):
         self.close()
 
     def close(self) -> None:
-        self._remote.close()
+        self._grpc.close()
 
     def stop(self) -> None:
         """Ends the workers, the manager if the service started it, and the service."""
-        self._remote.stop().result()
+        self._grpc.stop().result()
 
     def _transport(self) -> Transport:
-        return self._remote
+        return self._grpc
 
 
-class AsyncClient(_Connected, AsyncControls):
+class AsyncClient(_ClientBase, AsyncControls):
     """`Client` for asyncio programs."""
 
     async def __aenter__(self) -> Self:
@@ -86,10 +86,10 @@ class AsyncClient(_Connected, AsyncControls):
         await self.close()
 
     async def close(self) -> None:
-        self._remote.close()
+        self._grpc.close()
 
     async def stop(self) -> None:
-        await wrap_future(self._remote.stop())
+        await wrap_future(self._grpc.stop())
 
     async def _transport(self) -> Transport:
-        return self._remote
+        return self._grpc

@@ -64,14 +64,16 @@ class Controls(ABC):
 
         With `attempt`, a late report about an earlier container is ignored.
         """
-        return _result(self._transport().report(arguments.report(worker, healthy, busy, attempt), 0))
+        return _result(self._transport().report(arguments.heartbeat(worker, healthy, busy, attempt), 0))
 
     def wait_dismissed(self, worker: str, timeout: float | str | None = None, *, attempt: int | None = None) -> bool:
         """True once a worker's container has been chosen to go, or has ended; False at the timeout.
 
         From the first call on, a scale-down does not signal that container: it has `drain_timeout` to exit by itself.
         """
-        return _result(self._transport().report(arguments.listening(worker, attempt), arguments.timeout(timeout)))
+        return _result(
+            self._transport().report(arguments.listening_heartbeat(worker, attempt), arguments.timeout(timeout))
+        )
 
     def report_demand(self, profile: str, backlog: int, *, busy: arguments.Busy | None = None) -> Receipt:
         """Sizes a profile by the tasks that wait. Repeat it: the profile shrinks only on a report.

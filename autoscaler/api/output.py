@@ -15,7 +15,7 @@ from autoscaler.model.protocol import LogChunk
 from autoscaler.model.status import OutputLine
 
 _LONGEST_LINE_BYTES = 1024 * 1024
-_REMEMBERED_STREAMS = 100_000
+_MAX_TRACKED_STREAMS = 100_000
 _RECONNECT_DELAY = 0.2
 
 log = logging.getLogger(__name__)
@@ -51,21 +51,21 @@ class OutputRelay:
         self._application_id = application_id
         self._callback = callback
         self._splitter = LineSplitter()
-        self._seen: LRUCache[tuple[int, bool], int] = LRUCache(_REMEMBERED_STREAMS)
+        self._offsets: LRUCache[tuple[int, bool], int] = LRUCache(_MAX_TRACKED_STREAMS)
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._run, name="autoscaler-output", daemon=True)
         self._thread.start()
 
     def drain(self) -> None:
         """Once the application has ended, returns when its last line has been handed over."""
-        self.give_up()
+        self.stop_reconnecting()
         if not self.is_current_thread():
             self._thread.join()
 
     def is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def give_up(self) -> None:
+    def stop_reconnecting(self) -> None:
         """Connects at most once more."""
         self._ending.set()
 
@@ -74,26 +74,26 @@ class OutputRelay:
         # A pool that stops during the delay still has its last lines to hand over.
         while not self._relay() and not last_try:
             last_try = self._ending.wait(_RECONNECT_DELAY)
-        self._hand_over(self._splitter.flush())
+        self._deliver(self._splitter.flush())
 
     def _relay(self) -> bool:
         """Whether the stream reached its end."""
         try:
             for chunk in self._manager.read_logs(self._application_id, 0, follow=True):
-                self._hand_over(self._splitter.add(self._unseen(chunk)))
+                self._deliver(self._splitter.add(self._trim_delivered(chunk)))
         except AutoscalerError:
             return False
         return True
 
-    def _unseen(self, chunk: LogChunk) -> LogChunk:
+    def _trim_delivered(self, chunk: LogChunk) -> LogChunk:
         """A new stream begins at the start of each log."""
         key = (chunk.container_id, chunk.stderr)
-        fresh = max(0, chunk.end_offset - self._seen.get(key, 0))
-        if fresh:
-            self._seen[key] = chunk.end_offset
-        return replace(chunk, data=chunk.data[max(0, len(chunk.data) - fresh) :])
+        new_bytes = max(0, chunk.end_offset - self._offsets.get(key, 0))
+        if new_bytes:
+            self._offsets[key] = chunk.end_offset
+        return replace(chunk, data=chunk.data[max(0, len(chunk.data) - new_bytes) :])
 
-    def _hand_over(self, lines: list[OutputLine]) -> None:
+    def _deliver(self, lines: list[OutputLine]) -> None:
         for line in lines:
             try:
                 self._callback(line)

@@ -56,14 +56,14 @@ class Pool(Controls):
         folder = None if state_dir is None else Path(state_dir).absolute()
         self._config = PoolConfig(name, resolve_here(profiles), read_manager(manager), folder)
         self._on_output = on_output
-        self._source: Path | None = None
+        self._pool_file: Path | None = None
         self._lock = threading.RLock()
         self._runtime: Runtime | None = None
         self._relay: OutputRelay | None = None
         self._owner_pid: int | None = None
-        self._closer: threading.Thread | None = None
-        self._end: Callable[[Runtime], None] = Runtime.stop
-        self._gone = threading.Event()
+        self._closing_thread: threading.Thread | None = None
+        self._end_runtime: Callable[[Runtime], None] = Runtime.stop
+        self._closed = threading.Event()
 
     @classmethod
     def from_file(
@@ -78,7 +78,7 @@ class Pool(Controls):
         file = read_pool_file(path)
         manager = file.manager if manager is None else manager
         pool = cls(file.profiles, name=file.name, manager=manager, state_dir=state_dir, on_output=on_output)
-        pool._source = file.path
+        pool._pool_file = file.path
         return pool
 
     def __enter__(self) -> Self:
@@ -113,15 +113,15 @@ class Pool(Controls):
         with self._lock:
             if self._runtime:
                 return self._runtime
-            if self._closer:
+            if self._closing_thread:
                 raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
             self._owner_pid = os.getpid()
-            with parsers.located(str(self._source)) if self._source else nullcontext():
+            with parsers.located(str(self._pool_file)) if self._pool_file else nullcontext():
                 if not self._config.resumes:  # A source that has gone must not keep workers from being adopted.
                     check_sources(self._config.definitions, self._config.manager)
                 runtime = Runtime(self._config)
-            if self._closer:  # A signal handler stopped or detached the pool while it was starting.
-                self._end(runtime)
+            if self._closing_thread:  # A signal handler stopped or detached the pool while it was starting.
+                self._end_runtime(runtime)
                 raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
             if self._on_output:
                 self._relay = OutputRelay(runtime.manager, runtime.application_id, self._on_output)
@@ -133,22 +133,25 @@ class Pool(Controls):
         if self._is_forked_copy():
             return
         with self._lock:
-            earlier, self._closer = self._closer, self._closer or threading.current_thread()
-            if not earlier:
-                self._end = end
-        if earlier:
+            first_closer, self._closing_thread = (
+                self._closing_thread,
+                self._closing_thread or threading.current_thread(),
+            )
+            if not first_closer:
+                self._end_runtime = end
+        if first_closer:
             # A second caller waits for the first, unless it holds that one up: `on_output`, or a signal handler.
-            if earlier is not threading.current_thread() and not (self._relay and self._relay.is_current_thread()):
-                self._gone.wait()
+            if first_closer is not threading.current_thread() and not (self._relay and self._relay.is_current_thread()):
+                self._closed.wait()
             return
         try:
             if self._runtime:
                 end(self._runtime)
         finally:
-            self._gone.set()
+            self._closed.set()
             atexit.unregister(self._at_exit)
             if self._relay:
-                self._relay.give_up()
+                self._relay.stop_reconnecting()
 
     def _at_exit(self) -> None:
         if self._config.state_dir:

@@ -54,22 +54,22 @@ def add_client_command(
     )
     if prints_data:
         add_json_flag(parser)
-    parser.set_defaults(handle=lambda arguments: connected(arguments, action))
+    parser.set_defaults(handle=lambda arguments: run_with_client(arguments, action))
     return parser
 
 
-def service_place(arguments: argparse.Namespace) -> tuple[str | None, str | None]:
+def service_location(arguments: argparse.Namespace) -> tuple[str | None, str | None]:
     """Its address and its state folder, from the flags or else the environment."""
     address = arguments.address or os.environ.get("AUTOSCALER_ADDRESS")
     folder = arguments.state_dir or (None if address else os.environ.get("AUTOSCALER_STATE_DIR"))
     return address, folder
 
 
-def connected(arguments: argparse.Namespace, action: Action) -> int:
+def run_with_client(arguments: argparse.Namespace, action: Action) -> int:
     with loading_grpc():
         from autoscaler.api.client import Client
 
-    address, folder = service_place(arguments)
+    address, folder = service_location(arguments)
     if not (address or folder):
         raise InvalidInput("say where the service is, with --state-dir DIR or --address HOST:PORT")
     options = {key: getattr(arguments, key) for key in (*_CLIENT_CREDENTIAL_FLAGS, "state_dir", "tls", "retry_for")}

@@ -108,7 +108,7 @@ def _tls_advice(endpoint: Endpoint, details: str) -> str:
 
 
 @cache
-def _quieten_grpc() -> None:
+def _silence_fork_notices() -> None:
     """gRPC writes a notice to stderr at every fork, unless told not to by a variable that it reads once.
 
     The variable is taken away again, so that workers do not inherit it.
@@ -126,7 +126,7 @@ def _open_channel(endpoint: Endpoint) -> grpc.Channel:
     key, chain = read_key_pair(endpoint) or (None, None)
     if not (local or _uses_tls(endpoint)):
         raise InvalidInput(f"{endpoint.address} is beyond loopback, so it needs TLS; give a CA file, or turn TLS on")
-    _quieten_grpc()
+    _silence_fork_notices()
     options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
     if _uses_tls(endpoint):
         credentials = grpc.ssl_channel_credentials(read_pem(endpoint.ca_file) or None, key, chain)

@@ -36,14 +36,14 @@ def _field_names(value_type: Any) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(value_type))
 
 
-def encode(message_type: type[AnyMessage], value: Any, **instead: Any) -> AnyMessage:
-    fields = {name: getattr(value, name) for name in _field_names(value.__class__)} | instead
+def encode(message_type: type[AnyMessage], value: Any, **overrides: Any) -> AnyMessage:
+    fields = {name: getattr(value, name) for name in _field_names(value.__class__)} | overrides
     return message_type(**{name: sendable(each) if isinstance(each, str) else each for name, each in fields.items()})
 
 
-def decode(value_type: type[Value], message: Message, **instead: Any) -> Value:
+def decode(value_type: type[Value], message: Message, **overrides: Any) -> Value:
     names = _field_names(value_type)  # type: ignore[arg-type]
-    return value_type(**{name: optional(message, name) for name in names if name not in instead}, **instead)
+    return value_type(**{name: optional(message, name) for name in names if name not in overrides}, **overrides)
 
 
 def optional(message: Message, name: str) -> Any:

@@ -101,10 +101,10 @@ def socket_address(folder: Path, name: str) -> str:
 
 def has_listener(path: Path) -> bool:
     """Also if it is paused: the kernel takes its connections, until its queue is full."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
+    with socket.socket(socket.AF_UNIX) as client:
+        client.setblocking(False)
         try:
-            probe.connect(str(path))
+            client.connect(str(path))
         except OSError as error:
             return isinstance(error, BlockingIOError)
     return True

@@ -52,16 +52,16 @@ _TRANSPORT_REASONS = {
 
 
 async def abort(context: grpc.aio.ServicerContext[Any, Any], error: AutoscalerError) -> NoReturn:
-    await context.abort(*_ending(error))
+    await context.abort(*_encode_error(error))
 
 
 def abort_blocking(context: grpc.ServicerContext, error: AutoscalerError) -> NoReturn:
-    code, message, trailers = _ending(error)
+    code, message, trailers = _encode_error(error)
     context.set_trailing_metadata(trailers)
     context.abort(code, message)
 
 
-def _ending(error: AutoscalerError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes]]]:
+def _encode_error(error: AutoscalerError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes]]]:
     from google.rpc import error_details_pb2, status_pb2  # Only errors need these, and they slow every start.
 
     code = _CODES.get(error.reason, _Code.FAILED_PRECONDITION)

@@ -32,8 +32,8 @@ from autoscaler.model.protocol import (
 )
 from autoscaler.v1 import resource_manager_pb2 as pb
 
-_UPDATE_PART_BYTES = 1024 * 1024
-_REPORT_NUMBERS_BYTES = 100
+_PART_BYTES = 1024 * 1024
+_CONTAINER_FIXED_BYTES = 100
 # A manager's words are repeated in events, of which one reply may hold 500.
 _LONGEST_REASON_BYTES = 4096
 _LAUNCH_FIELDS = [field.name for field in dataclasses.fields(Launch)]
@@ -96,15 +96,15 @@ def decode_manager(message: pb.ManagerInfo) -> ManagerInfo:
     )
 
 
-def encode_allocation(session: Session, allocation: AllocateBatch) -> pb.AllocateRequest:
+def encode_allocation(session: Session, batch: AllocateBatch) -> pb.AllocateRequest:
     message = pb.AllocateRequest(
         session=encode_session(session),
-        avoided_nodes=sorted(allocation.avoided_nodes),
-        releases=allocation.releases,
-        forgets=allocation.forgets,
+        avoided_nodes=sorted(batch.avoided_nodes),
+        releases=batch.releases,
+        forgets=batch.forgets,
     )
     launch, position = None, 0
-    for request in allocation.requests:
+    for request in batch.requests:
         if request.launch is not launch:
             launch, position = request.launch, len(message.launches)
             fields = {name: getattr(launch, name) for name in _LAUNCH_FIELDS}
@@ -158,20 +158,20 @@ def decode_allocation(message: pb.AllocateRequest) -> AllocateBatch:
     return AllocateBatch(frozenset(message.avoided_nodes), requests, list(message.releases), list(message.forgets))
 
 
-def encode_update(update: WatchBatch) -> Iterator[pb.WatchResponse]:
+def encode_update(batch: WatchBatch) -> Iterator[pb.WatchResponse]:
     """In parts that stay well below gRPC's limit on a message."""
     part, size = pb.WatchResponse(), 0
-    changes: list[Node | ContainerStatus] = [*update.nodes, *update.containers]
+    changes: list[Node | ContainerStatus] = [*batch.nodes, *batch.containers]
     for change in changes:
-        if size > _UPDATE_PART_BYTES:
+        if size > _PART_BYTES:
             part.more = True
             yield part
             part, size = pb.WatchResponse(), 0
         if isinstance(change, Node):
             size += _add_node(part, change).ByteSize() + 4
         else:
-            size += _add_report(part, change)
-    part.cursor, part.snapshot, part.last_container_id = update.cursor, update.snapshot, update.last_container_id
+            size += _add_container(part, change)
+    part.cursor, part.snapshot, part.last_container_id = batch.cursor, batch.snapshot, batch.last_container_id
     yield part
 
 
@@ -179,21 +179,21 @@ def _add_node(part: pb.WatchResponse, node: Node) -> pb.Node:
     return part.nodes.add(**asdict(node) | {"state": _NODE_STATE_CODES[node.state]})
 
 
-def _add_report(part: pb.WatchResponse | pb.ReadInventoryResponse, report: ContainerStatus) -> int:
+def _add_container(part: pb.WatchResponse | pb.ReadInventoryResponse, status: ContainerStatus) -> int:
     """Returns at least the bytes that it takes. Asking a message for its size would encode it."""
     # Setting a field costs more than asking whether it is empty, and most are.
     message = part.containers.add()
-    message.id, message.state = report.id, cast(Any, report.state)
-    message.node, message.memory_mb, message.native_id = report.node, report.memory_mb, report.native_id
-    if report.waiting_for:
-        message.waiting_for = _reason(report.waiting_for)
-    if report.address:
-        message.address = report.address
-    characters = len(report.node) + len(report.native_id) + len(report.waiting_for) + len(report.address)
-    if report.exit:
-        _fill_exit(message.exit, report.exit)
-        characters += len(report.exit.diagnostics) + len(report.exit.stderr_tail)
-    return _REPORT_NUMBERS_BYTES + 4 * characters
+    message.id, message.state = status.id, cast(Any, status.state)
+    message.node, message.memory_mb, message.native_id = status.node, status.memory_mb, status.native_id
+    if status.waiting_for:
+        message.waiting_for = _truncate_reason(status.waiting_for)
+    if status.address:
+        message.address = status.address
+    characters = len(status.node) + len(status.native_id) + len(status.waiting_for) + len(status.address)
+    if status.exit:
+        _fill_exit(message.exit, status.exit)
+        characters += len(status.exit.diagnostics) + len(status.exit.stderr_tail)
+    return _CONTAINER_FIXED_BYTES + 4 * characters
 
 
 def _fill_exit(message: pb.ContainerExit, exit: ContainerExit) -> None:
@@ -204,16 +204,16 @@ def _fill_exit(message: pb.ContainerExit, exit: ContainerExit) -> None:
     if exit.out_of_memory is not None:
         message.out_of_memory = exit.out_of_memory
     if exit.diagnostics or exit.stderr_tail:
-        message.diagnostics, message.stderr_tail = _reason(exit.diagnostics), sendable(exit.stderr_tail)
+        message.diagnostics, message.stderr_tail = _truncate_reason(exit.diagnostics), sendable(exit.stderr_tail)
 
 
-def _reason(text: str) -> str:
+def _truncate_reason(text: str) -> str:
     return shortened(text, _LONGEST_REASON_BYTES)
 
 
 def decode_update(parts: Sequence[pb.WatchResponse]) -> WatchBatch:
     return WatchBatch(
-        [_decode_report(each) for part in parts for each in part.containers],
+        [_decode_container(each) for part in parts for each in part.containers],
         [_decode_node(each) for part in parts for each in part.nodes],
         parts[-1].snapshot,
         parts[-1].last_container_id,
@@ -228,13 +228,13 @@ def _decode_node(message: pb.Node) -> Node:
     return Node(message.id, message.memory_mb, labels, message.gone, state, message.hostname, message.role, message.ip)
 
 
-def _decode_report(message: pb.ContainerReport) -> ContainerStatus:
+def _decode_container(message: pb.ContainerReport) -> ContainerStatus:
     return ContainerStatus(
         message.id,
         _STATES.get(message.state) or ContainerState.REQUESTED,
         sys.intern(message.node),
         message.memory_mb,
-        message.waiting_for and _reason(message.waiting_for),
+        message.waiting_for and _truncate_reason(message.waiting_for),
         message.native_id,
         _decode_exit(message.exit) if message.HasField("exit") else None,
         message.address,
@@ -245,7 +245,7 @@ def _decode_exit(message: pb.ContainerExit) -> ContainerExit:
     return ContainerExit(
         message.status,
         message.raw_code if message.HasField("raw_code") else None,
-        _reason(message.diagnostics),
+        _truncate_reason(message.diagnostics),
         message.out_of_memory if message.HasField("out_of_memory") else None,
         message.peak_mb,
         message.stderr_tail,
@@ -293,13 +293,13 @@ def encode_inventory(inventory: Inventory) -> Iterator[pb.ReadInventoryResponse]
     part, size = pb.ReadInventoryResponse(), 0
     items: list[NodeUsage | ContainerStatus] = [*inventory.nodes, *inventory.containers]
     for item in items:
-        if size > _UPDATE_PART_BYTES:
+        if size > _PART_BYTES:
             yield part
             part, size = pb.ReadInventoryResponse(), 0
         if isinstance(item, NodeUsage):
             size += part.nodes.add(**asdict(item)).ByteSize() + 4
         else:
-            size += _add_report(part, item)
+            size += _add_container(part, item)
     part.last_container_id = inventory.last_container_id
     yield part
 
@@ -309,7 +309,7 @@ def decode_inventory(parts: Iterable[pb.ReadInventoryResponse]) -> Inventory:
     nodes: list[NodeUsage] = []
     last_container_id = 0
     for part in parts:
-        containers.extend(map(_decode_report, part.containers))
+        containers.extend(map(_decode_container, part.containers))
         nodes.extend(NodeUsage(each.id, each.total_mb, each.used_mb, each.free_mb) for each in part.nodes)
         last_container_id = part.last_container_id
     return Inventory(containers, nodes, last_container_id)

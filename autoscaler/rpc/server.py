@@ -37,7 +37,7 @@ _SHORTEST_TOKEN = 16
 _HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 _GRPC_CALL_TASK = "_schedule_rpc_coro"
 _GRPC_LOGGER = "grpc._cython.cygrpc"
-_TIME_TO_UNWIND = 2.0
+_UNWIND_TIMEOUT = 2.0
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Otherwise a second server could share the port unnoticed.
@@ -50,26 +50,28 @@ _OPTIONS = (
 
 def create_server(endpoint: Endpoint) -> tuple[grpc.aio.Server, str]:
     """The bound server, and its address with the port filled in."""
-    token, key_pair, clients = read_token(endpoint), read_key_pair(endpoint), read_pem(endpoint.ca_file)
+    token, key_pair, client_ca = read_token(endpoint), read_key_pair(endpoint), read_pem(endpoint.ca_file)
     path = socket_path(endpoint.address)
-    if clients and not key_pair:
+    if client_ca and not key_pair:
         raise InvalidInput("client certificates need TLS; give the server a certificate and a key as well")
     if not is_on_this_machine(endpoint.address) and not key_pair:
         raise InvalidInput(f"{endpoint.address} is beyond loopback, so it needs TLS; give a certificate and a key")
-    if not (path or token or clients):
+    if not (path or token or client_ca):
         raise InvalidInput(f"{endpoint.address} is a TCP address, so it needs a token or client certificates")
     if 0 < len(token) < _SHORTEST_TOKEN:
         raise InvalidInput(f"the token is too easy to guess; make it at least {_SHORTEST_TOKEN} characters")
     if path:
-        _check_socket(path, protected=bool(token or clients))
+        _check_socket(path, protected=bool(token or client_ca))
 
-    logging.getLogger(_GRPC_LOGGER).addFilter(_is_no_hang_up)
+    logging.getLogger(_GRPC_LOGGER).addFilter(_is_not_disconnect_noise)
     server = grpc.aio.server(
         interceptors=[_TokenCheck(token)] if token else [], options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
     )
     try:
         if key_pair:
-            credentials = grpc.ssl_server_credentials([key_pair], clients or None, require_client_auth=bool(clients))
+            credentials = grpc.ssl_server_credentials(
+                [key_pair], client_ca or None, require_client_auth=bool(client_ca)
+            )
             port = server.add_secure_port(endpoint.address, credentials)
         else:
             port = server.add_insecure_port(endpoint.address)
@@ -84,10 +86,10 @@ async def stop_server(server: grpc.aio.Server, grace: float) -> None:
     await server.stop(grace)
     calls = [task for task in asyncio.all_tasks() if getattr(task.get_coro(), "__name__", "") == _GRPC_CALL_TASK]
     if calls:
-        await asyncio.wait(calls, timeout=_TIME_TO_UNWIND)
+        await asyncio.wait(calls, timeout=_UNWIND_TIMEOUT)
 
 
-def _is_no_hang_up(record: logging.LogRecord) -> bool:
+def _is_not_disconnect_noise(record: logging.LogRecord) -> bool:
     """gRPC logs a traceback when its write to a caller fails before it has heard that the caller left."""
     error = record.exc_info[1] if record.exc_info else None
     return not (isinstance(error, grpc.aio.InternalError) and 'Failed "execute_batch"' in str(error))
@@ -140,13 +142,13 @@ async def reporting_errors(context: Context) -> AsyncIterator[None]:
 class StreamLimit:
     """Keeps long calls from crowding out the short ones."""
 
-    def __init__(self, most: int = MAX_OPEN_STREAMS) -> None:
-        self._most = most
+    def __init__(self, limit: int = MAX_OPEN_STREAMS) -> None:
+        self._limit = limit
         self._open = 0
 
     def __enter__(self) -> None:
-        if self._open >= self._most:
-            raise AutoscalerError(f"the limit of {self._most} open streams is reached", Reason.UNAVAILABLE)
+        if self._open >= self._limit:
+            raise AutoscalerError(f"the limit of {self._limit} open streams is reached", Reason.UNAVAILABLE)
         self._open += 1
 
     def __exit__(self, *exception: object) -> None:

@@ -1,4 +1,4 @@
-"""The Control service: a pool's port, over gRPC."""
+"""The Control service: a pool's transport, over gRPC."""
 
 from __future__ import annotations
 
@@ -23,18 +23,18 @@ _GOALS: dict[int, Goal] = {
     pb.WAIT_GOAL_DONE: Goal.DONE,
     pb.WAIT_GOAL_ENDED: Goal.ENDED,
 }
-_MOST_WAITS = 2048
+_MAX_OPEN_WAITS = 2048
 # Lets a caller tell a long call that was cut off from one that never got through.
 _ACCEPTED = (("autoscaler-accepted", "true"),)
 
 
 class ControlService(ControlServiceServicer):
-    def __init__(self, port: Transport, stop: Callable[[], Awaitable[None]]) -> None:
-        self._transport = port
+    def __init__(self, transport: Transport, stop: Callable[[], Awaitable[None]]) -> None:
+        self._transport = transport
         self._stop = stop
         # Apart, so that watchers cannot keep a workflow from waiting.
         self._streams = StreamLimit()
-        self._waits = StreamLimit(_MOST_WAITS)
+        self._waits = StreamLimit(_MAX_OPEN_WAITS)
         self._report_waits = 0
 
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.ScaleResponse:

@@ -21,9 +21,9 @@ from autoscaler.model.limits import MAX_DIRECTIVE_CHARS
 
 # Looked at, not watched: such folders are often network mounts, which send no notifications.
 SCAN_INTERVAL = 0.5
-QUIET_TIME_FOR_AN_OVERLAY = 3.0
-PATIENCE_FOR_A_WRITER = 10.0
-_UNFINISHED_SUFFIXES = ("._COPYING_", ".tmp", "~")
+OVERLAY_STABLE_FOR = 3.0
+INCOMPLETE_FILE_TIMEOUT = 10.0
+_TEMPORARY_SUFFIXES = ("._COPYING_", ".tmp", "~")
 _LONGEST_NAME_BYTES = 240
 
 
@@ -33,9 +33,9 @@ _LARGEST_BYTES = 4 * MAX_DIRECTIVE_CHARS + 4
 log = logging.getLogger(__name__)
 
 
-class _Sighting(NamedTuple):
-    stamp: tuple[int, int]
-    since: float
+class _FileState(NamedTuple):
+    mtime_and_size: tuple[int, int]
+    unchanged_since: float
     handled: bool = False
 
 
@@ -44,8 +44,8 @@ class DirectiveFolder:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._seen: dict[str, _Sighting] = {}
-        self._trouble = ""
+        self._files: dict[str, _FileState] = {}
+        self._last_error = ""
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if folder.stat().st_mode & 0o002:
@@ -71,76 +71,80 @@ class DirectiveFolder:
 
     def scan(self, apply: Apply, now: float, interrupted: Callable[[], bool] = lambda: False) -> None:
         try:
-            self._look(now)
-            for name in sorted(self._seen, key=_order):
-                if interrupted() or not (self._seen[name].handled or self._take(name, apply, now)):
+            self._list_files(now)
+            for name in sorted(self._files, key=_timestamp_order):
+                if interrupted() or not (self._files[name].handled or self._process(name, apply, now)):
                     break  # Later ones wait, since they would make this one stale.
-            self._trouble = ""
+            self._last_error = ""
         except (OSError, AutoscalerError) as error:
-            if self._trouble != str(error):
+            if self._last_error != str(error):
                 log.warning("The directives in %s must wait: %s", self._folder, error)
-            self._trouble = str(error)
+            self._last_error = str(error)
 
-    def _look(self, now: float) -> None:
+    def _list_files(self, now: float) -> None:
         found = {}
         with os.scandir(self._folder) as entries:
             for entry in entries:
-                if entry.name.startswith((".", "_")) or entry.name.endswith(_UNFINISHED_SUFFIXES):
+                if entry.name.startswith((".", "_")) or entry.name.endswith(_TEMPORARY_SUFFIXES):
                     continue
                 with suppress(FileNotFoundError):
                     if entry.is_file():
-                        stamp = (entry.stat().st_mtime_ns, entry.stat().st_size)
-                        earlier = self._seen.get(entry.name)
-                        found[entry.name] = earlier if earlier and earlier.stamp == stamp else _Sighting(stamp, now)
-        self._seen = found
+                        mtime_and_size = (entry.stat().st_mtime_ns, entry.stat().st_size)
+                        earlier = self._files.get(entry.name)
+                        found[entry.name] = (
+                            earlier
+                            if earlier and earlier.mtime_and_size == mtime_and_size
+                            else _FileState(mtime_and_size, now)
+                        )
+        self._files = found
 
-    def _take(self, name: str, apply: Apply, now: float) -> bool:
+    def _process(self, name: str, apply: Apply, now: float) -> bool:
         """Whether the file has been dealt with."""
-        unchanged_for = now - self._seen[name].since
+        unchanged_for = now - self._files[name].unchanged_since
         # It may have been copied in ahead of an earlier one, and nothing shows whether plain text is complete.
-        if not unchanged_for or ("..." in name and unchanged_for < QUIET_TIME_FOR_AN_OVERLAY):
+        if not unchanged_for or ("..." in name and unchanged_for < OVERLAY_STABLE_FOR):
             return False
         try:
             (receipt,) = apply(read_directive_file(self._folder / name))
         except (InvalidInput, Refused) as error:
-            being_written = isinstance(error, Unfinished) and unchanged_for < PATIENCE_FOR_A_WRITER
+            being_written = isinstance(error, IncompleteFile) and unchanged_for < INCOMPLETE_FILE_TIMEOUT
             if being_written or error.reason is Reason.POOL_STOPPED:
                 return False
             log.warning("A directive file was refused, and is moved to %s: %s", self._folder / "errors", error)
-            self._file_away(name, "errors", f"{error.reason}: {error}\n")
+            self._move(name, "errors", f"{error.reason}: {error}\n")
         else:
             for note in receipt.notes:
                 log.warning("%s: %s", receipt.profile, note)
-            self._file_away(name, "applied")
+            self._move(name, "applied")
         return True
 
-    def _file_away(self, name: str, subfolder: str, reason: str = "") -> None:
+    def _move(self, name: str, subfolder: str, reason: str = "") -> None:
         try:
             (self._folder / subfolder).mkdir(exist_ok=True)
-            target = _free_path(self._folder / subfolder, name)
+            target = _unused_path(self._folder / subfolder, name)
             if reason:
                 Path(f"{target}.reason").write_text(reason, encoding="utf-8", errors="replace")
             (self._folder / name).rename(target)
-            del self._seen[name]
+            del self._files[name]
         except OSError as error:
             log.warning("Cannot move a directive file to %s: %s", self._folder / subfolder, error.strerror)
-            self._seen[name] = self._seen[name]._replace(handled=True)
+            self._files[name] = self._files[name]._replace(handled=True)
 
 
-def _order(name: str) -> tuple[int, str]:
+def _timestamp_order(name: str) -> tuple[int, str]:
     """By timestamp, as a number. A name that has none comes first, to be refused."""
     digits = re.match(r"\s*([0-9]*)", name)
     return int(digits[1] or 0) if digits else 0, name
 
 
-def _free_path(folder: Path, name: str) -> Path:
+def _unused_path(folder: Path, name: str) -> Path:
     """No earlier file is overwritten, and there is room for a suffix."""
     name = os.fsdecode(os.fsencode(name)[:_LONGEST_NAME_BYTES])
     candidates = (folder / (f"{name}.{number}" if number else name) for number in count())
     return next(path for path in candidates if not os.path.lexists(path))
 
 
-class Unfinished(InvalidInput):
+class IncompleteFile(InvalidInput):
     """The file may still be being written."""
 
 
@@ -153,7 +157,7 @@ def read_directive_file(path: Path) -> Directive:
         with path.open("rb") as file:
             content = file.read(_LARGEST_BYTES + 1)
     except OSError as error:
-        raise Unfinished(f"the file cannot be read: {error.strerror}") from None
+        raise IncompleteFile(f"the file cannot be read: {error.strerror}") from None
     if len(content) > _LARGEST_BYTES:
         raise InvalidInput(f"the overlay is longer than the limit of {MAX_DIRECTIVE_CHARS:,} characters")
     return Directive.parse(path.name, _decode(content))
@@ -161,14 +165,14 @@ def read_directive_file(path: Path) -> Directive:
 
 def _decode(content: bytes) -> str:
     if not content:
-        raise Unfinished("the file is empty, but the (...) in its name stands for its content")
+        raise IncompleteFile("the file is empty, but the (...) in its name stands for its content")
     try:
         if len(content) >= 2 and int.from_bytes(content[:2]) == len(content) - 2:
             # Java's writeUTF encodes each half of a surrogate pair on its own.
             halves = content[2:].decode(errors="surrogatepass")
             return halves.encode("utf-16", errors="surrogatepass").decode("utf-16")
         if content[0] < ord("\t"):
-            raise Unfinished("the file is not as long as its first two bytes say")
+            raise IncompleteFile("the file is not as long as its first two bytes say")
         return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeError:
         raise InvalidInput("the file is not UTF-8; save it as UTF-8") from None

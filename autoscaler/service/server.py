@@ -24,7 +24,7 @@ from autoscaler.service.metrics import MetricsServer
 from autoscaler.v1.control_pb2 import DESCRIPTOR
 from autoscaler.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 
-_TIME_TO_REPLY = 1.0
+_SHUTDOWN_GRACE = 1.0
 
 
 class Service:
@@ -55,20 +55,20 @@ async def serving(
     async with AsyncExitStack() as cleanup:
         # Whatever can be refused is refused before any worker starts.
         FolderLock(state_dir, file.name).close()
-        if directive_dir and _holds_our_files(directive_dir.resolve(), state_dir.resolve(), file):
+        if directive_dir and _holds_pool_files(directive_dir.resolve(), state_dir.resolve(), file):
             raise InvalidInput(f"{directive_dir} holds other files, which would be moved; give directives their own")
         servers = [create_server(listen)] if listen else []
         directives = DirectiveFolder(directive_dir) if directive_dir else None
         metrics_server = cleanup.enter_context(MetricsServer(metrics)) if metrics else None
 
         cleanup.push_async_callback(service.pool.detach)
-        port = await service.pool._transport()
+        transport = await service.pool._transport()
         if directives:
-            cleanup.enter_context(directives.applying(lambda each: port.execute(Apply((each,)), "").result()))
+            cleanup.enter_context(directives.applying(lambda each: transport.execute(Apply((each,)), "").result()))
         if metrics_server:
-            cleanup.enter_context(metrics_server.serving(lambda: port.status(workers=False).result()))
+            cleanup.enter_context(metrics_server.serving(lambda: transport.status(workers=False).result()))
             service.metrics_url = metrics_server.url
-        control = ControlService(port, service.stop)
+        control = ControlService(transport, service.stop)
         # Only now is the folder ours, and its socket with it.
         servers.insert(0, create_server(Endpoint(control_address(state_dir))))
         cleanup.push_async_callback(_stop_servers, [server for server, _ in servers], service)
@@ -80,10 +80,10 @@ async def serving(
         yield service
 
 
-def _holds_our_files(folder: Path, state_dir: Path, file: PoolFile) -> bool:
+def _holds_pool_files(folder: Path, state_dir: Path, file: PoolFile) -> bool:
     return folder in (state_dir, file.path.resolve().parent) or folder.is_relative_to(state_dir / "manager")
 
 
 async def _stop_servers(servers: list[grpc.aio.Server], service: Service) -> None:
     # After a stop, streams send their last events. Otherwise callers are cut off at once, and try our successor.
-    await asyncio.gather(*(stop_server(server, _TIME_TO_REPLY if service.stopping else 0) for server in servers))
+    await asyncio.gather(*(stop_server(server, _SHUTDOWN_GRACE if service.stopping else 0) for server in servers))

@@ -110,7 +110,7 @@ def test_a_retry_by_request_id_does_not_undo_a_later_call(service, stub):
     assert service.client.status().profiles["etl"].set_point == 1
 
 
-def test_a_wait_and_an_event_stream_ride_out_a_crash(service):
+def test_a_wait_and_an_event_stream_survive_a_crash(service):
     client = service.client
     client.apply("gated=1,etl+(health=report)")
     events = client.events(follow=True)
@@ -174,7 +174,7 @@ def test_a_client_gives_up_on_a_service_that_is_not_there(tmp_path):
             assert failure.value.reason == "UNAVAILABLE"
 
 
-def test_a_service_that_takes_no_calls_is_not_called_absent(tmp_path):
+def test_a_service_that_takes_no_calls_is_not_reported_as_absent(tmp_path):
     """As a paused one does. Its queue is full, so that gRPC gives up at once, and not after 20 s."""
     with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as queued:
         listener.bind(path := str(tmp_path / "s"))

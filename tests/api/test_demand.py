@@ -83,8 +83,8 @@ def test_a_worker_that_races_its_dismissal_finishes_even_across_a_restart(tmp_pa
         assert states(client) == {"etl-0": "draining"}
         (tmp_path / "go on").touch()
         client.wait_ready(timeout=PATIENCE)
-        story = client.explain("etl-0").events
-        assert [(each.kind, each.exit_status) for each in story[-2:]] == [("draining", None), ("exited", 0)]
+        events = client.explain("etl-0").events
+        assert [(each.kind, each.exit_status) for each in events[-2:]] == [("draining", None), ("exited", 0)]
 
 
 def test_a_wait_for_dismissal_ends_with_the_timeout_the_container_or_the_pool():
@@ -98,7 +98,7 @@ def test_a_wait_for_dismissal_ends_with_the_timeout_the_container_or_the_pool():
     assert second.exception() or second.result()
 
 
-def test_the_asyncio_forms(service):
+def test_async_pool_and_async_client_take_reports(service):
     async def drive(pool):
         assert (await pool.report_demand("etl", 1, busy=())).set_point == 1
         await pool.wait_ready(timeout=PATIENCE)
@@ -118,7 +118,7 @@ def test_the_asyncio_forms(service):
     asyncio.run(both())
 
 
-def test_the_commands(service):
+def test_the_report_commands_scale_and_dismiss(service):
     assert service.cli("report-demand", "etl", 3).stdout == "etl: set point 2\n"
     service.client.wait_ready(timeout=PATIENCE)
     assert service.cli("report-activity", "busy", "etl-0").stdout == "etl-0: busy\n"

@@ -21,20 +21,20 @@ PRELUDE = """
 import os, signal, sys, time
 from autoscaler import Pool, Profile
 signal.signal(signal.SIGINT, signal.default_int_handler)
-family = {"w": Profile(["sh", "-c", "sleep 600 & wait"], workers=2, memory=32)}
+profiles = {"w": Profile(["sh", "-c", "sleep 600 & wait"], workers=2, memory=32)}
 def ready(pool):
     pool.wait_ready()
     print("ready", flush=True)
 """
 WAITS = """
-    with Pool(family) as pool:
+    with Pool(profiles) as pool:
         ready(pool)
         pool.wait_done()
 """
 
 
 @contextmanager
-def driver(source: str) -> Iterator[subprocess.Popen[str]]:
+def client_program(source: str) -> Iterator[subprocess.Popen[str]]:
     """Entered once its workers are ready."""
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(source)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
@@ -53,8 +53,8 @@ def test_an_exception_in_the_block_leaves_nothing(processes: Processes) -> None:
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
-def test_a_signal_to_the_driver_leaves_nothing(number: signal.Signals, processes: Processes) -> None:
-    with driver(WAITS) as process:
+def test_a_signal_to_the_client_program_leaves_nothing(number: signal.Signals, processes: Processes) -> None:
+    with client_program(WAITS) as process:
         assert processes.workers()
         process.send_signal(number)
         assert process.wait(PATIENCE) == -number
@@ -70,17 +70,17 @@ def test_a_second_ctrl_c_cuts_the_grace_short(processes: Processes, tmp_path: Pa
             ready(pool)
             pool.wait_done()
     """
-    with driver(source) as process:
-        for sign in ("trapped", "asked"):
-            wait_until((tmp_path / sign).exists)
+    with client_program(source) as process:
+        for marker in ("trapped", "asked"):
+            wait_until((tmp_path / marker).exists)
             process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE) == -signal.SIGINT
     assert not processes.all()
 
 
-def test_a_fork_that_outlives_a_killed_driver_keeps_no_worker_alive(processes: Processes) -> None:
+def test_a_fork_that_outlives_a_killed_client_program_keeps_no_worker_alive(processes: Processes) -> None:
     source = """
-        with Pool(family) as pool:
+        with Pool(profiles) as pool:
             pool.wait_ready()
             if not (child := os.fork()):
                 sys.stdin.read()
@@ -89,15 +89,15 @@ def test_a_fork_that_outlives_a_killed_driver_keeps_no_worker_alive(processes: P
             print(child, flush=True)
             pool.wait_done()
     """
-    with driver(source) as process:
+    with client_program(source) as process:
         assert process.stdout
         child = int(process.stdout.readline())
         process.kill()
         wait_until(lambda: [each.pid for each in processes.all()] == [child])
 
 
-def test_a_driver_that_never_stops_its_pool_leaves_nothing(processes: Processes) -> None:
-    with driver("ready(Pool(family))") as process:
+def test_a_client_program_that_never_stops_its_pool_leaves_nothing(processes: Processes) -> None:
+    with client_program("ready(Pool(profiles))") as process:
         assert process.wait(PATIENCE) == 0
     assert not processes.all()
 

@@ -64,14 +64,14 @@ def test_a_cancelled_task_kills_its_application(cluster):
     assert cluster.outcome() == "killed"
 
 
-def test_a_failed_worker_fails_the_application_even_if_the_driver_carries_on(cluster):
+def test_a_failed_worker_fails_the_application_even_if_the_program_carries_on(cluster):
     with Pool({"etl": Profile("false", workers=1, max_failures=1)}, manager="yarn") as pool, suppress(WorkerFailed):
         pool.wait_done(timeout=PATIENCE)
     assert cluster.outcome() == "failed"
 
 
 @pytest.mark.parametrize(("program", "code", "outcome"), [("true", 0, "succeeded"), ("not-here", 1, "failed")])
-def test_run_does_not_judge_by_this_machine(cluster, program, code, outcome):
+def test_run_ignores_this_machines_limits(cluster, program, code, outcome):
     flags = ("--manager", "yarn", "--memory", "900GiB", "--max-memory", "900GiB", "--timeout", "1s" if code else "1m")
     result = autoscaler("run", *flags, "--", program)
     assert (result.returncode, cluster.outcome()) == (code, outcome), result.stderr
@@ -86,7 +86,7 @@ def test_an_interrupted_run_kills_its_application(cluster):
     assert (run.returncode, cluster.outcome(), cluster.containers()) == (143, "killed", [])
 
 
-def test_check_does_not_judge_by_this_machine(tmp_path):
+def test_check_ignores_this_machines_limits(tmp_path):
     keys = 'command = "not-here"\ncwd = "/not/here"\nmemory = "900GiB"\nmax_memory = "900GiB"'
     (tmp_path / "pool.toml").write_text(f'manager.kind = "yarn"\n[profiles.etl]\n{keys}')
     result = autoscaler("check", tmp_path / "pool.toml")

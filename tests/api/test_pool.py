@@ -70,7 +70,9 @@ def test_what_does_not_fit_waits_and_says_why(processes: Processes) -> None:
 
 
 @pytest.mark.parametrize(("fault", "status"), [("preempt", -102), ("abort", -100)])
-def test_a_disrupted_worker_is_replaced_without_blame(fault: str, status: int, processes: Processes) -> None:
+def test_a_disrupted_worker_is_replaced_without_counting_a_failure(
+    fault: str, status: int, processes: Processes
+) -> None:
     with Pool({"w": Profile(SLEEP, workers=1, memory=64)}) as pool:
         pool.wait_ready(timeout=PATIENCE)
         getattr(pool, fault)("w-0")

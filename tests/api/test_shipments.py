@@ -101,7 +101,7 @@ def test_a_bad_archive_fails_its_worker_and_writes_nothing_outside(tmp_path, cas
 
 
 @pytest.mark.parametrize(
-    ("keys", "complaint"),
+    ("keys", "message"),
     [
         ({"files": ["gone"]}, "files: cannot read .*gone'?: No such file"),
         ({"files": ["/#root"]}, "is a folder"),
@@ -118,8 +118,8 @@ def test_a_bad_archive_fails_its_worker_and_writes_nothing_outside(tmp_path, cas
         ({"files": ["a"], "cwd": "/"}, "cwd: cannot be combined"),
     ],
 )
-def test_mistakes_are_refused_before_anything_starts(keys, complaint):
-    with pytest.raises(InvalidInput, match=complaint):
+def test_mistakes_are_refused_before_anything_starts(keys, message):
+    with pytest.raises(InvalidInput, match=message):
         Pool({"etl": Profile("true", **keys)}).status()
 
 

@@ -168,7 +168,7 @@ def test_any_temporary_folder_will_do(name: str, tmp_path: Path, monkeypatch: py
         assert pool.status().log_location.startswith(str(tmp_path))
 
 
-def test_workers_do_not_inherit_the_setting_that_quietens_grpc(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_workers_do_not_inherit_the_setting_that_silences_grpc(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.delenv("GRPC_VERBOSITY", raising=False)
     source = """
         for _ in range(2):

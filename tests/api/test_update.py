@@ -28,7 +28,7 @@ def test_profiles_can_be_written_as_json_with_a_pool_files_keys():
 
 
 @pytest.mark.parametrize(
-    ("profiles", "complaint"),
+    ("profiles", "message"),
     [
         ({}, "at least one"),
         ({"a b": {}}, "is not a name"),
@@ -36,8 +36,8 @@ def test_profiles_can_be_written_as_json_with_a_pool_files_keys():
         ({"etl": {"command": [None]}}, "profiles.etl.command: must be text"),
     ],
 )
-def test_bad_profiles_are_refused_as_in_a_pool_file(profiles, complaint):
-    with pytest.raises(InvalidInput, match=complaint):
+def test_bad_profiles_are_refused_as_in_a_pool_file(profiles, message):
+    with pytest.raises(InvalidInput, match=message):
         decoded(profiles)
 
 

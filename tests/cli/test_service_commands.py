@@ -26,7 +26,7 @@ def service(tmp_path, processes):
         yield running
 
 
-def test_scaling_waiting_and_looking(service):
+def test_scale_wait_status_logs_and_events(service):
     assert service.cli("scale", "etl", 1).stdout == "etl: set point 1\n"
     assert service.cli("wait", "etl", "--timeout", "30s").returncode == 0
     assert "etl-0   running" in service.cli("status").stdout
@@ -50,15 +50,15 @@ def test_apply_rerun_and_remove(service):
     assert list(service.client.status().profiles) == ["etl"]
 
 
-def test_explain_tells_the_story_and_what_a_worker_waits_for(service):
+def test_explain_shows_a_workers_history_and_what_it_waits_for(service):
     service.client.scale("etl", 2)
     service.client.wait_ready()
     service.cli("preempt", "etl-0")
     wait_until(lambda: service.client.explain("etl-0").worker.attempt == 2)
     service.client.wait_ready()
-    story = service.cli("explain", "etl-0").stdout
-    assert story.startswith("etl-0 is running on local: attempt 2")
-    assert story.index("(attempt 1)") < story.index("was preempted") < story.index("(attempt 2)")
+    output = service.cli("explain", "etl-0").stdout
+    assert output.startswith("etl-0 is running on local: attempt 2")
+    assert output.index("(attempt 1)") < output.index("was preempted") < output.index("(attempt 2)")
     service.client.scale("etl", 3)
     wait_until(lambda: "400 MiB" in service.client.explain("etl-2").worker.waiting_for)
     assert "It waits for 400 MiB of memory" in service.cli("explain", "etl-2").stdout
@@ -79,7 +79,7 @@ def test_watching_shows_a_ttl_running_out(service):
 
 def test_exit_codes(service, processes):
     service.client.scale("etl", 3)
-    for arguments, code, complaint in [
+    for arguments, code, message in [
         (("scale", "nope", 1), 1, "no profile 'nope'"),
         (("scale", "etl", "many"), 2, "not a whole number"),
         (("apply", "nonsense"), 2, "malformed"),
@@ -87,7 +87,7 @@ def test_exit_codes(service, processes):
         (("logs", "etl-99"), 1, "no worker 'etl-99'"),
     ]:
         result = service.cli(*arguments)
-        assert (result.returncode, complaint in result.stderr) == (code, True), result.stderr
+        assert (result.returncode, message in result.stderr) == (code, True), result.stderr
     assert service.cli("stop").returncode == 0
     assert not processes.workers()
     assert service.wait() == 0

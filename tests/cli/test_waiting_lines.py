@@ -14,11 +14,11 @@ def lines_for(*ticks):
     return stream.getvalue().splitlines()
 
 
-def test_a_pending_worker_is_told_of_once():
+def test_a_pending_worker_is_reported_once():
     assert lines_for(("pending", "room"), ("pending", "more room")) == ["waiting: w-0: room"]
 
 
-def test_each_lasting_reason_of_a_starting_worker_is_told_once():
+def test_each_persistent_reason_of_a_starting_worker_is_reported_once():
     pulls = [("starting", "ErrImagePull: no such image"), ("starting", "ImagePullBackOff")] * 4
     assert lines_for(("starting", "its command to start"), *pulls) == [
         "waiting: w-0: ErrImagePull: no such image",

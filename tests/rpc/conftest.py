@@ -14,9 +14,9 @@ def authority(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def stranger(tmp_path_factory):
+def untrusted_authority(tmp_path_factory):
     """An authority that no server trusts."""
-    return Authority(tmp_path_factory.mktemp("stranger"))
+    return Authority(tmp_path_factory.mktemp("untrusted_authority"))
 
 
 @pytest.fixture(scope="module")

@@ -30,24 +30,24 @@ class TestToken:
         with kind.serving(tmp_path_factory.mktemp("server"), listen=ANY_PORT, token_file=token_file) as address:
             yield address
 
-    def test_the_right_one_is_served(self, kind, address):
+    def test_the_right_token_is_served(self, kind, address):
         with calling(kind, address, token=TOKEN) as caller:
             assert caller.is_served()
 
     @pytest.mark.parametrize("call", ["unary", "stream", "reflection"])
     @pytest.mark.parametrize("token", ["", TOKEN[:-1], TOKEN + "x"], ids=["missing", "short", "long"])
-    def test_any_other_is_refused(self, kind, address, call, token):
+    def test_any_other_token_is_refused(self, kind, address, call, token):
         with calling(kind, address, token=token) as caller, pytest.raises(AutoscalerError, match="token") as caught:
             getattr(caller, call)()
         assert caught.value.reason is Reason.UNAUTHENTICATED and TOKEN[:-1] not in str(caught.value)
 
-    def test_a_health_check_needs_none(self, kind, address):
+    def test_a_health_check_needs_no_token(self, kind, address):
         with calling(kind, address) as caller:
             reply = health_pb2_grpc.HealthStub(caller.channel).Check(health_pb2.HealthCheckRequest(service=kind.name))
         assert reply.status == health_pb2.HealthCheckResponse.SERVING
 
-    def test_a_client_that_expects_tls_is_told(self, kind, address, authority):
-        assert "TLS" in complaint(kind, address, token=TOKEN, ca_file=authority.ca_file)
+    def test_a_client_that_expects_tls_gets_tls_advice(self, kind, address, authority):
+        assert "TLS" in error_message(kind, address, token=TOKEN, ca_file=authority.ca_file)
 
 
 class TestTls:
@@ -63,14 +63,14 @@ class TestTls:
             assert caller.is_served()
 
     def test_the_token_is_still_needed(self, kind, address, authority):
-        assert "token" in complaint(kind, address, ca_file=authority.ca_file)
+        assert "token" in error_message(kind, address, ca_file=authority.ca_file)
 
-    def test_an_untrusted_server_is_not_called(self, kind, address, stranger):
-        assert "not trusted" in complaint(kind, address, token=TOKEN, ca_file=stranger.ca_file)
-        assert "not trusted" in complaint(kind, address, token=TOKEN, tls=True)
+    def test_an_untrusted_server_is_not_called(self, kind, address, untrusted_authority):
+        assert "not trusted" in error_message(kind, address, token=TOKEN, ca_file=untrusted_authority.ca_file)
+        assert "not trusted" in error_message(kind, address, token=TOKEN, tls=True)
 
-    def test_a_plain_client_is_told(self, kind, address):
-        assert "give a CA file" in complaint(kind, address, token=TOKEN)
+    def test_a_plaintext_client_gets_tls_advice(self, kind, address):
+        assert "give a CA file" in error_message(kind, address, token=TOKEN)
 
 
 class TestMutualTls:
@@ -85,17 +85,19 @@ class TestMutualTls:
         with calling(kind, address, ca_file=authority.ca_file, **authority.issue("client.test")) as caller:
             assert caller.is_served()
 
-    def test_one_with_none_or_a_strangers_is_refused(self, kind, address, authority, stranger):
-        for certificate in ({}, stranger.issue("client.test")):
-            assert "client certificate" in complaint(kind, address, ca_file=authority.ca_file, **certificate)
+    def test_a_missing_or_untrusted_certificate_is_refused(self, kind, address, authority, untrusted_authority):
+        for certificate in ({}, untrusted_authority.issue("client.test")):
+            assert "client certificate" in error_message(kind, address, ca_file=authority.ca_file, **certificate)
 
 
 def test_a_certificate_for_another_name_is_not_accepted(kind, authority, token_file, tmp_path):
     with kind.serving(tmp_path, listen=ANY_PORT, token_file=token_file, **authority.issue("other.test")) as address:
-        assert "another name" in complaint(kind, address, token=TOKEN, ca_file=authority.ca_file)
+        assert "another name" in error_message(kind, address, token=TOKEN, ca_file=authority.ca_file)
 
 
-def test_a_pool_and_the_commands_carry_their_credentials(authority, stranger, token_file, tmp_path, processes):
+def test_a_pool_and_the_commands_carry_their_credentials(
+    authority, untrusted_authority, token_file, tmp_path, processes
+):
     """Command → service → manager, with mutual TLS and a token on both hops."""
     shared = {"ca_file": authority.ca_file, "token_file": str(token_file)}
     server = as_flags(listen=ANY_PORT, **shared, **authority.issue("127.0.0.1"))
@@ -108,7 +110,9 @@ def test_a_pool_and_the_commands_carry_their_credentials(authority, stranger, to
             service.client.wait_ready(timeout=PATIENCE)
             assert service.client.status().profiles["etl"].ready == 2
 
-            result = autoscaler(*scale, "--retry-for=0.1", *as_flags(**client | {"ca_file": stranger.ca_file}))
+            result = autoscaler(
+                *scale, "--retry-for=0.1", *as_flags(**client | {"ca_file": untrusted_authority.ca_file})
+            )
             assert result.returncode == 1 and result.stderr.startswith("autoscaler: the service at"), result.stderr
             assert "not trusted" in result.stderr
 
@@ -117,7 +121,7 @@ def test_a_pool_and_the_commands_carry_their_credentials(authority, stranger, to
             pass
 
 
-def complaint(kind, address, **credentials):
+def error_message(kind, address, **credentials):
     with calling(kind, address, **credentials) as caller, pytest.raises(AutoscalerError) as caught:
         caller.unary()
     return str(caught.value)

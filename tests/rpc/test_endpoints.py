@@ -83,15 +83,15 @@ def test_an_address_needs_a_host_and_a_port(refusal, address):
 
 
 @pytest.mark.parametrize(
-    ("name", "complaint"),
+    ("name", "message"),
     [("s", "others can open"), ("absent/s", "does not exist"), ("a%2Fs", "none of %"), ("s" * 100, "at most 100")],
     ids=["open", "absent", "escape", "long"],
 )
-def test_a_socket_needs_a_plain_path_in_a_private_folder(refusal, tmp_path, monkeypatch, name, complaint):
+def test_a_socket_needs_a_plain_path_in_a_private_folder(refusal, tmp_path, monkeypatch, name, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "open").mkdir()
     (tmp_path / "open").chmod(0o755)
-    assert complaint in refusal(listen=f"unix:open/{name}")
+    assert message in refusal(listen=f"unix:open/{name}")
 
 
 def test_a_socket_is_not_taken_from_its_server(refusal, tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ def test_an_oversized_message_is_refused(kind, address):
         assert caller.is_served()
 
 
-def test_streams_are_limited_and_a_vanished_callers_are_freed(kind, address):
+def test_streams_are_limited_and_freed_when_their_caller_disconnects(kind, address):
     with calling(kind, address) as caller:
         with calling(kind, address) as greedy:
             assert greedy.unary()

@@ -9,7 +9,7 @@ from autoscaler.config.profile import Profile, resolve
 from autoscaler.core.commands import Apply
 from autoscaler.core.workforce import Workforce
 from autoscaler.model.errors import Reason
-from autoscaler.service.directive_folder import PATIENCE_FOR_A_WRITER, DirectiveFolder
+from autoscaler.service.directive_folder import INCOMPLETE_FILE_TIMEOUT, DirectiveFolder
 from tests.support.cli import autoscaler
 from tests.support.service import SLEEPERS, Service
 from tests.support.waiting import wait_until
@@ -17,7 +17,7 @@ from tests.support.waiting import wait_until
 OVERLAY = "memory=1GiB, env.NOTE=café 🙂"
 
 
-class Rig:
+class Harness:
     def __init__(self, path):
         self.path, self.folder = path, DirectiveFolder(path)
         self.workforce = Workforce(Random(0))
@@ -42,8 +42,8 @@ class Rig:
 
 
 @pytest.fixture
-def rig(tmp_path):
-    return Rig(tmp_path / "directives")
+def harness(tmp_path):
+    return Harness(tmp_path / "directives")
 
 
 def java_utf(text):
@@ -53,20 +53,20 @@ def java_utf(text):
     return len(data).to_bytes(2) + data
 
 
-def test_files_apply_once_in_the_order_of_their_timestamps(rig):
+def test_files_apply_once_in_the_order_of_their_timestamps(harness):
     for name in ("100.etl=3", "9.etl=1", "20.etl=2"):
-        rig.drop(name)
-    rig.scan(5)
-    assert rig.applied == [("etl", 1), ("etl", 2), ("etl", 3)]
-    assert (rig.names(), len(rig.names("applied"))) == ([], 3)
+        harness.drop(name)
+    harness.scan(5)
+    assert harness.applied == [("etl", 1), ("etl", 2), ("etl", 3)]
+    assert (harness.names(), len(harness.names("applied"))) == ([], 3)
 
 
-def test_a_file_copied_in_just_ahead_of_an_earlier_one_waits_for_it(rig):
-    rig.drop("2.etl=2")
-    rig.scan(1)
-    rig.drop("1.etl=1")
-    rig.scan()
-    assert rig.applied == [("etl", 1), ("etl", 2)]
+def test_a_file_copied_in_just_ahead_of_an_earlier_one_waits_for_it(harness):
+    harness.drop("2.etl=2")
+    harness.scan(1)
+    harness.drop("1.etl=1")
+    harness.scan()
+    assert harness.applied == [("etl", 1), ("etl", 2)]
 
 
 @pytest.mark.parametrize(
@@ -80,37 +80,37 @@ def test_a_file_copied_in_just_ahead_of_an_earlier_one_waits_for_it(rig):
     ],
     ids=["java", "plain", "bom-crlf", "utf-16", "one-a-line"],
 )
-def test_a_placeholder_stands_for_the_files_content(rig, content):
-    rig.drop("1.big=2,etl+(...)", content)
-    rig.scan()
-    spec = rig.workforce.ledger.staff("big").spec
+def test_a_placeholder_stands_for_the_files_content(harness, content):
+    harness.drop("1.big=2,etl+(...)", content)
+    harness.scan()
+    spec = harness.workforce.ledger.staff("big").spec
     assert (spec.memory, spec.env) == (1024, {"NOTE": "café 🙂"})
 
 
 @pytest.mark.parametrize("so_far", [b"", java_utf(OVERLAY)[:9]])
-def test_an_unfinished_overlay_holds_back_later_files(rig, so_far):
-    rig.drop("1.big=2,etl+(...)", so_far)
-    rig.drop("2.big=3")
-    rig.scan(4)
-    rig.drop("1.big=2,etl+(...)", java_utf(OVERLAY))
-    rig.scan()
-    assert rig.applied == [("big", 2), ("big", 3)]
+def test_an_unfinished_overlay_holds_back_later_files(harness, so_far):
+    harness.drop("1.big=2,etl+(...)", so_far)
+    harness.drop("2.big=3")
+    harness.scan(4)
+    harness.drop("1.big=2,etl+(...)", java_utf(OVERLAY))
+    harness.scan()
+    assert harness.applied == [("big", 2), ("big", 3)]
 
 
-def test_a_writer_of_plain_text_may_pause(rig):
-    rig.drop("1.big=2,etl+(...)", b"memory=1GiB\n")
-    rig.scan(3)
-    rig.drop("1.big=2,etl+(...)", b"memory=1GiB\nenv.MODE=fast\n")
-    rig.scan()
-    assert rig.workforce.ledger.staff("big").spec.env == {"MODE": "fast"}
+def test_a_writer_of_plain_text_may_pause(harness):
+    harness.drop("1.big=2,etl+(...)", b"memory=1GiB\n")
+    harness.scan(3)
+    harness.drop("1.big=2,etl+(...)", b"memory=1GiB\nenv.MODE=fast\n")
+    harness.scan()
+    assert harness.workforce.ledger.staff("big").spec.env == {"MODE": "fast"}
 
 
-def test_an_overlay_that_never_comes_is_refused_in_the_end(rig):
-    rig.drop("1.big=2,etl+(...)")
-    rig.drop("2.etl=3")
-    rig.scan(int(PATIENCE_FOR_A_WRITER) + 1)
-    assert rig.applied == [("etl", 3)]
-    assert "empty" in (rig.path / "errors/1.big=2,etl+(...).reason").read_text()
+def test_an_overlay_that_never_comes_is_refused_in_the_end(harness):
+    harness.drop("1.big=2,etl+(...)")
+    harness.drop("2.etl=3")
+    harness.scan(int(INCOMPLETE_FILE_TIMEOUT) + 1)
+    assert harness.applied == [("etl", 3)]
+    assert "empty" in (harness.path / "errors/1.big=2,etl+(...).reason").read_text()
 
 
 @pytest.mark.parametrize(
@@ -125,55 +125,55 @@ def test_an_overlay_that_never_comes_is_refused_in_the_end(rig):
     ],
     ids=["stray", "longest-name", "unknown", "stale", "bad-value", "too-long"],
 )
-def test_a_refused_file_moves_whole_to_errors_with_its_reason(rig, name, content, reason):
-    rig.drop("5.etl=1")
-    rig.scan()
-    rig.drop(name, content)
-    rig.scan()
-    moved, why = (rig.path / "errors" / each for each in rig.names("errors"))
-    assert (rig.names(), moved.read_bytes()) == ([], content)
+def test_a_refused_file_moves_whole_to_errors_with_its_reason(harness, name, content, reason):
+    harness.drop("5.etl=1")
+    harness.scan()
+    harness.drop(name, content)
+    harness.scan()
+    moved, why = (harness.path / "errors" / each for each in harness.names("errors"))
+    assert (harness.names(), moved.read_bytes()) == ([], content)
     assert why.read_text().startswith(reason)
 
 
-def test_a_second_refusal_of_a_name_overwrites_nothing(rig):
+def test_a_second_refusal_of_a_name_overwrites_nothing(harness):
     for content in (b"first", b"second"):
-        rig.drop("notes", content)
-        rig.scan()
-    assert [(rig.path / "errors" / name).read_bytes() for name in ("notes", "notes.1")] == [b"first", b"second"]
+        harness.drop("notes", content)
+        harness.scan()
+    assert [(harness.path / "errors" / name).read_bytes() for name in ("notes", "notes.1")] == [b"first", b"second"]
 
 
-def test_hadoops_leftovers_are_ignored(rig):
+def test_hadoops_leftovers_are_ignored(harness):
     names = [".1.etl=1.crc", "1.etl=1._COPYING_", "_SUCCESS"]
     for name in names:
-        rig.drop(name)
-    rig.scan()
-    assert (rig.applied, rig.names()) == ([], names)
+        harness.drop(name)
+    harness.scan()
+    assert (harness.applied, harness.names()) == ([], names)
 
 
-def test_a_file_that_was_applied_but_not_moved_is_not_applied_again(rig, monkeypatch):
+def test_a_file_that_was_applied_but_not_moved_is_not_applied_again(harness, monkeypatch):
     def read_only(*_):
         raise PermissionError(13, "read-only")
 
-    rig.drop("1.etl=1")
-    rig.drop("2.etl=2")
+    harness.drop("1.etl=1")
+    harness.drop("2.etl=2")
     with monkeypatch.context() as patch:
         patch.setattr(Path, "rename", read_only)
-        rig.scan(4)
-    rig.folder = DirectiveFolder(rig.path)
-    rig.scan()
-    assert (rig.applied, len(rig.names("applied"))) == ([("etl", 1), ("etl", 2)], 2)
+        harness.scan(4)
+    harness.folder = DirectiveFolder(harness.path)
+    harness.scan()
+    assert (harness.applied, len(harness.names("applied"))) == ([("etl", 1), ("etl", 2)], 2)
 
 
-def test_a_full_disk_leaves_the_file_for_later(rig):
+def test_a_full_disk_leaves_the_file_for_later(harness):
     def full(directive):
         raise AutoscalerError("full", Reason.STATE_UNWRITABLE)
 
-    rig.drop("1.etl=1")
+    harness.drop("1.etl=1")
     for now in (-2, -1):
-        rig.folder.scan(full, now)
-    assert rig.names() == ["1.etl=1"]
-    rig.scan()
-    assert rig.applied == [("etl", 1)]
+        harness.folder.scan(full, now)
+    assert harness.names() == ["1.etl=1"]
+    harness.scan()
+    assert harness.applied == [("etl", 1)]
 
 
 def test_a_folder_that_anyone_can_write_is_refused(tmp_path):

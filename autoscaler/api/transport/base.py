@@ -34,7 +34,7 @@ class Feed(Protocol[Item]):
 class Transport(Protocol):
     def execute(self, command: Command, request_id: str) -> Future[Sequence[Receipt]]: ...
 
-    def report(self, report: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
+    def report(self, heartbeat: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
         """True once the container has been chosen to go, or has ended; False at the timeout."""
 
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
@@ -59,11 +59,11 @@ class Transport(Protocol):
 def in_thread(work: Callable[[], Item]) -> Future[Item]:
     """A thread for each call: long waits must neither use up a shared executor nor hold up the program's exit."""
     future: Future[Item] = Future()
-    threading.Thread(target=_fulfil, args=(future, work), name="autoscaler-call", daemon=True).start()
+    threading.Thread(target=_run_into, args=(future, work), name="autoscaler-call", daemon=True).start()
     return future
 
 
-def _fulfil(future: Future[Item], work: Callable[[], Item]) -> None:
+def _run_into(future: Future[Item], work: Callable[[], Item]) -> None:
     try:
         result = work()
     except BaseException as error:
@@ -80,7 +80,7 @@ class BlockingFeed(Generic[Item]):
     def __init__(self, batches: Iterator[Sequence[Item]], cancel: Callable[[], None]) -> None:
         self._batches = filter(None, batches)
         self._cancel = cancel
-        self._wanted: queue.SimpleQueue[Future[Sequence[Item]] | None] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Future[Sequence[Item]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def next_batch(self) -> Future[Sequence[Item]]:
@@ -88,13 +88,13 @@ class BlockingFeed(Generic[Item]):
             self._thread = threading.Thread(target=self._serve, name="autoscaler-feed", daemon=True)
             self._thread.start()
         future: Future[Sequence[Item]] = Future()
-        self._wanted.put(future)
+        self._requests.put(future)
         return future
 
     def close(self) -> None:
         self._cancel()
-        self._wanted.put(None)
+        self._requests.put(None)
 
     def _serve(self) -> None:
-        while future := self._wanted.get():
-            _fulfil(future, lambda: next(self._batches, ()))
+        while future := self._requests.get():
+            _run_into(future, lambda: next(self._batches, ()))

@@ -43,17 +43,17 @@ from autoscaler.v1.control_pb2_grpc import ControlServiceStub
 CALL_DEADLINE = 60.0
 Result = TypeVar("Result")
 
-_TIME_TO_ANSWER = 10.0
-_PAUSE_WHEN_CROWDED = 1.0
+_WAIT_DEADLINE_MARGIN = 10.0
+_MIN_POLL_INTERVAL = 1.0
 _GOALS = {Goal.READY: pb.WAIT_GOAL_READY, Goal.DONE: pb.WAIT_GOAL_DONE, Goal.ENDED: pb.WAIT_GOAL_ENDED}
 
 
 class RetryingCall:
     """One operation, which may take several calls. Any thread may cancel it."""
 
-    def __init__(self, connection: Connection, patience: float) -> None:
+    def __init__(self, connection: Connection, retry_for: float) -> None:
         self._connection = connection
-        self._patience = patience
+        self._retry_for = retry_for
         self._cancelled = threading.Event()
         self._call: Any = None
         self._failing_since: float | None = None
@@ -63,18 +63,18 @@ class RetryingCall:
         if self._call is not None:
             self._call.cancel()
 
-    def pause(self, seconds: float) -> None:
+    def sleep(self, seconds: float) -> None:
         if self._cancelled.wait(seconds):
             raise CancelledError
 
-    def ask(self, method: Any, request: Any, deadline: float | None = CALL_DEADLINE) -> Any:
+    def unary(self, method: Any, request: Any, deadline: float | None = CALL_DEADLINE) -> Any:
         with self._connection.translating_errors():
             try:
                 return self._start(method.future, request, deadline).result()
             except grpc.FutureCancelledError:
                 raise CancelledError from None
 
-    def read(self, method: Any, request: Any, deadline: float | None = None) -> Iterator[Any]:
+    def stream(self, method: Any, request: Any, deadline: float | None = None) -> Iterator[Any]:
         with self._connection.translating_errors():
             yield from self._start(method, request, deadline)
 
@@ -87,19 +87,19 @@ class RetryingCall:
         return self._call
 
     def retrying(self, until: float = 0.0) -> tenacity.Retrying:
-        """Gives up once the service has been away for our patience, and the monotonic time `until` has passed."""
+        """Gives up once the service has been away for our retry_for, and the monotonic time `until` has passed."""
 
-        def gives_up(state: tenacity.RetryCallState) -> bool:
+        def should_stop(state: tenacity.RetryCallState) -> bool:
             now = time.monotonic()
             # The service sends a header as it takes a long call, so each outage is counted from its own start.
             if self._failing_since is None or (self._call is not None and self._call.initial_metadata()):
                 self._failing_since = now
-            return self._cancelled.is_set() or now >= max(until, self._failing_since + self._patience)
+            return self._cancelled.is_set() or now >= max(until, self._failing_since + self._retry_for)
 
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception(is_retryable),
             wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
-            stop=gives_up,
+            stop=should_stop,
             retry_error_callback=self._give_up,
         )
 
@@ -123,10 +123,10 @@ def control_address(state_dir: Path) -> str:
 
 
 class GrpcTransport:
-    def __init__(self, endpoint: Endpoint, patience: float) -> None:
+    def __init__(self, endpoint: Endpoint, retry_for: float) -> None:
         self._connection = Connection(endpoint, "the service")
         self._stub = ControlServiceStub(self._connection.channel)
-        self._patience = patience
+        self._retry_for = retry_for
 
     def close(self) -> None:
         self._connection.close()
@@ -139,41 +139,43 @@ class GrpcTransport:
             match command:
                 case Apply(directives):
                     batch = map(messages.encode_directive, directives)
-                    return list(call.ask(stub.Apply, pb.ApplyRequest(directives=batch, request_id=request_id)).receipts)
+                    return list(
+                        call.unary(stub.Apply, pb.ApplyRequest(directives=batch, request_id=request_id)).receipts
+                    )
                 case UpdateProfiles(definitions):
                     request = pb.UpdateRequest(profiles=encode_definitions(definitions), request_id=request_id)
-                    by_name = {each.profile: each for each in call.ask(stub.Update, request).receipts}
+                    by_name = {each.profile: each for each in call.unary(stub.Update, request).receipts}
                     return [by_name[name] for name in definitions if name in by_name]
                 case Rerun(profile):
-                    return [call.ask(stub.Rerun, pb.RerunRequest(profile=profile, request_id=request_id)).receipt]
+                    return [call.unary(stub.Rerun, pb.RerunRequest(profile=profile, request_id=request_id)).receipt]
                 case Remove(profile):
-                    return [call.ask(stub.Remove, pb.RemoveRequest(profile=profile, request_id=request_id)).receipt]
+                    return [call.unary(stub.Remove, pb.RemoveRequest(profile=profile, request_id=request_id)).receipt]
                 case WorkerHeartbeat():
-                    call.ask(stub.ReportWorker, messages.encode(pb.ReportWorkerRequest, command))
+                    call.unary(stub.ReportWorker, messages.encode(pb.ReportWorkerRequest, command))
                     return []
                 case ReportDemand():
-                    return [call.ask(stub.ReportDemand, messages.encode_demand(command)).receipt]
+                    return [call.unary(stub.ReportDemand, messages.encode_demand(command)).receipt]
                 case ReportProgress():
-                    return [call.ask(stub.ReportProgress, messages.encode(pb.ReportProgressRequest, command)).receipt]
+                    return [call.unary(stub.ReportProgress, messages.encode(pb.ReportProgressRequest, command)).receipt]
 
         return self._run(lambda call: [messages.decode_receipt(each) for each in receipts(call)])
 
-    def report(self, report: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
+    def report(self, heartbeat: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
         until = time.monotonic() + (math.inf if timeout is None else timeout)
 
-        def ask(call: RetryingCall) -> bool:
+        def poll(call: RetryingCall) -> bool:
             while True:
                 began = time.monotonic()
                 wait = max(0.0, min(until - began, messages.LONGEST_REPORT_WAIT))
-                request = messages.encode(pb.ReportWorkerRequest, report, wait_seconds=wait)
-                if call.ask(self._stub.ReportWorker, request).dismissed:
+                request = messages.encode(pb.ReportWorkerRequest, heartbeat, wait_seconds=wait)
+                if call.unary(self._stub.ReportWorker, request).dismissed:
                     return True
                 if time.monotonic() >= until:
                     return False
-                call.pause(min(until, began + _PAUSE_WHEN_CROWDED) - time.monotonic())
+                call.sleep(min(until, began + _MIN_POLL_INTERVAL) - time.monotonic())
 
         # A worker outlives its controller, so a wait rides out an outage of any length.
-        return self._run(ask, until if timeout != 0 else None)
+        return self._run(poll, until if timeout != 0 else None)
 
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
         until = time.monotonic() + (timeout or 0)
@@ -181,7 +183,7 @@ class GrpcTransport:
         def wait(call: RetryingCall) -> bool:
             left = None if timeout is None else max(0.0, until - time.monotonic())
             request = pb.WaitRequest(profile=profile or "", goal=_GOALS[goal], timeout_seconds=left)
-            call.ask(self._stub.Wait, request, None if left is None else left + _TIME_TO_ANSWER)
+            call.unary(self._stub.Wait, request, None if left is None else left + _WAIT_DEADLINE_MARGIN)
             return True
 
         return self._run(wait, None if timeout is None else until)
@@ -189,12 +191,12 @@ class GrpcTransport:
     def status(self, *, workers: bool) -> Future[PoolStatus]:
         request = pb.GetStatusRequest(workers=workers)
         return self._run(
-            lambda call: messages.decode_status(list(call.read(self._stub.GetStatus, request, CALL_DEADLINE)))
+            lambda call: messages.decode_status(list(call.stream(self._stub.GetStatus, request, CALL_DEADLINE)))
         )
 
     def explain(self, worker: str) -> Future[Explanation]:
         request = pb.ExplainRequest(worker=worker)
-        return self._run(lambda call: messages.decode_explanation(call.ask(self._stub.Explain, request)))
+        return self._run(lambda call: messages.decode_explanation(call.unary(self._stub.Explain, request)))
 
     def disrupt(self, worker: str, *, preempt: bool, attempt: int | None = None) -> Future[None]:
         request = pb.DisruptWorkerRequest(worker=worker, abort=not preempt, attempt=attempt)
@@ -202,8 +204,8 @@ class GrpcTransport:
         def disrupt(call: RetryingCall) -> None:
             # Pinned to an attempt, so that a retry cannot strike the replacement.
             if not request.HasField("attempt"):
-                request.attempt = call.ask(self._stub.Explain, pb.ExplainRequest(worker=worker)).worker.attempt
-            call.ask(self._stub.DisruptWorker, request)
+                request.attempt = call.unary(self._stub.Explain, pb.ExplainRequest(worker=worker)).worker.attempt
+            call.unary(self._stub.DisruptWorker, request)
 
         return self._run(disrupt)
 
@@ -211,41 +213,41 @@ class GrpcTransport:
         def change_node(call: RetryingCall) -> None:
             stub, name, labels = self._stub, change.id, change.set_labels
             if change.add:
-                call.ask(stub.AddNode, pb.AddNodeRequest(name=name, memory_mb=change.memory_mb or 0, labels=labels))
+                call.unary(stub.AddNode, pb.AddNodeRequest(name=name, memory_mb=change.memory_mb or 0, labels=labels))
             elif change.remove:
-                call.ask(stub.RemoveNode, pb.RemoveNodeRequest(name=name))
+                call.unary(stub.RemoveNode, pb.RemoveNodeRequest(name=name))
             else:
                 removed, state = change.remove_labels, change.state or ""
                 request = pb.EditNodeRequest(name=name, labels=labels, remove_labels=removed, state=state)
-                call.ask(stub.EditNode, request)
+                call.unary(stub.EditNode, request)
 
         return self._run(change_node)
 
     def audit(self) -> Future[Sequence[str]]:
-        return self._run(lambda call: list(call.ask(self._stub.Audit, pb.AuditRequest()).findings))
+        return self._run(lambda call: list(call.unary(self._stub.Audit, pb.AuditRequest()).findings))
 
     def stop(self) -> Future[object]:
-        return self._run(lambda call: call.ask(self._stub.Stop, pb.StopRequest(), None))
+        return self._run(lambda call: call.unary(self._stub.Stop, pb.StopRequest(), None))
 
     def events(self, after: int, *, follow: bool) -> Feed[Event]:
-        call = RetryingCall(self._connection, self._patience)
+        call = RetryingCall(self._connection, self._retry_for)
         request = pb.StreamEventsRequest(after=after, follow=follow)
 
         def batches() -> Iterator[list[Event]]:
             for attempt in call.retrying():
                 with attempt:
-                    for reply in call.read(self._stub.StreamEvents, request):
+                    for reply in call.stream(self._stub.StreamEvents, request):
                         request.after = reply.events[-1].sequence
                         yield [messages.decode(Event, event) for event in reply.events]
 
         return BlockingFeed(batches(), call.cancel)
 
     def logs(self, worker: str, *, follow: bool) -> Feed[OutputLine]:
-        call = RetryingCall(self._connection, self._patience)
+        call = RetryingCall(self._connection, self._retry_for)
         request = pb.StreamLogsRequest(worker=worker, follow=follow)
 
         def connect() -> Iterator[Any]:
-            replies = call.read(self._stub.StreamLogs, request)
+            replies = call.stream(self._stub.StreamLogs, request)
             return chain(list(islice(replies, 1)), replies)
 
         def batches() -> Iterator[list[OutputLine]]:
@@ -256,8 +258,8 @@ class GrpcTransport:
         return BlockingFeed(batches(), call.cancel)
 
     def _run(self, work: Callable[[RetryingCall], Result], until: float | None = None) -> Future[Result]:
-        """Retries for our patience, or else until a monotonic time."""
-        call = RetryingCall(self._connection, self._patience if until is None else 0)
+        """Retries for our retry_for, or else until a monotonic time."""
+        call = RetryingCall(self._connection, self._retry_for if until is None else 0)
         future = in_thread(lambda: call.retrying(until or 0)(work, call))
         future.add_done_callback(lambda _: call.cancel())
         return future

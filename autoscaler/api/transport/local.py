@@ -21,8 +21,8 @@ from autoscaler.model.protocol import LogChunk, Node, NodeChange
 from autoscaler.model.status import Explanation, OutputLine, PoolStatus, WorkerStatus
 from autoscaler.rpc.connection import Stream
 
-_PROFILES_IN_A_MESSAGE = 5
-_TIME_TO_SEE_A_NODE = 30.0
+_MAX_MESSAGE_PARTS = 5
+_NODE_CHANGE_TIMEOUT = 30.0
 
 
 class LocalTransport:
@@ -36,23 +36,25 @@ class LocalTransport:
             check_sources(command.definitions, self._runtime.config.manager)
         return self._loop.execute(Call(command, request_id))
 
-    def report(self, report: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
-        return self._loop.report(report, timeout)
+    def report(self, heartbeat: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
+        return self._loop.report(heartbeat, timeout)
 
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
         def reached(now: float) -> bool | None:
             workforce = self._controller.workforce
             if goal is Goal.READY:
                 # Without news from the manager, the workers that the ledger lists may be gone.
-                informed = not (self._controller.unreachable or self._controller.store_failure)
-                return (views.is_ready(workforce, profile) and informed) or None
+                up_to_date = not (self._controller.unreachable or self._controller.store_failure)
+                return (views.is_ready(workforce, profile) and up_to_date) or None
             return views.is_done(workforce, profile, fail_fast=goal is Goal.DONE) or None
 
-        def give_up(now: float) -> bool:
+        def on_timeout(now: float) -> bool:
             status = self._controller.status(now, workers=False)
-            raise WaitTimeout(f"timed out after {format_duration(timeout or 0)}: {_progress(status, goal, profile)}")
+            raise WaitTimeout(
+                f"timed out after {format_duration(timeout or 0)}: {_describe_progress(status, goal, profile)}"
+            )
 
-        return self._loop.ask(reached, timeout, give_up)
+        return self._loop.ask(reached, timeout, on_timeout)
 
     def status(self, *, workers: bool) -> Future[PoolStatus]:
         return self._loop.ask(lambda now: self._controller.status(now, workers=workers))
@@ -82,28 +84,28 @@ class LocalTransport:
 
     def change_node(self, change: NodeChange) -> Future[None]:
         def seen(now: float) -> bool | None:
-            return _shows(self._controller.workforce.cluster.nodes.get(change.id), change) or None
+            return _reflects_change(self._controller.workforce.cluster.nodes.get(change.id), change) or None
 
-        def give_up(now: float) -> bool:
+        def on_timeout(now: float) -> bool:
             cause = self._controller.status(now, workers=False).problem or "another change may have undone it"
             raise WaitTimeout(f"the manager has changed node {change.id}, but the pool has not seen that: {cause}")
 
         def change_node() -> None:
-            self._loop.ask(self._is_running).result()
+            self._loop.ask(self._check_running).result()
             self._runtime.manager.change_node(change)
-            self._loop.ask(seen, _TIME_TO_SEE_A_NODE, give_up).result()
+            self._loop.ask(seen, _NODE_CHANGE_TIMEOUT, on_timeout).result()
 
         return in_thread(change_node)
 
     def audit(self) -> Future[Sequence[str]]:
         def read() -> audit.Findings:
-            self._loop.ask(self._is_running).result()
+            self._loop.ask(self._check_running).result()
             inventory = self._runtime.manager.inventory(self._runtime.application_id)
             return self._loop.ask(lambda now: audit.compare(self._controller.workforce, inventory)).result()
 
         return in_thread(lambda: audit.lasting(read))
 
-    def _is_running(self, now: float) -> bool | None:
+    def _check_running(self, now: float) -> bool | None:
         """Raises if it is not. A loop that has ended does so itself, for a question with no answer."""
         workforce = self._controller.workforce
         if workforce.fault:
@@ -136,7 +138,7 @@ class LocalTransport:
         return views.worker_status(worker, workforce.cluster.cap_mb(worker.profile.spec), now)
 
 
-def _shows(node: Node | None, change: NodeChange) -> bool:
+def _reflects_change(node: Node | None, change: NodeChange) -> bool:
     if node is None or change.remove:
         return node is None and change.remove
     return (
@@ -146,7 +148,7 @@ def _shows(node: Node | None, change: NodeChange) -> bool:
     )
 
 
-def _progress(status: PoolStatus, goal: Goal, profile: str | None) -> str:
+def _describe_progress(status: PoolStatus, goal: Goal, profile: str | None) -> str:
     parts = [status.problem] if status.problem else []
     for each in status.profiles.values():
         reached = each.ready if goal is Goal.READY else each.states.get("done", 0)
@@ -154,7 +156,7 @@ def _progress(status: PoolStatus, goal: Goal, profile: str | None) -> str:
             part = f"{each.name} has {reached} of {each.set_point} workers {'ready' if goal is Goal.READY else 'done'}"
             part += f", with {each.outdated} outdated" if each.outdated else ""
             parts.append(f"{part}, and waits on {each.waiting_for}" if each.waiting_for else part)
-    return "; ".join(parts[:_PROFILES_IN_A_MESSAGE])
+    return "; ".join(parts[:_MAX_MESSAGE_PARTS])
 
 
 class _EventFeed:

@@ -54,7 +54,7 @@ def add_commands(commands: Commands) -> None:
 def _scale(client: Client, arguments: argparse.Namespace) -> None:
     options = {key: getattr(arguments, key) for key in ("ttl", "timestamp", "request_id")}
     receipt = client.scale(arguments.profile, arguments.workers, **options)
-    confirm(arguments, receipt, _set_point(receipt))
+    print_receipt(arguments, receipt, _set_point(receipt))
 
 
 def _apply(client: Client, arguments: argparse.Namespace) -> None:
@@ -63,7 +63,7 @@ def _apply(client: Client, arguments: argparse.Namespace) -> None:
         print_json(receipts)
     else:
         for receipt in receipts:
-            confirm(arguments, receipt, _set_point(receipt))
+            print_receipt(arguments, receipt, _set_point(receipt))
 
 
 def _update(client: Client, arguments: argparse.Namespace) -> None:
@@ -80,7 +80,7 @@ def _update(client: Client, arguments: argparse.Namespace) -> None:
     else:
         for receipt in receipts:
             print(f"{receipt.profile}: {'; '.join(receipt.notes)}")
-    _point_out_unapplied(file, receipts)
+    _warn_of_unapplied_keys(file, receipts)
     if arguments.wait or arguments.timeout is not None:
         deadline = time.monotonic() + timeout
         for receipt in receipts:
@@ -89,7 +89,7 @@ def _update(client: Client, arguments: argparse.Namespace) -> None:
                 print(f"{receipt.profile} is ready")
 
 
-def _point_out_unapplied(file: PoolFile, receipts: Sequence[Receipt]) -> None:
+def _warn_of_unapplied_keys(file: PoolFile, receipts: Sequence[Receipt]) -> None:
     from autoscaler.cli.preflight import idle_keys
     from autoscaler.config.profile import resolve
 
@@ -108,18 +108,20 @@ def _point_out_unapplied(file: PoolFile, receipts: Sequence[Receipt]) -> None:
 
 def _rerun(client: Client, arguments: argparse.Namespace) -> None:
     receipt = client.rerun(arguments.profile, request_id=arguments.request_id)
-    confirm(arguments, receipt, "nothing to run again" if receipt.notes else "running done and failed workers again")
+    print_receipt(
+        arguments, receipt, "nothing to run again" if receipt.notes else "running done and failed workers again"
+    )
 
 
 def _remove(client: Client, arguments: argparse.Namespace) -> None:
-    confirm(arguments, client.remove(arguments.profile, request_id=arguments.request_id), "removed")
+    print_receipt(arguments, client.remove(arguments.profile, request_id=arguments.request_id), "removed")
 
 
 def _set_point(receipt: Receipt) -> str:
     return "already applied, so nothing changed" if receipt.repeated else f"set point {receipt.set_point}"
 
 
-def confirm(arguments: argparse.Namespace, receipt: Receipt, what: str) -> None:
+def print_receipt(arguments: argparse.Namespace, receipt: Receipt, what: str) -> None:
     if arguments.json:
         print_json(receipt)
         return

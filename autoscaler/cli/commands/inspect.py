@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from autoscaler.model.status import PoolStatus
 
 _WATCH_INTERVAL = 0.5
-_WORKERS_SHOWN_UNASKED = 50
+_MAX_WORKERS_LISTED = 50
 
 
 def add_commands(commands: Commands) -> None:
@@ -25,7 +25,7 @@ def add_commands(commands: Commands) -> None:
     mode = status.add_mutually_exclusive_group()
     mode.add_argument("--watch", action="store_true", help="show it again whenever it changes")
     mode.add_argument("--check", action="store_true", help="audit the pool against its manager; fail on any finding")
-    status.add_argument("--workers", action="store_true", help=f"list them even if over {_WORKERS_SHOWN_UNASKED}")
+    status.add_argument("--workers", action="store_true", help=f"list them even if over {_MAX_WORKERS_LISTED}")
 
     events = add_client_command(commands, "events", "show what has happened", _events)
     events.add_argument("--after", metavar="SEQUENCE", type=int, default=0, help="start after this event")
@@ -49,17 +49,17 @@ def _status(client: Client, arguments: argparse.Namespace) -> None:
     elif not arguments.watch:
         print(*status_lines(_read_status(client, arguments)), sep="\n")
     elif arguments.json:
-        for status in _changes(client, arguments):
+        for status in _status_changes(client, arguments):
             print_json(status, one_line=True)
     elif sys.stdout.isatty():
         from rich.live import Live
         from rich.text import Text
 
         with Live(auto_refresh=False) as live:
-            for status in _changes(client, arguments):
+            for status in _status_changes(client, arguments):
                 live.update(Text("\n".join(status_lines(status)), no_wrap=True, overflow="ellipsis"), refresh=True)
     else:
-        for status in _changes(client, arguments):
+        for status in _status_changes(client, arguments):
             print(*status_lines(status), "", sep="\n")
 
 
@@ -80,11 +80,11 @@ def _read_status(client: Client, arguments: argparse.Namespace) -> PoolStatus:
     if arguments.json or arguments.workers:
         return client.status()
     status = client.status(workers=False)
-    few = sum(sum(each.states.values()) for each in status.profiles.values()) <= _WORKERS_SHOWN_UNASKED
+    few = sum(sum(each.states.values()) for each in status.profiles.values()) <= _MAX_WORKERS_LISTED
     return client.status() if few else status
 
 
-def _changes(client: Client, arguments: argparse.Namespace) -> Iterator[PoolStatus]:
+def _status_changes(client: Client, arguments: argparse.Namespace) -> Iterator[PoolStatus]:
     """Asks at intervals, since what a worker waits for can change with no event."""
     shown = None
     while True:

@@ -58,7 +58,7 @@ def _list(client: Client, arguments: argparse.Namespace) -> None:
 
 def _add(client: Client, arguments: argparse.Namespace) -> None:
     client.add_node(arguments.name, arguments.memory, labels=_labels(arguments.label))
-    _confirm(arguments, "added")
+    _print_result(arguments, "added")
 
 
 def _label(client: Client, arguments: argparse.Namespace) -> None:
@@ -71,17 +71,17 @@ def _label(client: Client, arguments: argparse.Namespace) -> None:
         for key in removed:
             if key not in before.labels:
                 print_error(f"note: {arguments.name} had no label {quoted(key)}")
-    _confirm(arguments, "relabelled")
+    _print_result(arguments, "relabelled")
 
 
 def _set_state(client: Client, arguments: argparse.Namespace) -> None:
     client.edit_node(arguments.name, state=arguments.node_state)
-    _confirm(arguments, arguments.node_state)
+    _print_result(arguments, arguments.node_state)
 
 
 def _remove(client: Client, arguments: argparse.Namespace) -> None:
     client.remove_node(arguments.name)
-    _confirm(arguments, "removed")
+    _print_result(arguments, "removed")
 
 
 def _labels(pairs: Iterable[str]) -> dict[str, str]:
@@ -103,7 +103,7 @@ def _label_key(key: str) -> str:
     return key
 
 
-def _confirm(arguments: argparse.Namespace, result: str) -> None:
+def _print_result(arguments: argparse.Namespace, result: str) -> None:
     if arguments.json:
         print_json({"node": arguments.name, "result": result})
     else:

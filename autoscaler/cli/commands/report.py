@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autoscaler.cli.flags import add_client_command, connected, service_place
+from autoscaler.cli.flags import add_client_command, run_with_client, service_location
 from autoscaler.cli.render.text import Commands, escape_control_chars
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 
@@ -30,9 +30,9 @@ def _report(arguments: argparse.Namespace) -> int:
     from autoscaler.report.event_file import read_event_file
     from autoscaler.report.recorder import Recorder
 
-    address, folder = service_place(arguments)
-    names_two = arguments.events and (arguments.state_dir or arguments.address)
-    if names_two or not (arguments.events or address or folder):
+    address, folder = service_location(arguments)
+    ambiguous = arguments.events and (arguments.state_dir or arguments.address)
+    if ambiguous or not (arguments.events or address or folder):
         raise InvalidInput("name one run: a file of events, --state-dir DIR or --address HOST:PORT")
     if arguments.events:
         recorder = Recorder(arguments.output)
@@ -43,7 +43,7 @@ def _report(arguments: argparse.Namespace) -> int:
         recorder.extend(read_events(Path(folder)))
         recorder.write(Path(folder).resolve().name, "stored state")
     else:
-        connected(arguments, _from_service)
+        run_with_client(arguments, _from_service)
     print(escape_control_chars(f"Report: {arguments.output}"))
     return 0
 

@@ -7,7 +7,7 @@ import os
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from autoscaler.cli.commands.control import confirm
+from autoscaler.cli.commands.control import print_receipt
 from autoscaler.cli.flags import add_client_command
 from autoscaler.cli.render.text import Commands, print_json
 from autoscaler.model.errors import InvalidInput, WaitTimeout, quoted
@@ -49,12 +49,12 @@ def _demand(client: Client, arguments: argparse.Namespace) -> None:
         items = (item.partition("=") for each in arguments.busy for item in each.replace(",", " ").split())
         busy = {name: tasks if equals else None for name, equals, tasks in items}
     receipt = client.report_demand(arguments.profile, arguments.backlog, busy=busy)
-    confirm(arguments, receipt, f"set point {receipt.set_point}")
+    print_receipt(arguments, receipt, f"set point {receipt.set_point}")
 
 
 def _progress(client: Client, arguments: argparse.Namespace) -> None:
     receipt = client.report_progress(arguments.profile, arguments.remaining, _deadline(arguments.deadline.strip()))
-    confirm(arguments, receipt, f"set point {receipt.set_point}")
+    print_receipt(arguments, receipt, f"set point {receipt.set_point}")
 
 
 def _deadline(text: str) -> float:
@@ -65,26 +65,26 @@ def _deadline(text: str) -> float:
 
 
 def _health(client: Client, arguments: argparse.Namespace) -> None:
-    worker, attempt = _subject(arguments)
+    worker, attempt = _worker_and_attempt(arguments)
     client.report_worker(worker, healthy=arguments.health == "healthy", attempt=attempt)
-    _say(arguments, worker, arguments.health, health=arguments.health)
+    _print_result(arguments, worker, arguments.health, health=arguments.health)
 
 
 def _activity(client: Client, arguments: argparse.Namespace) -> None:
-    worker, attempt = _subject(arguments)
+    worker, attempt = _worker_and_attempt(arguments)
     dismissed = client.report_worker(worker, busy=arguments.activity == "busy", attempt=attempt)
     state = "dismissed" if dismissed else arguments.activity
-    _say(arguments, worker, state, activity=arguments.activity, dismissed=dismissed)
+    _print_result(arguments, worker, state, activity=arguments.activity, dismissed=dismissed)
 
 
 def _wait_dismissed(client: Client, arguments: argparse.Namespace) -> None:
-    worker, attempt = _subject(arguments)
+    worker, attempt = _worker_and_attempt(arguments)
     if not client.wait_dismissed(worker, arguments.timeout, attempt=attempt):
         raise WaitTimeout(f"timed out: {worker} has not been chosen to go")
-    _say(arguments, worker, "dismissed", dismissed=True)
+    _print_result(arguments, worker, "dismissed", dismissed=True)
 
 
-def _subject(arguments: argparse.Namespace) -> tuple[str, int | None]:
+def _worker_and_attempt(arguments: argparse.Namespace) -> tuple[str, int | None]:
     worker = arguments.worker or os.environ.get("AUTOSCALER_WORKER_ID")
     if not worker:
         raise InvalidInput("name the worker; that can be left out only inside one")
@@ -93,8 +93,8 @@ def _subject(arguments: argparse.Namespace) -> tuple[str, int | None]:
     return worker, int(attempt) if attempt.isdecimal() else None
 
 
-def _say(arguments: argparse.Namespace, worker: str, state: str, **facts: object) -> None:
+def _print_result(arguments: argparse.Namespace, worker: str, state: str, **fields: object) -> None:
     if arguments.json:
-        print_json({"worker": worker, **facts})
+        print_json({"worker": worker, **fields})
     else:
         print(f"{worker}: {state}")

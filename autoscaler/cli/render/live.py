@@ -15,15 +15,15 @@ from autoscaler.cli.render.text import escape_control_chars
 from autoscaler.model.events import Event, EventKind
 from autoscaler.model.status import PoolStatus
 
-_REFRESH = 0.1
-_QUIET_TIME = 2.0
+_LIVE_INTERVAL = 0.1
+_PLAIN_INTERVAL = 2.0
 _MOST_UNDRAWN_LINES = 5000
 
 
 class PlainDisplay:
     """With no table to say what the pool waits for, it says so in a line when that goes on."""
 
-    _interval = _QUIET_TIME
+    _interval = _PLAIN_INTERVAL
 
     def __init__(self, status: Callable[[], PoolStatus], stream: TextIO) -> None:
         self._status = status
@@ -72,7 +72,7 @@ class PlainDisplay:
 class LiveDisplay(PlainDisplay):
     """Lines are drawn in batches, since each drawing redraws the table."""
 
-    _interval = _REFRESH
+    _interval = _LIVE_INTERVAL
 
     def __init__(self, status: Callable[[], PoolStatus], stream: TextIO) -> None:
         from rich.console import Console

@@ -23,7 +23,7 @@ def as_json(trace: Trace, runs: Runs) -> dict[str, Any]:
         "format": trace.format,
         "tasks": len(trace.tasks),
         "skipped": trace.skipped,
-        "runs": [{"pool": setup.pool_file, "settings": setup.settings, **fields(outcome)} for setup, outcome in runs],
+        "runs": [{"pool": setup.pool_file, "settings": setup.settings, **fields(result)} for setup, result in runs],
     }
 
 
@@ -40,30 +40,30 @@ def lines(trace: Trace, runs: Runs) -> Iterator[str]:
     yield ""
     labels = [_label(setup) for setup, _ in runs]
     header = [*(["POOL"] if first.pool_file else []), *first.settings, *_HEADER]
-    yield from table(header, ([*label, *_figures(outcome)] for label, (_, outcome) in zip(labels, runs, strict=True)))
-    for setup, outcome in runs:
-        if outcome.unfinished:
+    yield from table(header, ([*label, *_figures(result)] for label, (_, result) in zip(labels, runs, strict=True)))
+    for setup, result in runs:
+        if result.unfinished:
             names = [setup.pool_file, *(f"{key}={value}" for key, value in setup.settings.items())]
             title = f"With {', '.join(filter(None, names))}, did not finish" if len(runs) > 1 else "Did not finish"
             yield ""
-            yield from _omissions(title, "task", outcome.unfinished)
+            yield from _omissions(title, "task", result.unfinished)
 
 
 def _label(setup: Setup) -> list[str]:
     return [*([setup.pool_file] if setup.pool_file else []), *setup.settings.values()]
 
 
-def _figures(outcome: ReplayResult) -> list[str]:
-    waits = (outcome.wait_seconds[name] for name in ("p50", "p95", "p99"))
-    share = f" ({outcome.wasted_gib_hours / outcome.reserved_gib_hours:.0%})" if outcome.reserved_gib_hours else ""
+def _figures(result: ReplayResult) -> list[str]:
+    waits = (result.wait_seconds[name] for name in ("p50", "p95", "p99"))
+    share = f" ({result.wasted_gib_hours / result.reserved_gib_hours:.0%})" if result.reserved_gib_hours else ""
     return [
-        f"{outcome.finished:,}",
-        format_duration(outcome.makespan_seconds),
+        f"{result.finished:,}",
+        format_duration(result.makespan_seconds),
         *("-" if wait is None else format_duration(wait) for wait in waits),
-        _amount(outcome.worker_hours),
-        f"{outcome.peak_workers:,}",
-        _amount(outcome.wasted_gib_hours) + share,
-        f"{outcome.ooms:,}",
+        _amount(result.worker_hours),
+        f"{result.peak_workers:,}",
+        _amount(result.wasted_gib_hours) + share,
+        f"{result.ooms:,}",
     ]
 
 

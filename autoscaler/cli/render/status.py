@@ -103,15 +103,15 @@ def node_lines(nodes: Sequence[NodeStatus], status: PoolStatus) -> list[str]:
 def explanation_lines(explanation: Explanation) -> list[str]:
     worker = explanation.worker
     if worker.state == "vacant":
-        standing = "is not in the pool now"
+        state = "is not in the pool now"
     else:
         node = f" on {worker.node}" if worker.node else ""
         failures = (
             f", after {worker.failures} failures" if worker.failures > 1 else ", after a failure" * worker.failures
         )
         size = format_size(worker.memory_mb)
-        standing = f"is {worker.state.replace('_', ' ')}{node}: attempt {worker.attempt}, with {size}{failures}"
-    lines = [f"{worker.name} {standing}."]
+        state = f"is {worker.state.replace('_', ' ')}{node}: attempt {worker.attempt}, with {size}{failures}"
+    lines = [f"{worker.name} {state}."]
     if worker.native_id:
         address = f" at {worker.address}" if worker.address else ""
         health = "its health is unknown" if worker.health == "unknown" else f"is {worker.health}"
@@ -122,5 +122,5 @@ def explanation_lines(explanation: Explanation) -> list[str]:
         lines.append(f"It waits for {worker.waiting_for}.")
     if worker.last_exit and not explanation.events:
         lines.append(f"Its last container {worker.last_exit}.")
-    story = [event_line(event) for event in explanation.events]
-    return [*map(escape_control_chars, lines), *(["", *story] if story else [])]
+    history = [event_line(event) for event in explanation.events]
+    return [*map(escape_control_chars, lines), *(["", *history] if history else [])]

@@ -91,13 +91,13 @@ class Summary:
             outcome=outcome,
             error=error or None,
             seconds=round(seconds, 3),
-            profiles={name: self._profile_report(profile) for name, profile in status.profiles.items()},
+            profiles={name: self._profile_summary(profile) for name, profile in status.profiles.items()},
             replacements=self._replacements,
             memory_enforcement=status.memory_enforcement,
             log_location=logs if not os.path.isabs(logs) or os.path.exists(logs) else None,
         )
 
-    def _profile_report(self, profile: ProfileStatus) -> ProfileSummary:
+    def _profile_summary(self, profile: ProfileStatus) -> ProfileSummary:
         done = profile.states.get("done", 0)
         # The peak of a worker that did not finish says only that it needed at least that much.
         suggested = memory_for_peak_mb(profile.peak_mb)
