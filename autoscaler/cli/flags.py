@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from autoscaler._util.gc import loading_grpc
 from autoscaler.cli.render.text import Commands, add_json_flag, escape_control_chars
 from autoscaler.model.endpoint import Endpoint
-from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.model.errors import AutoscalerError, InvalidInput
 
 if TYPE_CHECKING:
     from autoscaler.api.client import Client
@@ -68,6 +68,7 @@ def service_location(arguments: argparse.Namespace) -> tuple[str | None, str | N
 def run_with_client(arguments: argparse.Namespace, action: Action) -> int:
     with loading_grpc():
         from autoscaler.api.client import Client
+        from autoscaler.rpc.errors import PeerUnreachable
 
     address, folder = service_location(arguments)
     if not (address or folder):
@@ -76,8 +77,8 @@ def run_with_client(arguments: argparse.Namespace, action: Action) -> int:
     try:
         with Client(arguments.address, **options) as client:
             action(client, arguments)
-    except AutoscalerError as error:
-        if error.reason is Reason.UNAVAILABLE and folder and str(error).startswith("the service at"):
+    except PeerUnreachable as error:
+        if folder:
             message = f"no service answers in {folder}; start one with: autoscaler serve POOL.toml --state-dir {folder}"
             raise AutoscalerError(message, error.reason) from None
         raise

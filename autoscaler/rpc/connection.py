@@ -22,7 +22,7 @@ from autoscaler.rpc.endpoints import (
     read_token,
     socket_path,
 )
-from autoscaler.rpc.errors import from_rpc_error, is_retryable
+from autoscaler.rpc.errors import PeerUnreachable, from_rpc_error
 
 Item = TypeVar("Item")
 
@@ -53,8 +53,8 @@ class Connection:
             yield
         except grpc.RpcError as failure:
             error = from_rpc_error(failure, self.peer)
-            if is_retryable(error) and (advice := _tls_advice(self._endpoint, failure.details() or "")):
-                error = AutoscalerError(f"{self.peer} cannot be reached: {advice}\n{failure.details()}", error.reason)
+            if isinstance(error, PeerUnreachable) and (advice := _tls_advice(self._endpoint, failure.details() or "")):
+                error = PeerUnreachable(f"{self.peer} cannot be reached: {advice}\n{failure.details()}")
             raise error from None
         except ValueError:
             if self._closed:

@@ -51,6 +51,15 @@ _TRANSPORT_REASONS = {
 }
 
 
+class PeerUnreachable(AutoscalerError):
+    """The server that was called did not answer.
+
+    An UNAVAILABLE error that the server itself sends, such as one about its manager, is a plain `AutoscalerError`.
+    """
+
+    default_reason = Reason.UNAVAILABLE
+
+
 async def abort(context: grpc.aio.ServicerContext[Any, Any], error: AutoscalerError) -> NoReturn:
     await context.abort(*_encode_error(error))
 
@@ -85,8 +94,9 @@ def from_rpc_error(failure: grpc.RpcError, peer: str) -> AutoscalerError:
     if failure.code() is _Code.RESOURCE_EXHAUSTED and "larger than max" in (failure.details() or ""):
         return InvalidInput(f"the call is too large for {peer}: {failure.details()}", Reason.LIMIT_EXCEEDED)
     reason = _TRANSPORT_REASONS.get(failure.code(), Reason.INTERNAL)
-    verb = "cannot be reached" if reason is Reason.UNAVAILABLE else "failed the call"
-    return AutoscalerError(f"{peer} {verb}: {failure.details()}", reason)
+    if reason is Reason.UNAVAILABLE:
+        return PeerUnreachable(f"{peer} cannot be reached: {failure.details()}")
+    return AutoscalerError(f"{peer} failed the call: {failure.details()}", reason)
 
 
 def is_retryable(error: BaseException) -> bool:

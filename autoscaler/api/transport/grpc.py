@@ -36,7 +36,7 @@ from autoscaler.rpc import control_messages as messages
 from autoscaler.rpc.connection import Connection
 from autoscaler.rpc.control_messages import encode_definitions
 from autoscaler.rpc.endpoints import MAX_MESSAGE_BYTES, has_listener, socket_address, socket_path
-from autoscaler.rpc.errors import is_retryable
+from autoscaler.rpc.errors import PeerUnreachable, is_retryable
 from autoscaler.v1 import control_pb2 as pb
 from autoscaler.v1.control_pb2_grpc import ControlServiceStub
 
@@ -106,10 +106,9 @@ class RetryingCall:
     def _give_up(self, state: tenacity.RetryCallState) -> NoReturn:
         error = state.outcome and state.outcome.exception()
         assert error
-        # Any other message is the service's own, about its manager.
-        was_silent = str(error).startswith(self._connection.peer)
+        unanswered = isinstance(error, PeerUnreachable) and not self._cancelled.is_set()
         address = self._connection.address
-        if was_silent and not self._cancelled.is_set() and (path := socket_path(address)) and has_listener(path):
+        if unanswered and (path := socket_path(address)) and has_listener(path):
             raise AutoscalerError(
                 f"a service is running at {address}, but cannot be reached; "
                 "resume it if it is paused, or try again if it is overloaded",

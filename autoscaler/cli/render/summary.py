@@ -65,7 +65,8 @@ class RunSummary:
     def _replacement_lines(self) -> list[str]:
         shown = self.replacements[:_SHOWN_REPLACEMENTS]
         unshown = sum(sum(each.replacements.values()) for each in self.profiles.values()) - len(shown)
-        lines = [f"  {escape_control_chars(event.message.rpartition('; replacing it')[0])}" for event in shown]
+        # The last clause of such an event's message announces the replacement, which the heading already does.
+        lines = [f"  {escape_control_chars(event.message.rpartition('; ')[0])}" for event in shown]
         return ["Replaced:", *lines, *([f"  and {unshown} more"] if unshown > 0 else [])] if shown else []
 
 
