@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from autoscaler._util.gc import loading_grpc
-from autoscaler.cli.render.text import Commands, add_json_flag, escape_control_chars
+from autoscaler._util.text import escape_control_chars
+from autoscaler.cli.render.text import Commands, add_json_flag
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, InvalidInput
 

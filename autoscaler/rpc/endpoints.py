@@ -10,6 +10,7 @@ import socket
 import stat
 from pathlib import Path
 
+from autoscaler._util.text import decode_text
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput, quoted
 
@@ -41,9 +42,7 @@ def is_loopback(host: str) -> bool:
 def read_token(endpoint: Endpoint) -> str:
     token = endpoint.token
     if endpoint.token_file:
-        content = read_credential(endpoint.token_file)
-        encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        token = content.decode(encoding, errors="replace")
+        token = _read_credential(endpoint.token_file)
     if (token or endpoint.token_file) and not re.fullmatch(r"[!-~]{1,4096}", token.strip()):
         raise InvalidInput(f"{endpoint.token_file or 'the token'}: must be one word of printable ASCII characters")
     return token.strip()
@@ -57,18 +56,19 @@ def read_key_pair(endpoint: Endpoint) -> tuple[bytes, bytes] | None:
 
 
 def read_pem(path: str) -> bytes:
-    content = read_credential(path).removeprefix(b"\xef\xbb\xbf")
-    if path and b"-----BEGIN " not in content:
+    content = _read_credential(path)
+    if path and "-----BEGIN " not in content:
         raise InvalidInput(f"{path}: not a PEM file")
-    return content
+    return content.encode()
 
 
-def read_credential(path: str) -> bytes:
+def _read_credential(path: str) -> str:
     if not path:
-        return b""
+        return ""
     try:
         with open(path, "rb") as file:
-            return file.read(_LARGEST_CREDENTIAL_BYTES)
+            # The text around a PEM block may be in any encoding. A token with a replaced byte is refused later.
+            return decode_text(file.read(_LARGEST_CREDENTIAL_BYTES), errors="replace")
     except OSError as error:
         raise InvalidInput(f"{path}: cannot be read: {error.strerror}") from None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import logging
 import os
 import re
@@ -14,6 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from autoscaler._util.text import decode_text
 from autoscaler.config.directive import Directive, OverlayNeeded
 from autoscaler.core.commands import Receipt
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, Refused
@@ -173,6 +173,6 @@ def _decode(content: bytes) -> str:
             return halves.encode("utf-16", errors="surrogatepass").decode("utf-16")
         if content[0] < ord("\t"):
             raise IncompleteFile("the file is not as long as its first two bytes say")
-        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return decode_text(content)
     except UnicodeError:
         raise InvalidInput("the file is not UTF-8; save it as UTF-8") from None

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from pathlib import Path
 
 import grpc
 import pytest
@@ -11,7 +12,7 @@ from autoscaler import Client
 from autoscaler.cli.main import main
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput
-from autoscaler.rpc.endpoints import read_token
+from autoscaler.rpc.endpoints import read_pem, read_token
 from autoscaler.rpc.server import create_server
 from tests.rpc.servers import ANY_PORT, TOKEN, as_flags
 
@@ -118,6 +119,14 @@ def test_a_port_in_use_or_a_mismatched_key_is_named(authority):
 def test_a_token_file_may_come_from_any_editor(tmp_path, encoding, ending):
     (tmp_path / "token").write_bytes((TOKEN + ending).encode(encoding))
     assert read_token(Endpoint(ANY_PORT, "outranked", str(tmp_path / "token"))) == TOKEN
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-8-sig", "utf-16"])
+def test_a_pem_file_may_come_from_any_editor(tmp_path, authority, encoding):
+    certificate = Path(authority.ca_file).read_text()
+    (tmp_path / "ca.pem").write_bytes(f"friendlyName: café\n{certificate}".encode(encoding))
+    preamble, _, block = read_pem(str(tmp_path / "ca.pem")).decode().partition("\n")
+    assert preamble.startswith("friendlyName: caf") and block == certificate
 
 
 @pytest.mark.parametrize("content", ["", "\n", f"{TOKEN}\n{TOKEN}", f"{TOKEN}é"], ids=repr)

@@ -8,8 +8,9 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from autoscaler._util.text import escape_control_chars
 from autoscaler.cli.flags import add_client_command
-from autoscaler.cli.render.text import Commands, escape_control_chars, event_line, fields, print_json
+from autoscaler.cli.render.text import Commands, event_line, fields, print_json
 from autoscaler.model.errors import AutoscalerError
 
 if TYPE_CHECKING:

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from autoscaler._util.text import escape_control_chars
 from autoscaler.cli.flags import add_client_command
-from autoscaler.cli.render.text import Commands, escape_control_chars, print_error, print_json
+from autoscaler.cli.render.text import Commands, print_error, print_json
 from autoscaler.model.errors import InvalidInput, quoted
 
 if TYPE_CHECKING:

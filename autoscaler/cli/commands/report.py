@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from autoscaler._util.text import escape_control_chars
 from autoscaler.cli.flags import add_client_command, run_with_client, service_location
-from autoscaler.cli.render.text import Commands, escape_control_chars
+from autoscaler.cli.render.text import Commands
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 
 if TYPE_CHECKING:

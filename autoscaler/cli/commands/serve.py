@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from autoscaler._util.gc import collect_garbage_seldom
+from autoscaler._util.text import escape_control_chars
 from autoscaler.cli.flags import add_server_flags, listen_endpoint, start_logging
-from autoscaler.cli.render.text import Commands, escape_control_chars
+from autoscaler.cli.render.text import Commands
 
 log = logging.getLogger(__name__)
 

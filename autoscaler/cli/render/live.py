@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self, TextIO
 
+from autoscaler._util.text import escape_control_chars
 from autoscaler.cli.render.status import profile_lines
-from autoscaler.cli.render.text import escape_control_chars
 from autoscaler.model.events import Event, EventKind
 from autoscaler.model.status import PoolStatus
 

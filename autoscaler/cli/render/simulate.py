@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autoscaler.cli.render.text import escape_control_chars, fields, table
+from autoscaler._util.text import escape_control_chars
+from autoscaler.cli.render.text import fields, table
 from autoscaler.config.units import format_duration
 from autoscaler.replay.omissions import Omission, describe
 from autoscaler.replay.results import ReplayResult

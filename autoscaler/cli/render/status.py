@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from autoscaler.cli.render.text import escape_control_chars, event_line, table
+from autoscaler._util.text import escape_control_chars
+from autoscaler.cli.render.text import event_line, table
 from autoscaler.config.units import format_size
 from autoscaler.model.protocol import NodeState
 from autoscaler.model.status import Explanation, NodeStatus, PoolStatus, ProfileStatus, WorkerStatus

@@ -6,8 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from autoscaler._util.text import escape_control_chars
 from autoscaler.cli.render.status import counts
-from autoscaler.cli.render.text import escape_control_chars, table
+from autoscaler.cli.render.text import table
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.memory.sizer import memory_for_peak_mb
 from autoscaler.model.events import Event

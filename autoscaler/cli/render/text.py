@@ -5,24 +5,17 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from autoscaler._util.text import escape_control_chars as escape_control_chars
+
 if TYPE_CHECKING:
     from autoscaler.model.events import Event
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-
-# Control characters but the tab, and those that reorder the text around them.
-_UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def escape_control_chars(text: str) -> str:
-    """One line, with control characters written out."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def print_error(message: str) -> None:
