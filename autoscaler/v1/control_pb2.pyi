@@ -27,25 +27,25 @@ class _WaitGoal:
 class _WaitGoalEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WaitGoal.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     WAIT_GOAL_UNSPECIFIED: _WaitGoal.ValueType  # 0
-    """The same as READY."""
+    """Treated as WAIT_GOAL_READY."""
     WAIT_GOAL_READY: _WaitGoal.ValueType  # 1
-    """Exactly the workers asked for are there, each ready or done, and any rollout has ended."""
+    """The profile has exactly its set point of workers, each ready or done, and no rollout in progress."""
     WAIT_GOAL_DONE: _WaitGoal.ValueType  # 2
     """Every worker is done. A failed one fails the call at once."""
     WAIT_GOAL_ENDED: _WaitGoal.ValueType  # 3
-    """Like DONE, but a failure is reported only once the other workers have ended too."""
+    """Every worker is done or has failed. A failed one fails the call only once the others have ended."""
 
 class WaitGoal(_WaitGoal, metaclass=_WaitGoalEnumTypeWrapper):
-    """What a wait is for."""
+    """The condition that a Wait call waits for."""
 
 WAIT_GOAL_UNSPECIFIED: WaitGoal.ValueType  # 0
-"""The same as READY."""
+"""Treated as WAIT_GOAL_READY."""
 WAIT_GOAL_READY: WaitGoal.ValueType  # 1
-"""Exactly the workers asked for are there, each ready or done, and any rollout has ended."""
+"""The profile has exactly its set point of workers, each ready or done, and no rollout in progress."""
 WAIT_GOAL_DONE: WaitGoal.ValueType  # 2
 """Every worker is done. A failed one fails the call at once."""
 WAIT_GOAL_ENDED: WaitGoal.ValueType  # 3
-"""Like DONE, but a failure is reported only once the other workers have ended too."""
+"""Every worker is done or has failed. A failed one fails the call only once the others have ended."""
 Global___WaitGoal: _TypeAlias = WaitGoal  # noqa: Y015
 
 @_typing.final
@@ -62,13 +62,13 @@ class ScaleRequest(_message.Message):
     profile: _builtins.str
     """The profile's name."""
     set_point: _builtins.int
-    """How many workers it should have. Required, so that leaving it out cannot stop them all."""
+    """How many workers the profile should have. Required, so that an omitted value cannot stop them all."""
     timestamp: _builtins.int
-    """Epoch milliseconds. If unset, the service picks one later than the profile's last."""
+    """Orders the profile's directives, in epoch milliseconds. If unset, the service picks a time after the last one."""
     ttl_seconds: _builtins.float
     """The set point returns to zero after this long, unless a later directive comes."""
     request_id: _builtins.str
-    """Makes a retry safe. At most 200 characters."""
+    """Makes a retry safe: a repeat with the same id changes nothing. At most 200 characters."""
     def __init__(
         self,
         *,
@@ -99,14 +99,14 @@ Global___ScaleRequest: _TypeAlias = ScaleRequest  # noqa: Y015
 
 @_typing.final
 class ScaleResponse(_message.Message):
-    """Confirms a Scale."""
+    """The reply to Scale."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RECEIPT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def receipt(self) -> Global___Receipt:
-        """What was done."""
+        """Confirms the change to the profile."""
 
     def __init__(
         self,
@@ -137,9 +137,9 @@ class StructuredDirective(_message.Message):
     profile: _builtins.str
     """The profile's name."""
     set_point: _builtins.int
-    """How many workers it should have. Required, so that leaving it out cannot stop them all."""
+    """How many workers the profile should have. Required, so that an omitted value cannot stop them all."""
     timestamp: _builtins.int
-    """Epoch milliseconds. If unset, the service picks one later than the profile's last."""
+    """Orders the profile's directives, in epoch milliseconds. If unset, the service picks a time after the last one."""
     basis: _builtins.str
     """The profile from which this one is derived."""
     ttl_seconds: _builtins.float
@@ -188,16 +188,16 @@ Global___StructuredDirective: _TypeAlias = StructuredDirective  # noqa: Y015
 
 @_typing.final
 class Setting(_message.Message):
-    """An item of an overlay."""
+    """One key and value of a directive's overlay."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     KEY_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
     key: _builtins.str
-    """Such as "memory" or "env.MODE"."""
+    """A profile key, such as "memory" or "env.MODE"."""
     value: _builtins.str
-    """Plain text, not URL-encoded."""
+    """The key's value, as plain text that is not URL-encoded."""
     def __init__(
         self,
         *,
@@ -214,17 +214,17 @@ Global___Setting: _TypeAlias = Setting  # noqa: Y015
 
 @_typing.final
 class Directive(_message.Message):
-    """A directive in either form."""
+    """A directive, as text or as fields."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: _builtins.int
     STRUCTURED_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """Such as "1766620800000.big=4,etl+(memory=2GiB)". The timestamp and its dot may be left out."""
+    """The directive as text, such as "1766620800000.big=4,etl+(memory=2GiB)". The timestamp and its dot are optional."""
     @_builtins.property
     def structured(self) -> Global___StructuredDirective:
-        """The same, as fields."""
+        """The directive as fields."""
 
     def __init__(
         self,
@@ -251,10 +251,10 @@ class ApplyRequest(_message.Message):
     DIRECTIVES_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Makes a retry safe. At most 200 characters."""
+    """Makes a retry safe: a repeat with the same id changes nothing. At most 200 characters."""
     @_builtins.property
     def directives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Directive]:
-        """Applied in this order."""
+        """The directives, in the order in which to apply them."""
 
     def __init__(
         self,
@@ -272,14 +272,14 @@ Global___ApplyRequest: _TypeAlias = ApplyRequest  # noqa: Y015
 
 @_typing.final
 class ApplyResponse(_message.Message):
-    """Confirms an Apply."""
+    """The reply to Apply."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RECEIPTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def receipts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Receipt]:
-        """One for each directive."""
+        """One receipt for each directive."""
 
     def __init__(
         self,
@@ -296,7 +296,7 @@ Global___ApplyResponse: _TypeAlias = ApplyResponse  # noqa: Y015
 
 @_typing.final
 class UpdateRequest(_message.Message):
-    """New settings for some profiles. The others are left alone."""
+    """New settings for some profiles. Other profiles do not change."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -324,12 +324,12 @@ class UpdateRequest(_message.Message):
     PROFILES_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Makes a retry safe. At most 200 characters."""
+    """Makes a retry safe: a repeat with the same id changes nothing. At most 200 characters."""
     @_builtins.property
     def profiles(self) -> _containers.MessageMap[_builtins.str, _struct_pb2.Struct]:
-        """By name, each with a pool file's keys, such as {"etl": {"command": ["python", "etl.py"], "memory": "1GiB"}}.
-        A key that is left out takes its default, not its present value. A `basis` must be in this request too.
-        `workers` counts only for a profile that is new.
+        """Profiles by name, with a pool file's keys, such as {"etl": {"command": ["python", "etl.py"], "memory": "1GiB"}}. A
+        key that is left out takes its default, not its present value. A `basis` must be in this request too. `workers`
+        applies only to a new profile.
         """
 
     def __init__(
@@ -348,14 +348,14 @@ Global___UpdateRequest: _TypeAlias = UpdateRequest  # noqa: Y015
 
 @_typing.final
 class UpdateResponse(_message.Message):
-    """Confirms an Update."""
+    """The reply to Update."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RECEIPTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def receipts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Receipt]:
-        """One for each profile, in the order of their names."""
+        """One receipt for each profile, sorted by name."""
 
     def __init__(
         self,
@@ -386,12 +386,12 @@ class Receipt(_message.Message):
     set_point: _builtins.int
     """The set point that was asked for."""
     timestamp: _builtins.int
-    """The directive's, in epoch milliseconds."""
+    """The directive's timestamp, in epoch milliseconds."""
     repeated: _builtins.bool
     """Whether the directive had been applied before, so that nothing changed."""
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Warnings for people."""
+        """Human-readable warnings."""
 
     def __init__(
         self,
@@ -423,7 +423,7 @@ class RerunRequest(_message.Message):
     profile: _builtins.str
     """The profile's name."""
     request_id: _builtins.str
-    """Makes a retry safe. At most 200 characters."""
+    """Makes a retry safe: a repeat with the same id changes nothing. At most 200 characters."""
     def __init__(
         self,
         *,
@@ -440,14 +440,14 @@ Global___RerunRequest: _TypeAlias = RerunRequest  # noqa: Y015
 
 @_typing.final
 class RerunResponse(_message.Message):
-    """Confirms a Rerun."""
+    """The reply to Rerun."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RECEIPT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def receipt(self) -> Global___Receipt:
-        """What was done."""
+        """Confirms the change to the profile."""
 
     def __init__(
         self,
@@ -473,7 +473,7 @@ class RemoveRequest(_message.Message):
     profile: _builtins.str
     """The profile's name."""
     request_id: _builtins.str
-    """Makes a retry safe. At most 200 characters."""
+    """Makes a retry safe: a repeat with the same id changes nothing. At most 200 characters."""
     def __init__(
         self,
         *,
@@ -490,14 +490,14 @@ Global___RemoveRequest: _TypeAlias = RemoveRequest  # noqa: Y015
 
 @_typing.final
 class RemoveResponse(_message.Message):
-    """Confirms a Remove."""
+    """The reply to Remove."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RECEIPT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def receipt(self) -> Global___Receipt:
-        """What was done."""
+        """Confirms the change to the profile."""
 
     def __init__(
         self,
@@ -514,7 +514,7 @@ Global___RemoveResponse: _TypeAlias = RemoveResponse  # noqa: Y015
 
 @_typing.final
 class ReportWorkerRequest(_message.Message):
-    """News of a worker. What is unset stays as it was."""
+    """A worker's health and activity. An unset field keeps its earlier value."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -525,18 +525,20 @@ class ReportWorkerRequest(_message.Message):
     LISTENS_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
-    """Such as "etl-3"."""
+    """The worker's name, such as "etl-3"."""
     healthy: _builtins.bool
-    """Only a healthy worker is ready."""
+    """Whether the worker is healthy. Only a healthy worker is ready."""
     busy: _builtins.bool
-    """A busy worker is the last to go in a scale-down, and gets time to finish."""
+    """Whether the worker has work in progress. A scale-down stops busy workers last, and gives them time to finish."""
     attempt: _builtins.int
-    """If set, a report about any other attempt is ignored."""
+    """If set, the report is ignored unless this is the worker's current attempt."""
     listens: _builtins.bool
-    """From now on a scale-down does not signal this container: it has `drain_timeout` to exit by itself."""
+    """Whether the container waits for its dismissal. Once this is set, a scale-down does not signal the container: it has
+    `drain_timeout` to exit by itself.
+    """
     wait_seconds: _builtins.float
-    """Holds the reply back until the container is dismissed, for at most this long, and at most 30 s.
-    A crowded service may answer sooner.
+    """Delays the reply until the container is dismissed, for at most this long and at most 30 s. A service with too many
+    waiting calls may reply sooner.
     """
     def __init__(
         self,
@@ -569,13 +571,13 @@ Global___ReportWorkerRequest: _TypeAlias = ReportWorkerRequest  # noqa: Y015
 
 @_typing.final
 class ReportWorkerResponse(_message.Message):
-    """Confirms a worker's report."""
+    """The reply to ReportWorker."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     DISMISSED_FIELD_NUMBER: _builtins.int
     dismissed: _builtins.bool
-    """Whether the container has been chosen to go, or has ended."""
+    """Whether the pool has chosen to stop the container, or the container has ended."""
     def __init__(
         self,
         *,
@@ -591,7 +593,7 @@ Global___ReportWorkerResponse: _TypeAlias = ReportWorkerResponse  # noqa: Y015
 
 @_typing.final
 class ReportDemandRequest(_message.Message):
-    """The work that there is for a profile."""
+    """A profile's backlog, and its busy workers."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -601,10 +603,10 @@ class ReportDemandRequest(_message.Message):
     profile: _builtins.str
     """The profile's name."""
     backlog: _builtins.int
-    """The tasks that wait, without those that workers hold. Required."""
+    """The number of waiting tasks, not counting those that workers hold. Required."""
     @_builtins.property
     def busy(self) -> Global___BusyWorkers:
-        """If set, every running worker that it leaves out is idle. If unset, the workers' own reports count."""
+        """The busy workers; every other running worker is idle. If unset, the workers' own reports are used."""
 
     def __init__(
         self,
@@ -632,7 +634,7 @@ class BusyWorkers(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___BusyWorker]:
-        """In any order."""
+        """The busy workers, in any order."""
 
     def __init__(
         self,
@@ -656,9 +658,9 @@ class BusyWorker(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Such as "etl-3"."""
+    """The worker's name, such as "etl-3"."""
     tasks: _builtins.int
-    """If unset, it counts as `tasks_per_worker`. With 0 the worker is idle."""
+    """How many tasks the worker holds; 0 means idle. If unset, it counts as `tasks_per_worker`."""
     def __init__(
         self,
         *,
@@ -677,14 +679,14 @@ Global___BusyWorker: _TypeAlias = BusyWorker  # noqa: Y015
 
 @_typing.final
 class ReportDemandResponse(_message.Message):
-    """Confirms a ReportDemand."""
+    """The reply to ReportDemand."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RECEIPT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def receipt(self) -> Global___Receipt:
-        """With the set point that follows from it."""
+        """Holds the profile's resulting set point."""
 
     def __init__(
         self,
@@ -701,7 +703,7 @@ Global___ReportDemandResponse: _TypeAlias = ReportDemandResponse  # noqa: Y015
 
 @_typing.final
 class ReportProgressRequest(_message.Message):
-    """How far a profile's work has come."""
+    """A profile's remaining work, and its deadline."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -711,9 +713,9 @@ class ReportProgressRequest(_message.Message):
     profile: _builtins.str
     """The profile's name."""
     remaining: _builtins.int
-    """The tasks that have not ended, running or not. Required."""
+    """The number of tasks that have not ended, including those that are running. Required."""
     deadline: _builtins.float
-    """When they should have, in epoch seconds."""
+    """When the work should be finished, in epoch seconds."""
     def __init__(
         self,
         *,
@@ -733,14 +735,14 @@ Global___ReportProgressRequest: _TypeAlias = ReportProgressRequest  # noqa: Y015
 
 @_typing.final
 class ReportProgressResponse(_message.Message):
-    """Confirms a ReportProgress."""
+    """The reply to ReportProgress."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RECEIPT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def receipt(self) -> Global___Receipt:
-        """With the set point that follows from it."""
+        """Holds the profile's resulting set point."""
 
     def __init__(
         self,
@@ -765,11 +767,11 @@ class WaitRequest(_message.Message):
     GOAL_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
-    """Empty means every profile."""
+    """The profile's name, or empty for every profile."""
     goal: Global___WaitGoal.ValueType
     """What to wait for."""
     timeout_seconds: _builtins.float
-    """Unlike the call's deadline, this yields an error that says what the pool was waiting for."""
+    """How long to wait. Unlike a gRPC deadline, it yields an error that says what the pool was waiting for."""
     def __init__(
         self,
         *,
@@ -806,7 +808,7 @@ Global___WaitResponse: _TypeAlias = WaitResponse  # noqa: Y015
 
 @_typing.final
 class GetStatusRequest(_message.Message):
-    """Chooses how much to see."""
+    """Chooses how much detail the status has."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -828,7 +830,7 @@ Global___GetStatusRequest: _TypeAlias = GetStatusRequest  # noqa: Y015
 
 @_typing.final
 class GetStatusResponse(_message.Message):
-    """A part of the status."""
+    """One part of the pool's status."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -844,26 +846,26 @@ class GetStatusResponse(_message.Message):
     name: _builtins.str
     """The pool's name."""
     state: _builtins.str
-    """"running", "stopping", "stopped" or "halted"."""
+    """The pool's state: "running", "stopping", "stopped" or "halted"."""
     manager: _builtins.str
-    """The kind of its manager."""
+    """The kind of the pool's manager, such as "local"."""
     memory_enforcement: _builtins.str
     """How memory limits are enforced."""
     log_location: _builtins.str
     """Where people can find the logs."""
     problem: _builtins.str
-    """What ails the pool as a whole, such as a full disk."""
+    """A problem that affects the whole pool, such as a full disk. Empty if there is none."""
     @_builtins.property
     def avoided_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Nodes that get no new containers for now."""
 
     @_builtins.property
     def profiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProfileStatus]:
-        """A profile with many workers comes again in later parts, with more of them."""
+        """The profiles. One with many workers is repeated in later parts, each time with more of its workers."""
 
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeStatus]:
-        """Listed with the workers. Each part has some of them."""
+        """Some of the nodes; the parts together have all of them. Empty unless the request set `workers`."""
 
     def __init__(
         self,
@@ -920,20 +922,20 @@ class NodeStatus(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     IP_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Its name."""
+    """The node's name."""
     memory_mb: _builtins.int
-    """Its total; 0 if unknown."""
+    """The node's total memory in MiB, or 0 if unknown."""
     state: _builtins.str
-    """"active", "paused" or "draining"."""
+    """The node's state: "active", "paused" or "draining"."""
     hostname: _builtins.str
-    """Empty if unknown."""
+    """The node's host name, or empty if unknown."""
     role: _builtins.str
-    """Empty if unknown."""
+    """The node's role, or empty if unknown."""
     ip: _builtins.str
-    """Empty if unknown."""
+    """The node's IP address, or empty if unknown."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """What constraints on node.labels are matched against."""
+        """The labels that constraints on `node.labels` are matched against."""
 
     def __init__(
         self,
@@ -1021,36 +1023,36 @@ class ProfileStatus(_message.Message):
     name: _builtins.str
     """The profile's name."""
     set_point: _builtins.int
-    """How many workers it should have."""
+    """How many workers the profile should have."""
     ready: _builtins.int
-    """Workers that are running and healthy, or done."""
+    """How many workers are running and healthy, or done."""
     memory_mb: _builtins.int
-    """The size that a worker starts with."""
+    """The memory that a worker starts with, in MiB."""
     cap_mb: _builtins.int
-    """The most that a worker may grow to."""
+    """The most memory that a worker may grow to, in MiB."""
     peak_mb: _builtins.int
-    """The most that any ended container used."""
+    """The highest peak memory of any ended container, in MiB."""
     waiting_for: _builtins.str
-    """Why it is not as asked."""
+    """What the profile is waiting for to reach its set point, as human-readable text."""
     timestamp: _builtins.int
-    """That of its last directive, in epoch milliseconds."""
+    """The timestamp of the profile's last directive, in epoch milliseconds."""
     expires_at: _builtins.float
-    """When its ttl runs out, in epoch seconds."""
+    """When the set point's ttl runs out, in epoch seconds."""
     version: _builtins.int
-    """The version that its workers should have. The first is 1."""
+    """The version of the profile that its workers should run, counted from 1."""
     rollout: _builtins.str
-    """"rolling", "paused" or "rolling_back" while one is under way; "rolled_back" until the next update."""
+    """The rollout's state: "rolling", "paused" or "rolling_back" while in progress; "rolled_back" until the next update."""
     outdated: _builtins.int
-    """Containers of other versions that are still there."""
+    """How many containers of other versions remain."""
     gang: _builtins.str
-    """"queued" or "reserving" until a gang starts; then "formed", "timed_out" (soft) or "failed" (hard)."""
+    """The gang's state: "queued" or "reserving" until it starts; then "formed", "timed_out" (soft) or "failed" (hard)."""
     policy: _builtins.str
-    """For people: what the policy that sizes it is doing, if it has one."""
+    """What the profile's autoscaling policy is doing, as human-readable text. Empty if it has none."""
     holding: _builtins.bool
-    """Whether that policy's reports have stopped, so that the size stays as it is."""
+    """Whether the autoscaling policy is holding the set point because its reports have stopped."""
     @_builtins.property
     def states(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """How many workers are in each state that has any."""
+        """The number of workers in each state. States with no workers are left out."""
 
     @_builtins.property
     def replacements(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -1058,7 +1060,7 @@ class ProfileStatus(_message.Message):
 
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
-        """Listed only if asked for."""
+        """The profile's workers. Empty unless the request set `workers`."""
 
     def __init__(
         self,
@@ -1119,33 +1121,33 @@ class WorkerStatus(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     OUTGOING_NATIVE_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Such as "etl-3"."""
+    """The worker's name, such as "etl-3"."""
     index: _builtins.int
-    """Its number in its profile."""
+    """The worker's index in its profile."""
     state: _builtins.str
-    """Such as "pending", "running" or "done"."""
+    """The worker's state, such as "pending", "running" or "done"."""
     attempt: _builtins.int
-    """Counts its containers, from 1."""
+    """Counts the worker's containers, from 1."""
     memory_mb: _builtins.int
-    """The size of its container, or of its next one."""
+    """The memory of the worker's container, or of its next one, in MiB."""
     failures: _builtins.int
-    """How many times it has failed."""
+    """How many times the worker has failed."""
     node: _builtins.str
-    """Where it runs."""
+    """The node on which the worker runs."""
     container_id: _builtins.int
-    """Its latest container, which may have ended."""
+    """The id of the worker's latest container, which may have ended."""
     native_id: _builtins.str
-    """What the manager calls its running container: the process id, on the local one."""
+    """The backend's id for the running container, such as a process id on the local manager."""
     waiting_for: _builtins.str
-    """Why it is not ready."""
+    """What the worker is waiting for, as human-readable text."""
     last_exit: _builtins.str
-    """How its last container ended."""
+    """How the worker's last container ended, as human-readable text."""
     health: _builtins.str
-    """"healthy", "unhealthy" or "unknown"."""
+    """The worker's health: "healthy", "unhealthy" or "unknown"."""
     version: _builtins.int
-    """That of its container; 0 if it has none."""
+    """The profile version that the worker's container runs, or 0 if it has no container."""
     address: _builtins.str
-    """HOST:PORT, if it has been given a port."""
+    """The worker's HOST:PORT, if it has been given a port."""
     outgoing_native_id: _builtins.str
     """In a rollout, the native id of the old container that runs beside the new one."""
     def __init__(
@@ -1183,7 +1185,7 @@ class ExplainRequest(_message.Message):
 
     WORKER_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
-    """Such as "etl-3"."""
+    """The worker's name, such as "etl-3"."""
     def __init__(
         self,
         *,
@@ -1199,7 +1201,7 @@ Global___ExplainRequest: _TypeAlias = ExplainRequest  # noqa: Y015
 
 @_typing.final
 class ExplainResponse(_message.Message):
-    """A worker's story."""
+    """A worker's status and recent events."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1207,11 +1209,11 @@ class ExplainResponse(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def worker(self) -> Global___WorkerStatus:
-        """How it is now."""
+        """The worker's current status."""
 
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
-        """Its latest events, oldest first."""
+        """The worker's latest events, oldest first."""
 
     def __init__(
         self,
@@ -1229,7 +1231,7 @@ Global___ExplainResponse: _TypeAlias = ExplainResponse  # noqa: Y015
 
 @_typing.final
 class Event(_message.Message):
-    """Something that happened. Fields that do not apply to its kind are unset."""
+    """Something that happened in the pool. Fields that do not apply to its kind are unset."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1249,23 +1251,23 @@ class Event(_message.Message):
     NEXT_MEMORY_MB_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
-    """Rises by one. Resume a stream from it."""
+    """The event's number, one more than the previous event's. Pass it as `after` to resume a stream."""
     time: _builtins.float
-    """Epoch seconds."""
+    """When the event happened, in epoch seconds."""
     kind: _builtins.str
-    """Such as "scaled", "started" or "exited". A "gap" stands for events that are no longer kept."""
+    """The event's kind, such as "scaled", "started" or "exited". A "gap" stands for events that are no longer kept."""
     message: _builtins.str
-    """For people."""
+    """A human-readable description."""
     profile: _builtins.str
-    """The profile that it concerns."""
+    """The profile that the event concerns."""
     worker: _builtins.str
-    """The worker that it concerns."""
+    """The worker that the event concerns."""
     attempt: _builtins.int
     """The worker's attempt."""
     node: _builtins.str
-    """The node that it concerns."""
+    """The node that the event concerns."""
     memory_mb: _builtins.int
-    """The container's size."""
+    """The container's memory, in MiB."""
     set_point: _builtins.int
     """The profile's set point, as of this event."""
     cause: _builtins.str
@@ -1273,9 +1275,9 @@ class Event(_message.Message):
     exit_status: _builtins.int
     """YARN's ContainerExitStatus if negative; else the exit code, or 128 plus the signal."""
     peak_mb: _builtins.int
-    """The most that the container used."""
+    """The container's peak memory use, in MiB."""
     next_memory_mb: _builtins.int
-    """The size of the replacement, if there will be one."""
+    """The memory of the replacement container in MiB, if there will be one."""
     ready: _builtins.bool
     """Whether a worker that has started is ready at once. If not, a "ready" event says when it is."""
     def __init__(
@@ -1357,7 +1359,7 @@ class StreamEventsRequest(_message.Message):
     AFTER_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     after: _builtins.int
-    """The last sequence number received; 0 for all that are kept."""
+    """The last sequence number received, or 0 for every event that is kept."""
     follow: _builtins.bool
     """Whether to wait for more until the pool stops."""
     def __init__(
@@ -1383,7 +1385,7 @@ class StreamEventsResponse(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
-        """Oldest first."""
+        """The events, oldest first."""
 
     def __init__(
         self,
@@ -1407,7 +1409,7 @@ class StreamLogsRequest(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
-    """Such as "etl-3"."""
+    """The worker's name, such as "etl-3"."""
     follow: _builtins.bool
     """Whether to wait for more until the attempt ends."""
     def __init__(
@@ -1433,7 +1435,7 @@ class StreamLogsResponse(_message.Message):
     LINES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def lines(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputLine]:
-        """In order within each of the worker's two streams."""
+        """The lines, in order within stdout and within stderr."""
 
     def __init__(
         self,
@@ -1460,9 +1462,9 @@ class OutputLine(_message.Message):
     worker: _builtins.str
     """The worker's name."""
     text: _builtins.str
-    """Without its line end."""
+    """The line's text, without its line end."""
     stderr: _builtins.bool
-    """Standard error, rather than standard output."""
+    """Whether the line was written to stderr rather than stdout."""
     def __init__(
         self,
         *,
@@ -1480,7 +1482,7 @@ Global___OutputLine: _TypeAlias = OutputLine  # noqa: Y015
 
 @_typing.final
 class DisruptWorkerRequest(_message.Message):
-    """Causes a fault."""
+    """Chooses a worker to preempt or abort."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1488,11 +1490,11 @@ class DisruptWorkerRequest(_message.Message):
     ABORT_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
-    """Such as "etl-3"."""
+    """The worker's name, such as "etl-3"."""
     abort: _builtins.bool
-    """SIGKILL at once, as if its node were lost, rather than a preemption with its grace."""
+    """Whether to send SIGKILL at once, as if the node were lost, rather than preempt with the profile's grace."""
     attempt: _builtins.int
-    """If set, nothing happens to any other attempt, which makes a retry safe."""
+    """If set, only this attempt is disrupted, which makes a retry safe."""
     def __init__(
         self,
         *,
@@ -1512,7 +1514,7 @@ Global___DisruptWorkerRequest: _TypeAlias = DisruptWorkerRequest  # noqa: Y015
 
 @_typing.final
 class DisruptWorkerResponse(_message.Message):
-    """The container is on its way out."""
+    """The container is being stopped, and may not have ended yet."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1557,12 +1559,12 @@ class AddNodeRequest(_message.Message):
     MEMORY_MB_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Its name."""
+    """The node's name."""
     memory_mb: _builtins.int
-    """Its total."""
+    """The node's total memory, in MiB."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """What constraints on node.labels are matched against."""
+        """The labels that constraints on `node.labels` are matched against."""
 
     def __init__(
         self,
@@ -1581,7 +1583,7 @@ Global___AddNodeRequest: _TypeAlias = AddNodeRequest  # noqa: Y015
 
 @_typing.final
 class AddNodeResponse(_message.Message):
-    """The pool knows of the node."""
+    """The pool has seen the new node."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1629,7 +1631,9 @@ class EditNodeRequest(_message.Message):
     name: _builtins.str
     """The node's name."""
     state: _builtins.str
-    """"active"; "paused", which keeps its workers and takes no new ones; or "draining", which also stops them."""
+    """The new state: "active"; "paused", which keeps its workers and takes no new ones; or "draining", which also stops
+    them.
+    """
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Labels to set."""
@@ -1656,7 +1660,7 @@ Global___EditNodeRequest: _TypeAlias = EditNodeRequest  # noqa: Y015
 
 @_typing.final
 class EditNodeResponse(_message.Message):
-    """The pool knows of the change. Workers may still be moving."""
+    """The pool has seen the change. Workers may still be moving to other nodes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1673,7 +1677,7 @@ Global___EditNodeResponse: _TypeAlias = EditNodeResponse  # noqa: Y015
 
 @_typing.final
 class RemoveNodeRequest(_message.Message):
-    """Chooses a node to take away."""
+    """Chooses a node to remove."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1695,7 +1699,7 @@ Global___RemoveNodeRequest: _TypeAlias = RemoveNodeRequest  # noqa: Y015
 
 @_typing.final
 class RemoveNodeResponse(_message.Message):
-    """The pool knows that the node is gone."""
+    """The pool has seen that the node is gone."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1736,7 +1740,7 @@ class AuditResponse(_message.Message):
     FINDINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def findings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What is wrong, for people. Empty if all is well."""
+        """One human-readable message for each problem found. Empty if all is well."""
 
     def __init__(
         self,

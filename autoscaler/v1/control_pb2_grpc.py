@@ -29,7 +29,7 @@ class ControlServiceStub:
     """Scales and observes one pool.
 
     An error has a standard status code, and a google.rpc.ErrorInfo with the domain "autoscaler" and a reason such as
-    STALE_TIMESTAMP. A change that is acknowledged is on disk. A change that is repeated with the same `request_id` is
+    STALE_TIMESTAMP. An acknowledged change is on disk. A change that is repeated with the same `request_id` is
     not made again, and gets the first reply.
     """
 
@@ -140,7 +140,7 @@ class ControlServiceServicer:
     """Scales and observes one pool.
 
     An error has a standard status code, and a google.rpc.ErrorInfo with the domain "autoscaler" and a reason such as
-    STALE_TIMESTAMP. A change that is acknowledged is on disk. A change that is repeated with the same `request_id` is
+    STALE_TIMESTAMP. An acknowledged change is on disk. A change that is repeated with the same `request_id` is
     not made again, and gets the first reply.
     """
 
@@ -159,7 +159,7 @@ class ControlServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Update(self, request, context):
-        """Starts rolling out new settings, to all of the profiles given or none. Wait returns once the rollout has ended.
+        """Starts rolling out new settings to all of the given profiles, or to none. Call Wait to wait for the rollout.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -180,22 +180,23 @@ class ControlServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReportWorker(self, request, context):
-        """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
-        It is the only call that a worker's own address and token allow.
+        """Reports whether a worker is healthy or busy. The reply says whether the worker is dismissed: the pool has chosen to
+        stop it. This is the only call that the address and token given to a worker allow.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReportDemand(self, request, context):
-        """Sizes a profile that has `tasks_per_worker` by its backlog. Repeat it: the profile shrinks only on a report.
+        """Sizes a profile that has `tasks_per_worker` by its backlog. Call it regularly: the profile shrinks only on a
+        report.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReportProgress(self, request, context):
-        """Sizes a profile to finish its work by a deadline, at the rate that these reports show.
+        """Sizes a profile to finish its work by a deadline, at the throughput measured from successive reports.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -209,63 +210,63 @@ class ControlServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetStatus(self, request, context):
-        """The pool at one moment. A large one comes in several parts.
+        """Returns a snapshot of the pool. A large snapshot is split into several messages.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Explain(self, request, context):
-        """One worker's story, and what it waits for.
+        """Returns one worker's status and recent events.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StreamEvents(self, request, context):
-        """The events after a cursor, which holds across restarts of the service.
+        """Streams the events after a sequence number. Sequence numbers stay valid across restarts of the service.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StreamLogs(self, request, context):
-        """The output of a worker's latest attempt.
+        """Streams the output of a worker's latest attempt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DisruptWorker(self, request, context):
-        """Preempts or aborts a worker's container, to rehearse a fault.
+        """Preempts or aborts a worker's container, to test recovery.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AddNode(self, request, context):
-        """Adds a node to a manager that owns its nodes. Like the next two, it returns once the pool has seen the change.
+        """Adds a node to a manager that owns its nodes. Returns once the pool has seen the change.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def EditNode(self, request, context):
-        """Relabels, pauses, drains or resumes a node.
+        """Relabels, pauses, drains or resumes a node. Returns once the pool has seen the change.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RemoveNode(self, request, context):
-        """Takes a node away, and ends what runs on it.
+        """Removes a node, and kills its containers. Returns once the pool has seen the change.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Audit(self, request, context):
-        """Checks the pool's ledger against itself and against the manager.
+        """Checks that the pool's records are consistent, and that they agree with the manager's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -388,7 +389,7 @@ class ControlService:
     """Scales and observes one pool.
 
     An error has a standard status code, and a google.rpc.ErrorInfo with the domain "autoscaler" and a reason such as
-    STALE_TIMESTAMP. A change that is acknowledged is on disk. A change that is repeated with the same `request_id` is
+    STALE_TIMESTAMP. An acknowledged change is on disk. A change that is repeated with the same `request_id` is
     not made again, and gets the first reply.
     """
 

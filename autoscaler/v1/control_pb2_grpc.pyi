@@ -30,7 +30,7 @@ class ControlServiceStub:
     """Scales and observes one pool.
 
     An error has a standard status code, and a google.rpc.ErrorInfo with the domain "autoscaler" and a reason such as
-    STALE_TIMESTAMP. A change that is acknowledged is on disk. A change that is repeated with the same `request_id` is
+    STALE_TIMESTAMP. An acknowledged change is on disk. A change that is repeated with the same `request_id` is
     not made again, and gets the first reply.
     """
 
@@ -43,39 +43,41 @@ class ControlServiceStub:
     Apply: _grpc.UnaryUnaryMultiCallable[_control_pb2.ApplyRequest, _control_pb2.ApplyResponse]
     """Applies all of the directives or none."""
     Update: _grpc.UnaryUnaryMultiCallable[_control_pb2.UpdateRequest, _control_pb2.UpdateResponse]
-    """Starts rolling out new settings, to all of the profiles given or none. Wait returns once the rollout has ended."""
+    """Starts rolling out new settings to all of the given profiles, or to none. Call Wait to wait for the rollout."""
     Rerun: _grpc.UnaryUnaryMultiCallable[_control_pb2.RerunRequest, _control_pb2.RerunResponse]
     """Runs a profile's done and failed workers again, and resumes its rollout if that is paused."""
     Remove: _grpc.UnaryUnaryMultiCallable[_control_pb2.RemoveRequest, _control_pb2.RemoveResponse]
     """Stops a profile's workers, and deletes it."""
     ReportWorker: _grpc.UnaryUnaryMultiCallable[_control_pb2.ReportWorkerRequest, _control_pb2.ReportWorkerResponse]
-    """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
-    It is the only call that a worker's own address and token allow.
+    """Reports whether a worker is healthy or busy. The reply says whether the worker is dismissed: the pool has chosen to
+    stop it. This is the only call that the address and token given to a worker allow.
     """
     ReportDemand: _grpc.UnaryUnaryMultiCallable[_control_pb2.ReportDemandRequest, _control_pb2.ReportDemandResponse]
-    """Sizes a profile that has `tasks_per_worker` by its backlog. Repeat it: the profile shrinks only on a report."""
+    """Sizes a profile that has `tasks_per_worker` by its backlog. Call it regularly: the profile shrinks only on a
+    report.
+    """
     ReportProgress: _grpc.UnaryUnaryMultiCallable[_control_pb2.ReportProgressRequest, _control_pb2.ReportProgressResponse]
-    """Sizes a profile to finish its work by a deadline, at the rate that these reports show."""
+    """Sizes a profile to finish its work by a deadline, at the throughput measured from successive reports."""
     Wait: _grpc.UnaryUnaryMultiCallable[_control_pb2.WaitRequest, _control_pb2.WaitResponse]
     """Returns once the workers are ready, or done. Fails with WORKER_FAILED or TIMED_OUT."""
     GetStatus: _grpc.UnaryStreamMultiCallable[_control_pb2.GetStatusRequest, _control_pb2.GetStatusResponse]
-    """The pool at one moment. A large one comes in several parts."""
+    """Returns a snapshot of the pool. A large snapshot is split into several messages."""
     Explain: _grpc.UnaryUnaryMultiCallable[_control_pb2.ExplainRequest, _control_pb2.ExplainResponse]
-    """One worker's story, and what it waits for."""
+    """Returns one worker's status and recent events."""
     StreamEvents: _grpc.UnaryStreamMultiCallable[_control_pb2.StreamEventsRequest, _control_pb2.StreamEventsResponse]
-    """The events after a cursor, which holds across restarts of the service."""
+    """Streams the events after a sequence number. Sequence numbers stay valid across restarts of the service."""
     StreamLogs: _grpc.UnaryStreamMultiCallable[_control_pb2.StreamLogsRequest, _control_pb2.StreamLogsResponse]
-    """The output of a worker's latest attempt."""
+    """Streams the output of a worker's latest attempt."""
     DisruptWorker: _grpc.UnaryUnaryMultiCallable[_control_pb2.DisruptWorkerRequest, _control_pb2.DisruptWorkerResponse]
-    """Preempts or aborts a worker's container, to rehearse a fault."""
+    """Preempts or aborts a worker's container, to test recovery."""
     AddNode: _grpc.UnaryUnaryMultiCallable[_control_pb2.AddNodeRequest, _control_pb2.AddNodeResponse]
-    """Adds a node to a manager that owns its nodes. Like the next two, it returns once the pool has seen the change."""
+    """Adds a node to a manager that owns its nodes. Returns once the pool has seen the change."""
     EditNode: _grpc.UnaryUnaryMultiCallable[_control_pb2.EditNodeRequest, _control_pb2.EditNodeResponse]
-    """Relabels, pauses, drains or resumes a node."""
+    """Relabels, pauses, drains or resumes a node. Returns once the pool has seen the change."""
     RemoveNode: _grpc.UnaryUnaryMultiCallable[_control_pb2.RemoveNodeRequest, _control_pb2.RemoveNodeResponse]
-    """Takes a node away, and ends what runs on it."""
+    """Removes a node, and kills its containers. Returns once the pool has seen the change."""
     Audit: _grpc.UnaryUnaryMultiCallable[_control_pb2.AuditRequest, _control_pb2.AuditResponse]
-    """Checks the pool's ledger against itself and against the manager."""
+    """Checks that the pool's records are consistent, and that they agree with the manager's."""
     Stop: _grpc.UnaryUnaryMultiCallable[_control_pb2.StopRequest, _control_pb2.StopResponse]
     """Ends the workers, the manager if the service started it, and the service. Returns once the workers are gone."""
 
@@ -84,7 +86,7 @@ class ControlServiceAsyncStub(ControlServiceStub):
     """Scales and observes one pool.
 
     An error has a standard status code, and a google.rpc.ErrorInfo with the domain "autoscaler" and a reason such as
-    STALE_TIMESTAMP. A change that is acknowledged is on disk. A change that is repeated with the same `request_id` is
+    STALE_TIMESTAMP. An acknowledged change is on disk. A change that is repeated with the same `request_id` is
     not made again, and gets the first reply.
     """
 
@@ -94,39 +96,41 @@ class ControlServiceAsyncStub(ControlServiceStub):
     Apply: _aio.UnaryUnaryMultiCallable[_control_pb2.ApplyRequest, _control_pb2.ApplyResponse]  # type: ignore[assignment]
     """Applies all of the directives or none."""
     Update: _aio.UnaryUnaryMultiCallable[_control_pb2.UpdateRequest, _control_pb2.UpdateResponse]  # type: ignore[assignment]
-    """Starts rolling out new settings, to all of the profiles given or none. Wait returns once the rollout has ended."""
+    """Starts rolling out new settings to all of the given profiles, or to none. Call Wait to wait for the rollout."""
     Rerun: _aio.UnaryUnaryMultiCallable[_control_pb2.RerunRequest, _control_pb2.RerunResponse]  # type: ignore[assignment]
     """Runs a profile's done and failed workers again, and resumes its rollout if that is paused."""
     Remove: _aio.UnaryUnaryMultiCallable[_control_pb2.RemoveRequest, _control_pb2.RemoveResponse]  # type: ignore[assignment]
     """Stops a profile's workers, and deletes it."""
     ReportWorker: _aio.UnaryUnaryMultiCallable[_control_pb2.ReportWorkerRequest, _control_pb2.ReportWorkerResponse]  # type: ignore[assignment]
-    """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
-    It is the only call that a worker's own address and token allow.
+    """Reports whether a worker is healthy or busy. The reply says whether the worker is dismissed: the pool has chosen to
+    stop it. This is the only call that the address and token given to a worker allow.
     """
     ReportDemand: _aio.UnaryUnaryMultiCallable[_control_pb2.ReportDemandRequest, _control_pb2.ReportDemandResponse]  # type: ignore[assignment]
-    """Sizes a profile that has `tasks_per_worker` by its backlog. Repeat it: the profile shrinks only on a report."""
+    """Sizes a profile that has `tasks_per_worker` by its backlog. Call it regularly: the profile shrinks only on a
+    report.
+    """
     ReportProgress: _aio.UnaryUnaryMultiCallable[_control_pb2.ReportProgressRequest, _control_pb2.ReportProgressResponse]  # type: ignore[assignment]
-    """Sizes a profile to finish its work by a deadline, at the rate that these reports show."""
+    """Sizes a profile to finish its work by a deadline, at the throughput measured from successive reports."""
     Wait: _aio.UnaryUnaryMultiCallable[_control_pb2.WaitRequest, _control_pb2.WaitResponse]  # type: ignore[assignment]
     """Returns once the workers are ready, or done. Fails with WORKER_FAILED or TIMED_OUT."""
     GetStatus: _aio.UnaryStreamMultiCallable[_control_pb2.GetStatusRequest, _control_pb2.GetStatusResponse]  # type: ignore[assignment]
-    """The pool at one moment. A large one comes in several parts."""
+    """Returns a snapshot of the pool. A large snapshot is split into several messages."""
     Explain: _aio.UnaryUnaryMultiCallable[_control_pb2.ExplainRequest, _control_pb2.ExplainResponse]  # type: ignore[assignment]
-    """One worker's story, and what it waits for."""
+    """Returns one worker's status and recent events."""
     StreamEvents: _aio.UnaryStreamMultiCallable[_control_pb2.StreamEventsRequest, _control_pb2.StreamEventsResponse]  # type: ignore[assignment]
-    """The events after a cursor, which holds across restarts of the service."""
+    """Streams the events after a sequence number. Sequence numbers stay valid across restarts of the service."""
     StreamLogs: _aio.UnaryStreamMultiCallable[_control_pb2.StreamLogsRequest, _control_pb2.StreamLogsResponse]  # type: ignore[assignment]
-    """The output of a worker's latest attempt."""
+    """Streams the output of a worker's latest attempt."""
     DisruptWorker: _aio.UnaryUnaryMultiCallable[_control_pb2.DisruptWorkerRequest, _control_pb2.DisruptWorkerResponse]  # type: ignore[assignment]
-    """Preempts or aborts a worker's container, to rehearse a fault."""
+    """Preempts or aborts a worker's container, to test recovery."""
     AddNode: _aio.UnaryUnaryMultiCallable[_control_pb2.AddNodeRequest, _control_pb2.AddNodeResponse]  # type: ignore[assignment]
-    """Adds a node to a manager that owns its nodes. Like the next two, it returns once the pool has seen the change."""
+    """Adds a node to a manager that owns its nodes. Returns once the pool has seen the change."""
     EditNode: _aio.UnaryUnaryMultiCallable[_control_pb2.EditNodeRequest, _control_pb2.EditNodeResponse]  # type: ignore[assignment]
-    """Relabels, pauses, drains or resumes a node."""
+    """Relabels, pauses, drains or resumes a node. Returns once the pool has seen the change."""
     RemoveNode: _aio.UnaryUnaryMultiCallable[_control_pb2.RemoveNodeRequest, _control_pb2.RemoveNodeResponse]  # type: ignore[assignment]
-    """Takes a node away, and ends what runs on it."""
+    """Removes a node, and kills its containers. Returns once the pool has seen the change."""
     Audit: _aio.UnaryUnaryMultiCallable[_control_pb2.AuditRequest, _control_pb2.AuditResponse]  # type: ignore[assignment]
-    """Checks the pool's ledger against itself and against the manager."""
+    """Checks that the pool's records are consistent, and that they agree with the manager's."""
     Stop: _aio.UnaryUnaryMultiCallable[_control_pb2.StopRequest, _control_pb2.StopResponse]  # type: ignore[assignment]
     """Ends the workers, the manager if the service started it, and the service. Returns once the workers are gone."""
 
@@ -134,7 +138,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
     """Scales and observes one pool.
 
     An error has a standard status code, and a google.rpc.ErrorInfo with the domain "autoscaler" and a reason such as
-    STALE_TIMESTAMP. A change that is acknowledged is on disk. A change that is repeated with the same `request_id` is
+    STALE_TIMESTAMP. An acknowledged change is on disk. A change that is repeated with the same `request_id` is
     not made again, and gets the first reply.
     """
 
@@ -160,7 +164,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.UpdateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.UpdateResponse, _abc.Awaitable[_control_pb2.UpdateResponse]]:
-        """Starts rolling out new settings, to all of the profiles given or none. Wait returns once the rollout has ended."""
+        """Starts rolling out new settings to all of the given profiles, or to none. Call Wait to wait for the rollout."""
 
     @_abc_1.abstractmethod
     def Rerun(
@@ -184,8 +188,8 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ReportWorkerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.ReportWorkerResponse, _abc.Awaitable[_control_pb2.ReportWorkerResponse]]:
-        """Says whether a worker is healthy or busy, and answers whether it has been chosen to go.
-        It is the only call that a worker's own address and token allow.
+        """Reports whether a worker is healthy or busy. The reply says whether the worker is dismissed: the pool has chosen to
+        stop it. This is the only call that the address and token given to a worker allow.
         """
 
     @_abc_1.abstractmethod
@@ -194,7 +198,9 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ReportDemandRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.ReportDemandResponse, _abc.Awaitable[_control_pb2.ReportDemandResponse]]:
-        """Sizes a profile that has `tasks_per_worker` by its backlog. Repeat it: the profile shrinks only on a report."""
+        """Sizes a profile that has `tasks_per_worker` by its backlog. Call it regularly: the profile shrinks only on a
+        report.
+        """
 
     @_abc_1.abstractmethod
     def ReportProgress(
@@ -202,7 +208,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ReportProgressRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.ReportProgressResponse, _abc.Awaitable[_control_pb2.ReportProgressResponse]]:
-        """Sizes a profile to finish its work by a deadline, at the rate that these reports show."""
+        """Sizes a profile to finish its work by a deadline, at the throughput measured from successive reports."""
 
     @_abc_1.abstractmethod
     def Wait(
@@ -218,7 +224,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.GetStatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_control_pb2.GetStatusResponse], _abc.AsyncIterator[_control_pb2.GetStatusResponse]]:
-        """The pool at one moment. A large one comes in several parts."""
+        """Returns a snapshot of the pool. A large snapshot is split into several messages."""
 
     @_abc_1.abstractmethod
     def Explain(
@@ -226,7 +232,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ExplainRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.ExplainResponse, _abc.Awaitable[_control_pb2.ExplainResponse]]:
-        """One worker's story, and what it waits for."""
+        """Returns one worker's status and recent events."""
 
     @_abc_1.abstractmethod
     def StreamEvents(
@@ -234,7 +240,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.StreamEventsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_control_pb2.StreamEventsResponse], _abc.AsyncIterator[_control_pb2.StreamEventsResponse]]:
-        """The events after a cursor, which holds across restarts of the service."""
+        """Streams the events after a sequence number. Sequence numbers stay valid across restarts of the service."""
 
     @_abc_1.abstractmethod
     def StreamLogs(
@@ -242,7 +248,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.StreamLogsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_control_pb2.StreamLogsResponse], _abc.AsyncIterator[_control_pb2.StreamLogsResponse]]:
-        """The output of a worker's latest attempt."""
+        """Streams the output of a worker's latest attempt."""
 
     @_abc_1.abstractmethod
     def DisruptWorker(
@@ -250,7 +256,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.DisruptWorkerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.DisruptWorkerResponse, _abc.Awaitable[_control_pb2.DisruptWorkerResponse]]:
-        """Preempts or aborts a worker's container, to rehearse a fault."""
+        """Preempts or aborts a worker's container, to test recovery."""
 
     @_abc_1.abstractmethod
     def AddNode(
@@ -258,7 +264,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.AddNodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.AddNodeResponse, _abc.Awaitable[_control_pb2.AddNodeResponse]]:
-        """Adds a node to a manager that owns its nodes. Like the next two, it returns once the pool has seen the change."""
+        """Adds a node to a manager that owns its nodes. Returns once the pool has seen the change."""
 
     @_abc_1.abstractmethod
     def EditNode(
@@ -266,7 +272,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.EditNodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.EditNodeResponse, _abc.Awaitable[_control_pb2.EditNodeResponse]]:
-        """Relabels, pauses, drains or resumes a node."""
+        """Relabels, pauses, drains or resumes a node. Returns once the pool has seen the change."""
 
     @_abc_1.abstractmethod
     def RemoveNode(
@@ -274,7 +280,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.RemoveNodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.RemoveNodeResponse, _abc.Awaitable[_control_pb2.RemoveNodeResponse]]:
-        """Takes a node away, and ends what runs on it."""
+        """Removes a node, and kills its containers. Returns once the pool has seen the change."""
 
     @_abc_1.abstractmethod
     def Audit(
@@ -282,7 +288,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.AuditRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.AuditResponse, _abc.Awaitable[_control_pb2.AuditResponse]]:
-        """Checks the pool's ledger against itself and against the manager."""
+        """Checks that the pool's records are consistent, and that they agree with the manager's."""
 
     @_abc_1.abstractmethod
     def Stop(

@@ -28,27 +28,27 @@ class _ContainerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Contai
     CONTAINER_STATE_UNSPECIFIED: _ContainerState.ValueType  # 0
     """Never sent."""
     CONTAINER_STATE_REQUESTED: _ContainerState.ValueType  # 1
-    """Waiting for room."""
+    """Waiting for free capacity."""
     CONTAINER_STATE_STARTING: _ContainerState.ValueType  # 2
     """Granted, and being launched."""
     CONTAINER_STATE_RUNNING: _ContainerState.ValueType  # 3
-    """Its command runs."""
+    """The container's command is running."""
     CONTAINER_STATE_ENDED: _ContainerState.ValueType  # 4
-    """Its processes are gone, or its node is lost."""
+    """The container's processes are gone, or its node is lost."""
 
 class ContainerState(_ContainerState, metaclass=_ContainerStateEnumTypeWrapper):
-    """A container only moves forward through these."""
+    """A container's state. It only moves forward, in this order."""
 
 CONTAINER_STATE_UNSPECIFIED: ContainerState.ValueType  # 0
 """Never sent."""
 CONTAINER_STATE_REQUESTED: ContainerState.ValueType  # 1
-"""Waiting for room."""
+"""Waiting for free capacity."""
 CONTAINER_STATE_STARTING: ContainerState.ValueType  # 2
 """Granted, and being launched."""
 CONTAINER_STATE_RUNNING: ContainerState.ValueType  # 3
-"""Its command runs."""
+"""The container's command is running."""
 CONTAINER_STATE_ENDED: ContainerState.ValueType  # 4
-"""Its processes are gone, or its node is lost."""
+"""The container's processes are gone, or its node is lost."""
 Global___ContainerState: _TypeAlias = ContainerState  # noqa: Y015
 
 class _NodeState:
@@ -58,25 +58,25 @@ class _NodeState:
 class _NodeStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NodeState.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     NODE_STATE_UNSPECIFIED: _NodeState.ValueType  # 0
-    """In a node, the same as active. In a change, leaves the state as it is."""
+    """In a Node, this means active. In a ChangeNodeRequest, it leaves the state as it is."""
     NODE_STATE_ACTIVE: _NodeState.ValueType  # 1
-    """It takes new containers."""
+    """The node takes new containers."""
     NODE_STATE_PAUSED: _NodeState.ValueType  # 2
-    """It keeps its containers, and takes no new ones."""
+    """The node keeps its containers, and takes no new ones."""
     NODE_STATE_DRAINING: _NodeState.ValueType  # 3
-    """It takes no new containers, and controllers stop those that it has."""
+    """The node takes no new containers, and controllers stop those that it has."""
 
 class NodeState(_NodeState, metaclass=_NodeStateEnumTypeWrapper):
     """Whether a node takes new containers."""
 
 NODE_STATE_UNSPECIFIED: NodeState.ValueType  # 0
-"""In a node, the same as active. In a change, leaves the state as it is."""
+"""In a Node, this means active. In a ChangeNodeRequest, it leaves the state as it is."""
 NODE_STATE_ACTIVE: NodeState.ValueType  # 1
-"""It takes new containers."""
+"""The node takes new containers."""
 NODE_STATE_PAUSED: NodeState.ValueType  # 2
-"""It keeps its containers, and takes no new ones."""
+"""The node keeps its containers, and takes no new ones."""
 NODE_STATE_DRAINING: NodeState.ValueType  # 3
-"""It takes no new containers, and controllers stop those that it has."""
+"""The node takes no new containers, and controllers stop those that it has."""
 Global___NodeState: _TypeAlias = NodeState  # noqa: Y015
 
 class _Outcome:
@@ -86,25 +86,25 @@ class _Outcome:
 class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     OUTCOME_UNSPECIFIED: _Outcome.ValueType  # 0
-    """Taken as OUTCOME_KILLED."""
+    """Treated as OUTCOME_KILLED."""
     OUTCOME_SUCCEEDED: _Outcome.ValueType  # 1
     """No worker failed."""
     OUTCOME_FAILED: _Outcome.ValueType  # 2
-    """A worker failed, or the driver did."""
+    """A worker failed, or the client program did."""
     OUTCOME_KILLED: _Outcome.ValueType  # 3
-    """It was cut short."""
+    """The application was interrupted."""
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
     """How an application ended."""
 
 OUTCOME_UNSPECIFIED: Outcome.ValueType  # 0
-"""Taken as OUTCOME_KILLED."""
+"""Treated as OUTCOME_KILLED."""
 OUTCOME_SUCCEEDED: Outcome.ValueType  # 1
 """No worker failed."""
 OUTCOME_FAILED: Outcome.ValueType  # 2
-"""A worker failed, or the driver did."""
+"""A worker failed, or the client program did."""
 OUTCOME_KILLED: Outcome.ValueType  # 3
-"""It was cut short."""
+"""The application was interrupted."""
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
 
 class _Disruption:
@@ -114,7 +114,7 @@ class _Disruption:
 class _DisruptionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Disruption.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     DISRUPTION_UNSPECIFIED: _Disruption.ValueType  # 0
-    """Refused."""
+    """Not a valid choice: the call fails."""
     DISRUPTION_PREEMPT: _Disruption.ValueType  # 1
     """SIGTERM, the grace, then SIGKILL; ends with status -102."""
     DISRUPTION_ABORT: _Disruption.ValueType  # 2
@@ -124,7 +124,7 @@ class Disruption(_Disruption, metaclass=_DisruptionEnumTypeWrapper):
     """The faults that an operator can cause."""
 
 DISRUPTION_UNSPECIFIED: Disruption.ValueType  # 0
-"""Refused."""
+"""Not a valid choice: the call fails."""
 DISRUPTION_PREEMPT: Disruption.ValueType  # 1
 """SIGTERM, the grace, then SIGKILL; ends with status -102."""
 DISRUPTION_ABORT: Disruption.ValueType  # 2
@@ -133,7 +133,7 @@ Global___Disruption: _TypeAlias = Disruption  # noqa: Y015
 
 @_typing.final
 class Session(_message.Message):
-    """Identifies one controller's hold on one application."""
+    """Identifies one controller's registration for one application."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -141,11 +141,11 @@ class Session(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     application_id: _builtins.str
-    """Generated once by the controller. Ownership goes by this id, never by the name."""
+    """The application's id, which its controller generates once. Containers are owned by this id, never by the name."""
     epoch: _builtins.int
-    """Rises at each start of a controller."""
+    """A fencing token that increases at each start of a controller."""
     incarnation: _builtins.str
-    """Changes whenever the manager's record of the application begins anew."""
+    """Changes whenever the manager creates its record of the application afresh."""
     def __init__(
         self,
         *,
@@ -163,7 +163,7 @@ Global___Session: _TypeAlias = Session  # noqa: Y015
 
 @_typing.final
 class RegisterRequest(_message.Message):
-    """Introduces a controller."""
+    """Registers a controller for an application."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -175,13 +175,13 @@ class RegisterRequest(_message.Message):
     LAST_CONTAINER_ID_FIELD_NUMBER: _builtins.int
     REVIVE_FIELD_NUMBER: _builtins.int
     application_id: _builtins.str
-    """Letters, digits, `_` and `-`; at most 64."""
+    """The application's id: at most 64 letters, digits, `_` and `-`."""
     name: _builtins.str
-    """A label for people."""
+    """A human-readable label for the application."""
     epoch: _builtins.int
-    """Must exceed the current epoch, or equal it with the same `controller_id`."""
+    """The controller's epoch. It must exceed the current epoch, or equal it with the same `controller_id`."""
     controller_id: _builtins.str
-    """Random for each start of a controller: tells a retry from a rival."""
+    """A random id for each start of a controller, which distinguishes a retry from a second controller."""
     lease_seconds: _builtins.float
     """How long containers outlive the last Register or Allocate. Zero means for ever."""
     last_container_id: _builtins.int
@@ -209,7 +209,7 @@ Global___RegisterRequest: _TypeAlias = RegisterRequest  # noqa: Y015
 
 @_typing.final
 class RegisterResponse(_message.Message):
-    """Says what the manager can do."""
+    """The new session, and what the manager can do."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -217,11 +217,11 @@ class RegisterResponse(_message.Message):
     MANAGER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def session(self) -> Global___Session:
-        """To be sent with later calls."""
+        """The session to send with later calls."""
 
     @_builtins.property
     def manager(self) -> Global___ManagerInfo:
-        """Limits and capabilities."""
+        """The manager's limits and capabilities."""
 
     def __init__(
         self,
@@ -252,9 +252,9 @@ class ManagerInfo(_message.Message):
     kind: _builtins.str
     """The backend, such as "local"."""
     max_memory_mb: _builtins.int
-    """The largest container allowed, whatever nodes there are. Zero means unknown."""
+    """The largest container allowed in MiB, regardless of the current nodes. Zero means unknown."""
     increment_mb: _builtins.int
-    """Sizes are granted in multiples of this."""
+    """Memory is granted in multiples of this many MiB."""
     memory_enforcement: _builtins.str
     """How memory limits are enforced, such as "cgroup v2"."""
     log_location: _builtins.str
@@ -345,7 +345,7 @@ class Launch(_message.Message):
     profile: _builtins.str
     """The profile's name."""
     cwd: _builtins.str
-    """The working directory. Empty means the manager's. On a cluster's node that lacks it, the container's own is used."""
+    """The working directory, or empty for the manager's. On a cluster node that lacks it, the container's own is used."""
     cores: _builtins.float
     """Processor cores for each container."""
     heap_fraction: _builtins.float
@@ -368,12 +368,12 @@ class Launch(_message.Message):
 
     @_builtins.property
     def constraints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What a node must satisfy, such as "node.labels.disk == ssd". Needs the "constraints" capability."""
+        """Conditions that a node must meet, such as "node.labels.disk == ssd". Needs the "constraints" capability."""
 
     @_builtins.property
     def shipments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shipment]:
-        """With any, `cwd` must be empty, and the worker starts in a folder of its own that holds them. Needs the
-        "shipments" capability.
+        """Files and archives to put in a folder of the worker's own, in which it starts. If there are any, `cwd` must be
+        empty. Needs the "shipments" capability.
         """
 
     @_builtins.property
@@ -417,7 +417,7 @@ class Shipment(_message.Message):
     source: _builtins.str
     """An absolute path on the manager's machine, or a URL that its cluster can fetch."""
     name: _builtins.str
-    """Its name in the folder: one path component."""
+    """The name in the working folder: one path component."""
     archive: _builtins.bool
     """Whether the source, a .zip, .tar, .tar.gz or .tgz, is unpacked into a folder of that name."""
     def __init__(
@@ -451,27 +451,29 @@ class ContainerRequest(_message.Message):
     PLACEHOLDER_FIELD_NUMBER: _builtins.int
     REPLACES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
-    """Chosen by the caller, rising, never reused. An id no higher than an earlier one is a retry, and is ignored."""
+    """The container's id, which the caller chooses. Ids increase and are never reused, so a request whose id is no higher
+    than an earlier one is a retry, and is ignored.
+    """
     launch: _builtins.int
-    """A position in `AllocateRequest.launches`."""
+    """The index of the container's launch in `AllocateRequest.launches`."""
     index: _builtins.int
     """The worker's index in its profile."""
     attempt: _builtins.int
     """Counts the worker's containers, from 1."""
     memory_mb: _builtins.int
-    """The memory limit."""
+    """The memory limit, in MiB."""
     disfavored_node: _builtins.str
-    """A node to use only if no other has room."""
+    """A node to use only if no other has enough free capacity."""
     node: _builtins.str
-    """The only node that will do, even if it is being avoided. Needs the "constraints" capability."""
+    """The node on which the container must run, even if it is being avoided. Needs the "constraints" capability."""
     placeholder: _builtins.bool
-    """Holds the memory and runs nothing. Once granted, it stays STARTING until it is replaced or stopped. Needs the
-    "placeholders" capability.
+    """Whether the container only reserves memory, and runs nothing. Once granted, it stays STARTING until it is replaced
+    or stopped. Needs the "placeholders" capability.
     """
     replaces: _builtins.int
-    """An earlier placeholder, which ends with status -105 and hands its room to this container, even on a paused or
-    avoided node. This is an ordinary request if the placeholder is not held or is too small, or if its node is
-    draining or does not match.
+    """The id of an earlier placeholder, which ends with status -105 and passes its capacity to this container, even on a
+    paused or avoided node. This is an ordinary request if the placeholder is not held or is too small, or if its node
+    is draining or does not match.
     """
     def __init__(
         self,
@@ -508,7 +510,7 @@ class AllocateRequest(_message.Message):
     FORGETS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def session(self) -> Global___Session:
-        """From Register."""
+        """The session that Register returned."""
 
     @_builtins.property
     def avoided_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -516,11 +518,11 @@ class AllocateRequest(_message.Message):
 
     @_builtins.property
     def launches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Launch]:
-        """Referred to by `requests`."""
+        """The launches that `requests` refer to by index."""
 
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerRequest]:
-        """In rising order of id."""
+        """New containers, in increasing order of id."""
 
     @_builtins.property
     def releases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -550,7 +552,7 @@ Global___AllocateRequest: _TypeAlias = AllocateRequest  # noqa: Y015
 
 @_typing.final
 class AllocateResponse(_message.Message):
-    """Results arrive through Watch."""
+    """The reply to Allocate. The results arrive through Watch."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -567,7 +569,7 @@ Global___AllocateResponse: _TypeAlias = AllocateResponse  # noqa: Y015
 
 @_typing.final
 class WatchRequest(_message.Message):
-    """Opens or resumes the stream."""
+    """Opens or resumes the stream of container and node changes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -577,10 +579,10 @@ class WatchRequest(_message.Message):
     cursor: _builtins.int
     """The last cursor received in this incarnation. Zero asks for a snapshot."""
     keepalive_seconds: _builtins.float
-    """The longest silence before an empty message is sent."""
+    """The manager sends an empty message after this long with no change."""
     @_builtins.property
     def session(self) -> Global___Session:
-        """From Register."""
+        """The session that Register returned."""
 
     def __init__(
         self,
@@ -619,7 +621,7 @@ class WatchResponse(_message.Message):
     """In a snapshot, any id up to this one that is not listed does not exist and never will."""
     @_builtins.property
     def containers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerReport]:
-        """States that a container passed through between two updates are left out."""
+        """The latest state of each container that changed. Intermediate states between two updates are left out."""
 
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Node]:
@@ -658,22 +660,22 @@ class ContainerReport(_message.Message):
     EXIT_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
-    """From its request."""
+    """The id from the container's request."""
     state: Global___ContainerState.ValueType
-    """How far it has come."""
+    """The container's state."""
     node: _builtins.str
-    """Where it was granted."""
+    """The node on which the container was granted."""
     memory_mb: _builtins.int
-    """The granted size, which may exceed the request."""
+    """The granted memory in MiB, which may exceed the request."""
     waiting_for: _builtins.str
-    """Why it is not running yet."""
+    """Why the container is not running yet."""
     native_id: _builtins.str
-    """What the backend calls it: a process id, for the local one."""
+    """The backend's id for the container, such as a process id on the local backend."""
     address: _builtins.str
-    """HOST:PORT, while it runs, if it needs a port."""
+    """The container's HOST:PORT while it runs, if it needs a port."""
     @_builtins.property
     def exit(self) -> Global___ContainerExit:
-        """Set once it has ended."""
+        """How the container ended. Set only once it has."""
 
     def __init__(
         self,
@@ -714,11 +716,11 @@ class ContainerExit(_message.Message):
     diagnostics: _builtins.str
     """The backend's explanation."""
     out_of_memory: _builtins.bool
-    """The backend's verdict, which outranks the exit code. Unset if it cannot tell."""
+    """Whether the container ran out of memory. It takes precedence over the exit code. Unset if the backend cannot tell."""
     peak_mb: _builtins.int
-    """The most memory in use at once. Zero means unknown."""
+    """The container's peak memory use, in MiB. Zero means unknown."""
     stderr_tail: _builtins.str
-    """The end of its standard error, unless it succeeded."""
+    """The end of the container's stderr, unless it succeeded."""
     def __init__(
         self,
         *,
@@ -779,22 +781,22 @@ class Node(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     IP_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Unique within the manager."""
+    """The node's name, unique within the manager."""
     memory_mb: _builtins.int
-    """Its total memory for containers. Zero means unknown."""
+    """The node's total memory for containers, in MiB. Zero means unknown."""
     gone: _builtins.bool
-    """Whether it has left the cluster."""
+    """Whether the node has left the cluster."""
     state: Global___NodeState.ValueType
-    """Whether it takes new containers."""
+    """Whether the node takes new containers."""
     hostname: _builtins.str
-    """For constraints on `node.hostname`."""
+    """The node's host name, for constraints on `node.hostname`."""
     role: _builtins.str
-    """For constraints on `node.role`."""
+    """The node's role, for constraints on `node.role`."""
     ip: _builtins.str
-    """For constraints on `node.ip`."""
+    """The node's IP address, for constraints on `node.ip`."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Set by its operator."""
+        """The labels that the node's operator has set."""
 
     def __init__(
         self,
@@ -828,10 +830,10 @@ class FinishRequest(_message.Message):
     kill: _builtins.bool
     """Whether to skip each container's grace."""
     outcome: Global___Outcome.ValueType
-    """For a cluster that keeps a final status."""
+    """The application's final status, for a cluster that records one."""
     @_builtins.property
     def session(self) -> Global___Session:
-        """From Register."""
+        """The session that Register returned."""
 
     def __init__(
         self,
@@ -875,9 +877,9 @@ class ReadLogsRequest(_message.Message):
     CONTAINER_ID_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     application_id: _builtins.str
-    """The containers' owner."""
+    """The application that owns the containers."""
     container_id: _builtins.int
-    """Zero means every container, in which case following lasts until the application ends."""
+    """The container to read. Zero means every container, in which case following lasts until the application ends."""
     follow: _builtins.bool
     """Whether to wait for more output until the container ends."""
     def __init__(
@@ -908,11 +910,11 @@ class ReadLogsResponse(_message.Message):
     LAST_FIELD_NUMBER: _builtins.int
     END_OFFSET_FIELD_NUMBER: _builtins.int
     container_id: _builtins.int
-    """The container that wrote it."""
+    """The container that wrote the output."""
     worker: _builtins.str
     """The container's worker, such as "etl-3"."""
     stderr: _builtins.bool
-    """Standard error, rather than standard output."""
+    """Whether the output was written to stderr rather than stdout."""
     data: _builtins.bytes
     """The bytes as written."""
     last: _builtins.bool
@@ -939,7 +941,7 @@ Global___ReadLogsResponse: _TypeAlias = ReadLogsResponse  # noqa: Y015
 
 @_typing.final
 class DisruptRequest(_message.Message):
-    """Causes a fault."""
+    """Chooses a container to preempt or abort."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -947,11 +949,11 @@ class DisruptRequest(_message.Message):
     CONTAINER_ID_FIELD_NUMBER: _builtins.int
     DISRUPTION_FIELD_NUMBER: _builtins.int
     application_id: _builtins.str
-    """The container's owner."""
+    """The application that owns the container."""
     container_id: _builtins.int
-    """Nothing happens if it has already ended."""
+    """The container to disrupt. Nothing happens if it has already ended."""
     disruption: Global___Disruption.ValueType
-    """What to do to it."""
+    """Whether to preempt or abort the container."""
     def __init__(
         self,
         *,
@@ -969,7 +971,7 @@ Global___DisruptRequest: _TypeAlias = DisruptRequest  # noqa: Y015
 
 @_typing.final
 class DisruptResponse(_message.Message):
-    """The container is on its way out."""
+    """The container is being stopped, and may not have ended yet."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1023,26 +1025,28 @@ class ChangeNodeRequest(_message.Message):
     id: _builtins.str
     """The node's name."""
     memory_mb: _builtins.int
-    """Its total memory. No less than its containers hold."""
+    """The node's total memory in MiB, which must be at least what its containers hold."""
     state: Global___NodeState.ValueType
-    """Pauses, drains or resumes it."""
+    """Pauses, drains or resumes the node."""
     hostname: _builtins.str
-    """For constraints on `node.hostname`."""
+    """The node's host name, for constraints on `node.hostname`."""
     role: _builtins.str
-    """For constraints on `node.role`."""
+    """The node's role, for constraints on `node.role`."""
     ip: _builtins.str
     """An IPv4 or IPv6 address, for constraints on `node.ip`."""
     add: _builtins.bool
-    """Makes the node, which needs `memory_mb`. Refused if it exists with other values."""
+    """Whether to create the node, which needs `memory_mb`. Refused if it exists with other values."""
     remove: _builtins.bool
-    """Kills its containers, which end with status -100, and reports it as gone. Goes with no other change."""
+    """Whether to remove the node. Its containers are killed and end with status -100, and it is reported as gone. It
+    cannot be combined with another change.
+    """
     @_builtins.property
     def set_labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Labels to add or replace."""
 
     @_builtins.property
     def remove_labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Labels to take away, if it has them."""
+        """The names of labels to remove, if the node has them."""
 
     def __init__(
         self,
@@ -1106,7 +1110,7 @@ class ReadInventoryRequest(_message.Message):
 
     APPLICATION_ID_FIELD_NUMBER: _builtins.int
     application_id: _builtins.str
-    """The containers' owner."""
+    """The application that owns the containers."""
     def __init__(
         self,
         *,
@@ -1122,7 +1126,7 @@ Global___ReadInventoryRequest: _TypeAlias = ReadInventoryRequest  # noqa: Y015
 
 @_typing.final
 class ReadInventoryResponse(_message.Message):
-    """A part of an inventory. The parts together are the whole."""
+    """One part of an inventory. A large inventory spans several messages."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1137,7 +1141,7 @@ class ReadInventoryResponse(_message.Message):
 
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeUsage]:
-        """None without the "own_nodes" capability."""
+        """The nodes' memory use. Empty without the "own_nodes" capability."""
 
     def __init__(
         self,
@@ -1156,7 +1160,7 @@ Global___ReadInventoryResponse: _TypeAlias = ReadInventoryResponse  # noqa: Y015
 
 @_typing.final
 class NodeUsage(_message.Message):
-    """A node's memory. Used and free are counted apart, and should add up to the total."""
+    """A node's memory, in MiB. Used and free are counted independently, and should add up to the total."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1167,11 +1171,11 @@ class NodeUsage(_message.Message):
     id: _builtins.str
     """The node's name."""
     total_mb: _builtins.int
-    """Its memory for containers."""
+    """The node's total memory for containers."""
     used_mb: _builtins.int
-    """The sum of every application's live containers and placeholders on it."""
+    """The memory of every application's live containers and placeholders on the node."""
     free_mb: _builtins.int
-    """What the scheduler has not granted, including what it saves up for a waiting request."""
+    """The memory that the scheduler has not granted, including any that it reserves for a waiting request."""
     def __init__(
         self,
         *,

@@ -86,7 +86,7 @@ class ResourceManagerServiceServicer:
     """
 
     def Register(self, request, context):
-        """Opens a session, and shuts out every earlier epoch (STALE_EPOCH). Fails with APPLICATION_ENDED if the
+        """Opens a session. Calls from earlier epochs then fail with STALE_EPOCH. Fails with APPLICATION_ENDED if the
         application was finished or its lease ran out, unless `revive` is set.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -123,7 +123,7 @@ class ResourceManagerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Disrupt(self, request, context):
-        """For operators: preempts or aborts a container, to rehearse a fault.
+        """For operators: preempts or aborts a container, to test recovery.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

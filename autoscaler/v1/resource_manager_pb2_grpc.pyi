@@ -37,7 +37,7 @@ class ResourceManagerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ResourceManagerServiceAsyncStub: ...
     Register: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.RegisterRequest, _resource_manager_pb2.RegisterResponse]
-    """Opens a session, and shuts out every earlier epoch (STALE_EPOCH). Fails with APPLICATION_ENDED if the
+    """Opens a session. Calls from earlier epochs then fail with STALE_EPOCH. Fails with APPLICATION_ENDED if the
     application was finished or its lease ran out, unless `revive` is set.
     """
     Allocate: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.AllocateRequest, _resource_manager_pb2.AllocateResponse]
@@ -51,7 +51,7 @@ class ResourceManagerServiceStub:
     ReadLogs: _grpc.UnaryStreamMultiCallable[_resource_manager_pb2.ReadLogsRequest, _resource_manager_pb2.ReadLogsResponse]
     """Streams the output of one container, or of all."""
     Disrupt: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.DisruptRequest, _resource_manager_pb2.DisruptResponse]
-    """For operators: preempts or aborts a container, to rehearse a fault."""
+    """For operators: preempts or aborts a container, to test recovery."""
     ChangeNode: _grpc.UnaryUnaryMultiCallable[_resource_manager_pb2.ChangeNodeRequest, _resource_manager_pb2.ChangeNodeResponse]
     """For operators: adds, changes or removes a node. A repeat changes nothing. Needs the "own_nodes" capability."""
     ReadInventory: _grpc.UnaryStreamMultiCallable[_resource_manager_pb2.ReadInventoryRequest, _resource_manager_pb2.ReadInventoryResponse]
@@ -66,7 +66,7 @@ class ResourceManagerServiceAsyncStub(ResourceManagerServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Register: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.RegisterRequest, _resource_manager_pb2.RegisterResponse]  # type: ignore[assignment]
-    """Opens a session, and shuts out every earlier epoch (STALE_EPOCH). Fails with APPLICATION_ENDED if the
+    """Opens a session. Calls from earlier epochs then fail with STALE_EPOCH. Fails with APPLICATION_ENDED if the
     application was finished or its lease ran out, unless `revive` is set.
     """
     Allocate: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.AllocateRequest, _resource_manager_pb2.AllocateResponse]  # type: ignore[assignment]
@@ -80,7 +80,7 @@ class ResourceManagerServiceAsyncStub(ResourceManagerServiceStub):
     ReadLogs: _aio.UnaryStreamMultiCallable[_resource_manager_pb2.ReadLogsRequest, _resource_manager_pb2.ReadLogsResponse]  # type: ignore[assignment]
     """Streams the output of one container, or of all."""
     Disrupt: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.DisruptRequest, _resource_manager_pb2.DisruptResponse]  # type: ignore[assignment]
-    """For operators: preempts or aborts a container, to rehearse a fault."""
+    """For operators: preempts or aborts a container, to test recovery."""
     ChangeNode: _aio.UnaryUnaryMultiCallable[_resource_manager_pb2.ChangeNodeRequest, _resource_manager_pb2.ChangeNodeResponse]  # type: ignore[assignment]
     """For operators: adds, changes or removes a node. A repeat changes nothing. Needs the "own_nodes" capability."""
     ReadInventory: _aio.UnaryStreamMultiCallable[_resource_manager_pb2.ReadInventoryRequest, _resource_manager_pb2.ReadInventoryResponse]  # type: ignore[assignment]
@@ -98,7 +98,7 @@ class ResourceManagerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _resource_manager_pb2.RegisterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_resource_manager_pb2.RegisterResponse, _abc.Awaitable[_resource_manager_pb2.RegisterResponse]]:
-        """Opens a session, and shuts out every earlier epoch (STALE_EPOCH). Fails with APPLICATION_ENDED if the
+        """Opens a session. Calls from earlier epochs then fail with STALE_EPOCH. Fails with APPLICATION_ENDED if the
         application was finished or its lease ran out, unless `revive` is set.
         """
 
@@ -142,7 +142,7 @@ class ResourceManagerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _resource_manager_pb2.DisruptRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_resource_manager_pb2.DisruptResponse, _abc.Awaitable[_resource_manager_pb2.DisruptResponse]]:
-        """For operators: preempts or aborts a container, to rehearse a fault."""
+        """For operators: preempts or aborts a container, to test recovery."""
 
     @_abc_1.abstractmethod
     def ChangeNode(
