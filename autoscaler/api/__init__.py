@@ -1,1 +1,1 @@
-"""What programs call."""
+"""The Python API: `Pool`, `Client` and their asyncio forms."""

@@ -1,4 +1,4 @@
-"""Checks callers' arguments on the caller's own thread, and turns them into commands."""
+"""Validates the API's arguments and builds commands from them, on the caller's thread rather than the controller's."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from autoscaler.model.protocol import NodeChange, NodeState
 Profiles = Mapping[str, Profile] | str | os.PathLike[str]
 Busy = Iterable[str] | Mapping[str, int | None]
 
-# In epoch seconds. Below lies a duration given by mistake, and above a time in milliseconds.
+# Plausible deadlines, in epoch seconds. A smaller number is probably a duration, and a larger one is in milliseconds.
 _EARLIEST_DEADLINE, _LATEST_DEADLINE = 1e9, 1e11
 
 
@@ -77,6 +77,7 @@ def heartbeat(worker: str, healthy: bool | None, busy: bool | None, attempt: int
 
 
 def listening_heartbeat(worker: str, attempt: int | None) -> WorkerHeartbeat:
+    """Returns a heartbeat that marks the container as one that waits for its dismissal, and then exits by itself."""
     return replace(heartbeat(worker, None, None, attempt), listens=True)
 
 
@@ -110,7 +111,7 @@ def _task_count(what: str, count: object) -> int:
 
 
 def name(value: object) -> str:
-    """That of a profile, a worker or a node."""
+    """Validates the name of a profile, a worker or a node."""
     if not isinstance(value, str):
         raise InvalidInput(f"a name must be text, not {type(value).__name__}")
     return parsers.text(value)
@@ -126,15 +127,17 @@ def request_id(value: object) -> str:
 
 
 def timeout(value: float | str | None) -> float | None:
+    """Returns a timeout in seconds, or None for no limit."""
     if value is None:
         return None
     if isinstance(value, int | float) and not math.isnan(value):
-        # A negative one is what is left of a deadline that has passed.
+        # A caller that subtracts the time from its deadline gets a negative timeout once that has passed.
         return max(0.0, value) if value < MAX_SECONDS else None
     with parsers.located("timeout"):
         return parse_duration(value)
 
 
 def cursor(value: int) -> int:
+    """Validates the sequence number after which to read events."""
     with parsers.located("after"):
         return int(parsers.integer(0, 2**53)(value))

@@ -15,7 +15,12 @@ from autoscaler.config.profile import Profile
 
 
 class AsyncPool(AsyncControls):
-    """Takes the same arguments as `Pool`. Use it in `async with`."""
+    """An elastic pool of workers for asyncio programs, with the arguments and methods of `Pool`.
+
+    It starts when it is entered or first used, and stops when its `async with` block is left. Starting raises
+    `InvalidInput` if a profile does not suit the manager, and `AutoscalerError` if the manager cannot be reached
+    (UNAVAILABLE) or the state folder cannot be used (STATE_IN_USE, STATE_UNREADABLE or STATE_UNWRITABLE).
+    """
 
     def __init__(
         self,
@@ -26,6 +31,20 @@ class AsyncPool(AsyncControls):
         state_dir: str | os.PathLike[str] | None = None,
         on_output: OutputCallback | None = None,
     ) -> None:
+        """Checks the arguments. Nothing starts until the pool is entered or first used.
+
+        Args:
+            profiles: The kinds of worker to run, by name.
+            name: A label for people. Two pools may share one.
+            manager: A pool file's `[manager]` table, or only its kind, such as "kubernetes". The default is "local".
+            state_dir: A folder for the pool's state, so that a later pool can adopt the workers. Without it, the
+                workers end with this process, however it ends.
+            on_output: Called with each line that a worker writes, on one of the pool's threads. Its exceptions are
+                logged.
+
+        Raises:
+            InvalidInput: A profile, the name or the manager's settings are malformed.
+        """
         self._pool = Pool(profiles, name=name, manager=manager, state_dir=state_dir, on_output=on_output)
 
     @classmethod
@@ -37,6 +56,17 @@ class AsyncPool(AsyncControls):
         state_dir: str | os.PathLike[str] | None = None,
         on_output: OutputCallback | None = None,
     ) -> Self:
+        """Returns a pool, not yet started, with the name, profiles and manager of a pool file.
+
+        Args:
+            path: The pool file, in TOML.
+            manager: If given, replaces the file's `[manager]` table.
+            state_dir: A folder for the pool's state, so that a later pool can adopt the workers.
+            on_output: Called with each line that a worker writes, on one of the pool's threads.
+
+        Raises:
+            InvalidInput: The file cannot be read, or is malformed.
+        """
         pool = cls.__new__(cls)
         pool._pool = Pool.from_file(path, manager=manager, state_dir=state_dir, on_output=on_output)
         return pool
@@ -45,7 +75,7 @@ class AsyncPool(AsyncControls):
         try:
             await self._transport()
         except BaseException as error:
-            # If this task was cancelled, the start goes on in its thread, and must be undone.
+            # If this task was cancelled, the pool is still starting in another thread, and must be stopped.
             await self.__aexit__(type(error), error, None)
             raise
         return self
@@ -54,9 +84,24 @@ class AsyncPool(AsyncControls):
         await shield(wrap_future(in_thread(lambda: self._pool._stop(outcome_of(error)))))
 
     async def stop(self) -> None:
+        """Stops every worker, and the manager if the pool started it. Returns once they are gone.
+
+        Workers get SIGTERM, then SIGKILL after their `grace`. The pool cannot be started again, but `status`, `explain`
+        and `events` still answer. A second call only waits for the first.
+
+        Raises:
+            AutoscalerError: With the reason WORKERS_LEFT, if the manager cannot confirm that the workers are gone.
+        """
         await shield(wrap_future(in_thread(self._pool.stop)))
 
     async def detach(self) -> None:
+        """Closes the pool but leaves its workers running, for the next pool on the same `state_dir` to adopt.
+
+        The workers end if no pool adopts them before the manager's `lease` runs out.
+
+        Raises:
+            Refused: The pool has no `state_dir`.
+        """
         await shield(wrap_future(in_thread(self._pool.detach)))
 
     async def _transport(self) -> LocalTransport:

@@ -19,6 +19,8 @@ StrPath = str | os.PathLike[str]
 
 
 class _ClientBase:
+    """The constructor that `Client` and `AsyncClient` share."""
+
     def __init__(
         self,
         address: str | None = None,
@@ -32,10 +34,23 @@ class _ClientBase:
         key_file: StrPath | None = None,
         retry_for: float | str = 10,
     ) -> None:
-        """Give the service's `address` ("HOST:PORT" or "unix:PATH"), or its `state_dir`. It connects when first used.
+        """Prepares a connection to a service, given its address or its state folder. The first call connects.
 
-        The defaults are AUTOSCALER_ADDRESS or AUTOSCALER_STATE_DIR, and AUTOSCALER_TOKEN. A call is tried again
-        while the service has been unreachable for less than `retry_for`.
+        Args:
+            address: "HOST:PORT" or "unix:PATH". With neither this nor `state_dir`, the environment variable
+                AUTOSCALER_ADDRESS is used, or else AUTOSCALER_STATE_DIR.
+            state_dir: The state folder of a service on this machine.
+            token: The service's token. The default is the environment variable AUTOSCALER_TOKEN.
+            token_file: A file that holds the token. It takes precedence over `token`.
+            tls: Whether to use TLS with the default certificate authorities. An address beyond loopback needs TLS.
+            ca_file: A PEM file of the certificate authorities to trust. It turns TLS on.
+            cert_file: A PEM client certificate, for mutual TLS. It turns TLS on.
+            key_file: The private key of `cert_file`.
+            retry_for: How long to retry a call while the service is unreachable, in seconds or as a duration such as
+                "1m". A wait that has a timeout retries until that timeout instead.
+
+        Raises:
+            InvalidInput: The address is missing, malformed or needs TLS, or a credential cannot be read.
         """
         files = [os.fspath(path or "") for path in (token_file, ca_file, cert_file, key_file)]
         token = token or os.environ.get("AUTOSCALER_TOKEN", "")
@@ -57,7 +72,14 @@ def _address(address: str | None, state_dir: StrPath | None) -> str:
 
 
 class Client(_ClientBase, Controls):
-    """Leaving its `with` block closes the connection, and leaves the pool running."""
+    """A client of a pool that `autoscaler serve` runs, with the methods of `Pool`. Any thread may call it.
+
+    Leaving its `with` block closes the connection, and leaves the pool running.
+
+    Calls are retried while the service restarts. Any method raises `AutoscalerError` with the reason UNAVAILABLE if the
+    service stays unreachable, or UNAUTHENTICATED if it rejects the token. After UNAVAILABLE a change may or may not
+    have been made, so repeat it with the same `request_id`.
+    """
 
     def __enter__(self) -> Self:
         return self
@@ -66,10 +88,15 @@ class Client(_ClientBase, Controls):
         self.close()
 
     def close(self) -> None:
+        """Closes the connection. The service and its workers keep running."""
         self._grpc.close()
 
     def stop(self) -> None:
-        """Ends the workers, the manager if the service started it, and the service."""
+        """Stops the workers, the manager if the service started it, and the service. Returns once the workers are gone.
+
+        Raises:
+            AutoscalerError: With the reason WORKERS_LEFT, if the manager cannot confirm that the workers are gone.
+        """
         self._grpc.stop().result()
 
     def _transport(self) -> Transport:
@@ -77,7 +104,14 @@ class Client(_ClientBase, Controls):
 
 
 class AsyncClient(_ClientBase, AsyncControls):
-    """`Client` for asyncio programs."""
+    """An asyncio client of a pool that `autoscaler serve` runs, with the methods of `AsyncPool`.
+
+    Leaving its `async with` block closes the connection, and leaves the pool running.
+
+    Calls are retried while the service restarts. Any method raises `AutoscalerError` with the reason UNAVAILABLE if the
+    service stays unreachable, or UNAUTHENTICATED if it rejects the token. After UNAVAILABLE a change may or may not
+    have been made, so repeat it with the same `request_id`.
+    """
 
     async def __aenter__(self) -> Self:
         return self
@@ -86,9 +120,15 @@ class AsyncClient(_ClientBase, AsyncControls):
         await self.close()
 
     async def close(self) -> None:
+        """Closes the connection. The service and its workers keep running."""
         self._grpc.close()
 
     async def stop(self) -> None:
+        """Stops the workers, the manager if the service started it, and the service. Returns once the workers are gone.
+
+        Raises:
+            AutoscalerError: With the reason WORKERS_LEFT, if the manager cannot confirm that the workers are gone.
+        """
         await wrap_future(self._grpc.stop())
 
     async def _transport(self) -> Transport:

@@ -1,4 +1,4 @@
-"""Turns workers' output into lines."""
+"""Splits workers' output into lines, and relays them to a pool's `on_output` callback."""
 
 from __future__ import annotations
 
@@ -22,10 +22,13 @@ log = logging.getLogger(__name__)
 
 
 class LineSplitter:
+    """Reassembles log chunks into lines, separately for each container's stdout and stderr."""
+
     def __init__(self) -> None:
         self._partial: dict[tuple[int, bool], tuple[str, bytes]] = {}
 
     def add(self, chunk: LogChunk) -> list[OutputLine]:
+        """Returns the lines that the chunk completes. An overlong line is returned in pieces, to bound memory."""
         key = (chunk.container_id, chunk.stderr)
         *lines, rest = (self._partial.pop(key, ("", b""))[1] + chunk.data).split(b"\n")
         if rest and (chunk.last or len(rest) > _LONGEST_LINE_BYTES):
@@ -35,6 +38,7 @@ class LineSplitter:
         return [_line(chunk.worker, line, chunk.stderr) for line in lines]
 
     def flush(self) -> list[OutputLine]:
+        """Returns the remaining partial lines, which have no line end."""
         partial, self._partial = self._partial, {}
         return [_line(worker, data, stderr) for (_, stderr), (worker, data) in partial.items()]
 
@@ -44,7 +48,7 @@ def _line(worker: str, data: bytes, stderr: bool) -> OutputLine:
 
 
 class OutputRelay:
-    """Hands every worker's lines to a callback, on a thread of its own, across restarts of the manager."""
+    """Passes every worker's lines to a callback, on its own thread. It reconnects if the manager restarts."""
 
     def __init__(self, manager: ManagerClient, application_id: str, callback: Callable[[OutputLine], object]) -> None:
         self._manager = manager
@@ -57,7 +61,7 @@ class OutputRelay:
         self._thread.start()
 
     def drain(self) -> None:
-        """Once the application has ended, returns when its last line has been handed over."""
+        """Waits until the last line has been delivered. Call it after the application has ended."""
         self.stop_reconnecting()
         if not self.is_current_thread():
             self._thread.join()
@@ -66,18 +70,18 @@ class OutputRelay:
         return threading.current_thread() is self._thread
 
     def stop_reconnecting(self) -> None:
-        """Connects at most once more."""
+        """Lets the thread end after at most one more connection attempt."""
         self._ending.set()
 
     def _run(self) -> None:
         last_try = False
-        # A pool that stops during the delay still has its last lines to hand over.
+        # If the pool stops during the delay, connect once more to deliver its last lines.
         while not self._relay() and not last_try:
             last_try = self._ending.wait(_RECONNECT_DELAY)
         self._deliver(self._splitter.flush())
 
     def _relay(self) -> bool:
-        """Whether the stream reached its end."""
+        """Delivers lines from one log stream. Returns True if the stream ended, and False if it failed."""
         try:
             for chunk in self._manager.read_logs(self._application_id, 0, follow=True):
                 self._deliver(self._splitter.add(self._trim_delivered(chunk)))
@@ -86,7 +90,7 @@ class OutputRelay:
         return True
 
     def _trim_delivered(self, chunk: LogChunk) -> LogChunk:
-        """A new stream begins at the start of each log."""
+        """Drops the bytes that were already delivered, since a new stream replays each log from its start."""
         key = (chunk.container_id, chunk.stderr)
         new_bytes = max(0, chunk.end_offset - self._offsets.get(key, 0))
         if new_bytes:

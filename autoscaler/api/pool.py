@@ -27,7 +27,7 @@ OutputCallback = Callable[[OutputLine], object]
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
-    """Of a block that was left with this error."""
+    """Returns the application's final status for a `with` block that was left by `error`, or normally if None."""
     if isinstance(error, SystemExit):
         return Outcome.FAILED if error.code else Outcome.SUCCEEDED
     if error is None or isinstance(error, GeneratorExit):
@@ -36,10 +36,11 @@ def outcome_of(error: BaseException | None) -> Outcome:
 
 
 class Pool(Controls):
-    """An elastic pool of workers. It starts when it is entered or first used, and stops when it is left.
+    """An elastic pool of workers, whose controller runs on threads of this process. Any thread may call it.
 
-    `manager` is a pool file's `[manager]` table, or only its kind. Without `state_dir`, the workers end with this
-    process, however it ends. `on_output` is called with each line that a worker writes, on a thread of the pool's.
+    It starts when it is entered or first used, and stops when its `with` block is left. Starting raises `InvalidInput`
+    if a profile does not suit the manager, and `AutoscalerError` if the manager cannot be reached (UNAVAILABLE) or the
+    state folder cannot be used (STATE_IN_USE, STATE_UNREADABLE or STATE_UNWRITABLE).
     """
 
     def __init__(
@@ -51,6 +52,20 @@ class Pool(Controls):
         state_dir: str | os.PathLike[str] | None = None,
         on_output: OutputCallback | None = None,
     ) -> None:
+        """Checks the arguments. Nothing starts until the pool is entered or first used.
+
+        Args:
+            profiles: The kinds of worker to run, by name.
+            name: A label for people. Two pools may share one.
+            manager: A pool file's `[manager]` table, or only its kind, such as "kubernetes". The default is "local".
+            state_dir: A folder for the pool's state, so that a later pool can adopt the workers. Without it, the
+                workers end with this process, however it ends.
+            on_output: Called with each line that a worker writes, on one of the pool's threads. Its exceptions are
+                logged.
+
+        Raises:
+            InvalidInput: A profile, the name or the manager's settings are malformed.
+        """
         with parsers.located("name"):
             name = parsers.label(name)
         folder = None if state_dir is None else Path(state_dir).absolute()
@@ -74,7 +89,17 @@ class Pool(Controls):
         state_dir: str | os.PathLike[str] | None = None,
         on_output: OutputCallback | None = None,
     ) -> Self:
-        """`manager`, if given, replaces the file's table."""
+        """Returns a pool, not yet started, with the name, profiles and manager of a pool file.
+
+        Args:
+            path: The pool file, in TOML.
+            manager: If given, replaces the file's `[manager]` table.
+            state_dir: A folder for the pool's state, so that a later pool can adopt the workers.
+            on_output: Called with each line that a worker writes, on one of the pool's threads.
+
+        Raises:
+            InvalidInput: The file cannot be read, or is malformed.
+        """
         file = read_pool_file(path)
         manager = file.manager if manager is None else manager
         pool = cls(file.profiles, name=file.name, manager=manager, state_dir=state_dir, on_output=on_output)
@@ -89,11 +114,24 @@ class Pool(Controls):
         self._stop(outcome_of(error))
 
     def stop(self) -> None:
-        """Ends every worker, and the manager if the pool started it. Returns once they are gone."""
+        """Stops every worker, and the manager if the pool started it. Returns once they are gone.
+
+        Workers get SIGTERM, then SIGKILL after their `grace`. The pool cannot be started again, but `status`, `explain`
+        and `events` still answer. A second call only waits for the first.
+
+        Raises:
+            AutoscalerError: With the reason WORKERS_LEFT, if the manager cannot confirm that the workers are gone.
+        """
         self._stop(Outcome.SUCCEEDED)
 
     def detach(self) -> None:
-        """Lets go of the pool but leaves its workers running, for the next start on its `state_dir` to adopt."""
+        """Closes the pool but leaves its workers running, for the next pool on the same `state_dir` to adopt.
+
+        The workers end if no pool adopts them before the manager's `lease` runs out.
+
+        Raises:
+            Refused: The pool has no `state_dir`.
+        """
         if self._config.state_dir is None:
             raise Refused("only a pool with a state_dir can leave its workers running", Reason.UNSUPPORTED)
         self._close(Runtime.detach)
@@ -102,6 +140,7 @@ class Pool(Controls):
         self._close(lambda runtime: runtime.stop(self._relay.drain if self._relay else None, outcome))
 
     def _transport(self) -> LocalTransport:
+        """Returns the transport to the controller, starting the pool if necessary."""
         if self._is_forked_copy():
             raise AutoscalerError("a pool belongs to the process that started it, not to a fork", Reason.UNSUPPORTED)
         return LocalTransport(self._runtime or self._start())
@@ -117,7 +156,8 @@ class Pool(Controls):
                 raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
             self._owner_pid = os.getpid()
             with parsers.located(str(self._pool_file)) if self._pool_file else nullcontext():
-                if not self._config.resumes:  # A source that has gone must not keep workers from being adopted.
+                # On a resume, a shipped file that has since been deleted must not prevent adopting the workers.
+                if not self._config.resumes:
                     check_sources(self._config.definitions, self._config.manager)
                 runtime = Runtime(self._config)
             if self._closing_thread:  # A signal handler stopped or detached the pool while it was starting.
@@ -130,6 +170,7 @@ class Pool(Controls):
             return runtime
 
     def _close(self, end: Callable[[Runtime], None]) -> None:
+        """Ends the runtime by calling `end`, at most once. Does nothing in a forked child."""
         if self._is_forked_copy():
             return
         with self._lock:
@@ -140,7 +181,7 @@ class Pool(Controls):
             if not first_closer:
                 self._end_runtime = end
         if first_closer:
-            # A second caller waits for the first, unless it holds that one up: `on_output`, or a signal handler.
+            # A second caller waits for the first, except from a signal handler or `on_output`, which would deadlock.
             if first_closer is not threading.current_thread() and not (self._relay and self._relay.is_current_thread()):
                 self._closed.wait()
             return

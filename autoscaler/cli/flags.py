@@ -42,6 +42,7 @@ def add_client_command(
     *,
     prints_data: bool = True,
 ) -> argparse.ArgumentParser:
+    """Adds a command that calls `action` with a client of the service. `prints_data` gives it a --json flag."""
     parser = commands.add_parser(name, help=help, description=help[0].upper() + help[1:] + ".")
     group = parser.add_argument_group("finding the service")
     where = group.add_mutually_exclusive_group()
@@ -60,13 +61,14 @@ def add_client_command(
 
 
 def service_location(arguments: argparse.Namespace) -> tuple[str | None, str | None]:
-    """Its address and its state folder, from the flags or else the environment."""
+    """Returns the service's address and state folder, from the flags or else the environment."""
     address = arguments.address or os.environ.get("AUTOSCALER_ADDRESS")
     folder = arguments.state_dir or (None if address else os.environ.get("AUTOSCALER_STATE_DIR"))
     return address, folder
 
 
 def run_with_client(arguments: argparse.Namespace, action: Action) -> int:
+    """Calls `action` with a client of the service that the flags name, and returns the exit code."""
     with loading_grpc():
         from autoscaler.api.client import Client
         from autoscaler.rpc.errors import PeerUnreachable
@@ -95,6 +97,7 @@ def add_server_flags(parser: argparse.ArgumentParser, listen_help: str) -> None:
 
 
 def listen_endpoint(arguments: argparse.Namespace) -> Endpoint | None:
+    """Returns the endpoint that --listen and the credential flags describe, or None without --listen."""
     files = {key: getattr(arguments, key) for key in _SERVER_CREDENTIAL_FLAGS}
     if arguments.listen:
         return Endpoint(arguments.listen, os.environ.get("AUTOSCALER_TOKEN", ""), **files)

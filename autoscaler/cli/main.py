@@ -1,4 +1,4 @@
-"""Chooses the command, and turns its errors into one message and an exit code."""
+"""The entry point: parses the arguments, runs the command, and turns its error into a message and an exit code."""
 
 from __future__ import annotations
 
@@ -80,16 +80,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _prepare_streams() -> None:
+    """Makes stdout and stderr line-buffered, and able to write any character in any locale."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
-        if stream is None:  # It was closed before we started.
+        if stream is None:  # The descriptor was closed when the process started.
             setattr(sys, name, open(os.devnull, "w", errors="replace"))  # noqa: SIM115
         elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
 
 
 def _drop_unwritable_output() -> None:
-    """Otherwise Python complains again as it flushes on the way out."""
+    """Redirects a broken stream to the null device, so that Python's flush at exit does not report it again."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

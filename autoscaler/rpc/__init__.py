@@ -1,1 +1,1 @@
-"""What both ends of a gRPC connection share."""
+"""The gRPC code that the Control and ResourceManager services share: channels, servers, errors and messages."""

@@ -1,4 +1,4 @@
-"""A client's connection to either service."""
+"""A client's gRPC channel to the Control or ResourceManager service."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from autoscaler.rpc.errors import PeerUnreachable, from_rpc_error
 Item = TypeVar("Item")
 
 _OPTIONS = (
-    # A restarted server should be found at once, and not be held to an earlier channel's backoff.
+    # Reconnect quickly to a restarted server, and do not inherit another channel's backoff.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
@@ -38,6 +38,8 @@ _OPTIONS = (
 
 
 class Connection:
+    """A channel and its credentials. `peer` names the server in error messages, such as "the manager"."""
+
     def __init__(self, endpoint: Endpoint, peer: str) -> None:
         self.address = endpoint.address
         self.peer = f"{peer} at {endpoint.address}"
@@ -49,6 +51,7 @@ class Connection:
 
     @contextmanager
     def translating_errors(self) -> Iterator[None]:
+        """Re-raises gRPC errors from the block as `AutoscalerError`."""
         try:
             yield
         except grpc.RpcError as failure:
@@ -67,7 +70,10 @@ class Connection:
 
 
 class Stream(Generic[Item]):
-    """The decoded replies of a streaming call. Any thread may cancel it."""
+    """The decoded replies of a streaming call. Any thread may cancel it.
+
+    `heard_at` is the monotonic time of the last reply, by which a stalled stream is detected.
+    """
 
     def __init__(self, call: Any, connection: Connection, decode: Callable[[Iterator[Any]], Iterator[Item]]) -> None:
         self._call = call
@@ -92,7 +98,10 @@ def _uses_tls(endpoint: Endpoint) -> bool:
 
 
 def _tls_advice(endpoint: Endpoint, details: str) -> str:
-    """gRPC reports a failed handshake in its TLS library's words, or only as a closed socket."""
+    """Returns advice if a connection failure looks like a TLS mismatch, and otherwise an empty string.
+
+    gRPC reports a failed handshake in its TLS library's words, or only as a closed socket.
+    """
     if "CERTIFICATE_VERIFY_FAILED" in details:
         return "its certificate is not trusted, or has expired; check the CA file"
     if re.search("Hostname Verification|not in peer certificate", details):
@@ -109,14 +118,14 @@ def _tls_advice(endpoint: Endpoint, details: str) -> str:
 
 @cache
 def _silence_fork_notices() -> None:
-    """gRPC writes a notice to stderr at every fork, unless told not to by a variable that it reads once.
+    """Stops gRPC from writing a notice to stderr at every fork, unless the user has set GRPC_VERBOSITY.
 
-    The variable is taken away again, so that workers do not inherit it.
+    gRPC reads that variable once, as it initializes. It is unset afterwards, so that workers do not inherit it.
     """
     if "GRPC_VERBOSITY" not in os.environ:
         os.putenv("GRPC_VERBOSITY", "ERROR")
         try:
-            grpc.insecure_channel("unix:unused").close()  # It never connects.
+            grpc.insecure_channel("unix:unused").close()  # Initializes gRPC without connecting.
         finally:
             os.unsetenv("GRPC_VERBOSITY")
 

@@ -1,4 +1,4 @@
-"""Converts between the core's values and the Control service's messages, whose fields have the same names."""
+"""Converts between our dataclasses and the Control service's messages, whose fields have the same names."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from autoscaler.v1 import control_pb2 as pb
 
 LONGEST_REPORT_WAIT = 30.0
 MOST_REPORT_WAITS = 1024
-"""Any more are answered at once, so that those who wait cannot crowd out those who report."""
+"""The most ReportWorker calls that may wait at once. Others get an immediate reply, so waits cannot block reports."""
 
 _PART_BYTES = 1024 * 1024
 
@@ -37,17 +37,19 @@ def _field_names(value_type: Any) -> tuple[str, ...]:
 
 
 def encode(message_type: type[AnyMessage], value: Any, **overrides: Any) -> AnyMessage:
+    """Builds a message from a dataclass, field by field. `overrides` replace or add fields."""
     fields = {name: getattr(value, name) for name in _field_names(value.__class__)} | overrides
     return message_type(**{name: sendable(each) if isinstance(each, str) else each for name, each in fields.items()})
 
 
 def decode(value_type: type[Value], message: Message, **overrides: Any) -> Value:
+    """Builds a dataclass from a message, field by field. `overrides` replace fields."""
     names = _field_names(value_type)  # type: ignore[arg-type]
     return value_type(**{name: optional(message, name) for name in names if name not in overrides}, **overrides)
 
 
 def optional(message: Message, name: str) -> Any:
-    """None for an optional field that is unset."""
+    """Returns a field's value, or None if the field is optional and unset."""
     unset = name in _optional_fields(message.DESCRIPTOR) and not message.HasField(name)
     return None if unset else getattr(message, name)
 
@@ -58,7 +60,7 @@ def _optional_fields(descriptor: Any) -> frozenset[str]:
 
 
 def in_parts(messages: Iterable[AnyMessage]) -> Iterator[list[AnyMessage]]:
-    """Batches that stay well below gRPC's limit on a message; at least one."""
+    """Groups messages into batches well below gRPC's size limit. Yields at least one batch, which may be empty."""
     part: list[AnyMessage] = []
     size = 0
     for message in messages:
@@ -100,6 +102,7 @@ def set_point(message: pb.ScaleRequest | pb.StructuredDirective) -> int:
 
 
 def report_wait(request: pb.ReportWorkerRequest) -> float:
+    """Returns how many seconds to hold back the reply to a ReportWorker call."""
     return min(request.wait_seconds, LONGEST_REPORT_WAIT) if request.wait_seconds > 0 else 0.0
 
 
@@ -117,6 +120,7 @@ def decode_busy(request: pb.ReportDemandRequest) -> dict[str, int | None] | None
 
 
 def required(message: Message, name: str) -> Any:
+    """Returns an optional field's value, and raises `InvalidInput` if it is unset."""
     if not message.HasField(name):
         raise InvalidInput(f"{name}: missing; give it even if it is 0 or unchanged")
     return getattr(message, name)
@@ -127,6 +131,7 @@ def decode_receipt(message: pb.Receipt) -> Receipt:
 
 
 def encode_status(status: PoolStatus) -> Iterator[pb.GetStatusResponse]:
+    """Splits a status into messages. A profile with many workers appears in several, each with some of them."""
     pieces = (
         encode(pb.ProfileStatus, profile, workers=workers)
         for profile in status.profiles.values()
@@ -138,6 +143,7 @@ def encode_status(status: PoolStatus) -> Iterator[pb.GetStatusResponse]:
 
 
 def decode_status(parts: Sequence[pb.GetStatusResponse]) -> PoolStatus:
+    """Joins the messages of `encode_status` into one status."""
     pieces: dict[str, list[pb.ProfileStatus]] = {}
     for part in parts:
         for piece in part.profiles:
@@ -170,6 +176,7 @@ def decode_explanation(message: pb.ExplainResponse) -> Explanation:
 
 
 def encode_definitions(definitions: Mapping[str, InitialProfile]) -> dict[str, Struct]:
+    """Writes each resolved profile as a table with a pool file's keys."""
     tables = {name: Struct() for name in definitions}
     for name, definition in definitions.items():
         settings = {key: getattr(definition.spec, key) for key in SPEC_READERS} | {"workers": definition.workers}
@@ -180,6 +187,7 @@ def encode_definitions(definitions: Mapping[str, InitialProfile]) -> dict[str, S
 
 
 def decode_definitions(tables: Mapping[str, Struct]) -> dict[str, InitialProfile]:
+    """Parses and validates profiles by the same rules as a pool file."""
     profiles = {}
     for name in sorted(tables):
         with parsers.located("profiles"):
@@ -189,10 +197,11 @@ def decode_definitions(tables: Mapping[str, Struct]) -> dict[str, InitialProfile
 
 
 def _plain(value: Any) -> Any:
+    """Converts a protobuf Struct or ListValue to plain dicts and lists, recursively."""
     if isinstance(value, Struct):
-        # A map has no fixed order, and a request that is repeated must read the same.
+        # Sorted, because a protobuf map has no fixed order, and a retried request must decode to the same command.
         return {key: _plain(value[key]) if value.fields[key].WhichOneof("kind") else None for key in sorted(value)}
     if isinstance(value, ListValue):
         return [_plain(value[at]) if each.WhichOneof("kind") else None for at, each in enumerate(value.values)]
-    # Every number comes as a float, but an argument written as 8 must not become "8.0".
+    # A Struct holds every number as a float, but an argument written as 8 must not become "8.0".
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,4 +1,4 @@
-"""Reads an endpoint's address and credentials."""
+"""Parses endpoints' addresses, reads their credentials, and chooses where Unix sockets go."""
 
 from __future__ import annotations
 
@@ -20,10 +20,12 @@ LONGEST_SOCKET_PATH = 100
 
 
 def socket_path(address: str) -> Path | None:
+    """Returns the path of a "unix:" address, or None for a TCP address."""
     return Path(re.sub("^unix:(//)?", "", address)) if address.startswith("unix:") else None
 
 
 def is_on_this_machine(address: str) -> bool:
+    """Returns whether the address is a Unix socket or on loopback. Raises `InvalidInput` if it is malformed."""
     if socket_path(address):
         return True
     host, _, port = address.rpartition(":")
@@ -40,6 +42,7 @@ def is_loopback(host: str) -> bool:
 
 
 def read_token(endpoint: Endpoint) -> str:
+    """Returns the endpoint's token, or an empty string if it has none. A token file takes precedence."""
     token = endpoint.token
     if endpoint.token_file:
         token = _read_credential(endpoint.token_file)
@@ -49,13 +52,14 @@ def read_token(endpoint: Endpoint) -> str:
 
 
 def read_key_pair(endpoint: Endpoint) -> tuple[bytes, bytes] | None:
-    """The private key and its certificate chain."""
+    """Returns the endpoint's private key and certificate chain, or None if it has neither."""
     if bool(endpoint.cert_file) != bool(endpoint.key_file):
         raise InvalidInput("a certificate file and a key file must be given together")
     return (read_pem(endpoint.key_file), read_pem(endpoint.cert_file)) if endpoint.cert_file else None
 
 
 def read_pem(path: str) -> bytes:
+    """Returns a PEM file's content as UTF-8, or no bytes if `path` is empty."""
     content = _read_credential(path)
     if path and "-----BEGIN " not in content:
         raise InvalidInput(f"{path}: not a PEM file")
@@ -74,7 +78,10 @@ def _read_credential(path: str) -> str:
 
 
 def make_private_folder(folder: Path) -> None:
-    """Whoever can reach a socket in it can run commands, so only its owner may open it."""
+    """Creates a folder, or restricts an existing one, so that only its owner can open it.
+
+    Anyone who can reach a socket in the folder can run commands.
+    """
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         found = folder.stat()
@@ -87,7 +94,10 @@ def make_private_folder(folder: Path) -> None:
 
 
 def socket_address(folder: Path, name: str) -> str:
-    """In `folder` where that is possible; else at a private place that follows from it."""
+    """Returns the address of the socket `name` in `folder`.
+
+    If that path cannot be used, the socket goes in a private folder under /tmp, named by a hash of the path.
+    """
     path = str(folder.resolve() / name)
     # The kernel limits a socket's path, and gRPC reads its address as a URI.
     if len(path) > LONGEST_SOCKET_PATH or not path.isascii() or set(path) & set("%?# "):
@@ -100,7 +110,10 @@ def socket_address(folder: Path, name: str) -> str:
 
 
 def has_listener(path: Path) -> bool:
-    """Also if it is paused: the kernel takes its connections, until its queue is full."""
+    """Returns whether a process listens on the Unix socket, even one that is paused.
+
+    The kernel queues a paused process's connections, and once the queue is full, connecting would block.
+    """
     with socket.socket(socket.AF_UNIX) as client:
         client.setblocking(False)
         try:

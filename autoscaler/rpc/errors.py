@@ -1,4 +1,4 @@
-"""Carries our errors over gRPC: a standard status code, and the reason in a google.rpc.ErrorInfo."""
+"""Sends `AutoscalerError` over gRPC, as a standard status code with the reason in a google.rpc.ErrorInfo."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, Refus
 _Code = grpc.StatusCode
 _DOMAIN = "autoscaler"
 _DETAILS_KEY = "grpc-status-details-bin"
-# The message travels twice in the trailers, once percent-encoded, and peers limit those to 8 KiB.
+# Peers limit trailers to 8 KiB, and the message appears in them twice, once percent-encoded.
 _LONGEST_MESSAGE_BYTES = 1500
 
 _CODES = {
@@ -61,17 +61,20 @@ class PeerUnreachable(AutoscalerError):
 
 
 async def abort(context: grpc.aio.ServicerContext[Any, Any], error: AutoscalerError) -> NoReturn:
+    """Fails a call on an asyncio server with the error."""
     await context.abort(*_encode_error(error))
 
 
 def abort_blocking(context: grpc.ServicerContext, error: AutoscalerError) -> NoReturn:
+    """Fails a call on a threaded server with the error."""
     code, message, trailers = _encode_error(error)
     context.set_trailing_metadata(trailers)
     context.abort(code, message)
 
 
 def _encode_error(error: AutoscalerError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes]]]:
-    from google.rpc import error_details_pb2, status_pb2  # Only errors need these, and they slow every start.
+    """Returns the status code, message and trailing metadata that represent the error."""
+    from google.rpc import error_details_pb2, status_pb2  # Imported late, to keep start-up fast.
 
     code = _CODES.get(error.reason, _Code.FAILED_PRECONDITION)
     message = shortened(str(error), _LONGEST_MESSAGE_BYTES)
@@ -82,6 +85,7 @@ def _encode_error(error: AutoscalerError) -> tuple[grpc.StatusCode, str, tuple[t
 
 
 def from_rpc_error(failure: grpc.RpcError, peer: str) -> AutoscalerError:
+    """Rebuilds the error that the server sent, or describes a failure that gRPC itself reported."""
     from google.rpc import error_details_pb2, status_pb2
 
     for key, value in cast(Any, failure.trailing_metadata()) or ():
@@ -90,7 +94,7 @@ def from_rpc_error(failure: grpc.RpcError, peer: str) -> AutoscalerError:
             if any(detail.Unpack(info) for detail in status.details) and info.domain == _DOMAIN:
                 reason = Reason.__members__.get(info.reason, Reason.INTERNAL)
                 return _CLASSES.get(info.metadata["kind"], AutoscalerError)(status.message, reason)
-    # An overloaded server gives the same code, but only that is worth a retry.
+    # RESOURCE_EXHAUSTED means either an oversized message or an overloaded server. Only overload is worth a retry.
     if failure.code() is _Code.RESOURCE_EXHAUSTED and "larger than max" in (failure.details() or ""):
         return InvalidInput(f"the call is too large for {peer}: {failure.details()}", Reason.LIMIT_EXCEEDED)
     reason = _TRANSPORT_REASONS.get(failure.code(), Reason.INTERNAL)

@@ -1,9 +1,12 @@
-"""The standard health and reflection services, so that load balancers and grpcurl need nothing from us."""
+"""Adds gRPC's standard health and reflection services, for load balancers and grpcurl.
+
+It is separate from `rpc.server` so that a manager that a pool starts does not pay to import them.
+"""
 
 from __future__ import annotations
 
 import grpc
-from google.rpc import error_details_pb2  # noqa: F401  Reflection can then describe our errors' details.
+from google.rpc import error_details_pb2  # noqa: F401  Lets reflection describe our errors' details.
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 

@@ -1,4 +1,4 @@
-"""Converts between the core's values and the resource-manager protocol's messages."""
+"""Converts between the types of `model.protocol` and the ResourceManager service's messages."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from autoscaler.v1 import resource_manager_pb2 as pb
 
 _PART_BYTES = 1024 * 1024
 _CONTAINER_FIXED_BYTES = 100
-# A manager's words are repeated in events, of which one reply may hold 500.
+# A manager's diagnostics and waiting reasons are copied into events, and one reply may hold 500 events.
 _LONGEST_REASON_BYTES = 4096
 _LAUNCH_FIELDS = [field.name for field in dataclasses.fields(Launch)]
 _STATES: dict[int, ContainerState] = {state.value: state for state in ContainerState}
@@ -97,6 +97,7 @@ def decode_manager(message: pb.ManagerInfo) -> ManagerInfo:
 
 
 def encode_allocation(session: Session, batch: AllocateBatch) -> pb.AllocateRequest:
+    """Encodes a batch. Consecutive requests that share a `Launch` refer to one copy of it."""
     message = pb.AllocateRequest(
         session=encode_session(session),
         avoided_nodes=sorted(batch.avoided_nodes),
@@ -159,7 +160,7 @@ def decode_allocation(message: pb.AllocateRequest) -> AllocateBatch:
 
 
 def encode_update(batch: WatchBatch) -> Iterator[pb.WatchResponse]:
-    """In parts that stay well below gRPC's limit on a message."""
+    """Splits a watch batch into messages well below gRPC's size limit. Only the last one has the cursor."""
     part, size = pb.WatchResponse(), 0
     changes: list[Node | ContainerStatus] = [*batch.nodes, *batch.containers]
     for change in changes:
@@ -180,8 +181,11 @@ def _add_node(part: pb.WatchResponse, node: Node) -> pb.Node:
 
 
 def _add_container(part: pb.WatchResponse | pb.ReadInventoryResponse, status: ContainerStatus) -> int:
-    """Returns at least the bytes that it takes. Asking a message for its size would encode it."""
-    # Setting a field costs more than asking whether it is empty, and most are.
+    """Appends a container's status to `part`, and returns an upper bound on its size in bytes.
+
+    The size is estimated, because `ByteSize` would serialize the message.
+    """
+    # Most optional fields are empty, and testing a value is cheaper than setting a field.
     message = part.containers.add()
     message.id, message.state = status.id, cast(Any, status.state)
     message.node, message.memory_mb, message.native_id = status.node, status.memory_mb, status.native_id
@@ -212,6 +216,7 @@ def _truncate_reason(text: str) -> str:
 
 
 def decode_update(parts: Sequence[pb.WatchResponse]) -> WatchBatch:
+    """Joins the messages of `encode_update` into one watch batch."""
     return WatchBatch(
         [_decode_container(each) for part in parts for each in part.containers],
         [_decode_node(each) for part in parts for each in part.nodes],
@@ -222,7 +227,7 @@ def decode_update(parts: Sequence[pb.WatchResponse]) -> WatchBatch:
 
 
 def _decode_node(message: pb.Node) -> Node:
-    # A state from a newer manager is taken for the one in which we neither add nor stop anything.
+    # An unknown state, from a newer manager, is read as paused: nothing is then started or stopped on the node.
     state = _NODE_STATES.get(message.state or pb.NODE_STATE_ACTIVE, NodeState.PAUSED.value)
     labels = dict(message.labels)
     return Node(message.id, message.memory_mb, labels, message.gone, state, message.hostname, message.role, message.ip)
@@ -290,6 +295,7 @@ def decode_node_change(message: pb.ChangeNodeRequest) -> NodeChange:
 
 
 def encode_inventory(inventory: Inventory) -> Iterator[pb.ReadInventoryResponse]:
+    """Splits an inventory into messages well below gRPC's size limit."""
     part, size = pb.ReadInventoryResponse(), 0
     items: list[NodeUsage | ContainerStatus] = [*inventory.nodes, *inventory.containers]
     for item in items:

@@ -1,4 +1,4 @@
-"""A server for either service, which listens only where that is safe."""
+"""Creates and stops gRPC servers for both services, with authentication and limits on open calls."""
 
 from __future__ import annotations
 
@@ -42,14 +42,18 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Otherwise a second server could share the port unnoticed.
     ("grpc.so_reuseport", 0),
-    # Pings find the peers that vanished, and free their streams.
+    # Keepalive pings detect dead clients, which frees their streams.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 )
 
 
 def create_server(endpoint: Endpoint) -> tuple[grpc.aio.Server, str]:
-    """The bound server, and its address with the port filled in."""
+    """Returns a bound server that has not started, and its address with the actual port.
+
+    Raises `InvalidInput` if the endpoint is unsafe: TCP needs a token or client certificates, an address beyond
+    loopback needs TLS, and a Unix socket with no credential needs a private folder.
+    """
     token, key_pair, client_ca = read_token(endpoint), read_key_pair(endpoint), read_pem(endpoint.ca_file)
     path = socket_path(endpoint.address)
     if client_ca and not key_pair:
@@ -82,7 +86,10 @@ def create_server(endpoint: Endpoint) -> tuple[grpc.aio.Server, str]:
 
 
 async def stop_server(server: grpc.aio.Server, grace: float) -> None:
-    """gRPC returns before the calls that it cut off have unwound, and prints a traceback for each if the loop ends."""
+    """Stops the server, and waits for the handlers of its cancelled calls to finish.
+
+    `Server.stop` returns before they have, and gRPC prints a traceback for each if the event loop then closes.
+    """
     await server.stop(grace)
     calls = [task for task in asyncio.all_tasks() if getattr(task.get_coro(), "__name__", "") == _GRPC_CALL_TASK]
     if calls:
@@ -90,13 +97,14 @@ async def stop_server(server: grpc.aio.Server, grace: float) -> None:
 
 
 def _is_not_disconnect_noise(record: logging.LogRecord) -> bool:
-    """gRPC logs a traceback when its write to a caller fails before it has heard that the caller left."""
+    """A log filter that drops gRPC's traceback for a write to a client that has just disconnected."""
     error = record.exc_info[1] if record.exc_info else None
     return not (isinstance(error, grpc.aio.InternalError) and 'Failed "execute_batch"' in str(error))
 
 
 def _check_socket(path: Path, *, protected: bool) -> None:
-    # gRPC reads its address as a URI, so with these it would bind a path other than the one checked here.
+    """Raises unless it is safe to bind the Unix socket. `protected` means that callers need a credential."""
+    # gRPC reads its address as a URI, so with these characters it would bind a path other than the one checked here.
     if set(str(path)) & set("%?#") or len(os.fsencode(path)) > LONGEST_SOCKET_PATH:
         raise InvalidInput(f"cannot listen on {path}: use at most {LONGEST_SOCKET_PATH} bytes, and none of % ? #")
     if not os.path.isdir(path.parent):
@@ -104,12 +112,14 @@ def _check_socket(path: Path, *, protected: bool) -> None:
     folder = path.parent.stat()
     if not protected and (folder.st_mode & 0o077 or folder.st_uid != os.geteuid()):
         raise InvalidInput(f"others can open {path.parent}; use a private folder (chmod 700), or give a token")
-    # gRPC would take the name from a running server without a word.
+    # gRPC would silently replace a running server's socket.
     if has_listener(path):
         raise InvalidInput(f"another server already listens on {path}")
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):
+    """Rejects every call that lacks the bearer token, except health checks."""
+
     def __init__(self, token: str) -> None:
         self._expected = f"Bearer {token}".encode()
 
@@ -117,7 +127,7 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         given = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
-        # Load balancers' health checks carry no token, and learn nothing.
+        # Load balancers' health checks carry no token, and the reply reveals nothing about the pool.
         if hmac.compare_digest(given.encode(), self._expected) or handler_call_details.method == _HEALTH_METHOD:
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(_refuse)
@@ -129,10 +139,11 @@ async def _refuse(requests: object, context: Context) -> None:
 
 @asynccontextmanager
 async def reporting_errors(context: Context) -> AsyncIterator[None]:
+    """Sends an `AutoscalerError` from the block to the caller, as the call's status."""
     try:
         yield
     except BaseException as error:
-        # A call that fails or is cancelled leaves a cycle, which holds its request and its last reply.
+        # A failed or cancelled call leaves a reference cycle, which holds its request and its last reply.
         expect_garbage()
         if isinstance(error, AutoscalerError):
             await abort(context, error)
@@ -140,7 +151,7 @@ async def reporting_errors(context: Context) -> AsyncIterator[None]:
 
 
 class StreamLimit:
-    """Keeps long calls from crowding out the short ones."""
+    """A context manager that limits how many long calls are open, so that they cannot starve short ones."""
 
     def __init__(self, limit: int = MAX_OPEN_STREAMS) -> None:
         self._limit = limit
@@ -156,7 +167,7 @@ class StreamLimit:
 
 
 def stop_signal() -> asyncio.Future[int]:
-    """The first of SIGTERM, SIGINT and SIGHUP to come. SIGHUP stays ignored under nohup."""
+    """Returns a future for the first SIGTERM, SIGINT or SIGHUP received. Under nohup, SIGHUP stays ignored."""
     loop = asyncio.get_running_loop()
     received: asyncio.Future[int] = loop.create_future()
 

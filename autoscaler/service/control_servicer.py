@@ -1,4 +1,4 @@
-"""The Control service: a pool's transport, over gRPC."""
+"""The gRPC handlers of the Control service. `proto/autoscaler/v1/control.proto` documents each call."""
 
 from __future__ import annotations
 
@@ -24,15 +24,17 @@ _GOALS: dict[int, Goal] = {
     pb.WAIT_GOAL_ENDED: Goal.ENDED,
 }
 _MAX_OPEN_WAITS = 2048
-# Lets a caller tell a long call that was cut off from one that never got through.
+# Initial metadata, by which a client tells a long call that was interrupted from one that never arrived.
 _ACCEPTED = (("autoscaler-accepted", "true"),)
 
 
 class ControlService(ControlServiceServicer):
+    """Decodes each request and passes it to the pool's transport. `stop` stops the pool and the service."""
+
     def __init__(self, transport: Transport, stop: Callable[[], Awaitable[None]]) -> None:
         self._transport = transport
         self._stop = stop
-        # Apart, so that watchers cannot keep a workflow from waiting.
+        # Separate limits, so that event and log streams cannot use up the capacity for Wait calls.
         self._streams = StreamLimit()
         self._waits = StreamLimit(_MAX_OPEN_WAITS)
         self._report_waits = 0

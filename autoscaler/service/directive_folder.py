@@ -1,4 +1,4 @@
-"""Applies the directives that appear in a folder as files, the way that Apache Gobblin's users write them."""
+"""Applies the directives that appear as files in a folder, in Apache Gobblin's format."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from autoscaler.core.commands import Receipt
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, Refused
 from autoscaler.model.limits import MAX_DIRECTIVE_CHARS
 
-# Looked at, not watched: such folders are often network mounts, which send no notifications.
+# The folder is polled, because it is often a network mount, which sends no change notifications.
 SCAN_INTERVAL = 0.5
 OVERLAY_STABLE_FOR = 3.0
 INCOMPLETE_FILE_TIMEOUT = 10.0
@@ -34,13 +34,19 @@ log = logging.getLogger(__name__)
 
 
 class _FileState(NamedTuple):
+    """What the scans have seen of one file. `handled` marks a file that was processed but could not be moved."""
+
     mtime_and_size: tuple[int, int]
     unchanged_since: float
     handled: bool = False
 
 
 class DirectiveFolder:
-    """A file is moved only after its directive is stored. If a crash comes between, the repeat changes nothing."""
+    """Polls a folder, applies its files in timestamp order, and moves each to `applied/` or `errors/`.
+
+    A file is moved only after its directive is stored. After a crash between the two, applying it again changes
+    nothing.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -55,6 +61,7 @@ class DirectiveFolder:
 
     @contextmanager
     def applying(self, apply: Apply) -> Iterator[None]:
+        """Scans the folder in a background thread for the duration of the block."""
         closed = threading.Event()
 
         def run() -> None:
@@ -70,11 +77,12 @@ class DirectiveFolder:
             thread.join()
 
     def scan(self, apply: Apply, now: float, interrupted: Callable[[], bool] = lambda: False) -> None:
+        """Processes the files that are ready. An error is logged once, and the next scan tries again."""
         try:
             self._list_files(now)
             for name in sorted(self._files, key=_timestamp_order):
                 if interrupted() or not (self._files[name].handled or self._process(name, apply, now)):
-                    break  # Later ones wait, since they would make this one stale.
+                    break  # Later files must wait: applying them would make this one's timestamp stale.
             self._last_error = ""
         except (OSError, AutoscalerError) as error:
             if self._last_error != str(error):
@@ -99,9 +107,10 @@ class DirectiveFolder:
         self._files = found
 
     def _process(self, name: str, apply: Apply, now: float) -> bool:
-        """Whether the file has been dealt with."""
+        """Applies or refuses one file, and moves it. Returns False if the file must wait for a later scan."""
         unchanged_for = now - self._files[name].unchanged_since
-        # It may have been copied in ahead of an earlier one, and nothing shows whether plain text is complete.
+        # A new file waits one scan, in case one with an earlier timestamp is still being copied in. A file that holds
+        # an overlay waits longer, because plain text does not show whether it is complete.
         if not unchanged_for or ("..." in name and unchanged_for < OVERLAY_STABLE_FOR):
             return False
         try:
@@ -119,6 +128,7 @@ class DirectiveFolder:
         return True
 
     def _move(self, name: str, subfolder: str, reason: str = "") -> None:
+        """Moves a file to a subfolder, and writes any `reason` to a `.reason` file beside it."""
         try:
             (self._folder / subfolder).mkdir(exist_ok=True)
             target = _unused_path(self._folder / subfolder, name)
@@ -132,23 +142,24 @@ class DirectiveFolder:
 
 
 def _timestamp_order(name: str) -> tuple[int, str]:
-    """By timestamp, as a number. A name that has none comes first, to be refused."""
+    """The sort key of a file: its timestamp as a number. A name without one sorts first, and is then refused."""
     digits = re.match(r"\s*([0-9]*)", name)
     return int(digits[1] or 0) if digits else 0, name
 
 
 def _unused_path(folder: Path, name: str) -> Path:
-    """No earlier file is overwritten, and there is room for a suffix."""
+    """Returns a path in `folder` that overwrites no file, with a name short enough to take a suffix."""
     name = os.fsdecode(os.fsencode(name)[:_LONGEST_NAME_BYTES])
     candidates = (folder / (f"{name}.{number}" if number else name) for number in count())
     return next(path for path in candidates if not os.path.lexists(path))
 
 
 class IncompleteFile(InvalidInput):
-    """The file may still be being written."""
+    """A directive file is empty, truncated or unreadable, perhaps because it is still being written."""
 
 
 def read_directive_file(path: Path) -> Directive:
+    """Parses a file's name as a directive. The content is read only if the name has "(...)" in place of its overlay."""
     try:
         return Directive.parse(path.name)
     except OverlayNeeded:
@@ -164,6 +175,7 @@ def read_directive_file(path: Path) -> Directive:
 
 
 def _decode(content: bytes) -> str:
+    """Decodes an overlay written as plain text, or by Java's `writeUTF`, which begins with a two-byte length."""
     if not content:
         raise IncompleteFile("the file is empty, but the (...) in its name stands for its content")
     try:

@@ -1,4 +1,4 @@
-"""Prometheus metrics. They are read from the status at each scrape, so they cost nothing in between."""
+"""Serves Prometheus metrics. They are computed from the status at each scrape, and cost nothing in between."""
 
 from __future__ import annotations
 
@@ -78,9 +78,9 @@ def _phase_gauges(status: PoolStatus) -> Iterator[Metric]:
 
 
 class MetricsServer(ThreadingHTTPServer):
-    """Bound when it is made, so that a port in use is found before any worker starts."""
+    """The HTTP server for metrics. The constructor binds the port, so a conflict shows before any worker starts."""
 
-    request_queue_size = socket.SOMAXCONN  # Past the default of 5, a burst of scrapers is delayed or reset.
+    request_queue_size = socket.SOMAXCONN  # With the default of 5, a burst of scrapes is delayed or reset.
 
     def __init__(self, endpoint: Endpoint) -> None:
         token = read_token(endpoint)
@@ -104,6 +104,7 @@ class MetricsServer(ThreadingHTTPServer):
 
     @contextmanager
     def serving(self, status: Callable[[], PoolStatus]) -> Iterator[None]:
+        """Answers scrapes in a background thread for the duration of the block."""
         self._registry.register(_PoolCollector(status))
         threading.Thread(target=self.serve_forever, name="autoscaler-metrics", daemon=True).start()
         try:
@@ -112,12 +113,12 @@ class MetricsServer(ThreadingHTTPServer):
             self.shutdown()
 
     def server_bind(self) -> None:
-        TCPServer.server_bind(self)  # The HTTP server's own would look its name up in DNS.
+        TCPServer.server_bind(self)  # `HTTPServer.server_bind` would also do a DNS lookup.
 
     def get_request(self) -> tuple[socket.socket, Any]:
         connection, peer = super().get_request()
         if self._tls:
-            # The handshake then happens on the request's own thread, where a slow peer holds up no other.
+            # Defer the handshake to the request's thread, so that a slow client does not block the others.
             connection = self._tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
         return connection, peer
 

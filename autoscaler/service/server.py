@@ -1,4 +1,4 @@
-"""Serves a durable pool until it is stopped, or the process is told to leave."""
+"""Starts and stops a service: a durable pool with its gRPC servers, directive folder and metrics."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _SHUTDOWN_GRACE = 1.0
 
 
 class Service:
+    """A served pool, and the addresses at which it is served."""
+
     def __init__(self, pool: AsyncPool) -> None:
         self.pool = pool
         self.addresses: list[str] = []
@@ -35,12 +37,12 @@ class Service:
         self.stopping: asyncio.Task[None] | None = None
 
     async def stop(self) -> None:
-        """Goes on even if the caller hangs up."""
+        """Stops the pool. The stop continues even if the calling RPC is cancelled."""
         self.stopping = self.stopping or asyncio.create_task(self.pool.stop())
         await asyncio.shield(self.stopping)
 
     async def until_ended(self) -> None:
-        """Returns once the pool has been stopped, and raises if it cannot go on."""
+        """Returns once the pool has been stopped, and raises if it halts."""
         await asyncio.wrap_future((await self.pool._transport()).until_ending())
         if self.stopping:
             await asyncio.shield(self.stopping)
@@ -50,10 +52,10 @@ class Service:
 async def serving(
     file: PoolFile, state_dir: Path, listen: Endpoint | None, directive_dir: Path | None, metrics: Endpoint | None
 ) -> AsyncIterator[Service]:
-    """On the way out the workers are left running, unless the pool has been stopped."""
+    """Serves a pool for the duration of the block. On exit its workers keep running, unless it has been stopped."""
     service = Service(AsyncPool(file.profiles, name=file.name, manager=file.manager, state_dir=state_dir))
     async with AsyncExitStack() as cleanup:
-        # Whatever can be refused is refused before any worker starts.
+        # Check the lock, the folders and the addresses before any worker starts.
         FolderLock(state_dir, file.name).close()
         if directive_dir and _holds_pool_files(directive_dir.resolve(), state_dir.resolve(), file):
             raise InvalidInput(f"{directive_dir} holds other files, which would be moved; give directives their own")
@@ -69,7 +71,7 @@ async def serving(
             cleanup.enter_context(metrics_server.serving(lambda: transport.status(workers=False).result()))
             service.metrics_url = metrics_server.url
         control = ControlService(transport, service.stop)
-        # Only now is the folder ours, and its socket with it.
+        # The socket in the state folder can be bound only now that the pool holds the folder's lock.
         servers.insert(0, create_server(Endpoint(control_address(state_dir))))
         cleanup.push_async_callback(_stop_servers, [server for server, _ in servers], service)
         for server, address in servers:
@@ -81,9 +83,11 @@ async def serving(
 
 
 def _holds_pool_files(folder: Path, state_dir: Path, file: PoolFile) -> bool:
+    """Returns whether the folder holds the pool file or the pool's state, which a directive scan would move."""
     return folder in (state_dir, file.path.resolve().parent) or folder.is_relative_to(state_dir / "manager")
 
 
 async def _stop_servers(servers: list[grpc.aio.Server], service: Service) -> None:
-    # After a stop, streams send their last events. Otherwise callers are cut off at once, and try our successor.
+    # After a stop, streams get time to send their last events. Otherwise clients are disconnected at once, so that
+    # they retry against the next service.
     await asyncio.gather(*(stop_server(server, _SHUTDOWN_GRACE if service.stopping else 0) for server in servers))

@@ -136,7 +136,7 @@ def test_a_subscriber_that_reads_nothing_stalls_nobody_and_is_told_of_the_gap(se
     next(stalled)
     name = "p" * 100
     service.client.apply(f"{name}=0,etl+()")
-    # Enough to fill gRPC's buffers and then overrun the history.
+    # Enough to fill gRPC's buffers and then overflow the event log.
     for _ in range(4):
         service.client.apply(*(f"{name}={count % 2}" for count in range(1, 10_001)))
     service.client.scale("etl", 1)
@@ -175,7 +175,7 @@ def test_a_client_gives_up_on_a_service_that_is_not_there(tmp_path):
 
 
 def test_a_service_that_takes_no_calls_is_not_reported_as_absent(tmp_path):
-    """As a paused one does. Its queue is full, so that gRPC gives up at once, and not after 20 s."""
+    """The listener acts like a paused service. Its backlog is full, so gRPC fails at once rather than after 20 s."""
     with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as queued:
         listener.bind(path := str(tmp_path / "s"))
         listener.listen(0)

@@ -26,7 +26,7 @@ memory = "64MiB"
 max_workers = 2
 """
 
-# It is as if it took a task just as it was chosen, while the pool still took it for idle.
+# A worker that keeps working after its dismissal, as if it had taken a task while the pool still saw it as idle.
 RACES = """
 import os, pathlib, sys, time
 from autoscaler import Client

@@ -1,4 +1,4 @@
-"""However a driver or its manager ends, no worker is left behind or doubled."""
+"""However a client program or its manager ends, no worker is leaked or duplicated."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ WAITS = """
 
 @contextmanager
 def client_program(source: str) -> Iterator[subprocess.Popen[str]]:
-    """Entered once its workers are ready."""
+    """Runs a program that owns a pool, and yields its process once the workers are ready."""
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(source)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -121,7 +121,7 @@ def test_the_pool_recovers_from_the_death_of_its_manager(number: signal.Signals,
                 manager.send_signal(number)
         assert [worker(pool, name).failures for name in names] == [0, 0]
     for name in names:
-        # A number is skipped if its request went to the dying manager.
+        # An attempt number is skipped if its request went to the dying manager.
         first, second, third = (attempt for attempt, _ in started(name))
         assert first < second < third
     assert not processes.all()

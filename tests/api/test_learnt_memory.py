@@ -10,7 +10,7 @@ from tests.support.workers import python
 
 pytestmark = pytest.mark.usefixtures("processes")
 
-# Watching takes samples, so a worker that is too big must last until one is taken.
+# The "watch" enforcement samples memory, so a worker over its limit must stay alive until the next sample.
 NEEDS_150_MB = python("""
     data = b'x' * (150 << 20)
     if int(os.environ['AUTOSCALER_MEMORY_MB']) < 150:

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("processes")
 
 @pytest.mark.parametrize("enforcement", ["cgroup", "watch"])
 def test_a_worker_grows_until_it_fits(enforcement: str) -> None:
-    # Watching takes samples, so a worker that is too big must last until one is taken.
+    # The "watch" enforcement samples memory, so a worker over its limit must stay alive until the next sample.
     command = python("""
         data = b'x' * (300 << 20)
         if int(os.environ['AUTOSCALER_MEMORY_MB']) < 300:

@@ -1,4 +1,4 @@
-"""Files and archives, from a profile to a local worker's folder."""
+"""A profile's files and archives reach a local worker's folder."""
 
 import io
 import json
@@ -29,7 +29,7 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 def pack(path, entries):
-    """An entry is a program's bytes, or in a tar file, the target of a link."""
+    """Writes an archive. Each entry is an executable's bytes or, in a tar file, a symbolic link's target as text."""
     if path.endswith(".zip"):
         with zipfile.ZipFile(path, "w") as archive:
             for name, content in entries.items():

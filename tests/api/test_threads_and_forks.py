@@ -24,7 +24,7 @@ SLEEPERS = {"w": Profile(SLEEP, workers=2, memory=32)}
 PRELUDE = """
 import multiprocessing, os, sys, warnings
 from autoscaler import AutoscalerError, Pool, Profile
-warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about forking with threads.
+warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of forking with threads.
 sleepers = {"w": Profile(["sleep", "600"], workers=1, memory=32)}
 def attempts(pool):
     pool.wait_ready(timeout=20)

@@ -1,4 +1,4 @@
-"""Profiles on their way through the Update call."""
+"""The Update call: how profiles are encoded and validated, and how a retry is handled."""
 
 import pytest
 from google.protobuf.json_format import ParseDict

@@ -15,7 +15,7 @@ def authority(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def untrusted_authority(tmp_path_factory):
-    """An authority that no server trusts."""
+    """A certificate authority that no server trusts."""
     return Authority(tmp_path_factory.mktemp("untrusted_authority"))
 
 

@@ -1,4 +1,4 @@
-"""The two services, each behind the same few calls, and certificates for them."""
+"""Runs the Control and ResourceManager services behind one test interface, and issues certificates for them."""
 
 from contextlib import closing, contextmanager
 
@@ -51,7 +51,7 @@ class ControlKind:
         return control_pb2_grpc.ControlServiceStub(channel).Scale(request, **options).HasField("receipt")
 
     def stream(self, channel, **options):
-        """One that stays open, and whose first message comes at once."""
+        """Opens a stream that stays open, and whose first message comes at once."""
         request = control_pb2.StreamEventsRequest(follow=True)
         return control_pb2_grpc.ControlServiceStub(channel).StreamEvents(request, **options)
 
@@ -90,7 +90,7 @@ class Caller:
             return self._kind.unary(self.channel, padding, **self._options)
 
     def stream(self, count=1):
-        """Returns the calls, which stay open for as long as they are referred to."""
+        """Opens `count` streams and returns them. They stay open until they are garbage-collected."""
         with self._connection.translating_errors():
             calls = [self._kind.stream(self.channel, **self._options) for _ in range(count)]
             for call in calls:

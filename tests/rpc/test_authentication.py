@@ -1,4 +1,4 @@
-"""Who may call each service."""
+"""Authentication on both services: private sockets, tokens, TLS and mutual TLS."""
 
 import stat
 from pathlib import Path
@@ -98,7 +98,7 @@ def test_a_certificate_for_another_name_is_not_accepted(kind, authority, token_f
 def test_a_pool_and_the_commands_carry_their_credentials(
     authority, untrusted_authority, token_file, tmp_path, processes
 ):
-    """Command → service → manager, with mutual TLS and a token on both hops."""
+    """A command calls a service, which calls a manager, with mutual TLS and a token on both hops."""
     shared = {"ca_file": authority.ca_file, "token_file": str(token_file)}
     server = as_flags(listen=ANY_PORT, **shared, **authority.issue("127.0.0.1"))
     client = shared | authority.issue("client.test")

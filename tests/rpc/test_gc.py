@@ -1,4 +1,4 @@
-"""A service collects garbage seldom, but not so seldom that failed calls pile up."""
+"""A service rarely runs the garbage collector, but still frees the memory of failed calls."""
 
 import gc
 

@@ -1,4 +1,4 @@
-"""However large a pool, no reply is over the 4 MiB that a gRPC client takes by default."""
+"""However large a pool is, no message exceeds the 4 MiB that a gRPC client accepts by default."""
 
 from contextlib import closing
 
@@ -15,7 +15,7 @@ from tests.controller.resource_manager.faulty_manager import FaultyManager
 from tests.support.service import Service
 from tests.support.waiting import PATIENCE, wait_until
 
-# Wide values stand in for a number of workers that would take too long to start.
+# Long values make the replies large, since enough workers to do so would take too long to start.
 WORKERS = 600
 WIDE = "x" * 10_000
 

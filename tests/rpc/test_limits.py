@@ -1,4 +1,4 @@
-"""One caller cannot use up a server, or hold up another."""
+"""One client cannot exhaust a server's resources, or block another client."""
 
 from contextlib import closing, suppress
 
@@ -53,7 +53,7 @@ def test_streams_are_limited_and_freed_when_their_caller_disconnects(kind, addre
 
 
 def test_subscribers_that_hang_up_during_a_write_free_their_streams_and_log_no_error(tmp_path, processes):
-    # The history is larger than this window, so that each stream's first write is left waiting.
+    # The event log is larger than this flow-control window, so each stream's first write blocks.
     narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     with Service(tmp_path) as service, grpc.insecure_channel(service.addresses[0], narrow) as channel:
         service.client.apply(*(f"{'p' * 90}{number}=0,etl+()" for number in range(20)))

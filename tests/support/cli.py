@@ -9,6 +9,7 @@ AUTOSCALER = (sys.executable, "-m", "autoscaler")
 
 
 def autoscaler(*arguments, **options):
+    """Runs the command to its end and returns the result. Fails the test if it prints a traceback."""
     result = subprocess.run(
         [*AUTOSCALER, *map(str, arguments)], capture_output=True, text=True, timeout=2 * PATIENCE, **options
     )

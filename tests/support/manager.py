@@ -7,7 +7,7 @@ from tests.support.waiting import PATIENCE
 
 
 class Manager:
-    """Leaving its block ends it, and its containers with it."""
+    """A manager process. Leaving the `with` block stops it and its containers."""
 
     def __init__(self, folder, kind, *flags):
         self.log = folder / "manager.log"
@@ -17,7 +17,7 @@ class Manager:
 
     @property
     def table(self):
-        """A pool's `[manager]` table."""
+        """The `[manager]` table with which a pool connects to this manager."""
         return {"kind": "grpc", "address": self.address}
 
     def start(self):

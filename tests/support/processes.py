@@ -13,17 +13,17 @@ VARIABLE = "TEST_PROCESS_MARKER"
 
 
 class Processes:
-    """The `processes` fixture puts the marker in the test's own environment."""
+    """The processes that carry one test's marker. The `processes` fixture puts the marker in the environment."""
 
     def __init__(self) -> None:
         self.marker = secrets.token_hex(8)
 
     def all(self) -> list[psutil.Process]:
-        """Drivers, managers, guards and workers."""
+        """Returns every marked process: client programs, managers, orphan guards and workers."""
         return self._matching(lambda process: True)
 
     def workers(self, name: str | None = None) -> list[psutil.Process]:
-        """Those of every worker, or of one such as `etl-0`, with their descendants."""
+        """Returns the processes of every worker, or of one such as `etl-0`, including their descendants."""
 
         def matches(process: psutil.Process) -> bool:
             worker = process.environ().get("AUTOSCALER_WORKER_ID")

@@ -10,7 +10,7 @@ SLEEPERS = '[profiles.etl]\ncommand = "sleep 600"\nmemory = "64MiB"\n'
 
 
 class Service:
-    """Leaving its block stops the pool, if the service is still up."""
+    """A service process and a client of it. Leaving the `with` block stops the pool, if the service is still up."""
 
     def __init__(self, folder, pool_file=SLEEPERS, *flags):
         self.pool_file, self.state_dir, self.log = folder / "pool.toml", folder / "state", folder / "service.log"
@@ -21,11 +21,12 @@ class Service:
         self.addresses = []
 
     def launch(self):
-        """Does not wait for it to serve."""
+        """Starts the process, without waiting until it serves."""
         with self.log.open("a") as log:
             self.process = subprocess.Popen(self.command, stdout=subprocess.PIPE, stderr=log, text=True)
 
     def start(self):
+        """Starts the process, and waits until it serves."""
         self.launch()
         greeting = self.process.stdout.readline()
         assert greeting.startswith("Serving"), self.log.read_text()

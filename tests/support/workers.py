@@ -1,4 +1,4 @@
-"""Commands for workers, and what tests ask about them."""
+"""Builds workers' commands, and queries workers' status."""
 
 from __future__ import annotations
 
@@ -23,5 +23,6 @@ def worker(pool: Pool, name: str) -> WorkerStatus:
 
 
 def runs_attempt(pool: Pool, name: str, attempt: int) -> bool:
+    """Returns whether the worker has a running container for the given attempt."""
     status = worker(pool, name)
     return status.attempt == attempt and bool(status.native_id)

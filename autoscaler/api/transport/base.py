@@ -1,4 +1,4 @@
-"""What a pool offers, in process or over gRPC. Futures let blocking and asyncio callers share it."""
+"""The interface between the API's methods and a controller, and helpers that run blocking work in threads."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ Item = TypeVar("Item")
 
 
 class Goal(Enum):
+    """The condition that a wait is for."""
+
     READY = auto()
     DONE = auto()
     ENDED = auto()
@@ -25,29 +27,35 @@ class Goal(Enum):
 
 
 class Feed(Protocol[Item]):
+    """A stream of events or log lines, read one batch at a time."""
+
     def next_batch(self) -> Future[Sequence[Item]]:
-        """An empty batch is the end."""
+        """Returns the next items. An empty batch means that the stream has ended."""
 
     def close(self) -> None: ...
 
 
 class Transport(Protocol):
-    def execute(self, command: Command, request_id: str) -> Future[Sequence[Receipt]]: ...
+    """A pool's operations, in process or over gRPC. They return futures, to serve blocking and asyncio callers."""
+
+    def execute(self, command: Command, request_id: str) -> Future[Sequence[Receipt]]:
+        """Applies a command, and resolves once it is stored. `request_id` may be empty."""
 
     def report(self, heartbeat: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
-        """True once the container has been chosen to go, or has ended; False at the timeout."""
+        """Sends a heartbeat. Resolves to True once the container is dismissed or has ended, or False at the timeout."""
 
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
-        """True, or an error. Cancelling the future ends the wait."""
+        """Resolves to True once the goal is reached, and otherwise fails. Cancelling the future ends the wait."""
 
     def status(self, *, workers: bool) -> Future[PoolStatus]: ...
 
     def explain(self, worker: str) -> Future[Explanation]: ...
 
-    def disrupt(self, worker: str, *, preempt: bool, attempt: int | None = None) -> Future[None]: ...
+    def disrupt(self, worker: str, *, preempt: bool, attempt: int | None = None) -> Future[None]:
+        """Preempts or aborts a worker's container. With `attempt`, does nothing to any other attempt."""
 
     def change_node(self, change: NodeChange) -> Future[None]:
-        """Done once the pool has seen the change."""
+        """Adds, edits or removes a node, and resolves once the pool has seen the change."""
 
     def audit(self) -> Future[Sequence[str]]: ...
 
@@ -57,13 +65,17 @@ class Transport(Protocol):
 
 
 def in_thread(work: Callable[[], Item]) -> Future[Item]:
-    """A thread for each call: long waits must neither use up a shared executor nor hold up the program's exit."""
+    """Runs `work` in a new daemon thread, and returns its future.
+
+    Long waits would exhaust a shared executor, whose threads would also delay the program's exit.
+    """
     future: Future[Item] = Future()
     threading.Thread(target=_run_into, args=(future, work), name="autoscaler-call", daemon=True).start()
     return future
 
 
 def _run_into(future: Future[Item], work: Callable[[], Item]) -> None:
+    """Runs `work`, and sets its result or exception on the future unless that was cancelled."""
     try:
         result = work()
     except BaseException as error:
@@ -75,7 +87,7 @@ def _run_into(future: Future[Item], work: Callable[[], Item]) -> None:
 
 
 class BlockingFeed(Generic[Item]):
-    """A feed over an iterator of batches that blocks until it is cancelled. One thread does all the iterating."""
+    """Adapts a blocking iterator of batches to `Feed`, by reading it in one thread. `cancel` must unblock it."""
 
     def __init__(self, batches: Iterator[Sequence[Item]], cancel: Callable[[], None]) -> None:
         self._batches = filter(None, batches)

@@ -1,4 +1,4 @@
-"""The port of a pool that a service runs. Calls ride out a restart of the service."""
+"""The transport to a pool that a service runs. Calls are retried, so they survive a restart of the service."""
 
 from __future__ import annotations
 
@@ -44,12 +44,13 @@ CALL_DEADLINE = 60.0
 Result = TypeVar("Result")
 
 _WAIT_DEADLINE_MARGIN = 10.0
+# A service with too many open long polls answers at once, so the client must not poll in a tight loop.
 _MIN_POLL_INTERVAL = 1.0
 _GOALS = {Goal.READY: pb.WAIT_GOAL_READY, Goal.DONE: pb.WAIT_GOAL_DONE, Goal.ENDED: pb.WAIT_GOAL_ENDED}
 
 
 class RetryingCall:
-    """One operation, which may take several calls. Any thread may cancel it."""
+    """One operation, which may take several RPCs and retries. Any thread may cancel it."""
 
     def __init__(self, connection: Connection, retry_for: float) -> None:
         self._connection = connection
@@ -64,6 +65,7 @@ class RetryingCall:
             self._call.cancel()
 
     def sleep(self, seconds: float) -> None:
+        """Sleeps, and raises `CancelledError` as soon as the operation is cancelled."""
         if self._cancelled.wait(seconds):
             raise CancelledError
 
@@ -87,11 +89,11 @@ class RetryingCall:
         return self._call
 
     def retrying(self, until: float = 0.0) -> tenacity.Retrying:
-        """Gives up once the service has been away for our retry_for, and the monotonic time `until` has passed."""
+        """Returns a policy that retries until an outage has lasted `retry_for` and monotonic time `until` is past."""
 
         def should_stop(state: tenacity.RetryCallState) -> bool:
             now = time.monotonic()
-            # The service sends a header as it takes a long call, so each outage is counted from its own start.
+            # The service sends initial metadata when it accepts a long call. If that came, this is a new outage.
             if self._failing_since is None or (self._call is not None and self._call.initial_metadata()):
                 self._failing_since = now
             return self._cancelled.is_set() or now >= max(until, self._failing_since + self._retry_for)
@@ -104,6 +106,7 @@ class RetryingCall:
         )
 
     def _give_up(self, state: tenacity.RetryCallState) -> NoReturn:
+        """Raises the last error, or a more helpful one if the service holds its socket but does not answer."""
         error = state.outcome and state.outcome.exception()
         assert error
         unanswered = isinstance(error, PeerUnreachable) and not self._cancelled.is_set()
@@ -118,10 +121,13 @@ class RetryingCall:
 
 
 def control_address(state_dir: Path) -> str:
+    """Returns the address of the private socket of the service that uses `state_dir`."""
     return socket_address(state_dir, "control.sock")
 
 
 class GrpcTransport:
+    """Implements `Transport` over the Control service. Each operation runs in its own thread."""
+
     def __init__(self, endpoint: Endpoint, retry_for: float) -> None:
         self._connection = Connection(endpoint, "the service")
         self._stub = ControlServiceStub(self._connection.channel)
@@ -131,7 +137,7 @@ class GrpcTransport:
         self._connection.close()
 
     def execute(self, command: Command, request_id: str) -> Future[Sequence[Receipt]]:
-        # With an id of our own, a call whose reply was lost can be repeated.
+        # Every command gets a request id, so that it is safe to retry when the reply is lost.
         request_id, stub = request_id or secrets.token_hex(16), self._stub
 
         def receipts(call: RetryingCall) -> Sequence[pb.Receipt]:
@@ -173,7 +179,7 @@ class GrpcTransport:
                     return False
                 call.sleep(min(until, began + _MIN_POLL_INTERVAL) - time.monotonic())
 
-        # A worker outlives its controller, so a wait rides out an outage of any length.
+        # A worker outlives its controller, so a wait keeps retrying until its timeout, however long the outage.
         return self._run(poll, until if timeout != 0 else None)
 
     def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
@@ -201,7 +207,7 @@ class GrpcTransport:
         request = pb.DisruptWorkerRequest(worker=worker, abort=not preempt, attempt=attempt)
 
         def disrupt(call: RetryingCall) -> None:
-            # Pinned to an attempt, so that a retry cannot strike the replacement.
+            # Name the current attempt, so that a retry cannot disrupt its replacement.
             if not request.HasField("attempt"):
                 request.attempt = call.unary(self._stub.Explain, pb.ExplainRequest(worker=worker)).worker.attempt
             call.unary(self._stub.DisruptWorker, request)
@@ -250,14 +256,14 @@ class GrpcTransport:
             return chain(list(islice(replies, 1)), replies)
 
         def batches() -> Iterator[list[OutputLine]]:
-            # Only the start is retried: a stream that began again would repeat its lines.
+            # Retry only until the first reply, since a restarted stream would repeat its lines.
             for reply in call.retrying()(connect):
                 yield [messages.decode(OutputLine, line) for line in reply.lines]
 
         return BlockingFeed(batches(), call.cancel)
 
     def _run(self, work: Callable[[RetryingCall], Result], until: float | None = None) -> Future[Result]:
-        """Retries for our retry_for, or else until a monotonic time."""
+        """Runs `work` in a thread. Retries until the monotonic time `until` if given, and otherwise for `retry_for`."""
         call = RetryingCall(self._connection, self._retry_for if until is None else 0)
         future = in_thread(lambda: call.retrying(until or 0)(work, call))
         future.add_done_callback(lambda _: call.cancel())

@@ -1,4 +1,4 @@
-"""The port of a pool that runs in this process."""
+"""The transport to a controller that runs in this process."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _NODE_CHANGE_TIMEOUT = 30.0
 
 
 class LocalTransport:
+    """Implements `Transport` by running queries and commands on the controller's loop thread."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._loop = runtime.loop
@@ -43,7 +45,7 @@ class LocalTransport:
         def reached(now: float) -> bool | None:
             workforce = self._controller.workforce
             if goal is Goal.READY:
-                # Without news from the manager, the workers that the ledger lists may be gone.
+                # While the manager's updates are not being applied, workers that the ledger lists may be gone.
                 up_to_date = not (self._controller.unreachable or self._controller.store_failure)
                 return (views.is_ready(workforce, profile) and up_to_date) or None
             return views.is_done(workforce, profile, fail_fast=goal is Goal.DONE) or None
@@ -106,7 +108,10 @@ class LocalTransport:
         return in_thread(lambda: audit.lasting(read))
 
     def _check_running(self, now: float) -> bool | None:
-        """Raises if it is not. A loop that has ended does so itself, for a question with no answer."""
+        """Returns True if the pool is running, and raises if it has halted or been stopped.
+
+        If the loop has ended, it returns None, so that the loop fails the query with its own reason for ending.
+        """
         workforce = self._controller.workforce
         if workforce.fault:
             raise AutoscalerError(str(workforce.fault), workforce.fault.reason)
@@ -115,7 +120,7 @@ class LocalTransport:
         return None if self._loop.ended else True
 
     def until_ending(self) -> Future[bool]:
-        """True once the pool has begun to stop; an error if it cannot go on."""
+        """Resolves to True once the pool has begun to stop, and fails if the pool halts."""
 
         def ending(now: float) -> bool | None:
             workforce = self._controller.workforce
@@ -139,6 +144,7 @@ class LocalTransport:
 
 
 def _reflects_change(node: Node | None, change: NodeChange) -> bool:
+    """Returns whether the pool's view of a node, which is None for an unknown node, includes the change."""
     if node is None or change.remove:
         return node is None and change.remove
     return (
@@ -149,6 +155,7 @@ def _reflects_change(node: Node | None, change: NodeChange) -> bool:
 
 
 def _describe_progress(status: PoolStatus, goal: Goal, profile: str | None) -> str:
+    """Describes what a wait is still waiting for, for its timeout's message."""
     parts = [status.problem] if status.problem else []
     for each in status.profiles.values():
         reached = each.ready if goal is Goal.READY else each.states.get("done", 0)
@@ -160,6 +167,8 @@ def _describe_progress(status: PoolStatus, goal: Goal, profile: str | None) -> s
 
 
 class _EventFeed:
+    """Reads the event log from a cursor. Without `follow`, it ends once it has caught up with its first read."""
+
     def __init__(self, runtime: Runtime, after: int, follow: bool) -> None:
         self._runtime = runtime
         self._cursor = after
@@ -180,7 +189,7 @@ class _EventFeed:
         if events := history.after(self._cursor):
             self._cursor = events[-1].sequence
             return events
-        # A controller that leaves its workers running has a successor, so that is no end: the loop raises.
+        # Only a stop ends the stream. After a detach, the next controller continues it, so None makes the loop raise.
         return () if self._runtime.loop.ended and self._runtime.controller.workforce.stopping else None
 
     def close(self) -> None:
@@ -188,6 +197,8 @@ class _EventFeed:
 
 
 class _LogReader:
+    """Streams the lines of a worker's latest container from the manager. Any thread may cancel it."""
+
     def __init__(self, runtime: Runtime, worker: Future[WorkerStatus], follow: bool) -> None:
         self._runtime = runtime
         self._worker = worker

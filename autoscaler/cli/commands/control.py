@@ -90,6 +90,7 @@ def _update(client: Client, arguments: argparse.Namespace) -> None:
 
 
 def _warn_of_unapplied_keys(file: PoolFile, receipts: Sequence[Receipt]) -> None:
+    """Warns of keys in the file that have no effect, including a `workers` that differs from the set point."""
     from autoscaler.cli.preflight import idle_keys
     from autoscaler.config.profile import resolve
 
@@ -122,6 +123,7 @@ def _set_point(receipt: Receipt) -> str:
 
 
 def print_receipt(arguments: argparse.Namespace, receipt: Receipt, what: str) -> None:
+    """Prints the receipt as JSON, or else prints `what` after the profile's name, and any notes to stderr."""
     if arguments.json:
         print_json(receipt)
         return

@@ -78,6 +78,7 @@ def _check(client: Client, arguments: argparse.Namespace) -> None:
 
 
 def _read_status(client: Client, arguments: argparse.Namespace) -> PoolStatus:
+    """Reads the status. A large pool's workers are left out, unless --workers or --json is given."""
     if arguments.json or arguments.workers:
         return client.status()
     status = client.status(workers=False)
@@ -86,7 +87,10 @@ def _read_status(client: Client, arguments: argparse.Namespace) -> PoolStatus:
 
 
 def _status_changes(client: Client, arguments: argparse.Namespace) -> Iterator[PoolStatus]:
-    """Asks at intervals, since what a worker waits for can change with no event."""
+    """Yields the status whenever it changes, until the pool stops.
+
+    It polls, because what a worker waits for can change without an event.
+    """
     shown = None
     while True:
         status = _read_status(client, arguments)

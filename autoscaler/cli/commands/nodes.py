@@ -89,7 +89,7 @@ def _labels(pairs: Iterable[str]) -> dict[str, str]:
     labels = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
-        # Taken literally, these slips would stop the workers that need the label.
+        # Reject typos such as `disk==ssd` and `a=1,b=2`: the wrong value would stop the workers that need the label.
         if not (key and equals) or value.startswith("="):
             raise InvalidInput(f"{quoted(pair)} is not a label; write it like disk=ssd")
         if re.search(r"[,\s][^,\s=]++=", value):

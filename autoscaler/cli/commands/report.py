@@ -1,4 +1,4 @@
-"""`autoscaler report`: finds a run's events, and writes its page."""
+"""`autoscaler report`: writes a run's HTML report, from a file of events, a state folder or a running service."""
 
 from __future__ import annotations
 
@@ -50,6 +50,7 @@ def _report(arguments: argparse.Namespace) -> int:
 
 
 def _is_served(folder: str) -> bool:
+    """Returns whether a service answers in the state folder, even if only with an error."""
     from autoscaler.api.client import Client
 
     if not os.path.isdir(folder):
@@ -66,7 +67,8 @@ def _from_service(client: Client, arguments: argparse.Namespace) -> None:
     from autoscaler.report.recorder import Recorder
 
     recorder = Recorder(arguments.output)
-    # First, so that a worker that starts meanwhile is not taken for one that is older than the events.
+    # Read the status before the events. Otherwise a worker that starts in between would have no start event, and
+    # would be drawn as older than the event log.
     status = client.status()
     recorder.extend(client.events(follow=False))
     recorder.write(status.name, status.state, status=status, now=time.time())

@@ -1,4 +1,4 @@
-"""The commands that tell a service about its workers and their work."""
+"""The commands that report demand, progress, health and activity to a service, and `wait-dismissed`."""
 
 from __future__ import annotations
 
@@ -85,10 +85,11 @@ def _wait_dismissed(client: Client, arguments: argparse.Namespace) -> None:
 
 
 def _worker_and_attempt(arguments: argparse.Namespace) -> tuple[str, int | None]:
+    """Returns the worker named in the arguments, or else the worker and attempt in which this command runs."""
     worker = arguments.worker or os.environ.get("AUTOSCALER_WORKER_ID")
     if not worker:
         raise InvalidInput("name the worker; that can be left out only inside one")
-    # So that a late report from this container says nothing about the next.
+    # With the attempt, a late report from this container is not applied to its replacement.
     attempt = "" if arguments.worker else os.environ.get("AUTOSCALER_ATTEMPT", "")
     return worker, int(attempt) if attempt.isdecimal() else None
 

@@ -1,4 +1,4 @@
-"""Where a running job's lines go: under a live table on a terminal, or plainly into a pipe."""
+"""Shows the progress of `autoscaler run`: with a live table on a terminal, or as plain lines in a pipe."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_UNDRAWN_LINES = 5000
 
 
 class PlainDisplay:
-    """With no table to say what the pool waits for, it says so in a line when that goes on."""
+    """Writes lines as they come. It has no table, so it adds a line when a profile keeps waiting for workers."""
 
     _interval = _PLAIN_INTERVAL
 
@@ -42,6 +42,7 @@ class PlainDisplay:
         self._ticker.join()
 
     def wants(self, event: Event) -> bool:
+        """Returns whether the event should be shown as a line."""
         return event.kind != EventKind.DEFINED
 
     def show(self, line: str, *, stderr: bool) -> None:
@@ -53,7 +54,7 @@ class PlainDisplay:
             try:
                 self._tick()
             except OSError:
-                return  # The reader has gone; the next line of the job's own finds that out.
+                return  # The output is closed. The job gets the same error at its next write, and handles it.
 
     def _tick(self) -> None:
         for profile in self._status().profiles.values():
@@ -61,7 +62,8 @@ class PlainDisplay:
                 self._reasons.pop(profile.name, None)
                 continue
             seen = self._reasons.setdefault(profile.name, Counter())
-            # Every start takes a moment, so only a reason that stays is news, such as an image that cannot be pulled.
+            # Every start takes a moment, so a starting worker's reason is shown only once it has been seen twice, as
+            # with an image that cannot be pulled. Pending workers are reported once, whatever the reason.
             is_pending = "pending" in profile.states
             reason = "" if is_pending else profile.waiting_for.partition(": ")[2]
             seen[reason] += 1
@@ -70,7 +72,7 @@ class PlainDisplay:
 
 
 class LiveDisplay(PlainDisplay):
-    """Lines are drawn in batches, since each drawing redraws the table."""
+    """Writes lines above a live table of profiles. Lines are batched, because each write redraws the table."""
 
     _interval = _LIVE_INTERVAL
 
@@ -100,7 +102,7 @@ class LiveDisplay(PlainDisplay):
             self._live.stop()
 
     def wants(self, event: Event) -> bool:
-        """The table shows the ordinary course of things."""
+        """Returns whether the event should be shown as a line. Routine events are not, since the table shows them."""
         if event.kind == EventKind.EXITED:
             return event.cause not in ("completed", "stopped")
         return event.kind in (EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.NOTICE, EventKind.HOLDING)
@@ -132,6 +134,7 @@ class LiveDisplay(PlainDisplay):
 
 
 def open_display(status: Callable[[], PoolStatus], *, keep_stdout_clear: bool) -> PlainDisplay:
+    """Returns the display that suits the output. With `keep_stdout_clear`, it writes to stderr."""
     stream = sys.stderr if keep_stdout_clear else sys.stdout
     live = stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
     return (LiveDisplay if live else PlainDisplay)(status, stream)

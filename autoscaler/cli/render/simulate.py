@@ -1,4 +1,4 @@
-"""What `autoscaler simulate` prints."""
+"""Formats the results of `autoscaler simulate`, as text or JSON."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a pool's status reads."""
+"""Formats a pool's status, its nodes and a worker's explanation as lines of text."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ _MOST_NODES_SHOWN = 20
 
 
 def counts(by_name: Mapping[str, int]) -> str:
+    """Formats counts by name, such as "2 running, 1 backing off"."""
     return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in by_name.items()) or "-"
 
 
 def profile_lines(status: PoolStatus) -> list[str]:
+    """Returns the table of profiles, followed by notes on rollouts, policies, gangs, waits and problems."""
     rows = [_profile_row(profile) for profile in status.profiles.values()]
     lines = table(("PROFILE", "READY", "WORKERS", "MEMORY", "CAP", "PEAK", "REPLACED"), rows)
     for each in status.profiles.values():
@@ -75,7 +77,7 @@ def status_lines(status: PoolStatus) -> list[str]:
     if rows:
         header = ("WORKER", "STATE", "HEALTH", "VERSION", "ATTEMPT", "MEMORY", "NODE", "ID", "LAST EXIT")
         lines += ["", *table(header, rows)]
-    # One plain node is this machine, and a long list has its own command.
+    # A single node is just this machine, and `node list` shows a long list. In both cases, show only inactive nodes.
     unusual = [node for node in status.nodes if node.state != NodeState.ACTIVE]
     if nodes := status.nodes if 1 < len(status.nodes) <= _MOST_NODES_SHOWN else unusual:
         lines += ["", *node_lines(nodes, status)]

@@ -1,4 +1,4 @@
-"""What `autoscaler run` says at the end."""
+"""The summary that `autoscaler run` prints at the end."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _SHOWN_REPLACEMENTS = 20
 
 @dataclass(frozen=True)
 class ProfileSummary:
+    """One profile's results. The field names are keys of `run --json`."""
+
     workers: int
     done: int
     failed: int
@@ -32,6 +34,8 @@ class ProfileSummary:
 
 @dataclass(frozen=True)
 class RunSummary:
+    """A run's results. The field names are keys of `run --json`."""
+
     name: str
     outcome: str
     error: str | None
@@ -76,6 +80,8 @@ def _size(size_mb: int | None) -> str:
 
 
 class Summary:
+    """Collects a run's events, and builds its `RunSummary` at the end."""
+
     def __init__(self) -> None:
         self._replacements: list[Event] = []
         self._largest_mb: dict[str | None, int] = {}
@@ -101,7 +107,7 @@ class Summary:
 
     def _profile_summary(self, profile: ProfileStatus) -> ProfileSummary:
         done = profile.states.get("done", 0)
-        # The peak of a worker that did not finish says only that it needed at least that much.
+        # Suggest a size only if every worker finished: an unfinished worker's peak is only a lower bound.
         suggested = memory_for_peak_mb(profile.peak_mb)
         return ProfileSummary(
             workers=profile.set_point,

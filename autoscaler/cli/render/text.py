@@ -1,4 +1,4 @@
-"""Plain output. Users' text is never allowed to act on a terminal."""
+"""Prints errors, tables, events and JSON. Control characters are escaped, so text cannot act on a terminal."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def print_error(message: str) -> None:
+    """Prints an error, warning or note to stderr, after the program's name."""
     print("autoscaler: " + "\n  ".join(map(escape_control_chars, message.split("\n"))), file=sys.stderr)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Returns the lines of a table with left-aligned columns."""
     cells = [list(header), *([escape_control_chars(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
@@ -41,4 +43,5 @@ def print_json(value: object, *, one_line: bool = False) -> None:
 
 
 def fields(value: Any) -> dict[str, Any]:
+    """Returns a dataclass's fields as a dict. Unlike `dataclasses.asdict`, it does not copy their values."""
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
