@@ -1,4 +1,4 @@
-"""Each "yes" in docs/backends.md has tests that run on that manager itself."""
+"""Each "yes" in docs/backends/README.md has tests that run on that manager itself."""
 
 import re
 from functools import cache
@@ -95,13 +95,15 @@ EVIDENCE = {
         "all": ["conformance/test_protocol::test_applications_of_one_name"],
         "clusters": ["integration/clusters/test_ownership::test_stopping_one_of_two_runs"],
     },
-    "[`cleanup`](command-line.md#cleanup)": {"clusters": ["integration/clusters/test_ownership::test_cleanup_removes"]},
+    "[`cleanup`](../reference/command-line.md#cleanup)": {
+        "clusters": ["integration/clusters/test_ownership::test_cleanup_removes"]
+    },
 }
 
 
 @cache
 def claims():
-    lines = (TESTS.parent / "docs/backends.md").read_text().splitlines()
+    lines = (TESTS.parent / "docs/backends/README.md").read_text().splitlines()
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|"))
     assert tuple(re.match(r"\[(\w+)", cell)[1].lower() for cell in header[1:]) == KINDS
     return {row[0]: dict(zip(KINDS, row[1:], strict=True)) for row in rows}

@@ -18,7 +18,7 @@ from autoscaler.model.events import EventKind
 from autoscaler.v1 import control_pb2
 from tests.docs.pages import PAGES, ROOT, anchors, code_spans, code_words, links
 
-PAGE_OF_KIND = {"local": "local-manager", "grpc": "managers"}
+PAGE_OF_KIND = {"grpc": "standalone-manager"}
 PAGES_OF_OTHER_CALLS = ("dask", "temporal", "benchmarks")
 OTHER_CALLS = ("ceil", "baseline", "make_driver")
 
@@ -39,7 +39,7 @@ def parsers(parser):
                 yield from parsers(command)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_anchors_resolve(page):
     broken = []
     for link in links(page):
@@ -52,23 +52,23 @@ def test_links_and_anchors_resolve(page):
 
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
-    assert {f"docs/{page.name}" for page in pages} - set(links(readme)) == set()
+    assert {str(page.relative_to(ROOT)) for page in pages} - set(links(readme)) == set()
 
 
 def test_every_profile_key_is_in_the_reference():
-    assert set(PROFILE_READERS) - words_of("pool-files") == set()
+    assert set(PROFILE_READERS) - words_of("reference/pool-files") == set()
 
 
 @pytest.mark.parametrize("kind", _READERS_BY_KIND)
 def test_every_manager_key_is_on_its_page(kind):
     keys = {*_READERS_BY_KIND[kind], *(_NODE_READERS if kind == "local" else ())}
-    assert keys - words_of(PAGE_OF_KIND.get(kind, kind)) == set()
+    assert keys - words_of(f"backends/{PAGE_OF_KIND.get(kind, kind)}") == set()
 
 
 def test_every_command_is_in_the_reference():
     commands = {name for name, _ in parsers(_parser())}
     assert {"run", "drain"} <= commands
-    assert commands - words_of("command-line", "managers", "placement") == set()
+    assert commands - words_of("reference/command-line", "backends/standalone-manager", "guides/placement") == set()
 
 
 def test_every_flag_is_documented():
@@ -91,12 +91,12 @@ def test_every_call_of_the_service_is_named_as_its_method_or_listed():
     named_otherwise = {
         call for call in calls if not hasattr(autoscaler.Pool, re.sub(r"\B([A-Z])", r"_\1", call).lower())
     }
-    assert named_otherwise and named_otherwise <= words_of("service")
+    assert named_otherwise and named_otherwise <= words_of("guides/service")
 
 
 def test_every_code_that_programs_match_on_is_documented():
     states = {state.name.lower() for state in WorkerState if state is not WorkerState.VACANT}
-    assert {*EventKind, *Cause, *states} - words_of("embedding", "exits-and-memory") == set()
+    assert {*EventKind, *Cause, *states} - words_of("guides/embedding", "guides/exits") == set()
     assert set(Reason) - every_word() == set()
 
 

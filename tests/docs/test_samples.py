@@ -1,4 +1,4 @@
-"""Every fenced sample in the manual is run or read for real. docs/architecture.md lists the marks."""
+"""Every fenced sample in the manual is run or read for real. docs/internals/architecture.md lists the marks."""
 
 import os
 import re
