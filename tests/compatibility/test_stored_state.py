@@ -17,7 +17,7 @@ from autoscaler.controller.store.sqlite import open_store
 from autoscaler.managers.cluster.store import ClusterStore
 from autoscaler.managers.kubernetes import names as kubernetes_names
 from autoscaler.managers.local.nodes import NodeStore
-from autoscaler.managers.local.orphans.record import Orphans
+from autoscaler.managers.local.orphans import Orphans
 from autoscaler.managers.logs.index import LogIndex
 from autoscaler.managers.nomad import names as nomad_names
 from autoscaler.managers.yarn.asks import Ask

@@ -11,9 +11,7 @@ from pathlib import Path
 from autoscaler.managers.local import sweep
 from autoscaler.managers.local.memory import cgroup_tree
 from autoscaler.managers.local.memory.enforcement import by_cgroup, watching
-from autoscaler.managers.local.nodes import own_cgroup
-from autoscaler.managers.local.orphans.guard import Guard
-from autoscaler.managers.local.orphans.record import OrphanFile, Orphans
+from autoscaler.managers.local.orphans import Guard, OrphanFile, Orphans
 from autoscaler.managers.local.process.linux import LinuxProcesses, adopt_orphans
 from autoscaler.managers.local.process.portable import PortableProcesses
 from autoscaler.managers.local.process.processes import Processes
@@ -32,7 +30,7 @@ class Host:
         _raise_descriptor_limit()
         stop_passing_on_signal_state()
         sweep.sweep_predecessors(run_dir)
-        own = None if memory_enforcement == "watch" else own_cgroup()
+        own = None if memory_enforcement == "watch" else cgroup_tree.own_cgroup()
         with ExitStack() as undo:
             # The record and the guard come first, so that nothing exists that they do not cover.
             self._record = OrphanFile(run_dir, cgroup_tree.home_of(own) if own else None)

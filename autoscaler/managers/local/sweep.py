@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from autoscaler.managers.local.memory import cgroup_tree
-from autoscaler.managers.local.orphans.record import SUFFIX, Orphans
+from autoscaler.managers.local.orphans import SUFFIX, Orphans
 from autoscaler.managers.local.process.portable import is_alive
 from autoscaler.managers.local.process.tags import ProcessTags
 from autoscaler.model.errors import AutoscalerError, Reason

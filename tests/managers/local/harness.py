@@ -16,8 +16,7 @@ import psutil
 
 from autoscaler.config.manager import LocalSettings
 from autoscaler.managers.backend import ContainerKey
-from autoscaler.managers.local.memory.cgroup_tree import home_of
-from autoscaler.managers.local.nodes import own_cgroup
+from autoscaler.managers.local.memory.cgroup_tree import home_of, own_cgroup
 from autoscaler.managers.local.process.portable import is_alive
 from autoscaler.model.protocol import (
     ContainerExit,

@@ -7,7 +7,7 @@ import pytest
 
 from autoscaler.managers.local.memory import cgroup_limit, cgroup_tree
 from autoscaler.managers.local.memory.cgroup_limit import CgroupV2Limit
-from autoscaler.managers.local.nodes import OwnCgroup, cgroup_limits, locate_cgroup
+from autoscaler.managers.local.memory.cgroup_tree import OwnCgroup, cgroup_limits, locate_cgroup
 
 MIB = 1 << 20
 V1_MOUNT = "40 36 0:36 / /cg/memory rw - cgroup cgroup rw,memory\n"

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 import psutil
 
 from autoscaler.managers.local.memory.kernel_files import KIB
-from autoscaler.managers.local.orphans.record import OrphanFile
+from autoscaler.managers.local.orphans import OrphanFile
 from autoscaler.managers.local.process.processes import Processes, Resident
 from autoscaler.managers.local.process.tags import ProcessTags
 

@@ -8,6 +8,9 @@ from __future__ import annotations
 import json
 import os
 import secrets
+import signal
+import subprocess
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +20,8 @@ import psutil
 
 SUFFIX = ".manager"
 _SPARE_LINES = 1000
+# Nothing is ever written to its input, which ends when the manager does, however that happens.
+_SCRIPT = 'trap "" HUP INT TERM; read -r nothing; exec "$@"'
 
 
 @dataclass
@@ -75,6 +80,31 @@ class OrphanFile:
         self._lines += 1
         with suppress(OSError):  # On a full disk, the marks still tell.
             os.write(self.descriptor, line)
+
+
+class Guard:
+    def __init__(self, record: OrphanFile) -> None:
+        sweep = [sys.executable, "-m", "autoscaler.managers.local.sweep", str(record.descriptor)]
+        self._process = subprocess.Popen(
+            ["/bin/sh", "-c", _SCRIPT, "autoscaler-guard", *sweep],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[record.descriptor],
+            cwd="/",
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            start_new_session=True,
+        )
+        self.pid = self._process.pid
+        record.add_guard(psutil.Process(self.pid))
+
+    def reaped(self) -> None:
+        self._process.returncode = -signal.SIGKILL
+        self.dismiss()
+
+    def dismiss(self) -> None:
+        with self._process:
+            self._process.kill()
 
 
 def _line(*values: object) -> bytes:

@@ -1,1 +1,0 @@
-"""Ends the processes that a dead manager left running."""
