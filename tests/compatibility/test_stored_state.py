@@ -102,15 +102,15 @@ def test_a_pool_carries_on_from_it(tmp_path):
         assert not pool.audit()
 
 
-def test_a_cluster_managers_records_are_read_whole(tmp_path):
+def test_a_cluster_managers_store_is_read_whole(tmp_path):
     old, new = restore("cluster.sql", tmp_path / "old.sqlite"), tmp_path / "new.sqlite"
     queries = ("SELECT id, data FROM tenants", "SELECT tenant, id, data FROM slots")
     written = [stored(old, query) for query in queries]
-    with closing(ClusterStore(old)) as records, closing(ClusterStore(new)) as copy:
-        (live, handles), (ended, _) = found = list(records.load())
-        for application, its_slots in found:
+    with closing(ClusterStore(old)) as store, closing(ClusterStore(new)) as copy:
+        (live, handles), (ended, _) = found = list(store.load())
+        for application, its_handles in found:
             assert copy.put_application(application)
-            assert all(copy.put_container(application, handle) for handle in its_slots)
+            assert all(copy.put_container(application, handle) for handle in its_handles)
     for before, query in zip(written, queries, strict=True):
         assert only_as_in(before, stored(new, query)) == before
 

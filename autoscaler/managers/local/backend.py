@@ -53,8 +53,8 @@ class LocalBackend(Backend):
         self._placeholders: set[ContainerKey] = set()
         self._localizing: dict[ContainerKey, asyncio.Task[None]] = {}
         self._launches: OrderedDict[ContainerKey, Grant] = OrderedDict()
-        self._untold_of_shortage: dict[ContainerKey, Grant] = {}
-        self._reports: dict[ContainerKey, ContainerStatus] = {}
+        self._shortage_unreported: dict[ContainerKey, Grant] = {}
+        self._statuses: dict[ContainerKey, ContainerStatus] = {}
         self._step_due: asyncio.Handle | None = None
         self._step_timer: asyncio.TimerHandle | None = None
 
@@ -96,7 +96,7 @@ class LocalBackend(Backend):
             key, request.memory_mb, request.disfavored_node, request.launch.constraints, request.node, placeholder
         )
         self._unstarted[key] = request
-        self._reports[key] = ContainerStatus(request.id, ContainerState.REQUESTED)
+        self._statuses[key] = ContainerStatus(request.id, ContainerState.REQUESTED)
         if request.placeholder:
             self._placeholders.add(key)
         if grant:
@@ -131,7 +131,7 @@ class LocalBackend(Backend):
 
     def usage(self) -> list[NodeUsage]:
         # A grant is reported only once its launch has been tried.
-        reported = (report for key, report in self._reports.items() if key not in self._launches)
+        reported = (status for key, status in self._statuses.items() if key not in self._launches)
         return self._scheduler.usage([*reported, *self._launches.values()])
 
     def close(self) -> None:
@@ -159,12 +159,12 @@ class LocalBackend(Backend):
             if isinstance(decision, Grant):
                 self._admit(decision)
             else:
-                self._report(decision.key, replace(self._reports[decision.key], waiting_for=decision.reason))
+                self._report(decision.key, replace(self._statuses[decision.key], waiting_for=decision.reason))
         next_step = self._scheduler.deadline or math.inf
         try:
-            self._launch_some(self._supervisor)
+            self._launch_queued(self._supervisor)
         except ResourceExhausted as shortage:
-            self._tell_of(shortage)
+            self._report_shortage(shortage)
             next_step = min(next_step, self._loop.time() + _SHORTAGE_RETRY)
         if next_step < math.inf:
             self._step_timer = self._loop.call_at(next_step, self._step_soon)
@@ -176,7 +176,7 @@ class LocalBackend(Backend):
             self._localizing[grant.key] = self._loop.create_task(self._localize(grant))
             self._report(grant.key, replace(_granted(grant), state=ContainerState.STARTING))
         else:
-            self._launches[grant.key] = self._untold_of_shortage[grant.key] = grant
+            self._launches[grant.key] = self._shortage_unreported[grant.key] = grant
 
     async def _localize(self, grant: Grant) -> None:
         try:
@@ -184,10 +184,10 @@ class LocalBackend(Backend):
         except CannotStart as failure:
             self._end(grant.key, ContainerExit(ExitStatus.INVALID, diagnostics=str(failure)))
         else:
-            self._launches[grant.key] = self._untold_of_shortage[grant.key] = grant
+            self._launches[grant.key] = self._shortage_unreported[grant.key] = grant
             self._step_soon()
 
-    def _launch_some(self, supervisor: Supervisor) -> None:
+    def _launch_queued(self, supervisor: Supervisor) -> None:
         until = self._loop.time() + _LAUNCH_SLICE
         while self._launches:
             if self._loop.time() > until:
@@ -201,30 +201,30 @@ class LocalBackend(Backend):
                 self._end(key, ContainerExit(ExitStatus.INVALID, diagnostics=str(failure)))
             else:
                 self._dequeue(key)
-                report = replace(_granted(grant), state=ContainerState.RUNNING, native_id=str(pid), address=address)
-                self._report(key, report)
+                status = replace(_granted(grant), state=ContainerState.RUNNING, native_id=str(pid), address=address)
+                self._report(key, status)
 
-    def _tell_of(self, shortage: ResourceExhausted) -> None:
-        while self._untold_of_shortage:
-            key, grant = self._untold_of_shortage.popitem()
-            self._report(key, replace(_granted(grant), state=self._reports[key].state, waiting_for=str(shortage)))
+    def _report_shortage(self, shortage: ResourceExhausted) -> None:
+        while self._shortage_unreported:
+            key, grant = self._shortage_unreported.popitem()
+            self._report(key, replace(_granted(grant), state=self._statuses[key].state, waiting_for=str(shortage)))
 
     def _dequeue(self, key: ContainerKey) -> None:
-        for entries in (self._unstarted, self._launches, self._untold_of_shortage):
+        for entries in (self._unstarted, self._launches, self._shortage_unreported):
             entries.pop(key, None)
         if task := self._localizing.pop(key, None):
             task.cancel()
 
-    def _report(self, key: ContainerKey, report: ContainerStatus) -> None:
-        self._reports[key] = report
-        self._observer.container_changed(key.application_id, report)
+    def _report(self, key: ContainerKey, status: ContainerStatus) -> None:
+        self._statuses[key] = status
+        self._observer.container_changed(key.application_id, status)
 
     def _end(self, key: ContainerKey, exit: ContainerExit) -> None:
-        last = self._reports.pop(key)
+        last = self._statuses.pop(key)
         if grant := self._launches.get(key):
             last = _granted(grant)
         self._dequeue(key)
-        self._file_cache.vacate(key)
+        self._file_cache.release(key)
         self._placeholders.discard(key)
         self._scheduler.release(key)
         if self._unstarted:

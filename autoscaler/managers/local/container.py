@@ -13,12 +13,12 @@ from autoscaler.managers.local.memory.limit import Limit
 from autoscaler.managers.local.output import Output
 from autoscaler.managers.local.process.portable import max_resident
 from autoscaler.managers.local.process.processes import Processes
-from autoscaler.managers.local.process.reaper import Death
-from autoscaler.managers.local.process.spawn import late_failure
+from autoscaler.managers.local.process.reaper import ChildExit
+from autoscaler.managers.local.process.spawn import launcher_failure
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 # The alarm sounds before the kernel picks its victim, and also for an ancestor's shortage.
-_CHECKS_AFTER_ALARM = (0.002, 0.02, 0.1)
+_CHECKS_AFTER_OOM_EVENT = (0.002, 0.02, 0.1)
 
 
 class Container:
@@ -39,19 +39,19 @@ class Container:
         self._main = main
         self._outputs = outputs
         self._processes = processes
-        self._death: Death | None = None
-        self._imposed: ExitStatus | None = None
+        self._main_exit: ChildExit | None = None
+        self._stop_status: ExitStatus | None = None
         self._kill_at = math.inf
         self._kill_timer: asyncio.TimerHandle | None = None
         self._closed = False
-        if limit.alarm is not None:
-            self._loop.add_reader(limit.alarm, self._on_alarm, limit.alarm)
+        if limit.oom_event_fd is not None:
+            self._loop.add_reader(limit.oom_event_fd, self._on_oom_event, limit.oom_event_fd)
 
     def stop(self, status: ExitStatus, grace: float) -> None:
-        first = self._imposed is None
+        first = self._stop_status is None
         if first:
-            self._imposed = status
-        if grace <= 0 or (first and self._death):
+            self._stop_status = status
+        if grace <= 0 or (first and self._main_exit):
             self._kill()
             return
         if first:
@@ -68,14 +68,14 @@ class Container:
             return
         with suppress(OSError):  # The next sample may have better luck.
             self.limit.sample()
-        if self.limit.breach:
+        if self.limit.oom_reason:
             self.stop(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, grace=0)
 
-    def main_died(self, death: Death) -> None:
-        self._death = death
-        self._main.returncode = death.code  # Or Popen would wait for an id that is no longer ours.
+    def main_exited(self, child_exit: ChildExit) -> None:
+        self._main_exit = child_exit
+        self._main.returncode = child_exit.code  # Or Popen would wait for an id that is no longer ours.
 
-    def clear_out(self) -> bool:
+    def kill_remaining(self) -> bool:
         """After the main process has died, end the others. True once there are none."""
         if self._loop.time() < self._kill_at < math.inf and self._group_exists():
             return False  # A wrapper script dies of SIGTERM at once; the program it ran still gets its grace.
@@ -85,28 +85,28 @@ class Container:
         self._closed = True
         if self._kill_timer:
             self._kill_timer.cancel()
-        if self.limit.alarm is not None:
-            self._loop.remove_reader(self.limit.alarm)
+        if self.limit.oom_event_fd is not None:
+            self._loop.remove_reader(self.limit.oom_event_fd)
         for output in self._outputs:
             output.finish()
 
     def exit(self) -> ContainerExit:
         """How it ended. Call this after `close`."""
-        assert self._death is not None
-        code, usage = self._death.code, self._death.usage
+        assert self._main_exit is not None
+        code, usage = self._main_exit.code, self._main_exit.usage
         with suppress(OSError):
             # A child's recorded peak starts from its parent's, so only a larger one is its own.
             largest = max_resident(usage)
-            self.limit.conclude(usage, largest if largest > self._processes.own_peak() else 0)
+            self.limit.final_sample(usage, largest if largest > self._processes.own_peak() else 0)
         raw_code = code if code >= 0 else 128 - code
         stderr = self._outputs[1].tail
         status, out_of_memory = raw_code, None
         diagnostics = f"killed by {_signal_name(-code)}" if code < 0 else ""
-        if self._imposed not in (None, ExitStatus.EXCEEDED_PHYSICAL_MEMORY):
-            status, out_of_memory = self._imposed, False
-        elif self._imposed or self.limit.breach:
-            status, out_of_memory, diagnostics = ExitStatus.EXCEEDED_PHYSICAL_MEMORY, True, self.limit.breach
-        elif failure := late_failure(self._command, code, stderr):
+        if self._stop_status not in (None, ExitStatus.EXCEEDED_PHYSICAL_MEMORY):
+            status, out_of_memory = self._stop_status, False
+        elif self._stop_status or self.limit.oom_reason:
+            status, out_of_memory, diagnostics = ExitStatus.EXCEEDED_PHYSICAL_MEMORY, True, self.limit.oom_reason
+        elif failure := launcher_failure(self._command, code, stderr):
             return ContainerExit(ExitStatus.INVALID, diagnostics=failure)
         elif code == -signal.SIGKILL and self.limit.rules_out_oom():
             out_of_memory = False
@@ -115,12 +115,12 @@ class Container:
     def _kill(self) -> None:
         self._kill_at = -math.inf
         self._signal_group(signal.SIGKILL)
-        if self._death:
+        if self._main_exit:
             self._processes.kill(self.serial)
 
     def _signal_group(self, number: signal.Signals) -> None:
         # Once the main process is reaped, its id may pass to a stranger.
-        if self._death is None:
+        if self._main_exit is None:
             with suppress(OSError):
                 os.killpg(self.pid, number)
 
@@ -130,10 +130,10 @@ class Container:
         except ProcessLookupError:
             return True  # Look again once things have settled.
 
-    def _on_alarm(self, alarm: int) -> None:
+    def _on_oom_event(self, oom_event_fd: int) -> None:
         with suppress(BlockingIOError):
-            os.read(alarm, 8)
-        for delay in _CHECKS_AFTER_ALARM:
+            os.read(oom_event_fd, 8)
+        for delay in _CHECKS_AFTER_OOM_EVENT:
             self._loop.call_later(delay, self.sample)
 
 

@@ -21,7 +21,7 @@ from autoscaler.managers.local.process.spawn import CannotStart
 from autoscaler.model.errors import quoted
 from autoscaler.model.protocol import Shipment
 
-_KEPT_UNUSED = 120.0  # Longer than any backoff, so that a replacement finds the copy.
+_UNUSED_COPY_TTL = 120.0  # Longer than any backoff, so that a replacement finds the copy.
 _THREADS = 4
 
 
@@ -45,44 +45,44 @@ class FileCache:
     def __init__(self, folder: Path) -> None:
         self._loop = asyncio.get_running_loop()
         self._folder = folder
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="depot")
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="file-cache")
         self._closed = threading.Event()
         self._copies: dict[tuple[object, ...], _Copy] = {}
-        self._homes: dict[ContainerKey, _WorkDir] = {}
+        self._work_dirs: dict[ContainerKey, _WorkDir] = {}
         for leftover in list(folder.glob("*")):  # Of a manager that was killed.
             self._remove(leftover)
 
     async def localize(self, key: ContainerKey, shipments: Sequence[Shipment]) -> None:
         """Raises CannotStart. However it ends, `vacate` must follow."""
-        home = self._homes[key] = _WorkDir(self._new_path("worker"))
+        work_dir = self._work_dirs[key] = _WorkDir(self._new_path("worker"))
         for shipment in shipments:
             try:
-                home.folder.mkdir(parents=True, exist_ok=True)
-                home.copies.append(copy := self._take(shipment))
+                work_dir.folder.mkdir(parents=True, exist_ok=True)
+                work_dir.copies.append(copy := self._acquire_copy(shipment))
                 if failure := await asyncio.shield(copy.failure):
                     self._forget(copy)
                     raise ValueError(failure)
-                (home.folder / shipment.name).symlink_to(copy.path / "content")
+                (work_dir.folder / shipment.name).symlink_to(copy.path / "content")
             except (OSError, ValueError) as error:
                 raise CannotStart(f"cannot ship {quoted(shipment.source, 200)}: {_cause(error)}") from None
 
     def folder_of(self, key: ContainerKey) -> str:
-        return str(self._homes[key].folder) if key in self._homes else ""
+        return str(self._work_dirs[key].folder) if key in self._work_dirs else ""
 
-    def vacate(self, key: ContainerKey) -> None:
-        if home := self._homes.pop(key, None):
-            self._remove(home.folder)
-            for copy in home.copies:
+    def release(self, key: ContainerKey) -> None:
+        if work_dir := self._work_dirs.pop(key, None):
+            self._remove(work_dir.folder)
+            for copy in work_dir.copies:
                 copy.users -= 1
                 if not copy.users:
-                    copy.expiry = self._loop.call_later(_KEPT_UNUSED, self._expire, copy)
+                    copy.expiry = self._loop.call_later(_UNUSED_COPY_TTL, self._expire, copy)
 
     def close(self) -> None:
         self._closed.set()
         self._threads.shutdown(cancel_futures=True)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _take(self, shipment: Shipment) -> _Copy:
+    def _acquire_copy(self, shipment: Shipment) -> _Copy:
         if is_url(shipment.source):
             raise ValueError("only a cluster can fetch a URL")
         found = os.stat(shipment.source)
@@ -91,7 +91,7 @@ class FileCache:
         version = (shipment.source, shipment.archive, found.st_ino, found.st_size, found.st_ctime_ns)
         if version not in self._copies:
             path = self._new_path("copy")
-            failure = self._loop.run_in_executor(self._threads, self._bring, shipment, path)
+            failure = self._loop.run_in_executor(self._threads, self._make_copy, shipment, path)
             self._copies[version] = _Copy(version, path, failure)
         copy = self._copies[version]
         copy.users += 1
@@ -99,10 +99,10 @@ class FileCache:
             copy.expiry.cancel()
         return copy
 
-    def _bring(self, shipment: Shipment, path: Path) -> str:
+    def _make_copy(self, shipment: Shipment, path: Path) -> str:
         try:
             path.mkdir()
-            bring(shipment, path / "content", self._closed)
+            _copy_or_unpack(shipment, path / "content", self._closed)
         except Exception as error:  # A damaged archive raises errors of many kinds.
             shutil.rmtree(path, ignore_errors=True)
             return _cause(error)
@@ -128,30 +128,30 @@ def _cause(error: Exception) -> str:
     return str(getattr(error, "strerror", None) or error) or type(error).__name__
 
 
-def bring(shipment: Shipment, destination: Path, abandoned: threading.Event) -> None:
+def _copy_or_unpack(shipment: Shipment, destination: Path, closed: threading.Event) -> None:
     if not shipment.archive:
         shutil.copy(shipment.source, destination)
         return
     destination.mkdir()
     unpack = _unzip if shipment.source.lower().endswith(".zip") else _untar
-    unpack(shipment.source, destination, abandoned)
+    unpack(shipment.source, destination, closed)
 
 
-def _unzip(source: str, destination: Path, abandoned: threading.Event) -> None:
+def _unzip(source: str, destination: Path, closed: threading.Event) -> None:
     with zipfile.ZipFile(source) as archive:
         for member in archive.infolist():
-            _check(member.filename, abandoned)
+            _check_entry(member.filename, closed)
             path = archive.extract(member, destination)
             if not member.is_dir() and (member.external_attr >> 16) & 0o100:
                 os.chmod(path, 0o755)
 
 
-def _untar(source: str, destination: Path, abandoned: threading.Event) -> None:
+def _untar(source: str, destination: Path, closed: threading.Event) -> None:
     if not hasattr(tarfile, "data_filter"):
         raise ValueError("unpacking a tar file safely needs Python 3.11.4 or later")
 
-    def admit(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
-        _check(member.name, abandoned)
+    def filter_member(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
+        _check_entry(member.name, closed)
         # A virtual environment links to its interpreter, outside. Both filters refuse to write through such a link.
         return (tarfile.tar_filter if member.issym() else tarfile.data_filter)(member, folder)
 
@@ -160,11 +160,11 @@ def _untar(source: str, destination: Path, abandoned: threading.Event) -> None:
     except tarfile.ReadError:
         raise ValueError("it is not a tar file") from None
     with archive:
-        archive.extractall(destination, filter=admit)
+        archive.extractall(destination, filter=filter_member)
 
 
-def _check(name: str, abandoned: threading.Event) -> None:
-    if abandoned.is_set():
+def _check_entry(name: str, closed: threading.Event) -> None:
+    if closed.is_set():
         raise ValueError("the manager is shutting down")
     if name.startswith("/") or ".." in PurePosixPath(name).parts:
         raise ValueError(f"its entry {quoted(name, 200)} would be outside its folder")

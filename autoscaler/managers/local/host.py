@@ -10,13 +10,13 @@ from pathlib import Path
 
 from autoscaler.managers.local import sweep
 from autoscaler.managers.local.memory import cgroup_tree
-from autoscaler.managers.local.memory.enforcement import by_cgroup, watching
+from autoscaler.managers.local.memory.enforcement import cgroup_enforcement, watch_enforcement
 from autoscaler.managers.local.orphans import Guard, OrphanFile, Orphans
-from autoscaler.managers.local.process.linux import LinuxProcesses, adopt_orphans
+from autoscaler.managers.local.process.linux import LinuxProcesses, set_subreaper
 from autoscaler.managers.local.process.portable import PortableProcesses
 from autoscaler.managers.local.process.processes import Processes
 from autoscaler.managers.local.process.reaper import reap
-from autoscaler.managers.local.process.spawn import stop_passing_on_signal_state
+from autoscaler.managers.local.process.spawn import reset_inherited_signals
 from autoscaler.managers.local.process.tags import ProcessTags
 
 logger = logging.getLogger(__name__)
@@ -28,26 +28,28 @@ _DESCRIPTOR_LIMITS = (65_536, 10_240)
 class Host:
     def __init__(self, run_dir: Path, memory_enforcement: str, portable: bool) -> None:
         _raise_descriptor_limit()
-        stop_passing_on_signal_state()
+        reset_inherited_signals()
         sweep.sweep_predecessors(run_dir)
         own = None if memory_enforcement == "watch" else cgroup_tree.own_cgroup()
         with ExitStack() as undo:
             # The record and the guard come first, so that nothing exists that they do not cover.
-            self._record = OrphanFile(run_dir, cgroup_tree.home_of(own) if own else None)
-            undo.callback(self._record.discard)
-            self._guard: Guard | None = Guard(self._record)
-            undo.callback(self._dismiss_guard)
-            self.marks = ProcessTags(self._record.token)
-            self.portable = portable or not adopt_orphans(True)
+            self._orphan_file = OrphanFile(run_dir, cgroup_tree.original_cgroup(own) if own else None)
+            undo.callback(self._orphan_file.discard)
+            self._guard: Guard | None = Guard(self._orphan_file)
+            undo.callback(self._stop_guard)
+            self.tags = ProcessTags(self._orphan_file.token)
+            self.portable = portable or not set_subreaper(True)
             self.processes: Processes = (
-                PortableProcesses(self.marks, self._record) if self.portable else LinuxProcesses(self.marks)
+                PortableProcesses(self.tags, self._orphan_file) if self.portable else LinuxProcesses(self.tags)
             )
             undo.callback(self.processes.close)
-            self.enforcement = watching(self.processes)
+            self.enforcement = watch_enforcement(self.processes)
             if memory_enforcement != "watch":
                 movable = {os.getpid(), os.getppid(), self._guard.pid}
                 version, required = own.version if own else 0, memory_enforcement == "cgroup"
-                self.enforcement = by_cgroup(self._record.cgroup, version, movable, required) or self.enforcement
+                self.enforcement = (
+                    cgroup_enforcement(self._orphan_file.cgroup, version, movable, required) or self.enforcement
+                )
             self._undo = undo.pop_all()
 
     def reaped(self, pid: int) -> None:
@@ -62,21 +64,21 @@ class Host:
 
     def ensure_guard(self) -> None:
         if self._guard is None:
-            self._guard = Guard(self._record)
-            self.processes.exempt(self._guard.pid)
+            self._guard = Guard(self._orphan_file)
+            self.processes.ignore(self._guard.pid)
 
     def close(self, containers_remain: bool) -> None:
-        remains = Orphans.read(self._record.descriptor)
+        orphans = Orphans.read(self._orphan_file.descriptor)
         # A scan can have missed a process; adoption cannot.
         if containers_remain or self.portable:
-            sweep.end_processes(remains)
-        sweep.remove_cgroups(remains)
+            sweep.end_processes(orphans)
+        sweep.remove_cgroups(orphans)
         self._undo.close()
         reap()
 
-    def _dismiss_guard(self) -> None:
+    def _stop_guard(self) -> None:
         if self._guard:
-            self._guard.dismiss()
+            self._guard.stop()
 
 
 def _raise_descriptor_limit() -> None:

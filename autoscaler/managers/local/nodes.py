@@ -53,13 +53,15 @@ class NodeStore:
         self._configured = {node.id: node for node in configured}
         self._changed: dict[str, Node] = {}
         entries = self._load()
-        for then, changed in entries:
-            now = self._configured.get(changed.id)
-            if now and changed.gone:
-                self._changed[now.id] = changed
-            elif now:
-                self._changed[now.id] = _merged(then or replace(changed, state=now.state), changed, now)
-            elif then is None:
+        for configured_before, changed in entries:
+            configured_now = self._configured.get(changed.id)
+            if configured_now and changed.gone:
+                self._changed[configured_now.id] = changed
+            elif configured_now:
+                self._changed[configured_now.id] = _merged(
+                    configured_before or replace(changed, state=configured_now.state), changed, configured_now
+                )
+            elif configured_before is None:
                 self._changed[changed.id] = changed
         if entries != self._entries(self._changed):
             with suppress(OSError):  # The next start comes to the same nodes.
@@ -84,7 +86,10 @@ class NodeStore:
 
     def _load(self) -> list[tuple[Node | None, Node]]:
         try:
-            return [(then and _node(then), _node(changed)) for then, changed in json.loads(self._path.read_bytes())]
+            return [
+                (configured_before and _node(configured_before), _node(changed))
+                for configured_before, changed in json.loads(self._path.read_bytes())
+            ]
         except (FileNotFoundError, NotADirectoryError):
             return []
         except (OSError, ValueError, TypeError) as error:
@@ -105,12 +110,19 @@ def _node(fields: dict[str, Any]) -> Node:
     return replace(node, memory_mb=int(node.memory_mb), labels=dict(node.labels), state=NodeState(node.state).value)
 
 
-def _merged(then: Node, changed: Node, now: Node) -> Node:
-    fields = _merged_values(asdict(then), asdict(changed), asdict(now))
-    return replace(Node(**fields), labels=_merged_values(then.labels, changed.labels, now.labels))
+def _merged(configured_before: Node, changed: Node, configured_now: Node) -> Node:
+    fields = _merged_values(asdict(configured_before), asdict(changed), asdict(configured_now))
+    return replace(
+        Node(**fields), labels=_merged_values(configured_before.labels, changed.labels, configured_now.labels)
+    )
 
 
-def _merged_values(then: Mapping[str, Any], changed: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+def _merged_values(
+    configured_before: Mapping[str, Any], changed: Mapping[str, Any], configured_now: Mapping[str, Any]
+) -> dict[str, Any]:
     """The operator's value holds, unless the settings have changed that same value since."""
-    merged = {key: (changed if then.get(key) == now.get(key) else now).get(key) for key in {**now, **changed}}
+    merged = {
+        key: (changed if configured_before.get(key) == configured_now.get(key) else configured_now).get(key)
+        for key in {**configured_now, **changed}
+    }
     return {key: value for key, value in merged.items() if value is not None}

@@ -33,16 +33,16 @@ class Orphans:
 
     @classmethod
     def read(cls, descriptor: int) -> Orphans:
-        remains = cls()
+        orphans = cls()
         for line in os.pread(descriptor, os.fstat(descriptor).st_size, 0).splitlines():
             with suppress(ValueError, psutil.Error):  # A torn line, or a process that has gone.
                 match json.loads(line):
                     case ["manager", str(token), str(cgroup)]:
-                        remains.token, remains.cgroup = token, cgroup
+                        orphans.token, orphans.cgroup = token, cgroup
                     case [str(kind), int(pid), float(created)]:
                         if (process := psutil.Process(pid)).create_time() == created:
-                            (remains.guards if kind == "guard" else remains.processes).append(process)
-        return remains
+                            (orphans.guards if kind == "guard" else orphans.processes).append(process)
+        return orphans
 
 
 class OrphanFile:
@@ -83,26 +83,26 @@ class OrphanFile:
 
 
 class Guard:
-    def __init__(self, record: OrphanFile) -> None:
-        sweep = [sys.executable, "-m", "autoscaler.managers.local.sweep", str(record.descriptor)]
+    def __init__(self, orphan_file: OrphanFile) -> None:
+        sweep = [sys.executable, "-m", "autoscaler.managers.local.sweep", str(orphan_file.descriptor)]
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _SCRIPT, "autoscaler-guard", *sweep],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            pass_fds=[record.descriptor],
+            pass_fds=[orphan_file.descriptor],
             cwd="/",
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             start_new_session=True,
         )
         self.pid = self._process.pid
-        record.add_guard(psutil.Process(self.pid))
+        orphan_file.add_guard(psutil.Process(self.pid))
 
     def reaped(self) -> None:
         self._process.returncode = -signal.SIGKILL
-        self.dismiss()
+        self.stop()
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         with self._process:
             self._process.kill()
 

@@ -16,10 +16,10 @@ _TAIL_SIZE = 2 * KIB
 class Output:
     """Reads once in each turn of the loop, so a chatty worker waits on its own pipe and delays nobody."""
 
-    def __init__(self, descriptor: int, keep: Callable[[bytes], None]) -> None:
+    def __init__(self, descriptor: int, on_data: Callable[[bytes], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._descriptor: int | None = descriptor
-        self._keep = keep
+        self._on_data = on_data
         self._tail = b""
         os.set_blocking(descriptor, False)
         self._loop.add_reader(descriptor, self._read)
@@ -44,7 +44,7 @@ class Output:
             return False
         if data:
             self._tail = (self._tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
-            self._keep(data)
+            self._on_data(data)
         else:
             self._close()
         return bool(data)

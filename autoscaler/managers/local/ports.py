@@ -19,9 +19,9 @@ class Ports:
 
     def take(self, key: ContainerKey) -> int:
         for _ in range(_TRIES):
-            with socket.socket() as probe:
-                probe.bind((LOOPBACK, 0))
-                port: int = probe.getsockname()[1]
+            with socket.socket() as trial:
+                trial.bind((LOOPBACK, 0))
+                port: int = trial.getsockname()[1]
             # The kernel offers a port again until its worker has bound it.
             if port not in self._taken:
                 self._ports[key] = port
@@ -29,5 +29,5 @@ class Ports:
                 return port
         raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
 
-    def give_back(self, key: ContainerKey) -> None:
+    def release(self, key: ContainerKey) -> None:
         self._taken.discard(self._ports.pop(key, 0))

@@ -20,8 +20,8 @@ from autoscaler.managers.local.memory.limit import Limit
 from autoscaler.managers.local.memory.watched_limit import Sampler
 from autoscaler.managers.local.output import Output
 from autoscaler.managers.local.ports import LOOPBACK, Ports
-from autoscaler.managers.local.process.reaper import Death, Reaper
-from autoscaler.managers.local.process.spawn import explain, spawn
+from autoscaler.managers.local.process.reaper import ChildExit, Reaper
+from autoscaler.managers.local.process.spawn import spawn, start_error
 from autoscaler.managers.logs.store import Logs
 from autoscaler.managers.scheduler.scheduler import Grant
 from autoscaler.model.protocol import ContainerExit, ContainerRequest, ExitStatus
@@ -56,8 +56,8 @@ class Supervisor:
         self._serials = itertools.count(1)
         self._containers: dict[ContainerKey, Container] = {}
         self._main_pids: dict[int, ContainerKey] = {}
-        self._ending: dict[ContainerKey, Container] = {}
-        self._spent_limits: list[Limit] = []
+        self._exited: dict[ContainerKey, Container] = {}
+        self._unreleased_limits: list[Limit] = []
         self._recheck_timer: asyncio.TimerHandle | None = None
         self._release_timer: asyncio.TimerHandle | None = None
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("AUTOSCALER_")}
@@ -66,7 +66,7 @@ class Supervisor:
             self._sampler = Sampler(_CGROUP_INTERVAL, prepare=None)
         else:
             self._sampler = Sampler(_WATCH_INTERVAL, prepare=host.processes.refresh)
-        self._reaper = Reaper(self._on_deaths, host.portable)
+        self._reaper = Reaper(self._on_exits, host.portable)
 
     def start(self, grant: Grant, request: ContainerRequest, cwd: str) -> Started:
         """Raises CannotStart or Shortage."""
@@ -77,8 +77,8 @@ class Supervisor:
             port = self._ports.take(grant.key) if request.launch.needs_port else 0
             container = self._launch(grant, request, command, port, cwd)
         except (OSError, ValueError) as error:
-            self._ports.give_back(grant.key)
-            raise explain(error, command) from None
+            self._ports.release(grant.key)
+            raise start_error(error, command) from None
         self._containers[grant.key] = container
         self._main_pids[container.pid] = grant.key
         self._sampler.add(container.serial, container.sample)
@@ -95,18 +95,18 @@ class Supervisor:
         for container in self._containers.values():
             container.stop(ExitStatus.KILLED_BY_MANAGER, grace=0)
             container.close()
-            self._spent_limits.append(container.limit)
+            self._unreleased_limits.append(container.limit)
         for timer in (self._recheck_timer, self._release_timer):
             if timer:
                 timer.cancel()
-        for limit in self._spent_limits:
+        for limit in self._unreleased_limits:
             limit.release()
         self._logs.close()
         self._host.close(containers_remain=bool(self._containers))
 
     def _check_descriptors(self) -> None:
         """Leave the running containers enough to write their logs and to be cleared up."""
-        needed = (len(self._containers) + 1) * _DESCRIPTORS_PER_CONTAINER + len(self._spent_limits)
+        needed = (len(self._containers) + 1) * _DESCRIPTORS_PER_CONTAINER + len(self._unreleased_limits)
         if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < needed + _SPARE_DESCRIPTORS:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
@@ -115,7 +115,7 @@ class Supervisor:
         environment = {
             **self._environment,
             **launch.environment(request, grant.memory_mb, grant.node, port),
-            self._host.marks.variable: str(serial),
+            self._host.tags.variable: str(serial),
         }
         with ExitStack() as always, ExitStack() as on_failure:
             limit = self._host.enforcement.limit(serial, grant.memory_mb)
@@ -131,50 +131,50 @@ class Supervisor:
                 main = spawn(command, environment, cwd, (writers[0], writers[1]), limit.join_file)
             on_failure.pop_all()
         processes.started(serial, main.pid)
-        keep = partial(self._keep_output, grant.key, f"{request.worker}.{request.attempt}")
-        outputs = Output(readers[0], partial(keep, False)), Output(readers[1], partial(keep, True))
+        write_log = partial(self._write_log, grant.key, f"{request.worker}.{request.attempt}")
+        outputs = Output(readers[0], partial(write_log, False)), Output(readers[1], partial(write_log, True))
         return Container(serial, command, main, limit, outputs, processes)
 
-    def _keep_output(self, key: ContainerKey, name: str, stderr: bool, data: bytes) -> None:
+    def _write_log(self, key: ContainerKey, name: str, stderr: bool, data: bytes) -> None:
         self._logs.write(key, name, stderr, data)
         self._on_output(key)
 
-    def _on_deaths(self, deaths: list[Death]) -> None:
-        for death in deaths:
-            self._host.reaped(death.pid)
-            if key := self._main_pids.pop(death.pid, None):
-                self._ending[key] = self._containers[key]
-                self._ending[key].main_died(death)
-        self._clear_out(_FIRST_RECHECK)
+    def _on_exits(self, child_exits: list[ChildExit]) -> None:
+        for child_exit in child_exits:
+            self._host.reaped(child_exit.pid)
+            if key := self._main_pids.pop(child_exit.pid, None):
+                self._exited[key] = self._containers[key]
+                self._exited[key].main_exited(child_exit)
+        self._clean_up_exited(_FIRST_RECHECK)
 
-    def _clear_out(self, recheck: float) -> None:
+    def _clean_up_exited(self, recheck: float) -> None:
         if self._recheck_timer:
             self._recheck_timer.cancel()
         try:
             with suppress(OSError):  # Out of descriptors: the recheck tries again.
-                if self._ending:
+                if self._exited:
                     self._host.processes.refresh()
-                for key, container in list(self._ending.items()):
-                    if container.clear_out():
+                for key, container in list(self._exited.items()):
+                    if container.kill_remaining():
                         self._end(key, container)
         finally:
             # The death of a process that is not our child tells us nothing.
-            if self._ending:
+            if self._exited:
                 longer = min(2 * recheck, _LONGEST_RECHECK)
-                self._recheck_timer = self._loop.call_later(recheck, self._clear_out, longer)
+                self._recheck_timer = self._loop.call_later(recheck, self._clean_up_exited, longer)
 
     def _end(self, key: ContainerKey, container: Container) -> None:
-        del self._ending[key], self._containers[key]
+        del self._exited[key], self._containers[key]
         self._sampler.remove(container.serial)
         self._host.processes.forget(container.serial)
         container.close()
         self._logs.end(key)
-        self._ports.give_back(key)
-        self._spent_limits.append(container.limit)
+        self._ports.release(key)
+        self._unreleased_limits.append(container.limit)
         if self._release_timer is None:
             self._release_timer = self._loop.call_later(_RELEASE_DELAY, self._release_limits)
         self._on_end(key, container.exit())
 
     def _release_limits(self) -> None:
-        self._spent_limits = [limit for limit in self._spent_limits if not limit.release()]
-        self._release_timer = self._loop.call_later(1, self._release_limits) if self._spent_limits else None
+        self._unreleased_limits = [limit for limit in self._unreleased_limits if not limit.release()]
+        self._release_timer = self._loop.call_later(1, self._release_limits) if self._unreleased_limits else None

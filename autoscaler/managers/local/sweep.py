@@ -23,39 +23,39 @@ TIMEOUT = 30.0
 def sweep_predecessors(run_dir: Path) -> None:
     for path in run_dir.glob(f"*{SUFFIX}"):
         with path.open("rb") as file:
-            remains = Orphans.read(file.fileno())
-        end_processes(remains)
+            orphans = Orphans.read(file.fileno())
+        end_processes(orphans)
         # Last, so that the guard would have finished the job had we died too.
-        _kill_until_gone(remains.guards, list)
-        remove_cgroups(remains)
+        _kill_until_gone(orphans.guards, list)
+        remove_cgroups(orphans)
         path.unlink()
 
 
-def end_processes(remains: Orphans) -> None:
-    if remains.token:
-        search = _Search(remains)
-        _kill_until_gone(remains.processes, search.run)
+def end_processes(orphans: Orphans) -> None:
+    if orphans.token:
+        search = _Search(orphans)
+        _kill_until_gone(orphans.processes, search.run)
 
 
-def remove_cgroups(remains: Orphans) -> None:
-    if remains.token and remains.cgroup:
-        cgroup_tree.dismantle(Path(remains.cgroup))
+def remove_cgroups(orphans: Orphans) -> None:
+    if orphans.token and orphans.cgroup:
+        cgroup_tree.tear_down(Path(orphans.cgroup))
 
 
 def _kill_until_gone(known: list[psutil.Process], search: Callable[[], list[psutil.Process]]) -> None:
     deadline = time.monotonic() + TIMEOUT
     pause = 0.001
-    doomed = set(known)
+    targets = set(known)
     # One more search follows the last death, for whatever was forked just before it.
-    while doomed := {process for process in doomed if is_alive(process)} | set(search()):
+    while targets := {process for process in targets if is_alive(process)} | set(search()):
         if time.monotonic() > deadline:
-            pids = ", ".join(str(pid) for pid in sorted(process.pid for process in doomed)[:10])
+            pids = ", ".join(str(pid) for pid in sorted(process.pid for process in targets)[:10])
             raise AutoscalerError(
                 f"workers of an earlier manager did not end within {TIMEOUT:g} s of SIGKILL (pid {pids}); "
                 "end them and try again",
                 Reason.UNAVAILABLE,
             )
-        for process in doomed:
+        for process in targets:
             with suppress(psutil.Error):
                 process.kill()  # Checks that the id has not been reused.
         time.sleep(pause)
@@ -65,9 +65,9 @@ def _kill_until_gone(known: list[psutil.Process], search: Callable[[], list[psut
 class _Search:
     """Finds the processes that are marked, recorded or in the cgroup, and their descendants and sessions."""
 
-    def __init__(self, remains: Orphans) -> None:
-        self._remains = remains
-        self._marks = ProcessTags(remains.token)
+    def __init__(self, orphans: Orphans) -> None:
+        self._remains = orphans
+        self._tags = ProcessTags(orphans.token)
 
     def run(self) -> list[psutil.Process]:
         # Identities are taken before the evidence, so a reused id cannot pass for one of ours.
@@ -77,18 +77,18 @@ class _Search:
                 process = psutil.Process(pid)
                 table[pid] = (process, process.ppid(), os.getsid(pid))
         ours = {process.pid for process in self._remains.processes if process.is_running()}
-        ours |= {pid for pid in table if self._marks.variable_of(pid) is not None}
+        ours |= {pid for pid in table if self._tags.serial_from_environment(pid) is not None}
         if self._remains.cgroup:
             ours.update(cgroup_tree.members(self._remains.cgroup))
         # The stamp is no evidence for a session: a child has it just before it leaves the manager's.
         sessions = {table[pid][2] for pid in ours if pid in table} - {0, os.getsid(0)}
-        ours |= {pid for pid in table if table[pid][2] in sessions or self._marks.stamp_of(pid) is not None}
+        ours |= {pid for pid in table if table[pid][2] in sessions or self._tags.serial_from_rlimit(pid) is not None}
         while children := {pid for pid, (_, parent, _) in table.items() if parent in ours} - ours:
             ours |= children
         return [table[pid][0] for pid in ours if pid in table and is_alive(table[pid][0])]
 
 
 if __name__ == "__main__":
-    left = Orphans.read(int(sys.argv[1]))
-    end_processes(left)
-    remove_cgroups(left)
+    orphans = Orphans.read(int(sys.argv[1]))
+    end_processes(orphans)
+    remove_cgroups(orphans)

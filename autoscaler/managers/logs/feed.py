@@ -37,7 +37,7 @@ class LogFeed:
         self._ended: FIFOCache[int, _Source] = FIFOCache(_REMEMBERED_ENDED)
         self._readers: set[_Reader] = set()
 
-    def note(self, container_id: int, worker: str, *, ended: bool) -> None:
+    def record_change(self, container_id: int, worker: str, *, ended: bool) -> None:
         if not ended:
             source = self._writing[container_id] = _Source(worker, ended=False)
         elif written := self._writing.pop(container_id, None):
@@ -71,7 +71,7 @@ class LogFeed:
             while True:
                 reader.wake.clear()
                 while reader.unread:
-                    for chunk in self._take_turn(reader):
+                    for chunk in self._read_next(reader):
                         yield chunk
                 if not follow or self._is_over(container_id):
                     return
@@ -85,7 +85,7 @@ class LogFeed:
         live = self._application.live
         return container_id not in live if container_id else self._application.ended and not live
 
-    def _take_turn(self, reader: _Reader) -> Iterator[LogChunk]:
+    def _read_next(self, reader: _Reader) -> Iterator[LogChunk]:
         """Reads a little of the container that has waited longest, so that a chatty one hides no other."""
         container_id = next(iter(reader.unread))
         source = reader.unread.pop(container_id)

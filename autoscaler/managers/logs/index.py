@@ -46,12 +46,12 @@ class LogIndex:
                     logs[key] = ContainerLog(key, streams=(out, err))
         return list(logs.values())
 
-    def note(self, log: ContainerLog) -> None:
+    def append(self, log: ContainerLog) -> None:
         self._lines += 1
         with suppress(OSError), self._path.open("ab", buffering=0) as file:
             file.write(_line(log))
 
-    def is_bloated(self, count: int) -> bool:
+    def needs_compaction(self, count: int) -> bool:
         return self._lines > 2 * count + _SPARE_LINES
 
     def rewrite(self, logs: Iterable[ContainerLog]) -> None:

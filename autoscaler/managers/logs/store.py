@@ -22,7 +22,7 @@ MAX_ENDED_LOGS = 10_000
 ENDED_LOGS_IN_LIMITS = 16
 """Ended containers' logs together may be this many times the limit of one stream."""
 
-_ENDINGS = (".out", ".err")
+_SUFFIXES = (".out", ".err")
 
 
 def open_logs(log_dir: str, run_dir: Path, limit_mb: int) -> Logs:
@@ -60,9 +60,9 @@ class Logs:
                     stream.rotate()
                 if not stream.is_open:
                     self._begin(log, name, stderr)
-                    self._note(log)
-                room = segment_limit - stream.segments[-1].size if segment_limit else len(data)
-                data = data[stream.append(data[:room]) :]
+                    self._update_index(log)
+                space = segment_limit - stream.segments[-1].size if segment_limit else len(data)
+                data = data[stream.append(data[:space]) :]
         except OSError as error:
             if not self._dropping:
                 logger.warning("dropping workers' output: cannot write in %s (%s)", self.folder, error.strerror)
@@ -71,7 +71,7 @@ class Logs:
     def end(self, key: ContainerKey) -> None:
         if log := self._live.pop(key, None):
             self._retire(log)
-            self._note(log)
+            self._update_index(log)
 
     def read(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
         log = self._live.get(key) or self._ended.get(key)
@@ -91,20 +91,20 @@ class Logs:
 
     def _begin(self, log: ContainerLog, name: str, stderr: bool) -> None:
         stream = log.streams[stderr]
-        if log.stem and not os.path.lexists(log.stem + _ENDINGS[stderr]):
-            stream.begin(log.stem + _ENDINGS[stderr])
+        if log.stem and not os.path.lexists(log.stem + _SUFFIXES[stderr]):
+            stream.begin(log.stem + _SUFFIXES[stderr])
             return
         for stem in self._stems(log.key, name):
-            path = stem + _ENDINGS[stderr]
-            relatives = {stem + ending + age for ending in _ENDINGS for age in ("", ROTATED)} - {path}
-            if any(map(os.path.lexists, relatives)):
+            path = stem + _SUFFIXES[stderr]
+            siblings = {stem + suffix + rotation for suffix in _SUFFIXES for rotation in ("", ROTATED)} - {path}
+            if any(map(os.path.lexists, siblings)):
                 continue
             try:
                 stream.begin(path)
             except FileExistsError:
                 continue
             # Another run may have taken the name at the same moment, by the other stream.
-            if not os.path.lexists(stem + _ENDINGS[not stderr]):
+            if not os.path.lexists(stem + _SUFFIXES[not stderr]):
                 log.stem = stem
                 return
             stream.close()
@@ -132,7 +132,7 @@ class Logs:
                 for stream in oldest.streams:
                     stream.delete()
 
-    def _note(self, log: ContainerLog) -> None:
-        self._index.note(log)
-        if self._index.is_bloated(len(self._ended) + len(self._live)):
+    def _update_index(self, log: ContainerLog) -> None:
+        self._index.append(log)
+        if self._index.needs_compaction(len(self._ended) + len(self._live)):
             self._index.rewrite(itertools.chain(self._ended.values(), self._live.values()))

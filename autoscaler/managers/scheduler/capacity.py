@@ -12,7 +12,7 @@ from autoscaler.managers.backend import ContainerKey
 from autoscaler.model.protocol import Node, NodeState
 
 _SPARE_RANKINGS = 16
-_ID = itemgetter(1)
+_NODE_ID = itemgetter(1)
 
 Constraints = tuple[str, ...]
 _LONGEST_CONSTRAINTS = 200
@@ -33,7 +33,7 @@ class NodeCapacity:
     def free_mb(self) -> int:
         return self.node.memory_mb - self.used_mb - self.reserved_mb
 
-    def takes(self, constraints: Constraints) -> bool:
+    def accepts(self, constraints: Constraints) -> bool:
         return self.node.state == NodeState.ACTIVE and matches(constraints, self.node)
 
 
@@ -42,21 +42,21 @@ class CapacityIndex:
         self.by_id: dict[str, NodeCapacity] = {}
         self._rankings: dict[Constraints, list[tuple[int, str]]] = {}
 
-    def add(self, room: NodeCapacity) -> None:
-        self.by_id[room.id] = room
+    def add(self, capacity: NodeCapacity) -> None:
+        self.by_id[capacity.id] = capacity
         for constraints, ranking in self._rankings.items():
-            if room.takes(constraints):
-                insort(ranking, _rank(room))
+            if capacity.accepts(constraints):
+                insort(ranking, _rank(capacity))
 
-    def remove(self, room: NodeCapacity) -> None:
-        del self.by_id[room.id]
-        self._unrank(room)
+    def remove(self, capacity: NodeCapacity) -> None:
+        del self.by_id[capacity.id]
+        self._unrank(capacity)
 
-    def adjust(self, room: NodeCapacity, used_mb: int, reserved_mb: int) -> None:
-        rankings = self._unrank(room)
-        room.used_mb += used_mb
-        room.reserved_mb += reserved_mb
-        rank = _rank(room)
+    def adjust(self, capacity: NodeCapacity, used_mb: int, reserved_mb: int) -> None:
+        rankings = self._unrank(capacity)
+        capacity.used_mb += used_mb
+        capacity.reserved_mb += reserved_mb
+        rank = _rank(capacity)
         for ranking in rankings:
             insort(ranking, rank)
 
@@ -64,22 +64,22 @@ class CapacityIndex:
         """The active nodes that match."""
         if constraints not in self._rankings:
             self._rankings[constraints] = self._ranking(constraints)
-        return map(self.by_id.__getitem__, map(_ID, self._rankings[constraints]))
+        return map(self.by_id.__getitem__, map(_NODE_ID, self._rankings[constraints]))
 
     def prune(self, needed: Collection[Constraints]) -> None:
         """Each ranking adds to the cost of a grant, but making one again costs a look at every node."""
         if len(self._rankings) > len(needed) + _SPARE_RANKINGS:
             self._rankings = {key: ranking for key, ranking in self._rankings.items() if key in needed}
 
-    def are_ranked(self) -> bool:
+    def rankings_are_current(self) -> bool:
         return all(ranking == self._ranking(constraints) for constraints, ranking in self._rankings.items())
 
     def _ranking(self, constraints: Constraints) -> list[tuple[int, str]]:
-        return sorted(_rank(room) for room in self.by_id.values() if room.takes(constraints))
+        return sorted(_rank(capacity) for capacity in self.by_id.values() if capacity.accepts(constraints))
 
-    def _unrank(self, room: NodeCapacity) -> list[list[tuple[int, str]]]:
+    def _unrank(self, capacity: NodeCapacity) -> list[list[tuple[int, str]]]:
         """Returns the rankings that it was in."""
-        rank, found = _rank(room), []
+        rank, found = _rank(capacity), []
         for ranking in self._rankings.values():
             position = bisect_left(ranking, rank)
             if position < len(ranking) and ranking[position] == rank:
@@ -88,8 +88,8 @@ class CapacityIndex:
         return found
 
 
-def _rank(room: NodeCapacity) -> tuple[int, str]:
-    return -room.free_mb, room.id
+def _rank(capacity: NodeCapacity) -> tuple[int, str]:
+    return -capacity.free_mb, capacity.id
 
 
 def unschedulable_reason(

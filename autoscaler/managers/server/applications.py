@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 from autoscaler.managers.backend import Backend, ContainerKey
 from autoscaler.managers.server.validation import (
     changed_node,
-    check_room,
+    check_containers_fit,
     unknown_node,
     validate_allocation,
     validate_node_change,
@@ -117,25 +117,25 @@ class ApplicationTable:
         for application in ended[:-_REMEMBERED_ENDED_APPLICATIONS]:
             del self.applications[application.id]
 
-    def allocate(self, session: Session, allocation: AllocateBatch, now: float) -> None:
+    def allocate(self, session: Session, batch: AllocateBatch, now: float) -> None:
         application = self.application(session)
         if application.ended:
             raise _ended()
-        validate_allocation(allocation, self.info)
+        validate_allocation(batch, self.info)
         application.renew(now)
-        if allocation.avoided_nodes != application.avoided_nodes:
-            application.avoided_nodes = allocation.avoided_nodes
-            self._backend.avoid(application.id, allocation.avoided_nodes)
-        for request in allocation.requests:
+        if batch.avoided_nodes != application.avoided_nodes:
+            application.avoided_nodes = batch.avoided_nodes
+            self._backend.avoid(application.id, batch.avoided_nodes)
+        for request in batch.requests:
             # Ids only rise, so one number tells a retry from a new request, however late it comes.
             if request.id > application.last_container_id:
                 application.last_container_id = request.id
                 application.live[request.id] = request
                 self.container_changed(application.id, ContainerStatus(request.id, ContainerState.REQUESTED))
                 self._backend.request(application.id, request)
-        for container_id in allocation.releases:
+        for container_id in batch.releases:
             self._stop(application, container_id, ExitStatus.KILLED_BY_CONTROLLER)
-        for container_id in allocation.forgets:
+        for container_id in batch.forgets:
             if container_id not in application.live:
                 application.reports.pop(container_id, None)
                 self._backend.forget(ContainerKey(application.id, container_id))
@@ -189,7 +189,7 @@ class ApplicationTable:
             raise unknown_node(change.id, (name for name in self._nodes if name not in self._gone_nodes))
         after = changed_node(before, change)
         if before and after.memory_mb < before.memory_mb:
-            check_room(after, self._backend.usage())
+            check_containers_fit(after, self._backend.usage())
         if after != before:
             self._backend.put_node(after)
 

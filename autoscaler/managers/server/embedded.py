@@ -23,8 +23,8 @@ from autoscaler.rpc.manager_process import SOCKET_NAME, ManagerConfig, acquire_l
 from autoscaler.rpc.server import stop_signal
 
 _PARENT_POLL = 0.25
-_PATIENCE_FOR_A_CONTROLLER = 30.0
-_TIME_TO_HEAR_OF_THE_END = 5.0
+_FIRST_REGISTRATION_TIMEOUT = 30.0
+_IDLE_EXIT_DELAY = 5.0
 
 
 def main() -> None:
@@ -32,24 +32,24 @@ def main() -> None:
     line = sys.stdin.buffer.readline()
     if not line:
         return
-    brief = ManagerConfig.decode(line)
+    config = ManagerConfig.decode(line)
     # Whatever a cluster's libraries print must go to the log, and not be taken for the answer.
     answer = partial(_write_line, os.dup(sys.stdout.fileno()))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    if not acquire_lock(Path(brief.run_dir), brief.settings):
+    if not acquire_lock(Path(config.run_dir), config.settings):
         answer("")  # The manager that holds the folder will serve.
         return
     try:
-        asyncio.run(_serve(brief, answer))
+        asyncio.run(_serve(config, answer))
     except AutoscalerError as error:
         answer(json.dumps({"message": str(error), "reason": error.reason}))
     except Exception:
         traceback.print_exc()
-        _leave(1)
-    _leave(0)
+        _exit_now(1)
+    _exit_now(0)
 
 
-def _leave(code: int) -> None:
+def _exit_now(code: int) -> None:
     """The pool waits for us to let go of the folder. An ordinary exit is slow, and a JVM's waits for its threads."""
     with suppress(OSError):
         sys.stdout.flush()
@@ -61,23 +61,25 @@ def _write_line(descriptor: int, line: str) -> None:
         os.write(descriptor, line.encode() + b"\n")
 
 
-async def _serve(brief: ManagerConfig, answer: Callable[[str], None]) -> None:
-    run_dir = Path(brief.run_dir)
+async def _serve(config: ManagerConfig, answer: Callable[[str], None]) -> None:
+    run_dir = Path(config.run_dir)
     signalled = stop_signal()
     endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
-    async with serving(make_backend(brief.settings, run_dir), endpoint) as manager:
+    async with serving(make_backend(config.settings, run_dir), endpoint) as manager:
         for application in manager.servicer.table.applications.values():
-            if application.id != brief.application_id:
+            if application.id != config.application_id:
                 # Left by a pool whose state is gone, so nothing could adopt its workers, and ours would double them.
                 manager.servicer.table.finish(application, longest_grace=0)
         answer("")
-        unneeded = asyncio.create_task(_driver_gone(brief.driver_pid) if brief.driver_pid else _idle(manager.servicer))
+        unneeded = asyncio.create_task(
+            _client_program_gone(config.driver_pid) if config.driver_pid else _idle(manager.servicer)
+        )
         await asyncio.wait((unneeded, signalled), return_when=asyncio.FIRST_COMPLETED)
-    if brief.driver_pid and unneeded.done():
+    if config.driver_pid and unneeded.done():
         remove_all_but_logs(run_dir)
 
 
-async def _driver_gone(pid: int) -> None:
+async def _client_program_gone(pid: int) -> None:
     """The pipe tells at once, even of an exec, but a child that the driver forked can hold it open."""
     loop, gone = asyncio.get_running_loop(), asyncio.Event()
     descriptors, poll = [sys.stdin.fileno()], None
@@ -99,7 +101,7 @@ async def _driver_gone(pid: int) -> None:
 async def _idle(servicer: ResourceManagerServicer) -> None:
     """Returns once the application has ended, as when its lease runs out, or if none ever comes."""
     with suppress(TimeoutError):
-        await asyncio.wait_for(servicer.until(lambda: not servicer.is_idle()), _PATIENCE_FOR_A_CONTROLLER)
+        await asyncio.wait_for(servicer.until(lambda: not servicer.is_idle()), _FIRST_REGISTRATION_TIMEOUT)
     while not servicer.is_idle():
         await servicer.until(servicer.is_idle)
-        await asyncio.sleep(_TIME_TO_HEAR_OF_THE_END)
+        await asyncio.sleep(_IDLE_EXIT_DELAY)

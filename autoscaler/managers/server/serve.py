@@ -15,7 +15,7 @@ from autoscaler.v1.resource_manager_pb2 import DESCRIPTOR
 from autoscaler.v1.resource_manager_pb2_grpc import add_ResourceManagerServiceServicer_to_server
 
 LONGEST_GRACE_AT_SHUTDOWN = 3.0
-_TIME_TO_DIE = 10.0
+_KILL_TIMEOUT = 10.0
 _TIME_TO_REPORT = 0.1
 
 
@@ -49,6 +49,6 @@ async def serving(
         finally:
             if vacate:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(LONGEST_GRACE_AT_SHUTDOWN + _TIME_TO_DIE):
+                    async with asyncio.timeout(LONGEST_GRACE_AT_SHUTDOWN + _KILL_TIMEOUT):
                         await servicer.stop_containers(LONGEST_GRACE_AT_SHUTDOWN)
             await stop_server(server, _TIME_TO_REPORT)

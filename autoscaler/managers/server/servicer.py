@@ -74,9 +74,9 @@ class ResourceManagerServicer(ResourceManagerServiceServicer):
                     await asyncio.sleep(0)
                     # Taken first, so that a change made while this update is being sent is not slept through.
                     change = self._change_of(session.application_id)
-                    update = self.table.changes(session, cursor)
-                    cursor = update.cursor
-                    for part in messages.encode_update(update):
+                    batch = self.table.changes(session, cursor)
+                    cursor = batch.cursor
+                    for part in messages.encode_update(batch):
                         yield part
                     if not _is_over(self.table.application(session)):
                         with suppress(TimeoutError):
@@ -144,7 +144,7 @@ class ResourceManagerServicer(ResourceManagerServiceServicer):
             self._feed(application).wake_readers()
 
     def log_changed(self, application: Application, request: ContainerRequest, *, ended: bool) -> None:
-        self._feed(application).note(request.id, request.worker, ended=ended)
+        self._feed(application).record_change(request.id, request.worker, ended=ended)
 
     def _feed(self, application: Application) -> LogFeed:
         if application.id not in self._feeds:

@@ -28,9 +28,9 @@ _LONGEST_LABEL = 256
 _MOST_LABELS = 100
 
 
-def validate_allocation(allocation: AllocateBatch, manager: ManagerInfo) -> None:
+def validate_allocation(batch: AllocateBatch, manager: ManagerInfo) -> None:
     launch, last_id = None, 0
-    for request in allocation.requests:
+    for request in batch.requests:
         if request.id <= last_id or not request.memory_mb:
             raise InvalidInput("requests: ids must rise from 1, and each needs memory")
         if request.replaces >= request.id or (request.replaces and request.placeholder):
@@ -132,7 +132,7 @@ def changed_node(before: Node | None, change: NodeChange) -> Node:
     return after
 
 
-def check_room(node: Node, usage: Iterable[NodeUsage]) -> None:
+def check_containers_fit(node: Node, usage: Iterable[NodeUsage]) -> None:
     used_mb = next(each.used_mb for each in usage if each.id == node.id)
     if used_mb > node.memory_mb:
         message = f"the containers on node {quoted(node.id)} hold {used_mb} MiB; drain it before making it smaller"

@@ -68,7 +68,7 @@ class SimulatedCluster(Backend):
 
     def __init__(
         self,
-        scheduler: Clock,
+        clock: Clock,
         nodes: Iterable[Node],
         *,
         increment_mb: int = 1,
@@ -78,7 +78,7 @@ class SimulatedCluster(Backend):
         self.nodes = {node.id: node for node in nodes}
         self.containers: dict[ContainerKey, SimulatedContainer] = {}
         self.scheduler = Scheduler()
-        self._scheduler = scheduler
+        self._clock = clock
         self._increment_mb = increment_mb
         self._behave = behave
         self._witness = witness or Witness()
@@ -122,7 +122,7 @@ class SimulatedCluster(Backend):
             self._end(container, ContainerExit(status, diagnostics="cancelled before it started"))
             return
         needed = math.inf if container.behaviour.ignores_sigterm else container.behaviour.seconds_to_stop
-        if self._scheduler.time() + min(needed, grace) < container.due:
+        if self._clock.time() + min(needed, grace) < container.due:
             self._after(min(needed, grace), container, partial(self._exit, container, 143 if needed < grace else 137))
 
     def avoid(self, application_id: str, nodes: frozenset[str]) -> None:
@@ -168,17 +168,17 @@ class SimulatedCluster(Backend):
 
     def _step_soon(self) -> None:
         """One step serves a whole batch, and starts nothing that the same batch cancels."""
-        self._step_at(self._scheduler.time())
+        self._step_at(self._clock.time())
 
     def _step_at(self, when: float) -> None:
         if when < self._step_due:
             if self._step_timer:
                 self._step_timer.cancel()
-            self._step_due, self._step_timer = when, self._scheduler.call_at(when, self._step)
+            self._step_due, self._step_timer = when, self._clock.call_at(when, self._step)
 
     def _step(self) -> None:
         self._step_due, self._step_timer = math.inf, None
-        for decision in self.scheduler.decide(self._scheduler.time()):
+        for decision in self.scheduler.decide(self._clock.time()):
             container = self.containers.get(decision.key)
             if container and isinstance(decision, Grant):
                 self._launch(container, decision.node)
@@ -219,8 +219,8 @@ class SimulatedCluster(Backend):
     def _after(self, seconds: float, container: SimulatedContainer, action: Callable[[], None]) -> None:
         if container.timer:
             container.timer.cancel()
-        container.due = self._scheduler.time() + seconds
-        container.timer = self._scheduler.call_at(container.due, action) if seconds < math.inf else None
+        container.due = self._clock.time() + seconds
+        container.timer = self._clock.call_at(container.due, action) if seconds < math.inf else None
 
     def _exit(self, container: SimulatedContainer, code: int, *, oom: bool = False) -> None:
         assert container.behaviour is not None

@@ -16,7 +16,7 @@ import psutil
 
 from autoscaler.config.manager import LocalSettings
 from autoscaler.managers.backend import ContainerKey
-from autoscaler.managers.local.memory.cgroup_tree import home_of, own_cgroup
+from autoscaler.managers.local.memory.cgroup_tree import original_cgroup, own_cgroup
 from autoscaler.managers.local.process.portable import is_alive
 from autoscaler.model.protocol import (
     ContainerExit,
@@ -78,7 +78,7 @@ class Manager:
     def cgroup(self) -> Path:
         """Where its cgroups are, if it has any."""
         own = own_cgroup()
-        return (home_of(own) if own else self.run_dir) / f"autoscaler-{self._token}"
+        return (original_cgroup(own) if own else self.run_dir) / f"autoscaler-{self._token}"
 
     def call(self, name: str, *arguments: object) -> Any:
         self._connection.send((name, arguments))
@@ -122,7 +122,7 @@ class Manager:
         wait_until(lambda: self.log(key).count(b"\n") >= count)
         return self.log(key).decode().splitlines()
 
-    def announced(self, key: ContainerKey, count: int = 1) -> list[psutil.Process]:
+    def printed_processes(self, key: ContainerKey, count: int = 1) -> list[psutil.Process]:
         """The processes whose ids the container prints, one to a line."""
         return [psutil.Process(int(line)) for line in self.lines(key, count)]
 

@@ -55,7 +55,7 @@ async def serve(connection: Connection) -> None:
         return
     hung_up = asyncio.Event()
 
-    def obey() -> None:
+    def handle_call() -> None:
         try:
             name, arguments = connection.recv()
         except (EOFError, OSError):
@@ -64,7 +64,7 @@ async def serve(connection: Connection) -> None:
         method: Any = resource.setrlimit if name == "setrlimit" else getattr(backend, name)
         connection.send(("result", method(*arguments)))
 
-    asyncio.get_running_loop().add_reader(connection.fileno(), obey)
+    asyncio.get_running_loop().add_reader(connection.fileno(), handle_call)
     await hung_up.wait()
     backend.close()
 

@@ -40,13 +40,13 @@ def test_nodes_are_reported_and_can_be_avoided(start: Callable[..., Manager]) ->
 
 def test_what_does_not_fit_waits_and_can_be_cancelled(start: Callable[..., Manager]) -> None:
     manager = start(memory_mb=200)
-    running, cancelled, patient = (manager.request(SLEEP, 150, cores=64) for _ in range(3))
-    assert manager.report(patient, ContainerState.REQUESTED).waiting_for == "150 MiB of memory to come free"
+    running, cancelled, waiting = (manager.request(SLEEP, 150, cores=64) for _ in range(3))
+    assert manager.report(waiting, ContainerState.REQUESTED).waiting_for == "150 MiB of memory to come free"
     manager.stop(cancelled, grace=600, status=ExitStatus.KILLED_BY_CONTROLLER)
     assert manager.exit(cancelled).status == ExitStatus.KILLED_BY_CONTROLLER
     manager.stop(running)
-    assert manager.report(patient, ContainerState.RUNNING).waiting_for == ""
-    assert [report.state for report in manager.reports[patient]] == [1, 3]
+    assert manager.report(waiting, ContainerState.RUNNING).waiting_for == ""
+    assert [report.state for report in manager.reports[waiting]] == [1, 3]
     assert [report.state for report in manager.reports[cancelled]] == [1, 4]
 
 

@@ -58,7 +58,7 @@ SCOPE = {
 }
 
 
-def test_v2_moves_the_driver_aside_before_it_enables_memory(tmp_path: Path, writes: list[str]) -> None:
+def test_v2_moves_the_client_program_aside_before_it_enables_memory(tmp_path: Path, writes: list[str]) -> None:
     lay_out(tmp_path, SCOPE)
     cgroup_tree.build(tmp_path / "ours", 2, movable={10, 11})
     assert writes == [
@@ -67,10 +67,10 @@ def test_v2_moves_the_driver_aside_before_it_enables_memory(tmp_path: Path, writ
         "cgroup.subtree_control +memory",
         "ours/cgroup.subtree_control +memory",
     ]
-    assert cgroup_tree.home_of(OwnCgroup(2, tmp_path, tmp_path / "autoscaler-driver")) == tmp_path
+    assert cgroup_tree.original_cgroup(OwnCgroup(2, tmp_path, tmp_path / "autoscaler-driver")) == tmp_path
 
 
-def test_v2_never_moves_a_stranger(tmp_path: Path, writes: list[str]) -> None:
+def test_v2_never_moves_another_programs_process(tmp_path: Path, writes: list[str]) -> None:
     lay_out(tmp_path, SCOPE)
     with pytest.raises(OSError, match="other programs' processes"):
         cgroup_tree.build(tmp_path / "ours", 2, movable={10})
@@ -83,12 +83,12 @@ def test_v2_limits_and_reads_a_container(tmp_path: Path, writes: list[str]) -> N
     calm, killed = "oom 0\noom_kill 0\n", "oom 1\noom_kill 1\n"
     stat = f"anon {5 * MIB}\nfile {62 * MIB}\nshmem {2 * MIB}\nfile_mapped 0\n"
     lay_out(tmp_path / "1", {"memory.stat": stat, "memory.peak": str(90 * MIB), "memory.events": calm})
-    limit.conclude(resource.struct_rusage([0] * 16), largest_process=0)
-    assert (limit.peak_mb, limit.breach) == (30, "")
+    limit.final_sample(resource.struct_rusage([0] * 16), largest_process=0)
+    assert (limit.peak_mb, limit.oom_reason) == (30, "")
 
     lay_out(tmp_path / "1", {"memory.events": killed, "memory.events.local": calm})
     limit.sample()
     assert limit.rules_out_oom(), "a nested pool's worker met its own limit"
     lay_out(tmp_path / "1", {"memory.events.local": killed})
     limit.sample()
-    assert "limit was 100 MiB" in limit.breach
+    assert "limit was 100 MiB" in limit.oom_reason

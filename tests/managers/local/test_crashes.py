@@ -9,7 +9,7 @@ from tests.managers.local.harness import Manager, python, survivors
 from tests.support.waiting import wait_until
 
 # The main process sheds its environment, after leaving a daemon.
-ELUSIVE = python("""
+HARD_TO_TRACK = python("""
     if not os.fork():
         os.setsid()
         if os.fork():
@@ -48,8 +48,8 @@ def guard_of(manager: Manager) -> psutil.Process:
 
 def test_the_guard_sweeps_up_even_without_its_folder(start: Callable[..., Manager], tmp_path: Path) -> None:
     manager, neighbour = start(), start(tmp_path / "neighbour")
-    workers = manager.announced(manager.request(ELUSIVE), 2)
-    others = neighbour.announced(neighbour.request(ELUSIVE), 2)
+    workers = manager.printed_processes(manager.request(HARD_TO_TRACK), 2)
+    others = neighbour.printed_processes(neighbour.request(HARD_TO_TRACK), 2)
     guard = guard_of(manager)
     shutil.rmtree(manager.run_dir)
     manager.kill()
@@ -60,7 +60,7 @@ def test_the_guard_sweeps_up_even_without_its_folder(start: Callable[..., Manage
 
 def test_a_successor_sweeps_up_before_it_opens(start: Callable[..., Manager]) -> None:
     first = start()
-    workers = first.announced(first.request(ELUSIVE), 2)
+    workers = first.printed_processes(first.request(HARD_TO_TRACK), 2)
     guard = guard_of(first)
     guard.suspend()
     first.kill()
@@ -71,20 +71,20 @@ def test_a_successor_sweeps_up_before_it_opens(start: Callable[..., Manager]) ->
 
 def test_a_late_guard_spares_a_successor(start: Callable[..., Manager]) -> None:
     first = start()
-    workers = first.announced(first.request(ELUSIVE), 2)
+    workers = first.printed_processes(first.request(HARD_TO_TRACK), 2)
     guard = guard_of(first)
     guard.suspend()
     first.kill()
     shutil.rmtree(first.run_dir)  # So that the successor does not dismiss the guard.
     second = start()
-    successors = second.announced(second.request(ELUSIVE), 2)
+    successors = second.printed_processes(second.request(HARD_TO_TRACK), 2)
     guard.resume()
     wait_until(lambda: not survivors([guard]))
     assert survivors(workers + successors) == successors
 
 
 def test_a_killed_guard_is_replaced(manager: Manager) -> None:
-    workers = manager.announced(manager.request(ELUSIVE), 2)
+    workers = manager.printed_processes(manager.request(HARD_TO_TRACK), 2)
     first_guard = guard_of(manager)
     first_guard.kill()
     wait_until(lambda: manager.guard() not in (None, first_guard))
@@ -94,7 +94,7 @@ def test_a_killed_guard_is_replaced(manager: Manager) -> None:
 
 
 def test_close_leaves_nothing(manager: Manager, mode: str) -> None:
-    processes = [guard_of(manager), *manager.announced(manager.request(ELUSIVE), 2)]
+    processes = [guard_of(manager), *manager.printed_processes(manager.request(HARD_TO_TRACK), 2)]
     assert manager.cgroup.exists() == (mode == "cgroup")
     manager.close()
     assert manager.process.returncode == 0
@@ -107,7 +107,7 @@ def test_a_nested_pool_ends_with_its_own_container_and_no_other(manager: Manager
     bystander = manager.request(("sleep", "600"))
     enforcement = "cgroup" if mode == "cgroup" else "watch"
     key = manager.request((sys.executable, "-c", NESTED_POOL, str(tmp_path), enforcement), 256)
-    inner = manager.announced(key, 2)
+    inner = manager.printed_processes(key, 2)
     manager.stop(key)
     manager.exit(key)
     assert survivors(inner) == []

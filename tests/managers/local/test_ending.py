@@ -9,14 +9,14 @@ from autoscaler.model.protocol import ExitStatus
 from tests.managers.local.harness import Manager, is_running, python, survivors
 from tests.support.workers import shell
 
-STUBBORN = python("""
+IGNORES_SIGTERM = python("""
     signal.signal(signal.SIGTERM, lambda *_: print('term'))
     print(os.getpid())
     time.sleep(600)
 """)
 
 # Leaves a child, a child in a session of its own, and a daemon with a child, then waits for a signal.
-LITTERS = python("""
+LEAVES_DESCENDANTS = python("""
     def announce_and_sleep():
         os.write(1, b'%d\\n' % os.getpid())
         time.sleep(600)
@@ -37,14 +37,14 @@ LITTERS = python("""
 
 
 def test_descendants_are_gone_when_the_end_is_reported(manager: Manager) -> None:
-    doomed, spared = manager.request(LITTERS), manager.request(LITTERS)
-    descendants, neighbours = manager.announced(doomed, 4), manager.announced(spared, 4)
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
-        os.kill(manager.pid(doomed), signal.SIGKILL)
-        assert manager.exit(doomed).status == 137
+    killed, spared = manager.request(LEAVES_DESCENDANTS), manager.request(LEAVES_DESCENDANTS)
+    descendants, neighbours = manager.printed_processes(killed, 4), manager.printed_processes(spared, 4)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as unrelated:
+        os.kill(manager.pid(killed), signal.SIGKILL)
+        assert manager.exit(killed).status == 137
         assert survivors(descendants) == []
         assert survivors(neighbours) == neighbours
-        assert stranger.poll() is None
+        assert unrelated.poll() is None
 
 
 def test_a_daemon_started_at_the_last_moment_is_found(manager: Manager, mode: str) -> None:
@@ -64,7 +64,7 @@ def test_a_daemon_started_at_the_last_moment_is_found(manager: Manager, mode: st
 
 
 @pytest.mark.parametrize("mode", ["cgroup", "watch"], indirect=True)
-def test_an_orphan_without_marks_ends_with_the_last_container_that_could_own_it(manager: Manager) -> None:
+def test_an_untagged_orphan_ends_with_the_last_container_that_could_own_it(manager: Manager) -> None:
     older = manager.request(("sleep", "600"))
     key = manager.request(
         python("""
@@ -99,8 +99,8 @@ def test_a_stopped_worker_ends_with_the_given_status(manager: Manager) -> None:
 
 
 def test_a_later_stop_shortens_the_grace_but_the_first_status_holds(manager: Manager) -> None:
-    key = manager.request(STUBBORN)
-    worker = manager.announced(key)
+    key = manager.request(IGNORES_SIGTERM)
+    worker = manager.printed_processes(key)
     manager.stop(key, grace=600)
     assert manager.lines(key, 2)[1] == "term"
     assert survivors(worker) == worker
@@ -135,8 +135,8 @@ def test_a_program_behind_a_wrapper_script_gets_its_grace(manager: Manager, tmp_
 
 
 def test_a_program_behind_a_wrapper_script_is_killed_after_its_grace(manager: Manager) -> None:
-    key = manager.request((*shell('"$@"; exit'), "wrapper", *STUBBORN))
-    worker = manager.announced(key)
+    key = manager.request((*shell('"$@"; exit'), "wrapper", *IGNORES_SIGTERM))
+    worker = manager.printed_processes(key)
     manager.stop(key, grace=0.1)
     assert manager.exit(key).status == ExitStatus.PREEMPTED
     assert survivors(worker) == []

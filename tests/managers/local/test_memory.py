@@ -100,7 +100,7 @@ def test_an_outside_sigkill_is_told_from_an_oom_kill(manager: Manager, mode: str
     exit = manager.exit(key)
     assert (exit.status, exit.diagnostics) == (137, "killed by SIGKILL")
     # Without a cgroup, an OOM kill anywhere on the machine leaves it in doubt, so there are a few tries.
-    verdicts = {exit.out_of_memory, *(manager.run(shell("kill -9 $$")).out_of_memory for _ in range(3))}
-    assert verdicts - {None} == (set() if mode == "portable" else {False})
+    oom_flags = {exit.out_of_memory, *(manager.run(shell("kill -9 $$")).out_of_memory for _ in range(3))}
+    assert oom_flags - {None} == (set() if mode == "portable" else {False})
     exit = manager.run(shell("exit 137"))
     assert (exit.status, exit.out_of_memory) == (137, None)

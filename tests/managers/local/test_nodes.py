@@ -21,11 +21,11 @@ def test_settings_give_the_attributes_or_leave_the_defaults() -> None:
 
 
 def test_changes_survive_a_restart(tmp_path: Path) -> None:
-    book = NodeStore(tmp_path, [A, B])
+    store = NodeStore(tmp_path, [A, B])
     paused, added = replace(A, state="paused", labels={"disk": "hdd"}), Node("c", 300)
     for node in (paused, Node("b", gone=True), added, Node("d", 1), Node("d", gone=True)):
-        book.put(node)
-    assert list(NodeStore(tmp_path, [A, B])) == list(book) == [paused, added]
+        store.put(node)
+    assert list(NodeStore(tmp_path, [A, B])) == list(store) == [paused, added]
 
 
 def test_edited_settings_win_only_where_they_were_edited(tmp_path: Path) -> None:
@@ -42,10 +42,10 @@ def test_a_node_dropped_from_the_settings_takes_its_changes_with_it(tmp_path: Pa
 
 
 def test_a_change_that_cannot_be_kept_is_not_made(tmp_path: Path) -> None:
-    book = NodeStore(tmp_path / "missing", [A])
+    store = NodeStore(tmp_path / "missing", [A])
     with pytest.raises(AutoscalerError, match="was not changed"):
-        book.put(B)
-    assert list(book) == [A]
+        store.put(B)
+    assert list(store) == [A]
 
 
 @pytest.mark.parametrize("text", ["", "7", "[[null, {}]]", '[[null, {"id": "a", "state": "asleep"}]]'])

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from autoscaler.config.constraints import matches
 from autoscaler.managers.backend import ContainerKey
-from autoscaler.managers.scheduler.scheduler import FIRST_PATIENCE, Grant, Scheduler, Wait
+from autoscaler.managers.scheduler.scheduler import FIRST_RESERVATION_TTL, Grant, Scheduler, Wait
 from autoscaler.model.protocol import Node, NodeState, NodeUsage
 
 
@@ -117,18 +117,18 @@ def test_a_reservation_that_cannot_be_met_gives_way_and_then_lasts_longer() -> N
     scheduler.request(key(3), 400)
     assert granted(scheduler) == {1: "a", 3: "a"}
     assert scheduler.deadline is None
-    for number, patience in ((3, FIRST_PATIENCE), (4, 2 * FIRST_PATIENCE)):
+    for number, ttl in ((3, FIRST_RESERVATION_TTL), (4, 2 * FIRST_RESERVATION_TTL)):
         now = 100.0 * number
         scheduler.release(key(number))
         scheduler.request(key(number + 1), 400)
         assert granted(scheduler, now) == {}
-        assert scheduler.deadline == now + patience
-        assert granted(scheduler, now + patience) == {number + 1: "a"}
+        assert scheduler.deadline == now + ttl
+        assert granted(scheduler, now + ttl) == {number + 1: "a"}
 
 
 def test_check_notices_memory_that_is_not_accounted_for() -> None:
     scheduler = cluster(a=100)
-    scheduler._rooms.by_id["a"].used_mb += 1
+    scheduler._capacities.by_id["a"].used_mb += 1
     with pytest.raises(AssertionError, match="sum of the grants"):
         scheduler.check()
 
@@ -190,7 +190,7 @@ def test_containers_still_ending_count_against_a_node_that_returns() -> None:
     assert granted(scheduler) == {2: "a"}
 
 
-def test_usage_shows_a_container_that_placement_does_not_know() -> None:
+def test_usage_shows_a_container_that_the_scheduler_does_not_know() -> None:
     assert cluster(a=100).usage([Grant(key(1), "a", 30)]) == [NodeUsage("a", 100, 30, 100)]
 
 

@@ -35,12 +35,12 @@ def test_a_watch_that_missed_a_forgotten_node_gets_a_snapshot(table: Application
     informed = table.changes(session, behind).cursor
     for number in range(REMEMBERED_GONE_NODES):
         table.node_changed(Node(f"n{number}", gone=True))
-    update = table.changes(session, behind)
-    assert update.snapshot and not update.nodes
+    batch = table.changes(session, behind)
+    assert batch.snapshot and not batch.nodes
     assert len(table.changes(session, informed).nodes) == REMEMBERED_GONE_NODES
 
 
-def test_a_backend_is_spared_what_it_cannot_do(table: ApplicationTable) -> None:
+def test_a_call_that_needs_a_missing_capability_is_refused(table: ApplicationTable) -> None:
     session = table.register(REGISTRATION, 0)
     plain = ContainerRequest(1, Launch("job", ("true",)), 0, 1, 10)
     for request in (

@@ -14,7 +14,7 @@ from autoscaler.model.protocol import ContainerRequest, ContainerState, Containe
 KEY = ContainerKey("app", 1)
 
 
-class Bench:
+class OneContainer:
     """One container, on a cluster of one node."""
 
     def __init__(self, memory_mb: int = 100, **variables: str) -> None:
@@ -40,42 +40,42 @@ class Bench:
 
 
 def test_a_container_runs_for_its_time_and_leaves_its_output():
-    bench = Bench(SECONDS="5", EXIT_CODE="3", MEMORY_MB="128", OUTPUT="hello")
-    assert (bench.after(4), bench.after(1)) == (ContainerState.RUNNING, ContainerState.ENDED)
-    assert (bench.report.exit.status, bench.report.exit.peak_mb, bench.report.memory_mb) == (3, 128, 128)
-    assert bench.cluster.read_log(KEY, False, 1, 3) == (b"ell", 4)
+    container = OneContainer(SECONDS="5", EXIT_CODE="3", MEMORY_MB="128", OUTPUT="hello")
+    assert (container.after(4), container.after(1)) == (ContainerState.RUNNING, ContainerState.ENDED)
+    assert (container.report.exit.status, container.report.exit.peak_mb, container.report.memory_mb) == (3, 128, 128)
+    assert container.cluster.read_log(KEY, False, 1, 3) == (b"ell", 4)
 
 
 def test_one_that_needs_more_than_its_size_runs_out_of_memory():
-    exit = Bench(MEMORY_MB="129").report.exit
+    exit = OneContainer(MEMORY_MB="129").report.exit
     assert (exit.status, exit.out_of_memory, exit.peak_mb) == (ExitStatus.EXCEEDED_PHYSICAL_MEMORY, True, 128)
 
 
 def test_a_later_stop_shortens_the_grace_but_the_first_status_holds():
-    bench = Bench(IGNORES_SIGTERM="1")
-    bench.cluster.stop(KEY, ExitStatus.PREEMPTED, 30)
-    bench.cluster.stop(KEY, ExitStatus.KILLED_BY_CONTROLLER, 2)
-    bench.cluster.stop(KEY, ExitStatus.KILLED_BY_CONTROLLER, 60)
-    assert (bench.after(1), bench.after(1)) == (ContainerState.RUNNING, ContainerState.ENDED)
-    assert (bench.report.exit.status, bench.report.exit.raw_code) == (ExitStatus.PREEMPTED, 137)
+    container = OneContainer(IGNORES_SIGTERM="1")
+    container.cluster.stop(KEY, ExitStatus.PREEMPTED, 30)
+    container.cluster.stop(KEY, ExitStatus.KILLED_BY_CONTROLLER, 2)
+    container.cluster.stop(KEY, ExitStatus.KILLED_BY_CONTROLLER, 60)
+    assert (container.after(1), container.after(1)) == (ContainerState.RUNNING, ContainerState.ENDED)
+    assert (container.report.exit.status, container.report.exit.raw_code) == (ExitStatus.PREEMPTED, 137)
 
 
 def test_a_lost_node_aborts_its_containers():
-    bench = Bench()
-    bench.cluster.lose_node("a")
-    assert (bench.report.exit.status, bench.node.gone) == (ExitStatus.ABORTED, True)
+    container = OneContainer()
+    container.cluster.lose_node("a")
+    assert (container.report.exit.status, container.node.gone) == (ExitStatus.ABORTED, True)
 
 
 def test_a_request_waits_for_a_node_that_is_large_enough():
-    bench = Bench(2048)
-    assert "none is that large" in bench.report.waiting_for
-    bench.cluster.add_node(Node("b", 2048))
-    assert (bench.after(0), bench.report.node) == (ContainerState.RUNNING, "b")
+    container = OneContainer(2048)
+    assert "none is that large" in container.report.waiting_for
+    container.cluster.add_node(Node("b", 2048))
+    assert (container.after(0), container.report.node) == (ContainerState.RUNNING, "b")
 
 
 @pytest.mark.parametrize(("name", "value"), [("SECONDS", "soon"), ("EXIT_CODE", "-1"), ("MEMORY_MB", "nan")])
 def test_a_malformed_variable_fails_the_launch_by_name(name, value):
-    exit = Bench(**{name: value}).report.exit
+    exit = OneContainer(**{name: value}).report.exit
     assert exit.status == ExitStatus.INVALID
     assert f"SIMULATED_{name}" in exit.diagnostics
 

@@ -18,7 +18,7 @@ from autoscaler.managers.local.memory.limit import Limit
 _BLOCK = 512
 
 
-class _Charges(NamedTuple):
+class _MemoryStat(NamedTuple):
     held: int
     cache: int
     mapped_files: int
@@ -38,26 +38,26 @@ class CgroupLimit(Limit):
 
     def sample(self) -> None:
         if self._oom_killed():
-            self.breach = f"the kernel killed a process for lack of memory; the limit was {self.memory_mb} MiB"
-        charges = self._charges()
-        self._peak = max(self._peak, charges.held)
-        self._most_cache = max(self._most_cache, charges.cache)
-        self._mapped_files = max(self._mapped_files, charges.mapped_files)
+            self.oom_reason = f"the kernel killed a process for lack of memory; the limit was {self.memory_mb} MiB"
+        stat = self._memory_stat()
+        self._peak = max(self._peak, stat.held)
+        self._most_cache = max(self._most_cache, stat.cache)
+        self._mapped_files = max(self._mapped_files, stat.mapped_files)
 
-    def conclude(self, usage: resource.struct_rusage, largest_process: int) -> None:
+    def final_sample(self, usage: resource.struct_rusage, largest_process: int) -> None:
         self.sample()
-        mark = self._high_water_mark()
-        ceiling = mark or self.memory_mb * MIB
-        if self.breach:
+        kernel_peak = self._high_water_mark()
+        ceiling = kernel_peak or self.memory_mb * MIB
+        if self.oom_reason:
             self._peak = ceiling
             return
         # The kernel's high-water mark misses no spike, but includes page cache. Less all the cache that there
         # can have been, it is a lower bound like the samples and the largest process; take the best.
         cache = max(self._most_cache, (usage.ru_inblock + usage.ru_oublock) * _BLOCK)
-        self._peak = min(ceiling, max(self._peak, mark - cache, largest_process - self._mapped_files))
+        self._peak = min(ceiling, max(self._peak, kernel_peak - cache, largest_process - self._mapped_files))
 
     def rules_out_oom(self) -> bool:
-        return not self.breach
+        return not self.oom_reason
 
     def kill(self) -> bool:
         processes = []
@@ -73,9 +73,9 @@ class CgroupLimit(Limit):
         return bool(members)
 
     def release(self) -> bool:
-        if self.alarm is not None:
-            os.close(self.alarm)
-            self.alarm = None
+        if self.oom_event_fd is not None:
+            os.close(self.oom_event_fd)
+            self.oom_event_fd = None
         return cgroup_tree.remove(self._folder)
 
     def _read(self, name: str) -> bytes:
@@ -91,7 +91,7 @@ class CgroupLimit(Limit):
     def _oom_killed(self) -> bool: ...
 
     @abstractmethod
-    def _charges(self) -> _Charges: ...
+    def _memory_stat(self) -> _MemoryStat: ...
 
     @abstractmethod
     def _high_water_mark(self) -> int:
@@ -108,10 +108,10 @@ class CgroupV1Limit(CgroupLimit):
         except OSError:  # Swap is not accounted.
             self._write("memory.swappiness", 0)
         if sys.platform == "linux":
-            self.alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            self.oom_event_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         control = os.open(f"{self._folder}/memory.oom_control", os.O_RDONLY)
         try:
-            self._write("cgroup.event_control", f"{self.alarm} {control}")
+            self._write("cgroup.event_control", f"{self.oom_event_fd} {control}")
         except OSError:  # Real-time kernels have no such events, and the samples find the kill.
             pass
         finally:
@@ -120,13 +120,13 @@ class CgroupV1Limit(CgroupLimit):
     def _oom_killed(self) -> bool:
         return number(self._read("memory.oom_control"), b"oom_kill ") > 0
 
-    def _charges(self) -> _Charges:
+    def _memory_stat(self) -> _MemoryStat:
         stat = self._read("memory.stat")
         shared = number(stat, b"total_shmem ", 0)
         cache = number(stat, b"total_cache ") - shared
         with suppress(OSError):  # Mostly cached inodes and folder entries.
             cache += int(self._read("memory.kmem.usage_in_bytes"))
-        return _Charges(number(stat, b"total_rss ") + shared, cache, number(stat, b"total_mapped_file "))
+        return _MemoryStat(number(stat, b"total_rss ") + shared, cache, number(stat, b"total_mapped_file "))
 
     def _high_water_mark(self) -> int:
         return int(self._read("memory.max_usage_in_bytes"))
@@ -150,11 +150,11 @@ class CgroupV2Limit(CgroupLimit):
             return True
         return number(own, b"oom_kill ") > 0 or number(own, b"oom ") > 0
 
-    def _charges(self) -> _Charges:
+    def _memory_stat(self) -> _MemoryStat:
         stat = self._read("memory.stat")
         shared = number(stat, b"shmem ")
         cache = number(stat, b"file ") - shared + number(stat, b"slab_reclaimable ", 0)
-        return _Charges(number(stat, b"anon ") + shared, cache, number(stat, b"file_mapped "))
+        return _MemoryStat(number(stat, b"anon ") + shared, cache, number(stat, b"file_mapped "))
 
     def _high_water_mark(self) -> int:
         try:

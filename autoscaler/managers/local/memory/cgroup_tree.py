@@ -67,7 +67,7 @@ def _unescaped(word: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), word)
 
 
-def home_of(own: OwnCgroup) -> Path:
+def original_cgroup(own: OwnCgroup) -> Path:
     """The cgroup that the driver was started in, which an earlier manager may have moved it out of."""
     return own.folder.parent if own.version == 2 and own.folder.name == LEAF else own.folder
 
@@ -82,28 +82,28 @@ def build(folder: Path, version: int, movable: Set[int]) -> None:
         if number(read(f"{folder}/memory.oom_control"), b"oom_kill_disable "):
             write(f"{folder}/memory.oom_control", 0)
         return
-    home = folder.parent
-    if b"memory" not in read(f"{home}/cgroup.controllers").split():
-        raise OSError(f"{home} has no memory controller")
-    with _locked(home):
+    original = folder.parent
+    if b"memory" not in read(f"{original}/cgroup.controllers").split():
+        raise OSError(f"{original} has no memory controller")
+    with _locked(original):
         folder.mkdir()
-        if b"memory" not in read(f"{home}/cgroup.subtree_control").split():
-            _vacate(home, movable)
-            write(f"{home}/cgroup.subtree_control", "+memory")
+        if b"memory" not in read(f"{original}/cgroup.subtree_control").split():
+            _move_to_leaf(original, movable)
+            write(f"{original}/cgroup.subtree_control", "+memory")
         write(f"{folder}/cgroup.subtree_control", "+memory")
 
 
-def dismantle(folder: Path) -> None:
+def tear_down(folder: Path) -> None:
     """Undo `build`, or as much of it as was done."""
     for _ in range(200):  # A process stays in its cgroup for a moment after it is last listed.
         if remove(str(folder)):
             break
         time.sleep(0.01)
-    home = folder.parent
+    original = folder.parent
     with suppress(OSError):
-        if (home / LEAF).exists():
-            with _locked(home):
-                _move_back(home)
+        if (original / LEAF).exists():
+            with _locked(original):
+                _move_back(original)
 
 
 def members(folder: str) -> list[int]:
@@ -131,25 +131,25 @@ def _deepest_first(folder: str) -> list[str]:
     return [path for path, _, _ in os.walk(folder, topdown=False)]
 
 
-def _vacate(home: Path, movable: Set[int]) -> None:
-    if not (home / "cgroup.type").exists():
+def _move_to_leaf(original: Path, movable: Set[int]) -> None:
+    if not (original / "cgroup.type").exists():
         return  # The root of the whole hierarchy may hold processes.
-    residents = read_pids(f"{home}/cgroup.procs")
-    if not movable >= set(residents):
-        raise OSError(f"{home} holds other programs' processes")
-    (home / LEAF).mkdir(exist_ok=True)
-    for pid in residents:
-        write(f"{home / LEAF}/cgroup.procs", pid)
+    pids = read_pids(f"{original}/cgroup.procs")
+    if not movable >= set(pids):
+        raise OSError(f"{original} holds other programs' processes")
+    (original / LEAF).mkdir(exist_ok=True)
+    for pid in pids:
+        write(f"{original / LEAF}/cgroup.procs", pid)
 
 
-def _move_back(home: Path) -> None:
-    if any(child.is_dir() and child.name != LEAF for child in home.iterdir()):
+def _move_back(original: Path) -> None:
+    if any(child.is_dir() and child.name != LEAF for child in original.iterdir()):
         return  # Another manager still needs it so.
-    write(f"{home}/cgroup.subtree_control", "-memory")
-    for pid in members(str(home / LEAF)):
+    write(f"{original}/cgroup.subtree_control", "-memory")
+    for pid in members(str(original / LEAF)):
         with suppress(ProcessLookupError):
-            write(f"{home}/cgroup.procs", pid)
-    remove(str(home / LEAF))
+            write(f"{original}/cgroup.procs", pid)
+    remove(str(original / LEAF))
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from autoscaler.model.errors import AutoscalerError, Reason
 
 logger = logging.getLogger(__name__)
 
-_PROBE_MB = 64
+_TRIAL_LIMIT_MB = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +28,11 @@ class Enforcement:
     by_kernel: bool
 
 
-def watching(processes: Processes) -> Enforcement:
+def watch_enforcement(processes: Processes) -> Enforcement:
     return Enforcement("watch", lambda serial, mb: WatchedLimit(processes, serial, mb), by_kernel=False)
 
 
-def by_cgroup(folder: Path | None, version: int, movable: Set[int], required: bool) -> Enforcement | None:
+def cgroup_enforcement(folder: Path | None, version: int, movable: Set[int], required: bool) -> Enforcement | None:
     problem = "this system has no memory cgroups"
     if folder:
         kind = CgroupV2Limit if version == 2 else CgroupV1Limit
@@ -41,9 +41,9 @@ def by_cgroup(folder: Path | None, version: int, movable: Set[int], required: bo
         )
         try:
             cgroup_tree.build(folder, version, movable)
-            _probe(enforcement.limit(0, _PROBE_MB))
+            _check_joinable(enforcement.limit(0, _TRIAL_LIMIT_MB))
         except OSError as error:
-            cgroup_tree.dismantle(folder)
+            cgroup_tree.tear_down(folder)
             problem = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         else:
             return enforcement
@@ -57,7 +57,7 @@ def by_cgroup(folder: Path | None, version: int, movable: Set[int], required: bo
     return None
 
 
-def _probe(limit: Limit) -> None:
+def _check_joinable(limit: Limit) -> None:
     """The right to make a cgroup is not always the right to enter it."""
     try:
         join = ["/bin/sh", "-c", 'echo 0 >"$0"', str(limit.join_file)]

@@ -11,12 +11,12 @@ from autoscaler.managers.local.memory.kernel_files import MIB
 class Limit(ABC):
     join_file: str | None = None
     """Where the main process must write "0" before it runs the command."""
-    alarm: int | None = None
+    oom_event_fd: int | None = None
     """A descriptor that becomes readable when a breach may be near."""
 
     def __init__(self, memory_mb: int) -> None:
         self.memory_mb = memory_mb
-        self.breach = ""
+        self.oom_reason = ""
         """Why the container is out of memory, once it is."""
         self._peak = 0
         self._mapped_files = 0
@@ -30,7 +30,7 @@ class Limit(ABC):
         """Bring the peak and `breach` up to date."""
 
     @abstractmethod
-    def conclude(self, usage: resource.struct_rusage, largest_process: int) -> None:
+    def final_sample(self, usage: resource.struct_rusage, largest_process: int) -> None:
         """The same, once every process has gone. `largest_process` is a peak resident size, or 0."""
 
     @abstractmethod

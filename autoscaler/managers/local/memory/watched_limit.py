@@ -13,14 +13,14 @@ from autoscaler.managers.local.memory.limit import Limit
 from autoscaler.managers.local.process.processes import Processes
 
 # Most workers that outgrow their limit do so as they start, so the young get more of the time.
-_YOUTH = 5.0
-_YOUNG_BUDGET = 0.10
+_NEW_FOR_SECONDS = 5.0
+_NEW_BUDGET = 0.10
 _OLD_BUDGET = 0.03
 # Dividing up shared pages walks page tables, so it gets at most this share of the time unless memory grows.
-_SHARE_COUNTING_BUDGET = 0.01
+_PSS_BUDGET = 0.01
 
 
-class _Lane:
+class _SampleQueue:
     def __init__(self, seconds_per_tick: float) -> None:
         self.samples: OrderedDict[int, Callable[[], None]] = OrderedDict()
         self._allowance = seconds_per_tick
@@ -43,19 +43,19 @@ class Sampler:
         self._loop = asyncio.get_running_loop()
         self._interval = interval
         self._prepare = prepare
-        self._young = _Lane(interval * _YOUNG_BUDGET)
-        self._old = _Lane(interval * _OLD_BUDGET)
-        self._births: OrderedDict[int, float] = OrderedDict()
+        self._new = _SampleQueue(interval * _NEW_BUDGET)
+        self._old = _SampleQueue(interval * _OLD_BUDGET)
+        self._started_at: OrderedDict[int, float] = OrderedDict()
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, serial: int, sample: Callable[[], None]) -> None:
-        self._young.samples[serial] = sample
-        self._births[serial] = self._loop.time()
+        self._new.samples[serial] = sample
+        self._started_at[serial] = self._loop.time()
         if self._timer is None:
             self._timer = self._loop.call_later(self._interval, self._tick)
 
     def remove(self, serial: int) -> None:
-        for entries in (self._young.samples, self._old.samples, self._births):
+        for entries in (self._new.samples, self._old.samples, self._started_at):
             entries.pop(serial, None)
 
     def close(self) -> None:
@@ -63,16 +63,16 @@ class Sampler:
             self._timer.cancel()
 
     def _tick(self) -> None:
-        if not self._young.samples and not self._old.samples:
+        if not self._new.samples and not self._old.samples:
             self._timer = None
             return
         self._timer = self._loop.call_later(self._interval, self._tick)
-        while self._births and next(iter(self._births.values())) < self._loop.time() - _YOUTH:
-            serial, _ = self._births.popitem(last=False)
-            self._old.samples[serial] = self._young.samples.pop(serial)
+        while self._started_at and next(iter(self._started_at.values())) < self._loop.time() - _NEW_FOR_SECONDS:
+            serial, _ = self._started_at.popitem(last=False)
+            self._old.samples[serial] = self._new.samples.pop(serial)
         if self._prepare:
             self._prepare()
-        self._young.run()
+        self._new.run()
         self._old.run()
 
 
@@ -82,36 +82,36 @@ class WatchedLimit(Limit):
         self._processes = processes
         self._serial = serial
         self._oom_kills_before = processes.oom_kills()
-        self._last_count = 0
-        self._sum_at_last_count = 0
-        self._next_count_at = 0.0
+        self._last_pss = 0
+        self._rss_at_last_pss = 0
+        self._next_pss_at = 0.0
 
     def sample(self) -> None:
         members = self._processes.members(self._serial)
         sizes = [self._processes.resident(pid) for pid in members]
         self._mapped_files = max([self._mapped_files, *(size.mapped_files for size in sizes)])
         self._peak = max([self._peak, *(size.held for size in sizes)])
-        if (total := sum(size.held for size in sizes)) > self._peak:
-            self._count_shares(members, total)
+        if (rss := sum(size.held for size in sizes)) > self._peak:
+            self._sample_pss(members, rss)
         else:
-            self._last_count = self._sum_at_last_count = 0
+            self._last_pss = self._rss_at_last_pss = 0
         if self._peak > self.memory_mb * MIB:
-            self.breach = f"used {self.peak_mb} MiB of memory; the limit was {self.memory_mb} MiB"
+            self.oom_reason = f"used {self.peak_mb} MiB of memory; the limit was {self.memory_mb} MiB"
 
-    def conclude(self, usage: resource.struct_rusage, largest_process: int) -> None:
+    def final_sample(self, usage: resource.struct_rusage, largest_process: int) -> None:
         self._peak = max(self._peak, largest_process - self._mapped_files)
 
     def rules_out_oom(self) -> bool:
         return self._oom_kills_before is not None and self._processes.oom_kills() == self._oom_kills_before
 
-    def _count_shares(self, members: list[int], total: int) -> None:
+    def _sample_pss(self, members: list[int], rss: int) -> None:
         """Plain sizes count the pages shared by a fork twice, so their sum alone proves nothing."""
-        grew = total > self._sum_at_last_count + MIB
-        if not grew and self._last_count <= self._peak and time.monotonic() < self._next_count_at:
+        grew = rss > self._rss_at_last_pss + MIB
+        if not grew and self._last_pss <= self._peak and time.monotonic() < self._next_pss_at:
             return
         began = time.thread_time()
-        count = sum(self._processes.share(pid) for pid in members)
-        self._next_count_at = time.monotonic() + (time.thread_time() - began) / _SHARE_COUNTING_BUDGET
+        pss = sum(self._processes.proportional_size(pid) for pid in members)
+        self._next_pss_at = time.monotonic() + (time.thread_time() - began) / _PSS_BUDGET
         # A vfork, or an exit in mid-count, inflates one count. Believe what two in a row agree on.
-        self._peak = max(self._peak, min(count, self._last_count))
-        self._last_count, self._sum_at_last_count = count, total
+        self._peak = max(self._peak, min(pss, self._last_pss))
+        self._last_pss, self._rss_at_last_pss = pss, rss

@@ -13,13 +13,13 @@ import sys
 from contextlib import AbstractContextManager, suppress
 
 from autoscaler.managers.local.memory.kernel_files import KIB, number, read, read_pids
-from autoscaler.managers.local.process.processes import Processes, Resident
+from autoscaler.managers.local.process.processes import Processes, ResidentMemory
 from autoscaler.managers.local.process.tags import ProcessTags
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def adopt_orphans(adopt: bool) -> bool:
+def set_subreaper(adopt: bool) -> bool:
     """Become a subreaper, or cease to be one. False if the system has no such thing."""
     if sys.platform != "linux" or not os.path.exists(_children_file()):
         return False
@@ -32,8 +32,8 @@ def _children_file() -> str:
 
 
 class LinuxProcesses(Processes):
-    def __init__(self, marks: ProcessTags) -> None:
-        self._marks = marks
+    def __init__(self, tags: ProcessTags) -> None:
+        self._tags = tags
         self._latest_serial = 0
         self._known = set(read_pids(_children_file()))
         self._owners: dict[int, int] = {}
@@ -45,7 +45,7 @@ class LinuxProcesses(Processes):
         """Orphans that shed every mark, with the latest serial that may be theirs."""
 
     def starting(self, serial: int) -> AbstractContextManager[None]:
-        return self._marks.stamping(serial)
+        return self._tags.tagging(serial)
 
     def started(self, serial: int, pid: int) -> None:
         self._latest_serial = self._sessions[pid] = serial
@@ -53,7 +53,7 @@ class LinuxProcesses(Processes):
         self._children[serial] = set()
         self._claim(serial, pid)
 
-    def exempt(self, pid: int) -> None:
+    def ignore(self, pid: int) -> None:
         self._known.add(pid)
 
     def reaped(self, pid: int) -> None:
@@ -82,28 +82,28 @@ class LinuxProcesses(Processes):
         return list(dict.fromkeys(members))
 
     def kill(self, serial: int) -> bool:
-        doomed = [*self._children[serial], *self._unclaimed_of(serial)]
-        for pid in doomed:
+        targets = [*self._children[serial], *self._unclaimed_of(serial)]
+        for pid in targets:
             with suppress(OSError):
                 os.killpg(os.getpgid(pid), signal.SIGKILL)
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
-        return bool(doomed)
+        return bool(targets)
 
     def forget(self, serial: int) -> None:
         del self._children[serial]
         self._sessions.pop(self._main_pids.pop(serial), None)
 
-    def resident(self, pid: int) -> Resident:
+    def resident(self, pid: int) -> ResidentMemory:
         try:
             status = read(f"/proc/{pid}/status")
         except OSError:
-            return Resident()
+            return ResidentMemory()
         mapped = number(status, b"RssFile:", 0)
         held = number(status, b"VmRSS:", 0) - mapped + number(status, b"VmSwap:", 0)
-        return Resident(held * KIB, mapped * KIB)
+        return ResidentMemory(held * KIB, mapped * KIB)
 
-    def share(self, pid: int) -> int:
+    def proportional_size(self, pid: int) -> int:
         try:
             totals = read(f"/proc/{pid}/smaps_rollup")
             held = number(totals, b"Pss:") - number(totals, b"Pss_File:", 0) + number(totals, b"SwapPss:", 0)
@@ -121,7 +121,7 @@ class LinuxProcesses(Processes):
             return None
 
     def close(self) -> None:
-        adopt_orphans(False)
+        set_subreaper(False)
 
     def _claim(self, serial: int, pid: int) -> None:
         self._known.add(pid)
@@ -129,9 +129,9 @@ class LinuxProcesses(Processes):
         self._children[serial].add(pid)
 
     def _owner_of(self, pid: int, session: int) -> int | None:
-        serial = self._marks.stamp_of(pid, self._latest_serial)
+        serial = self._tags.serial_from_rlimit(pid, self._latest_serial)
         if serial not in self._children:
-            serial = self._marks.variable_of(pid)
+            serial = self._tags.serial_from_environment(pid)
         if serial not in self._children:
             serial = self._sessions.get(session)
         return serial

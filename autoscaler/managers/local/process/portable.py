@@ -15,11 +15,11 @@ import psutil
 
 from autoscaler.managers.local.memory.kernel_files import KIB
 from autoscaler.managers.local.orphans import OrphanFile
-from autoscaler.managers.local.process.processes import Processes, Resident
+from autoscaler.managers.local.process.processes import Processes, ResidentMemory
 from autoscaler.managers.local.process.tags import ProcessTags
 
 # After a longer gap between scans, a stranger's id may have passed to a process of ours.
-_STRANGERS_TRUSTED_FOR = 5.0
+_UNRELATED_PIDS_TTL = 5.0
 
 
 def max_resident(usage: resource.struct_rusage) -> int:
@@ -36,14 +36,14 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 class PortableProcesses(Processes):
-    def __init__(self, marks: ProcessTags, record: OrphanFile) -> None:
-        self._marks = marks
-        self._record = record
+    def __init__(self, tags: ProcessTags, orphan_file: OrphanFile) -> None:
+        self._tags = tags
+        self._orphan_file = orphan_file
         self._members: dict[int, dict[int, psutil.Process]] = {}
         self._owners: dict[int, int] = {}
         self._sessions: dict[int, int] = {}
-        self._strangers: set[int] = set()
-        self._newcomers: set[int] = set()
+        self._unrelated: set[int] = set()
+        self._new_pids: set[int] = set()
         self._scanned_at = 0.0
 
     def starting(self, serial: int) -> AbstractContextManager[None]:
@@ -55,8 +55,8 @@ class PortableProcesses(Processes):
         with suppress(psutil.Error):
             self._claim(serial, psutil.Process(pid))
 
-    def exempt(self, pid: int) -> None:
-        self._strangers.add(pid)
+    def ignore(self, pid: int) -> None:
+        self._unrelated.add(pid)
 
     def reaped(self, pid: int) -> None:
         self._disown(pid)
@@ -65,16 +65,16 @@ class PortableProcesses(Processes):
         pids = set(psutil.pids())
         for pid in self._owners.keys() - pids:
             self._disown(pid)
-        if time.monotonic() - self._scanned_at > _STRANGERS_TRUSTED_FOR:
-            self._strangers.clear()
+        if time.monotonic() - self._scanned_at > _UNRELATED_PIDS_TTL:
+            self._unrelated.clear()
         self._scanned_at = time.monotonic()
-        self._strangers &= pids
+        self._unrelated &= pids
         # A newcomer gets a second look, since a process in mid-exec shows no environment.
-        second_look, self._newcomers = self._newcomers & pids, pids - self._strangers - self._owners.keys()
-        self._strangers -= second_look
-        for pid in self._newcomers | second_look:
+        second_look, self._new_pids = self._new_pids & pids, pids - self._unrelated - self._owners.keys()
+        self._unrelated -= second_look
+        for pid in self._new_pids | second_look:
             self._classify(pid)
-        self._record.compact(len(self._owners), (p for group in self._members.values() for p in group.values()))
+        self._orphan_file.compact(len(self._owners), (p for group in self._members.values() for p in group.values()))
 
     def members(self, serial: int) -> list[int]:
         for pid, process in list(self._members[serial].items()):
@@ -84,25 +84,25 @@ class PortableProcesses(Processes):
 
     def kill(self, serial: int) -> bool:
         # Even one that has just died counts: it may have forked since the last scan.
-        doomed = list(self._members[serial].values())
-        for process in doomed:
+        targets = list(self._members[serial].values())
+        for process in targets:
             with suppress(psutil.Error):
                 process.kill()  # Checks that the id has not been reused.
         self.members(serial)
-        return bool(doomed)
+        return bool(targets)
 
     def forget(self, serial: int) -> None:
         for pid in self._members.pop(serial):
             del self._owners[pid]
         self._sessions = {session: owner for session, owner in self._sessions.items() if owner != serial}
 
-    def resident(self, pid: int) -> Resident:
+    def resident(self, pid: int) -> ResidentMemory:
         try:
-            return Resident(psutil.Process(pid).memory_info().rss)
+            return ResidentMemory(psutil.Process(pid).memory_info().rss)
         except psutil.Error:
-            return Resident()
+            return ResidentMemory()
 
-    def share(self, pid: int) -> int:
+    def proportional_size(self, pid: int) -> int:
         try:
             memory = psutil.Process(pid).memory_full_info()
         except psutil.Error:
@@ -119,27 +119,27 @@ class PortableProcesses(Processes):
         """Nothing was changed in the process itself."""
 
     def _classify(self, pid: int) -> int | None:
-        if pid in self._owners or pid in self._strangers or pid == 0:
+        if pid in self._owners or pid in self._unrelated or pid == 0:
             return self._owners.get(pid)
-        self._strangers.add(pid)
+        self._unrelated.add(pid)
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
             serial = self._sessions.get(os.getsid(pid))
             if serial is None:
                 serial = self._classify(process.ppid())
             if serial is None:
-                serial = self._marks.variable_of(pid)
+                serial = self._tags.serial_from_environment(pid)
             if serial in self._members and is_alive(process):
                 self._claim(serial, process)
                 return serial
         return None
 
     def _claim(self, serial: int, process: psutil.Process) -> None:
-        self._strangers.discard(process.pid)
+        self._unrelated.discard(process.pid)
         self._disown(process.pid)
         self._owners[process.pid] = serial
         self._members[serial][process.pid] = process
-        self._record.add_process(process)
+        self._orphan_file.add_process(process)
 
     def _disown(self, pid: int) -> None:
         if (serial := self._owners.pop(pid, None)) is not None:

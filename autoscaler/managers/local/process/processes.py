@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 
-class Resident(NamedTuple):
+class ResidentMemory(NamedTuple):
     """One process's memory, in bytes."""
 
     held: int = 0
@@ -26,7 +26,7 @@ class Processes(ABC):
     def started(self, serial: int, pid: int) -> None: ...
 
     @abstractmethod
-    def exempt(self, pid: int) -> None:
+    def ignore(self, pid: int) -> None:
         """Note a child of ours that belongs to no container."""
 
     @abstractmethod
@@ -47,11 +47,11 @@ class Processes(ABC):
     def forget(self, serial: int) -> None: ...
 
     @abstractmethod
-    def resident(self, pid: int) -> Resident:
+    def resident(self, pid: int) -> ResidentMemory:
         """Cheap, and counts shared pages in full. Zero for a process that has gone."""
 
     @abstractmethod
-    def share(self, pid: int) -> int:
+    def proportional_size(self, pid: int) -> int:
         """Held memory, with shared pages divided among their sharers. Costly."""
 
     @abstractmethod

@@ -12,19 +12,19 @@ from contextlib import suppress
 from typing import NamedTuple
 
 
-class Death(NamedTuple):
+class ChildExit(NamedTuple):
     pid: int
     code: int
     """The exit code, or minus the signal."""
     usage: resource.struct_rusage
 
 
-def reap() -> list[Death]:
-    deaths = []
+def reap() -> list[ChildExit]:
+    child_exits = []
     with suppress(ChildProcessError):
         while (result := os.wait4(-1, os.WNOHANG))[0]:
-            deaths.append(Death(result[0], os.waitstatus_to_exitcode(result[1]), result[2]))
-    return deaths
+            child_exits.append(ChildExit(result[0], os.waitstatus_to_exitcode(result[1]), result[2]))
+    return child_exits
 
 
 class Reaper:
@@ -34,9 +34,9 @@ class Reaper:
     loop's wake-up socket, which then drops other signals too.
     """
 
-    def __init__(self, on_deaths: Callable[[list[Death]], None], portable: bool) -> None:
+    def __init__(self, on_exits: Callable[[list[ChildExit]], None], portable: bool) -> None:
         self._loop = asyncio.get_running_loop()
-        self._on_deaths = on_deaths
+        self._on_exits = on_exits
         self._portable = portable
         self._armed = threading.Event()
         self._closed = False
@@ -66,7 +66,7 @@ class Reaper:
         if self._closed:
             return
         try:
-            if deaths := reap():
-                self._on_deaths(deaths)
+            if child_exits := reap():
+                self._on_exits(child_exits)
         finally:
             self._armed.set()

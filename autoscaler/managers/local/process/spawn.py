@@ -41,13 +41,13 @@ class ResourceExhausted(Exception):
     """The machine lacks something for now. The message completes "waiting for"."""
 
 
-def explain(error: OSError | ValueError, command: list[str]) -> CannotStart | ResourceExhausted:
+def start_error(error: OSError | ValueError, command: list[str]) -> CannotStart | ResourceExhausted:
     if isinstance(error, OSError) and error.errno in _SHORTAGES:
         return ResourceExhausted(_SHORTAGES[error.errno])
     return _cannot_run(command, str(getattr(error, "strerror", None) or error))
 
 
-def late_failure(command: list[str], code: int, stderr: str) -> str:
+def launcher_failure(command: list[str], code: int, stderr: str) -> str:
     """Why the command never ran, if this exit was the launcher's and not the command's."""
     if code not in (126, 127) or not stderr.startswith(f"{trampoline.NAME}: "):
         return ""
@@ -57,7 +57,7 @@ def late_failure(command: list[str], code: int, stderr: str) -> str:
     return str(_cannot_run(command, cause))
 
 
-def stop_passing_on_signal_state() -> None:
+def reset_inherited_signals() -> None:
     """Children inherit ignored and blocked signals. A handler that does nothing is not inherited."""
     for number in _SIGNALS:
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -79,11 +79,11 @@ def spawn(
     program = _find_program(command, environment, cwd)
     arguments, executable = command, program
     if join_file:
-        if _shell_is_faithful(command, environment, os.path.join(cwd, program)):
+        if _can_exec_through_shell(command, environment, os.path.join(cwd, program)):
             arguments = [_SHELL, "-c", _script(environment), trampoline.NAME, join_file, *command]
         else:
             arguments = [sys.executable, "-I", "-S", trampoline.__file__, join_file, program, *command]
-            environment = _disguised(environment)
+            environment = _trampoline_environment(environment)
         executable = arguments[0]
     try:
         return subprocess.Popen(
@@ -119,7 +119,7 @@ def _find_program(command: list[str], environment: Mapping[str, str], cwd: str) 
     raise _cannot_run(command, cause)
 
 
-def _shell_is_faithful(command: list[str], environment: Mapping[str, str], path: str) -> bool:
+def _can_exec_through_shell(command: list[str], environment: Mapping[str, str], path: str) -> bool:
     """Whether `exec` in a shell, which is ten times quicker than the trampoline, would do just the same."""
     if command[0].startswith("-") or "PATH" not in environment or any(map(_UNSAFE_NAME.match, environment)):
         return False
@@ -137,7 +137,7 @@ def _script(environment: Mapping[str, str]) -> str:
     return f'echo 0 >"$1" || exit {trampoline.CANNOT_RUN}; shift; {restore}exec "$@"'
 
 
-def _disguised(environment: Mapping[str, str]) -> dict[str, str]:
+def _trampoline_environment(environment: Mapping[str, str]) -> dict[str, str]:
     # The interpreter may need the manager's library path to start at all.
     own = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
     return own | {f"{trampoline.PREFIX}{n}": "=".join(entry) for n, entry in enumerate(environment.items())}

@@ -25,7 +25,7 @@ class ProcessTags:
         self._prefix = int(token, 16) % (1 << _TOKEN_BITS) | (1 << _TOKEN_BITS)
 
     @contextmanager
-    def stamping(self, serial: int) -> Iterator[None]:
+    def tagging(self, serial: int) -> Iterator[None]:
         """Give the resource-limit mark to the processes started within."""
         soft, hard = resource.getrlimit(_RLIMIT_LOCKS)
         with suppress(ValueError):  # A hard limit leaves only the other marks.
@@ -35,7 +35,7 @@ class ProcessTags:
         finally:
             resource.setrlimit(_RLIMIT_LOCKS, (soft, hard))
 
-    def stamp_of(self, pid: int, latest_serial: int = _SERIALS - 1) -> int | None:
+    def serial_from_rlimit(self, pid: int, latest_serial: int = _SERIALS - 1) -> int | None:
         """The serial in a process's resource limit. It wraps, so it is read as the latest that fits."""
         if sys.platform == "linux":
             with suppress(OSError):
@@ -44,7 +44,7 @@ class ProcessTags:
                     return latest_serial - (latest_serial - remainder) % _SERIALS
         return None
 
-    def variable_of(self, pid: int) -> int | None:
+    def serial_from_environment(self, pid: int) -> int | None:
         """The serial in a process's environment."""
         try:
             return int(psutil.Process(pid).environ()[self.variable])
