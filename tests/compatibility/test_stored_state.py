@@ -1,4 +1,4 @@
-"""What the first release wrote must open for ever. The files in format_1/ are never edited or made anew."""
+"""State that the first release wrote must always open. The files in format_1/ are never edited or regenerated."""
 
 import json
 import os
@@ -39,14 +39,14 @@ def stored(path, query):
 
 
 def only_as_in(old, new):
-    """`new`, less the keys that later releases have added."""
+    """Returns `new` without the keys that `old` lacks, which later releases have added."""
     if isinstance(old, dict) and isinstance(new, dict):
         return {key: only_as_in(old[key], new[key]) for key in old if key in new}
     return new
 
 
 def as_stored(old, record):
-    """What a record holds under the keys of `old`. It is not encoded again, since a writer may leave out defaults."""
+    """Returns a record's values under the keys of `old`. It reads attributes, since an encoder may omit defaults."""
     if isinstance(old, dict):
         fields = record if isinstance(record, Mapping) else {key: getattr(record, key) for key in old}
         return {key: as_stored(old.get(key), value) for key, value in fields.items()}
@@ -74,8 +74,8 @@ def test_the_controllers_store_is_read_whole(tmp_path):
         assert as_stored(old, read[table]) == old
 
 
-def test_a_pool_carries_on_from_it(tmp_path):
-    """Its containers have gone with their manager, so those that were running start again."""
+def test_a_pool_resumes_from_the_stored_state(tmp_path):
+    """The stored containers ended with their manager, so the workers that were running start again."""
     state_dir = tmp_path / "state"
     state_dir.mkdir(0o700)
     restore("state.sql", state_dir / "state.db")

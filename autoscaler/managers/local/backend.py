@@ -1,4 +1,4 @@
-"""The backend itself: admits requests, has them started, and reports what becomes of them."""
+"""The local backend: schedules requests, has the supervisor start them, and reports each change of state."""
 
 from __future__ import annotations
 
@@ -30,12 +30,16 @@ from autoscaler.model.protocol import (
 )
 
 _ENFORCEMENTS = ("auto", "cgroup", "watch")
-_LAUNCH_SLICE = 0.01  # A large batch yields to the loop this often.
+_LAUNCH_SLICE = 0.01  # Seconds of launching after which a large batch yields to the event loop.
 _SHORTAGE_RETRY = 0.25
 
 
 class LocalBackend(Backend):
-    """Takes over its process: it reaps every child. `portable` forgoes what only Linux has, bar cgroups."""
+    """Runs containers as processes on this machine.
+
+    It reaps every child of its process, so it needs a process of its own. With `portable`, it uses no Linux-only
+    feature except cgroups.
+    """
 
     _loop: asyncio.AbstractEventLoop
     _observer: Observer
@@ -130,7 +134,7 @@ class LocalBackend(Backend):
         self._step_soon()
 
     def usage(self) -> list[NodeUsage]:
-        # A grant is reported only once its launch has been tried.
+        # A queued launch holds memory, but its status has no node until the launch has been tried.
         reported = (status for key, status in self._statuses.items() if key not in self._launches)
         return self._scheduler.usage([*reported, *self._launches.values()])
 
@@ -143,7 +147,7 @@ class LocalBackend(Backend):
             self._file_cache.close()
 
     def _step_soon(self) -> None:
-        """One step serves a whole batch, and starts nothing that the same batch cancels."""
+        """Schedules one step for a whole batch of calls, so that nothing starts that the same batch cancels."""
         if self._step_due is None:
             self._step_due = self._loop.call_soon(self._step)
 
@@ -155,7 +159,7 @@ class LocalBackend(Backend):
             return
         for decision in self._scheduler.decide(self._loop.time()):
             if decision.key not in self._unstarted:
-                continue  # The observer cancelled it on hearing of an earlier one.
+                continue  # The observer cancelled it while handling an earlier decision.
             if isinstance(decision, Grant):
                 self._admit(decision)
             else:
@@ -170,6 +174,7 @@ class LocalBackend(Backend):
             self._step_timer = self._loop.call_at(next_step, self._step_soon)
 
     def _admit(self, grant: Grant) -> None:
+        """Takes a granted container to its next stage: held as a placeholder, localizing, or queued to launch."""
         if grant.key in self._placeholders:
             self._report(grant.key, replace(_granted(grant), state=ContainerState.STARTING))
         elif self._unstarted[grant.key].launch.shipments:
@@ -188,6 +193,7 @@ class LocalBackend(Backend):
             self._step_soon()
 
     def _launch_queued(self, supervisor: Supervisor) -> None:
+        """Starts queued containers for up to one time slice. Raises ResourceExhausted if the rest must wait."""
         until = self._loop.time() + _LAUNCH_SLICE
         while self._launches:
             if self._loop.time() > until:
@@ -220,6 +226,7 @@ class LocalBackend(Backend):
         self._observer.container_changed(key.application_id, status)
 
     def _end(self, key: ContainerKey, exit: ContainerExit) -> None:
+        """Frees everything that the container holds, and reports its exit."""
         last = self._statuses.pop(key)
         if grant := self._launches.get(key):
             last = _granted(grant)

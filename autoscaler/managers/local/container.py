@@ -1,4 +1,4 @@
-"""One started container, from its first instruction until its last process has gone."""
+"""One started container, from its launch until its last process has gone."""
 
 from __future__ import annotations
 
@@ -17,11 +17,14 @@ from autoscaler.managers.local.process.reaper import ChildExit
 from autoscaler.managers.local.process.spawn import launcher_failure
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
-# The alarm sounds before the kernel picks its victim, and also for an ancestor's shortage.
+# The OOM event fires before the kernel kills a process, and also when an ancestor cgroup runs out of memory. So the
+# container is sampled again after each of these delays, to see whether it lost a process.
 _CHECKS_AFTER_OOM_EVENT = (0.002, 0.02, 0.1)
 
 
 class Container:
+    """Signals a container's processes, and works out its exit. `serial` is its number within this manager."""
+
     def __init__(
         self,
         serial: int,
@@ -48,6 +51,7 @@ class Container:
             self._loop.add_reader(limit.oom_event_fd, self._on_oom_event, limit.oom_event_fd)
 
     def stop(self, status: ExitStatus, grace: float) -> None:
+        """Sends SIGTERM, and SIGKILL after `grace`. A later call may shorten the grace, but the first status holds."""
         first = self._stop_status is None
         if first:
             self._stop_status = status
@@ -56,7 +60,7 @@ class Container:
             return
         if first:
             self._signal_group(signal.SIGTERM)
-            self._signal_group(signal.SIGCONT)  # A suspended process could not use its grace.
+            self._signal_group(signal.SIGCONT)  # A suspended process could not handle SIGTERM.
         if (kill_at := self._loop.time() + grace) < self._kill_at:
             self._kill_at = kill_at
             if self._kill_timer:
@@ -64,21 +68,22 @@ class Container:
             self._kill_timer = self._loop.call_at(kill_at, self._kill)
 
     def sample(self) -> None:
+        """Measures the container's memory, and kills it if it is out of memory."""
         if self._closed:
             return
-        with suppress(OSError):  # The next sample may have better luck.
+        with suppress(OSError):  # A failed read is tried again at the next sample.
             self.limit.sample()
         if self.limit.oom_reason:
             self.stop(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, grace=0)
 
     def main_exited(self, child_exit: ChildExit) -> None:
         self._main_exit = child_exit
-        self._main.returncode = child_exit.code  # Or Popen would wait for an id that is no longer ours.
+        self._main.returncode = child_exit.code  # Otherwise Popen would wait for a pid that may have been reused.
 
     def kill_remaining(self) -> bool:
-        """After the main process has died, end the others. True once there are none."""
+        """Kills the processes that outlive the main one. Returns True once none is left."""
         if self._loop.time() < self._kill_at < math.inf and self._group_exists():
-            return False  # A wrapper script dies of SIGTERM at once; the program it ran still gets its grace.
+            return False  # A wrapper script dies of SIGTERM at once, but the program that it ran still gets its grace.
         return not (self._processes.kill(self.serial) | self.limit.kill())
 
     def close(self) -> None:
@@ -91,11 +96,11 @@ class Container:
             output.finish()
 
     def exit(self) -> ContainerExit:
-        """How it ended. Call this after `close`."""
+        """Returns the container's exit. Call it after `close`."""
         assert self._main_exit is not None
         code, usage = self._main_exit.code, self._main_exit.usage
         with suppress(OSError):
-            # A child's recorded peak starts from its parent's, so only a larger one is its own.
+            # A child's ru_maxrss starts from its parent's, so it counts only if it exceeds the manager's peak.
             largest = max_resident(usage)
             self.limit.final_sample(usage, largest if largest > self._processes.own_peak() else 0)
         raw_code = code if code >= 0 else 128 - code
@@ -119,7 +124,7 @@ class Container:
             self._processes.kill(self.serial)
 
     def _signal_group(self, number: signal.Signals) -> None:
-        # Once the main process is reaped, its id may pass to a stranger.
+        # Once the main process is reaped, its pid may be reused by an unrelated process.
         if self._main_exit is None:
             with suppress(OSError):
                 os.killpg(self.pid, number)
@@ -128,7 +133,7 @@ class Container:
         try:
             return any(os.getpgid(pid) == self.pid for pid in self._processes.members(self.serial))
         except ProcessLookupError:
-            return True  # Look again once things have settled.
+            return True  # A process exited during the scan, so the next check decides.
 
     def _on_oom_event(self, oom_event_fd: int) -> None:
         with suppress(BlockingIOError):

@@ -1,4 +1,4 @@
-"""Keeps one copy of each shipment, and gives each container a folder with links to those that it needs."""
+"""Localizes shipments: keeps one copy of each, and gives each container a working directory with links to them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from autoscaler.managers.local.process.spawn import CannotStart
 from autoscaler.model.errors import quoted
 from autoscaler.model.protocol import Shipment
 
-_UNUSED_COPY_TTL = 120.0  # Longer than any backoff, so that a replacement finds the copy.
+_UNUSED_COPY_TTL = 120.0  # Longer than any restart backoff, so that a replacement container finds the copy.
 _THREADS = 4
 
 
@@ -30,7 +30,7 @@ class _Copy:
     version: tuple[object, ...]
     path: Path
     failure: asyncio.Future[str]
-    """Empty once the copy is whole."""
+    """Resolves to why the copy failed, or to "" once it is complete."""
     users: int = 0
     expiry: asyncio.TimerHandle | None = None
 
@@ -42,6 +42,8 @@ class _WorkDir:
 
 
 class FileCache:
+    """Copies and unpacks shipments on worker threads, and deletes a copy some time after its last use."""
+
     def __init__(self, folder: Path) -> None:
         self._loop = asyncio.get_running_loop()
         self._folder = folder
@@ -49,11 +51,11 @@ class FileCache:
         self._closed = threading.Event()
         self._copies: dict[tuple[object, ...], _Copy] = {}
         self._work_dirs: dict[ContainerKey, _WorkDir] = {}
-        for leftover in list(folder.glob("*")):  # Of a manager that was killed.
+        for leftover in list(folder.glob("*")):  # Left by a manager that was killed.
             self._remove(leftover)
 
     async def localize(self, key: ContainerKey, shipments: Sequence[Shipment]) -> None:
-        """Raises CannotStart. However it ends, `vacate` must follow."""
+        """Prepares the container's working directory, or raises CannotStart. Always call `release` afterwards."""
         work_dir = self._work_dirs[key] = _WorkDir(self._new_path("worker"))
         for shipment in shipments:
             try:
@@ -67,9 +69,11 @@ class FileCache:
                 raise CannotStart(f"cannot ship {quoted(shipment.source, 200)}: {_cause(error)}") from None
 
     def folder_of(self, key: ContainerKey) -> str:
+        """Returns the container's working directory, or "" if it has no shipments."""
         return str(self._work_dirs[key].folder) if key in self._work_dirs else ""
 
     def release(self, key: ContainerKey) -> None:
+        """Deletes the container's working directory, and lets copies that nobody else uses expire."""
         if work_dir := self._work_dirs.pop(key, None):
             self._remove(work_dir.folder)
             for copy in work_dir.copies:
@@ -83,6 +87,7 @@ class FileCache:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _acquire_copy(self, shipment: Shipment) -> _Copy:
+        """Returns the copy of the source's current version, perhaps still in progress, and counts one more user."""
         if is_url(shipment.source):
             raise ValueError("only a cluster can fetch a URL")
         found = os.stat(shipment.source)
@@ -152,7 +157,8 @@ def _untar(source: str, destination: Path, closed: threading.Event) -> None:
 
     def filter_member(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
         _check_entry(member.name, closed)
-        # A virtual environment links to its interpreter, outside. Both filters refuse to write through such a link.
+        # A symlink may point outside the folder, as a virtual environment's link to its interpreter does. Both filters
+        # refuse to write through such a link.
         return (tarfile.tar_filter if member.issym() else tarfile.data_filter)(member, folder)
 
     try:

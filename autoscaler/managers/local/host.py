@@ -1,4 +1,4 @@
-"""Makes this process fit to run containers, and leaves the machine as it was found."""
+"""Prepares the manager's process to run containers, and undoes its changes to the machine on closing."""
 
 from __future__ import annotations
 
@@ -21,18 +21,21 @@ from autoscaler.managers.local.process.tags import ProcessTags
 
 logger = logging.getLogger(__name__)
 
-# Workers inherit the limit, and some programs loop over every possible descriptor. macOS allows the second.
+# Soft limits on open files, tried in order; macOS allows only the second. They are no higher because workers inherit
+# the limit, and some programs loop over every possible descriptor.
 _DESCRIPTOR_LIMITS = (65_536, 10_240)
 
 
 class Host:
+    """What all containers share: process tracking, memory enforcement, the orphan file and the guard."""
+
     def __init__(self, run_dir: Path, memory_enforcement: str, portable: bool) -> None:
         _raise_descriptor_limit()
         reset_inherited_signals()
         sweep.sweep_predecessors(run_dir)
         own = None if memory_enforcement == "watch" else cgroup_tree.own_cgroup()
         with ExitStack() as undo:
-            # The record and the guard come first, so that nothing exists that they do not cover.
+            # The orphan file and the guard come first, so that a crash at any later point is cleaned up.
             self._orphan_file = OrphanFile(run_dir, cgroup_tree.original_cgroup(own) if own else None)
             undo.callback(self._orphan_file.discard)
             self._guard: Guard | None = Guard(self._orphan_file)
@@ -53,6 +56,7 @@ class Host:
             self._undo = undo.pop_all()
 
     def reaped(self, pid: int) -> None:
+        """Records that a child was reaped. If it was the guard, starts another."""
         self.processes.reaped(pid)
         if self._guard and self._guard.pid == pid:
             self._guard.reaped()
@@ -69,7 +73,7 @@ class Host:
 
     def close(self, containers_remain: bool) -> None:
         orphans = Orphans.read(self._orphan_file.descriptor)
-        # A scan can have missed a process; adoption cannot.
+        # Portable tracking can have missed a process between scans; a subreaper cannot.
         if containers_remain or self.portable:
             sweep.end_processes(orphans)
         sweep.remove_cgroups(orphans)

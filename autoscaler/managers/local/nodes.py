@@ -1,6 +1,7 @@
-"""The local nodes: those in the settings, with an operator's changes, which are kept in a file.
+"""The local backend's nodes: those in the settings, plus an operator's changes, which are kept in a file.
 
-Each entry has the node as the settings had it and as the operator left it, so later edits to the settings count.
+Each entry of the file holds a node both as it was configured and as the operator left it. A three-way merge can then
+apply later edits to the settings.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ FILE_NAME = "nodes.json"
 
 
 def machine_memory_mb() -> int:
-    """Physical memory, or the limit of our own cgroup or of an ancestor if that is lower."""
+    """Returns physical memory, or the limit of this process's cgroup or of an ancestor if that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     if own := own_cgroup():
         limits += cgroup_limits(own)
@@ -43,11 +44,14 @@ def machine_memory_mb() -> int:
 
 
 def with_defaults(node: Node) -> Node:
+    """Fills in the hostname, role and IP address that the node leaves empty."""
     hostname = node.hostname or socket.gethostname()
     return replace(node, hostname=hostname, role=node.role or "worker", ip=node.ip or LOOPBACK)
 
 
 class NodeStore:
+    """The current nodes, with an operator's changes saved in `nodes.json`."""
+
     def __init__(self, run_dir: Path, configured: Iterable[Node]) -> None:
         self._path = run_dir / FILE_NAME
         self._configured = {node.id: node for node in configured}
@@ -64,13 +68,14 @@ class NodeStore:
             elif configured_before is None:
                 self._changed[changed.id] = changed
         if entries != self._entries(self._changed):
-            with suppress(OSError):  # The next start comes to the same nodes.
+            with suppress(OSError):  # If saving fails, the next start repeats the merge with the same result.
                 self._save(self._changed)
 
     def __iter__(self) -> Iterator[Node]:
         return (node for node in (self._configured | self._changed).values() if not node.gone)
 
     def put(self, node: Node) -> None:
+        """Adds, changes or removes a node. If the change cannot be saved, raises and changes nothing."""
         changed = self._changed | {node.id: node}
         if self._configured.get(node.id) == (None if node.gone else node):
             del changed[node.id]
@@ -120,7 +125,7 @@ def _merged(configured_before: Node, changed: Node, configured_now: Node) -> Nod
 def _merged_values(
     configured_before: Mapping[str, Any], changed: Mapping[str, Any], configured_now: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The operator's value holds, unless the settings have changed that same value since."""
+    """Keeps each of the operator's values, unless the settings have since changed that same value."""
     merged = {
         key: (changed if configured_before.get(key) == configured_now.get(key) else configured_now).get(key)
         for key in {**configured_now, **changed}

@@ -1,6 +1,6 @@
-"""What a manager writes down so that others can clear up after it.
+"""The orphan file and the guard, which together let a dead manager's processes be found and killed.
 
-The file has one JSON list to a line. The guard holds it open, so it outlasts the deletion of its folder.
+The file has one JSON list per line. The guard holds it open, so it stays readable if its folder is deleted.
 """
 
 from __future__ import annotations
@@ -20,12 +20,14 @@ import psutil
 
 SUFFIX = ".manager"
 _SPARE_LINES = 1000
-# Nothing is ever written to its input, which ends when the manager does, however that happens.
+# The manager never writes to the guard's stdin, so `read` returns only when the manager exits, for any reason.
 _SCRIPT = 'trap "" HUP INT TERM; read -r nothing; exec "$@"'
 
 
 @dataclass
 class Orphans:
+    """The contents of an orphan file, without the processes that have since exited."""
+
     token: str = ""
     cgroup: str = ""
     guards: list[psutil.Process] = field(default_factory=list)
@@ -46,6 +48,8 @@ class Orphans:
 
 
 class OrphanFile:
+    """Records this manager's token, cgroup and processes, for its guard and its successor to read."""
+
     def __init__(self, run_dir: Path, cgroup_home: Path | None) -> None:
         self.token = secrets.token_hex(8)
         self.cgroup = cgroup_home / f"autoscaler-{self.token}" if cgroup_home else None
@@ -64,7 +68,7 @@ class OrphanFile:
         self._append(_line("process", process.pid, process.create_time()))
 
     def compact(self, count: int, processes: Iterable[psutil.Process]) -> None:
-        """Drop all but these processes, once that is worth the work."""
+        """Rewrites the file with only these `count` processes, if enough of its lines are stale."""
         if self._lines > 2 * count + _SPARE_LINES:
             os.ftruncate(self.descriptor, len(self._header))
             self._lines = 0
@@ -78,11 +82,13 @@ class OrphanFile:
 
     def _append(self, line: bytes) -> None:
         self._lines += 1
-        with suppress(OSError):  # On a full disk, the marks still tell.
+        with suppress(OSError):  # If the disk is full, the processes can still be found by their tags.
             os.write(self.descriptor, line)
 
 
 class Guard:
+    """A sleeping shell that runs the sweep as soon as the manager dies without closing."""
+
     def __init__(self, orphan_file: OrphanFile) -> None:
         sweep = [sys.executable, "-m", "autoscaler.managers.local.sweep", str(orphan_file.descriptor)]
         self._process = subprocess.Popen(
@@ -99,6 +105,7 @@ class Guard:
         orphan_file.add_guard(psutil.Process(self.pid))
 
     def reaped(self) -> None:
+        """Closes the guard after the reaper has collected it, without signalling its pid again."""
         self._process.returncode = -signal.SIGKILL
         self.stop()
 

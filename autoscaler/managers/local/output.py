@@ -1,4 +1,4 @@
-"""Carries one stream of a container from its pipe to whoever keeps it."""
+"""Reads a container's stdout or stderr from its pipe."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _TAIL_SIZE = 2 * KIB
 
 
 class Output:
-    """Reads once in each turn of the loop, so a chatty worker waits on its own pipe and delays nobody."""
+    """Passes a pipe's data to `on_data`, and keeps its tail.
+
+    It reads once per event-loop iteration, so a worker with heavy output blocks on its own pipe and delays no other.
+    """
 
     def __init__(self, descriptor: int, on_data: Callable[[bytes], None]) -> None:
         self._loop = asyncio.get_running_loop()
@@ -29,7 +32,7 @@ class Output:
         return self._tail.decode(errors="replace")
 
     def finish(self) -> None:
-        """Take what is left. It need not end: the pipe may have been passed to a process elsewhere."""
+        """Reads what is buffered, and closes. It does not wait for EOF, as an outside process may hold the pipe."""
         for _ in range(_LARGEST_PIPE // _READ_SIZE):
             if not self._read():
                 break

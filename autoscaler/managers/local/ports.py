@@ -18,11 +18,12 @@ class Ports:
         self._taken: set[int] = set()
 
     def take(self, key: ContainerKey) -> int:
+        """Returns a port that is free now, and that no other live container was given."""
         for _ in range(_TRIES):
             with socket.socket() as trial:
                 trial.bind((LOOPBACK, 0))
                 port: int = trial.getsockname()[1]
-            # The kernel offers a port again until its worker has bound it.
+            # The kernel may offer the same port again until its worker has bound it.
             if port not in self._taken:
                 self._ports[key] = port
                 self._taken.add(port)

@@ -1,4 +1,4 @@
-"""Starts granted containers, and sees each through to its end."""
+"""Starts granted containers, watches them, and cleans up after each one exits."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ from autoscaler.managers.scheduler.scheduler import Grant
 from autoscaler.model.protocol import ContainerExit, ContainerRequest, ExitStatus
 
 _WATCH_INTERVAL = 0.05
-_CGROUP_INTERVAL = 0.25  # Only for the peak: the kernel does the enforcing.
-_RELEASE_DELAY = 0.05  # Long enough for a replacement to start first.
+_CGROUP_INTERVAL = 0.25  # With a cgroup the kernel enforces the limit, so samples serve only to find the peak.
+_RELEASE_DELAY = 0.05  # Removing a cgroup is put off this long, so that a replacement container starts first.
 _FIRST_RECHECK, _LONGEST_RECHECK = 0.002, 0.25
-_DESCRIPTORS_PER_CONTAINER = 5  # Two pipes, two log files and an alarm.
+_DESCRIPTORS_PER_CONTAINER = 5  # Two pipes, two log files and the OOM event descriptor.
 _SPARE_DESCRIPTORS = 64  # For connections, and for files that are open only briefly.
 
 
@@ -40,6 +40,8 @@ class Started(NamedTuple):
 
 
 class Supervisor:
+    """Owns the running containers. Calls `on_end` once for each, when its processes are gone and its output is read."""
+
     def __init__(
         self,
         host: Host,
@@ -69,7 +71,7 @@ class Supervisor:
         self._reaper = Reaper(self._on_exits, host.portable)
 
     def start(self, grant: Grant, request: ContainerRequest, cwd: str) -> Started:
-        """Raises CannotStart or Shortage."""
+        """Starts the container's main process. Raises CannotStart or ResourceExhausted."""
         command = launch.command_line(request, grant.memory_mb)
         try:
             self._check_descriptors()
@@ -105,7 +107,7 @@ class Supervisor:
         self._host.close(containers_remain=bool(self._containers))
 
     def _check_descriptors(self) -> None:
-        """Leave the running containers enough to write their logs and to be cleared up."""
+        """Refuses a launch that would leave running containers too few descriptors for their logs and cleanup."""
         needed = (len(self._containers) + 1) * _DESCRIPTORS_PER_CONTAINER + len(self._unreleased_limits)
         if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < needed + _SPARE_DESCRIPTORS:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
@@ -148,6 +150,7 @@ class Supervisor:
         self._clean_up_exited(_FIRST_RECHECK)
 
     def _clean_up_exited(self, recheck: float) -> None:
+        """Ends each exited container that has no process left, and looks at the others again in `recheck` seconds."""
         if self._recheck_timer:
             self._recheck_timer.cancel()
         try:
@@ -158,7 +161,7 @@ class Supervisor:
                     if container.kill_remaining():
                         self._end(key, container)
         finally:
-            # The death of a process that is not our child tells us nothing.
+            # Only the manager's own children signal their exit, so other processes must be polled.
             if self._exited:
                 longer = min(2 * recheck, _LONGEST_RECHECK)
                 self._recheck_timer = self._loop.call_later(recheck, self._clean_up_exited, longer)

@@ -1,4 +1,9 @@
-"""Ends whatever one manager left running. Run as a program by its guard, with the record's descriptor."""
+"""Kills the processes and removes the cgroups that a manager left behind.
+
+A manager's guard runs `python -m autoscaler.managers.local.sweep FD`, where FD is the open orphan file. Keep this
+module's path, that command line and the file's format: after an upgrade in place, the guard of an older manager that is
+still running starts this version.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +26,12 @@ TIMEOUT = 30.0
 
 
 def sweep_predecessors(run_dir: Path) -> None:
+    """Cleans up after every earlier manager that left an orphan file in the folder."""
     for path in run_dir.glob(f"*{SUFFIX}"):
         with path.open("rb") as file:
             orphans = Orphans.read(file.fileno())
         end_processes(orphans)
-        # Last, so that the guard would have finished the job had we died too.
+        # The guard is killed after the workers, so that it finishes the sweep if this process dies first.
         _kill_until_gone(orphans.guards, list)
         remove_cgroups(orphans)
         path.unlink()
@@ -46,7 +52,7 @@ def _kill_until_gone(known: list[psutil.Process], search: Callable[[], list[psut
     deadline = time.monotonic() + TIMEOUT
     pause = 0.001
     targets = set(known)
-    # One more search follows the last death, for whatever was forked just before it.
+    # One more search follows the last exit, to find any process that was forked just before it.
     while targets := {process for process in targets if is_alive(process)} | set(search()):
         if time.monotonic() > deadline:
             pids = ", ".join(str(pid) for pid in sorted(process.pid for process in targets)[:10])
@@ -57,20 +63,20 @@ def _kill_until_gone(known: list[psutil.Process], search: Callable[[], list[psut
             )
         for process in targets:
             with suppress(psutil.Error):
-                process.kill()  # Checks that the id has not been reused.
+                process.kill()  # psutil checks that the pid has not been reused.
         time.sleep(pause)
         pause = min(2 * pause, 0.1)
 
 
 class _Search:
-    """Finds the processes that are marked, recorded or in the cgroup, and their descendants and sessions."""
+    """Finds the processes that are tagged, recorded or in the cgroup, with their descendants and sessions."""
 
     def __init__(self, orphans: Orphans) -> None:
         self._remains = orphans
         self._tags = ProcessTags(orphans.token)
 
     def run(self) -> list[psutil.Process]:
-        # Identities are taken before the evidence, so a reused id cannot pass for one of ours.
+        # Each process's identity is captured before its tags are read, so that a reused pid is never killed.
         table: dict[int, tuple[psutil.Process, int, int]] = {}
         for pid in set(psutil.pids()) - {0, os.getpid()}:
             with suppress(psutil.Error, OSError):
@@ -80,7 +86,7 @@ class _Search:
         ours |= {pid for pid in table if self._tags.serial_from_environment(pid) is not None}
         if self._remains.cgroup:
             ours.update(cgroup_tree.members(self._remains.cgroup))
-        # The stamp is no evidence for a session: a child has it just before it leaves the manager's.
+        # The rlimit tag does not implicate a session: a new child has the tag while still in the manager's session.
         sessions = {table[pid][2] for pid in ours if pid in table} - {0, os.getsid(0)}
         ours |= {pid for pid in table if table[pid][2] in sessions or self._tags.serial_from_rlimit(pid) is not None}
         while children := {pid for pid, (_, parent, _) in table.items() if parent in ours} - ours:

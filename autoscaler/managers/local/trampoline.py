@@ -1,6 +1,10 @@
-"""Joins a cgroup and becomes a command, for launches that a shell would alter. Run as a script.
+"""Joins a cgroup and execs a command. It replaces `/bin/sh` for launches that a shell would alter.
 
-The command's variables arrive under numbered names, out of reach of this interpreter's own start-up.
+A manager runs `python -I -S trampoline.py JOIN_FILE PROGRAM ARGV...`, so this file can import only the standard
+library. The command's environment arrives as numbered variables, so that it cannot affect this interpreter's start-up.
+
+Keep this file's path, that command line and the constants below: after an upgrade in place, an older manager that is
+still running starts this version.
 """
 
 import os

@@ -30,6 +30,8 @@ class _Reader:
 
 
 class LogFeed:
+    """Tracks which of an application's containers have output, and wakes the readers that follow them."""
+
     def __init__(self, backend: Backend, application: Application) -> None:
         self._backend = backend
         self._application = application
@@ -38,6 +40,7 @@ class LogFeed:
         self._readers: set[_Reader] = set()
 
     def record_change(self, container_id: int, worker: str, *, ended: bool) -> None:
+        """Records that a container has written output or has ended, and wakes its readers."""
         if not ended:
             source = self._writing[container_id] = _Source(worker, ended=False)
         elif written := self._writing.pop(container_id, None):
@@ -55,7 +58,7 @@ class LogFeed:
             reader.wake.set()
 
     async def read(self, container_id: int, *, follow: bool) -> AsyncGenerator[LogChunk, None]:
-        """Container 0 stands for all of them."""
+        """Yields a container's output, or every container's if `container_id` is 0."""
         key = ContainerKey(self._application.id, container_id)
         await self._backend.fetch_output(key)
         reader = _Reader(container_id)
@@ -86,7 +89,7 @@ class LogFeed:
         return container_id not in live if container_id else self._application.ended and not live
 
     def _read_next(self, reader: _Reader) -> Iterator[LogChunk]:
-        """Reads a little of the container that has waited longest, so that a chatty one hides no other."""
+        """Reads one chunk per stream of the container that has waited longest, so that none is starved."""
         container_id = next(iter(reader.unread))
         source = reader.unread.pop(container_id)
         key = ContainerKey(self._application.id, container_id)

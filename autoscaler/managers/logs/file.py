@@ -13,24 +13,28 @@ ROTATED = ".1"
 
 @dataclass(slots=True)
 class Segment:
+    """One file of a stream."""
+
     path: str
     inode: int
     start: int
-    """The logical offset of its first byte."""
+    """The offset of the file's first byte within the whole stream."""
     size: int = 0
     sealed_at: int = 0
-    """Its modification time once it is complete. Inodes are reused, so they alone do not prove it ours."""
+    """The file's mtime in ns once it is complete, else 0. Inodes are reused, so the inode alone cannot identify it."""
 
     def matches(self, status: os.stat_result) -> bool:
         return status.st_ino == self.inode and self.sealed_at in (0, status.st_mtime_ns)
 
     def is_ours(self) -> bool:
+        """Whether the path still names the file that the manager wrote."""
         try:
             return self.matches(os.lstat(self.path))
         except OSError:
             return False
 
     def seal(self) -> None:
+        """Records the file's final size and mtime."""
         with suppress(OSError):
             if self.matches(status := os.lstat(self.path)):
                 self.size, self.sealed_at = status.st_size, status.st_mtime_ns
@@ -42,6 +46,8 @@ class Segment:
 
 
 class LogFile:
+    """A stream's segments, oldest first. Offsets count from the start of the stream, so they survive rotation."""
+
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
         self._descriptor: int | None = None
@@ -55,19 +61,19 @@ class LogFile:
         return self._descriptor is not None
 
     def begin(self, path: str) -> None:
-        """Start a new file, never over an existing one."""
+        """Starts a new segment. Raises FileExistsError rather than overwrite a file."""
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
         start = self.segments[-1].start + self.segments[-1].size if self.segments else 0
         self.segments.append(Segment(path, os.fstat(self._descriptor).st_ino, start))
 
     def append(self, data: bytes) -> int:
-        """Returns how much was written."""
+        """Writes to the current segment, and returns the number of bytes written."""
         written = 0 if self._descriptor is None else os.write(self._descriptor, data)
         self.segments[-1].size += written
         return written
 
     def rotate(self) -> None:
-        """Set the current file aside, in place of the one before it."""
+        """Renames the current file to `*.1`, and deletes the previous one."""
         self.close()
         *older, current = self.segments
         for segment in older:

@@ -1,4 +1,7 @@
-"""Remembers which log files are whose, for the next manager. One JSON list to a line; the last one wins."""
+"""Records which log files belong to which container, so that the next manager can serve and prune them.
+
+The index has one JSON list per line. A container's last line wins.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ _SPARE_LINES = 1000
 class ContainerLog:
     key: ContainerKey
     stem: str = ""
-    """The path of its files, less the ending; empty until there is output."""
+    """The path of the container's files, without the suffix; empty until there is output."""
     streams: tuple[LogFile, LogFile] = field(default_factory=lambda: (LogFile([]), LogFile([])))
 
     @property
@@ -27,18 +30,18 @@ class ContainerLog:
 
 
 class LogIndex:
-    """A failure to write costs only the next manager's knowledge of some logs, so it is passed over."""
+    """The index file. Write errors are ignored, since they only hide some logs from the next manager."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lines = 0
 
     def load(self) -> list[ContainerLog]:
-        """Least recently changed first."""
+        """Returns the recorded logs, least recently changed first."""
         logs: dict[ContainerKey, ContainerLog] = {}
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             for line in file:
-                with suppress(ValueError, TypeError):  # Torn by a crash or a full disk.
+                with suppress(ValueError, TypeError):  # Skip a line that a crash or a full disk cut short.
                     application_id, container_id, *streams = json.loads(line)
                     out, err = (LogFile([Segment(*values) for values in stream]) for stream in streams)
                     key = ContainerKey(application_id, container_id)

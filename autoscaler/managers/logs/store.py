@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 MAX_ENDED_LOGS = 10_000
 ENDED_LOGS_IN_LIMITS = 16
-"""Ended containers' logs together may be this many times the limit of one stream."""
+"""The total size of ended containers' logs, as a multiple of one stream's limit, beyond which the oldest go."""
 
 _SUFFIXES = (".out", ".err")
 
@@ -30,6 +30,8 @@ def open_logs(log_dir: str, run_dir: Path, limit_mb: int) -> Logs:
 
 
 class Logs:
+    """Writes and reads containers' logs, and prunes those of ended containers. A `stream_limit` of 0 keeps all."""
+
     def __init__(self, folder: Path, run_dir: Path, stream_limit: int) -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -50,7 +52,7 @@ class Logs:
         self._index.rewrite(self._ended.values())
 
     def write(self, key: ContainerKey, name: str, stderr: bool, data: bytes) -> None:
-        """Keep what the disk will take."""
+        """Appends to a container's stream, in files called `name`. Output that the disk refuses is dropped."""
         log = self._live.get(key) or self._start(key)
         stream = log.streams[stderr]
         segment_limit = self._stream_limit // 2
@@ -69,6 +71,7 @@ class Logs:
             self._dropping = True
 
     def end(self, key: ContainerKey) -> None:
+        """Closes the container's files, which may be pruned from then on."""
         if log := self._live.pop(key, None):
             self._retire(log)
             self._update_index(log)
@@ -90,6 +93,7 @@ class Logs:
         return self._live.setdefault(key, ContainerLog(key))
 
     def _begin(self, log: ContainerLog, name: str, stderr: bool) -> None:
+        """Opens a new file for the stream, under a name that no other container or run uses."""
         stream = log.streams[stderr]
         if log.stem and not os.path.lexists(log.stem + _SUFFIXES[stderr]):
             stream.begin(log.stem + _SUFFIXES[stderr])
@@ -103,7 +107,7 @@ class Logs:
                 stream.begin(path)
             except FileExistsError:
                 continue
-            # Another run may have taken the name at the same moment, by the other stream.
+            # Another run may have claimed the same stem at the same moment, by creating its other stream.
             if not os.path.lexists(stem + _SUFFIXES[not stderr]):
                 log.stem = stem
                 return
@@ -118,6 +122,7 @@ class Logs:
             yield f"{stem}.{secrets.token_hex(4)}"
 
     def _retire(self, log: ContainerLog) -> None:
+        """Closes a log and files it under the ended ones, then prunes those to their limits."""
         for stream in log.streams:
             stream.close()
         if earlier := self._ended.pop(log.key, None):

@@ -1,4 +1,4 @@
-"""The nodes' memory, and the nodes that suit each set of constraints, in order of room."""
+"""Each node's free memory, an index of nodes by free memory, and the reasons why a request fits no node."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _LONGEST_CONSTRAINTS = 200
 
 @dataclass(slots=True, eq=False)
 class NodeCapacity:
+    """One node, with the memory that its containers use and that a reservation holds back."""
+
     node: Node
     used_mb: int = 0
     reserved_mb: int = 0
@@ -38,6 +40,8 @@ class NodeCapacity:
 
 
 class CapacityIndex:
+    """Keeps a ranking of nodes by free memory for each set of constraints in use."""
+
     def __init__(self) -> None:
         self.by_id: dict[str, NodeCapacity] = {}
         self._rankings: dict[Constraints, list[tuple[int, str]]] = {}
@@ -61,13 +65,13 @@ class CapacityIndex:
             insort(ranking, rank)
 
     def by_free_memory(self, constraints: Constraints) -> Iterator[NodeCapacity]:
-        """The active nodes that match."""
+        """Returns the active nodes that match the constraints, most free memory first."""
         if constraints not in self._rankings:
             self._rankings[constraints] = self._ranking(constraints)
         return map(self.by_id.__getitem__, map(_NODE_ID, self._rankings[constraints]))
 
     def prune(self, needed: Collection[Constraints]) -> None:
-        """Each ranking adds to the cost of a grant, but making one again costs a look at every node."""
+        """Drops unneeded rankings once there are many: each slows every grant, but rebuilding one scans all nodes."""
         if len(self._rankings) > len(needed) + _SPARE_RANKINGS:
             self._rankings = {key: ranking for key, ranking in self._rankings.items() if key in needed}
 
@@ -78,7 +82,7 @@ class CapacityIndex:
         return sorted(_rank(capacity) for capacity in self.by_id.values() if capacity.accepts(constraints))
 
     def _unrank(self, capacity: NodeCapacity) -> list[list[tuple[int, str]]]:
-        """Returns the rankings that it was in."""
+        """Removes the node from every ranking, and returns those that held it."""
         rank, found = _rank(capacity), []
         for ranking in self._rankings.values():
             position = bisect_left(ranking, rank)
@@ -95,7 +99,10 @@ def _rank(capacity: NodeCapacity) -> tuple[int, str]:
 def unschedulable_reason(
     nodes: Iterable[Node], memory_mb: int, constraints: tuple[str, ...], avoided: Collection[str]
 ) -> str:
-    """Completes "waiting for". Empty if there is no obstacle."""
+    """Says why no node could take the request even if it were empty, or returns "" if one could.
+
+    The text completes the phrase "waiting for".
+    """
     matched, causes = False, set()
     for node in nodes:
         if matches(constraints, node):
@@ -112,7 +119,10 @@ def unschedulable_reason(
 
 
 def unschedulable_reason_on(node_id: str, node: Node | None, memory_mb: int, constraints: tuple[str, ...]) -> str:
-    """The same, for a request that is pinned."""
+    """Says why the node that a request is pinned to could not take it even if it were empty, or returns "".
+
+    The text completes the phrase "waiting for".
+    """
     if node is None:
         return f"node {node_id} to join"
     if not matches(constraints, node):

@@ -1,12 +1,12 @@
-"""Decides which node each container gets, by constraints and memory. No I/O and no clock.
+"""Decides which node each container gets, by constraints and memory. It has no I/O and no clock.
 
-Requests are served oldest first, each on the allowed node with the most room. One that does not fit is passed by
-those that do. So that it cannot be passed for ever, the oldest such request of each scope reserves the memory that
-comes free on one node. That memory may never add up, so a reservation that holds up others lapses after a while,
-and lasts twice as long the next time.
+Requests are served oldest first, each on the allowed node with the most free memory. Requests that fit overtake one
+that does not. To prevent starvation, the oldest blocked request of each scope (its constraints and pinned node)
+reserves the memory that comes free on one node. That memory may never be enough, so a reservation that blocks other
+requests expires after a TTL, which doubles each time.
 
-A step's work grows with the number of distinct kinds of request that wait, and not with the number of containers.
-A pinned request is looked at only when its node changes.
+A step's work grows with the number of queues of identical requests, and not with the number of containers. A pinned
+request is examined only when its node changes.
 """
 
 from __future__ import annotations
@@ -36,6 +36,8 @@ LONGEST_RESERVATION_TTL = 3600.0
 
 @value_type
 class Grant:
+    """The decision that a container gets this much memory on this node."""
+
     key: ContainerKey
     node: str
     memory_mb: int
@@ -43,9 +45,11 @@ class Grant:
 
 @value_type
 class Wait:
+    """The decision that a request must wait."""
+
     key: ContainerKey
     reason: str
-    """Completes "waiting for"."""
+    """Completes the phrase "waiting for"."""
 
 
 class PlacedContainer(Protocol):
@@ -84,7 +88,7 @@ class _Request:
 
 @dataclass(slots=True)
 class _Queue:
-    """The requests of one kind. If the first does not fit, none does."""
+    """Waiting requests with the same application, size and scope. If the first does not fit, none does."""
 
     requests: OrderedDict[ContainerKey, _Request] = field(default_factory=OrderedDict)
     reason: str = ""
@@ -106,7 +110,7 @@ class _Reservation:
 
 
 class Scheduler:
-    """Make any number of changes, then call `decide`; call it again at `deadline`."""
+    """Assigns requests to nodes. Make any number of changes, then call `decide`; call it again at `deadline`."""
 
     def __init__(self) -> None:
         self._capacities = CapacityIndex()
@@ -118,28 +122,33 @@ class Scheduler:
         self._queues: dict[str, dict[_QueueKey, _Queue]] = {}  # By the node that they are pinned to, or "".
         self._dirty_nodes: dict[str, None] = {}  # The nodes whose pinned requests need another look.
         self._reservations: dict[_Scope, _Reservation] = {}
-        self._reserved: dict[str, _Reservation] = {}  # The same, by node.
-        self._accumulating: dict[str, _Reservation] = {}  # Those of them that have kept back some memory.
+        self._reserved: dict[str, _Reservation] = {}  # Every reservation, by node.
+        self._accumulating: dict[str, _Reservation] = {}  # The reservations that hold some memory, by node.
         self._arrivals = itertools.count()
 
     @property
     def deadline(self) -> float | None:
+        """When the next reservation expires, if any will."""
         return min(
             (each.expires_at for each in self._accumulating.values() if each.expires_at is not None), default=None
         )
 
     def free_mb(self, node_id: str) -> int:
-        """The node's total, less its containers and any reservation."""
+        """Returns the node's total memory, less its containers and any reservation."""
         return self._capacities.by_id[node_id].free_mb
 
     def usage(self, containers: Iterable[PlacedContainer]) -> list[NodeUsage]:
-        """Sets a backend's own record of its containers beside ours. What is reserved counts as free."""
+        """Returns each node's usage, for the audit to compare.
+
+        Used memory is summed from the backend's `containers`. Free memory is the scheduler's, and includes
+        reservations.
+        """
         used = _memory_by_node(containers)
         capacities = self._capacities.by_id.values()
         return [NodeUsage(r.id, r.node.memory_mb, used[r.id], r.free_mb + r.reserved_mb) for r in capacities]
 
     def put_node(self, node: Node) -> None:
-        """Add or change a node. Its containers stay."""
+        """Adds or changes a node. Its containers stay."""
         capacity = (
             self._remove_from_index(node.id)
             if node.id in self._capacities.by_id
@@ -151,7 +160,7 @@ class Scheduler:
         self._version += 1
 
     def remove_node(self, node_id: str) -> list[ContainerKey]:
-        """Returns its containers. Until they are released, they count against a new node of the same name."""
+        """Removes a node and returns its containers. Until released, they count against a new node of that name."""
         capacity = self._remove_from_index(node_id)
         if capacity.containers:
             self._removed[node_id] = capacity
@@ -178,7 +187,10 @@ class Scheduler:
         pinned_to: str = "",
         placeholder: ContainerKey | None = None,
     ) -> Grant | None:
-        """The placeholder is released. If its room will do, that is granted at once; otherwise `decide` answers."""
+        """Queues a request for `decide` to answer, and releases `placeholder` if one is given.
+
+        If the placeholder's node and memory suit the request, they are granted at once, and the grant is returned.
+        """
         if key in self._waiting or key in self._granted:
             raise ValueError(f"{key} was already requested")
         queue_key = _queue_key(key.application_id, memory_mb, constraints, pinned_to)
@@ -196,7 +208,7 @@ class Scheduler:
         return None
 
     def release(self, key: ContainerKey) -> None:
-        """Cancel a request or give back a grant. A repeat changes nothing."""
+        """Cancels a request or frees a grant. Repeating the call changes nothing."""
         if request := self._waiting.get(key):
             self._dequeue(request)
         elif grant := self._granted.pop(key, None):
@@ -207,7 +219,7 @@ class Scheduler:
                 self._removed.pop(capacity.id, None)
 
     def decide(self, now: float) -> list[Grant | Wait]:
-        """Grant what fits. A request that does not is told why once, and again only if the reason changes."""
+        """Grants what fits. Each other request gets one `Wait`, and another only if its reason changes."""
         self._expire_reservations(now)
         decisions: list[Grant | Wait] = []
         heads = self._queue_heads(self._queues_due())
@@ -224,7 +236,7 @@ class Scheduler:
             self._adjust(capacity, request.memory_mb)
             decisions.append(self._grant(request, capacity))
             if reservation:
-                # What is left of the reservation may suit a request that has had its turn.
+                # The rest of the freed reservation may suit a request that this step has already passed over.
                 again = self._queue_heads(self._queues_for(("", queue_key.scope.pinned_to, reservation.capacity.id)))
                 heads = sorted({*heads, *again})
             elif queue.requests:
@@ -236,7 +248,7 @@ class Scheduler:
         return decisions
 
     def check(self) -> None:
-        """Raise AssertionError unless each node's free memory is its total less what is used or reserved."""
+        """Raises AssertionError if the scheduler's indexes or its memory accounting are inconsistent."""
         used = _memory_by_node(self._granted.values())
         capacities, reservations = (
             [*self._capacities.by_id.values(), *self._removed.values()],
@@ -275,7 +287,7 @@ class Scheduler:
         return not request.scope.pinned_to and node_id in self._avoided.get(request.key.application_id, ())
 
     def _allowed_nodes(self, request: _Request) -> Iterable[NodeCapacity]:
-        """The nodes that it may use, roomiest first."""
+        """Returns the nodes that the request may use, most free memory first."""
         constraints, pinned_to = request.scope
         if pinned_to:
             capacity = self._capacities.by_id.get(pinned_to)
@@ -337,6 +349,7 @@ class Scheduler:
         return capacity
 
     def _free_memory(self, capacity: NodeCapacity, memory_mb: int) -> None:
+        """Frees memory on a node. The node's reservation, if any, takes what it still needs."""
         kept_mb = 0
         if memory_mb and (reservation := self._reserved.get(capacity.id)):
             kept_mb = min(memory_mb, reservation.request.memory_mb - capacity.reserved_mb)
@@ -352,7 +365,7 @@ class Scheduler:
         return reservation if reservation and reservation.request is request else None
 
     def _handle_blocked(self, queue: _Queue, now: float) -> None:
-        """Note that a request does not fit: it may reserve, or be held up by those that have."""
+        """Reserves a node for a request that does not fit, and starts the TTL of any reservation that blocks it."""
         if self._unschedulable_reason(queue):
             return
         request = queue.first

@@ -1,4 +1,4 @@
-"""The resource-manager protocol's rules, over any backend. It has no I/O or clock, so a simulator can run it."""
+"""The resource-manager protocol's rules, over any backend. It has no I/O or clock, so the simulator can run it."""
 
 from __future__ import annotations
 
@@ -45,6 +45,8 @@ Value = TypeVar("Value")
 
 @dataclass(eq=False)
 class Application:
+    """One pool's state in the manager: its controller's session, its lease and its containers."""
+
     id: str
     incarnation: str
     epoch: int = 0
@@ -56,19 +58,23 @@ class Application:
     avoided_nodes: frozenset[str] = frozenset()
     live: dict[int, ContainerRequest] = field(default_factory=dict)
     reports: OrderedDict[int, tuple[int, ContainerStatus]] = field(default_factory=OrderedDict)
-    """Each container's latest report and its version, oldest first. This is all the history a watch needs."""
+    """Each container's latest status and its version, oldest first. A watch needs no other history."""
 
     def renew(self, now: float) -> None:
         self.expires_at = now + (self.lease or math.inf)
 
 
 class Listener(Protocol):
+    """Is told when an application or a container's log changes, so that it can wake the streams that wait."""
+
     def changed(self, application: Application) -> None: ...
 
     def log_changed(self, application: Application, request: ContainerRequest, *, ended: bool) -> None: ...
 
 
 class ApplicationTable:
+    """Applies controllers' calls to the backend. As the backend's `Observer`, it records the changes for watches."""
+
     def __init__(self, backend: Backend, listener: Listener, new_incarnation: Callable[[], str]) -> None:
         self.applications: dict[str, Application] = {}
         self._backend = backend
@@ -81,6 +87,7 @@ class ApplicationTable:
         self.info = backend.open(self)
 
     def register(self, registration: Registration, now: float) -> Session:
+        """Opens a session. A higher epoch takes the application over from its earlier controller."""
         if not re.fullmatch(r"[\w-]{1,64}", registration.application_id, re.ASCII):
             raise InvalidInput("application_id: use 1 to 64 letters, digits, _ and -")
         if not registration.lease >= 0:
@@ -94,7 +101,7 @@ class ApplicationTable:
             if (registration.epoch, registration.controller_id) != (application.epoch, application.controller_id):
                 raise _stale_epoch(application)
             if application.ended:
-                raise _ended()  # A late copy of this controller's first call must not revive it.
+                raise _ended()  # A delayed copy of this controller's first call must not revive the application.
         elif application.ended:
             self._revive(application, registration)
         application.epoch, application.controller_id = registration.epoch, registration.controller_id
@@ -127,7 +134,7 @@ class ApplicationTable:
             application.avoided_nodes = batch.avoided_nodes
             self._backend.avoid(application.id, batch.avoided_nodes)
         for request in batch.requests:
-            # Ids only rise, so one number tells a retry from a new request, however late it comes.
+            # Container ids only rise, so the last id tells a retry from a new request, however late it comes.
             if request.id > application.last_container_id:
                 application.last_container_id = request.id
                 application.live[request.id] = request
@@ -141,7 +148,10 @@ class ApplicationTable:
                 self._backend.forget(ContainerKey(application.id, container_id))
 
     def changes(self, session: Session, cursor: int) -> WatchBatch:
-        """Everything if `cursor` is 0. An ended application's last exits come before the news of its end."""
+        """Returns the changes since `cursor`, or a snapshot if the cursor is 0 or out of range.
+
+        For an ended application, it raises APPLICATION_ENDED only after the last exits have been returned.
+        """
         application = self.application(session)
         snapshot = not self._oldest_cursor <= cursor <= self._version
         since = 0 if snapshot else cursor
@@ -163,7 +173,7 @@ class ApplicationTable:
         self._listener.changed(application)
 
     def stop_all(self, application: Application, status: ExitStatus, longest_grace: float) -> None:
-        # Newest first, so that the room left by a running one is not given to a waiting one.
+        # Stop the newest first, so that memory freed by a running container is not granted to a waiting one.
         for container_id in reversed(list(application.live)):
             self._stop(application, container_id, status, longest_grace)
 
@@ -199,7 +209,7 @@ class ApplicationTable:
         return Inventory(_since(application.reports, 0), nodes, application.last_container_id)
 
     def expire_leases(self, now: float) -> float:
-        """Returns when to call again."""
+        """Ends the applications whose leases have run out, and returns the time of the next expiry."""
         for application in list(self.applications.values()):
             if application.expires_at <= now:
                 self.finish(application, _LONGEST_GRACE_AFTER_LEASE)
@@ -211,6 +221,7 @@ class ApplicationTable:
         return self.applications[application_id]
 
     def application(self, session: Session) -> Application:
+        """Returns the session's application. Raises if the session is unknown or has been superseded."""
         application = self.find(session.application_id)
         if session.epoch < application.epoch:
             raise _stale_epoch(application)
@@ -242,7 +253,7 @@ class ApplicationTable:
                 application.live[request.id] = request
 
     def renew_leases(self, now: float) -> None:
-        """Adopted applications get a whole lease, since their controllers had nobody to renew it with."""
+        """Gives adopted applications a full lease, since their controllers could not renew while no manager ran."""
         for application in self.applications.values():
             if not application.ended:
                 application.renew(now)
@@ -266,7 +277,7 @@ class ApplicationTable:
         if node.gone:
             self._gone_nodes[node.id] = None
         if len(self._gone_nodes) > REMEMBERED_GONE_NODES:
-            # A watch that has yet to hear of this one gets a snapshot instead.
+            # Forget the oldest removed node. A watch that has not seen its removal gets a snapshot instead.
             self._oldest_cursor, _ = self._nodes.pop(self._gone_nodes.popitem(last=False)[0])
         for application in self.applications.values():
             self._listener.changed(application)

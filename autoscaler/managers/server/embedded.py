@@ -28,16 +28,17 @@ _IDLE_EXIT_DELAY = 5.0
 
 
 def main() -> None:
+    """Reads a `ManagerConfig` from stdin, answers with an empty line or an error, and serves until it is unneeded."""
     collect_garbage_seldom()
     line = sys.stdin.buffer.readline()
     if not line:
         return
     config = ManagerConfig.decode(line)
-    # Whatever a cluster's libraries print must go to the log, and not be taken for the answer.
+    # Redirect stdout to the log, so that what a cluster's libraries print is not mistaken for the answer.
     answer = partial(_write_line, os.dup(sys.stdout.fileno()))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     if not acquire_lock(Path(config.run_dir), config.settings):
-        answer("")  # The manager that holds the folder will serve.
+        answer("")  # Another manager holds the folder's lock, and the pool will use that one.
         return
     try:
         asyncio.run(_serve(config, answer))
@@ -50,7 +51,7 @@ def main() -> None:
 
 
 def _exit_now(code: int) -> None:
-    """The pool waits for us to let go of the folder. An ordinary exit is slow, and a JVM's waits for its threads."""
+    """Exits at once, since the pool waits for the lock. A normal exit is slow, and a JVM's waits for its threads."""
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(code)
@@ -68,7 +69,8 @@ async def _serve(config: ManagerConfig, answer: Callable[[str], None]) -> None:
     async with serving(make_backend(config.settings, run_dir), endpoint) as manager:
         for application in manager.servicer.table.applications.values():
             if application.id != config.application_id:
-                # Left by a pool whose state is gone, so nothing could adopt its workers, and ours would double them.
+                # This application's pool has lost its state, so its workers cannot be adopted, and would run beside
+                # their replacements.
                 manager.servicer.table.finish(application, longest_grace=0)
         answer("")
         unneeded = asyncio.create_task(
@@ -80,7 +82,11 @@ async def _serve(config: ManagerConfig, answer: Callable[[str], None]) -> None:
 
 
 async def _client_program_gone(pid: int) -> None:
-    """The pipe tells at once, even of an exec, but a child that the driver forked can hold it open."""
+    """Returns once the client program, which is this process's parent, has exited or called exec.
+
+    EOF on stdin shows both at once, but a child that the program forked can hold the pipe open, so the pid is watched
+    too.
+    """
     loop, gone = asyncio.get_running_loop(), asyncio.Event()
     descriptors, poll = [sys.stdin.fileno()], None
     try:
@@ -99,9 +105,10 @@ async def _client_program_gone(pid: int) -> None:
 
 
 async def _idle(servicer: ResourceManagerServicer) -> None:
-    """Returns once the application has ended, as when its lease runs out, or if none ever comes."""
+    """Returns once every application has ended, as when its lease runs out, or if no controller ever registers."""
     with suppress(TimeoutError):
         await asyncio.wait_for(servicer.until(lambda: not servicer.is_idle()), _FIRST_REGISTRATION_TIMEOUT)
     while not servicer.is_idle():
         await servicer.until(servicer.is_idle)
+        # Give the controller time to learn that its application has ended.
         await asyncio.sleep(_IDLE_EXIT_DELAY)

@@ -1,4 +1,4 @@
-"""Serves a backend for as long as a block runs."""
+"""Runs the gRPC server over a backend, as a context manager."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ class RunningManager(NamedTuple):
 async def serving(
     backend: Backend, endpoint: Endpoint, *, introspection: bool = False, has_successor: bool = False
 ) -> AsyncIterator[RunningManager]:
-    """Every container is ended on the way out, unless there will be a successor, and it can adopt them."""
+    """Serves the backend at the endpoint while the block runs.
+
+    Leaving the block ends every container, unless `has_successor` is set and the backend can adopt containers.
+    """
     async with AsyncExitStack() as cleanup:
         vacate = False  # A start that fails leaves adopted containers as they are.
         cleanup.callback(backend.close)

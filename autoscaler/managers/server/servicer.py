@@ -1,4 +1,4 @@
-"""The gRPC front that every backend shares."""
+"""The resource manager's gRPC service, which every backend shares."""
 
 from __future__ import annotations
 
@@ -23,12 +23,14 @@ _SHORTEST_KEEPALIVE = 0.05
 
 
 class ResourceManagerServicer(ResourceManagerServiceServicer):
+    """Translates gRPC calls for the `ApplicationTable`, and adds what needs a clock: streams and lease timers."""
+
     def __init__(self, backend: Backend) -> None:
         self._loop = asyncio.get_running_loop()
         self._backend = backend
         self._next_change: dict[str | None, asyncio.Event] = {}
         self._feeds: dict[str, LogFeed] = {}
-        # Apart, so that readers of logs cannot keep a controller from its watch.
+        # The limits are separate, so that log readers cannot lock a controller out of its watch.
         self._watches = StreamLimit()
         self._log_readers = StreamLimit()
         self._lease_timer: asyncio.TimerHandle | None = None
@@ -70,9 +72,9 @@ class ResourceManagerServicer(ResourceManagerServiceServicer):
         async with reporting_errors(context):
             with self._watches:
                 while True:
-                    # The backend's turn comes first, or a batch would be reported as asked for and again as granted.
+                    # Let the backend run first, or each container would be reported twice: requested, then granted.
                     await asyncio.sleep(0)
-                    # Taken first, so that a change made while this update is being sent is not slept through.
+                    # Get the event before reading, so that a change made while this batch is sent still wakes us.
                     change = self._change_of(session.application_id)
                     batch = self.table.changes(session, cursor)
                     cursor = batch.cursor
@@ -121,6 +123,7 @@ class ResourceManagerServicer(ResourceManagerServiceServicer):
                 yield part
 
     async def until(self, condition: Callable[[], bool]) -> None:
+        """Waits until the condition holds, checking it whenever an application changes."""
         while not condition():
             await self._change_of(None).wait()
 
@@ -128,7 +131,7 @@ class ResourceManagerServicer(ResourceManagerServiceServicer):
         return all(map(_is_over, self.table.applications.values()))
 
     async def stop_containers(self, longest_grace: float) -> None:
-        """Their controllers hear that the manager killed them, and ask its successor for others."""
+        """Stops every container for shutdown, as KILLED_BY_MANAGER, so controllers replace them on the next manager."""
         self._closing = True
         applications = list(self.table.applications.values())
         for application in applications:
@@ -152,7 +155,7 @@ class ResourceManagerServicer(ResourceManagerServiceServicer):
         return self._feeds[application.id]
 
     def _change_of(self, application_id: str | None) -> asyncio.Event:
-        """Set at the application's next change; with None, at any application's."""
+        """Returns an event that is set at the application's next change, or at any application's if the id is None."""
         if application_id is not None:
             self.table.find(application_id)
         return self._next_change.setdefault(application_id, asyncio.Event())

@@ -1,4 +1,4 @@
-"""Refuses a malformed call before any of it is applied."""
+"""Validates allocations and node changes, so that a malformed call is refused before any of it is applied."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _validate_launch(launch: Launch, manager: ManagerInfo) -> None:
         with parsers.located("constraints"):
             read_constraints(launch.constraints)
             for text in launch.constraints:
-                parse_constraint(text)  # As placement will see it, untrimmed.
+                parse_constraint(text)  # Parse it untrimmed, as the scheduler will.
     if launch.needs_port:
         _require(manager, Capability.PORTS)
     if launch.shipments:
@@ -99,7 +99,7 @@ def validate_node_change(change: NodeChange) -> None:
             with parsers.located(name):
                 read(value)
     for key, text in change.set_labels.items():
-        # No constraint could name any other.
+        # Allow only keys that a constraint could name.
         if len(key) > _LONGEST_LABEL or not key.isprintable() or not re.fullmatch(r"[^\s=!]+", key):
             raise InvalidInput(f"labels: {quoted(key)} is not 1 to {_LONGEST_LABEL} characters without spaces, = or !")
         if len(text) > _LONGEST_LABEL or not text.isprintable():
@@ -109,6 +109,7 @@ def validate_node_change(change: NodeChange) -> None:
 
 
 def changed_node(before: Node | None, change: NodeChange) -> Node:
+    """Returns the node with the change applied. `before` is None for a new node."""
     node = before or Node(change.id)
     if change.remove:
         return Node(node.id, node.memory_mb, gone=True)
@@ -133,6 +134,7 @@ def changed_node(before: Node | None, change: NodeChange) -> Node:
 
 
 def check_containers_fit(node: Node, usage: Iterable[NodeUsage]) -> None:
+    """Refuses to shrink a node below the memory that its containers hold."""
     used_mb = next(each.used_mb for each in usage if each.id == node.id)
     if used_mb > node.memory_mb:
         message = f"the containers on node {quoted(node.id)} hold {used_mb} MiB; drain it before making it smaller"

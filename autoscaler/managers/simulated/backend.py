@@ -1,4 +1,4 @@
-"""A backend whose nodes and processes are only records. It places containers as the local one does."""
+"""A backend whose nodes and containers exist only in memory. It uses the same scheduler as the local backend."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class SimulatedContainer:
 
 
 class Witness:
-    """Sees what really happens, whatever the controller comes to hear of it."""
+    """Hooks that see each container's true history, whatever reaches the controller. They do nothing by default."""
 
     def requested(self, container: SimulatedContainer) -> None: ...
 
@@ -64,6 +64,8 @@ class Witness:
 
 
 class SimulatedCluster(Backend):
+    """Runs simulated containers on `clock`. `behave` decides what each does, given its request and its node."""
+
     _observer: Observer
 
     def __init__(
@@ -111,7 +113,7 @@ class SimulatedCluster(Backend):
         container = self.containers[key] = SimulatedContainer(key, request, memory_mb, grant.node if grant else "")
         self._witness.requested(container)
         if grant:
-            # Not at once, since the same batch may cancel it.
+            # Launch in a later callback, since the same batch may cancel the container.
             self._after(0, container, partial(self._launch, container, grant.node))
         self._step_soon()
 
@@ -134,7 +136,7 @@ class SimulatedCluster(Backend):
         return LogPiece(data, offset + len(data))
 
     def close(self) -> None:
-        """Whatever still runs dies unreported, as it does when a manager is killed."""
+        """Ends the remaining containers without telling the observer, as when a manager is killed."""
         if self._step_timer:
             self._step_timer.cancel()
         while self.containers:
@@ -167,7 +169,7 @@ class SimulatedCluster(Backend):
         self._step_soon()
 
     def _step_soon(self) -> None:
-        """One step serves a whole batch, and starts nothing that the same batch cancels."""
+        """Schedules one step for a whole batch of calls, so that nothing starts that the same batch cancels."""
         self._step_at(self._clock.time())
 
     def _step_at(self, when: float) -> None:
@@ -217,6 +219,7 @@ class SimulatedCluster(Backend):
             self._observer.output_written(container.key)
 
     def _after(self, seconds: float, container: SimulatedContainer, action: Callable[[], None]) -> None:
+        """Schedules the container's next action, in place of any that is pending."""
         if container.timer:
             container.timer.cancel()
         container.due = self._clock.time() + seconds

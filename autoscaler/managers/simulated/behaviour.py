@@ -13,7 +13,7 @@ class Behaviour:
     seconds: float = math.inf
     exit_code: int = 0
     memory_mb: int = 0
-    """What it needs, and so its peak. In a smaller container it runs out of memory."""
+    """The memory that the container needs, and so its peak. If it is granted less, it runs out of memory."""
     output: str = ""
     ignores_sigterm: bool = False
     seconds_to_launch: float = 0.0
@@ -26,7 +26,7 @@ _VARIABLES = {f"SIMULATED_{name}" for name in ("SECONDS", "EXIT_CODE", "MEMORY_M
 
 
 def from_environment(request: ContainerRequest, node: str) -> Behaviour:
-    """Raises ValueError, with the variable's name, if one is malformed."""
+    """Reads a behaviour from the request's `SIMULATED_` variables. Raises ValueError, naming any that is malformed."""
     env = request.launch.env
     if _VARIABLES.isdisjoint(env):
         return _ORDINARY

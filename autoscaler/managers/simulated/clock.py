@@ -1,4 +1,4 @@
-"""Time as the simulated parts see it."""
+"""The clock interface of the simulated components, and a virtual clock that implements it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Timer(Protocol):
 
 
 class Clock(Protocol):
-    """The part of an asyncio loop that `VirtualClock` has too."""
+    """The methods that an asyncio event loop and `VirtualClock` have in common."""
 
     def time(self) -> float: ...
 
@@ -32,7 +32,7 @@ class VirtualTimer:
 
 
 class VirtualClock:
-    """Jumps from one callback to the next. Those due at the same moment run in the order they were set."""
+    """A clock that jumps from one callback to the next. Callbacks due together run in the order they were set."""
 
     def __init__(self, now: float = 0.0) -> None:
         self.now = now
@@ -53,7 +53,7 @@ class VirtualClock:
         return self.call_at(self.now + delay, callback)
 
     def advance(self) -> bool:
-        """Runs all that is due at the next moment, if there is one."""
+        """Jumps to the next callback, and runs all that are due then. Returns False if there is none."""
         while self._heap and not self._heap[0][2].callback:
             heapq.heappop(self._heap)
         if not self._heap:

@@ -14,7 +14,7 @@ from autoscaler.model.protocol import Node
 
 
 class _RunningLoop:
-    """Looks the loop up on use, so that a backend can be made before its loop runs."""
+    """A `Clock` that looks up the event loop on first use, so that a backend can be made before its loop runs."""
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -28,7 +28,7 @@ class _RunningLoop:
 
 
 def simulated_backend(nodes: int, node_memory_mb: int) -> Backend:
-    """Each container behaves as the `SIMULATED_` variables in its environment say."""
+    """Returns a real-time simulated cluster, whose containers behave as their `SIMULATED_` variables say."""
     if nodes < 1 or node_memory_mb < 1:
         raise InvalidInput("a simulated cluster needs at least one node, and each node needs memory")
     names = (f"node-{number}" for number in range(nodes))

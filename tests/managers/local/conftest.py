@@ -25,7 +25,7 @@ def mode(request: pytest.FixtureRequest) -> str:
 
 @pytest.fixture
 def start(mode: str, tmp_path: Path) -> Iterator[Callable[..., Manager]]:
-    """Starts managers, by default one after another on one folder."""
+    """Returns a function that starts a manager. By default, all of a test's managers use the same folder."""
     with ExitStack() as managers:
 
         def start(run_dir: Path = tmp_path / "run", user: int | None = None, **settings: Any) -> Manager:
@@ -52,7 +52,7 @@ def manager(start: Callable[..., Manager]) -> Manager:
 
 @pytest.fixture
 def start_unprivileged(start: Callable[..., Manager]) -> Iterator[Callable[..., Manager]]:
-    """Its workers should be shell commands: this Python may be out of that user's reach."""
+    """Like `start`, but never as root. Use shell commands as workers, since that user may not reach this Python."""
     user = pwd.getpwnam("nobody").pw_uid if os.getuid() == 0 else None
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, ExitStack() as managers:
         if user is not None:

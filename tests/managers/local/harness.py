@@ -1,4 +1,4 @@
-"""Drives a LocalBackend in another process, since it reaps every child of the one it is in."""
+"""Drives a LocalBackend in a separate process, since the backend reaps every child of the process that it is in."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class Manager:
 
     @property
     def cgroup(self) -> Path:
-        """Where its cgroups are, if it has any."""
+        """The cgroup that holds this manager's containers. It exists only under cgroup enforcement."""
         own = own_cgroup()
         return (original_cgroup(own) if own else self.run_dir) / f"autoscaler-{self._token}"
 
@@ -99,7 +99,7 @@ class Manager:
         self.call("stop", key, status, grace)
 
     def report(self, key: ContainerKey, state: ContainerState) -> ContainerStatus:
-        """The first report of this state or a later one."""
+        """Waits for the container's first status in this state or a later one, and returns it."""
         while not (reached := [report for report in self.reports[key] if report.state >= state]):
             self._receive()
         return reached[0]
@@ -123,7 +123,7 @@ class Manager:
         return self.log(key).decode().splitlines()
 
     def printed_processes(self, key: ContainerKey, count: int = 1) -> list[psutil.Process]:
-        """The processes whose ids the container prints, one to a line."""
+        """Waits until the container has printed `count` pids, one per line, and returns their processes."""
         return [psutil.Process(int(line)) for line in self.lines(key, count)]
 
     def guard(self) -> psutil.Process | None:

@@ -1,4 +1,4 @@
-"""Runs a LocalBackend in a process of its own, and obeys pickled calls. See `harness.Manager`."""
+"""Runs a LocalBackend in its own process, and executes the pickled calls that `harness.Manager` sends."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ async def serve(connection: Connection) -> None:
         os.setgroups([])
         os.setgid(user)
         os.setuid(user)
-    # As under `nohup`, or a parent that left signals blocked. Workers must not inherit either.
+    # Ignore and block a signal, as `nohup` or a careless parent would. Workers must inherit neither state.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     backend = LocalBackend(settings, run_dir, portable=portable)

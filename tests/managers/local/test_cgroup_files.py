@@ -1,4 +1,4 @@
-"""The parts of cgroup handling that depend on the kernel's layout, against ordinary files laid out alike."""
+"""Tests the code that depends on the kernel's cgroup layout, against ordinary files with the same layout."""
 
 import resource
 from pathlib import Path

@@ -8,7 +8,7 @@ import psutil
 from tests.managers.local.harness import Manager, python, survivors
 from tests.support.waiting import wait_until
 
-# The main process sheds its environment, after leaving a daemon.
+# The main process starts a daemon, and then clears its own environment.
 HARD_TO_TRACK = python("""
     if not os.fork():
         os.setsid()
@@ -75,7 +75,7 @@ def test_a_late_guard_spares_a_successor(start: Callable[..., Manager]) -> None:
     guard = guard_of(first)
     guard.suspend()
     first.kill()
-    shutil.rmtree(first.run_dir)  # So that the successor does not dismiss the guard.
+    shutil.rmtree(first.run_dir)  # Without the orphan file, the successor does not kill the guard.
     second = start()
     successors = second.printed_processes(second.request(HARD_TO_TRACK), 2)
     guard.resume()

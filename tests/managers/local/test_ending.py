@@ -49,7 +49,7 @@ def test_descendants_are_gone_when_the_end_is_reported(manager: Manager) -> None
 
 def test_a_daemon_started_at_the_last_moment_is_found(manager: Manager, mode: str) -> None:
     manager.request(("sleep", "600"))
-    # Without adoption, only the environment can give it away.
+    # Without a subreaper, only the environment tag identifies the daemon.
     env = "None" if mode == "portable" else "{}"
     key = manager.request(
         python(f"""

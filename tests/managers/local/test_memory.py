@@ -87,7 +87,7 @@ def test_page_cache_is_not_part_of_the_peak(manager: Manager, tmp_path: Path) ->
 
 
 def test_the_peak_of_a_short_spike_is_known_and_is_not_the_managers(manager: Manager, mode: str) -> None:
-    # The fallback trusts only a peak above the manager's recorded one, which starts from that of this process.
+    # Portable mode counts only a peak above the manager's ru_maxrss, which starts from that of this process.
     spike_mb = 80 + (max_resident(resource.getrusage(resource.RUSAGE_SELF)) >> 20 if mode == "portable" else 0)
     peak_mb = manager.run(python(f"b'x' * ({spike_mb} << 20)"), memory_mb=2 * spike_mb).peak_mb
     assert spike_mb - 10 <= peak_mb <= spike_mb + 20
@@ -99,7 +99,7 @@ def test_an_outside_sigkill_is_told_from_an_oom_kill(manager: Manager, mode: str
     os.kill(manager.pid(key), signal.SIGKILL)
     exit = manager.exit(key)
     assert (exit.status, exit.diagnostics) == (137, "killed by SIGKILL")
-    # Without a cgroup, an OOM kill anywhere on the machine leaves it in doubt, so there are a few tries.
+    # Without a cgroup, an OOM kill anywhere on the machine makes the answer unknown, so try a few times.
     oom_flags = {exit.out_of_memory, *(manager.run(shell("kill -9 $$")).out_of_memory for _ in range(3))}
     assert oom_flags - {None} == (set() if mode == "portable" else {False})
     exit = manager.run(shell("exit 137"))

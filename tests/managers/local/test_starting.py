@@ -15,7 +15,7 @@ from tests.support.workers import shell
 
 pytestmark = pytest.mark.parametrize("mode", ["cgroup", "watch"], indirect=True)
 
-# The second kind cannot pass through a shell, so in a cgroup it takes another route.
+# A shell would alter the second environment, so under a cgroup it goes through the trampoline.
 ENVIRONMENTS = [
     {"PLAIN": "a 'b' $c\n\\ é", "EMPTY": "", "PWD": "/not/here", "PS1": "it's $ "},
     {"dotted.name": "1", "BASH_FUNC_f%%": "() { :; }", "IFS": "x", "OPTIND": "no", "LC_ALL": "C"},

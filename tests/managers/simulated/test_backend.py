@@ -1,4 +1,4 @@
-"""What the conformance suite cannot reach: the simulated cluster's clock, nodes and `SIMULATED_` variables."""
+"""Tests what the conformance suite cannot: the simulated cluster's clock, nodes and `SIMULATED_` variables."""
 
 from __future__ import annotations
 

@@ -25,6 +25,8 @@ class _MemoryStat(NamedTuple):
 
 
 class CgroupLimit(Limit):
+    """A limit backed by one cgroup. Subclasses supply the file names of cgroup v1 and v2."""
+
     def __init__(self, folder: str, memory_mb: int) -> None:
         super().__init__(memory_mb)
         self._folder = folder
@@ -51,8 +53,8 @@ class CgroupLimit(Limit):
         if self.oom_reason:
             self._peak = ceiling
             return
-        # The kernel's high-water mark misses no spike, but includes page cache. Less all the cache that there
-        # can have been, it is a lower bound like the samples and the largest process; take the best.
+        # The kernel's high-water mark misses no spike, but includes page cache. Subtracting the most cache that there
+        # can have been gives a lower bound. So do the samples and the largest process; take the highest.
         cache = max(self._most_cache, (usage.ru_inblock + usage.ru_oublock) * _BLOCK)
         self._peak = min(ceiling, max(self._peak, kernel_peak - cache, largest_process - self._mapped_files))
 
@@ -64,7 +66,7 @@ class CgroupLimit(Limit):
         for pid in cgroup_tree.members(self._folder):
             with suppress(psutil.Error):
                 processes.append(psutil.Process(pid))
-        # Listed again after their identities were taken, in case an id has just been reused.
+        # List the members again after capturing their identities, in case a pid has just been reused.
         members = set(cgroup_tree.members(self._folder)) if processes else set()
         for process in processes:
             if process.pid in members:
@@ -95,12 +97,12 @@ class CgroupLimit(Limit):
 
     @abstractmethod
     def _high_water_mark(self) -> int:
-        """Zero if the kernel keeps none."""
+        """Returns the cgroup's peak usage in bytes, including page cache, or 0 if the kernel does not record it."""
 
 
 class CgroupV1Limit(CgroupLimit):
     def _configure(self, limit: int) -> None:
-        # Unlike `cgroup.procs`, this lets a thread move itself without waiting for an RCU grace period.
+        # Unlike `cgroup.procs`, `tasks` lets a thread move itself without waiting for an RCU grace period.
         self.join_file = f"{self._folder}/tasks"
         self._write("memory.limit_in_bytes", limit)
         try:
@@ -112,7 +114,7 @@ class CgroupV1Limit(CgroupLimit):
         control = os.open(f"{self._folder}/memory.oom_control", os.O_RDONLY)
         try:
             self._write("cgroup.event_control", f"{self.oom_event_fd} {control}")
-        except OSError:  # Real-time kernels have no such events, and the samples find the kill.
+        except OSError:  # Real-time kernels have no OOM events, so there the periodic samples detect the kill.
             pass
         finally:
             os.close(control)
@@ -143,7 +145,7 @@ class CgroupV2Limit(CgroupLimit):
     def _oom_killed(self) -> bool:
         if not number(self._read("memory.events"), b"oom_kill "):
             return False
-        # That count includes a nested pool's workers, whose own limits are that pool's affair.
+        # `memory.events` also counts kills in a nested pool's cgroups, which that pool handles itself.
         try:
             own = self._read("memory.events.local")
         except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Makes and removes the cgroup that holds one manager's containers, below the one it was started in."""
+"""Locates the manager's own cgroup, and makes and removes the cgroup below it that holds the containers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from autoscaler.managers.local.memory.kernel_files import number, read, read_pids, write
 
-# A v2 cgroup cannot both hold processes and limit its children, so its processes move here.
+# A v2 cgroup cannot both hold processes and limit its children, so its processes move to a child of this name.
 LEAF = "autoscaler-driver"
 
 
@@ -25,6 +25,7 @@ class OwnCgroup(NamedTuple):
 
 
 def cgroup_limits(own: OwnCgroup) -> list[int]:
+    """Returns the memory limits, in bytes, of the cgroup and of its visible ancestors."""
     name = "memory.max" if own.version == 2 else "memory.limit_in_bytes"
     limits = []
     for folder in (own.folder, *own.folder.parents):
@@ -35,6 +36,7 @@ def cgroup_limits(own: OwnCgroup) -> list[int]:
 
 
 def own_cgroup() -> OwnCgroup | None:
+    """Returns this process's memory cgroup, or None if it has none that is visible."""
     try:
         memberships = os.fsdecode(Path("/proc/self/cgroup").read_bytes())
         mounts = os.fsdecode(Path("/proc/self/mountinfo").read_bytes())
@@ -44,7 +46,10 @@ def own_cgroup() -> OwnCgroup | None:
 
 
 def locate_cgroup(memberships: str, mounts: str) -> OwnCgroup | None:
-    """Our folder in the hierarchy that has the memory controller: v1 if it claims it, otherwise v2."""
+    """Finds the memory cgroup, given the text of /proc/self/cgroup and /proc/self/mountinfo.
+
+    It is in the v1 hierarchy if that has the memory controller, and otherwise in v2.
+    """
     paths: dict[str, PurePosixPath] = {}
     for line in memberships.splitlines():
         _, controllers, name = line.split(":", 2)
@@ -68,17 +73,17 @@ def _unescaped(word: str) -> str:
 
 
 def original_cgroup(own: OwnCgroup) -> Path:
-    """The cgroup that the driver was started in, which an earlier manager may have moved it out of."""
+    """Returns the cgroup that the client program started in; an earlier manager may have moved it to `LEAF`."""
     return own.folder.parent if own.version == 2 and own.folder.name == LEAF else own.folder
 
 
 def build(folder: Path, version: int, movable: Set[int]) -> None:
-    """Make `folder`, ready for children with memory limits. Only `movable` processes are moved aside."""
+    """Creates the cgroup `folder`, ready for children with memory limits. Only `movable` pids may move to `LEAF`."""
     if version == 1:
         folder.mkdir()
         if read(f"{folder}/memory.use_hierarchy").strip() != b"1":
             write(f"{folder}/memory.use_hierarchy", 1)
-        # Children inherit this, and would hang at their limit.
+        # Child cgroups inherit a disabled OOM killer, and would then hang at their limit.
         if number(read(f"{folder}/memory.oom_control"), b"oom_kill_disable "):
             write(f"{folder}/memory.oom_control", 0)
         return
@@ -94,7 +99,7 @@ def build(folder: Path, version: int, movable: Set[int]) -> None:
 
 
 def tear_down(folder: Path) -> None:
-    """Undo `build`, or as much of it as was done."""
+    """Undoes `build`, even one that failed partway."""
     for _ in range(200):  # A process stays in its cgroup for a moment after it is last listed.
         if remove(str(folder)):
             break
@@ -107,12 +112,12 @@ def tear_down(folder: Path) -> None:
 
 
 def members(folder: str) -> list[int]:
-    """The processes in a cgroup and below it. Those of another pid namespace show as 0, and are left out."""
+    """Returns the pids in a cgroup and below it. Those of another pid namespace show as 0, and are left out."""
     return [pid for path in _deepest_first(folder) for pid in read_pids(f"{path}/cgroup.procs") if pid]
 
 
 def remove(folder: str) -> bool:
-    """Remove a cgroup and those below it. False if it is still busy."""
+    """Removes a cgroup and those below it. Returns False if it is still busy."""
     for path in _deepest_first(folder):
         try:
             os.rmdir(path)
@@ -144,7 +149,7 @@ def _move_to_leaf(original: Path, movable: Set[int]) -> None:
 
 def _move_back(original: Path) -> None:
     if any(child.is_dir() and child.name != LEAF for child in original.iterdir()):
-        return  # Another manager still needs it so.
+        return  # Another manager still needs the memory controller here.
     write(f"{original}/cgroup.subtree_control", "-memory")
     for pid in members(str(original / LEAF)):
         with suppress(ProcessLookupError):
@@ -154,7 +159,7 @@ def _move_back(original: Path) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Keeps two managers of one driver from rearranging its cgroup at once."""
+    """Keeps two managers of one client program from rearranging its cgroup at the same time."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -24,7 +24,7 @@ _TRIAL_LIMIT_MB = 64
 class Enforcement:
     name: str
     limit: Callable[[int, int], Limit]
-    """Makes a limit from a container's serial and its size in MiB."""
+    """Makes a limit, given a container's serial number and its size in MiB."""
     by_kernel: bool
 
 
@@ -33,6 +33,7 @@ def watch_enforcement(processes: Processes) -> Enforcement:
 
 
 def cgroup_enforcement(folder: Path | None, version: int, movable: Set[int], required: bool) -> Enforcement | None:
+    """Sets up enforcement by cgroups under `folder`. On failure, returns None, or raises if it is `required`."""
     problem = "this system has no memory cgroups"
     if folder:
         kind = CgroupV2Limit if version == 2 else CgroupV1Limit
@@ -58,7 +59,7 @@ def cgroup_enforcement(folder: Path | None, version: int, movable: Set[int], req
 
 
 def _check_joinable(limit: Limit) -> None:
-    """The right to make a cgroup is not always the right to enter it."""
+    """Raises OSError unless a process can join the cgroup, which permission to create it does not guarantee."""
     try:
         join = ["/bin/sh", "-c", 'echo 0 >"$0"', str(limit.join_file)]
         if subprocess.run(join, stdin=subprocess.DEVNULL, capture_output=True).returncode:

@@ -25,7 +25,7 @@ def write(path: str, value: object) -> None:
 
 
 def read_pids(path: str) -> list[int]:
-    """The process ids that a file lists; none if its process or cgroup has gone."""
+    """Returns the pids that a file lists, or none if its process or cgroup has gone."""
     try:
         return [int(word) for word in read(path).split()]
     except OSError:
@@ -33,7 +33,7 @@ def read_pids(path: str) -> list[int]:
 
 
 def number(text: bytes, name: bytes, default: int | None = None) -> int:
-    """The number on the line that starts with `name`, which includes its separator."""
+    """Returns the number on the line that starts with `name`. Include the separator in `name`, as in b"VmRSS:"."""
     _, found, rest = (b"\n" + text).partition(b"\n" + name)
     if found:
         return int(rest.split(maxsplit=1)[0])

@@ -9,15 +9,17 @@ from autoscaler.managers.local.memory.kernel_files import MIB
 
 
 class Limit(ABC):
+    """Tracks one container's peak memory, and whether it has run out."""
+
     join_file: str | None = None
-    """Where the main process must write "0" before it runs the command."""
+    """The cgroup file to which the main process must write "0" before it runs the command."""
     oom_event_fd: int | None = None
-    """A descriptor that becomes readable when a breach may be near."""
+    """A descriptor that becomes readable when an OOM kill may be imminent."""
 
     def __init__(self, memory_mb: int) -> None:
         self.memory_mb = memory_mb
         self.oom_reason = ""
-        """Why the container is out of memory, once it is."""
+        """Why the container is out of memory; empty until it is."""
         self._peak = 0
         self._mapped_files = 0
 
@@ -27,20 +29,23 @@ class Limit(ABC):
 
     @abstractmethod
     def sample(self) -> None:
-        """Bring the peak and `breach` up to date."""
+        """Updates the peak and `oom_reason`."""
 
     @abstractmethod
     def final_sample(self, usage: resource.struct_rusage, largest_process: int) -> None:
-        """The same, once every process has gone. `largest_process` is a peak resident size, or 0."""
+        """Updates the peak and `oom_reason` after every process has exited.
+
+        `largest_process` is the peak resident size of the largest process, in bytes, or 0 if that is unknown.
+        """
 
     @abstractmethod
     def rules_out_oom(self) -> bool:
         """Whether a SIGKILL is known not to have come from the kernel's OOM killer."""
 
     def kill(self) -> bool:
-        """Kill any process that only the limit knows of, and say whether there was one."""
+        """Kills the processes in the limit's cgroup, which tracking may miss. Returns whether there were any."""
         return False
 
     def release(self) -> bool:
-        """Give back what the limit holds. False if it must be tried again."""
+        """Frees the limit's cgroup and descriptor, if it has any. Returns False if it must be called again later."""
         return True

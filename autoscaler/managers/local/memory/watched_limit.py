@@ -12,15 +12,17 @@ from autoscaler.managers.local.memory.kernel_files import MIB
 from autoscaler.managers.local.memory.limit import Limit
 from autoscaler.managers.local.process.processes import Processes
 
-# Most workers that outgrow their limit do so as they start, so the young get more of the time.
+# Shares of one core for sampling. Most workers that exceed their limit do so as they start, so new ones get more.
 _NEW_FOR_SECONDS = 5.0
 _NEW_BUDGET = 0.10
 _OLD_BUDGET = 0.03
-# Dividing up shared pages walks page tables, so it gets at most this share of the time unless memory grows.
+# Reading PSS walks page tables, so it gets at most this share of the time, unless the container is growing.
 _PSS_BUDGET = 0.01
 
 
 class _SampleQueue:
+    """Samples containers round-robin, within a budget of CPU time per tick."""
+
     def __init__(self, seconds_per_tick: float) -> None:
         self.samples: OrderedDict[int, Callable[[], None]] = OrderedDict()
         self._allowance = seconds_per_tick
@@ -39,6 +41,8 @@ class _SampleQueue:
 
 
 class Sampler:
+    """Samples the containers' memory every `interval`, as far as its CPU budget allows. `prepare` runs first."""
+
     def __init__(self, interval: float, prepare: Callable[[], None] | None) -> None:
         self._loop = asyncio.get_running_loop()
         self._interval = interval
@@ -77,6 +81,8 @@ class Sampler:
 
 
 class WatchedLimit(Limit):
+    """A limit that is checked against samples of the container's processes, with no cgroup."""
+
     def __init__(self, processes: Processes, serial: int, memory_mb: int) -> None:
         super().__init__(memory_mb)
         self._processes = processes
@@ -105,13 +111,13 @@ class WatchedLimit(Limit):
         return self._oom_kills_before is not None and self._processes.oom_kills() == self._oom_kills_before
 
     def _sample_pss(self, members: list[int], rss: int) -> None:
-        """Plain sizes count the pages shared by a fork twice, so their sum alone proves nothing."""
+        """Updates the peak from proportional set sizes, since summed RSS counts pages shared by a fork twice."""
         grew = rss > self._rss_at_last_pss + MIB
         if not grew and self._last_pss <= self._peak and time.monotonic() < self._next_pss_at:
             return
         began = time.thread_time()
         pss = sum(self._processes.proportional_size(pid) for pid in members)
         self._next_pss_at = time.monotonic() + (time.thread_time() - began) / _PSS_BUDGET
-        # A vfork, or an exit in mid-count, inflates one count. Believe what two in a row agree on.
+        # A vfork, or an exit during the reading, inflates one result, so use the lower of two in a row.
         self._peak = max(self._peak, min(pss, self._last_pss))
         self._last_pss, self._rss_at_last_pss = pss, rss

@@ -1,7 +1,7 @@
-"""Tracks processes on Linux, where the manager adopts every orphan below it.
+"""Tracks processes on Linux, where the manager is a subreaper and so adopts every orphaned descendant.
 
-Whatever a container leaves behind thus becomes our own child, whose id cannot be reused until we reap it.
-Only such children and their groups are signalled; each death hands us the next generation.
+A process that a container leaves behind becomes the manager's child, whose pid cannot be reused until it is reaped.
+Only these children and their process groups are signalled. As each exits, its own children are adopted in turn.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def set_subreaper(adopt: bool) -> bool:
-    """Become a subreaper, or cease to be one. False if the system has no such thing."""
+    """Makes this process a subreaper, or stops it being one. Returns False if the system has no support."""
     if sys.platform != "linux" or not os.path.exists(_children_file()):
         return False
     arguments = map(ctypes.c_ulong, (adopt, 0, 0, 0))
@@ -38,11 +38,11 @@ class LinuxProcesses(Processes):
         self._known = set(read_pids(_children_file()))
         self._owners: dict[int, int] = {}
         self._children: dict[int, set[int]] = {}
-        """By serial, oldest first."""
+        """The manager's direct children by container serial, oldest container first."""
         self._main_pids: dict[int, int] = {}
         self._sessions: dict[int, int] = {}
         self._unclaimed: dict[int, int] = {}
-        """Orphans that shed every mark, with the latest serial that may be theirs."""
+        """Maps each orphan with no tag to the serial of the newest container that could have started it."""
 
     def starting(self, serial: int) -> AbstractContextManager[None]:
         return self._tags.tagging(serial)
@@ -67,7 +67,7 @@ class LinuxProcesses(Processes):
             self._known.add(pid)
             session = os.getsid(pid)
             if session == os.getsid(0):
-                continue  # No container's process can be in our session.
+                continue  # Containers start their own sessions, so none has a process in the manager's.
             if (serial := self._owner_of(pid, session)) is None:
                 self._unclaimed[pid] = self._latest_serial
             else:
@@ -75,7 +75,7 @@ class LinuxProcesses(Processes):
 
     def members(self, serial: int) -> list[int]:
         members = list(self._children[serial])
-        for pid in members:  # Grows as it is walked.
+        for pid in members:  # The list grows as descendants are found.
             with suppress(OSError):
                 for thread in os.listdir(f"/proc/{pid}/task"):
                     members += read_pids(f"/proc/{pid}/task/{thread}/children")
@@ -137,6 +137,6 @@ class LinuxProcesses(Processes):
         return serial
 
     def _unclaimed_of(self, serial: int) -> list[int]:
-        """An orphan of unknown origin ends with the last container that could have started it."""
+        """Returns the untagged orphans to kill with this container: those that no other live one could have started."""
         oldest_other = next((other for other in self._children if other != serial), sys.maxsize)
         return [pid for pid, latest in self._unclaimed.items() if latest < oldest_other]

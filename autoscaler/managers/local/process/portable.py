@@ -1,6 +1,6 @@
-"""Tracks processes where orphans cannot be adopted, as on macOS, by scanning the process table.
+"""Tracks processes by scanning the process table, on systems without subreapers, such as macOS.
 
-A process is a container's if it was seen to be before, or by its parent, its session or its environment.
+A process belongs to a container if an earlier scan found so, or if its parent, session or environment says so.
 """
 
 from __future__ import annotations
@@ -18,16 +18,17 @@ from autoscaler.managers.local.orphans import OrphanFile
 from autoscaler.managers.local.process.processes import Processes, ResidentMemory
 from autoscaler.managers.local.process.tags import ProcessTags
 
-# After a longer gap between scans, a stranger's id may have passed to a process of ours.
+# After a longer gap between scans, an unrelated process's pid may have been reused by a container's process.
 _UNRELATED_PIDS_TTL = 5.0
 
 
 def max_resident(usage: resource.struct_rusage) -> int:
+    """Returns `ru_maxrss` in bytes. macOS reports bytes, and Linux KiB."""
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else KIB)
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """False for a zombie, and for a process whose id has passed to another."""
+    """Returns whether the process runs: False for a zombie, and for one whose pid has been reused."""
     try:
         # A process whose first thread has exited shows as a zombie while its others run.
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
@@ -69,7 +70,7 @@ class PortableProcesses(Processes):
             self._unrelated.clear()
         self._scanned_at = time.monotonic()
         self._unrelated &= pids
-        # A newcomer gets a second look, since a process in mid-exec shows no environment.
+        # A new pid is classified in two scans, since a process in the middle of exec shows no environment.
         second_look, self._new_pids = self._new_pids & pids, pids - self._unrelated - self._owners.keys()
         self._unrelated -= second_look
         for pid in self._new_pids | second_look:
@@ -83,11 +84,11 @@ class PortableProcesses(Processes):
         return list(self._members[serial])
 
     def kill(self, serial: int) -> bool:
-        # Even one that has just died counts: it may have forked since the last scan.
+        # A process that has just exited still counts as left, since it may have forked after the last scan.
         targets = list(self._members[serial].values())
         for process in targets:
             with suppress(psutil.Error):
-                process.kill()  # Checks that the id has not been reused.
+                process.kill()  # psutil checks that the pid has not been reused.
         self.members(serial)
         return bool(targets)
 
@@ -116,9 +117,10 @@ class PortableProcesses(Processes):
         return None
 
     def close(self) -> None:
-        """Nothing was changed in the process itself."""
+        """Does nothing, since scanning changes nothing in the manager's process."""
 
     def _classify(self, pid: int) -> int | None:
+        """Finds and records the serial of the container that owns the process. Returns None if none does."""
         if pid in self._owners or pid in self._unrelated or pid == 0:
             return self._owners.get(pid)
         self._unrelated.add(pid)

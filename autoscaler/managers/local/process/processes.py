@@ -1,4 +1,4 @@
-"""What the manager needs to know about processes, whichever system it runs on."""
+"""The interface for tracking containers' processes, on any operating system."""
 
 from __future__ import annotations
 
@@ -11,56 +11,56 @@ class ResidentMemory(NamedTuple):
     """One process's memory, in bytes."""
 
     held: int = 0
-    """What the system cannot simply drop."""
+    """Memory that the system cannot reclaim by dropping file pages."""
     mapped_files: int = 0
 
 
 class Processes(ABC):
-    """Keeps track of each container's processes, by the container's serial."""
+    """Tracks each container's processes. A container is identified by its serial number within this manager."""
 
     @abstractmethod
     def starting(self, serial: int) -> AbstractContextManager[None]:
-        """Surrounds the start of a main process."""
+        """Returns the context in which to spawn the container's main process, so that it inherits any tag."""
 
     @abstractmethod
     def started(self, serial: int, pid: int) -> None: ...
 
     @abstractmethod
     def ignore(self, pid: int) -> None:
-        """Note a child of ours that belongs to no container."""
+        """Records that this child of the manager belongs to no container."""
 
     @abstractmethod
     def reaped(self, pid: int) -> None: ...
 
     @abstractmethod
     def refresh(self) -> None:
-        """Look for new processes, before `members` or `kill`."""
+        """Looks for new processes. Call it before `members` or `kill`."""
 
     @abstractmethod
     def members(self, serial: int) -> list[int]: ...
 
     @abstractmethod
     def kill(self, serial: int) -> bool:
-        """Send SIGKILL, and say whether anything was left. Repeat until nothing is."""
+        """Sends SIGKILL to the container's processes, and returns whether any was left. Repeat until none is."""
 
     @abstractmethod
     def forget(self, serial: int) -> None: ...
 
     @abstractmethod
     def resident(self, pid: int) -> ResidentMemory:
-        """Cheap, and counts shared pages in full. Zero for a process that has gone."""
+        """Returns a process's memory, or zeros if it has gone. It is cheap, but counts shared pages in full."""
 
     @abstractmethod
     def proportional_size(self, pid: int) -> int:
-        """Held memory, with shared pages divided among their sharers. Costly."""
+        """Returns a process's held bytes, with each shared page divided among its users (PSS). It is slow."""
 
     @abstractmethod
     def own_peak(self) -> int:
-        """No less than the most that this manager has had resident."""
+        """Returns an upper bound on the manager's own peak resident size, in bytes."""
 
     @abstractmethod
     def oom_kills(self) -> int | None:
-        """How many processes the whole system has killed for memory, if it says."""
+        """Returns the system-wide count of OOM kills, or None if the system does not report it."""
 
     @abstractmethod
     def close(self) -> None: ...

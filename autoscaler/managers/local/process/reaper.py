@@ -1,4 +1,4 @@
-"""Collects every child of this process as soon as it exits."""
+"""Reaps every child of this process as soon as it exits."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from typing import NamedTuple
 class ChildExit(NamedTuple):
     pid: int
     code: int
-    """The exit code, or minus the signal."""
+    """The exit code, or the negated number of the signal that killed the child."""
     usage: resource.struct_rusage
 
 
 def reap() -> list[ChildExit]:
+    """Reaps every child that has exited, without blocking."""
     child_exits = []
     with suppress(ChildProcessError):
         while (result := os.wait4(-1, os.WNOHANG))[0]:
@@ -28,10 +29,10 @@ def reap() -> list[ChildExit]:
 
 
 class Reaper:
-    """Reaps on the loop's thread alone, so that a child's id is safe to signal until the loop hears of it.
+    """Reaps only on the event loop's thread, so a child's pid is safe to signal until `on_exits` reports it.
 
-    A thread waits for exits where it can. SIGCHLD is the fallback: a few hundred at once overflow the
-    loop's wake-up socket, which then drops other signals too.
+    Where it can, a thread waits for exits and wakes the loop. SIGCHLD is only the fallback, since a few hundred at once
+    overflow the loop's wake-up socket, which then drops other signals too.
     """
 
     def __init__(self, on_exits: Callable[[list[ChildExit]], None], portable: bool) -> None:
@@ -47,6 +48,7 @@ class Reaper:
         self._loop.call_soon(self._collect)
 
     def expect_child(self) -> None:
+        """Wakes the waiting thread, which sleeps while the process has no children."""
         self._armed.set()
 
     def close(self) -> None:
@@ -58,7 +60,7 @@ class Reaper:
     def _wait_for_exits(self) -> None:
         while self._armed.wait() and not self._closed:
             self._armed.clear()
-            with suppress(ChildProcessError, RuntimeError):  # No children, or no loop any more.
+            with suppress(ChildProcessError, RuntimeError):  # There are no children, or the loop has closed.
                 os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
                 self._loop.call_soon_threadsafe(self._collect)
 

@@ -1,4 +1,4 @@
-"""Starts a container's main process, inside its cgroup from its first instruction."""
+"""Starts a container's main process, so that the command runs inside its cgroup from its first instruction."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from autoscaler.model.errors import quoted
 
 _SHELL = "/bin/sh"
 _NO_INTERPRETER = "its interpreter was not found; check its #! line"
-# A shell sets these for itself, and can be told to put them back.
+# A shell sets these variables for itself, but the launch script can restore them.
 _RESTORED = ("PWD", "OLDPWD", "SHLVL", "PS1", "PS2", "PS4")
-# A shell drops, overwrites or obeys these.
+# Names of variables that a shell would drop, overwrite or act on.
 _UNSAFE_NAME = re.compile(
     r"(?![A-Za-z_]\w*\Z)|BASH|(IFS|OPTIND|OPTERR|OPTARG|PPID|LINENO|S?RANDOM|SECONDS|SHELLOPTS)\Z", re.ASCII
 )
@@ -34,21 +34,22 @@ _SIGNALS = sorted(signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ})  # 
 
 
 class CannotStart(Exception):
-    """The command is at fault, and waiting will not help."""
+    """The container cannot start, and retrying later will not help."""
 
 
 class ResourceExhausted(Exception):
-    """The machine lacks something for now. The message completes "waiting for"."""
+    """The machine is temporarily short of a resource. The message completes the phrase "waiting for"."""
 
 
 def start_error(error: OSError | ValueError, command: list[str]) -> CannotStart | ResourceExhausted:
+    """Classifies an error from a launch as temporary or permanent."""
     if isinstance(error, OSError) and error.errno in _SHORTAGES:
         return ResourceExhausted(_SHORTAGES[error.errno])
     return _cannot_run(command, str(getattr(error, "strerror", None) or error))
 
 
 def launcher_failure(command: list[str], code: int, stderr: str) -> str:
-    """Why the command never ran, if this exit was the launcher's and not the command's."""
+    """Returns why the command never ran, if the exit came from the launch shell or the trampoline; otherwise ""."""
     if code not in (126, 127) or not stderr.startswith(f"{trampoline.NAME}: "):
         return ""
     cause = stderr.strip().rpartition(": ")[2]
@@ -58,7 +59,10 @@ def launcher_failure(command: list[str], code: int, stderr: str) -> str:
 
 
 def reset_inherited_signals() -> None:
-    """Children inherit ignored and blocked signals. A handler that does nothing is not inherited."""
+    """Makes sure that children start with no signal ignored or blocked.
+
+    Both states are inherited across exec. A handler is not, so ignored signals get a handler that does nothing.
+    """
     for number in _SIGNALS:
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL if number == signal.SIGCHLD else lambda *_: None)
@@ -72,6 +76,7 @@ def spawn(
     output: tuple[int, int],
     join_file: str | None,
 ) -> subprocess.Popen[bytes]:
+    """Starts the command in a new session. With `join_file`, a shell or the trampoline first joins that cgroup."""
     if cwd and not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
         raise _cannot_run(command, f"the working directory {quoted(cwd, 200)} is missing or cannot be entered")
     if any(not name or "=" in name for name in environment):
@@ -105,7 +110,7 @@ def _cannot_run(command: list[str], cause: str) -> CannotStart:
 
 
 def _find_program(command: list[str], environment: Mapping[str, str], cwd: str) -> str:
-    """The program's path, as seen from the working directory."""
+    """Returns the program's path as seen from the working directory, or raises CannotStart."""
     name = command[0] if command else ""
     folders = [""] if "/" in name else [f or "." for f in environment.get("PATH", os.defpath).split(os.pathsep)]
     cause = "no such file" if "/" in name else "not found on the PATH"
@@ -120,7 +125,7 @@ def _find_program(command: list[str], environment: Mapping[str, str], cwd: str) 
 
 
 def _can_exec_through_shell(command: list[str], environment: Mapping[str, str], path: str) -> bool:
-    """Whether `exec` in a shell, which is ten times quicker than the trampoline, would do just the same."""
+    """Whether a shell's `exec`, which is ten times faster than the trampoline, would run the command unaltered."""
     if command[0].startswith("-") or "PATH" not in environment or any(map(_UNSAFE_NAME.match, environment)):
         return False
     # A shell would take a file of any other format for a shell script.
@@ -138,6 +143,7 @@ def _script(environment: Mapping[str, str]) -> str:
 
 
 def _trampoline_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    """Packs the command's variables under numbered names, which the trampoline unpacks."""
     # The interpreter may need the manager's library path to start at all.
     own = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
     return own | {f"{trampoline.PREFIX}{n}": "=".join(entry) for n, entry in enumerate(environment.items())}

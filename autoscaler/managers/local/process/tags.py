@@ -1,4 +1,4 @@
-"""Marks that a container's processes inherit, so that they can be told apart wherever they end up."""
+"""Tags that a container's processes inherit, which identify them even after they change parent or session."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _TOKEN_BITS = 38
 
 
 class ProcessTags:
-    """One manager's marks. A container's serial is its number within that manager."""
+    """One manager's two tags: an environment variable and a resource limit. Each holds a container's serial number."""
 
     def __init__(self, token: str) -> None:
         # A nested pool's manager adds a variable of its own, and passes this one on.
@@ -26,9 +26,9 @@ class ProcessTags:
 
     @contextmanager
     def tagging(self, serial: int) -> Iterator[None]:
-        """Give the resource-limit mark to the processes started within."""
+        """Gives the resource-limit tag to the processes that are started inside the block."""
         soft, hard = resource.getrlimit(_RLIMIT_LOCKS)
-        with suppress(ValueError):  # A hard limit leaves only the other marks.
+        with suppress(ValueError):  # If the hard limit forbids this, only the environment tag is left.
             resource.setrlimit(_RLIMIT_LOCKS, (self._prefix * _SERIALS + serial % _SERIALS, hard))
         try:
             yield
@@ -36,7 +36,7 @@ class ProcessTags:
             resource.setrlimit(_RLIMIT_LOCKS, (soft, hard))
 
     def serial_from_rlimit(self, pid: int, latest_serial: int = _SERIALS - 1) -> int | None:
-        """The serial in a process's resource limit. It wraps, so it is read as the latest that fits."""
+        """Returns the serial in a process's resource limit. It wraps around, so the newest that fits is returned."""
         if sys.platform == "linux":
             with suppress(OSError):
                 prefix, remainder = divmod(resource.prlimit(pid, _RLIMIT_LOCKS)[0], _SERIALS)
@@ -45,7 +45,7 @@ class ProcessTags:
         return None
 
     def serial_from_environment(self, pid: int) -> int | None:
-        """The serial in a process's environment."""
+        """Returns the serial in a process's environment, or None if it is absent or unreadable."""
         try:
             return int(psutil.Process(pid).environ()[self.variable])
         except (psutil.Error, OSError, KeyError, ValueError):
