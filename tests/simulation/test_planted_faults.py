@@ -24,7 +24,7 @@ from autoscaler.simulation.run import Result, simulate
 
 
 def count_an_exit_twice(patch: pytest.MonkeyPatch) -> None:
-    """An exit is not acknowledged, and its second report is taken for news."""
+    """An exit is not acknowledged, and its second report is counted as a new exit."""
     take_report, held = Workforce._take_report, {}
 
     def planted(self, report):
@@ -125,43 +125,44 @@ def give_up_on_an_unknown_session(patch: pytest.MonkeyPatch) -> None:
 
 
 def forget_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
-    """The size is dropped at the next exit that is no OOM."""
-    carry_out = ExitHandler._carry_out
+    """The size is dropped at the next exit that is not an OOM."""
+    apply = ExitHandler._apply
 
-    def planted(self, verdict, worker, container, exit):
-        carry_out(self, verdict, worker, container, exit)
-        worker.enlarged_mb = verdict.enlarged_mb
+    def planted(self, decision, worker, container, exit):
+        apply(self, decision, worker, container, exit)
+        if not decision.enlarges:
+            worker.enlarged_mb = 0
 
-    patch.setattr(ExitHandler, "_carry_out", planted)
+    patch.setattr(ExitHandler, "_apply", planted)
 
 
-def let_lessons_override_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
-    """Only with `learn_memory`, where the judge must allow other drops in size."""
-    carry_out = ExitHandler._carry_out
+def let_learning_override_an_enlarged_size(patch: pytest.MonkeyPatch) -> None:
+    """The size is dropped only with `learn_memory`, where the checker must allow other drops in size."""
+    apply = ExitHandler._apply
 
-    def planted(self, verdict, worker, container, exit):
-        carry_out(self, verdict, worker, container, exit)
-        if worker.profile.spec.learn_memory:
-            worker.enlarged_mb = verdict.enlarged_mb
+    def planted(self, decision, worker, container, exit):
+        apply(self, decision, worker, container, exit)
+        if worker.profile.spec.learn_memory and not decision.enlarges:
+            worker.enlarged_mb = 0
 
-    patch.setattr(ExitHandler, "_carry_out", planted)
+    patch.setattr(ExitHandler, "_apply", planted)
 
 
 def forget_the_survivors_sizes(patch: pytest.MonkeyPatch) -> None:
-    """After a scale-down, those who stay look newly hired."""
-    adopt = ProfileReconciler._adopt
+    """After a scale-down, the remaining workers lose their enlarged sizes, as if they were new."""
+    apply_directive = ProfileReconciler._apply_directive
 
-    def planted(self, directive, standing):
+    def planted(self, directive, proposed):
         profile = self._ledger.profiles.get(directive.profile)
         lowers = profile and not profile.spec.per_node and 0 < directive.set_point < profile.set_point
-        receipt = adopt(self, directive, standing)
+        receipt = apply_directive(self, directive, proposed)
         for worker in profile.workers if lowers else ():
             if worker.hired and worker.enlarged_mb:
                 worker.enlarged_mb, worker.last_exit = 0, ""
                 self._lifecycle.changed(worker)
         return receipt
 
-    patch.setattr(ProfileReconciler, "_adopt", planted)
+    patch.setattr(ProfileReconciler, "_apply_directive", planted)
 
 
 def leave_an_enlarged_size_unstored(patch: pytest.MonkeyPatch) -> None:
@@ -170,7 +171,7 @@ def leave_an_enlarged_size_unstored(patch: pytest.MonkeyPatch) -> None:
 
 
 def replace_a_released_container(patch: pytest.MonkeyPatch) -> None:
-    """The end of a container that was scaled away is taken for a loss."""
+    """The end of a container that was scaled away is treated as a loss, and replaced."""
     ended = ExitHandler.ended
 
     def planted(self, worker, container, report, exit):
@@ -189,7 +190,7 @@ def ignore_the_healthy_minimum(patch: pytest.MonkeyPatch) -> None:
 
 
 def start_a_gang_early(patch: pytest.MonkeyPatch) -> None:
-    """One placeholder is taken for all."""
+    """A gang starts as soon as one placeholder is placed."""
     patch.setattr(gang, "_holds_everything", lambda profile: profile.counts[WorkerState.RESERVED] > 0)
 
 
@@ -235,7 +236,7 @@ def first_failure(check: str | None = None) -> Result:
         (take_a_failed_call_for_answered, "the pool converges"),
         (give_up_on_an_unknown_session, "the pool halts only if its application ends"),
         (forget_an_enlarged_size, "an enlarged size is kept"),
-        (let_lessons_override_an_enlarged_size, "an enlarged size is kept"),
+        (let_learning_override_an_enlarged_size, "an enlarged size is kept"),
         (forget_the_survivors_sizes, "an enlarged size is kept"),
         (leave_an_enlarged_size_unstored, "a restart forgets nothing"),
         (replace_a_released_container, "a released container is not replaced"),
