@@ -101,9 +101,9 @@ def _parse(text: str) -> dict[str, Any]:
         raise InvalidInput(f"not valid TOML: {error}{_hint(text, str(error))}") from None
 
 
-def _hint(text: str, complaint: str) -> str:
+def _hint(text: str, error: str) -> str:
     """Names the key but not the value, which may be a secret."""
-    position = re.search(r"at line (\d+)", complaint)
+    position = re.search(r"at line (\d+)", error)
     line = text.split("\n")[int(position[1]) - 1 if position else -1][:1000]
     key = re.match(r"\s*([\w.-]{1,100})\s*=", line)
     advice = next((advice for pattern, advice in _SYNTAX_HINTS if re.search(pattern, line)), None)

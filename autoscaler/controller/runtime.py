@@ -96,16 +96,16 @@ class Runtime:
             self._keeps_workers = False
             has_failed = self.loop.ask(self._has_failed)
             self.loop.tell(Stop())
-            patience = self.loop.ask(self._longest_grace).result() + _TIME_TO_DIE
+            timeout = self.loop.ask(self._longest_grace).result() + _TIME_TO_DIE
             try:
                 if has_failed.result() and outcome is Outcome.SUCCEEDED:
                     outcome = Outcome.FAILED
-                self.loop.ask(self._can_finish, patience, lambda _: False).result()
+                self.loop.ask(self._can_finish, timeout, lambda _: False).result()
             except BaseException:
                 with suppress(AutoscalerError):
                     self._finish(Outcome.KILLED, kill=True, timeout=_TIME_TO_DIE)
                 raise
-            self._finish(outcome, kill=False, timeout=patience)
+            self._finish(outcome, kill=False, timeout=timeout)
             if before_closing:
                 before_closing()
 

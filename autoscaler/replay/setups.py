@@ -120,9 +120,9 @@ def _setup(
         profiles = {name: dataclasses.replace(each, **overrides[name]) for name, each in file.profiles.items()}
     else:
         profiles = {name: _default(overrides[name], trace.requested_mb.get(kind)) for kind, name in routes.items()}
-    workplaces = {name: _workplace(name, each, startups[name], slots[name]) for name, each in resolve(profiles).items()}
+    setups = {name: _profile_setup(name, each, startups[name], slots[name]) for name, each in resolve(profiles).items()}
     shown = {_path(each): each.text for each in settings}
-    return Setup(workplaces, routes, _nodes(file), str(file.path) if file else None, shown)
+    return Setup(setups, routes, _nodes(file), str(file.path) if file else None, shown)
 
 
 def _default(overrides: Mapping[str, Any], requested_mb: float | None) -> Profile:
@@ -136,7 +136,7 @@ def _default(overrides: Mapping[str, Any], requested_mb: float | None) -> Profil
     return Profile(["simulated"], **{**keys, **overrides})
 
 
-def _workplace(name: str, definition: InitialProfile, startup: float, slots: int | None) -> ProfileSetup:
+def _profile_setup(name: str, definition: InitialProfile, startup: float, slots: int | None) -> ProfileSetup:
     spec = definition.spec
     if spec.per_node:
         raise InvalidInput(f"profiles.{name}.per_node: cannot be simulated; give the profile a number of workers")

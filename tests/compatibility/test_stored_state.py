@@ -125,7 +125,7 @@ def test_a_cluster_managers_store_is_read_whole(tmp_path):
 
 def test_what_is_on_a_cluster_is_still_known_by_its_name():
     assert nomad_names.owner("autoscaler-live~7") == ("live", 7)
-    assert (nomad_names.MARKS, nomad_names.TASK) == ("autoscaler/", "worker")
+    assert (nomad_names.LEASES, nomad_names.TASK) == ("autoscaler/", "worker")
     assert kubernetes_names.selector("live") == "app.kubernetes.io/managed-by=autoscaler,autoscaler/application=live"
     assert kubernetes_names.lease_name("live") == "autoscaler-247610f4dedd4ab7247d07dbda19c81c"
 

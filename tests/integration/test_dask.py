@@ -122,7 +122,7 @@ def test_a_task_that_shared_a_worker_at_the_cap_is_not_blamed(tmp_path):
 def test_preemptions_do_not_count_against_a_task_but_crashes_do(tmp_path):
     with running(1) as (cluster, client):
         cluster.scheduler.allowed_failures = 0
-        pool = cluster._staffing.pool
+        pool = cluster._bridge.pool
         future = client.submit(gated(tmp_path))
         for count, disrupt in enumerate((pool.preempt, pool.abort), 1):
             wait_until(lambda count=count: len(runs(tmp_path)) == count, LONG)

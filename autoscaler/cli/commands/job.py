@@ -43,15 +43,15 @@ class Job:
 
     def run(self, timeout: float | None, *, fail_fast: bool) -> int:
         began = time.monotonic()
-        narrator = threading.Thread(target=self._narrate, name="narrator", daemon=True)
+        event_thread = threading.Thread(target=self._show_events, name="events", daemon=True)
         with _signals_interrupting(), self._pool, self._display:
-            narrator.start()
+            event_thread.start()
             outcome, exit_code, error = self._wait(timeout, fail_fast)
             try:
                 self._pool._stop(_FINAL_STATUS.get(outcome, Outcome.FAILED))
             except _Interrupted as again:
                 outcome, exit_code = "interrupted", again.exit_code
-            narrator.join()
+            event_thread.join()
         if self._write_error:
             if outcome == "interrupted":  # As when the terminal was closed.
                 return exit_code
@@ -79,7 +79,7 @@ class Job:
             return "timed_out" if isinstance(error, WaitTimeout) else "failed", 1, str(error)
         return "succeeded", 0, ""
 
-    def _narrate(self) -> None:
+    def _show_events(self) -> None:
         for event in self._pool.events(follow=True):
             self._summary.add(event)
             if self._recorder:

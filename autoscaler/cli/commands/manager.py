@@ -122,12 +122,10 @@ def _own_folder(state_dir: Path | None) -> Iterator[Path]:
     try:
         folder = (state_dir or Path(tempfile.mkdtemp(prefix="autoscaler-manager-"))).absolute()
         make_private_folder(folder)
-        claimed = acquire_lock(
-            folder, LocalSettings()
-        )  # Only a pool that starts its own manager compares the settings.
+        locked = acquire_lock(folder, LocalSettings())  # Only a pool that starts its own manager compares the settings.
     except OSError as error:
         raise InvalidInput(f"cannot use the manager's folder: {error}") from None
-    if not claimed:
+    if not locked:
         process = f" (process {pid})" if (pid := lock_owner_pid(folder)) else ""
         message = f"another manager{process} already uses {folder}; stop that, or use another folder"
         raise AutoscalerError(message, Reason.STATE_IN_USE)

@@ -91,13 +91,13 @@ def _replay_all(trace: Trace, setups: Sequence[Setup], on_event: Callable[[Event
 
     if not sys.stderr.isatty():
         return [replay(trace, setup, on_event=on_event) for setup in setups]
-    outcomes: list[ReplayResult] = []
+    results: list[ReplayResult] = []
     with Progress(console=Console(stderr=True), transient=True) as progress:
         bar = progress.add_task("Replaying", total=len(setups) * len(trace.tasks))
 
         def show(tasks_over: int) -> None:
-            progress.update(bar, completed=len(outcomes) * len(trace.tasks) + tasks_over)
+            progress.update(bar, completed=len(results) * len(trace.tasks) + tasks_over)
 
         for setup in setups:
-            outcomes.append(replay(trace, setup, on_event=on_event, on_progress=show))
-    return outcomes
+            results.append(replay(trace, setup, on_event=on_event, on_progress=show))
+    return results

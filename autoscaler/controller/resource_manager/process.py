@@ -44,7 +44,7 @@ class EmbeddedManager:
     def __init__(self, settings: OwnSettings, application_id: str, run_dir: Path, *, outlives_driver: bool) -> None:
         make_private_folder(run_dir)
         self.endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
-        self._brief = ManagerConfig(settings, application_id, str(run_dir), 0 if outlives_driver else os.getpid())
+        self._config = ManagerConfig(settings, application_id, str(run_dir), 0 if outlives_driver else os.getpid())
         self._run_dir = run_dir
         # A successor runs workers where the first did, whatever the driver has changed since.
         self._cwd, self._environment = os.getcwd(), dict(os.environ)
@@ -57,7 +57,7 @@ class EmbeddedManager:
         if state_is_new:
             # Nothing could ever adopt its workers, and ours would double them.
             self._terminate()
-        elif has_other_settings(self._run_dir, self._brief.settings):
+        elif has_other_settings(self._run_dir, self._config.settings):
             log.warning("The running manager keeps its earlier [manager] settings; stop the pool to change them")
 
     def is_running(self) -> bool:
@@ -69,7 +69,7 @@ class EmbeddedManager:
                 try:
                     self._start()
                 except OSError as error:
-                    message = f"cannot start the {self._brief.settings.kind} manager: {error}"
+                    message = f"cannot start the {self._config.settings.kind} manager: {error}"
                     raise AutoscalerError(message, Reason.UNAVAILABLE) from None
 
     def _start(self) -> None:
@@ -91,10 +91,10 @@ class EmbeddedManager:
             )
         assert child.stdin and child.stdout
         with child.stdout:
-            child.stdin.write(self._brief.encode())
+            child.stdin.write(self._config.encode())
             answer = child.stdout.readline()
         if not answer:
-            message = f"the {self._brief.settings.kind} manager ended as it started; see {log_path}"
+            message = f"the {self._config.settings.kind} manager ended as it started; see {log_path}"
             raise AutoscalerError(message, Reason.UNAVAILABLE)
         if answer.strip():
             error = json.loads(answer)
@@ -107,8 +107,8 @@ class EmbeddedManager:
             self._ended = True
         self._terminate()
         self._reap()
-        vacated = not records_path(self._run_dir, self._brief.settings.kind).exists()
-        if self._brief.driver_pid:
+        vacated = not records_path(self._run_dir, self._config.settings.kind).exists()
+        if self._config.driver_pid:
             remove_all_but_logs(self._run_dir)
         return vacated
 

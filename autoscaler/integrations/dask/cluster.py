@@ -23,7 +23,7 @@ from autoscaler.config import parsers
 from autoscaler.config.manager import LocalSettings, read_manager
 from autoscaler.config.units import parse_duration
 from autoscaler.integrations.dask.launch import Launch, choose_security
-from autoscaler.integrations.dask.pool_bridge import Staffing
+from autoscaler.integrations.dask.pool_bridge import PoolBridge
 from autoscaler.integrations.dask.scheduler import ElasticScheduler
 from autoscaler.model.errors import InvalidInput, Reason, Refused, quoted, suggestion
 from autoscaler.model.limits import MAX_WORKERS
@@ -102,7 +102,7 @@ class ElasticCluster(Cluster):
         """Sets the number of workers, and ends `adapt`. Those that go first hand over their results."""
         _refuse("scale", unsupported, ("n",))
         workers = _count("n", n)
-        return self._change(lambda: self._staffing.scale(workers))
+        return self._change(lambda: self._bridge.scale(workers))
 
     def adapt(  # type: ignore[override]
         self,
@@ -125,7 +125,7 @@ class ElasticCluster(Cluster):
             "tasks_per_worker": self._threads,
             "idle_timeout": idle_seconds,
         }
-        return self._change(lambda: self._staffing.adapt(policy))
+        return self._change(lambda: self._bridge.adapt(policy))
 
     def pool_status(self) -> Any:
         """The pool's `PoolStatus`: each worker's size and last exit, what it waits for, and where the logs are."""
@@ -163,11 +163,11 @@ class ElasticCluster(Cluster):
         self.scheduler = ElasticScheduler(protocol=protocol, security=self.security, **self._listening)
         await self._cleanup.enter_async_context(self.scheduler)
         profile = self._launch.profile(self.scheduler.address, self.security)
-        self._staffing = Staffing(self.scheduler, profile, self.name, self._manager, local=self._local)
-        await self._staffing.open()
+        self._bridge = PoolBridge(self.scheduler, profile, self.name, self._manager, local=self._local)
+        await self._bridge.open()
         # The scheduler would close it too, but only log an error, such as that workers were left.
-        self._cleanup.push_async_callback(self._staffing.close)
-        await self._staffing.scale(self._first_size)
+        self._cleanup.push_async_callback(self._bridge.close)
+        await self._bridge.scale(self._first_size)
         self.scheduler_comm = rpc(self.scheduler.address, connection_args=self.security.get_connection_args("client"))
         await super()._start()
 
@@ -179,7 +179,7 @@ class ElasticCluster(Cluster):
 
     async def _pool_status(self) -> PoolStatus:
         await self._started()
-        return await self._staffing.pool.status()
+        return await self._bridge.pool.status()
 
     async def _wait_for_workers(self, n_workers: int = 0, timeout: float | str | None = None) -> None:
         """Unlike Dask's, it raises `WorkerFailed` when workers cannot start, and says why."""
@@ -188,7 +188,7 @@ class ElasticCluster(Cluster):
         deadline = self.scheduler.loop.time() + seconds
         while len(self.scheduler.running) < n_workers:
             await self._started()
-            await self._staffing.check_workers()
+            await self._bridge.check_workers()
             if self.scheduler.loop.time() > deadline:
                 raise WorkerStartTimeoutError(len(self.scheduler.running), n_workers, seconds)
             await asyncio.sleep(0.05)

@@ -35,7 +35,7 @@ EXIT_SECONDS = 30
 logger = logging.getLogger("distributed.deploy.autoscaler")
 
 
-class Staffing(SchedulerPlugin):
+class PoolBridge(SchedulerPlugin):
     """The scheduler plug-in that owns the pool of a Dask cluster."""
 
     name = "autoscaler-staffing"

@@ -51,7 +51,7 @@ class NomadDriver(LeasingDriver):
         return ManagerInfo("nomad", capabilities=capabilities, memory_enforcement="nomad")
 
     async def attach(self, application: ApplicationRecord) -> ApplicationSession:
-        needs = f"the right to read and write {names.MARKS}*"
+        needs = f"the right to read and write {names.LEASES}*"
         await call_or_explain(self._api, "write variables", needs, lambda: leases.renew(self._api, application))
         return NomadSession(self._api, self._options, self._watch, self._throttle, application)
 

@@ -21,7 +21,7 @@ async def renew(api: Api, application: ApplicationRecord) -> None:
     found = await api.find(path)
     if found is None and _LEASE_CREATED in application.notes:
         application.lost(
-            f"its variable on Nomad, {names.MARKS}{application.id}, was deleted, as `autoscaler cleanup` does"
+            f"its variable on Nomad, {names.LEASES}{application.id}, was deleted, as `autoscaler cleanup` does"
         )
         return
     liveness = application.liveness()
@@ -52,8 +52,8 @@ async def applications(api: Api) -> list[ApplicationListing]:
             pools[owner[0]] = (job.get("Meta") or {}).get("autoscaler_pool", "")
             containers[owner[0]] += 1
     seen = {each: ApplicationListing(each, pool, _NO_LEASE, containers[each]) for each, pool in pools.items()}
-    for listed in await api.get("vars", prefix=names.MARKS):
-        each = listed["Path"].removeprefix(names.MARKS)
+    for listed in await api.get("vars", prefix=names.LEASES):
+        each = listed["Path"].removeprefix(names.LEASES)
         if (found := await api.find(_lease_path(each))) and (liveness := _parse_lease(found["Items"])):
             seen[each] = ApplicationListing(
                 each, found["Items"]["pool"], liveness, containers[each], str(found["ModifyIndex"])
@@ -85,4 +85,4 @@ def _parse_lease(items: Json) -> LivenessLease | None:
 
 
 def _lease_path(application_id: str) -> str:
-    return f"var/{names.MARKS}{application_id}"
+    return f"var/{names.LEASES}{application_id}"
