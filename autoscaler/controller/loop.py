@@ -11,13 +11,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from autoscaler.controller.controller import Call, Controller, EffectSink, Input, Replies
 from autoscaler.controller.health.probes import Prober
 from autoscaler.controller.health.worker_endpoint import WorkerReports
 from autoscaler.controller.resource_manager.threads import ManagerConnection
-from autoscaler.controller.waiters import Dismissals, resolve_future
+from autoscaler.controller.waiters import Dismissals, Waiter, resolve_future
 from autoscaler.core.commands import Receipt, WorkerHeartbeat
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError, Reason, Refused
@@ -30,16 +30,6 @@ log = logging.getLogger("autoscaler")
 _WARNINGS = {EventKind.FAILED, EventKind.NODE_AVOIDED, EventKind.NOTICE, EventKind.HOLDING}
 _LINES_IN_A_BURST = 200
 _LONGEST_SLEEP = 3600.0
-
-
-@dataclass(slots=True)
-class _Waiter(Generic[Result]):
-    """Asked after every step, until the answer is not None."""
-
-    ask: Callable[[float], Result | None]
-    future: Future[Result]
-    deadline: float = math.inf
-    give_up: Callable[[float], Result] | None = None
 
 
 @dataclass(slots=True)
@@ -69,8 +59,8 @@ class _Clock:
 class Loop:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
-        self._inbox: queue.SimpleQueue[Input | _PendingCall | _Waiter[Any] | _Close] = queue.SimpleQueue()
-        self._questions: list[_Waiter[Any]] = []
+        self._inbox: queue.SimpleQueue[Input | _PendingCall | Waiter[Any] | _Close] = queue.SimpleQueue()
+        self._questions: list[Waiter[Any]] = []
         self._orders: list[_PendingCall] = []
         self._dismissals = Dismissals()
         self._clock = _Clock()
@@ -109,11 +99,11 @@ class Loop:
     ) -> Future[Result]:
         """The first answer that is not None, or at the timeout that of `give_up`. Both are given the time."""
         deadline = math.inf if timeout is None else self._clock.now() + timeout
-        question = _Waiter(ask, Future(), deadline, give_up)
+        question = Waiter(ask, Future(), deadline, give_up)
         self._post(question)
         return question.future
 
-    def _post(self, item: Input | _PendingCall | _Waiter[Any]) -> None:
+    def _post(self, item: Input | _PendingCall | Waiter[Any]) -> None:
         self._inbox.put(item)
         if self.ended:
             self._drain_after_exit()
@@ -147,7 +137,7 @@ class Loop:
     def _sort(self, items: list[Any]) -> tuple[list[Input], bool]:
         inputs: list[Input] = []
         for item in items:
-            if isinstance(item, _Waiter):
+            if isinstance(item, Waiter):
                 self._questions.append(item)
             elif isinstance(item, _PendingCall):
                 self._orders.append(item)
@@ -162,7 +152,7 @@ class Loop:
         outcome = self._controller.run_step(inputs, now, self._reply, sink)
         ledger = self._controller.workforce.ledger
         self._dismissals.advance(ledger, outcome.effects.changed_workers if outcome.effects else (), now)
-        self._questions = [question for question in self._questions if not _try(question, now)]
+        self._questions = [question for question in self._questions if not question.poll(now)]
         if outcome.effects:
             _log(outcome.effects.events)
         elif not was_failing:
@@ -184,7 +174,7 @@ class Loop:
         with self._after_life:
             self._sort(self._waiting())
             orders, questions, self._orders, self._questions = self._orders, self._questions, [], []
-            unanswered = [each.future for each in questions if not _try(each, self._clock.now())]
+            unanswered = [each.future for each in questions if not each.poll(self._clock.now())]
             for future in (*(order.future for order in orders), *unanswered):
                 resolve_future(future, self._why_ended())
             self._dismissals.abandon(self._why_ended())
@@ -196,21 +186,6 @@ class Loop:
         if workforce.stopping:
             return Refused("the pool has been stopped", Reason.POOL_STOPPED)
         return AutoscalerError("the controller has shut down, and left its workers running", Reason.UNAVAILABLE)
-
-
-def _try(question: _Waiter[Any], now: float) -> bool:
-    """Whether the question is settled."""
-    if question.future.cancelled():
-        return True
-    try:
-        answer = question.ask(now)
-        if answer is None and question.give_up and now >= question.deadline:
-            answer = question.give_up(now)
-    except Exception as error:  # It is the asker's, and must not end the loop.
-        answer = error
-    if answer is not None:
-        resolve_future(question.future, answer)
-    return answer is not None
 
 
 def _log(events: Sequence[Event]) -> None:

@@ -2,15 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from autoscaler.core.state.ledger import Ledger, Worker
 from autoscaler.core.state.timers import Timers
 from autoscaler.model.errors import Refused
+
+Result = TypeVar("Result")
+
+
+@dataclass(slots=True)
+class Waiter(Generic[Result]):
+    """Asked after every step, until the answer is not None."""
+
+    ask: Callable[[float], Result | None]
+    future: Future[Result]
+    deadline: float = math.inf
+    give_up: Callable[[float], Result] | None = None
+
+    def poll(self, now: float) -> bool:
+        """Whether the question is settled."""
+        if self.future.cancelled():
+            return True
+        try:
+            answer = self.ask(now)
+            if answer is None and self.give_up and now >= self.deadline:
+                answer = self.give_up(now)
+        except Exception as error:  # It is the asker's, and must not end the loop.
+            answer = error
+        if answer is not None:
+            resolve_future(self.future, answer)
+        return answer is not None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
