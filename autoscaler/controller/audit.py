@@ -12,29 +12,29 @@ from autoscaler.model.protocol import Capability, ContainerState, Inventory
 Findings = Mapping[str, str]
 """Messages by their subject, which stays the same from one reading to the next."""
 
-_PAUSES = (0.05, 0.15, 0.3, 0.5, 1.0, 1.0)
-_MOST_FINDINGS = 1000
+_RECHECK_DELAYS = (0.05, 0.15, 0.3, 0.5, 1.0, 1.0)
+_MAX_FINDINGS = 1000
 
 
-def lasting(read: Callable[[], Findings]) -> list[str]:
+def persistent_findings(read: Callable[[], Findings]) -> list[str]:
     """What every one of a few readings finds. A message in flight makes the two sides differ for a moment."""
     findings = read()
-    for pause in _PAUSES:
+    for delay in _RECHECK_DELAYS:
         if not findings:
             break
-        time.sleep(pause)
+        time.sleep(delay)
         findings = {subject: message for subject, message in read().items() if subject in findings}
     messages = list(findings.values())
-    left_out = len(messages) - _MOST_FINDINGS
-    return [*messages[:_MOST_FINDINGS], f"and {left_out:,} more"] if left_out > 0 else messages
+    left_out = len(messages) - _MAX_FINDINGS
+    return [*messages[:_MAX_FINDINGS], f"and {left_out:,} more"] if left_out > 0 else messages
 
 
 def compare(workforce: Workforce, inventory: Inventory) -> Findings:
     if not workforce.synced:
         return {"ledger": "the ledger is not in step with the manager; see the pool's problem"}
-    findings = dict(_containers(workforce, inventory))
+    findings = dict(_compare_containers(workforce, inventory))
     if Capability.OWN_NODES in workforce.cluster.manager.capabilities:
-        findings.update(_nodes(workforce, inventory))
+        findings.update(_compare_nodes(workforce, inventory))
     try:
         invariants.check(workforce)
     except invariants.InvariantBroken as broken:
@@ -42,34 +42,36 @@ def compare(workforce: Workforce, inventory: Inventory) -> Findings:
     return findings
 
 
-def _containers(workforce: Workforce, inventory: Inventory) -> Iterator[tuple[str, str]]:
+def _compare_containers(workforce: Workforce, inventory: Inventory) -> Iterator[tuple[str, str]]:
     reports = {report.id: report for report in inventory.containers}
     for container_id, worker in workforce.ledger.owners.items():
         report, subject = reports.pop(container_id, None), f"container {container_id}"
-        held = next((each for each in worker.containers if each.id == container_id), None)
+        container = next((each for each in worker.containers if each.id == container_id), None)
         # The invariants cover the first case; in the second, the request is still on its way.
-        if held is None or container_id > inventory.last_container_id:
+        if container is None or container_id > inventory.last_container_id:
             continue
         if report is None:
             yield subject, f"{subject} of {worker.name} is in the ledger, but the manager does not have it"
-        elif report.state != held.state or (report.state > ContainerState.REQUESTED and report.node != held.node):
-            ours, theirs = _standing(held.state, held.node), _standing(report.state, report.node)
+        elif report.state != container.state or (
+            report.state > ContainerState.REQUESTED and report.node != container.node
+        ):
+            ours, theirs = _describe(container.state, container.node), _describe(report.state, report.node)
             yield subject, f"{subject} of {worker.name} is {ours} in the ledger, but {theirs} at the manager"
     for report in reports.values():
         if report.state is not ContainerState.ENDED:
-            subject, theirs = f"container {report.id}", _standing(report.state, report.node)
+            subject, theirs = f"container {report.id}", _describe(report.state, report.node)
             yield subject, f"{subject} is a stray: it is {theirs} at the manager, but not in the ledger"
 
 
-def _standing(state: ContainerState, node: str) -> str:
+def _describe(state: ContainerState, node: str) -> str:
     return state.name.lower() + (f" on {node}" if node else "")
 
 
-def _nodes(workforce: Workforce, inventory: Inventory) -> Iterator[tuple[str, str]]:
+def _compare_nodes(workforce: Workforce, inventory: Inventory) -> Iterator[tuple[str, str]]:
     for node in inventory.nodes:
         if node.total_mb != node.used_mb + node.free_mb or node.free_mb < 0:
             account = f"{node.used_mb} MiB used and {node.free_mb} MiB free"
             yield f"memory of {node.id}", f"node {node.id} has {node.total_mb} MiB in all, but {account}"
     for name in sorted({node.id for node in inventory.nodes} ^ workforce.cluster.nodes.keys()):
-        knower = "the pool" if name in workforce.cluster.nodes else "the manager"
-        yield f"node {name}", f"node {name} is known only to {knower}"
+        known_to = "the pool" if name in workforce.cluster.nodes else "the manager"
+        yield f"node {name}", f"node {name} is known only to {known_to}"

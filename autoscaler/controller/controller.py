@@ -21,7 +21,7 @@ from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import ManagerInfo, Registration, WatchBatch
 from autoscaler.model.status import PoolStatus
 
-STORE_RETRY = 1.0
+_STORE_RETRY_DELAY = 1.0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -107,7 +107,7 @@ class Controller:
         self.unreachable: AutoscalerError | None = None
         self._link_errors: dict[bool, AutoscalerError] = {}
         self.store_failure: AutoscalerError | None = None
-        self._probe_at = 0.0
+        self._store_retry_at = 0.0
 
     def run_step(
         self, inputs: Sequence[Input], now: float, reply: Callable[[Replies, float], None], sink: EffectSink
@@ -128,25 +128,25 @@ class Controller:
 
     def step(self, inputs: Sequence[Input], now: float) -> StepResult:
         """Applies the inputs to the core and stores the changes. `run_step` also delivers the result."""
-        outcome = StepResult()
+        result = StepResult()
         for item in inputs:
             if isinstance(item, Call):
-                outcome.replies[item] = self._answer(item, now)
+                result.replies[item] = self._execute(item, now)
             else:
-                self._absorb(item, now)
+                self._handle_input(item, now)
         if not self.store_failure:
-            self._commit(outcome, now)
-        elif now >= self._probe_at:
-            self._probe(outcome, now)
+            self._commit(result, now)
+        elif now >= self._store_retry_at:
+            self._retry_store(result, now)
         if self.store_failure:
-            outcome.next_deadline = self._probe_at
-        return outcome
+            result.next_deadline = self._store_retry_at
+        return result
 
     def status(self, now: float, *, workers: bool) -> PoolStatus:
         problem = str(self.store_failure or self.unreachable or "")
         return views.pool_status(self.workforce, self.name, now, workers=workers, problem=problem)
 
-    def _answer(self, call: Call, now: float) -> Sequence[Receipt] | AutoscalerError:
+    def _execute(self, call: Call, now: float) -> Sequence[Receipt] | AutoscalerError:
         if self.store_failure:
             return AutoscalerError(str(self.store_failure), self.store_failure.reason)
         try:
@@ -154,7 +154,7 @@ class Controller:
         except AutoscalerError as error:
             return error
 
-    def _absorb(self, item: Input, now: float) -> None:
+    def _handle_input(self, item: Input, now: float) -> None:
         workforce = self.workforce
         match item:
             case WatchBatch():
@@ -181,7 +181,7 @@ class Controller:
             if not self.unreachable and self.started:
                 self.workforce.notice("the manager answers again", now)
 
-    def _commit(self, outcome: StepResult, now: float) -> None:
+    def _commit(self, result: StepResult, now: float) -> None:
         starting = self.workforce.synced and not self.started and not self.workforce.fault
         if starting:
             try:
@@ -194,27 +194,27 @@ class Controller:
             self._store.commit(effects)
         except AutoscalerError as error:
             self._roll_back(error, now)
-            outcome.replies = {call: AutoscalerError(str(error), error.reason) for call in outcome.replies}
+            result.replies = {call: AutoscalerError(str(error), error.reason) for call in result.replies}
             return
         self.started |= starting
         self.history.extend(effects.events)
-        outcome.effects, outcome.next_deadline = effects, effects.next_deadline
+        result.effects, result.next_deadline = effects, effects.next_deadline
 
     def _roll_back(self, error: AutoscalerError, now: float) -> None:
         """Goes back to what is stored, as a restart would. The workers are left alone."""
-        spoiled, self.workforce = self.workforce, Workforce(self._random, self._store.load())
-        self.workforce.cluster.manager = spoiled.cluster.manager
-        self.workforce.fault = spoiled.fault
-        if spoiled.stopping:
+        discarded, self.workforce = self.workforce, Workforce(self._random, self._store.load())
+        self.workforce.cluster.manager = discarded.cluster.manager
+        self.workforce.fault = discarded.fault
+        if discarded.stopping:
             self.workforce.stop(now)
-        self.store_failure, self._probe_at = error, now + STORE_RETRY
+        self.store_failure, self._store_retry_at = error, now + _STORE_RETRY_DELAY
 
-    def _probe(self, outcome: StepResult, now: float) -> None:
+    def _retry_store(self, result: StepResult, now: float) -> None:
         try:
             self._store.probe()
         except AutoscalerError:
-            self._probe_at = now + STORE_RETRY
+            self._store_retry_at = now + _STORE_RETRY_DELAY
         else:
             self.store_failure = None
             self.workforce.notice("the state can be written again", now)
-            outcome.wants_snapshot = True
+            result.wants_snapshot = True

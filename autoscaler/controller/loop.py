@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 from autoscaler.controller.controller import Call, Controller, EffectSink, Input, Replies
 from autoscaler.controller.health.probes import Prober
-from autoscaler.controller.health.worker_endpoint import WorkerReports
+from autoscaler.controller.health.worker_endpoint import WorkerEndpoint
 from autoscaler.controller.resource_manager.threads import ManagerConnection
-from autoscaler.controller.waiters import Dismissals, Waiter, resolve_future
+from autoscaler.controller.waiters import DismissalWaiters, Waiter, resolve_future
 from autoscaler.core.commands import Receipt, WorkerHeartbeat
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError, Reason, Refused
@@ -36,7 +36,7 @@ _LONGEST_SLEEP = 3600.0
 class _PendingCall:
     call: Call
     future: Future[Any]
-    patience: float | None = None
+    dismissal_timeout: float | None = None
     """For a report whose answer is whether its worker is to go: how long to wait for that."""
 
 
@@ -60,12 +60,12 @@ class Loop:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._inbox: queue.SimpleQueue[Input | _PendingCall | Waiter[Any] | _Close] = queue.SimpleQueue()
-        self._questions: list[Waiter[Any]] = []
-        self._orders: list[_PendingCall] = []
-        self._dismissals = Dismissals()
+        self._waiters: list[Waiter[Any]] = []
+        self._pending_calls: list[_PendingCall] = []
+        self._dismissals = DismissalWaiters()
         self._clock = _Clock()
         self._thread: threading.Thread | None = None
-        self._after_life = threading.RLock()
+        self._drain_lock = threading.RLock()
         self.ended = False
 
     def start(self, sink: EffectSink) -> None:
@@ -81,15 +81,15 @@ class Loop:
         self._post(item)
 
     def execute(self, call: Call) -> Future[Sequence[Receipt]]:
-        order = _PendingCall(call, Future())
-        self._post(order)
-        return order.future
+        pending = _PendingCall(call, Future())
+        self._post(pending)
+        return pending.future
 
     def report(self, report: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
         """True once the container has been chosen to go, or has ended; False at the timeout."""
-        order = _PendingCall(Call(report), Future(), math.inf if timeout is None else timeout)
-        self._post(order)
-        return order.future
+        pending = _PendingCall(Call(report), Future(), math.inf if timeout is None else timeout)
+        self._post(pending)
+        return pending.future
 
     def ask(
         self,
@@ -99,9 +99,9 @@ class Loop:
     ) -> Future[Result]:
         """The first answer that is not None, or at the timeout that of `give_up`. Both are given the time."""
         deadline = math.inf if timeout is None else self._clock.now() + timeout
-        question = Waiter(ask, Future(), deadline, give_up)
-        self._post(question)
-        return question.future
+        waiter = Waiter(ask, Future(), deadline, give_up)
+        self._post(waiter)
+        return waiter.future
 
     def _post(self, item: Input | _PendingCall | Waiter[Any]) -> None:
         self._inbox.put(item)
@@ -113,7 +113,7 @@ class Loop:
             deadline: float | None = None
             closing = False
             while not closing:
-                inputs, closing = self._sort(self._receive(deadline))
+                inputs, closing = self._route(self._receive(deadline))
                 deadline = self._step(inputs, sink)
         except Exception as error:
             log.exception("The controller failed")
@@ -123,24 +123,24 @@ class Loop:
             self._drain_after_exit()
 
     def _receive(self, deadline: float | None) -> list[Any]:
-        earliest = min((question.deadline for question in self._questions), default=math.inf)
+        earliest = min((waiter.deadline for waiter in self._waiters), default=math.inf)
         earliest = min(each for each in (earliest, deadline, self._dismissals.timeouts.earliest()) if each is not None)
         try:
             first = self._inbox.get(timeout=min(max(0, earliest - self._clock.now()), _LONGEST_SLEEP))
         except queue.Empty:
             return []
-        return [first, *self._waiting()]
+        return [first, *self._take_queued()]
 
-    def _waiting(self) -> list[Any]:
+    def _take_queued(self) -> list[Any]:
         return [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
 
-    def _sort(self, items: list[Any]) -> tuple[list[Input], bool]:
+    def _route(self, items: list[Any]) -> tuple[list[Input], bool]:
         inputs: list[Input] = []
         for item in items:
             if isinstance(item, Waiter):
-                self._questions.append(item)
+                self._waiters.append(item)
             elif isinstance(item, _PendingCall):
-                self._orders.append(item)
+                self._pending_calls.append(item)
                 inputs.append(item.call)
             elif not isinstance(item, _Close):
                 inputs.append(item)
@@ -149,37 +149,43 @@ class Loop:
     def _step(self, inputs: list[Input], sink: EffectSink) -> float | None:
         now = self._clock.now()
         was_failing = self._controller.store_failure
-        outcome = self._controller.run_step(inputs, now, self._reply, sink)
+        result = self._controller.run_step(inputs, now, self._reply, sink)
         ledger = self._controller.workforce.ledger
-        self._dismissals.advance(ledger, outcome.effects.changed_workers if outcome.effects else (), now)
-        self._questions = [question for question in self._questions if not question.poll(now)]
-        if outcome.effects:
-            _log(outcome.effects.events)
+        self._dismissals.advance(ledger, result.effects.changed_workers if result.effects else (), now)
+        self._waiters = [waiter for waiter in self._waiters if not waiter.poll(now)]
+        if result.effects:
+            _log(result.effects.events)
         elif not was_failing:
             log.error("%s", self._controller.store_failure)
-        return outcome.next_deadline
+        return result.next_deadline
 
     def _reply(self, replies: Replies, now: float) -> None:
-        orders, self._orders = self._orders, []
+        calls, self._pending_calls = self._pending_calls, []
         ledger = self._controller.workforce.ledger
-        for order in orders:
-            reply, command = replies[order.call], order.call.command
-            if order.patience is not None and isinstance(command, WorkerHeartbeat) and not isinstance(reply, Exception):
-                self._dismissals.add(ledger, command.worker, command.attempt, order.future, now + order.patience)
+        for pending in calls:
+            reply, command = replies[pending.call], pending.call.command
+            if (
+                pending.dismissal_timeout is not None
+                and isinstance(command, WorkerHeartbeat)
+                and not isinstance(reply, Exception)
+            ):
+                self._dismissals.add(
+                    ledger, command.worker, command.attempt, pending.future, now + pending.dismissal_timeout
+                )
             else:
-                resolve_future(order.future, reply)
+                resolve_future(pending.future, reply)
 
     def _drain_after_exit(self) -> None:
         """The last state can still be read, but nothing will change it."""
-        with self._after_life:
-            self._sort(self._waiting())
-            orders, questions, self._orders, self._questions = self._orders, self._questions, [], []
-            unanswered = [each.future for each in questions if not each.poll(self._clock.now())]
-            for future in (*(order.future for order in orders), *unanswered):
-                resolve_future(future, self._why_ended())
-            self._dismissals.abandon(self._why_ended())
+        with self._drain_lock:
+            self._route(self._take_queued())
+            calls, waiters, self._pending_calls, self._waiters = self._pending_calls, self._waiters, [], []
+            unanswered = [each.future for each in waiters if not each.poll(self._clock.now())]
+            for future in (*(pending.future for pending in calls), *unanswered):
+                resolve_future(future, self._exit_error())
+            self._dismissals.abandon(self._exit_error())
 
-    def _why_ended(self) -> AutoscalerError:
+    def _exit_error(self) -> AutoscalerError:
         workforce = self._controller.workforce
         if workforce.fault:
             return AutoscalerError(str(workforce.fault), workforce.fault.reason)
@@ -190,14 +196,14 @@ class Loop:
 
 def _log(events: Sequence[Event]) -> None:
     """A line costs as much as the rest of a container's start, so the bulk of a burst is only counted."""
-    informs, debugs = log.isEnabledFor(logging.INFO), log.isEnabledFor(logging.DEBUG)
+    info_enabled, debug_enabled = log.isEnabledFor(logging.INFO), log.isEnabledFor(logging.DEBUG)
     counted: Counter[str] = Counter()
     for position, event in enumerate(events):
         if event.kind in _WARNINGS:
             log.warning("%s", event.message)
-        elif event.worker and position >= _LINES_IN_A_BURST and not debugs:
+        elif event.worker and position >= _LINES_IN_A_BURST and not debug_enabled:
             counted[event.kind] += 1
-        elif informs:
+        elif info_enabled:
             log.info("%s", event.message)
     if counted:
         counts = ", ".join(f"{count:,} {kind}" for kind, count in counted.items())
@@ -205,14 +211,14 @@ def _log(events: Sequence[Event]) -> None:
 
 
 @dataclass(frozen=True)
-class Dispatch:
-    courier: ManagerConnection
+class EffectDispatcher:
+    connection: ManagerConnection
     prober: Prober
-    reports: WorkerReports
+    endpoint: WorkerEndpoint
 
     def submit(self, effects: Effects) -> None:
-        self.courier.submit(self.reports.add_report_credentials(effects))
-        self.prober.follow(effects.probes)
+        self.connection.submit(self.endpoint.add_report_credentials(effects))
+        self.prober.update(effects.probes)
 
     def request_snapshot(self) -> None:
-        self.courier.request_snapshot()
+        self.connection.request_snapshot()

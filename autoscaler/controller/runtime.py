@@ -18,8 +18,8 @@ from autoscaler.config.manager import CLUSTER_KINDS, ManagerSettings
 from autoscaler.config.profile import InitialProfile
 from autoscaler.controller.controller import Controller, Stop
 from autoscaler.controller.health.probes import Prober
-from autoscaler.controller.health.worker_endpoint import WorkerReports
-from autoscaler.controller.loop import Dispatch, Loop
+from autoscaler.controller.health.worker_endpoint import WorkerEndpoint
+from autoscaler.controller.loop import EffectDispatcher, Loop
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.controller.resource_manager.process import EmbeddedManager
 from autoscaler.controller.resource_manager.threads import ManagerConnection
@@ -74,11 +74,11 @@ class Runtime:
                 self.manager, self.controller.registration, self.loop.tell, self._revive_manager
             )
             prober = cleanup.enter_context(closing(Prober(self.loop.execute)))
-            reports = WorkerReports(self.controller, self.loop.report, config.state_dir, self._run_dir)
+            reports = WorkerEndpoint(self.controller, self.loop.report, config.state_dir, self._run_dir)
             cleanup.callback(reports.close)
             for step in reversed((self._connection.close, self.manager.close, self._connection.join, self.loop.close)):
                 cleanup.callback(step)
-            self.loop.start(Dispatch(self._connection, prober, reports))
+            self.loop.start(EffectDispatcher(self._connection, prober, reports))
             self._connection.start()
             self._wait_for_start(config)
             self._cleanup = cleanup.pop_all()

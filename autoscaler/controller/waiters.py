@@ -30,7 +30,7 @@ class Waiter(Generic[Result]):
         if self.future.cancelled():
             return True
         try:
-            answer = self.ask(now)
+            answer: object = self.ask(now)
             if answer is None and self.give_up and now >= self.deadline:
                 answer = self.give_up(now)
         except Exception as error:  # It is the asker's, and must not end the loop.
@@ -41,16 +41,16 @@ class Waiter(Generic[Result]):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Wait:
+class _DismissalWait:
     worker: str
     container_id: int
     future: Future[bool]
 
 
-class Dismissals:
+class DismissalWaiters:
     def __init__(self) -> None:
-        self._waits: dict[str, list[_Wait]] = {}
-        self.timeouts: Timers[_Wait] = Timers()
+        self._waits: dict[str, list[_DismissalWait]] = {}
+        self.timeouts: Timers[_DismissalWait] = Timers()
 
     def add(self, ledger: Ledger, name: str, attempt: int | None, future: Future[bool], until: float) -> None:
         try:
@@ -59,30 +59,30 @@ class Dismissals:
             resolve_future(future, True)
             return
         container = worker.reporting(attempt)
-        wait = _Wait(worker.name, container.id if container else 0, future)
+        wait = _DismissalWait(worker.name, container.id if container else 0, future)
         self._waits.setdefault(worker.name, []).append(wait)
         self.timeouts.set(wait, until)
-        self._review(ledger, worker.name)
+        self._resolve_dismissed(ledger, worker.name)
 
     def advance(self, ledger: Ledger, changed: Iterable[Worker], now: float) -> None:
         if self._waits:
             for worker in changed:
-                self._review(ledger, worker.name)
+                self._resolve_dismissed(ledger, worker.name)
         for wait in self.timeouts.pop_due(now):
-            self._end(wait, False)
+            self._resolve(wait, False)
 
     def abandon(self, error: Exception) -> None:
         for wait in [wait for waits in self._waits.values() for wait in waits]:
-            self._end(wait, error)
+            self._resolve(wait, error)
 
-    def _review(self, ledger: Ledger, name: str) -> None:
+    def _resolve_dismissed(self, ledger: Ledger, name: str) -> None:
         for wait in list(self._waits.get(name, ())):
             worker = ledger.owners.get(wait.container_id)
             staying = worker and worker.hired and not worker.holding(wait.container_id).stop_reason
             if not staying or wait.future.cancelled():
-                self._end(wait, True)
+                self._resolve(wait, True)
 
-    def _end(self, wait: _Wait, answer: bool | Exception) -> None:
+    def _resolve(self, wait: _DismissalWait, answer: bool | Exception) -> None:
         self.timeouts.set(wait, None)
         self._waits[wait.worker].remove(wait)
         if not self._waits[wait.worker]:

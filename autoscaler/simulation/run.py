@@ -17,7 +17,7 @@ from autoscaler.simulation.actors.node_operator import NodeOperator
 from autoscaler.simulation.actors.reporters import Reporters
 from autoscaler.simulation.actors.workload import Workload
 from autoscaler.simulation.checks.checker import Checker
-from autoscaler.simulation.checks.convergence import shortcomings
+from autoscaler.simulation.checks.convergence import convergence_problems
 from autoscaler.simulation.checks.ground_truth import GroundTruth
 from autoscaler.simulation.fakes.disk import Disk
 from autoscaler.simulation.fakes.manager import Manager
@@ -49,7 +49,7 @@ def simulate(seed: int, write: Callable[[str], object] | None = None) -> Result:
     with closing(Disk(world)) as disk:
         run = _Run(world, disk)
         try:
-            run.play()
+            run.run()
         except Violation as error:
             violation = error
         except Exception as error:
@@ -63,7 +63,7 @@ class _Run:
     def __init__(self, world: World, disk: Disk) -> None:
         self.world = world
         self.scenario = scenario = pick_scenario(world.random)
-        self._introduce()
+        self._trace_scenario()
         self.truth = GroundTruth(world, disk)
         self.checker = Checker(world, scenario, self.truth)
         self.workload = Workload(world, scenario, self.truth)
@@ -73,7 +73,7 @@ class _Run:
         self.workload.send_report = self.callers.report
         self.reporters = Reporters(world, scenario, self.truth, self.callers.report)
 
-    def play(self) -> None:
+    def run(self) -> None:
         world = self.world
         self.service.start()
         self.callers.start()
@@ -83,31 +83,31 @@ class _Run:
         world.clock.run_for(self.scenario.seconds)
         world.trace("simulator", "the faults stop")
         world.healed = True
-        self._check_accounts()
-        self._demand("the pool converges", self._unconverged, _TIME_TO_CONVERGE)
+        self._check_node_memory()
+        self._wait_until_clear("the pool converges", self._unconverged, _TIME_TO_CONVERGE)
         if paused := self._paused_rollouts():
             for name in paused:
                 self.callers.resume(name)
-            self._demand("the pool converges", self._unconverged, _TIME_TO_CONVERGE)
+            self._wait_until_clear("the pool converges", self._unconverged, _TIME_TO_CONVERGE)
         world.trace("simulator", "the pool has converged, and is stopped")
         self.service.stop(for_good=True)
-        self._demand("a stop leaves nothing", self._leftovers, _TIME_TO_STOP)
+        self._wait_until_clear("a stop leaves nothing", self._leftovers, _TIME_TO_STOP)
         world.trace("simulator", "the cluster is empty")
 
-    def _demand(self, check: str, complaints: Callable[[], Iterator[str]], seconds: int) -> None:
+    def _wait_until_clear(self, check: str, problems: Callable[[], Iterator[str]], seconds: int) -> None:
         for _ in range(seconds // 3):
             self.world.clock.run_for(3)
-            if not any(complaints()):
-                self._check_accounts()
+            if not any(problems()):
+                self._check_node_memory()
                 return
-        raise Violation(check, "; ".join(complaints()))
+        raise Violation(check, "; ".join(problems()))
 
     def _paused_rollouts(self) -> list[str]:
         assert self.service.controller
         profiles = self.service.controller.workforce.ledger.profiles
         return [name for name, profile in profiles.items() if profile.rollout == Rollout.PAUSED]
 
-    def _check_accounts(self) -> None:
+    def _check_node_memory(self) -> None:
         if not self.manager.table:
             return
         self.manager.cluster.scheduler.check()
@@ -124,9 +124,9 @@ class _Run:
         elif any(each.ended for each in self.manager.table.applications.values()):
             yield "the application has ended"
         if self.service.controller:
-            yield from self.reporters.shortcomings(self.service.controller.workforce.ledger)
-        yield from shortcomings(
-            self.service.controller, self.manager.cluster, self.truth, self.checker.promises.set_points
+            yield from self.reporters.convergence_problems(self.service.controller.workforce.ledger)
+        yield from convergence_problems(
+            self.service.controller, self.manager.cluster, self.truth, self.checker.expected.set_points
         )
 
     def _leftovers(self) -> Iterator[str]:
@@ -144,7 +144,7 @@ class _Run:
             witness=self.workload,
         )
 
-    def _introduce(self) -> None:
+    def _trace_scenario(self) -> None:
         trace, scenario = self.world.trace, self.scenario
         sizes = [(node.memory_mb, *node.labels.values()) for node in scenario.nodes]
         trace("simulator", "nodes %s, increment %d MiB, lease %ds", sizes, scenario.increment_mb, scenario.lease)

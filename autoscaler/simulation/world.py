@@ -75,27 +75,27 @@ class World:
         self._write = write
         # Each seed leaves some faults out, since a common one can hide what a rare one would find.
         share = self.random.choice((0.3, 0.6, 0.9))
-        self._strength = {fault: self.random.uniform(0.3, 2) * self.chance(share) for fault in Fault}
+        self._weights = {fault: self.random.uniform(0.3, 2) * self.chance(share) for fault in Fault}
 
     @property
     def allowed(self) -> list[Fault]:
-        return [fault for fault, strength in self._strength.items() if strength]
+        return [fault for fault, weight in self._weights.items() if weight]
 
     def chance(self, probability: float) -> bool:
         return self.random.random() < probability
 
     def should_inject(self, fault: Fault, probability: float) -> bool:
         """Whether to set a fault up. It is recorded only once it has an effect."""
-        return not self.healed and self.random.random() < probability * self._strength[fault]
+        return not self.healed and self.random.random() < probability * self._weights[fault]
 
-    def inject(self, fault: Fault, probability: float, victim: str) -> bool:
-        if struck := self.should_inject(fault, probability):
-            self.record(fault, victim)
-        return struck
+    def inject(self, fault: Fault, probability: float, target: str) -> bool:
+        if injected := self.should_inject(fault, probability):
+            self.record(fault, target)
+        return injected
 
-    def record(self, fault: Fault, victim: str) -> None:
+    def record(self, fault: Fault, target: str) -> None:
         self.fired[fault] += 1
-        self.trace("FAULT", "%s: %s", fault, victim)
+        self.trace("FAULT", "%s: %s", fault, target)
 
     def within(self, shortest: float, longest: float, callback: Callable[[], object]) -> None:
         self.clock.call_later(self.random.uniform(shortest, longest), callback)

@@ -49,7 +49,7 @@ def server():
         pytest.param(None, False, id="silent"),
     ],
 )
-def test_an_http_probe_judges_the_status_of_one_request(server, monkeypatch, answer, healthy):
+def test_an_http_probe_checks_the_status_of_one_request(server, monkeypatch, answer, healthy):
     if answer is None:
         monkeypatch.setattr(probes, "TIMEOUT", 0.2)
     server.answer = answer
@@ -71,13 +71,13 @@ def test_changes_are_reported_until_they_are_taken_and_afresh_when_named_again(s
 
     probe = Probe("w-0", 3, server.address, "/", 0.01)
     with closing(Prober(execute)) as prober:
-        prober.follow({7: probe})
+        prober.update({7: probe})
         expect(True).set_exception(AutoscalerError("the disk is full"))
         expect(True).set_result([])
         wait_until(lambda: len(server.requests) > 5)
         assert calls.empty()
         server.answer = b""
         expect(False).set_result([])
-        prober.follow({7: probe})
+        prober.update({7: probe})
         expect(False)
     assert "autoscaler-probes" not in [thread.name for thread in threading.enumerate()]

@@ -28,7 +28,7 @@ def credentials(processes, name):
     return {"address": environment["AUTOSCALER_ADDRESS"], "token": environment["AUTOSCALER_TOKEN"]}
 
 
-def test_a_worker_reports_to_a_driver_that_has_its_own_event_loop(caplog):
+def test_a_worker_reports_to_a_program_that_has_its_own_event_loop(caplog):
     async def drive():
         async with AsyncPool({"w": Profile([sys.executable, "-c", REPORTS], health="report", workers=1)}) as pool:
             await pool.wait_ready(timeout=PATIENCE)
@@ -86,7 +86,7 @@ def test_a_token_outlasts_a_crash_of_the_service_and_is_not_stored(tmp_path, pro
             assert own["token"].encode() not in path.read_bytes()
 
 
-def test_reports_go_on_after_the_driver_forks(processes):
+def test_reports_go_on_after_the_program_forks(processes):
     with Pool({"w": Profile(SLEEP, health="report", workers=1, memory=32)}) as pool:
         own = credentials(processes, "w-0")
         if not (child := os.fork()):

@@ -12,7 +12,7 @@ from autoscaler.model.errors import Reason
 from tests.recovery.harness import FINISH, RUN_OUT_OF_MEMORY
 from tests.support.waiting import PATIENCE
 
-DRIVER = """
+PROGRAM = """
 import sys
 from autoscaler import Pool, Profile
 pool = Pool({"etl": Profile(command=sys.argv[2:], memory="64MiB")}, state_dir=sys.argv[1])
@@ -30,12 +30,12 @@ def new_pool(tmp_path, witnesses):
 
 
 @pytest.mark.parametrize("killed", [True, False])
-def test_workers_outlive_a_driver_that_does_not_stop_them(tmp_path, witnesses, new_pool, killed):
-    command = [sys.executable, "-c", DRIVER, tmp_path / "state", *witnesses.command]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as driver:
-        assert driver.stdout.readline() == "ready\n"
+def test_workers_outlive_a_program_that_does_not_stop_them(tmp_path, witnesses, new_pool, killed):
+    command = [sys.executable, "-c", PROGRAM, tmp_path / "state", *witnesses.command]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as program:
+        assert program.stdout.readline() == "ready\n"
         if killed:
-            driver.kill()
+            program.kill()
     kept = witnesses.running("etl-0")
     witnesses.end("etl-1", FINISH)
     witnesses.end("etl-2", RUN_OUT_OF_MEMORY)

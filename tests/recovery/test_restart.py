@@ -180,7 +180,7 @@ def test_a_second_service_is_refused_by_name(tmp_path, witnesses):
         assert witnesses.exactly("etl-0", "etl-1")[:1] == running
 
 
-def test_the_lease_ends_the_workers_and_the_manager_and_a_restart_restaffs(tmp_path, witnesses, processes):
+def test_the_lease_ends_the_workers_and_the_manager_and_a_restart_replaces_them(tmp_path, witnesses, processes):
     with Service(tmp_path, witnesses.pool_file(2, manager='lease = "4s"')) as service:
         witnesses.exactly("etl-0", "etl-1")
         # First while the manager is most likely still there, and then once it has gone too.

@@ -105,7 +105,7 @@ class LocalTransport:
             inventory = self._runtime.manager.inventory(self._runtime.application_id)
             return self._loop.ask(lambda now: audit.compare(self._controller.workforce, inventory)).result()
 
-        return in_thread(lambda: audit.lasting(read))
+        return in_thread(lambda: audit.persistent_findings(read))
 
     def _check_running(self, now: float) -> bool | None:
         """Returns True if the pool is running, and raises if it has halted or been stopped.

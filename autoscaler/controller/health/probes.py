@@ -18,16 +18,16 @@ from autoscaler.core.state.effects import Probe
 from autoscaler.model.errors import AutoscalerError
 
 # Each takes a file descriptor of the driver's.
-_MOST_AT_ONCE = 100
+_MAX_CONCURRENT_PROBES = 100
 _FIRST_PAUSE = 0.05
 _PAUSE_GROWTH = 1.3
 
 
 TIMEOUT = 5.0
-_TIME_TO_HANG_UP = 0.25
-_MOST_BYTES = 64 * 1024
+_DRAIN_TIMEOUT = 0.25
+_MAX_RESPONSE_BYTES = 64 * 1024
 _STATUS_LINE = re.compile(rb"HTTP/1\.\d (\d{3})\b")
-_OUR_OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
+_LOCAL_RESOURCE_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 log = logging.getLogger(__name__)
 
@@ -39,25 +39,25 @@ class Prober:
         self._execute = execute
         self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
+        self._concurrency = asyncio.Semaphore(_MAX_CONCURRENT_PROBES)
 
-    def follow(self, changes: Mapping[int, Probe | None]) -> None:
+    def update(self, changes: Mapping[int, Probe | None]) -> None:
         """Returns at once."""
         if not self._running and any(changes.values()):
-            events = asyncio.SelectorEventLoop()
-            thread = threading.Thread(target=_run, args=(events,), name="autoscaler-probes", daemon=True)
+            loop = asyncio.SelectorEventLoop()
+            thread = threading.Thread(target=_run, args=(loop,), name="autoscaler-probes", daemon=True)
             thread.start()
-            self._running = events, thread
+            self._running = loop, thread
         if self._running and changes:
-            self._running[0].call_soon_threadsafe(self._change, dict(changes))
+            self._running[0].call_soon_threadsafe(self._apply_changes, dict(changes))
 
     def close(self) -> None:
         if self._running:
-            (events, thread), self._running = self._running, None
-            events.call_soon_threadsafe(events.stop)
+            (loop, thread), self._running = self._running, None
+            loop.call_soon_threadsafe(loop.stop)
             thread.join()
 
-    def _change(self, changes: Mapping[int, Probe | None]) -> None:
+    def _apply_changes(self, changes: Mapping[int, Probe | None]) -> None:
         for container_id, probe in changes.items():
             if earlier := self._tasks.pop(container_id, None):
                 earlier.cancel()
@@ -69,7 +69,7 @@ class Prober:
         # Quick at first, so that a worker is ready soon after it listens.
         pause = _FIRST_PAUSE
         while True:
-            async with self._turns:
+            async with self._concurrency:
                 healthy = await is_healthy(probe.address, probe.http_path)
             if healthy is not None and healthy != reported and await self._report(probe, healthy):
                 reported = healthy
@@ -87,15 +87,15 @@ class Prober:
         return True
 
 
-def _run(events: asyncio.AbstractEventLoop) -> None:
+def _run(loop: asyncio.AbstractEventLoop) -> None:
     try:
-        events.run_forever()
-        while tasks := asyncio.all_tasks(events):
+        loop.run_forever()
+        while tasks := asyncio.all_tasks(loop):
             for task in tasks:
                 task.cancel()
-            events.run_until_complete(asyncio.wait(tasks))
+            loop.run_until_complete(asyncio.wait(tasks))
     finally:
-        events.close()
+        loop.close()
 
 
 async def is_healthy(address: str, http_path: str) -> bool | None:
@@ -104,7 +104,7 @@ async def is_healthy(address: str, http_path: str) -> bool | None:
     deadline = asyncio.get_running_loop().time() + TIMEOUT
     try:
         async with asyncio.timeout_at(deadline):
-            reader, writer = await asyncio.open_connection(host.strip("[]"), int(port), limit=_MOST_BYTES)
+            reader, writer = await asyncio.open_connection(host.strip("[]"), int(port), limit=_MAX_RESPONSE_BYTES)
         try:
             # On loopback, a port that nobody listens on can be picked as the source, and so connect to itself.
             if writer.get_extra_info("sockname") == writer.get_extra_info("peername"):
@@ -113,18 +113,18 @@ async def is_healthy(address: str, http_path: str) -> bool | None:
                 return True
             writer.write(f"GET {http_path} HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n".encode())
             async with asyncio.timeout_at(deadline):
-                status = await _status(reader)
-            await _skip_the_rest(reader)
+                status = await _read_status(reader)
+            await _drain_response(reader)
             return 200 <= status < 400
         finally:
             writer.transport.abort()
     except OSError as error:
-        return None if error.errno in _OUR_OWN_SHORTAGES else False
+        return None if error.errno in _LOCAL_RESOURCE_ERRORS else False
     except (ValueError, OverflowError, EOFError, asyncio.LimitOverrunError):
         return False
 
 
-async def _status(reader: asyncio.StreamReader) -> int:
+async def _read_status(reader: asyncio.StreamReader) -> int:
     """0 for an answer that is not HTTP."""
     while match := _STATUS_LINE.match(await reader.readline()):
         if (status := int(match[1])) >= 200:
@@ -134,8 +134,8 @@ async def _status(reader: asyncio.StreamReader) -> int:
     return 0
 
 
-async def _skip_the_rest(reader: asyncio.StreamReader) -> None:
+async def _drain_response(reader: asyncio.StreamReader) -> None:
     """Hanging up on a server in mid-answer would put an error in its log at every probe."""
     with suppress(OSError, EOFError):
-        async with asyncio.timeout(_TIME_TO_HANG_UP):
-            await reader.readexactly(_MOST_BYTES)
+        async with asyncio.timeout(_DRAIN_TIMEOUT):
+            await reader.readexactly(_MAX_RESPONSE_BYTES)

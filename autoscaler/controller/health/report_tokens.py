@@ -12,7 +12,7 @@ from pathlib import Path
 
 KEY_NAME = "reports.key"
 _KEY_BYTES = 32
-_FORM = re.compile(r"([\w-]+)\.([0-9]{1,10})\.[0-9a-f]+", re.ASCII)
+_TOKEN_PATTERN = re.compile(r"([\w-]+)\.([0-9]{1,10})\.[0-9a-f]+", re.ASCII)
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class ReportTokens:
     def __init__(self, application_id: str, state_dir: Path | None) -> None:
         # Attempt numbers start again in a new application, so its id is signed too.
         self._application_id = application_id
-        self._key = _kept_key(state_dir / KEY_NAME) if state_dir else secrets.token_bytes(_KEY_BYTES)
+        self._key = _load_or_create_key(state_dir / KEY_NAME) if state_dir else secrets.token_bytes(_KEY_BYTES)
 
     def issue(self, worker: str, attempt: int) -> str:
         signature = hmac.digest(self._key, f"{self._application_id} {worker} {attempt}".encode(), "sha256")
@@ -29,13 +29,13 @@ class ReportTokens:
 
     def bearer(self, token: str) -> tuple[str, int] | None:
         """The worker and the attempt, if the token is one of ours."""
-        match = _FORM.fullmatch(token)
+        match = _TOKEN_PATTERN.fullmatch(token)
         if match and hmac.compare_digest(token, self.issue(match[1], int(match[2]))):
             return match[1], int(match[2])
         return None
 
 
-def _kept_key(path: Path) -> bytes:
+def _load_or_create_key(path: Path) -> bytes:
     with suppress(OSError):
         if len(key := path.read_bytes()) == _KEY_BYTES:
             return key

@@ -28,7 +28,7 @@ SOCKET_NAME = "reports.sock"
 log = logging.getLogger(__name__)
 
 
-class WorkerReports:
+class WorkerEndpoint:
     """It listens only once a worker needs it: in the state folder, or else in the run's, or else in one of its own."""
 
     def __init__(
@@ -43,18 +43,18 @@ class WorkerReports:
         self._state_dir = state_dir
         self._folder = state_dir or run_dir
         self._server: ReportServer | None = None
-        self._has_seen_adopted = False
+        self._adopted_workers_checked = False
         self._cleanup = ExitStack()
 
     def add_report_credentials(self, effects: Effects) -> Effects:
         """Reads the ledger, so it is for the loop's thread alone."""
-        if self._controller.started and not self._has_seen_adopted:
-            self._has_seen_adopted = True
-            if any(map(self._reports, self._controller.workforce.ledger.owners)):
+        if self._controller.started and not self._adopted_workers_checked:
+            self._adopted_workers_checked = True
+            if any(map(self._sends_heartbeats, self._controller.workforce.ledger.owners)):
                 self._listen()
         if not any(map(self._needs_token, effects.requests)) or not (server := self._listen()):
             return effects
-        requests = [_equipped(each, server) if self._needs_token(each) else each for each in effects.requests]
+        requests = [_with_credentials(each, server) if self._needs_token(each) else each for each in effects.requests]
         return replace(effects, requests=requests)
 
     def close(self) -> None:
@@ -62,9 +62,13 @@ class WorkerReports:
 
     def _needs_token(self, request: ContainerRequest) -> bool:
         # A profile with an address of its own reports there, as workers on other machines must.
-        return self._reports(request.id) and not request.placeholder and "AUTOSCALER_ADDRESS" not in request.launch.env
+        return (
+            self._sends_heartbeats(request.id)
+            and not request.placeholder
+            and "AUTOSCALER_ADDRESS" not in request.launch.env
+        )
 
-    def _reports(self, container_id: int) -> bool:
+    def _sends_heartbeats(self, container_id: int) -> bool:
         worker = self._controller.workforce.ledger.owners.get(container_id)
         if worker is None:
             return False
@@ -87,7 +91,7 @@ class WorkerReports:
         return self._server
 
 
-def _equipped(request: ContainerRequest, server: ReportServer) -> ContainerRequest:
+def _with_credentials(request: ContainerRequest, server: ReportServer) -> ContainerRequest:
     token = server.tokens.issue(request.worker, request.attempt)
     env = {**request.launch.env, "AUTOSCALER_ADDRESS": server.address, "AUTOSCALER_TOKEN": token}
     return replace(request, launch=replace(request.launch, env=env))

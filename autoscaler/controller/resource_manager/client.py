@@ -36,15 +36,15 @@ class ManagerClient:
             reply = self._stub.Register(request, timeout=CALL_DEADLINE, metadata=self._metadata)
         return messages.decode_session(reply.session), messages.decode_manager(reply.manager)
 
-    def allocate(self, session: Session, allocation: AllocateBatch) -> None:
+    def allocate(self, session: Session, batch: AllocateBatch) -> None:
         with self._connection.translating_errors():
-            request = messages.encode_allocation(session, allocation)
+            request = messages.encode_allocation(session, batch)
             self._stub.Allocate(request, timeout=CALL_DEADLINE, metadata=self._metadata)
 
     def watch(self, session: Session, cursor: int, keepalive: float) -> Stream[WatchBatch]:
         request = pb.WatchRequest(session=messages.encode_session(session), cursor=cursor, keepalive_seconds=keepalive)
         with self._connection.translating_errors():
-            return Stream(self._stub.Watch(request, metadata=self._metadata), self._connection, _whole_updates)
+            return Stream(self._stub.Watch(request, metadata=self._metadata), self._connection, _join_watch_parts)
 
     def finish(self, session: Session, *, kill: bool, timeout: float, outcome: Outcome = Outcome.KILLED) -> None:
         with self._connection.translating_errors():
@@ -80,7 +80,7 @@ class ManagerClient:
         self._connection.close()
 
 
-def _whole_updates(parts: Iterator[pb.WatchResponse]) -> Iterator[WatchBatch]:
+def _join_watch_parts(parts: Iterator[pb.WatchResponse]) -> Iterator[WatchBatch]:
     received = []
     for part in parts:
         received.append(part)

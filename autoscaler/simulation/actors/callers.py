@@ -26,7 +26,7 @@ from autoscaler.simulation.fakes.service import Service
 from autoscaler.simulation.scenario import CRASHING, MOST_WORKERS, NEVER_HEALTHY, RELEASE, Scenario, pick_update
 from autoscaler.simulation.world import Fault, World
 
-_PASSING = (Reason.UNAVAILABLE, Reason.STATE_UNWRITABLE, Reason.APPLICATION_ENDED, Reason.POOL_STOPPED)
+_RETRYABLE = (Reason.UNAVAILABLE, Reason.STATE_UNWRITABLE, Reason.APPLICATION_ENDED, Reason.POOL_STOPPED)
 AnyReport = WorkerHeartbeat | ReportDemand | ReportProgress
 _DERIVED = "big"
 _RELEASES = {Fault.GOOD_UPDATE: "good", Fault.CRASHING_UPDATE: CRASHING, Fault.UNHEALTHY_UPDATE: NEVER_HEALTHY}
@@ -40,7 +40,7 @@ class Callers:
         self._service = service
         self._network = Network(world)
         self._numbers = count(1)
-        self._given = {name: [definition] for name, definition in scenario.definitions.items()}
+        self._definitions = {name: [definition] for name, definition in scenario.definitions.items()}
 
     def start(self) -> None:
         for _ in range(self._world.random.randint(2, 12)):
@@ -50,21 +50,21 @@ class Callers:
                 self._world.within(when, when + 0.5, self._command)
         for fault in (*_RELEASES, Fault.GOOD_UPDATE):
             if self._world.should_inject(fault, 0.5):
-                profile = self._world.random.choice([*self._given])
+                profile = self._world.random.choice([*self._definitions])
                 self._world.within(0, self._scenario.seconds, partial(self._update, profile, fault))
 
     def resume(self, profile: str) -> None:
         self._call(Rerun(profile), f"call-{next(self._numbers)}")
 
     def _update(self, profile: str, fault: Fault) -> None:
-        world, given, number = self._world, self._given[profile], next(self._numbers)
+        world, definitions, number = self._world, self._definitions[profile], next(self._numbers)
         if world.healed:
             return
         if fault is Fault.REVERTING_UPDATE:
-            definition = world.random.choice(given)  # The latest again resumes a paused rollout.
+            definition = world.random.choice(definitions)  # The latest again resumes a paused rollout.
         else:
-            definition = pick_update(world.random, given[0], f"{_RELEASES[fault]}-{number}")
-            given.append(definition)
+            definition = pick_update(world.random, definitions[0], f"{_RELEASES[fault]}-{number}")
+            definitions.append(definition)
         if fault in (Fault.GOOD_UPDATE, Fault.REVERTING_UPDATE):  # The others fire when a worker suffers.
             world.record(fault, profile)
         controller = self._service.controller
@@ -88,7 +88,7 @@ class Callers:
             self._service.call(Call(command, request_id), respond)
 
         def done(reply: Sequence[Receipt] | AutoscalerError) -> None:
-            if isinstance(reply, AutoscalerError) and reply.reason in _PASSING:
+            if isinstance(reply, AutoscalerError) and reply.reason in _RETRYABLE:
                 self._world.within(0.5, 4, lambda: self._network.call(name, serve, done))
             else:
                 self.unanswered -= awaited
@@ -116,8 +116,10 @@ class Callers:
 
     def _call(self, command: Command, name: str, *, with_id: bool = True) -> None:
         world, request_id = self._world, name if with_id else ""
-        world.trace("caller", "%s: %s", name, _shown(command))
-        self._send(name, command, request_id, lambda reply: world.trace("caller", "%s: %s", name, _verdict(reply)))
+        world.trace("caller", "%s: %s", name, _describe_command(command))
+        self._send(
+            name, command, request_id, lambda reply: world.trace("caller", "%s: %s", name, _describe_reply(reply))
+        )
 
     def _profile(self) -> str:
         return self._world.random.choice((*self._scenario.definitions, *self._scenario.definitions, _DERIVED))
@@ -132,7 +134,7 @@ class Callers:
         return Directive(profile, set_point, timestamp=timestamp, ttl=ttl, basis=basis, add=[("memory", "500")])
 
 
-def _shown(command: Command) -> str:
+def _describe_command(command: Command) -> str:
     if isinstance(command, UpdateProfiles):
         specs = {name: each.spec for name, each in command.definitions.items()}
         return "; ".join(
@@ -149,5 +151,5 @@ def _shown(command: Command) -> str:
     )
 
 
-def _verdict(reply: object) -> str:
+def _describe_reply(reply: object) -> str:
     return f"refused: {reply}" if isinstance(reply, AutoscalerError) else "acknowledged"

@@ -20,9 +20,9 @@ class FaultScheduler:
 
     def schedule(self, seconds: float) -> None:
         for fault, likelihood, cause in (
-            (Fault.PREEMPTION_STORM, 0.3, self._storm),
-            (Fault.UNHEALTHY_WORKER, 0.3, partial(self._workload.sicken, Fault.UNHEALTHY_WORKER)),
-            (Fault.UNHEALTHY_POOL, 0.15, partial(self._workload.sicken, Fault.UNHEALTHY_POOL)),
+            (Fault.PREEMPTION_STORM, 0.3, self._preemption_storm),
+            (Fault.UNHEALTHY_WORKER, 0.3, partial(self._workload.make_unhealthy, Fault.UNHEALTHY_WORKER)),
+            (Fault.UNHEALTHY_POOL, 0.15, partial(self._workload.make_unhealthy, Fault.UNHEALTHY_POOL)),
             (Fault.NODE_LOSS, 0.3, self._lose_node),
             (Fault.MANAGER_RESTART, 0.3, self._restart_manager),
             (Fault.PARTITION, 0.15, self._partition),
@@ -34,7 +34,7 @@ class FaultScheduler:
                 if self._world.should_inject(fault, likelihood):
                     self._world.within(0, seconds, cause)
 
-    def _storm(self) -> None:
+    def _preemption_storm(self) -> None:
         for _ in range(self._world.random.randint(1, 6)):
             self._world.within(0, 6, self._preempt)
 

@@ -30,13 +30,13 @@ class Reporters:
         }
         self._last_backlog = world.random.choice((0, 0, 3))
         self._backlogs = dict.fromkeys(self._specs, 0)
-        self._names_the_busy = world.chance(0.5)
+        self._lists_busy_workers = world.chance(0.5)
 
     def start(self) -> None:
         for name in self._specs:
             self._world.within(0, 3, partial(self._report, name))
 
-    def shortcomings(self, ledger: Ledger) -> Iterator[str]:
+    def convergence_problems(self, ledger: Ledger) -> Iterator[str]:
         """Once the faults have stopped, the backlog is steady and nobody is busy."""
         for name, given in self._specs.items():
             profile = ledger.profiles.get(name)
@@ -58,7 +58,7 @@ class Reporters:
             return ReportDemand(name, self._last_backlog, {})
         if world.chance(0.3):
             self._backlogs[name] = world.random.choice((0, 0, 0, 2, 5, 40))
-        if not self._names_the_busy:
+        if not self._lists_busy_workers:
             return ReportDemand(name, self._backlogs[name])
         running = [each.request for each in self._truth.live.values() if each.running]
         busy = [each.worker for each in running if each.launch.profile == name and world.chance(0.3)]

@@ -27,9 +27,9 @@ class Workload(Witness):
         self._truth = truth
         self._needs_mb: dict[str, int] = {}
         self._bad_node = scenario.nodes[0].id if world.should_inject(Fault.BAD_NODE, 0.4) else ""
-        self._finishing = world.random.choice((0, 0.2, 0.7))
-        self._chatty = world.random.choice((0, 0.5))
-        self._ill_until: dict[int, float] = {}
+        self._finishing_share = world.random.choice((0, 0.2, 0.7))
+        self._busy_reporter_share = world.random.choice((0, 0.5))
+        self._unhealthy_until: dict[int, float] = {}
         self._reporting: set[int] = set()
 
     def behave(self, request: ContainerRequest, node: str) -> Behaviour:
@@ -37,10 +37,10 @@ class Workload(Witness):
         if world.healed:
             return Behaviour()
         if request.worker not in self._needs_mb:
-            hungry = world.should_inject(Fault.OUT_OF_MEMORY, 0.3)
-            self._needs_mb[request.worker] = random.choice((550, 1000, 2500, 9000)) if hungry else 100
+            needs_more = world.should_inject(Fault.OUT_OF_MEMORY, 0.3)
+            self._needs_mb[request.worker] = random.choice((550, 1000, 2500, 9000)) if needs_more else 100
         behaviour = Behaviour(
-            seconds=random.uniform(0, 20) if world.chance(self._finishing) else math.inf,
+            seconds=random.uniform(0, 20) if world.chance(self._finishing_share) else math.inf,
             memory_mb=self._needs_mb[request.worker],
             ignores_sigterm=world.chance(0.2),
             seconds_to_launch=random.choice((0, 0.2, 3)),
@@ -66,24 +66,24 @@ class Workload(Witness):
     def started(self, container: SimulatedContainer) -> None:
         self._truth.started(container)
         world, env = self._world, container.request.launch.env
-        chatty = world.chance(self._chatty)
+        reports_busy = world.chance(self._busy_reporter_share)
         if env[RELEASE].startswith(NEVER_HEALTHY) and not world.healed:
             world.record(Fault.UNHEALTHY_UPDATE, container.request.worker)
-            self._ill_until[container.request.id] = math.inf
-        if chatty or env[HEALTH] == "report" or container.request.id in self._ill_until:
-            self._start_reporting(container, chatty)
+            self._unhealthy_until[container.request.id] = math.inf
+        if reports_busy or env[HEALTH] == "report" or container.request.id in self._unhealthy_until:
+            self._start_reporting(container, reports_busy)
 
-    def sicken(self, fault: Fault) -> None:
+    def make_unhealthy(self, fault: Fault) -> None:
         """Makes one running worker unhealthy, or all; for a while, or until it is replaced."""
         world = self._world
-        victims = [each for each in self._truth.live.values() if each.running]
-        if victims and fault is Fault.UNHEALTHY_WORKER:
-            victims = [world.random.choice(victims)]
+        targets = [each for each in self._truth.live.values() if each.running]
+        if targets and fault is Fault.UNHEALTHY_WORKER:
+            targets = [world.random.choice(targets)]
         until = world.clock.now + world.random.choice((10, 30, math.inf))
-        for container in victims:
+        for container in targets:
             world.record(fault, container.request.worker)
-            self._ill_until[container.request.id] = until
-            self._start_reporting(container, chatty=False)
+            self._unhealthy_until[container.request.id] = until
+            self._start_reporting(container, reports_busy=False)
 
     def ended(self, container: SimulatedContainer, exit: ContainerExit) -> None:
         faults = {
@@ -96,22 +96,27 @@ class Workload(Witness):
             self._world.record(faults[exit.status], container.request.worker)
         self._truth.ended(container, exit)
 
-    def _start_reporting(self, container: SimulatedContainer, chatty: bool) -> None:
+    def _start_reporting(self, container: SimulatedContainer, reports_busy: bool) -> None:
         if container.request.id not in self._reporting:
             self._reporting.add(container.request.id)
-            self._world.within(0, 1, lambda: self._report(container, chatty))
+            self._world.within(0, 1, lambda: self._report(container, reports_busy))
 
-    def _report(self, container: SimulatedContainer, chatty: bool) -> None:
+    def _report(self, container: SimulatedContainer, reports_busy: bool) -> None:
         """Again and again, since a controller that restarts has forgotten."""
         world, request = self._world, container.request
         if request.id not in self._truth.live:
             return
-        chatty = chatty and not world.healed
-        ill = world.clock.now < self._ill_until.get(request.id, 0) or (chatty and world.chance(0.1))
-        busy = chatty and world.chance(0.7)
+        reports_busy = reports_busy and not world.healed
+        unhealthy = world.clock.now < self._unhealthy_until.get(request.id, 0) or (reports_busy and world.chance(0.1))
+        busy = reports_busy and world.chance(0.7)
         world.trace(
-            "worker", "%s, attempt %d, reports healthy=%s, busy=%s", request.worker, request.attempt, not ill, busy
+            "worker",
+            "%s, attempt %d, reports healthy=%s, busy=%s",
+            request.worker,
+            request.attempt,
+            not unhealthy,
+            busy,
         )
-        self._truth.reported(container, not ill)
-        report = WorkerHeartbeat(request.worker, not ill, busy, request.attempt, listens=request.id % 3 == 0)
-        self.send_report(report, lambda: world.within(5, 25, lambda: self._report(container, chatty)))
+        self._truth.reported(container, not unhealthy)
+        report = WorkerHeartbeat(request.worker, not unhealthy, busy, request.attempt, listens=request.id % 3 == 0)
+        self.send_report(report, lambda: world.within(5, 25, lambda: self._report(container, reports_busy)))

@@ -19,7 +19,7 @@ from autoscaler.simulation.checks.demand import DemandChecks
 from autoscaler.simulation.checks.ground_truth import GroundTruth
 from autoscaler.simulation.checks.rates import RateChecks
 from autoscaler.simulation.checks.set_points import ExpectedSetPoints
-from autoscaler.simulation.checks.stored import records
+from autoscaler.simulation.checks.stored import stored_fields
 from autoscaler.simulation.scenario import Scenario
 from autoscaler.simulation.world import Fault, Violation, World
 
@@ -33,15 +33,15 @@ _GANG_FAULTS: dict[str, Fault] = {
 
 class Checker:
     def __init__(self, world: World, scenario: Scenario, truth: GroundTruth) -> None:
-        self.promises = ExpectedSetPoints(scenario)
+        self.expected = ExpectedSetPoints(scenario)
         self.steps = 0
         self._world = world
         self._scenario = scenario
         self._truth = truth
-        self._pacing = RateChecks(world, truth, self.promises)
+        self._rates = RateChecks(world, truth, self.expected)
         self._demand = DemandChecks()
         self._gangs: dict[str, str] = {}
-        self._auditor = invariants.HistoryChecker()
+        self._history = invariants.HistoryChecker()
         self._workforce: Workforce | None = None
         self._synced_at = math.inf
         self._open: dict[tuple[str, int], ContainerRequest] = {}
@@ -64,12 +64,12 @@ class Checker:
     def loaded(self, workforce: Workforce) -> None:
         """After a restart, or a commit that failed."""
         self._workforce, self._synced_at = workforce, math.inf
-        self.promises.check(workforce.ledger, self._world.clock.now, deciding=False)
+        self.expected.check(workforce.ledger, self._world.clock.now, deciding=False)
         self._check_known(workforce)
         for worker in workforce.ledger.owners.values():
             if any(each.healthy is not None for each in worker.containers):
                 raise Violation("health is unknown after a restart", worker.name)
-        found = records(workforce.ledger)
+        found = stored_fields(workforce.ledger)
         if not workforce.stopping and found != self._committed:
             lost = sorted(name for name in found | self._committed if found.get(name) != self._committed.get(name))
             raise Violation("a restart forgets nothing", ", ".join(lost))
@@ -78,8 +78,8 @@ class Checker:
         """Records what the replies promise to callers, at the moment when the controller gives them."""
         for call, reply in replies.items():
             if not isinstance(reply, AutoscalerError):
-                self.promises.acknowledged(call, reply, self._world.clock.now)
-                self._demand.heard(call.command)
+                self.expected.acknowledged(call, reply, self._world.clock.now)
+                self._demand.record_command(call.command)
 
     def stepped(self, workforce: Workforce, effects: Effects | None) -> None:
         """Checks the state after a step. `effects` is None if the step stored nothing."""
@@ -95,25 +95,25 @@ class Checker:
         if workforce.synced:
             self._synced_at = min(self._synced_at, now)
         deciding = workforce.synced and not workforce.stopping and not workforce.fault
-        self.promises.check(workforce.ledger, now, deciding=deciding)
+        self.expected.check(workforce.ledger, now, deciding=deciding)
         self._check_effects(workforce, effects)
-        self.promises.shrunk.clear()
-        self.promises.reported.clear()
+        self.expected.shrunk.clear()
+        self.expected.reported.clear()
         self._demand.end_step()
         if deciding:
-            self.promises.lowered.clear()
+            self.expected.lowered.clear()
             _check_drains(workforce)
-        self._auditor.check(workforce, effects)
+        self._history.check(workforce, effects)
         self._check_known(workforce)
-        self._committed = records(workforce.ledger)
-        self._note_gangs(effects)
+        self._committed = stored_fields(workforce.ledger)
+        self._record_gang_faults(effects)
 
     def _check_known(self, workforce: Workforce) -> None:
         for container_id, container in self._truth.live.items():
             if container_id not in workforce.ledger.owners:
                 raise Violation("nothing runs that the store does not know", container.request.worker)
 
-    def _note_gangs(self, effects: Effects) -> None:
+    def _record_gang_faults(self, effects: Effects) -> None:
         """Nothing causes these but a lack of room, so they are counted where they show."""
         for profile in effects.changed_profiles:
             if profile.gang != self._gangs.get(profile.name) and profile.gang in _GANG_FAULTS:
@@ -135,7 +135,7 @@ class Checker:
         for request in effects.requests:
             if not request.placeholder:
                 self._check_request(workforce, request)
-        self._pacing.check_requests(workforce, effects)
+        self._rates.check_requests(workforce, effects)
         for container_id in effects.releases:
             if container_id in self._truth.live and container_id not in self._stopped:
                 raise Violation("a crash restarts no worker", f"container {container_id} is released for no reason")
@@ -166,19 +166,19 @@ class Checker:
         if worker.failures > self._failures[name] + exited:
             raise Violation("each exit is counted once", f"{name} has more failures than exits")
         self._failures[name] = worker.failures
-        if name in self._finished and worker.profile.name in self.promises.reported:
+        if name in self._finished and worker.profile.name in self.expected.reported:
             self._hired.pop(name, None)  # If it is still hired, it is a new worker under the old name.
         if name in self._hired and not (worker.hired and worker.node == self._hired[name]):
             node_id = self._hired.pop(name)
             node = workforce.cluster.nodes.get(node_id)
-            suits = node and node.state == NodeState.ACTIVE and matches(worker.profile.spec.constraints, node)
-            if worker.profile.name not in self.promises.lowered and (suits or not node_id):
-                if worker.profile.name not in self.promises.shrunk:
+            eligible = node and node.state == NodeState.ACTIVE and matches(worker.profile.spec.constraints, node)
+            if worker.profile.name not in self.expected.lowered and (eligible or not node_id):
+                if worker.profile.name not in self.expected.shrunk:
                     raise Violation("a crash restarts no worker", f"{name} is dismissed for no reason")
                 self._demand.check_dismissal(worker)
         self._demand.check_listener(worker, self._world.clock.now)
         # After a scale-down, a policy may hire a new worker under the old name within the same step.
-        may_be_new = worker.profile.name in self.promises.lowered & self.promises.reported and not worker.last_exit
+        may_be_new = worker.profile.name in self.expected.lowered & self.expected.reported and not worker.last_exit
         if name not in self._hired or may_be_new:
             self._floors_mb.get(worker.profile.name, {}).pop(name, None)
         if worker.hired:
@@ -186,10 +186,10 @@ class Checker:
         for container in worker.containers:
             if container.stop_reason and container.id not in self._stopped:
                 self._stopped.add(container.id)
-                self._pacing.check_stop(workforce, worker, container)
+                self._rates.check_stop(workforce, worker, container)
                 real = self._truth.live.get(container.id)
-                just_back = self._world.clock.now - self._synced_at < _TIME_TO_REPORT
-                if container.stop_reason is StopReason.START_TIMEOUT and real and real.running and just_back:
+                just_synced = self._world.clock.now - self._synced_at < _TIME_TO_REPORT
+                if container.stop_reason is StopReason.START_TIMEOUT and real and real.running and just_synced:
                     raise Violation("a crash restarts no worker", f"{name} timed out while no controller could hear it")
 
     def _check_request(self, workforce: Workforce, request: ContainerRequest) -> None:
@@ -197,13 +197,13 @@ class Checker:
         state = workforce.ledger.worker(name).profile
         self._open[name, request.attempt] = request
         self._finished.discard(name)
-        colleagues = {
+        requested = {
             other
             for (other, _), each in self._open.items()
             if each.launch.profile == profile and (other in self._hired or other == name)
         }
-        promised = self.promises.set_points[profile]
-        if len(colleagues) > (state.set_point if promised and state.spec.per_node else promised):
+        promised = self.expected.set_points[profile]
+        if len(requested) > (state.set_point if promised and state.spec.per_node else promised):
             raise Violation("a released container is not replaced", f"{name} takes {profile} over its set point")
         floor_mb = min(self._floors_mb.get(profile, {}).get(name, 0), self._scenario.lowest_cap_mb(state.launch_spec))
         if request.memory_mb + -request.memory_mb % self._scenario.increment_mb < floor_mb:

@@ -14,7 +14,7 @@ from autoscaler.simulation.checks.ground_truth import GroundTruth
 from autoscaler.simulation.scenario import RELEASE
 
 
-def shortcomings(
+def convergence_problems(
     controller: Controller | None, cluster: SimulatedCluster, truth: GroundTruth, set_points: Mapping[str, int]
 ) -> Iterator[str]:
     if not controller or not controller.workforce.synced or controller.workforce.stopping or controller.unreachable:
@@ -23,21 +23,21 @@ def shortcomings(
     ledger = controller.workforce.ledger
     for container_id, container in truth.live.items():
         owner = ledger.owners.get(container_id)
-        if fault := _fault_of(container, owner, cluster) if owner and owner.hired else "is not wanted":
-            yield f"container {container_id} of {container.request.worker} {fault}"
+        if problem := _container_problem(container, owner, cluster) if owner and owner.hired else "is not wanted":
+            yield f"container {container_id} of {container.request.worker} {problem}"
     for profile in ledger.all_profiles():
         if profile.spec.per_node and set_points[profile.name]:
-            yield from _misstaffed_nodes(profile, cluster)
+            yield from _per_node_problems(profile, cluster)
         elif profile.headcount != set_points[profile.name]:
             yield f"{profile.name} has {profile.headcount} workers, not {set_points[profile.name]}"
-        if profile.rollout in (Rollout.ROLLING, Rollout.ROLLING_BACK) and not _is_held_up(profile):
+        if profile.rollout in (Rollout.ROLLING, Rollout.ROLLING_BACK) and not _is_blocked(profile):
             yield f"{profile.name} is still {profile.rollout}"
         for worker in profile.workers:
-            if not _is_settled(worker, cluster, truth):
+            if not _has_converged(worker, cluster, truth):
                 yield f"{worker.name} is {worker.state.name.lower()}"
 
 
-def _fault_of(container: SimulatedContainer, owner: Worker, cluster: SimulatedCluster) -> str:
+def _container_problem(container: SimulatedContainer, owner: Worker, cluster: SimulatedCluster) -> str:
     profile, node = owner.profile, cluster.nodes.get(container.node)
     if container.request.placeholder:
         return "is a placeholder"
@@ -46,7 +46,7 @@ def _fault_of(container: SimulatedContainer, owner: Worker, cluster: SimulatedCl
     current = container.request.launch.env[RELEASE] == profile.spec.env[RELEASE]
     if node and (current or profile.spec.per_node) and not matches(profile.spec.constraints, node):
         return "is on a node that does not match"
-    if profile.rollout == Rollout.PAUSED or _lacks_room(profile):
+    if profile.rollout == Rollout.PAUSED or _has_pending_workers(profile):
         return ""
     if owner.state is WorkerState.FAILED and owner.predecessor and not owner.predecessor.stop_reason:
         return ""  # Its successor has failed for good, so the old one stays.
@@ -55,16 +55,16 @@ def _fault_of(container: SimulatedContainer, owner: Worker, cluster: SimulatedCl
     return "" if current or (node and node.state == NodeState.PAUSED) else "runs an old version"
 
 
-def _lacks_room(profile: ProfileState) -> bool:
+def _has_pending_workers(profile: ProfileState) -> bool:
     """Whether such a worker is right to wait is judged on its own."""
     return bool(profile.counts[WorkerState.PENDING])
 
 
-def _is_held_up(profile: ProfileState) -> bool:
-    return _lacks_room(profile) or any(worker.state is WorkerState.FAILED for worker in profile.surging)
+def _is_blocked(profile: ProfileState) -> bool:
+    return _has_pending_workers(profile) or any(worker.state is WorkerState.FAILED for worker in profile.surging)
 
 
-def _misstaffed_nodes(profile: ProfileState, cluster: SimulatedCluster) -> Iterator[str]:
+def _per_node_problems(profile: ProfileState, cluster: SimulatedCluster) -> Iterator[str]:
     hired = [worker for worker in profile.workers if worker.hired]
     for node_id in dict.fromkeys((*cluster.nodes, *(worker.node for worker in hired))):
         node, here = cluster.nodes.get(node_id), [worker for worker in hired if worker.node == node_id]
@@ -75,7 +75,7 @@ def _misstaffed_nodes(profile: ProfileState, cluster: SimulatedCluster) -> Itera
             yield f"{profile.name} has {len(here)} workers on {node_id}"
 
 
-def _is_settled(worker: Worker, cluster: SimulatedCluster, truth: GroundTruth) -> bool:
+def _has_converged(worker: Worker, cluster: SimulatedCluster, truth: GroundTruth) -> bool:
     if worker.state is WorkerState.DONE:
         exit = truth.exits.get(worker.last_container_id)
         return exit is not None and exit.status == 0
@@ -85,8 +85,8 @@ def _is_settled(worker: Worker, cluster: SimulatedCluster, truth: GroundTruth) -
     if real is None or real.stop_status:
         return False
     if worker.state is WorkerState.PENDING:
-        no_room = real.memory_mb > _most_room_mb(cluster, real.request)
-        return bool(worker.container.waiting_for) and not real.node and no_room
+        cannot_fit = real.memory_mb > _max_free_mb(cluster, real.request)
+        return bool(worker.container.waiting_for) and not real.node and cannot_fit
     if worker.state is WorkerState.UNHEALTHY:
         if worker.node in cluster.nodes and cluster.nodes[worker.node].state == NodeState.PAUSED:
             return True  # A paused node keeps its workers, and a per-node one can be replaced nowhere else.
@@ -96,7 +96,7 @@ def _is_settled(worker: Worker, cluster: SimulatedCluster, truth: GroundTruth) -
     return real.running and worker.state in READY_STATES
 
 
-def _most_room_mb(cluster: SimulatedCluster, request: ContainerRequest) -> int:
+def _max_free_mb(cluster: SimulatedCluster, request: ContainerRequest) -> int:
     used_mb: Counter[str] = Counter()
     for container in cluster.containers.values():
         used_mb[container.node] += container.memory_mb

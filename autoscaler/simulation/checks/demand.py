@@ -14,11 +14,11 @@ class DemandChecks:
     def __init__(self) -> None:
         self._busy: dict[str, set[tuple[str, int | None]]] = {}
         """By profile, the workers that were last said to be busy, with the attempt if they said so themselves."""
-        self._spared: dict[str, set[tuple[str, int | None]]] = {}
+        self._protected: dict[str, set[tuple[str, int | None]]] = {}
         """Those that were busy at every report of this step."""
         self._listeners: set[int] = set()
 
-    def heard(self, command: Command) -> None:
+    def record_command(self, command: Command) -> None:
         if isinstance(command, WorkerHeartbeat) and command.busy is not None:
             busy = self._busy.setdefault(command.worker.rpartition("-")[0], set())
             (busy.add if command.busy else busy.discard)((command.worker, command.attempt))
@@ -27,13 +27,13 @@ class DemandChecks:
             if command.busy is not None:
                 self._busy[name] = set()
             now_busy = self._busy.get(name, set()) | {(worker, None) for worker in command.busy or ()}
-            self._spared[name] = self._spared.get(name, now_busy) & now_busy
+            self._protected[name] = self._protected.get(name, now_busy) & now_busy
 
     def check_dismissal(self, worker: Worker) -> None:
         container = worker.container
         attempt = container.attempt if container and container.stop_reason in (None, StopReason.SCALED_DOWN) else None
-        spared = self._spared.get(worker.profile.name, set())
-        if not worker.done and spared & {(worker.name, None), (worker.name, attempt)}:
+        protected = self._protected.get(worker.profile.name, set())
+        if not worker.done and protected & {(worker.name, None), (worker.name, attempt)}:
             raise Violation("demand takes no busy worker", worker.name)
 
     def check_listener(self, worker: Worker, now: float) -> None:
@@ -48,7 +48,7 @@ class DemandChecks:
             self._listeners.add(container.id)
 
     def end_step(self) -> None:
-        self._spared.clear()
+        self._protected.clear()
 
 
 def check_growth(report: ReportDemand, receipt: Receipt, spec: ResolvedProfile, before: int) -> None:

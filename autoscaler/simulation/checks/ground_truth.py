@@ -18,7 +18,7 @@ class GroundTruth(Witness):
         self.exits: dict[int, ContainerExit] = {}
         self.granted: set[int] = set()
         self.once_healthy: set[int] = set()
-        self.first_ill: dict[int, float] = {}
+        self.first_unhealthy_at: dict[int, float] = {}
         """When each container first said that it was unhealthy."""
         self._attempts: dict[str, int] = {}
         self._versions: dict[int, int] = {}
@@ -65,12 +65,12 @@ class GroundTruth(Witness):
         if healthy:
             self.once_healthy.add(container.request.id)
         else:
-            self.first_ill.setdefault(container.request.id, self._world.clock.now)
+            self.first_unhealthy_at.setdefault(container.request.id, self._world.clock.now)
 
     def ended(self, container: SimulatedContainer, exit: ContainerExit) -> None:
         self._trace(container, f"ends with status {int(exit.status)}")
         del self.live[container.request.id]
         self.exits[container.request.id] = exit
 
-    def _trace(self, container: SimulatedContainer, news: str) -> None:
-        self._world.trace("cluster", "container %d of %s %s", container.request.id, container.request.worker, news)
+    def _trace(self, container: SimulatedContainer, message: str) -> None:
+        self._world.trace("cluster", "container %d of %s %s", container.request.id, container.request.worker, message)

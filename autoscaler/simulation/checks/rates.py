@@ -19,17 +19,17 @@ from autoscaler.simulation.world import Violation, World
 
 
 class RateChecks:
-    def __init__(self, world: World, truth: GroundTruth, promises: ExpectedSetPoints) -> None:
+    def __init__(self, world: World, truth: GroundTruth, expected: ExpectedSetPoints) -> None:
         self._world = world
         self._truth = truth
-        self._promises = promises
+        self._expected = expected
         self._started_gangs: set[str] = set()
         self._abandoned: set[int] = set()
         """Successors that were given up for the container that they were to replace."""
 
     def check_stop(self, workforce: Workforce, worker: Worker, container: Container) -> None:
         if container.stop_reason is StopReason.UNHEALTHY:
-            self._check_healing(worker, container)
+            self._check_unhealthy_stop(worker, container)
         elif container.stop_reason is StopReason.UPDATED and container.became_ready and container.health:
             # Going back to the outgoing container drops its successor, whatever the count.
             superfluous = worker.container and worker.container.id < container.id
@@ -53,9 +53,12 @@ class RateChecks:
                 self._check_gang(worker.profile)
                 self._check_surge(workforce, worker, request)
 
-    def _check_healing(self, worker: Worker, container: Container) -> None:
+    def _check_unhealthy_stop(self, worker: Worker, container: Container) -> None:
         profile, check = worker.profile, "the unhealthy are replaced in time, and a few at once"
-        if self._truth.first_ill.get(container.id, math.inf) + profile.spec.unhealthy_timeout > self._world.clock.now:
+        if (
+            self._truth.first_unhealthy_at.get(container.id, math.inf) + profile.spec.unhealthy_timeout
+            > self._world.clock.now
+        ):
             raise Violation(check, f"{worker.name} has not been unhealthy for unhealthy_timeout")
         stopping = [each for each in profile.workers if each.hired and each.container]
         count = sum(each.container.stop_reason is StopReason.UNHEALTHY for each in stopping if each.container)
@@ -64,7 +67,7 @@ class RateChecks:
 
     def _check_minimum(self, workforce: Workforce, worker: Worker) -> None:
         profile = worker.profile
-        fewest = math.ceil(_surely_in_rollout(workforce, profile) * Fraction(str(profile.spec.min_healthy)))
+        fewest = math.ceil(_min_rollout_size(workforce, profile) * Fraction(str(profile.spec.min_healthy)))
         left = [each for other in profile.workers if other.hired for each in other.containers if not each.stop_reason]
         healthy = sum(each.id in self._truth.once_healthy for each in left)
         if healthy < fewest:
@@ -77,7 +80,7 @@ class RateChecks:
         if old.stop_reason and (old.version > profile.version or old.id in self._abandoned):
             return  # Likewise, but beside an abandoned successor, which an earlier surge allowed.
         share, surge = Fraction(str(profile.spec.min_healthy)), Fraction(str(profile.spec.max_surge))
-        sizes = range(_surely_in_rollout(workforce, profile), profile.set_point + 1)
+        sizes = range(_min_rollout_size(workforce, profile), profile.set_point + 1)
         allowed = max(max(math.floor(size * surge), math.ceil(size * share) + 1 - size) for size in sizes)
         extra = sum(
             sum(not each.placeholder for each in other.containers) > 1 for other in profile.workers if other.hired
@@ -88,7 +91,7 @@ class RateChecks:
     def _check_gang(self, profile: ProfileState) -> None:
         if profile.spec.gang == "none" or profile.name in self._started_gangs or not profile.set_point:
             return
-        if profile.gang == Gang.NONE and profile.name in self._promises.updated:
+        if profile.gang == Gang.NONE and profile.name in self._expected.updated:
             return  # It became a gang while it ran.
         self._started_gangs.add(profile.name)
         if (
@@ -107,7 +110,7 @@ class RateChecks:
             )
 
 
-def _surely_in_rollout(workforce: Workforce, profile: ProfileState) -> int:
+def _min_rollout_size(workforce: Workforce, profile: ProfileState) -> int:
     nodes = workforce.cluster.nodes
     return sum(
         not any(each.node in nodes and nodes[each.node].state == NodeState.PAUSED for each in worker.containers)

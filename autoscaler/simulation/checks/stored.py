@@ -14,19 +14,19 @@ def _values(record_type: type, *leave_out: str) -> attrgetter[object]:
     return attrgetter(*(field.name for field in fields if field.repr and field.name not in leave_out))
 
 
-_staff_values = _values(ProfileState, "replacements", "learnt_memory")
+_profile_values = _values(ProfileState, "replacements", "learnt_memory")
 _worker_values = _values(Worker, "container", "predecessor")
 # Health is meant to be forgotten.
-_PASSING = ("waiting_for", "healthy", "unhealthy_since", "overdue", "idle_since", "worked")
-_container_values = _values(Container, *_PASSING)
+_TRANSIENT = ("waiting_for", "healthy", "unhealthy_since", "overdue", "idle_since", "worked")
+_container_values = _values(Container, *_TRANSIENT)
 # So is who is busy, under the demand policy.
-_on_demand_values = _values(Container, *_PASSING, "busy", "may_be_busy")
+_on_demand_values = _values(Container, *_TRANSIENT, "busy", "may_be_busy")
 
 
-def records(ledger: Ledger) -> dict[str, object]:
+def stored_fields(ledger: Ledger) -> dict[str, object]:
     found: dict[str, object] = {}
     for profile in ledger.all_profiles():
-        found[profile.name] = (_staff_values(profile), dict(profile.replacements), json.dumps(profile.learnt_memory))
+        found[profile.name] = (_profile_values(profile), dict(profile.replacements), json.dumps(profile.learnt_memory))
         values = _on_demand_values if profile.spec.tasks_per_worker else _container_values
         for worker in profile.workers:
             if worker.hired or worker.attempt or worker.container or worker.predecessor:

@@ -59,8 +59,8 @@ class Manager:
 
         self._call("register", work, done)
 
-    def allocate(self, session: Session, allocation: AllocateBatch, done: Respond[None]) -> None:
-        self._call("allocate", lambda table: table.allocate(session, allocation, self._world.clock.now), done)
+    def allocate(self, session: Session, batch: AllocateBatch, done: Respond[None]) -> None:
+        self._call("allocate", lambda table: table.allocate(session, batch, self._world.clock.now), done)
 
     def finish(self, session: Session, done: Respond[None]) -> None:
         self._call("finish", lambda table: table.finish(table.application(session)), done)

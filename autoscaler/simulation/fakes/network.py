@@ -12,7 +12,7 @@ from autoscaler.simulation.world import Fault, World
 Reply = TypeVar("Reply")
 Respond = Callable[[Reply | AutoscalerError], None]
 
-_LATEST_COPY = 30.0
+_MAX_LATE_DELIVERY = 30.0
 
 
 def unavailable(why: str) -> AutoscalerError:
@@ -37,8 +37,8 @@ class Network:
         world = self._world
 
         def fail() -> None:
-            patience = CALL_DEADLINE if world.chance(0.1) else world.random.uniform(0.01, 1)
-            world.clock.call_later(patience, lambda: done(unavailable(f"{name} got no answer")))
+            delay = CALL_DEADLINE if world.chance(0.1) else world.random.uniform(0.01, 1)
+            world.clock.call_later(delay, lambda: done(unavailable(f"{name} got no answer")))
 
         def respond(reply: Reply | AutoscalerError) -> None:
             if self.is_cut or world.inject(Fault.LOST_REPLY, 0.05, name):
@@ -47,7 +47,7 @@ class Network:
                 world.clock.call_later(self.latency(name), lambda: done(reply))
 
         def serve_late() -> None:
-            world.within(0.1, _LATEST_COPY, lambda: serve(lambda reply: None))
+            world.within(0.1, _MAX_LATE_DELIVERY, lambda: serve(lambda reply: None))
 
         if self.is_cut or world.inject(Fault.LOST_REQUEST, 0.05, name):
             fail()

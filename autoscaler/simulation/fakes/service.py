@@ -20,7 +20,7 @@ from autoscaler.simulation.fakes.network import Respond, unavailable
 from autoscaler.simulation.scenario import Scenario
 from autoscaler.simulation.world import Fault, Violation, World
 
-_PATIENCE_TO_STOP = 20.0
+_STOP_TIMEOUT = 20.0
 
 
 class Service:
@@ -81,7 +81,7 @@ class Service:
         """
         self._ending = for_good
         if not for_good:
-            self._finish_at = min(self._finish_at, self._world.clock.now + _PATIENCE_TO_STOP)
+            self._finish_at = min(self._finish_at, self._world.clock.now + _STOP_TIMEOUT)
         self.tell(Stop())
 
     def call(self, call: Call, respond: Respond[Sequence[Receipt]]) -> None:
@@ -108,11 +108,11 @@ class Service:
         inputs, self._inbox = self._inbox, []
         self._crashed = False
         try:
-            outcome = controller.run_step(inputs, now, self._reply, self)
+            result = controller.run_step(inputs, now, self._reply, self)
         except Crash:
             self.kill()
             return
-        self._checker.stepped(controller.workforce, outcome.effects)
+        self._checker.stepped(controller.workforce, result.effects)
         if self._crashed:
             self.kill()
             return
@@ -128,9 +128,9 @@ class Service:
                 self._manager.finish(session, lambda reply: None)
             self.kill()
         elif not self._inbox:
-            if outcome.next_deadline is not None and outcome.next_deadline <= now:
+            if result.next_deadline is not None and result.next_deadline <= now:
                 raise Violation("the loop does not spin", "the next deadline has already passed")
-            self._step_at(min(outcome.next_deadline or math.inf, self._finish_at))
+            self._step_at(min(result.next_deadline or math.inf, self._finish_at))
 
     def _reply(self, replies: Replies, now: float) -> None:
         # Even if the replies are lost in the crash, the controller was ready to give them, so they must hold.

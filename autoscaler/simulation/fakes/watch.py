@@ -55,16 +55,16 @@ class Watch:
         try:
             if world.inject(Fault.BROKEN_WATCH, 0.05, "watch"):
                 raise unavailable("the watch broke")
-            update = self._changes(self._cursor)
+            batch = self._changes(self._cursor)
         except AutoscalerError as error:
             self._sending = False
-            self._carry(error)
+            self._transmit(error)
         else:
-            self._cursor = update.cursor
-            self._carry(update)
+            self._cursor = batch.cursor
+            self._transmit(batch)
             self._timer = world.clock.call_later(self._keepalive, self._send)
 
-    def _carry(self, message: WatchBatch | AutoscalerError) -> None:
+    def _transmit(self, message: WatchBatch | AutoscalerError) -> None:
         self._last_arrival = max(self._last_arrival, self._world.clock.now + self._network.latency("update"))
         self._world.clock.call_at(self._last_arrival, partial(self._arrive, message))
 

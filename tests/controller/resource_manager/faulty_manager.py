@@ -113,7 +113,7 @@ class FaultyManager:
 
         self._run(act())
 
-    def preempt_unheard(self, fault: str) -> None:
+    def preempt_unreported(self, fault: str) -> None:
         """Ends the oldest container, and loses the news."""
 
         def act() -> None:

@@ -38,7 +38,7 @@ def test_a_silent_watch_is_replaced_by_a_snapshot(manager: FaultyManager, monkey
     monkeypatch.setattr(manager_session, "KEEPALIVE", 0.1)
     with Pool(PROFILES, manager=manager.table) as pool:
         profile(pool, 2)
-        manager.preempt_unheard("stall")
+        manager.preempt_unreported("stall")
         wait_until(lambda: runs_attempt(pool, "w-0", 2))
         assert len(manager.servicer.cursors) > 1 and not any(manager.servicer.cursors)
     assert manager.backend.started == [("w-0", 1), ("w-1", 1), ("w-0", 2)]
@@ -65,7 +65,7 @@ def test_a_start_waits_longer_for_its_snapshot_than_for_an_answer(
 def test_a_broken_watch_resumes_from_its_cursor(manager: FaultyManager) -> None:
     with Pool(PROFILES, manager=manager.table) as pool:
         profile(pool, 2)
-        manager.preempt_unheard("break")
+        manager.preempt_unreported("break")
         wait_until(lambda: runs_attempt(pool, "w-0", 2))
         assert [cursor > 0 for cursor in manager.servicer.cursors] == [False, True]
     assert manager.backend.started == [("w-0", 1), ("w-1", 1), ("w-0", 2)]
