@@ -1,1 +1,1 @@
-"""The loop around the core, and its link to a resource manager."""
+"""The loop that runs the core, with its store, its health checks and its resource-manager client."""

@@ -1,4 +1,4 @@
-"""Checks a pool's ledger against itself and against its manager."""
+"""Checks a pool's ledger against the core's invariants and against the manager's inventory."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from autoscaler.core.workforce import Workforce
 from autoscaler.model.protocol import Capability, ContainerState, Inventory
 
 Findings = Mapping[str, str]
-"""Messages by their subject, which stays the same from one reading to the next."""
+"""Messages keyed by their subject, such as a container, so that two readings can be compared."""
 
 _RECHECK_DELAYS = (0.05, 0.15, 0.3, 0.5, 1.0, 1.0)
 _MAX_FINDINGS = 1000
 
 
 def persistent_findings(read: Callable[[], Findings]) -> list[str]:
-    """What every one of a few readings finds. A message in flight makes the two sides differ for a moment."""
+    """Returns the findings that persist over several readings.
+
+    One reading is not enough, since a message in flight makes the ledger and the manager differ for a moment.
+    """
     findings = read()
     for delay in _RECHECK_DELAYS:
         if not findings:
@@ -30,6 +33,7 @@ def persistent_findings(read: Callable[[], Findings]) -> list[str]:
 
 
 def compare(workforce: Workforce, inventory: Inventory) -> Findings:
+    """Returns the broken invariants, and the differences between the ledger and the manager's inventory."""
     if not workforce.synced:
         return {"ledger": "the ledger is not in step with the manager; see the pool's problem"}
     findings = dict(_compare_containers(workforce, inventory))
@@ -47,7 +51,7 @@ def _compare_containers(workforce: Workforce, inventory: Inventory) -> Iterator[
     for container_id, worker in workforce.ledger.owners.items():
         report, subject = reports.pop(container_id, None), f"container {container_id}"
         container = next((each for each in worker.containers if each.id == container_id), None)
-        # The invariants cover the first case; in the second, the request is still on its way.
+        # The invariant check reports a worker without its container. A newer id has not reached the manager yet.
         if container is None or container_id > inventory.last_container_id:
             continue
         if report is None:

@@ -1,6 +1,6 @@
-"""One step of the loop: inputs, then the core, then the store, and only then replies and requests.
+"""Runs one step of the loop: inputs, then the core, then the store, and only then replies and requests.
 
-It has no threads, clock or network of its own, so a simulator runs it as it is.
+It has no threads, clock or network of its own, so the fault simulator runs it unchanged.
 """
 
 from __future__ import annotations
@@ -26,39 +26,43 @@ _STORE_RETRY_DELAY = 1.0
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Call:
+    """A caller's command. A retry with the same `request_id` gets the first reply again."""
+
     command: Command
     request_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Registered:
+    """The manager has accepted the controller's registration."""
+
     manager: ManagerInfo
 
 
 @dataclass(frozen=True, slots=True)
 class Unreachable:
-    """The manager does not answer, and is being tried again. The next update ends that."""
+    """A call or the watch has failed to reach the manager, and is being retried."""
 
     error: AutoscalerError
     sending: bool = False
-    """Whether it is a call that fails, not the watch. Then an update proves nothing, and only `Sent` ends it."""
+    """True for a failed call, which only `Sent` clears. False for a failed watch, which the next batch clears."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sent:
-    """A call has got through, after some that failed."""
+    """A call has reached the manager, after earlier calls failed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Rejected:
-    """The manager refused a call in a way that no retry can mend."""
+    """The manager refused a call with an error that a retry cannot fix."""
 
     error: AutoscalerError
 
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    pass
+    """A request to stop every worker."""
 
 
 Input = Call | Registered | WatchBatch | Unreachable | Sent | Rejected | Stop
@@ -69,7 +73,7 @@ Replies = dict[Call, Sequence[Receipt] | AutoscalerError]
 class StepResult:
     replies: Replies = field(default_factory=dict)
     effects: Effects | None = None
-    """Stored, and ready to be sent; None if the store has failed."""
+    """The effects, which are stored and ready to send, or None if the store has failed."""
     wants_snapshot: bool = False
     next_deadline: float | None = None
 
@@ -83,6 +87,8 @@ class EffectSink(Protocol):
 
 
 class Controller:
+    """Feeds inputs to the core, and stores its changes before anyone else sees them."""
+
     def __init__(
         self, name: str, definitions: Mapping[str, InitialProfile], store: Store, lease: float, random: Random
     ) -> None:
@@ -106,6 +112,7 @@ class Controller:
         """Whether the ledger has been checked against the manager, and the pool's profiles are stored."""
         self.unreachable: AutoscalerError | None = None
         self._link_errors: dict[bool, AutoscalerError] = {}
+        """The current errors of the calls (True) and of the watch (False)."""
         self.store_failure: AutoscalerError | None = None
         self._store_retry_at = 0.0
 
@@ -159,7 +166,7 @@ class Controller:
         match item:
             case WatchBatch():
                 self._clear_link_error(now, sending=False)
-                # What is dropped here, the manager keeps, and the next snapshot brings.
+                # Dropping a batch is safe: the manager keeps its contents, and the next snapshot includes them.
                 if not self.store_failure and (workforce.synced or item.snapshot):
                     workforce.observe(item, now)
             case Registered(manager):
@@ -201,7 +208,7 @@ class Controller:
         result.effects, result.next_deadline = effects, effects.next_deadline
 
     def _roll_back(self, error: AutoscalerError, now: float) -> None:
-        """Goes back to what is stored, as a restart would. The workers are left alone."""
+        """Reloads the core from the store after a failed commit, as a restart would. The workers keep running."""
         discarded, self.workforce = self.workforce, Workforce(self._random, self._store.load())
         self.workforce.cluster.manager = discarded.cluster.manager
         self.workforce.fault = discarded.fault
@@ -210,6 +217,7 @@ class Controller:
         self.store_failure, self._store_retry_at = error, now + _STORE_RETRY_DELAY
 
     def _retry_store(self, result: StepResult, now: float) -> None:
+        """Tries a write to the failed store. On success, asks for a snapshot to replace the dropped updates."""
         try:
             self._store.probe()
         except AutoscalerError:

@@ -1,4 +1,4 @@
-"""The latest events. Readers keep their own cursors, so a slow one costs the loop nothing."""
+"""Keeps the latest events in memory. Readers keep their own cursors, so a slow reader never delays the loop."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class EventLog:
             del self._events[:-KEPT_EVENTS]
 
     def after(self, sequence: int) -> list[Event]:
-        """The next batch. A gap stands in for events that are no longer kept."""
+        """Returns the next batch of events after `sequence`. A gap event replaces any that are no longer kept."""
         if not self._events:
             return []
         first = self._events[0]
@@ -35,4 +35,5 @@ class EventLog:
         return self._events[-missed : _BATCH - missed]
 
     def about(self, worker: str) -> list[Event]:
+        """Returns the latest events of one worker."""
         return [event for event in self._events if event.worker == worker][-_BATCH:]

@@ -1,4 +1,4 @@
-"""The thread that owns a controller. Every other thread talks to it through futures."""
+"""Runs a controller on its own thread. Other threads queue inputs, and get their results through futures."""
 
 from __future__ import annotations
 
@@ -37,15 +37,18 @@ class _PendingCall:
     call: Call
     future: Future[Any]
     dismissal_timeout: float | None = None
-    """For a report whose answer is whether its worker is to go: how long to wait for that."""
+    """For a heartbeat that waits for its worker's dismissal, the most seconds to wait."""
 
 
 class _Close:
-    pass
+    """Tells the loop's thread to exit."""
 
 
 class _Clock:
-    """Wall time, since deadlines outlive the process; but it keeps going forward if the wall clock is set back."""
+    """A wall clock that keeps moving forward if the system clock is set back.
+
+    A monotonic clock would not do, since stored deadlines outlive the process.
+    """
 
     def __init__(self) -> None:
         self._offset = -math.inf
@@ -57,6 +60,8 @@ class _Clock:
 
 
 class Loop:
+    """Owns the controller's thread. Each step takes every input that has been queued since the last one."""
+
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._inbox: queue.SimpleQueue[Input | _PendingCall | Waiter[Any] | _Close] = queue.SimpleQueue()
@@ -78,15 +83,17 @@ class Loop:
             self._thread.join()
 
     def tell(self, item: Input) -> None:
+        """Queues an input that needs no reply."""
         self._post(item)
 
     def execute(self, call: Call) -> Future[Sequence[Receipt]]:
+        """Queues a command. The future is resolved once the command's changes are stored."""
         pending = _PendingCall(call, Future())
         self._post(pending)
         return pending.future
 
     def report(self, report: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
-        """True once the container has been chosen to go, or has ended; False at the timeout."""
+        """Queues a heartbeat. The result is True once its container is dismissed or has ended, or False on timeout."""
         pending = _PendingCall(Call(report), Future(), math.inf if timeout is None else timeout)
         self._post(pending)
         return pending.future
@@ -97,7 +104,10 @@ class Loop:
         timeout: float | None = None,
         give_up: Callable[[float], Result] | None = None,
     ) -> Future[Result]:
-        """The first answer that is not None, or at the timeout that of `give_up`. Both are given the time."""
+        """Calls `ask` on the loop's thread after each step, and resolves to its first result that is not None.
+
+        At the timeout, the result is that of `give_up`. Both functions receive the current time.
+        """
         deadline = math.inf if timeout is None else self._clock.now() + timeout
         waiter = Waiter(ask, Future(), deadline, give_up)
         self._post(waiter)
@@ -135,6 +145,7 @@ class Loop:
         return [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
 
     def _route(self, items: list[Any]) -> tuple[list[Input], bool]:
+        """Sets aside the waiters and pending calls. Returns the controller's inputs, and whether to exit."""
         inputs: list[Input] = []
         for item in items:
             if isinstance(item, Waiter):
@@ -176,7 +187,7 @@ class Loop:
                 resolve_future(pending.future, reply)
 
     def _drain_after_exit(self) -> None:
-        """The last state can still be read, but nothing will change it."""
+        """Once the thread has exited, answers the waiters that the final state satisfies, and fails all the rest."""
         with self._drain_lock:
             self._route(self._take_queued())
             calls, waiters, self._pending_calls, self._waiters = self._pending_calls, self._waiters, [], []
@@ -195,7 +206,10 @@ class Loop:
 
 
 def _log(events: Sequence[Event]) -> None:
-    """A line costs as much as the rest of a container's start, so the bulk of a burst is only counted."""
+    """Logs a step's events. In a large burst, most worker events are only counted.
+
+    Logging one line takes as long as all the rest of the work of starting a container.
+    """
     info_enabled, debug_enabled = log.isEnabledFor(logging.INFO), log.isEnabledFor(logging.DEBUG)
     counted: Counter[str] = Counter()
     for position, event in enumerate(events):
@@ -212,6 +226,8 @@ def _log(events: Sequence[Event]) -> None:
 
 @dataclass(frozen=True)
 class EffectDispatcher:
+    """The production `EffectSink`: passes requests to the manager's connection, and probes to the prober."""
+
     connection: ManagerConnection
     prober: Prober
     endpoint: WorkerEndpoint

@@ -1,4 +1,4 @@
-"""The callers that wait for a worker to be chosen to go. A step looks only at those whose worker has changed."""
+"""Callers that wait for a condition on the controller's state, or for a worker's dismissal."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 @dataclass(slots=True)
 class Waiter(Generic[Result]):
-    """Asked after every step, until the answer is not None."""
+    """A caller's query, which is evaluated after every step until its result is not None."""
 
     ask: Callable[[float], Result | None]
     future: Future[Result]
@@ -26,14 +26,14 @@ class Waiter(Generic[Result]):
     give_up: Callable[[float], Result] | None = None
 
     def poll(self, now: float) -> bool:
-        """Whether the question is settled."""
+        """Evaluates the query, and returns whether the future is now resolved or cancelled."""
         if self.future.cancelled():
             return True
         try:
             answer: object = self.ask(now)
             if answer is None and self.give_up and now >= self.deadline:
                 answer = self.give_up(now)
-        except Exception as error:  # It is the asker's, and must not end the loop.
+        except Exception as error:  # The error goes to the caller, and must not end the loop.
             answer = error
         if answer is not None:
             resolve_future(self.future, answer)
@@ -48,14 +48,17 @@ class _DismissalWait:
 
 
 class DismissalWaiters:
+    """Heartbeats that wait for their worker's dismissal. A step checks only those whose worker has changed."""
+
     def __init__(self) -> None:
         self._waits: dict[str, list[_DismissalWait]] = {}
         self.timeouts: Timers[_DismissalWait] = Timers()
 
     def add(self, ledger: Ledger, name: str, attempt: int | None, future: Future[bool], until: float) -> None:
+        """Resolves `future` to True when the attempt is dismissed or has ended, or to False at the time `until`."""
         try:
             worker = ledger.worker(name)
-        except Refused:  # Its profile was forgotten within the same step.
+        except Refused:  # The worker's profile was removed in the step that took the heartbeat.
             resolve_future(future, True)
             return
         container = worker.reporting(attempt)
@@ -72,6 +75,7 @@ class DismissalWaiters:
             self._resolve(wait, False)
 
     def abandon(self, error: Exception) -> None:
+        """Fails every wait with `error`."""
         for wait in [wait for waits in self._waits.values() for wait in waits]:
             self._resolve(wait, error)
 
@@ -91,7 +95,8 @@ class DismissalWaiters:
 
 
 def resolve_future(future: Future[Any], answer: object) -> None:
-    with suppress(InvalidStateError):  # The caller has cancelled it.
+    """Sets the future's result, or its exception if `answer` is one."""
+    with suppress(InvalidStateError):  # The caller has cancelled the future.
         if isinstance(answer, Exception):
             future.set_exception(answer)
         else:

@@ -1,1 +1,1 @@
-"""A simulated cluster, and a deterministic simulator that runs the controller against it."""
+"""A deterministic fault simulator, which runs the production controller against a simulated cluster."""

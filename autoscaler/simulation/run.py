@@ -1,4 +1,4 @@
-"""One seed: faults, then healing and convergence, then a stop that must leave nothing."""
+"""Runs one seed: injects faults, waits for the pool to converge, then checks that a stop leaves nothing behind."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Result:
 
 
 def simulate(seed: int, write: Callable[[str], object] | None = None) -> Result:
-    """`write` is given each line of the trace."""
+    """Runs one seed, and returns the first violation in its result. `write` receives each line of the trace."""
     world = World(seed, write)
     violation = None
     with closing(Disk(world)) as disk:
@@ -95,6 +95,7 @@ class _Run:
         world.trace("simulator", "the cluster is empty")
 
     def _wait_until_clear(self, check: str, problems: Callable[[], Iterator[str]], seconds: int) -> None:
+        """Advances the clock until `problems` yields nothing. If that takes over `seconds`, `check` is violated."""
         for _ in range(seconds // 3):
             self.world.clock.run_for(3)
             if not any(problems()):

@@ -1,4 +1,4 @@
-"""The pool and the cluster that a seed picks."""
+"""Generates the profiles and the cluster for a seed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from autoscaler.model.protocol import Node
 MOST_WORKERS = 6
 COLOURS = ("blue", "green")
 RELEASE, HEALTH = "RELEASE", "HEALTH"
-"""Variables by which a process knows which software it is, and whether it must report."""
+"""Environment variables that tell a simulated worker which release it runs, and whether to send heartbeats."""
 CRASHING, NEVER_HEALTHY = "crashing", "never-healthy"
 
 _SMALLEST_NODE_MB = 2048
@@ -26,17 +26,17 @@ class Scenario:
     increment_mb: int
     lease: float
     seconds: float
-    """How long commands and faults keep coming."""
+    """The length of the phase in which commands are sent and faults are injected."""
 
     def lowest_cap_mb(self, spec: ResolvedProfile) -> int:
-        """The memory cap if only the smallest node is left."""
+        """Returns the memory cap that would apply if only the smallest node were left."""
         cap_mb = min(spec.max_memory, *(node.memory_mb for node in self.nodes))
         return cap_mb - cap_mb % self.increment_mb
 
 
 def pick_scenario(random: Random) -> Scenario:
     names = ("etl", "web", "ml")[: random.choice((1, 1, 2, 3))]
-    # Gangs come together, so that they compete.
+    # One mix has only gangs, so that they compete for capacity.
     mixes = (("counted",), ("counted", "per-node"), ("counted", "per-node", "gang"), ("gang",))
     kinds = random.choice((*mixes, ("demand", "demand", "demand", "deadline")))
     return Scenario(

@@ -1,4 +1,4 @@
-"""What every simulated part shares: the clock, the dice, the faults that this seed allows, and the trace."""
+"""The state that every simulated part shares: the clock, the random generator, the enabled faults and the trace."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Fault(StrEnum):
 
 
 class Violation(AssertionError):
-    """A promise was broken. `check` names it."""
+    """A property of the system does not hold. `check` names the property."""
 
     def __init__(self, check: str, detail: str) -> None:
         super().__init__(f"{check}: {detail}")
@@ -71,9 +71,10 @@ class World:
         self.clock = VirtualClock(START)
         self.random = Random(seed)
         self.healed = False
+        """Whether fault injection has ended."""
         self.fired: Counter[Fault] = Counter()
         self._write = write
-        # Each seed leaves some faults out, since a common one can hide what a rare one would find.
+        # Each seed disables some faults, since a frequent fault can hide a bug that a rare one would expose.
         share = self.random.choice((0.3, 0.6, 0.9))
         self._weights = {fault: self.random.uniform(0.3, 2) * self.chance(share) for fault in Fault}
 
@@ -85,10 +86,11 @@ class World:
         return self.random.random() < probability
 
     def should_inject(self, fault: Fault, probability: float) -> bool:
-        """Whether to set a fault up. It is recorded only once it has an effect."""
+        """Decides whether to inject a fault. The caller must `record` it when it takes effect."""
         return not self.healed and self.random.random() < probability * self._weights[fault]
 
     def inject(self, fault: Fault, probability: float, target: str) -> bool:
+        """Decides whether to inject a fault that takes effect at once, and records it if so."""
         if injected := self.should_inject(fault, probability):
             self.record(fault, target)
         return injected
@@ -98,6 +100,7 @@ class World:
         self.trace("FAULT", "%s: %s", fault, target)
 
     def within(self, shortest: float, longest: float, callback: Callable[[], object]) -> None:
+        """Schedules the callback after a random delay between the two bounds, in seconds."""
         self.clock.call_later(self.random.uniform(shortest, longest), callback)
 
     def trace(self, actor: str, message: str, *arguments: object) -> None:

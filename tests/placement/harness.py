@@ -23,7 +23,7 @@ def web_file(folder, version, **settings):
 
 
 def versions(processes):
-    """Those of the worker processes that run now."""
+    """Returns the versions of the worker processes that are running now."""
     return sorted(process.cmdline()[-1] for process in processes.workers())
 
 

@@ -1,4 +1,4 @@
-"""An audit finds what lasts, and nothing that is only in flight."""
+"""An audit reports persistent differences, and ignores those that a message in flight causes."""
 
 import asyncio
 import json
@@ -30,9 +30,8 @@ def test_status_check_passes_and_then_fails_on_a_stray(tmp_path, processes, monk
 
         runtime = pool._runtime
         with monkeypatch.context() as patch:
-            patch.setattr(
-                runtime._connection, "submit", lambda effects: None
-            )  # Or the stray would be released at once.
+            # Otherwise the controller would release the stray at once.
+            patch.setattr(runtime._connection, "submit", lambda effects: None)
             stray = ContainerRequest(99, Launch("stray", SLEEP), 0, 1, 32)
             runtime.manager.allocate(runtime._connection.session, AllocateBatch(requests=[stray]))
             wait_until(lambda: processes.workers("stray-0"))

@@ -1,4 +1,4 @@
-"""A service whose workers are witnesses, and what they and the process table say."""
+"""Runs a service whose workers record their own starts, and reads those records and the process table."""
 
 import json
 import os
@@ -86,7 +86,7 @@ def kill_manager(state_dir, number=signal.SIGKILL):
 
 
 def refusal(service: Service):
-    """What a start that must fail says."""
+    """Returns the output of a start that must fail."""
     said = len(service.log.read_text()) if service.log.exists() else 0
     service.launch()
     assert service.wait() == 1, service.log.read_text()
@@ -94,7 +94,7 @@ def refusal(service: Service):
 
 
 def contents(folder):
-    """Those of the controller's files; the manager's are its own to change."""
+    """Returns the contents of the controller's files. The manager's are left out, since it may change them."""
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 

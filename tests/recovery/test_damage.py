@@ -50,7 +50,7 @@ def sound(tmp_path_factory):
 
 
 def copy_after(statement, sound, folder, log):
-    """With a log, the statement is in that alone, as a crash leaves it."""
+    """Copies the state and runs the statement. With `log`, the change is only in the WAL, as after a crash."""
     draft = shutil.copytree(sound, folder / "draft")
     with closing(sqlite3.connect(draft / "state.db", isolation_level=None)) as database:
         database.execute(statement)

@@ -1,4 +1,4 @@
-"""A worker that gives its own evidence, so that no test has to take the pool's word. Run as a program."""
+"""A worker program that records its own start, so that tests need not rely on the pool's status."""
 
 import fcntl
 import os
@@ -6,7 +6,7 @@ import signal
 import sys
 
 folder, name = sys.argv[1], os.environ["AUTOSCALER_WORKER_ID"]
-# These signals make it end as a real worker might. It is blocked from them until it has left its record.
+# These signals make it end as a real worker might. They are blocked until it has written its record.
 CODES = {signal.SIGUSR1: 0, signal.SIGUSR2: 3, signal.SIGHUP: 137}
 signal.pthread_sigmask(signal.SIG_BLOCK, CODES)
 try:

@@ -1,4 +1,4 @@
-"""Repeats the health probes that the core names, and gives each change of a result back as a report."""
+"""Runs the TCP and HTTP health probes that the core asks for, and reports each change of result as a heartbeat."""
 
 from __future__ import annotations
 
@@ -17,11 +17,10 @@ from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Probe
 from autoscaler.model.errors import AutoscalerError
 
-# Each takes a file descriptor of the driver's.
+# Each probe uses a file descriptor of the process that runs the pool, which may be the user's program.
 _MAX_CONCURRENT_PROBES = 100
 _FIRST_PAUSE = 0.05
 _PAUSE_GROWTH = 1.3
-
 
 TIMEOUT = 5.0
 _DRAIN_TIMEOUT = 0.25
@@ -33,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Prober:
-    """Its thread starts with the first probe. Neither method may be called while the other runs."""
+    """Runs probes on its own thread, which starts with the first probe. Its methods are not thread-safe."""
 
     def __init__(self, execute: Callable[[Call], Future[Any]]) -> None:
         self._execute = execute
@@ -42,7 +41,7 @@ class Prober:
         self._concurrency = asyncio.Semaphore(_MAX_CONCURRENT_PROBES)
 
     def update(self, changes: Mapping[int, Probe | None]) -> None:
-        """Returns at once."""
+        """Starts, replaces or (for None) cancels probes, by container id. It does not block."""
         if not self._running and any(changes.values()):
             loop = asyncio.SelectorEventLoop()
             thread = threading.Thread(target=_run, args=(loop,), name="autoscaler-probes", daemon=True)
@@ -66,7 +65,7 @@ class Prober:
 
     async def _repeat(self, probe: Probe) -> None:
         reported: bool | None = None
-        # Quick at first, so that a worker is ready soon after it listens.
+        # Probe often at first, so that a worker becomes ready soon after it starts to listen.
         pause = _FIRST_PAUSE
         while True:
             async with self._concurrency:
@@ -77,6 +76,7 @@ class Prober:
             await asyncio.sleep(pause)
 
     async def _report(self, probe: Probe, healthy: bool) -> bool:
+        """Sends a heartbeat to the controller, and returns whether it was recorded."""
         try:
             await asyncio.wrap_future(
                 self._execute(Call(WorkerHeartbeat(probe.worker, healthy, attempt=probe.attempt)))
@@ -99,14 +99,17 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
 
 
 async def is_healthy(address: str, http_path: str) -> bool | None:
-    """With no path, it only connects. None if this machine could not try, which says nothing about the worker."""
+    """Probes once: with an HTTP GET, or only a TCP connection if `http_path` is empty.
+
+    Returns None if this machine lacks the resources to try, which says nothing about the worker.
+    """
     host, _, port = address.rpartition(":")
     deadline = asyncio.get_running_loop().time() + TIMEOUT
     try:
         async with asyncio.timeout_at(deadline):
             reader, writer = await asyncio.open_connection(host.strip("[]"), int(port), limit=_MAX_RESPONSE_BYTES)
         try:
-            # On loopback, a port that nobody listens on can be picked as the source, and so connect to itself.
+            # On loopback, the kernel may pick an unused target port as the source, so the socket connects to itself.
             if writer.get_extra_info("sockname") == writer.get_extra_info("peername"):
                 return False
             if not http_path:
@@ -125,17 +128,17 @@ async def is_healthy(address: str, http_path: str) -> bool | None:
 
 
 async def _read_status(reader: asyncio.StreamReader) -> int:
-    """0 for an answer that is not HTTP."""
+    """Returns the final HTTP status code, or 0 if the response is not HTTP."""
     while match := _STATUS_LINE.match(await reader.readline()):
         if (status := int(match[1])) >= 200:
             return status
-        while (await reader.readline()).strip():  # The headers of an interim answer.
+        while (await reader.readline()).strip():  # Skips the headers of a 1xx response.
             pass
     return 0
 
 
 async def _drain_response(reader: asyncio.StreamReader) -> None:
-    """Hanging up on a server in mid-answer would put an error in its log at every probe."""
+    """Reads the rest of the response. Closing early would put an error in the server's log at every probe."""
     with suppress(OSError, EOFError):
         async with asyncio.timeout(_DRAIN_TIMEOUT):
             await reader.readexactly(_MAX_RESPONSE_BYTES)

@@ -1,4 +1,4 @@
-"""Serves the Control service's ReportWorker call alone, to workers that hold a token."""
+"""Serves only the Control service's ReportWorker call, to workers that hold a token."""
 
 from __future__ import annotations
 
@@ -18,13 +18,16 @@ from autoscaler.rpc.errors import abort_blocking
 from autoscaler.v1 import control_pb2 as pb
 
 _REPORT_METHOD = f"/{pb.DESCRIPTOR.services_by_name['ControlService'].full_name}/ReportWorker"
-# Clients try again when they are turned away.
+# Calls beyond this limit are refused, and their clients retry.
 _MOST_CALLS = 128
 _LARGEST_REQUEST_BYTES = 4096
 
 
 class _ThreadPerCall(ThreadPoolExecutor):
-    """The standard executor takes no work once the program begins to exit, which is when a pool may be stopped."""
+    """Runs each call on a new thread.
+
+    The standard executor refuses work once the interpreter begins to exit, and a pool may be stopped at that time.
+    """
 
     def submit(self, work: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -40,7 +43,10 @@ class _ThreadPerCall(ThreadPoolExecutor):
 
 
 class ReportServer(grpc.GenericRpcHandler):
-    """It uses threads: gRPC's asyncio form does not share a process well with a driver's own event loop."""
+    """Receives workers' heartbeats.
+
+    It uses threads, since gRPC's asyncio server does not share a process well with the user's own event loop.
+    """
 
     def __init__(
         self, address: str, tokens: ReportTokens, deliver: Callable[[WorkerHeartbeat, float], Future[bool]]

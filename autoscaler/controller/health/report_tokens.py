@@ -1,4 +1,4 @@
-"""Tokens with which one attempt of one worker can report on itself. They are signed, so none has to be stored."""
+"""Tokens that let one attempt of one worker send its own heartbeats. They are signed, so they need not be stored."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ReportTokens:
         return f"{worker}.{attempt}.{signature.hex()}"
 
     def bearer(self, token: str) -> tuple[str, int] | None:
-        """The worker and the attempt, if the token is one of ours."""
+        """Returns the worker and the attempt that the token was issued to, or None if it is not valid."""
         match = _TOKEN_PATTERN.fullmatch(token)
         if match and hmac.compare_digest(token, self.issue(match[1], int(match[2]))):
             return match[1], int(match[2])
@@ -36,6 +36,7 @@ class ReportTokens:
 
 
 def _load_or_create_key(path: Path) -> bytes:
+    """Returns the signing key, which is kept in a file so that tokens stay valid across a restart."""
     with suppress(OSError):
         if len(key := path.read_bytes()) == _KEY_BYTES:
             return key

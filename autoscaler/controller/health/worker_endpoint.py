@@ -1,4 +1,4 @@
-"""Gives the workers that report on themselves an address and a token. The core and the store never see either."""
+"""Gives an address and a token to each worker that sends heartbeats. The core and the store never see either."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ log = logging.getLogger(__name__)
 
 
 class WorkerEndpoint:
-    """It listens only once a worker needs it: in the state folder, or else in the run's, or else in one of its own."""
+    """Starts the heartbeat server when a worker first needs it.
+
+    The socket is in the state folder if there is one, else in the manager's run folder, else in a temporary folder.
+    """
 
     def __init__(
         self,
@@ -47,7 +50,10 @@ class WorkerEndpoint:
         self._cleanup = ExitStack()
 
     def add_report_credentials(self, effects: Effects) -> Effects:
-        """Reads the ledger, so it is for the loop's thread alone."""
+        """Returns the effects, with the address and a token in the environment of each request that needs them.
+
+        It reads the ledger, so only the loop's thread may call it.
+        """
         if self._controller.started and not self._adopted_workers_checked:
             self._adopted_workers_checked = True
             if any(map(self._sends_heartbeats, self._controller.workforce.ledger.owners)):
@@ -61,7 +67,7 @@ class WorkerEndpoint:
         self._cleanup.close()
 
     def _needs_token(self, request: ContainerRequest) -> bool:
-        # A profile with an address of its own reports there, as workers on other machines must.
+        # A profile that sets its own address keeps it: workers on other machines cannot reach our socket.
         return (
             self._sends_heartbeats(request.id)
             and not request.placeholder
@@ -77,7 +83,8 @@ class WorkerEndpoint:
 
     def _listen(self) -> ReportServer | None:
         if not self._server:
-            from autoscaler.controller.health.report_server import ReportServer  # Most pools never need it.
+            # Imported late, since most pools never need the server.
+            from autoscaler.controller.health.report_server import ReportServer
 
             try:
                 if not self._folder:

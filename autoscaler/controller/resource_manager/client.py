@@ -1,4 +1,4 @@
-"""The resource manager's calls, in the core's values, each with a deadline."""
+"""Makes the resource manager's gRPC calls, and converts between their messages and the model's types."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ CALL_DEADLINE = 20.0
 
 
 class ManagerClient:
+    """A blocking client that does not retry. Every call has a deadline, except the watch and log streams."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._connection = Connection(endpoint, "the manager")
         self._stub = ResourceManagerServiceStub(self._connection.channel)
@@ -81,6 +83,7 @@ class ManagerClient:
 
 
 def _join_watch_parts(parts: Iterator[pb.WatchResponse]) -> Iterator[WatchBatch]:
+    """Reassembles each batch that the manager split over several messages."""
     received = []
     for part in parts:
         received.append(part)

@@ -1,4 +1,4 @@
-"""Those who call the controller, and retry until it answers."""
+"""Simulated clients, which send commands to the controller and retry until it answers."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Callers:
     def start(self) -> None:
         for _ in range(self._world.random.randint(2, 12)):
             when = self._world.random.uniform(0, self._scenario.seconds)
-            # Some come in bursts, so that a scale-down meets requests that are not yet filled.
+            # Some commands come in bursts, so that a scale-down meets requests that are not yet filled.
             for _ in range(self._world.random.choice((1, 1, 1, 3))):
                 self._world.within(when, when + 0.5, self._command)
         for fault in (*_RELEASES, Fault.GOOD_UPDATE):
@@ -61,11 +61,13 @@ class Callers:
         if world.healed:
             return
         if fault is Fault.REVERTING_UPDATE:
-            definition = world.random.choice(definitions)  # The latest again resumes a paused rollout.
+            # This may pick the latest definition, which resumes a paused rollout.
+            definition = world.random.choice(definitions)
         else:
             definition = pick_update(world.random, definitions[0], f"{_RELEASES[fault]}-{number}")
             definitions.append(definition)
-        if fault in (Fault.GOOD_UPDATE, Fault.REVERTING_UPDATE):  # The others fire when a worker suffers.
+        # A bad update is recorded later, when it affects a worker.
+        if fault in (Fault.GOOD_UPDATE, Fault.REVERTING_UPDATE):
             world.record(fault, profile)
         controller = self._service.controller
         state = controller.workforce.ledger.find(profile) if controller else None
@@ -82,7 +84,7 @@ class Callers:
         self._send(f"report of {subject}", report, "", lambda reply: answered())
 
     def _send(self, name: str, command: Command, request_id: str, answered: Callable[[object], None]) -> None:
-        awaited = not isinstance(command, AnyReport)  # Reports never cease.
+        awaited = not isinstance(command, AnyReport)  # Reports never stop, so convergence cannot wait for them.
 
         def serve(respond: Respond[Sequence[Receipt]]) -> None:
             self._service.call(Call(command, request_id), respond)
@@ -104,7 +106,7 @@ class Callers:
         match world.random.choices(("scale", "stamped", "batch", "rerun", "remove"), (8, 4, 2, 2, 1))[0]:
             case "scale":
                 command = Apply((self._directive(None),))
-            case "stamped":  # Its timestamp alone must make a retry safe.
+            case "stamped":  # With no request id, the directive's timestamp must make a retry safe.
                 command, request_id = Apply((self._directive(int(world.clock.now * 1000)),)), ""
             case "batch":
                 command = Apply((self._directive(None), self._directive(None)))

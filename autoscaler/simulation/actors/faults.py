@@ -1,4 +1,4 @@
-"""The faults that come at a time of their own, rather than with a message or a commit."""
+"""Schedules the faults that occur at random times, rather than as part of a message or a commit."""
 
 from __future__ import annotations
 

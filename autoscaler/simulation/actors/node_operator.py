@@ -1,4 +1,4 @@
-"""The operator who adds, relabels, pauses, drains, resumes and removes nodes."""
+"""A simulated operator, who adds, relabels, pauses, drains, resumes and removes nodes."""
 
 from __future__ import annotations
 

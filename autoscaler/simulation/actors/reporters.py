@@ -1,4 +1,4 @@
-"""The callers that report a backlog or a job's progress, and now and then fall silent."""
+"""Simulated clients that report a backlog or a job's progress, and sometimes stop reporting for a while."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ class Reporters:
             self._world.within(0, 3, partial(self._report, name))
 
     def convergence_problems(self, ledger: Ledger) -> Iterator[str]:
-        """Once the faults have stopped, the backlog is steady and nobody is busy."""
+        """Yields each profile whose set point does not fit the final backlog.
+
+        Once the faults have stopped, the backlog is constant and no worker is busy.
+        """
         for name, given in self._specs.items():
             profile = ledger.profiles.get(name)
             if profile and profile.spec.tasks_per_worker and given.tasks_per_worker:

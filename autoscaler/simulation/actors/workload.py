@@ -1,4 +1,4 @@
-"""What the workers do: run, finish, crash, hang, run out of memory, and report on themselves."""
+"""Simulated workers, which run, finish, crash, hang, run out of memory and send heartbeats."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _CRASHED, _ON_BAD_NODE, _BAD_RELEASE = 1, 2, 3
 
 
 class Workload(Witness):
-    """Stands between the cluster and the truth, since it acts when a process starts."""
+    """Chooses each container's behaviour.
+
+    It must act when a process starts, so it receives the cluster's events and forwards them to `GroundTruth`.
+    """
 
     send_report: Callable[[WorkerHeartbeat, Callable[[], None]], None]
 
@@ -74,7 +77,7 @@ class Workload(Witness):
             self._start_reporting(container, reports_busy)
 
     def make_unhealthy(self, fault: Fault) -> None:
-        """Makes one running worker unhealthy, or all; for a while, or until it is replaced."""
+        """Makes one running worker or all of them unhealthy, either for a while or until they are replaced."""
         world = self._world
         targets = [each for each in self._truth.live.values() if each.running]
         if targets and fault is Fault.UNHEALTHY_WORKER:
@@ -102,7 +105,7 @@ class Workload(Witness):
             self._world.within(0, 1, lambda: self._report(container, reports_busy))
 
     def _report(self, container: SimulatedContainer, reports_busy: bool) -> None:
-        """Again and again, since a controller that restarts has forgotten."""
+        """Sends heartbeats until the container ends, since a restarted controller has forgotten the earlier ones."""
         world, request = self._world, container.request
         if request.id not in self._truth.live:
             return

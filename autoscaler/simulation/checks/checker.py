@@ -1,4 +1,4 @@
-"""Holds each step of the controller against the cluster's truth and the callers' promises."""
+"""Checks each step of the controller against what really ran on the cluster, and what callers were told."""
 
 from __future__ import annotations
 
@@ -45,15 +45,15 @@ class Checker:
         self._workforce: Workforce | None = None
         self._synced_at = math.inf
         self._open: dict[tuple[str, int], ContainerRequest] = {}
-        """By worker and attempt, each stored request for a process, until its exit is stored."""
+        """The stored requests whose exits are not yet stored, by worker and attempt. Placeholders are left out."""
         self._stopped: set[int] = set()
         self._hired: dict[str, str] = {}
-        """With the node, for a per-node worker."""
+        """The workers that count toward a set point, each with its node if it is a per-node worker."""
         self._finished: set[str] = set()
-        """Those that have completed, and have not been asked for since."""
+        """The workers that have completed, and have had no container requested since."""
         self._failures: Counter[str] = Counter()
         self._floors_mb: dict[str, dict[str, int]] = {}
-        """By profile and worker, the least that an OOM entitles it to."""
+        """The least memory that each worker must request after an OOM, by profile and worker."""
         self._committed: dict[str, object] = {}
 
     @property
@@ -62,7 +62,7 @@ class Checker:
         return [name for name, _ in self._open]
 
     def loaded(self, workforce: Workforce) -> None:
-        """After a restart, or a commit that failed."""
+        """Checks the state that the controller loaded, after a restart or a failed commit."""
         self._workforce, self._synced_at = workforce, math.inf
         self.expected.check(workforce.ledger, self._world.clock.now, deciding=False)
         self._check_known(workforce)
@@ -114,7 +114,7 @@ class Checker:
                 raise Violation("nothing runs that the store does not know", container.request.worker)
 
     def _record_gang_faults(self, effects: Effects) -> None:
-        """Nothing causes these but a lack of room, so they are counted where they show."""
+        """Records gang contention and timeouts. They follow from a lack of capacity, and cannot be injected."""
         for profile in effects.changed_profiles:
             if profile.gang != self._gangs.get(profile.name) and profile.gang in _GANG_FAULTS:
                 self._world.record(_GANG_FAULTS[profile.gang], profile.name)
@@ -127,7 +127,7 @@ class Checker:
                 self._check_exit(workforce, event)
                 exited.add(event.worker)
         for event in effects.events:
-            # Its workers may have been dismissed and hired anew within this one step.
+            # A profile that scales to zero may get new workers under the old names within the same step.
             if event.kind == EventKind.SCALED and event.profile and not event.set_point:
                 self._floors_mb.pop(event.profile, None)
         for worker in effects.changed_workers:
@@ -159,7 +159,7 @@ class Checker:
                 if spec.restart != "always":
                     self._finished.add(request.worker)
                 if spec.learn_memory:
-                    floors_mb.pop(request.worker, None)  # Its next run starts at the learnt size.
+                    floors_mb.pop(request.worker, None)  # The worker's next run starts at the learnt size.
 
     def _check_worker(self, workforce: Workforce, worker: Worker, *, exited: bool) -> None:
         name = worker.name
@@ -167,7 +167,7 @@ class Checker:
             raise Violation("each exit is counted once", f"{name} has more failures than exits")
         self._failures[name] = worker.failures
         if name in self._finished and worker.profile.name in self.expected.reported:
-            self._hired.pop(name, None)  # If it is still hired, it is a new worker under the old name.
+            self._hired.pop(name, None)  # If the name is still in use, it belongs to a new worker.
         if name in self._hired and not (worker.hired and worker.node == self._hired[name]):
             node_id = self._hired.pop(name)
             node = workforce.cluster.nodes.get(node_id)
@@ -177,7 +177,7 @@ class Checker:
                     raise Violation("a crash restarts no worker", f"{name} is dismissed for no reason")
                 self._demand.check_dismissal(worker)
         self._demand.check_listener(worker, self._world.clock.now)
-        # After a scale-down, a policy may hire a new worker under the old name within the same step.
+        # After a scale-down, a policy may add a new worker under the old name within the same step.
         may_be_new = worker.profile.name in self.expected.lowered & self.expected.reported and not worker.last_exit
         if name not in self._hired or may_be_new:
             self._floors_mb.get(worker.profile.name, {}).pop(name, None)
@@ -211,7 +211,7 @@ class Checker:
 
 
 def _check_drains(workforce: Workforce) -> None:
-    """At each step, since most drains are over before the pool converges."""
+    """Checks that containers leave draining nodes. It runs at each step, since most drains end before convergence."""
     draining = [node.id for node in workforce.cluster.nodes.values() if node.state == NodeState.DRAINING]
     for node_id in draining:
         for container_id, worker in workforce.ledger.on_node.get(node_id, {}).items():

@@ -1,4 +1,4 @@
-"""What a pool must come to once the faults have stopped."""
+"""Checks the state that a pool must reach once the faults have stopped."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from autoscaler.simulation.scenario import RELEASE
 def convergence_problems(
     controller: Controller | None, cluster: SimulatedCluster, truth: GroundTruth, set_points: Mapping[str, int]
 ) -> Iterator[str]:
+    """Yields each way in which the pool has not yet converged."""
     if not controller or not controller.workforce.synced or controller.workforce.stopping or controller.unreachable:
         yield "no controller is in step with the manager"
         return
@@ -38,6 +39,7 @@ def convergence_problems(
 
 
 def _container_problem(container: SimulatedContainer, owner: Worker, cluster: SimulatedCluster) -> str:
+    """Returns why a live container should not exist in a converged pool, or an empty string."""
     profile, node = owner.profile, cluster.nodes.get(container.node)
     if container.request.placeholder:
         return "is a placeholder"
@@ -49,18 +51,19 @@ def _container_problem(container: SimulatedContainer, owner: Worker, cluster: Si
     if profile.rollout == Rollout.PAUSED or _has_pending_workers(profile):
         return ""
     if owner.state is WorkerState.FAILED and owner.predecessor and not owner.predecessor.stop_reason:
-        return ""  # Its successor has failed for good, so the old one stays.
+        return ""  # The replacement has failed for good, so the old container stays.
     if owner.predecessor:
         return "has a double"
     return "" if current or (node and node.state == NodeState.PAUSED) else "runs an old version"
 
 
 def _has_pending_workers(profile: ProfileState) -> bool:
-    """Whether such a worker is right to wait is judged on its own."""
+    """Returns whether a worker waits for capacity. `_has_converged` checks that the wait is justified."""
     return bool(profile.counts[WorkerState.PENDING])
 
 
 def _is_blocked(profile: ProfileState) -> bool:
+    """Returns whether a rollout cannot go on, for lack of capacity or because a replacement has failed for good."""
     return _has_pending_workers(profile) or any(worker.state is WorkerState.FAILED for worker in profile.surging)
 
 
@@ -89,8 +92,8 @@ def _has_converged(worker: Worker, cluster: SimulatedCluster, truth: GroundTruth
         return bool(worker.container.waiting_for) and not real.node and cannot_fit
     if worker.state is WorkerState.UNHEALTHY:
         if worker.node in cluster.nodes and cluster.nodes[worker.node].state == NodeState.PAUSED:
-            return True  # A paused node keeps its workers, and a per-node one can be replaced nowhere else.
-        # Its turn does not come while the last one's replacement has not got well.
+            return True  # A paused node keeps its workers, and a per-node worker cannot be replaced elsewhere.
+        # Unhealthy workers are replaced a few at a time, so a stuck replacement holds up the rest.
         stuck = (WorkerState.FAILED, WorkerState.PENDING)
         return any(other.healing and other.state in stuck for other in worker.profile.workers)
     return real.running and worker.state in READY_STATES

@@ -1,4 +1,7 @@
-"""Checks that the demand policy grows at once, and that shrinking loses no work. It goes by what callers said."""
+"""Checks that the demand policy scales up at once, and loses no work when it scales down.
+
+The checks use what callers reported, not the core's own record of which workers are busy.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,12 @@ from autoscaler.simulation.world import Violation
 class DemandChecks:
     def __init__(self) -> None:
         self._busy: dict[str, set[tuple[str, int | None]]] = {}
-        """By profile, the workers that were last said to be busy, with the attempt if they said so themselves."""
+        """The (worker, attempt) pairs whose last heartbeat said that they were busy, by profile."""
         self._protected: dict[str, set[tuple[str, int | None]]] = {}
-        """Those that were busy at every report of this step."""
+        """The workers that were busy at every demand report of this step, by profile. None may be dismissed.
+
+        The attempt is None if a demand report named the worker.
+        """
         self._listeners: set[int] = set()
 
     def record_command(self, command: Command) -> None:
@@ -37,6 +43,7 @@ class DemandChecks:
             raise Violation("demand takes no busy worker", worker.name)
 
     def check_listener(self, worker: Worker, now: float) -> None:
+        """Checks that a worker that waits to hear of its dismissal is not stopped before its `drain_timeout`."""
         if not (container := worker.container):
             return
         if container.id in self._listeners and container.stop_reason:

@@ -1,4 +1,4 @@
-"""What really ran on the cluster, and the checks that need nothing else."""
+"""Records what really ran on the cluster, and makes the checks that need no state of the controller's."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from autoscaler.simulation.world import Violation, World
 
 
 class GroundTruth(Witness):
-    """It outlives every manager. Containers go by id."""
+    """The history of every container, by id. It survives restarts of the manager."""
 
     def __init__(self, world: World, disk: Disk) -> None:
         self.live: dict[int, SimulatedContainer] = {}
@@ -51,7 +51,7 @@ class GroundTruth(Witness):
     def placed(self, container: SimulatedContainer, node: Node) -> None:
         request = container.request
         self.granted.add(request.id)
-        # A paused node keeps what it has, and that includes a placeholder's room.
+        # A paused node keeps its containers, so a worker may still take over a placeholder's capacity there.
         is_open = node.state == NodeState.ACTIVE or (node.state == NodeState.PAUSED and request.replaces)
         if not (is_open and request.node in ("", node.id) and matches(request.launch.constraints, node)):
             raise Violation("nothing is placed on a node that cannot take it", f"{request.worker} on {node.id}")

@@ -1,6 +1,6 @@
-"""Checks that the controller never goes too fast: in a rollout, in replacing the unhealthy, in starting a gang.
+"""Checks the limits on rollouts, on replacing unhealthy workers, and on starting a gang.
 
-A controller acts on old news, so a container counts from when it really ran until its exit is stored.
+The controller's view lags the cluster, so a container counts from when it really ran until its exit is stored.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ class RateChecks:
         self._expected = expected
         self._started_gangs: set[str] = set()
         self._abandoned: set[int] = set()
-        """Successors that were given up for the container that they were to replace."""
+        """The ids of replacements that were abandoned in favour of the container that they were to replace."""
 
     def check_stop(self, workforce: Workforce, worker: Worker, container: Container) -> None:
         if container.stop_reason is StopReason.UNHEALTHY:
             self._check_unhealthy_stop(worker, container)
         elif container.stop_reason is StopReason.UPDATED and container.became_ready and container.health:
-            # Going back to the outgoing container drops its successor, whatever the count.
+            # Reverting to the old container stops its replacement, however few workers are healthy.
             superfluous = worker.container and worker.container.id < container.id
             if worker.hired and not worker.done and not superfluous:
                 self._check_minimum(workforce, worker)
@@ -76,9 +76,9 @@ class RateChecks:
     def _check_surge(self, workforce: Workforce, worker: Worker, request: ContainerRequest) -> None:
         profile, old = worker.profile, worker.predecessor
         if not old or old.placeholder or old.attempt != request.attempt - 1:
-            return  # It takes the place of a container that has ended.
+            return  # The request replaces a container that has ended, so it adds no surge.
         if old.stop_reason and (old.version > profile.version or old.id in self._abandoned):
-            return  # Likewise, but beside an abandoned successor, which an earlier surge allowed.
+            return  # The extra container is an abandoned replacement, which an earlier surge allowed.
         share, surge = Fraction(str(profile.spec.min_healthy)), Fraction(str(profile.spec.max_surge))
         sizes = range(_min_rollout_size(workforce, profile), profile.set_point + 1)
         allowed = max(max(math.floor(size * surge), math.ceil(size * share) + 1 - size) for size in sizes)
@@ -92,7 +92,7 @@ class RateChecks:
         if profile.spec.gang == "none" or profile.name in self._started_gangs or not profile.set_point:
             return
         if profile.gang == Gang.NONE and profile.name in self._expected.updated:
-            return  # It became a gang while it ran.
+            return  # An update made the profile a gang while its workers were running.
         self._started_gangs.add(profile.name)
         if (
             profile.spec.gang == "soft"
@@ -111,6 +111,7 @@ class RateChecks:
 
 
 def _min_rollout_size(workforce: Workforce, profile: ProfileState) -> int:
+    """Counts the workers that are certainly part of a rollout: not done, not failed and not on a paused node."""
     nodes = workforce.cluster.nodes
     return sum(
         not any(each.node in nodes and nodes[each.node].state == NodeState.PAUSED for each in worker.containers)

@@ -1,4 +1,4 @@
-"""The set points that callers were promised, worked out from the replies alone."""
+"""Tracks the set points that callers were promised, from the controller's replies alone."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ class ExpectedSetPoints:
         self.lowered: set[str] = set()
         """The profiles that have a reason to dismiss workers."""
         self.shrunk: set[str] = set()
-        """Those that may dismiss idle workers, for a report of demand."""
+        """The profiles that may dismiss idle workers, because of a demand report."""
         self.reported: set[str] = set()
-        """Those whose done workers may be dismissed, or hired anew, for a report of either kind."""
+        """The profiles whose done workers may be dismissed or replaced, because of a demand or progress report."""
         self.updated: set[str] = set()
         self._removed: set[str] = set()
         self._expiries: dict[str, float] = {}
@@ -63,7 +63,7 @@ class ExpectedSetPoints:
     def _reported(self, report: ReportDemand | ReportProgress, receipt: Receipt) -> None:
         name = report.profile
         if self._expiries.get(name, math.inf) < math.inf:
-            return  # It is pinned, so the promise stands.
+            return  # A directive's ttl pins the set point, so the report does not change it.
         self.reported.add(name)
         if isinstance(report, ReportProgress):
             self._set(name, receipt.set_point)
@@ -74,7 +74,7 @@ class ExpectedSetPoints:
         self.shrunk.add(name)
 
     def check(self, ledger: Ledger, now: float, *, deciding: bool) -> None:
-        """A ttl runs out when the controller next decides."""
+        """Checks the ledger against the promises. A ttl expires only in a step where the controller is `deciding`."""
         self._stored |= deciding
         for name, promised in self.set_points.items():
             profile = ledger.find(name)

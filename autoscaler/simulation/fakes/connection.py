@@ -29,7 +29,7 @@ class SimulatedConnection:
         self._deliver = deliver
         self._closed = False
         self._heartbeat_timer: Timer | None = None
-        """Set while the sender is idle."""
+        """The timer for the next lease renewal. It is set only while the sender is idle."""
         self._watch: Watch | None = None
         self._watch_backs_off = False
         self._call_failures = self._watch_failures = 0

@@ -12,11 +12,11 @@ from autoscaler.simulation.world import Fault, World
 
 
 class Crash(Exception):
-    """The controller's process dies here."""
+    """Raised at the point where the controller's simulated process dies."""
 
 
 class Disk(sqlite3.Connection):
-    """It outlives the controllers that use it, as a file would."""
+    """A database that outlives each controller that uses it, as a file would."""
 
     def __init__(self, world: World) -> None:
         super().__init__(":memory:", isolation_level=None)
@@ -36,7 +36,7 @@ class Disk(sqlite3.Connection):
         return super().execute(sql, parameters)
 
     def stored(self, request: ContainerRequest) -> dict[str, Any] | None:
-        """Reads the container from the row itself, so as not to take the store's word."""
+        """Returns the request's stored container, if any. It reads the row directly, so as not to rely on the store."""
         query = "SELECT data FROM workers WHERE profile = ? AND number = ?"
         row = self.execute(query, (request.launch.profile, request.index)).fetchone()
         worker = json.loads(row[0]) if row else {}

@@ -1,4 +1,4 @@
-"""The production registry over the simulated cluster, with what the gRPC front adds: calls, streams and a lease."""
+"""The production `ApplicationTable` over a simulated cluster, with the gRPC server's calls, watch and leases."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from autoscaler.simulation.world import Fault, World
 
 
 class Manager:
-    """Its methods are the controller's stubs: each goes through the network."""
+    """Stands in for both `ManagerClient` and the manager's server. Each call crosses the simulated network."""
 
     cluster: SimulatedCluster
 

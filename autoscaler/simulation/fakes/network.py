@@ -1,4 +1,4 @@
-"""Calls that are lost, delayed, repeated and reordered."""
+"""A simulated network, on which calls are lost, delayed, repeated and reordered."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ class Network:
         return self._world.random.uniform(0.5, 6) if slow else self._world.random.uniform(0.001, 0.05)
 
     def call(self, name: str, serve: Callable[[Respond[Reply]], None], done: Respond[Reply]) -> None:
-        """`done` is called exactly once. After an error the request may still be served, even much later."""
+        """Sends a request to `serve`, and calls `done` exactly once, with the reply or an error.
+
+        After an error the request may still be served, even much later.
+        """
         world = self._world
 
         def fail() -> None:
@@ -52,7 +55,7 @@ class Network:
         if self.is_cut or world.inject(Fault.LOST_REQUEST, 0.05, name):
             fail()
         elif world.inject(Fault.REORDERED_MESSAGE, 0.05, name):
-            fail()  # So the caller's next calls overtake this one.
+            fail()  # The caller moves on, so its next calls overtake this one.
             serve_late()
         else:
             world.clock.call_later(self.latency(name), lambda: serve(respond))

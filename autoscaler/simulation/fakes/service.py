@@ -1,4 +1,4 @@
-"""The controller's process, which can die between any two steps, and the supervisor that starts it again."""
+"""The controller's simulated process, which can crash within or between steps, and is then restarted."""
 
 from __future__ import annotations
 
@@ -77,7 +77,8 @@ class Service:
     def stop(self, *, for_good: bool = False) -> None:
         """Ends the workers, then the application, then the process.
 
-        The last stop leaves the application alone, since its end would hide a container that was not released.
+        The final stop (`for_good`) ends only the workers. Ending the application would hide a container that the
+        controller had failed to release.
         """
         self._ending = for_good
         if not for_good:
@@ -93,7 +94,7 @@ class Service:
 
     def tell(self, item: Input) -> None:
         if not self._inbox:
-            # The pause lets inputs gather, as they do while a real step waits for the disk.
+            # The delay lets inputs accumulate, as they do while a real step waits for the disk.
             self._step_at(self._world.clock.now + self._world.random.choice((0.001, 0.02, 0.3)))
         self._inbox.append(item)
 

@@ -1,4 +1,4 @@
-"""One watch stream, from the manager's end to the controller's. It keeps its order, but may break or stall."""
+"""A simulated watch stream from the manager to the controller. It delivers in order, but may break or stall."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Watch:
         self.heard_at = world.clock.now
 
     def wake(self) -> None:
-        """The pause lets changes merge, so that the controller misses states."""
+        """Schedules the next batch. A short delay lets changes merge, so that the controller misses some states."""
         if self._sending and not self._woken:
             self._woken = True
             self._timer.cancel()

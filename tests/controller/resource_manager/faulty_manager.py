@@ -1,4 +1,4 @@
-"""The real front on a Unix socket, over containers that are only records, with faults that tests switch on."""
+"""The production gRPC server on a Unix socket, with fake containers and with faults that tests switch on."""
 
 from __future__ import annotations
 
@@ -65,13 +65,13 @@ class FaultyFront(ResourceManagerServicer):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self.cursors: list[int] = []
-        """Where each watch asked to begin."""
+        """The cursor at which each watch asked to begin."""
         self.next_update: str | None = None
         """Either "stall" or "break": what becomes of the stream in place of its next message."""
         self.asks: list[list[int]] = []
-        """The ids in each Allocate that had any."""
+        """The requested ids of each Allocate call that had requests."""
         self.reply_faults: list[grpc.StatusCode] = []
-        """Sent in place of the replies to those calls, once they have been applied."""
+        """Errors to send in place of the replies to Allocate calls that have requests, after applying the calls."""
         self.deaf = False
 
     async def Allocate(self, request: pb.AllocateRequest, context: Context) -> pb.AllocateResponse:
@@ -106,7 +106,7 @@ class FaultyManager:
         self._run(self._start())
 
     def call(self, action: Callable[[], object]) -> None:
-        """On the server's thread, with no call served in between."""
+        """Runs the action on the server's thread, so that no call is served meanwhile."""
 
         async def act() -> None:
             action()
@@ -114,7 +114,7 @@ class FaultyManager:
         self._run(act())
 
     def preempt_unreported(self, fault: str) -> None:
-        """Ends the oldest container, and loses the news."""
+        """Preempts the oldest container, and makes the watch stall or break instead of reporting it."""
 
         def act() -> None:
             self.servicer.next_update = fault

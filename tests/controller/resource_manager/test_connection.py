@@ -1,4 +1,4 @@
-"""The controller's link to a manager, over real gRPC."""
+"""The controller's connection to a manager, over real gRPC."""
 
 from __future__ import annotations
 
