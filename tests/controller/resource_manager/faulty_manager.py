@@ -61,7 +61,7 @@ class PaperBackend(Backend):
         pass
 
 
-class FaultyFront(ResourceManagerServicer):
+class FaultyServicer(ResourceManagerServicer):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self.cursors: list[int] = []
@@ -130,7 +130,7 @@ class FaultyManager:
 
     async def _start(self) -> None:
         self._server, _ = create_server(self.endpoint)
-        self.servicer = FaultyFront(self.backend)
+        self.servicer = FaultyServicer(self.backend)
         add_ResourceManagerServiceServicer_to_server(self.servicer, self._server)
         await self._server.start()
 
