@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
+from autoscaler._util.tasks import spawn
 from autoscaler.controller.controller import Call
 from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Probe
@@ -61,7 +62,7 @@ class Prober:
             if earlier := self._tasks.pop(container_id, None):
                 earlier.cancel()
             if probe:
-                self._tasks[container_id] = asyncio.create_task(self._repeat(probe))
+                self._tasks[container_id] = spawn(self._repeat(probe), f"The health probe of {probe.worker}")
 
     async def _repeat(self, probe: Probe) -> None:
         reported: bool | None = None
