@@ -6,10 +6,13 @@ import asyncio
 import math
 from collections import OrderedDict
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from autoscaler._util.tasks import spawn
 from autoscaler.config.manager import LocalSettings
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
+from autoscaler.managers.local.error_log import ErrorLog, diagnostics_for
 from autoscaler.managers.local.file_cache import FileCache
 from autoscaler.managers.local.host import Host
 from autoscaler.managers.local.nodes import CAPABILITIES, NodeStore, machine_memory_mb, with_defaults
@@ -178,7 +181,9 @@ class LocalBackend(Backend):
         if grant.key in self._placeholders:
             self._report(grant.key, replace(_granted(grant), state=ContainerState.STARTING))
         elif self._unstarted[grant.key].launch.shipments:
-            self._localizing[grant.key] = self._loop.create_task(self._localize(grant))
+            self._localizing[grant.key] = spawn(
+                self._localize(grant), f"{_name(grant.key)}: localizing", partial(self._fail_launch, grant.key)
+            )
             self._report(grant.key, replace(_granted(grant), state=ContainerState.STARTING))
         else:
             self._launches[grant.key] = self._shortage_unreported[grant.key] = grant
@@ -205,10 +210,20 @@ class LocalBackend(Backend):
                 pid, address = supervisor.start(grant, request, self._file_cache.folder_of(key) or request.launch.cwd)
             except CannotStart as failure:
                 self._end(key, ContainerExit(ExitStatus.INVALID, diagnostics=str(failure)))
+            except ResourceExhausted:
+                raise
+            except Exception as error:
+                ErrorLog(_name(key)).report("launching", error)
+                self._fail_launch(key, error)
             else:
                 self._dequeue(key)
                 status = replace(_granted(grant), state=ContainerState.RUNNING, native_id=str(pid), address=address)
                 self._report(key, status)
+
+    def _fail_launch(self, key: ContainerKey, error: BaseException) -> None:
+        """Ends a container that an unexpected error kept from starting, unless it has since been cancelled."""
+        if key in self._unstarted:
+            self._end(key, ContainerExit(ExitStatus.INVALID, diagnostics=diagnostics_for(error)))
 
     def _report_shortage(self, shortage: ResourceExhausted) -> None:
         while self._shortage_unreported:
@@ -231,13 +246,18 @@ class LocalBackend(Backend):
         if grant := self._launches.get(key):
             last = _granted(grant)
         self._dequeue(key)
-        self._file_cache.release(key)
+        with ErrorLog(_name(key)).catching("deleting its working directory"):
+            self._file_cache.release(key)
         self._placeholders.discard(key)
         self._scheduler.release(key)
         if self._unstarted:
             self._step_soon()
         ended = replace(last, state=ContainerState.ENDED, waiting_for="", address="", exit=exit)
         self._observer.container_changed(key.application_id, ended)
+
+
+def _name(key: ContainerKey) -> str:
+    return f"container {key.container_id}"
 
 
 def _granted(grant: Grant) -> ContainerStatus:

@@ -9,6 +9,7 @@ import signal
 import subprocess
 from contextlib import suppress
 
+from autoscaler.managers.local.error_log import ErrorLog, diagnostics_for
 from autoscaler.managers.local.memory.limit import Limit
 from autoscaler.managers.local.output import Output
 from autoscaler.managers.local.process.portable import max_resident
@@ -20,6 +21,7 @@ from autoscaler.model.protocol import ContainerExit, ExitStatus
 # The OOM event fires before the kernel kills a process, and also when an ancestor cgroup runs out of memory. So the
 # container is sampled again after each of these delays, to see whether it lost a process.
 _CHECKS_AFTER_OOM_EVENT = (0.002, 0.02, 0.1)
+_MOST_KILL_FAILURES = 3
 
 
 class Container:
@@ -33,10 +35,13 @@ class Container:
         limit: Limit,
         outputs: tuple[Output, Output],
         processes: Processes,
+        errors: ErrorLog,
     ) -> None:
         self.serial = serial
         self.pid = main.pid
         self.limit = limit
+        self.errors = errors
+        self.kill_failures = 0
         self._loop = asyncio.get_running_loop()
         self._command = command
         self._main = main
@@ -71,7 +76,7 @@ class Container:
         """Measures the container's memory, and kills it if it is out of memory."""
         if self._closed:
             return
-        with suppress(OSError):  # A failed read is tried again at the next sample.
+        with self.errors.catching("sampling its memory"), suppress(OSError):  # The next sample tries again.
             self.limit.sample()
         if self.limit.oom_reason:
             self.stop(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, grace=0)
@@ -81,10 +86,20 @@ class Container:
         self._main.returncode = child_exit.code  # Otherwise Popen would wait for a pid that may have been reused.
 
     def kill_remaining(self) -> bool:
-        """Kills the processes that outlive the main one. Returns True once none is left."""
-        if self._loop.time() < self._kill_at < math.inf and self._group_exists():
-            return False  # A wrapper script dies of SIGTERM at once, but the program that it ran still gets its grace.
-        return not (self._processes.kill(self.serial) | self.limit.kill())
+        """Kills the processes that outlive the main one. Returns True once none is left.
+
+        It also returns True after repeated unexpected errors, or the container would never end.
+        """
+        try:
+            if self._loop.time() < self._kill_at < math.inf and self._group_exists():
+                return False  # A wrapper script dies of SIGTERM at once, but the program that it ran gets its grace.
+            return not (self._processes.kill(self.serial) | self.limit.kill())
+        except OSError:  # The manager is out of descriptors, and the next call tries again.
+            return False
+        except Exception as error:
+            self.errors.report("killing its remaining processes", error)
+            self.kill_failures += 1
+            return self.kill_failures >= _MOST_KILL_FAILURES
 
     def close(self) -> None:
         self._closed = True
@@ -98,12 +113,20 @@ class Container:
     def exit(self) -> ContainerExit:
         """Returns the container's exit. Call it after `close`."""
         assert self._main_exit is not None
-        code, usage = self._main_exit.code, self._main_exit.usage
-        with suppress(OSError):
+        code = self._main_exit.code
+        raw_code = code if code >= 0 else 128 - code
+        try:
+            return self._classify_exit(self._main_exit, raw_code)
+        except Exception as error:
+            self.errors.report("classifying its exit", error)
+            return ContainerExit(self._stop_status or raw_code, raw_code, diagnostics_for(error))
+
+    def _classify_exit(self, main_exit: ChildExit, raw_code: int) -> ContainerExit:
+        code, usage = main_exit.code, main_exit.usage
+        with self.errors.catching("sampling its memory"), suppress(OSError):
             # A child's ru_maxrss starts from its parent's, so it counts only if it exceeds the manager's peak.
             largest = max_resident(usage)
             self.limit.final_sample(usage, largest if largest > self._processes.own_peak() else 0)
-        raw_code = code if code >= 0 else 128 - code
         stderr = self._outputs[1].tail
         status, out_of_memory = raw_code, None
         diagnostics = f"killed by {_signal_name(-code)}" if code < 0 else ""
@@ -121,7 +144,8 @@ class Container:
         self._kill_at = -math.inf
         self._signal_group(signal.SIGKILL)
         if self._main_exit:
-            self._processes.kill(self.serial)
+            with self.errors.catching("killing its remaining processes"):
+                self._processes.kill(self.serial)
 
     def _signal_group(self, number: signal.Signals) -> None:
         # Once the main process is reaped, its pid may be reused by an unrelated process.

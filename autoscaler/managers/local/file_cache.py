@@ -75,11 +75,11 @@ class FileCache:
     def release(self, key: ContainerKey) -> None:
         """Deletes the container's working directory, and lets copies that nobody else uses expire."""
         if work_dir := self._work_dirs.pop(key, None):
-            self._remove(work_dir.folder)
             for copy in work_dir.copies:
                 copy.users -= 1
                 if not copy.users:
                     copy.expiry = self._loop.call_later(_UNUSED_COPY_TTL, self._expire, copy)
+            self._remove(work_dir.folder)
 
     def close(self) -> None:
         self._closed.set()

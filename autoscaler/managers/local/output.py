@@ -14,7 +14,7 @@ _TAIL_SIZE = 2 * KIB
 
 
 class Output:
-    """Passes a pipe's data to `on_data`, and keeps its tail.
+    """Owns a pipe's read end, passes its data to `on_data`, and keeps its tail.
 
     It reads once per event-loop iteration, so a worker with heavy output blocks on its own pipe and delays no other.
     """
@@ -24,8 +24,12 @@ class Output:
         self._descriptor: int | None = descriptor
         self._on_data = on_data
         self._tail = b""
-        os.set_blocking(descriptor, False)
-        self._loop.add_reader(descriptor, self._read)
+        try:
+            os.set_blocking(descriptor, False)
+            self._loop.add_reader(descriptor, self._read)
+        except BaseException:
+            os.close(descriptor)
+            raise
 
     @property
     def tail(self) -> str:
@@ -36,7 +40,7 @@ class Output:
         for _ in range(_LARGEST_PIPE // _READ_SIZE):
             if not self._read():
                 break
-        self._close()
+        self.close()
 
     def _read(self) -> bool:
         if self._descriptor is None:
@@ -49,10 +53,10 @@ class Output:
             self._tail = (self._tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
             self._on_data(data)
         else:
-            self._close()
+            self.close()
         return bool(data)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._descriptor is not None:
             self._loop.remove_reader(self._descriptor)
             os.close(self._descriptor)

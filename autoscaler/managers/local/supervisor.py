@@ -7,6 +7,8 @@ import errno
 import itertools
 import os
 import resource
+import signal
+import subprocess
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -15,6 +17,7 @@ from typing import NamedTuple
 from autoscaler.managers import launch
 from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.local.container import Container
+from autoscaler.managers.local.error_log import ErrorLog
 from autoscaler.managers.local.host import Host
 from autoscaler.managers.local.memory.limit import Limit
 from autoscaler.managers.local.memory.watched_limit import Sampler
@@ -62,25 +65,32 @@ class Supervisor:
         self._unreleased_limits: list[Limit] = []
         self._recheck_timer: asyncio.TimerHandle | None = None
         self._release_timer: asyncio.TimerHandle | None = None
+        self._errors = ErrorLog("the local manager")
+        self._may_have_missed_processes = False
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("AUTOSCALER_")}
         self._environment = {"PYTHONUNBUFFERED": "1", **inherited}
         if host.enforcement.by_kernel:
             self._sampler = Sampler(_CGROUP_INTERVAL, prepare=None)
         else:
-            self._sampler = Sampler(_WATCH_INTERVAL, prepare=host.processes.refresh)
+            self._sampler = Sampler(_WATCH_INTERVAL, prepare=self._refresh_processes)
         self._reaper = Reaper(self._on_exits, host.portable)
 
     def start(self, grant: Grant, request: ContainerRequest, cwd: str) -> Started:
-        """Starts the container's main process. Raises CannotStart or ResourceExhausted."""
+        """Starts the container's main process, or raises and leaves nothing behind.
+
+        The expected errors are CannotStart and ResourceExhausted.
+        """
         command = launch.command_line(request, grant.memory_mb)
         try:
             self._check_descriptors()
             self._host.ensure_guard()
             port = self._ports.take(grant.key) if request.launch.needs_port else 0
             container = self._launch(grant, request, command, port, cwd)
-        except (OSError, ValueError) as error:
+        except Exception as error:
             self._ports.release(grant.key)
-            raise start_error(error, command) from None
+            if isinstance(error, OSError | ValueError):
+                raise start_error(error, command) from None
+            raise
         self._containers[grant.key] = container
         self._main_pids[container.pid] = grant.key
         self._sampler.add(container.serial, container.sample)
@@ -102,9 +112,9 @@ class Supervisor:
             if timer:
                 timer.cancel()
         for limit in self._unreleased_limits:
-            limit.release()
+            self._release(limit)
         self._logs.close()
-        self._host.close(containers_remain=bool(self._containers))
+        self._host.close(containers_remain=bool(self._containers) or self._may_have_missed_processes)
 
     def _check_descriptors(self) -> None:
         """Refuses a launch that would leave running containers too few descriptors for their logs and cleanup."""
@@ -119,31 +129,37 @@ class Supervisor:
             **launch.environment(request, grant.memory_mb, grant.node, port),
             self._host.tags.variable: str(serial),
         }
+        name = f"{request.worker}.{request.attempt}"
+        errors = ErrorLog(f"container {request.id} ({name})")
         with ExitStack() as always, ExitStack() as on_failure:
             limit = self._host.enforcement.limit(serial, grant.memory_mb)
-            on_failure.callback(limit.release)
-            readers, writers = [], []
-            for _ in range(2):
+            on_failure.callback(self._release_now_or_later, limit)
+            outputs, writers = [], []
+            for stderr in (False, True):
                 reader, writer = os.pipe()
-                on_failure.callback(os.close, reader)
                 always.callback(os.close, writer)
-                readers.append(reader)
                 writers.append(writer)
+                outputs.append(Output(reader, partial(self._write_log, grant.key, name, errors, stderr)))
+                on_failure.callback(outputs[-1].close)
             with processes.starting(serial):
                 main = spawn(command, environment, cwd, (writers[0], writers[1]), limit.join_file)
+                on_failure.callback(_kill_and_reap, main)
+            container = Container(serial, command, main, limit, (outputs[0], outputs[1]), processes, errors)
+            on_failure.callback(self._logs.end, grant.key)
+            on_failure.callback(container.close)
+            processes.started(serial, main.pid)
             on_failure.pop_all()
-        processes.started(serial, main.pid)
-        write_log = partial(self._write_log, grant.key, f"{request.worker}.{request.attempt}")
-        outputs = Output(readers[0], partial(write_log, False)), Output(readers[1], partial(write_log, True))
-        return Container(serial, command, main, limit, outputs, processes)
+        return container
 
-    def _write_log(self, key: ContainerKey, name: str, stderr: bool, data: bytes) -> None:
-        self._logs.write(key, name, stderr, data)
-        self._on_output(key)
+    def _write_log(self, key: ContainerKey, name: str, errors: ErrorLog, stderr: bool, data: bytes) -> None:
+        with errors.catching("writing its log"):
+            self._logs.write(key, name, stderr, data)
+            self._on_output(key)
 
     def _on_exits(self, child_exits: list[ChildExit]) -> None:
         for child_exit in child_exits:
-            self._host.reaped(child_exit.pid)
+            with self._errors.catching("recording a child's exit"):
+                self._host.reaped(child_exit.pid)
             if key := self._main_pids.pop(child_exit.pid, None):
                 self._exited[key] = self._containers[key]
                 self._exited[key].main_exited(child_exit)
@@ -154,9 +170,7 @@ class Supervisor:
         if self._recheck_timer:
             self._recheck_timer.cancel()
         try:
-            with suppress(OSError):  # Out of descriptors: the recheck tries again.
-                if self._exited:
-                    self._host.processes.refresh()
+            if self._exited and self._refresh_processes():
                 for key, container in list(self._exited.items()):
                     if container.kill_remaining():
                         self._end(key, container)
@@ -166,18 +180,54 @@ class Supervisor:
                 longer = min(2 * recheck, _LONGEST_RECHECK)
                 self._recheck_timer = self._loop.call_later(recheck, self._clean_up_exited, longer)
 
+    def _refresh_processes(self) -> bool:
+        """Looks for processes that containers have left behind. Returns False if cleanup must wait for a retry."""
+        try:
+            self._host.processes.refresh()
+        except OSError:  # The manager is out of descriptors.
+            return False
+        except Exception as error:
+            self._errors.report("looking for processes", error)
+            self._may_have_missed_processes = True
+        return True
+
     def _end(self, key: ContainerKey, container: Container) -> None:
         del self._exited[key], self._containers[key]
+        if container.kill_failures:
+            self._may_have_missed_processes = True
         self._sampler.remove(container.serial)
-        self._host.processes.forget(container.serial)
-        container.close()
-        self._logs.end(key)
+        with container.errors.catching("forgetting its processes"):
+            self._host.processes.forget(container.serial)
+        with container.errors.catching("closing its pipes"):
+            container.close()
+        with container.errors.catching("closing its log"):
+            self._logs.end(key)
         self._ports.release(key)
-        self._unreleased_limits.append(container.limit)
-        if self._release_timer is None:
-            self._release_timer = self._loop.call_later(_RELEASE_DELAY, self._release_limits)
+        self._release_later(container.limit)
         self._on_end(key, container.exit())
 
+    def _release_now_or_later(self, limit: Limit) -> None:
+        if not self._release(limit):
+            self._release_later(limit)
+
+    def _release_later(self, limit: Limit) -> None:
+        self._unreleased_limits.append(limit)
+        if self._release_timer is None:
+            self._release_timer = self._loop.call_later(_RELEASE_DELAY, self._release_limits)
+
     def _release_limits(self) -> None:
-        self._unreleased_limits = [limit for limit in self._unreleased_limits if not limit.release()]
+        self._unreleased_limits = [limit for limit in self._unreleased_limits if not self._release(limit)]
         self._release_timer = self._loop.call_later(1, self._release_limits) if self._unreleased_limits else None
+
+    def _release(self, limit: Limit) -> bool:
+        """Returns False if the limit must be released again later. After an error, closing the host removes it."""
+        with self._errors.catching("releasing a memory limit"):
+            return limit.release()
+        return True
+
+
+def _kill_and_reap(main: subprocess.Popen[bytes]) -> None:
+    """Ends a main process whose launch failed after it had started."""
+    with suppress(OSError):
+        os.killpg(main.pid, signal.SIGKILL)
+        main.wait()

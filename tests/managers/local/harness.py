@@ -56,6 +56,7 @@ class Manager:
         self.nodes: list[Node] = []
         self.wrote: set[ContainerKey] = set()
         self._last_id = 0
+        self._injected_faults = 0
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._connection, theirs = Pipe()
         with theirs:
@@ -83,6 +84,11 @@ class Manager:
     def call(self, name: str, *arguments: object) -> Any:
         self._connection.send((name, arguments))
         return self._result()
+
+    def inject_fault(self, method: str, calls: float = 1) -> None:
+        """Makes a method raise in the manager. `close` then checks that the error was logged exactly once."""
+        self._injected_faults += 1
+        self.call("inject_fault", method, calls)
 
     def request(
         self, command: tuple[str, ...], memory_mb: int = 128, application: str = "app", **launch: Any
@@ -145,7 +151,8 @@ class Manager:
         with self._errors:
             self._errors.seek(0)
             errors = self._errors.read().decode()
-        assert "Traceback" not in errors, errors
+        injected = errors.count("RuntimeError: injected fault")
+        assert errors.count("Traceback") == injected == self._injected_faults, errors
         for reports in self.reports.values():
             states = [report.state for report in reports]
             assert states == sorted(states) and states.count(ContainerState.ENDED) <= 1

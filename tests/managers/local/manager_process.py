@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
+import pkgutil
 import resource
 import signal
 import sys
@@ -38,6 +40,25 @@ class Relay:
             self._send("output", key)
 
 
+def inject_fault(method: str, calls: float) -> None:
+    """Makes the next `calls` calls of a method, named as `MODULE:CLASS.METHOD` within the managers, raise."""
+    owner_name, _, name = method.rpartition(".")
+    owner = pkgutil.resolve_name(f"autoscaler.managers.{owner_name}")
+    original = getattr(owner, name)
+
+    def faulty(*arguments: object) -> object:
+        nonlocal calls
+        calls -= 1
+        if calls >= 0:
+            raise RuntimeError("injected fault")
+        return original(*arguments)
+
+    setattr(owner, name, faulty)
+
+
+PROCESS_CALLS = {"setrlimit": resource.setrlimit, "inject_fault": inject_fault}
+
+
 async def serve(connection: Connection) -> None:
     settings, run_dir, portable, user = connection.recv()
     if user is not None:
@@ -61,7 +82,7 @@ async def serve(connection: Connection) -> None:
         except (EOFError, OSError):
             hung_up.set()
             return
-        method: Any = resource.setrlimit if name == "setrlimit" else getattr(backend, name)
+        method: Any = PROCESS_CALLS.get(name) or getattr(backend, name)
         connection.send(("result", method(*arguments)))
 
     asyncio.get_running_loop().add_reader(connection.fileno(), handle_call)
@@ -70,4 +91,5 @@ async def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
+    logging.basicConfig()
     asyncio.run(serve(Connection(int(sys.argv[1]))))

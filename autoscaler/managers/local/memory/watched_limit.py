@@ -43,7 +43,7 @@ class _SampleQueue:
 class Sampler:
     """Samples the containers' memory every `interval`, as far as its CPU budget allows. `prepare` runs first."""
 
-    def __init__(self, interval: float, prepare: Callable[[], None] | None) -> None:
+    def __init__(self, interval: float, prepare: Callable[[], object] | None) -> None:
         self._loop = asyncio.get_running_loop()
         self._interval = interval
         self._prepare = prepare
