@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cachetools import FIFOCache
 
+from autoscaler._util.tasks import spawn
 from autoscaler.managers.backend import Backend, ContainerKey
 from autoscaler.managers.server.applications import Application
 from autoscaler.model.protocol import LogChunk
@@ -67,7 +68,7 @@ class LogFeed:
             reader.unread[container_id] = known or _Source("", ended=container_id not in self._application.live)
         else:
             reader.unread = dict(sorted({**self._ended, **self._writing}.items()))
-        following = asyncio.create_task(self._backend.follow_output(key)) if follow else None
+        following = spawn(self._backend.follow_output(key), f"following the output of {key}") if follow else None
         if follow:
             self._readers.add(reader)
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import os
 import sys
 import traceback
@@ -13,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from autoscaler._util.gc import collect_garbage_seldom
+from autoscaler._util.tasks import spawn
 from autoscaler.managers.discovery import make_backend
 from autoscaler.managers.server.serve import serving
 from autoscaler.managers.server.servicer import ResourceManagerServicer
@@ -37,6 +39,7 @@ def main() -> None:
     # Redirect stdout to the log, so that what a cluster's libraries print is not mistaken for the answer.
     answer = partial(_write_line, os.dup(sys.stdout.fileno()))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    _log_errors_to_stderr()
     if not acquire_lock(Path(config.run_dir), config.settings):
         answer("")  # Another manager holds the folder's lock, and the pool will use that one.
         return
@@ -48,6 +51,14 @@ def main() -> None:
         traceback.print_exc()
         _exit_now(1)
     _exit_now(0)
+
+
+def _log_errors_to_stderr() -> None:
+    """Sends the package's errors to the manager's log. Warnings are left out: any line keeps a temporary folder."""
+    handler = logging.StreamHandler()
+    handler.setLevel(logging.ERROR)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.getLogger("autoscaler").addHandler(handler)
 
 
 def _exit_now(code: int) -> None:
@@ -73,9 +84,8 @@ async def _serve(config: ManagerConfig, answer: Callable[[str], None]) -> None:
                 # their replacements.
                 manager.servicer.table.finish(application, longest_grace=0)
         answer("")
-        unneeded = asyncio.create_task(
-            _client_program_gone(config.driver_pid) if config.driver_pid else _idle(manager.servicer)
-        )
+        until_unneeded = _client_program_gone(config.driver_pid) if config.driver_pid else _idle(manager.servicer)
+        unneeded = spawn(until_unneeded, "waiting until the manager is unneeded")
         await asyncio.wait((unneeded, signalled), return_when=asyncio.FIRST_COMPLETED)
     if config.driver_pid and unneeded.done():
         remove_all_but_logs(run_dir)
