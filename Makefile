@@ -6,7 +6,7 @@ JOBS ?= 2
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/autoscaler/v1/*.proto
-# The user's own programs come first.
+# Puts the fetched tools on the PATH, after any that the user has installed.
 WITH_TOOLS = PATH="$$PATH:$(CURDIR)/.tools/temporal/bin:$(CURDIR)/.tools/grpcurl/bin:$(CURDIR)/.tools/nomad/bin:$(CURDIR)/.tools/buf/bin"
 # Installs the program $(1) from conda-forge's package $(2), unless it is there already.
 NEED = @export $(WITH_TOOLS); command -v $(1) >/dev/null || { \
@@ -17,7 +17,7 @@ NEED = @export $(WITH_TOOLS); command -v $(1) >/dev/null || { \
 BUF = $(WITH_TOOLS) buf
 RELEASED_PROTO := tests/compatibility/released/proto.txtpb
 
-.PHONY: demo demo-temporal demo-yarn test test-integration test-tools test-yarn lint proto bench test-bench
+.PHONY: demo demo-temporal demo-yarn test test-integration test-tools test-upgrade test-yarn lint proto bench test-bench
 .PHONY: test-nomad need-nomad need-temporal need-grpcurl need-hadoop need-buf need-chromium lint-proto release-baseline
 
 demo: .venv/.runtime
@@ -33,19 +33,24 @@ demo-yarn: need-hadoop .venv/.yarn
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2
 
-# Fetching comes first, since it would slow the tests. Kubernetes' clusters fill the machine; the others can share it.
+# Tools are fetched first, so that downloads do not slow the tests. The Kubernetes tests need the whole machine; the
+# others run in parallel.
 test-integration: need-temporal need-grpcurl need-chromium need-hadoop need-kubernetes need-nomad .venv/.dev .venv/.bench
 	$(MAKE) test-kubernetes
-	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-nomad test-tools test-bench
+	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-nomad test-tools test-upgrade test-bench
 
 test-tools: need-temporal need-grpcurl need-chromium .venv/.dev
 	$(WITH_TOOLS) $(BIN)/python -m pytest -n 2 tests/integration/test_*.py
 
-# In one process, so that the cluster starts once.
+# Upgrades a running pool from each release to this tree. It reads the releases from git, so it needs the history.
+test-upgrade: .venv/.dev
+	$(BIN)/python -m pytest tests/integration/upgrade
+
+# The YARN tests run in one process, so that the cluster starts only once.
 test-yarn: need-hadoop .venv/.dev
 	$(BIN)/python -m pytest tests/integration/yarn tests/integration/clusters -k yarn
 
-# These mostly wait for Nomad, which is quick to start, so two clusters share them.
+# The Nomad tests mostly wait, and Nomad starts quickly, so they are split between two clusters.
 test-nomad: need-nomad .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile tests/integration/nomad tests/integration/clusters -k nomad
 
@@ -58,14 +63,14 @@ lint: lint-proto .venv/.dev
 	diff -r -x __init__.py -x __pycache__ "$$fresh/autoscaler/v1" autoscaler/v1 || \
 	{ echo "The generated code is stale: run 'make proto'."; exit 1; }
 
-# Read backwards, an addition is a removal: that is how the last check finds one that has not been recorded.
+# The last check swaps the baseline and proto/, so that an addition that has not been recorded shows as a removal.
 lint-proto: need-buf
 	$(BUF) lint proto
 	$(BUF) breaking proto --against $(RELEASED_PROTO)
 	@$(BUF) breaking $(RELEASED_PROTO) --against proto --config proto/buf.yaml >/dev/null || \
 	{ echo "proto/ has additions: record them with 'make release-baseline'."; exit 1; }
 
-# Records additions to the public surface, and refuses to record a break.
+# Records additions to the public surface, and refuses to record a breaking change.
 release-baseline: need-buf .venv/.dev
 	$(BUF) breaking proto --against $(RELEASED_PROTO)
 	$(BIN)/python -m tests.compatibility.baseline
@@ -78,7 +83,7 @@ bench: need-nomad .venv/.bench
 	mkdir -p build
 	$(BIN)/python -m benchmarks --json build/benchmarks.json
 
-# Fails if a benchmark or a peer cannot run, and never for a time.
+# Checks that every benchmark, and every system that it is compared with, can run. Slow results do not fail it.
 test-bench: need-nomad .venv/.bench
 	$(BIN)/python -m benchmarks --quick
 
@@ -94,7 +99,7 @@ need-nomad:
 need-buf:
 	$(call NEED,buf,buf=1.66)
 
-# Installed rather than unpacked, since it needs the system's libraries and fonts.
+# Chromium is installed rather than unpacked, since it needs the system's libraries and fonts.
 need-chromium:
 	@command -v chromium >/dev/null || { \
 	{ command -v apt-get >/dev/null && test "$$(id -u)" = 0; } || \
