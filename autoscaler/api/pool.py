@@ -15,12 +15,12 @@ from autoscaler.api.output import OutputRelay
 from autoscaler.api.pool_file import check_sources, read_pool_file, resolve_here
 from autoscaler.api.transport.local import LocalTransport
 from autoscaler.config import parsers
-from autoscaler.config.manager import read_manager
 from autoscaler.config.profile import Profile
 from autoscaler.controller.runtime import PoolConfig, Runtime
 from autoscaler.model.errors import AutoscalerError, Reason, Refused
 from autoscaler.model.protocol import Outcome
 from autoscaler.model.status import OutputLine
+from autoscaler.plugins.settings import read_manager
 
 ManagerTable = str | Mapping[str, Any]
 OutputCallback = Callable[[OutputLine], object]

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import stat
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from autoscaler._util.text import decode_text
 from autoscaler.config import parsers
 from autoscaler.config.local_resources import KEYS, is_url
-from autoscaler.config.manager import PATH_KEYS, LocalSettings, ManagerSettings, read_manager
 from autoscaler.config.parsers import located
 from autoscaler.config.profile import PROFILE_READERS, InitialProfile, Profile, resolve
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput, Reason, quoted
 from autoscaler.model.limits import MAX_NAME_CHARS, MAX_POOL_FILE_BYTES
+from autoscaler.plugins.settings import ManagerSettings, read_manager
 
 _SYNTAX_HINTS = (
     ("[\u00a0\u202f]", "use an ordinary space, not a no-break one"),
@@ -68,8 +68,7 @@ def _document(path: Path) -> dict[str, Any]:
 
 def _manager(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
     table = document.get("manager", {})
-    read_manager(table)
-    return _anchored(table, PATH_KEYS, path)
+    return _anchored(table, read_manager(table).path_keys, path)
 
 
 def _read(path: Path) -> bytes:
@@ -84,11 +83,10 @@ def _read(path: Path) -> bytes:
 
 
 def _decode(content: bytes) -> str:
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return re.sub(r"\r+\n|\r", "\n", content.decode(encoding))
+        return re.sub(r"\r+\n|\r", "\n", decode_text(content))
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidInput(f"line {line} is not UTF-8; save the file as UTF-8") from None
 
 
@@ -116,7 +114,7 @@ def _table(value: object) -> object:
     return value
 
 
-def _anchored(table: Mapping[str, Any], keys: tuple[str, ...], path: Path) -> dict[str, Any]:
+def _anchored(table: Mapping[str, Any], keys: Sequence[str], path: Path) -> dict[str, Any]:
     """A path in the file means the same wherever the pool is started from."""
     folder = path.absolute().parent
     return {
@@ -153,7 +151,7 @@ def check_sources(definitions: Mapping[str, InitialProfile], manager: ManagerSet
             with located(f"profiles.{name}.{KEYS[shipment.archive]}"):
                 if not is_url(shipment.source):
                     _check_file(shipment.source)
-                elif isinstance(manager.backend, LocalSettings):
+                elif manager.runs_here:
                     raise InvalidInput(f"only a cluster can fetch {quoted(shipment.source, 200)}; give a path")
 
 

@@ -26,6 +26,7 @@ from autoscaler.cli.commands import (
 )
 from autoscaler.cli.render.text import print_error
 from autoscaler.model.errors import AutoscalerError, InvalidInput
+from autoscaler.plugins.registry import DEFAULT_KIND
 
 _COMMAND_MODULES = (run, check, serve, control, signals, inspect, report, nodes, manager, cleanup, simulate)
 
@@ -38,7 +39,7 @@ class _ShowVersion(argparse.Action):
         parser.exit()
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="autoscaler",
         description="Runs an elastic pool of workers, and replaces those that are preempted or run out of memory.",
@@ -48,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in _COMMAND_MODULES:
         module.add_commands(commands)
+    if list(argv[:1]) == ["manager"] and list(argv[1:2]) != [DEFAULT_KIND]:
+        manager.add_plugin_kinds(commands)
     return parser
 
 
@@ -56,7 +59,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if argv[:1] == ["run"] and "--" in argv:
         # Split here, so that argparse never sees the worker's own flags.
         argv, worker_command = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
-    return _parser().parse_args(argv or ["--help"], argparse.Namespace(worker_command=worker_command))
+    return _parser(argv).parse_args(argv or ["--help"], argparse.Namespace(worker_command=worker_command))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,13 +10,11 @@ from functools import cache
 from autoscaler.api.pool_file import PoolFile, check_sources
 from autoscaler.cli.render.text import print_error
 from autoscaler.config.constraints import matches
-from autoscaler.config.manager import ClusterSettings, LocalSettings, read_manager
 from autoscaler.config.parsers import located
 from autoscaler.config.profile import InitialProfile, Profile, ResolvedProfile, resolve
-from autoscaler.config.units import format_size
 from autoscaler.core.state.cluster import Cluster
-from autoscaler.managers.local.nodes import CAPABILITIES, machine_memory_mb, with_defaults
-from autoscaler.model.protocol import ManagerInfo, Node
+from autoscaler.plugins.declaration import Preview
+from autoscaler.plugins.settings import read_manager
 
 _SHELL_OPERATORS = ("|", "||", "&&", ">", ">>", "<", "2>", "2>&1")
 
@@ -32,13 +30,13 @@ def check_against_machine(file: PoolFile, *, resuming: bool = False) -> tuple[Ma
     if not resuming:
         with located(str(file.path)):
             check_sources(definitions, manager)
-    local = manager.backend if isinstance(manager.backend, LocalSettings) else None
-    warnings = _check_nodes(file, definitions, local, cluster, resuming) if local else []
+    preview, here = manager.preview(), manager.runs_here
+    warnings = _check_nodes(file, definitions, preview, cluster, resuming) if preview else []
     for name, definition in definitions.items():
-        found = (*launch_warnings(definition.spec, here=bool(local)), *idle_keys(file.profiles[name], definition.spec))
+        found = (*launch_warnings(definition.spec, here=here), *idle_keys(file.profiles[name], definition.spec))
         warnings += [f"profiles.{name}.{warning}" for warning in found]
         reports_here = definition.spec.health == "report" and "AUTOSCALER_ADDRESS" not in definition.spec.env
-        if reports_here and isinstance(manager.backend, ClusterSettings):
+        if reports_here and manager.runs_elsewhere:
             warnings.append(f"profiles.{name}.health: workers on other machines need env.AUTOSCALER_ADDRESS to report")
     for warning in warnings:
         print_error(f"warning: {file.path}: {warning}")
@@ -46,13 +44,11 @@ def check_against_machine(file: PoolFile, *, resuming: bool = False) -> tuple[Ma
 
 
 def _check_nodes(
-    file: PoolFile, definitions: Mapping[str, InitialProfile], backend: LocalSettings, cluster: Cluster, resuming: bool
+    file: PoolFile, definitions: Mapping[str, InitialProfile], preview: Preview, cluster: Cluster, resuming: bool
 ) -> list[str]:
-    """Tells `cluster` of the local manager's nodes, and returns warnings."""
-    machine_mb = machine_memory_mb()
-    nodes = backend.nodes or (Node("local", backend.memory_mb or machine_mb),)
-    cluster.manager = ManagerInfo("local", machine_mb, capabilities=CAPABILITIES)
-    cluster.update_nodes(tuple(map(with_defaults, nodes)), complete=True)
+    """Loads the previewed manager into `cluster`, raises if a profile cannot run on it, and returns warnings."""
+    cluster.manager = preview.info
+    cluster.update_nodes(preview.nodes, complete=True)
     if not resuming:
         with located(str(file.path)):
             for name, definition in definitions.items():
@@ -60,19 +56,11 @@ def _check_nodes(
                 cluster.check_fits(definition.spec, f"profiles.{name}")
                 cluster.check_gang_fits(definition.spec, definition.workers, f"profiles.{name}")
 
-    warnings = list(_manager_warnings(backend, sum(node.memory_mb for node in nodes), machine_mb))
+    warnings = list(preview.warnings)
     for name, definition in definitions.items():
         if not (resuming or any(matches(definition.spec.constraints, node) for node in cluster.nodes.values())):
             warnings.append(f"profiles.{name}.constraints: no node matches them, so no worker starts until one does")
     return warnings
-
-
-def _manager_warnings(settings: LocalSettings, shared_out_mb: int, machine_mb: int) -> Iterator[str]:
-    if shared_out_mb > machine_mb:
-        key = "nodes" if settings.nodes else "memory"
-        yield f"manager.{key}: shares out {format_size(shared_out_mb)}, but this machine has {format_size(machine_mb)}"
-    if os.path.isfile(settings.log_dir):
-        yield f"manager.log_dir: {settings.log_dir} is a file, not a folder"
 
 
 def idle_keys(profile: Profile, spec: ResolvedProfile) -> Iterator[str]:

@@ -14,7 +14,6 @@ from random import Random
 
 import tenacity
 
-from autoscaler.config.manager import CLUSTER_KINDS, ManagerSettings
 from autoscaler.config.profile import InitialProfile
 from autoscaler.controller.controller import Controller, Stop
 from autoscaler.controller.health.probes import Prober
@@ -27,7 +26,8 @@ from autoscaler.controller.store.base import NoStore, Store
 from autoscaler.controller.store.sqlite import DATABASE_NAME, open_store
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, Reason
-from autoscaler.model.protocol import Outcome, Session
+from autoscaler.model.protocol import Capability, Outcome, Session
+from autoscaler.plugins.settings import ManagerSettings
 from autoscaler.rpc.errors import is_retryable
 from autoscaler.rpc.manager_process import lock_owner_pid
 
@@ -199,7 +199,8 @@ class Runtime:
             self.manager.finish(session or self._register_again(), kill=kill, timeout=timeout, outcome=outcome)
 
         # A cluster's containers outlive their manager, so a successor must be told to end them.
-        on_cluster = self.controller.workforce.cluster.manager.kind in CLUSTER_KINDS
+        info = self.controller.workforce.cluster.manager
+        on_cluster = bool(info.kind) and Capability.OWN_NODES not in info.capabilities
         session = self._connection.session
         self._connection.close()
         give_up_at = time.monotonic() + timeout

@@ -1,54 +1,46 @@
-"""Makes the backend that a `[manager]` table names. A cluster's libraries are imported only here, and only if used."""
+"""Makes the backend that a manager's settings name, unless another backend still has workers for the same folder."""
 
 from __future__ import annotations
 
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autoscaler.config.manager import CLUSTER_KINDS, ClusterSettings, LocalSettings
+from autoscaler.config.manager import BackendSettings, ClusterSettings
 from autoscaler.managers.backend import Backend
 from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.plugins import registry
 from autoscaler.rpc.manager_process import records_path
 
 if TYPE_CHECKING:
     from autoscaler.managers.cluster.driver import Driver
 
 
-def make_backend(settings: LocalSettings | ClusterSettings, folder: Path) -> Backend:
-    for kind in CLUSTER_KINDS:
-        if kind != settings.kind and _records_anything(records_path(folder, kind)):
+def make_backend(settings: BackendSettings, folder: Path) -> Backend:
+    for path in sorted(folder.glob(records_path(folder, "*").name)):
+        if path.stem != settings.kind and _has_applications(path):
             raise AutoscalerError(
-                f'workers may still run on {kind}, and would be doubled; start again with kind = "{kind}" and stop '
-                f"the pool, or if they are gone, delete {records_path(folder, kind)}",
+                f'workers may still run on {path.stem}, and would be doubled; start again with kind = "{path.stem}" '
+                f"and stop the pool, or if they are gone, delete {path}",
                 Reason.STATE_IN_USE,
             )
-    if isinstance(settings, LocalSettings):
-        from autoscaler.managers.local.backend import LocalBackend
-
-        return LocalBackend(settings, folder)
-    from autoscaler.managers.cluster.backend import ClusterBackend
-
-    return ClusterBackend(make_driver(settings), settings, folder)
-
-
-def _records_anything(path: Path) -> bool:
-    if path.exists():
-        from autoscaler.managers.cluster.store import ClusterStore
-
-        ClusterStore(path).close()  # Deletes an empty one, as a manager that was killed while idle leaves.
-    return path.exists()
+    backend: Backend = registry.find(settings.kind).make_backend(settings, folder)
+    return backend
 
 
 def make_driver(settings: ClusterSettings) -> Driver:
-    """Each cluster's package has a module `driver`, with a function `make_driver` that takes its options."""
-    try:
-        module = import_module(f"autoscaler.managers.{settings.kind}.driver")
-    except ModuleNotFoundError as error:
-        raise AutoscalerError(
-            f"the {settings.kind} manager needs the module {error.name}; "
-            f"install it with pip install 'workforce-autoscaler[{settings.kind}]'",
-            Reason.UNSUPPORTED,
-        ) from None
-    driver: Driver = module.make_driver(settings.options)
-    return driver
+    """Returns a cluster's driver alone, for a command that needs no manager."""
+    from autoscaler.managers.cluster.plugin import BackendPlugin
+
+    plugin = registry.find(settings.kind)
+    assert isinstance(plugin, BackendPlugin)
+    return plugin.make_driver(settings)
+
+
+def _has_applications(path: Path) -> bool:
+    from autoscaler.managers.cluster.store import ClusterStore, holds_applications
+
+    if path.stem not in registry.installed_kinds():
+        # The file is either an uninstalled plug-in's store or the user's own database, so it must not be changed.
+        return holds_applications(path)
+    ClusterStore(path).close()  # This deletes an empty store, which a manager leaves if it is killed while idle.
+    return path.exists()

@@ -12,12 +12,12 @@ from typing import Any
 
 from autoscaler.api.pool_file import PoolFile
 from autoscaler.config import parsers
-from autoscaler.config.manager import LocalSettings, read_manager
 from autoscaler.config.profile import PROFILE_READERS, InitialProfile, Profile, ResolvedProfile, resolve
 from autoscaler.config.units import format_duration, parse_duration
 from autoscaler.model.errors import InvalidInput, Reason, quoted, suggestion
 from autoscaler.model.limits import MAX_NAME_CHARS, MAX_WORKERS
 from autoscaler.model.protocol import Node
+from autoscaler.plugins.settings import read_manager
 from autoscaler.replay.trace.trace import Trace
 
 MAX_SETUPS = 100
@@ -122,7 +122,8 @@ def _setup(
         profiles = {name: _default(overrides[name], trace.requested_mb.get(kind)) for kind, name in routes.items()}
     setups = {name: _profile_setup(name, each, startups[name], slots[name]) for name, each in resolve(profiles).items()}
     shown = {_path(each): each.text for each in settings}
-    return Setup(setups, routes, _nodes(file), str(file.path) if file else None, shown)
+    nodes = read_manager(file.manager).configured_nodes() if file else ()
+    return Setup(setups, routes, nodes, str(file.path) if file else None, shown)
 
 
 def _default(overrides: Mapping[str, Any], requested_mb: float | None) -> Profile:
@@ -151,13 +152,6 @@ def _profile_setup(name: str, definition: InitialProfile, startup: float, slots:
     return ProfileSetup(
         InitialProfile(simulated, definition.workers), startup + spec.ready_after, slots or spec.tasks_per_worker or 1
     )
-
-
-def _nodes(file: PoolFile | None) -> Sequence[Node]:
-    backend = read_manager(file.manager).backend if file else None
-    if not isinstance(backend, LocalSettings):
-        return ()
-    return [Node("local", backend.memory_mb)] if backend.memory_mb else backend.nodes
 
 
 def _as_name(kind: str) -> str:

@@ -11,21 +11,19 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from autoscaler.config.manager import ClusterSettings, LocalSettings
+from autoscaler.config.manager import BackendSettings, ClusterSettings, LocalSettings
 from autoscaler.model.protocol import Node
 
 LOCK_NAME = "manager.lock"
 SOCKET_NAME = "manager.sock"
 LOG_NAME = "manager.log"
 
-OwnSettings = LocalSettings | ClusterSettings
-
 
 @dataclass(frozen=True)
 class ManagerConfig:
     """The first line of the manager's standard input. It answers with one: empty, or its error as JSON."""
 
-    settings: OwnSettings
+    settings: BackendSettings
     application_id: str
     run_dir: str
     driver_pid: int
@@ -38,13 +36,13 @@ class ManagerConfig:
     def decode(cls, line: bytes) -> ManagerConfig:
         fields = json.loads(line)
         settings = fields.pop("settings")
-        if settings["kind"] != "local":
+        if "options" in settings:
             return cls(ClusterSettings(**settings), **fields)
         settings["nodes"] = tuple(Node(**node) for node in settings["nodes"])
         return cls(LocalSettings(**settings), **fields)
 
 
-def _digest(settings: OwnSettings) -> bytes:
+def _digest(settings: BackendSettings) -> bytes:
     return hashlib.blake2b(json.dumps(asdict(settings), sort_keys=True).encode(), digest_size=8).hexdigest().encode()
 
 
@@ -53,7 +51,7 @@ def records_path(run_dir: Path, kind: str) -> Path:
     return run_dir / f"{kind}.sqlite"
 
 
-def acquire_lock(run_dir: Path, settings: OwnSettings) -> bool:
+def acquire_lock(run_dir: Path, settings: BackendSettings) -> bool:
     """Makes this process the folder's one manager until it ends, unless another is."""
     descriptor = os.open(run_dir / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -77,7 +75,7 @@ def lock_owner_pid(run_dir: Path) -> int | None:
     return None
 
 
-def has_other_settings(run_dir: Path, settings: OwnSettings) -> bool:
+def has_other_settings(run_dir: Path, settings: BackendSettings) -> bool:
     """Whether the folder's manager runs, and was started with other settings."""
     return bool(lock_owner_pid(run_dir)) and _digest(settings) not in (run_dir / LOCK_NAME).read_bytes()
 

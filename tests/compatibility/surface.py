@@ -5,18 +5,21 @@ import dataclasses
 import importlib
 import inspect
 import sys
+from functools import partial
 
 from autoscaler import PoolStatus, ProfileStatus
 from autoscaler.cli.main import _parser
-from autoscaler.config import manager
 from autoscaler.config.profile import PROFILE_READERS, ResolvedProfile
 from autoscaler.core.policy.exits import Cause
 from autoscaler.core.state.ledger import Gang, Rollout
 from autoscaler.integrations.temporal import messages
 from autoscaler.managers import launch
+from autoscaler.managers.local.plugin import NODE_READERS
 from autoscaler.model.errors import Reason
 from autoscaler.model.events import EventKind
 from autoscaler.model.protocol import Capability, ContainerRequest, ExitStatus, Launch, NodeState
+from autoscaler.plugins import registry
+from autoscaler.plugins.settings import key_readers
 from autoscaler.service.metrics import _PoolCollector
 
 PUBLIC_MODULES = ("autoscaler", "autoscaler.integrations.dask", "autoscaler.integrations.temporal")
@@ -94,16 +97,24 @@ def _argument(action):
     return facts
 
 
+def readers_by_kind():
+    """The readers of each built-in kind's `[manager]` keys."""
+    declarations = {kind: registry.built_in(kind) for kind in registry.BUILT_IN} | {registry.REMOTE_KIND: None}
+    return {kind: key_readers(declaration) for kind, declaration in declarations.items()}
+
+
 def pool_file():
     """The keys that have a table of readers. The rest are in format_1/pool.toml."""
     defaults = {key: repr(value) for key, value in dataclasses.asdict(ResolvedProfile()).items()}
     defaults["memory"] = repr(ResolvedProfile().initial_mb(cap_mb=sys.maxsize))
-    tables = {f"manager {kind}": readers for kind, readers in manager._READERS_BY_KIND.items()}
-    tables |= {"manager local nodes": manager._NODE_READERS, "profiles": PROFILE_READERS}
+    tables = {f"manager {kind}": readers for kind, readers in readers_by_kind().items()}
+    tables |= {"manager local nodes": NODE_READERS, "profiles": PROFILE_READERS}
     found = {}
     for table, readers in tables.items():
         for key, reader in readers.items():
             found[f"{table} {key}"] = {"default": defaults.get(key)} if table == "profiles" else {}
+            # `BackendPlugin` wraps each reader in a partial.
+            reader = reader.args[0] if isinstance(reader, partial) else reader
             choices = inspect.getclosurevars(reader).nonlocals.get("options", ())
             found |= {f"{table} {key} {choice}": {} for choice in choices}
     return found

@@ -3,7 +3,7 @@
 import pytest
 
 from autoscaler.api.pool_file import read_pool_file
-from autoscaler.config.manager import read_manager
+from autoscaler.plugins.settings import read_manager
 from tests.compatibility import baseline, surface
 
 

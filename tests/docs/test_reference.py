@@ -9,13 +9,14 @@ import pytest
 
 import autoscaler
 from autoscaler.cli.main import _parser
-from autoscaler.config.manager import _NODE_READERS, _READERS_BY_KIND
 from autoscaler.config.profile import PROFILE_READERS
 from autoscaler.core.policy.exits import Cause
 from autoscaler.core.state.ledger import WorkerState
+from autoscaler.managers.local.plugin import NODE_READERS
 from autoscaler.model.errors import Reason
 from autoscaler.model.events import EventKind
 from autoscaler.v1 import control_pb2
+from tests.compatibility.surface import readers_by_kind
 from tests.docs.pages import PAGES, ROOT, anchors, code_spans, code_words, links
 
 PAGE_OF_KIND = {"grpc": "standalone-manager"}
@@ -59,9 +60,9 @@ def test_every_profile_key_is_in_the_reference():
     assert set(PROFILE_READERS) - words_of("reference/pool-files") == set()
 
 
-@pytest.mark.parametrize("kind", _READERS_BY_KIND)
+@pytest.mark.parametrize("kind", readers_by_kind())
 def test_every_manager_key_is_on_its_page(kind):
-    keys = {*_READERS_BY_KIND[kind], *(_NODE_READERS if kind == "local" else ())}
+    keys = {*readers_by_kind()[kind], *(NODE_READERS if kind == "local" else ())}
     assert keys - words_of(f"backends/{PAGE_OF_KIND.get(kind, kind)}") == set()
 
 

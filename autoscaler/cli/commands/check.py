@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from autoscaler.cli.render.text import Commands, add_json_flag, escape_control_chars, print_json
 from autoscaler.config.units import format_duration, format_size
+from autoscaler.plugins.registry import DEFAULT_KIND
 
 if TYPE_CHECKING:
     from autoscaler.config.profile import InitialProfile
@@ -42,7 +43,7 @@ def _check(arguments: argparse.Namespace) -> int:
     definitions, cluster = check_against_machine(file)
     profiles = {name: _settings(each, cluster.cap_mb(each.spec)) for name, each in definitions.items()}
     if arguments.json:
-        print_json({"name": file.name, "manager": file.manager.get("kind", "local"), "profiles": profiles})
+        print_json({"name": file.name, "manager": file.manager.get("kind", DEFAULT_KIND), "profiles": profiles})
         return 0
     print(f"Pool {file.name} is valid.")
     for name, settings in profiles.items():

@@ -10,25 +10,21 @@ from typing import TYPE_CHECKING
 
 from autoscaler.cli.render.text import Commands, add_json_flag, print_error, print_json, table
 from autoscaler.config import parsers
-from autoscaler.config.manager import CLUSTER_KINDS, ClusterSettings, LocalSettings, read_manager
+from autoscaler.config.manager import ClusterSettings
 from autoscaler.config.units import format_duration
 from autoscaler.model.endpoint import Endpoint
-from autoscaler.model.errors import InvalidInput
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.plugins.registry import read_kind
+from autoscaler.plugins.settings import ManagerSettings, read_manager
 
 if TYPE_CHECKING:
     from autoscaler.managers.cluster.leases import Finding
-
-_NEEDLESS = {
-    "local": "Local workers need no cleanup: they end with their manager.",
-    "yarn": "YARN needs no cleanup: it ends an application itself once its manager has been silent for its expiry "
-    "time, 10 minutes by default. To end one sooner, use: yarn application -kill ID",
-}
 
 
 def add_commands(commands: Commands) -> None:
     parser = commands.add_parser(
         "cleanup",
-        help="remove abandoned applications from Kubernetes or Nomad",
+        help="remove abandoned applications from a cluster",
         description="Removes each application that has had no manager for longer than its lease, with its containers.",
         usage="%(prog)s [options] POOL.toml\n       %(prog)s [options] --manager KIND [--config FILE]",
     )
@@ -41,10 +37,16 @@ def add_commands(commands: Commands) -> None:
 
 
 def _cleanup(arguments: argparse.Namespace) -> int:
-    settings, pool = _scope(arguments)
-    if settings.kind in _NEEDLESS:
+    manager, pool = _scope(arguments)
+    settings = manager.backend
+    if isinstance(settings, Endpoint):
+        raise InvalidInput(
+            f"{arguments.pool_file}: its manager runs on its own, and only that knows the cluster; "
+            "use --manager KIND with that manager's --config"
+        )
+    if manager.declaration and manager.declaration.cleanup_note:
         findings = []
-        (print_error if arguments.json else print)(_NEEDLESS[settings.kind])
+        (print_error if arguments.json else print)(manager.declaration.cleanup_note)
     else:
         assert isinstance(settings, ClusterSettings)
         findings = _clean_up(settings, pool, dry_run=arguments.dry_run)
@@ -58,7 +60,8 @@ def _cleanup(arguments: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _scope(arguments: argparse.Namespace) -> tuple[LocalSettings | ClusterSettings, str | None]:
+def _scope(arguments: argparse.Namespace) -> tuple[ManagerSettings, str | None]:
+    """Returns the manager's settings, and the name of the pool to clean up, or None for every pool."""
     from autoscaler.api.pool_file import read_pool_file
     from autoscaler.cli.commands.manager import configured_table
 
@@ -67,17 +70,11 @@ def _scope(arguments: argparse.Namespace) -> tuple[LocalSettings | ClusterSettin
         manager, pool = file.manager, file.name
     elif arguments.manager and not arguments.pool_file:
         with parsers.located("--manager"):
-            kind = parsers.choice("local", *CLUSTER_KINDS)(arguments.manager)
+            kind = read_kind(arguments.manager)
         manager, pool = configured_table(arguments.config, kind), None
     else:
         raise InvalidInput("give either a pool file, or --manager KIND, as in: autoscaler cleanup --manager nomad")
-    settings = read_manager(manager).backend
-    if isinstance(settings, Endpoint):
-        raise InvalidInput(
-            f"{arguments.pool_file}: its manager runs on its own, and only that knows the cluster; "
-            "use --manager KIND with that manager's --config"
-        )
-    return settings, pool
+    return read_manager(manager), pool
 
 
 def _clean_up(settings: ClusterSettings, pool: str | None, *, dry_run: bool) -> list[Finding]:
@@ -91,7 +88,9 @@ def _clean_up(settings: ClusterSettings, pool: str | None, *, dry_run: bool) -> 
         print_error(f"watching for {format_duration(round(seconds))}, in case a manager is only late")
 
     driver = make_driver(settings)
-    assert isinstance(driver, LeasingDriver)
+    if not isinstance(driver, LeasingDriver):
+        message = f"the {settings.kind} backend cannot list abandoned applications; use the cluster's own tools"
+        raise AutoscalerError(message, Reason.UNSUPPORTED)
     return asyncio.run(clean_up(driver, pool, dry_run=dry_run, watching=watching))
 
 

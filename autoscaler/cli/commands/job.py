@@ -14,9 +14,11 @@ from autoscaler.api.pool_file import PoolFile
 from autoscaler.cli.render.live import open_display
 from autoscaler.cli.render.summary import Summary
 from autoscaler.cli.render.text import escape_control_chars, event_line, print_error, print_json
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, WaitTimeout
 from autoscaler.model.protocol import Outcome
 from autoscaler.model.status import OutputLine
+from autoscaler.plugins.settings import read_manager
 
 if TYPE_CHECKING:
     from autoscaler.report.recorder import Recorder
@@ -32,8 +34,8 @@ class _Interrupted(KeyboardInterrupt):
 class Job:
     def __init__(self, file: PoolFile, *, as_json: bool, recorder: Recorder | None = None) -> None:
         # A job that ends keeps all of its output, unless its file says otherwise.
-        is_local = "address" not in file.manager
-        manager = {"log_limit": 0, **file.manager} if is_local else file.manager
+        is_remote = isinstance(read_manager(file.manager).backend, Endpoint)
+        manager = file.manager if is_remote else {"log_limit": 0, **file.manager}
         self._pool = Pool(file.profiles, name=file.name, manager=manager, on_output=self._show_output)
         self._display = open_display(lambda: self._pool.status(workers=False), keep_stdout_clear=as_json)
         self._summary = Summary()

@@ -13,10 +13,13 @@ from autoscaler._util.gc import collect_garbage_seldom
 from autoscaler.cli.flags import add_server_flags, listen_endpoint, start_logging
 from autoscaler.cli.render.text import Commands, escape_control_chars
 from autoscaler.config import parsers
-from autoscaler.config.manager import CLUSTER_KINDS, LocalSettings, read_manager
+from autoscaler.config.manager import LocalSettings
 from autoscaler.config.units import parse_size
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.plugins import registry
+from autoscaler.plugins.declaration import Declaration
+from autoscaler.plugins.settings import read_manager
 
 if TYPE_CHECKING:
     from autoscaler.managers.backend import Backend
@@ -25,11 +28,6 @@ _LOG_FLAGS = {
     "log_dir": ("DIR", "where workers' output goes (default: logs in the manager's folder)"),
     "log_limit": ("SIZE", "the most kept of each stream of each container"),
 }
-_LOCAL_FLAGS = {
-    "memory": ("SIZE", "the memory to share out (default: the machine's)"),
-    "memory_enforcement": ("HOW", "auto, cgroup or watch"),
-    **_LOG_FLAGS,
-}
 _MOST_SIMULATED_NODES = 100_000
 
 
@@ -37,18 +35,33 @@ def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("manager", help='serve a resource manager, for pools with kind = "grpc"')
     kinds = parser.add_subparsers(title="kinds", metavar="KIND", dest="kind", required=True)
 
-    for kind in ("local", *CLUSTER_KINDS):
-        where = "as processes on this machine" if kind == "local" else f"on a {kind} cluster"
-        real = _add_kind(kinds, kind, f"run containers {where}")
-        real.add_argument("--config", metavar="FILE", type=Path, help="a TOML file with a [manager] table; flags win")
-        for key, (metavar, help) in (_LOCAL_FLAGS if kind == "local" else _LOG_FLAGS).items():
-            real.add_argument("--" + key.replace("_", "-"), metavar=metavar, help=help)
-        real.set_defaults(make_backend=_real)
+    for kind in registry.BUILT_IN:
+        _add_backend(kinds, kind, registry.built_in(kind))
+    parser.set_defaults(kinds=kinds)
 
     simulated = _add_kind(kinds, "simulated", "pretend to run containers, for load tests")
     simulated.add_argument("--nodes", metavar="N", type=int, default=10, help="how many nodes (default 10)")
     simulated.add_argument("--node-memory", metavar="SIZE", default="64GiB", help="of each node (default 64GiB)")
     simulated.set_defaults(make_backend=_simulated)
+
+
+def add_plugin_kinds(commands: Commands) -> None:
+    """Adds a subcommand for each installed plug-in. Finding them takes time, so `add_commands` leaves them out."""
+    kinds = commands.choices["manager"].get_default("kinds")
+    for kind in registry.installed_kinds():
+        if kind not in kinds.choices:
+            _add_backend(kinds, kind, None)
+
+
+def _add_backend(kinds: Commands, kind: str, declaration: Declaration | None) -> None:
+    """`declaration` is None for a plug-in, which is imported only if chosen, so that a broken one affects no other."""
+    where = "as processes on this machine" if declaration and declaration.runs_here else f"on a {kind} cluster"
+    parser = _add_kind(kinds, kind, f"run containers {where}".replace("%", "%%"))
+    parser.add_argument("--config", metavar="FILE", type=Path, help="a TOML file with a [manager] table; flags win")
+    flags = {**(declaration.flags if declaration else {}), **_LOG_FLAGS}
+    for key, (metavar, help) in flags.items():
+        parser.add_argument("--" + key.replace("_", "-"), metavar=metavar, help=help)
+    parser.set_defaults(make_backend=_real, flag_keys=tuple(flags))
 
 
 def _add_kind(kinds: Commands, name: str, help: str) -> argparse.ArgumentParser:
@@ -63,7 +76,7 @@ def configured_table(config: Path | None, kind: str) -> dict[str, Any]:
     from autoscaler.api.pool_file import read_manager_table
 
     table = read_manager_table(config) if config else {}
-    if config and not (table and table.get("kind", "local") == kind):
+    if config and not (table and table.get("kind", registry.DEFAULT_KIND) == kind):
         raise InvalidInput(f'{config}: needs a [manager] table of kind "{kind}"')
     return table | {"kind": kind}
 
@@ -71,7 +84,7 @@ def configured_table(config: Path | None, kind: str) -> dict[str, Any]:
 def _real(arguments: argparse.Namespace, folder: Path) -> Backend:
     from autoscaler.managers.discovery import make_backend
 
-    flags = {key: value for key in _LOCAL_FLAGS if (value := getattr(arguments, key, None)) is not None}
+    flags = {key: value for key in arguments.flag_keys if (value := getattr(arguments, key)) is not None}
     settings = read_manager(configured_table(arguments.config, arguments.kind) | flags).backend
     assert not isinstance(settings, Endpoint)
     return make_backend(settings, folder)
@@ -122,7 +135,8 @@ def _own_folder(state_dir: Path | None) -> Iterator[Path]:
     try:
         folder = (state_dir or Path(tempfile.mkdtemp(prefix="autoscaler-manager-"))).absolute()
         make_private_folder(folder)
-        locked = acquire_lock(folder, LocalSettings())  # Only a pool that starts its own manager compares the settings.
+        # Any settings will do here: only a pool that starts its own manager compares them.
+        locked = acquire_lock(folder, LocalSettings())
     except OSError as error:
         raise InvalidInput(f"cannot use the manager's folder: {error}") from None
     if not locked:

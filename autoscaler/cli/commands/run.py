@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from autoscaler._util.gc import loading_grpc
 from autoscaler.cli.render.text import Commands, add_json_flag, print_error
 from autoscaler.model.errors import InvalidInput
+from autoscaler.plugins.registry import BUILT_IN, DEFAULT_KIND, read_kind
 
 if TYPE_CHECKING:
     from autoscaler.api.pool_file import PoolFile
@@ -44,7 +45,8 @@ def add_commands(commands: Commands) -> None:
         group.add_argument(*(["-n"] if key == "workers" else []), _flag(key), metavar=metavar, help=help)
     for key, (flag, help) in _SHIPMENT_FLAGS.items():
         group.add_argument(flag, dest=key, action="append", metavar="PATH[#NAME]", help=help)
-    group.add_argument("--manager", metavar="KIND", help="where to run: local (the default), yarn, kubernetes or nomad")
+    kinds = ", ".join(BUILT_IN)
+    group.add_argument("--manager", metavar="KIND", help=f"where to run: {kinds} or a plug-in (default {DEFAULT_KIND})")
     parser.set_defaults(handle=_run)
 
 
@@ -92,34 +94,38 @@ def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
     from autoscaler.api.pool_file import PoolFile, anchored, check_sources
     from autoscaler.cli.preflight import launch_warnings
     from autoscaler.config import parsers
-    from autoscaler.config.manager import CLUSTER_KINDS, read_manager
     from autoscaler.config.profile import PROFILE_READERS, Profile, ResolvedProfile, resolve
-    from autoscaler.managers.local.nodes import machine_memory_mb
     from autoscaler.model.limits import MAX_WORKERS
+    from autoscaler.model.protocol import Capability
+    from autoscaler.plugins.settings import read_manager
 
     readers = PROFILE_READERS | {
         "workers": parsers.integer(1, MAX_WORKERS),
-        "manager": parsers.choice("local", *CLUSTER_KINDS),
+        "manager": read_kind,
     }
     settings: dict[str, Any] = {"workers": 1}
     for key, value in flags.items():
         with parsers.located(_flag(key)):
             settings[key] = readers[key](value)
-    kind = settings.pop("manager", "local")
-    if kind == "local" and settings.get("image"):
-        raise InvalidInput("--image: the local manager runs no images; add --manager kubernetes or nomad")
+    kind = settings.pop("manager", DEFAULT_KIND)
+    manager = read_manager(kind)
+    preview = manager.preview()
+    if preview and settings.get("image") and Capability.IMAGES not in preview.info.capabilities:
+        raise InvalidInput(f"--image: the {kind} manager runs no images; add --manager kubernetes or nomad")
     profiles = {_PROFILE: anchored(Profile(command, indexed=True, **settings), Path())}
     try:
-        if kind == "local":  # The machine comes first, since raising --max-memory cannot help with that.
-            ResolvedProfile(memory=settings.get("memory")).check_fits(f"profiles.{_PROFILE}", machine_memory_mb())
+        if preview:  # Report the machine's limit first, since raising --max-memory cannot help with that.
+            ResolvedProfile(memory=settings.get("memory")).check_fits(
+                f"profiles.{_PROFILE}", preview.info.max_memory_mb
+            )
         definitions = resolve(profiles)
-        check_sources(definitions, read_manager(kind))
+        check_sources(definitions, manager)
     except InvalidInput as error:
         key, _, cause = str(error).removeprefix(f"profiles.{_PROFILE}.").partition(":")
         if key not in _SHIPMENT_FLAGS:
             cause = cause.replace("max_memory", "--max-memory")
         message = f"{_flag(key) if key in readers else key}:{cause}"
         raise InvalidInput(message, error.reason) from None
-    for warning in launch_warnings(definitions[_PROFILE].spec, here=kind == "local"):
+    for warning in launch_warnings(definitions[_PROFILE].spec, here=manager.runs_here):
         print_error(f"warning: {warning}")
     return PoolFile(Path(), "run", profiles, {"kind": kind})

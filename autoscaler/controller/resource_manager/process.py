@@ -14,6 +14,7 @@ from pathlib import Path
 
 import tenacity
 
+from autoscaler.config.manager import BackendSettings
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.rpc.endpoints import make_private_folder, socket_address
@@ -21,7 +22,6 @@ from autoscaler.rpc.manager_process import (
     LOG_NAME,
     SOCKET_NAME,
     ManagerConfig,
-    OwnSettings,
     has_other_settings,
     lock_owner_pid,
     records_path,
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 class EmbeddedManager:
-    def __init__(self, settings: OwnSettings, application_id: str, run_dir: Path, *, outlives_driver: bool) -> None:
+    def __init__(self, settings: BackendSettings, application_id: str, run_dir: Path, *, outlives_driver: bool) -> None:
         make_private_folder(run_dir)
         self.endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
         self._config = ManagerConfig(settings, application_id, str(run_dir), 0 if outlives_driver else os.getpid())

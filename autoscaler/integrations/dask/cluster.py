@@ -20,7 +20,6 @@ from distributed.utils import silence_logging_cmgr
 
 from autoscaler.api.pool import ManagerTable
 from autoscaler.config import parsers
-from autoscaler.config.manager import LocalSettings, read_manager
 from autoscaler.config.units import parse_duration
 from autoscaler.integrations.dask.launch import Launch, choose_security
 from autoscaler.integrations.dask.pool_bridge import PoolBridge
@@ -28,6 +27,7 @@ from autoscaler.integrations.dask.scheduler import ElasticScheduler
 from autoscaler.model.errors import InvalidInput, Reason, Refused, quoted, suggestion
 from autoscaler.model.limits import MAX_WORKERS
 from autoscaler.model.status import PoolStatus
+from autoscaler.plugins.settings import read_manager
 
 IDLE_TIMEOUT = 1.0
 """About what a new worker takes to start: keeping an idle one for longer can cost more than replacing it."""
@@ -70,7 +70,7 @@ class ElasticCluster(Cluster):
     ) -> None:
         self._first_size = _count("n_workers", n_workers)
         self._threads = _count("threads_per_worker", threads_per_worker, least=1)
-        self._local = isinstance(read_manager(manager).backend, LocalSettings)
+        self._local = read_manager(manager).runs_here
         self._launch = Launch(
             {"memory": memory, "max_memory": max_memory, **profile},
             worker_options or {},

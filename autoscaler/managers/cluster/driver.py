@@ -111,12 +111,12 @@ class ApplicationSession(ABC):
         `handle.submitted` to have it submitted again.
         """
 
-    @abstractmethod
     async def start_held(self, handle: ContainerHandle) -> None:
         """Starts a worker in a granted placeholder. `handle.request` has been replaced by the worker's request.
 
         It is called only if the driver declares `Capability.PLACEHOLDERS`.
         """
+        raise CannotLaunch("the driver declares placeholders, but does not implement start_held")
 
     @abstractmethod
     async def stop(self, handle: ContainerHandle, grace: float) -> None:
@@ -185,6 +185,8 @@ class Driver(ABC):
 
         List the cluster's nodes in `nodes` before returning, and keep the list current until `close`. On any failure,
         raise within seconds an `AutoscalerError` that tells the user what is wrong. The call is not retried.
+
+        `ManagerInfo.kind` must be the plug-in's kind. A driver cannot claim `Capability.OWN_NODES` or `DISRUPT`.
         """
 
     @abstractmethod

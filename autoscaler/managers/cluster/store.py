@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sqlite3
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from autoscaler.managers.cluster import rows
@@ -23,6 +23,13 @@ COMMIT;
 """
 
 log = logging.getLogger(__name__)
+
+
+def holds_applications(path: Path) -> bool:
+    """Returns whether the file is a cluster manager's store that has an application. It never changes the file."""
+    with suppress(sqlite3.Error), closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+        return bool(db.execute("SELECT 1 FROM tenants LEFT JOIN slots ON slots.tenant = tenants.id").fetchone())
+    return False
 
 
 class ClusterStore:

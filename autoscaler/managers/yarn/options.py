@@ -1,4 +1,4 @@
-"""The keys under `[manager]`, as `config.clusters` reads them."""
+"""The keys under `[manager]`, as `plugin.py` reads them."""
 
 from __future__ import annotations
 

@@ -5,11 +5,11 @@ import functools
 import secrets
 from contextlib import asynccontextmanager
 
-from autoscaler.config.manager import read_manager
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Nodes, Target
 from autoscaler.managers.discovery import make_driver
 from autoscaler.model.protocol import ContainerRequest, ContainerState, ContainerStatus, Launch, Outcome, Registration
+from autoscaler.plugins.settings import read_manager
 from tests.integration.clusters.lab import PATIENCE
 
 ANYWHERE = Target()

@@ -3,12 +3,12 @@ import json
 
 import pytest
 
-from autoscaler.config.manager import read_manager
 from autoscaler.managers.kubernetes.credentials import find_credentials
 from autoscaler.managers.kubernetes.driver import make_driver
 from autoscaler.managers.kubernetes.template import load_template
 from autoscaler.model.errors import InvalidInput
 from autoscaler.model.protocol import Capability
+from autoscaler.plugins.settings import read_manager
 
 POD = {"spec": {"containers": [{"name": "main", "env": [{"name": "A", "value": "é"}]}]}}
 YAML = "---\nmetadata:\nspec:\n  containers:\n  - name: main\n    env: [{name: A, value: é}]\n---\n"

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler.config.manager import LocalSettings, read_manager
+from autoscaler.config.manager import LocalSettings
 from autoscaler.managers.local.nodes import FILE_NAME, NodeStore, with_defaults
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.protocol import Node
+from autoscaler.plugins.settings import read_manager
 
 A, B = Node("a", 100, {"disk": "ssd", "rack": "1"}), Node("b", 200)
 

@@ -1,9 +1,9 @@
 import pytest
 
-from autoscaler.config.manager import read_manager
 from autoscaler.managers.nomad.endpoint import find_endpoint
 from autoscaler.managers.nomad.options import Options
 from autoscaler.model.errors import InvalidInput
+from autoscaler.plugins.settings import read_manager
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 import pytest
 
-from autoscaler.config.manager import read_manager
 from autoscaler.managers.yarn.driver import make_driver
 from autoscaler.managers.yarn.hadoop.installation import find_installation
 from autoscaler.model.errors import AutoscalerError, InvalidInput
+from autoscaler.plugins.settings import read_manager
 
 
 @pytest.fixture

@@ -1,20 +1,24 @@
-"""The `[manager]` keys of `kind = "nomad"`."""
+"""Declares `kind = "nomad"` and its `[manager]` keys."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from autoscaler.backends import BackendPlugin
 from autoscaler.config import parsers
 from autoscaler.model.errors import InvalidInput
 
-_OUR_CONFIG = ("command", "args", "entrypoint")
-_DEEPEST = 10
+if TYPE_CHECKING:
+    from autoscaler.backends import Driver
+
+_RESERVED_CONFIG = ("command", "args", "entrypoint")
+_MAX_DEPTH = 10
 
 
 def _datacenters(value: object) -> list[str]:
-    """A list, or text with commas between them."""
+    """Reads a list, or text with commas between the items."""
     items = [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or not items:
         raise InvalidInput('must be a list of one or more datacenters, such as ["east", "west-*"]')
@@ -24,16 +28,16 @@ def _datacenters(value: object) -> list[str]:
 def _config(value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise InvalidInput(f"must be a table of the task driver's settings, not {type(value).__name__}")
-    for key in _OUR_CONFIG:
+    for key in _RESERVED_CONFIG:
         if key in value:
             raise InvalidInput(f"cannot set {key}, since each profile's command is what runs")
-    return {parsers.text(key): _plain(each, _DEEPEST) for key, each in value.items()}
+    return {parsers.text(key): _plain(each, _MAX_DEPTH) for key, each in value.items()}
 
 
 def _plain(value: object, depth: int) -> Any:
-    """What JSON can carry."""
+    """Converts a value to one that JSON can hold, nested at most `depth` deep."""
     if not depth:
-        raise InvalidInput(f"is nested more than {_DEEPEST} deep")
+        raise InvalidInput(f"is nested more than {_MAX_DEPTH} deep")
     if isinstance(value, Mapping):
         return {parsers.text(key): _plain(each, depth - 1) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -57,12 +61,21 @@ def _volumes(value: object) -> list[dict[str, Any]]:
     return volumes
 
 
-READERS: dict[str, parsers.Reader] = {
-    **dict.fromkeys(("address", "region", "namespace", "node_pool", "driver"), parsers.text),
-    "datacenters": _datacenters,
-    "priority": parsers.integer(1, 2**15 - 2),
-    "config": _config,
-    "volumes": _volumes,
-    "mhz_per_core": parsers.integer(1, 100_000),
-}
-PATH_KEYS: tuple[str, ...] = ()
+def _make_driver(options: Mapping[str, Any]) -> Driver:
+    from autoscaler.managers.nomad.driver import make_driver
+
+    return make_driver(options)
+
+
+PLUGIN = BackendPlugin(
+    _make_driver,
+    keys={
+        **dict.fromkeys(("address", "region", "namespace", "node_pool", "driver"), parsers.text),
+        "datacenters": _datacenters,
+        "priority": parsers.integer(1, 2**15 - 2),
+        "config": _config,
+        "volumes": _volumes,
+        "mhz_per_core": parsers.integer(1, 100_000),
+    },
+    requirement="workforce-autoscaler[nomad]",
+)

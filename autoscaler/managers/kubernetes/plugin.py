@@ -1,13 +1,18 @@
-"""The `[manager]` keys of `kind = "kubernetes"`."""
+"""Declares `kind = "kubernetes"` and its `[manager]` keys."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
+from autoscaler.backends import BackendPlugin
 from autoscaler.config import parsers
 from autoscaler.model.errors import InvalidInput, quoted
+
+if TYPE_CHECKING:
+    from autoscaler.backends import Driver
 
 
 def _namespace(value: object) -> str:
@@ -18,7 +23,7 @@ def _namespace(value: object) -> str:
 
 
 def _pod_template(value: object) -> object:
-    """A file's path, or the template itself."""
+    """Reads the path of a template file, or the template itself as a table."""
     if not isinstance(value, Mapping):
         return parsers.text(value)
     try:
@@ -27,11 +32,21 @@ def _pod_template(value: object) -> object:
         raise InvalidInput("may hold only tables, lists, text, numbers and booleans; put a date in quotes") from None
 
 
-READERS: dict[str, parsers.Reader] = {
-    "kubeconfig": parsers.text,
-    "context": parsers.text,
-    "namespace": _namespace,
-    "image": parsers.image,
-    "pod_template": _pod_template,
-}
-PATH_KEYS = ("kubeconfig", "pod_template")
+def _make_driver(options: Mapping[str, Any]) -> Driver:
+    from autoscaler.managers.kubernetes.driver import make_driver
+
+    return make_driver(options)
+
+
+PLUGIN = BackendPlugin(
+    _make_driver,
+    keys={
+        "kubeconfig": parsers.text,
+        "context": parsers.text,
+        "namespace": _namespace,
+        "image": parsers.image,
+        "pod_template": _pod_template,
+    },
+    path_keys=("kubeconfig", "pod_template"),
+    requirement="workforce-autoscaler[kubernetes]",
+)

@@ -1,0 +1,1 @@
+"""Finds backends by kind, and reads their settings. It imports a backend's declaration, and never its libraries."""
