@@ -1,4 +1,4 @@
-"""What has been released must keep working. See docs/compatibility.md."""
+"""What has been released must keep working. See docs/reference/compatibility.md."""
 
 import pytest
 
