@@ -24,9 +24,13 @@ RUN_HERE = ("", "with a pool", "with a service", "in a worker")
 RUN_IN_INTEGRATION = ("needs dask", "needs grpcurl", "needs temporal")
 CLUSTERS = ("needs kubernetes", "needs nomad", "needs yarn")
 CHECKOUT = "needs the checkout"
+TUTORIAL_STEP = "tutorial step"
+TUTORIAL_OUTPUT = "tutorial output"
+TUTORIAL_FILES = ("tutorial file worker.py", "tutorial file pool.toml", "tutorial file service.toml")
 
 
-def furnish(folder, sample):
+def prepare(folder, sample):
+    """Writes the files that the sample expects to find."""
     pool_file = sample.pool_file or POOL_FILE
     (folder / "pool.toml").write_text(pool_file)
     for name in re.findall(r'"(\w+\.py)"', pool_file + sample.code + POOL_FILE):
@@ -82,7 +86,7 @@ def shell(folder, code):
 
 def run(folder, sample):
     """Fails unless the sample runs to its end."""
-    furnish(folder, sample)
+    prepare(folder, sample)
     with ExitStack() as stack:
         code = stack.enter_context(on_loopback(sample.code))
         inbox = folder / "directives"

@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and its keys, commands, flags and names are those of the code."""
+"""The manual's links resolve, and its keys, commands, flags, names and paths match the code."""
 
 import argparse
 import inspect
@@ -21,7 +21,8 @@ from tests.docs.pages import PAGES, ROOT, anchors, code_spans, code_words, links
 
 PAGE_OF_KIND = {"grpc": "standalone-manager"}
 PAGES_OF_OTHER_CALLS = ("dask", "temporal", "benchmarks")
-OTHER_CALLS = ("ceil", "baseline", "make_driver")
+OTHER_CALLS = ("ceil", "baseline", "make_driver", "key")
+SOURCE_FOLDERS = ("autoscaler", "benchmarks", "examples", "proto", "tests")
 
 
 def words_of(*names):
@@ -51,9 +52,25 @@ def test_links_and_anchors_resolve(page):
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    readme, *pages = PAGES
-    assert {str(page.relative_to(ROOT)) for page in pages} - set(links(readme)) == set()
+def test_the_index_lists_every_page():
+    docs = ROOT / "docs"
+    pages = {str(page.relative_to(docs)) for page in docs.rglob("*.md")}
+    assert pages - set(links(docs / "README.md")) == {"README.md"}
+
+
+def test_the_source_paths_in_the_text_exist():
+    """A page may shorten a path by leaving out its leading folders."""
+    tree = [path for top in SOURCE_FOLDERS for path in (ROOT / top, *(ROOT / top).rglob("*"))]
+    known = [path.as_posix() + ("/" if path.is_dir() else "") for path in tree]
+    named = {
+        span
+        for page in PAGES
+        for span in code_spans(page)
+        if re.fullmatch(r"[a-z\d_/]+(\.py|\.proto|/)", span)
+        and (page.parent.name == "internals" or span.startswith(("tests/", "examples/", "proto/")))
+    }
+    assert len(named) > 30
+    assert {span for span in named if not any(path.endswith(f"/{span}") for path in known)} == set()
 
 
 def test_every_profile_key_is_in_the_reference():

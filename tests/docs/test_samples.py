@@ -1,4 +1,4 @@
-"""Every fenced sample in the manual is run or read for real. docs/internals/architecture.md lists the marks."""
+"""Every fenced sample in the manual is run or parsed. docs/internals/working-on-the-code.md lists the marks."""
 
 import os
 import re
@@ -17,13 +17,13 @@ from tests.docs.pages import MARK, PAGES, ROOT, samples, samples_of
 from tests.integration import nomad_cluster
 
 MARKS_BY_LANGUAGE = {
-    "python": (*stage.RUN_HERE, *stage.RUN_IN_INTEGRATION, *stage.CLUSTERS),
-    "sh": ("", "with a service", "needs grpcurl", *stage.CLUSTERS, stage.CHECKOUT),
+    "python": (*stage.RUN_HERE, *stage.RUN_IN_INTEGRATION, *stage.CLUSTERS, *stage.TUTORIAL_FILES),
+    "sh": ("", "with a service", "needs grpcurl", *stage.CLUSTERS, stage.CHECKOUT, stage.TUTORIAL_STEP),
     "console": ("",),
-    "toml": ("",),
+    "toml": ("", *stage.TUTORIAL_FILES),
     "yaml": ("needs kubernetes",),
     "hcl": ("needs nomad",),
-    "text": ("",),
+    "text": ("", stage.TUTORIAL_OUTPUT),
 }
 
 
@@ -53,7 +53,7 @@ def test_it_runs(sample, processes, tmp_path):
 @each("console")
 def test_it_prints_what_is_shown(sample, processes, tmp_path):
     command, _, shown = sample.code.removeprefix("$ ").partition("\n")
-    stage.furnish(tmp_path, sample)
+    stage.prepare(tmp_path, sample)
     with stage.on_loopback(command) as command:
         assert stage.shell(tmp_path, command).split() == shown.split()
 
