@@ -5,30 +5,27 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
-import tenacity
-
 from autoscaler.config.profile import InitialProfile
-from autoscaler.controller.controller import Controller, Stop
+from autoscaler.controller.controller import Controller
 from autoscaler.controller.health.probes import Prober
 from autoscaler.controller.health.worker_endpoint import WorkerEndpoint
 from autoscaler.controller.loop import EffectDispatcher, Loop
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.controller.resource_manager.process import EmbeddedManager
 from autoscaler.controller.resource_manager.threads import ManagerConnection
+from autoscaler.controller.shutdown import Shutdown
 from autoscaler.controller.store.base import NoStore, Store
 from autoscaler.controller.store.sqlite import DATABASE_NAME, open_store
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, Reason
-from autoscaler.model.protocol import Capability, Outcome, Session
+from autoscaler.model.protocol import Outcome
 from autoscaler.plugins.settings import ManagerSettings
-from autoscaler.rpc.errors import is_retryable
 from autoscaler.rpc.manager_process import lock_owner_pid
 
 DEFAULT_LEASE = 600.0
@@ -38,8 +35,6 @@ _TIME_TO_CONNECT = 10.0
 _TIME_TO_REGISTER = 60.0
 _TIME_FOR_A_SNAPSHOT = 120.0
 _MANAGER_FOLDER = "manager"
-_TIME_TO_DIE = 10.0
-_TIME_TO_RECONNECT = 5.0
 
 
 @dataclass(frozen=True)
@@ -88,24 +83,18 @@ class Runtime:
         return self.controller.registration.application_id
 
     def stop(self, before_closing: Callable[[], None] | None = None, outcome: Outcome = Outcome.SUCCEEDED) -> None:
-        """Ends every worker, then the manager if it is ours. An interruption cuts the workers' grace short.
-
-        `outcome` is the driver's own. A failed worker turns its success into a failure.
-        """
+        """Stops every worker as `Shutdown.run` does, calls `before_closing`, and ends the pool's own manager."""
         with self._cleanup:
             self._keeps_workers = False
-            has_failed = self.loop.ask(self._has_failed)
-            self.loop.tell(Stop())
-            timeout = self.loop.ask(self._longest_grace).result() + _TIME_TO_DIE
-            try:
-                if has_failed.result() and outcome is Outcome.SUCCEEDED:
-                    outcome = Outcome.FAILED
-                self.loop.ask(self._can_finish, timeout, lambda _: False).result()
-            except BaseException:
-                with suppress(AutoscalerError):
-                    self._finish(Outcome.KILLED, kill=True, timeout=_TIME_TO_DIE)
-                raise
-            self._finish(outcome, kill=False, timeout=timeout)
+            Shutdown(
+                self.controller,
+                self.loop,
+                self.manager,
+                self._connection,
+                self._embedded,
+                pool_name=self.config.name,
+                has_state_dir=self.config.state_dir is not None,
+            ).run(outcome)
             if before_closing:
                 before_closing()
 
@@ -181,70 +170,6 @@ class Runtime:
     def _give_up_connecting(self, now: float) -> bool:
         self._give_up_if_unreachable(now)
         raise AutoscalerError("the manager does not answer", Reason.UNAVAILABLE)
-
-    def _has_failed(self, now: float) -> bool:
-        workforce = self.controller.workforce
-        return bool(workforce.fault) or any(profile.failed for profile in workforce.ledger.all_profiles())
-
-    def _longest_grace(self, now: float) -> float:
-        return max((profile.spec.grace for profile in self.controller.workforce.ledger.all_profiles()), default=0.0)
-
-    def _can_finish(self, now: float) -> bool | None:
-        """Once the containers are gone, or when the controller can do nothing about them."""
-        workforce = self.controller.workforce
-        return bool(not workforce.ledger.owners or workforce.fault or self.controller.store_failure) or None
-
-    def _finish(self, outcome: Outcome, *, kill: bool, timeout: float) -> None:
-        def finish(session: Session | None) -> None:
-            self.manager.finish(session or self._register_again(), kill=kill, timeout=timeout, outcome=outcome)
-
-        # A cluster's containers outlive their manager, so a successor must be told to end them.
-        info = self.controller.workforce.cluster.manager
-        on_cluster = bool(info.kind) and Capability.OWN_NODES not in info.capabilities
-        session = self._connection.session
-        self._connection.close()
-        give_up_at = time.monotonic() + timeout
-        try:
-            try:
-                if session or on_cluster:
-                    finish(session)
-            except AutoscalerError as error:
-                # Its lock cannot tell: a dying manager holds that a little longer, and a successor may have it now.
-                has_died = self._embedded and is_retryable(error) and time.monotonic() < give_up_at
-                if not (on_cluster and (has_died or error.reason is Reason.UNKNOWN_SESSION)):
-                    raise
-                finish(None)
-        except AutoscalerError as error:
-            self._report_workers_left(error, on_cluster)
-
-    def _register_again(self) -> Session:
-        last_id = self.controller.workforce.ledger.last_container_id
-        registration = replace(self.controller.registration, last_container_id=last_id, revive=False)
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(is_retryable),
-            wait=tenacity.wait_fixed(0.1),
-            stop=tenacity.stop_after_delay(_TIME_TO_RECONNECT),
-            reraise=True,
-        )
-        for attempt in retrying:
-            self._revive_manager()
-            with attempt:
-                session = self.manager.register(registration)[0]
-        return session
-
-    def _report_workers_left(self, error: AutoscalerError, on_cluster: bool) -> None:
-        if not self.controller.workforce.ledger.owners or error.reason is Reason.STALE_EPOCH:
-            return
-        if not self._embedded:
-            if error.reason is Reason.UNAVAILABLE or (on_cluster and error.reason is not Reason.APPLICATION_ENDED):
-                message = f"{error}; its workers will end when the lease runs out"
-                raise AutoscalerError(message, Reason.WORKERS_LEFT) from None
-        # Our own manager ends its containers as it goes, which only on a cluster can fail.
-        elif on_cluster and not self._embedded.end():
-            kind = self.controller.workforce.cluster.manager.kind
-            remedy = "start the pool again and stop it" if self.config.state_dir else "end them with its own tools"
-            message = f"{error}; workers of {self.config.name} may still run on {kind}; once it answers, {remedy}"
-            raise AutoscalerError(message, Reason.WORKERS_LEFT) from None
 
 
 def _open_store(config: PoolConfig) -> Store:

@@ -11,7 +11,7 @@ import pytest
 
 from autoscaler import AsyncPool, AutoscalerError, InvalidInput, Pool, Profile, WorkerFailed
 from autoscaler.api.transport.base import in_thread
-from autoscaler.controller import runtime
+from autoscaler.controller import runtime, shutdown
 from autoscaler.model.errors import Reason
 from tests.api import stand_in_cluster
 from tests.support.cli import AUTOSCALER, autoscaler
@@ -96,8 +96,8 @@ def test_check_ignores_this_machines_limits(tmp_path):
 
 
 def test_a_slow_start_is_waited_for(cluster, monkeypatch):
-    for name in ("_TIME_TO_CONNECT", "_TIME_TO_RECONNECT"):
-        monkeypatch.setattr(runtime, name, 0)
+    monkeypatch.setattr(runtime, "_TIME_TO_CONNECT", 0)
+    monkeypatch.setattr(shutdown, "_TIME_TO_RECONNECT", 0)
     (cluster.folder / "slow").touch()
     pool = Pool(PROFILES, manager="yarn")
     ready = in_thread(lambda: pool.wait_ready(timeout=PATIENCE))
