@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from autoscaler.model.status import ProfileStatus as ProfileStatus
     from autoscaler.model.status import WorkerStatus as WorkerStatus
 
-# Loaded on first use: the manager's processes and the command line need few of them, and must start quickly.
+# Each public name is imported on first use. The manager and the command line need few, and must start quickly.
 _MODULES = {
     "api.async_pool": ("AsyncPool",),
     "api.client": ("AsyncClient", "Client"),
@@ -41,19 +41,19 @@ _MODULES = {
     "core.memory.sizer": ("MemorySizer",),
     "model.status": ("Explanation", "NodeStatus", "OutputLine", "PoolStatus", "ProfileStatus", "WorkerStatus"),
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+_MODULE_BY_NAME = {name: module for module, names in _MODULES.items() for name in names}
 
-# Temporal's sandbox runs this module again for each workflow.
+# Add the handler only once, although Temporal's sandbox runs this module again for each workflow.
 if not logging.getLogger(__name__).handlers:
     logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES)
+    __all__ = sorted(_MODULE_BY_NAME)
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULE_BY_NAME:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
 
     def __dir__():
         return __all__

@@ -32,7 +32,7 @@ _SYNTAX_HINTS = (
 
 @dataclass(frozen=True)
 class PoolFile:
-    """Checked as far as is possible without a manager."""
+    """A pool file's contents, validated as far as is possible without a manager."""
 
     path: Path
     name: str
@@ -56,7 +56,7 @@ def read_pool_file(path: str | os.PathLike[str]) -> PoolFile:
 
 
 def read_manager_table(path: Path) -> dict[str, Any]:
-    """For a manager that runs on its own, whose file needs no profiles."""
+    """Reads only the `[manager]` table, for a standalone manager, whose file needs no profiles."""
     with parsers.located(str(path)):
         return _manager(_document(path), path)
 
@@ -100,7 +100,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _hint(text: str, error: str) -> str:
-    """Names the key but not the value, which may be a secret."""
+    """Returns advice on a TOML syntax error. It names the key but not the value, which may be a secret."""
     position = re.search(r"at line (\d+)", error)
     line = text.split("\n")[int(position[1]) - 1 if position else -1][:1000]
     key = re.match(r"\s*([\w.-]{1,100})\s*=", line)
@@ -115,7 +115,7 @@ def _table(value: object) -> object:
 
 
 def _anchored(table: Mapping[str, Any], keys: Sequence[str], path: Path) -> dict[str, Any]:
-    """A path in the file means the same wherever the pool is started from."""
+    """Resolves the paths under `keys` against the file's folder, so that the current folder does not matter."""
     folder = path.absolute().parent
     return {
         key: str(folder / os.path.expanduser(str(value)))
@@ -126,6 +126,8 @@ def _anchored(table: Mapping[str, Any], keys: Sequence[str], path: Path) -> dict
 
 
 def anchored(profile: Profile, folder: Path) -> Profile:
+    """Returns the profile with the paths in its `files` and `archives` resolved against `folder`."""
+
     def anchor(entry: str) -> str:
         return entry if is_url(entry) else str((folder / os.path.expanduser(entry)).absolute())
 
@@ -134,7 +136,7 @@ def anchored(profile: Profile, folder: Path) -> Profile:
 
 
 def resolve_here(profiles: Mapping[str, Profile]) -> dict[str, InitialProfile]:
-    """Relative paths start from the current folder."""
+    """Resolves profiles that were given in code, whose relative paths start from the current folder."""
     if isinstance(profiles, Mapping):
         profiles = {
             name: anchored(each, Path()) if isinstance(each, Profile) else each for name, each in profiles.items()
@@ -143,7 +145,10 @@ def resolve_here(profiles: Mapping[str, Profile]) -> dict[str, InitialProfile]:
 
 
 def check_sources(definitions: Mapping[str, InitialProfile], manager: ManagerSettings) -> None:
-    """A manager that runs on its own reads them on its machine, which may not be this one."""
+    """Raises if a profile's `files` or `archives` cannot be read.
+
+    Nothing is checked for a remote manager, which reads them on its own machine.
+    """
     if isinstance(manager.backend, Endpoint):
         return
     for name, definition in definitions.items():

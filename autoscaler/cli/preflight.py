@@ -24,7 +24,7 @@ _which = cache(shutil.which)
 def check_against_machine(file: PoolFile, *, resuming: bool = False) -> tuple[Mapping[str, InitialProfile], Cluster]:
     """Raises if a source is missing, or a profile cannot fit the local manager. Warns of what is likely to go wrong.
 
-    A pool that resumes may have other nodes and set points than its file's, so its controller checks the fit.
+    With `resuming`, the fit is left to the controller, since stored nodes and set points may differ from the file.
     """
     definitions, manager, cluster = resolve(file.profiles), read_manager(file.manager), Cluster()
     if not resuming:
@@ -64,7 +64,7 @@ def _check_nodes(
 
 
 def idle_keys(profile: Profile, spec: ResolvedProfile) -> Iterator[str]:
-    """Only warnings: a derived profile may put these keys to use."""
+    """Yields a warning for each key that has no effect. They are not errors, since a derived profile may use them."""
     if profile.health_path is not None and spec.health != "http":
         yield 'health_path: has no effect without health = "http"'
     if profile.gang_timeout is not None and spec.gang == "none":
@@ -74,7 +74,10 @@ def idle_keys(profile: Profile, spec: ResolvedProfile) -> Iterator[str]:
 
 
 def launch_warnings(spec: ResolvedProfile, *, here: bool) -> Iterator[str]:
-    """Only warnings: a program or folder may be there by the time that its profile is scaled up."""
+    """Yields warnings about the command. `here` says whether it will run on this machine.
+
+    A missing program or folder is not an error, since it may exist by the time that the profile is scaled up.
+    """
     program = spec.command[0]
     may_be_shipped = spec.shipments() and not os.path.isabs(program) and (os.sep in program or "PATH" in spec.env)
     if here and not may_be_shipped:

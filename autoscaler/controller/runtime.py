@@ -1,4 +1,4 @@
-"""Puts a controller together with its store, manager and threads, and takes them apart again."""
+"""Starts a controller with its store, manager and threads, and closes them in order."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ from autoscaler.rpc.manager_process import lock_owner_pid
 DEFAULT_LEASE = 600.0
 _LEASE_WITHOUT_STATE = 30.0
 _TIME_TO_CONNECT = 10.0
-# Our own manager may have to end, sweep up and start again first, and a cluster must accept the application.
+# Long, since the pool's own manager may first have to restart and kill its predecessor's processes, and a cluster
+# must accept the application.
 _TIME_TO_REGISTER = 60.0
 _TIME_FOR_A_SNAPSHOT = 120.0
 _MANAGER_FOLDER = "manager"
@@ -39,6 +40,8 @@ _MANAGER_FOLDER = "manager"
 
 @dataclass(frozen=True)
 class PoolConfig:
+    """The parsed arguments of a pool."""
+
     name: str
     definitions: Mapping[str, InitialProfile]
     manager: ManagerSettings
@@ -46,11 +49,12 @@ class PoolConfig:
 
     @property
     def resumes(self) -> bool:
+        """Whether an earlier run has left its state in the folder."""
         return self.state_dir is not None and os.path.exists(self.state_dir / DATABASE_NAME)
 
 
 class Runtime:
-    """Once made, it is in step with its manager. End it with `stop` or `detach`."""
+    """A running pool. The constructor returns once it has the manager's snapshot. End it with `stop` or `detach`."""
 
     def __init__(self, config: PoolConfig) -> None:
         self.config = config
@@ -61,12 +65,12 @@ class Runtime:
             store = cleanup.enter_context(closing(_open_store(config)))
             self.controller = Controller(config.name, config.definitions, store, _lease(config), Random())
             endpoint = self._find_manager(config)
-            cleanup.callback(self._let_go_of_manager)
-            self._revive_manager()
+            cleanup.callback(self._release_manager)
+            self._ensure_manager_runs()
             self.loop = Loop(self.controller)
             self.manager = ManagerClient(endpoint)
             self._connection = ManagerConnection(
-                self.manager, self.controller.registration, self.loop.tell, self._revive_manager
+                self.manager, self.controller.registration, self.loop.tell, self._ensure_manager_runs
             )
             prober = cleanup.enter_context(closing(Prober(self.loop.execute)))
             reports = WorkerEndpoint(self.controller, self.loop.report, config.state_dir, self._run_dir)
@@ -117,7 +121,7 @@ class Runtime:
             run_dir = Path(tempfile.mkdtemp(prefix=f"autoscaler-{re.sub(r'[^A-Za-z0-9]+', '_', config.name)[:20]}-"))
         self._run_dir = run_dir
         self._embedded = EmbeddedManager(
-            config.manager.backend, self.application_id, run_dir, outlives_driver=self._keeps_workers
+            config.manager.backend, self.application_id, run_dir, outlives_client=self._keeps_workers
         )
         self._embedded.take_over(state_is_new=self.controller.registration.epoch == 1)
         return self._embedded.endpoint
@@ -129,7 +133,7 @@ class Runtime:
             self.loop.ask(self._has_registered, _TIME_TO_REGISTER, self._give_up_connecting).result()
             self.loop.ask(self._has_started, _TIME_FOR_A_SNAPSHOT, self._give_up_connecting).result()
         except AutoscalerError as error:
-            # We hold the folder, so it is no rival that is newer, but our own past.
+            # We hold the folder's lock, so STALE_EPOCH means that the state was restored from an older copy.
             pid = config.state_dir and lock_owner_pid(config.state_dir / _MANAGER_FOLDER)
             if error.reason is Reason.STALE_EPOCH and pid:
                 raise AutoscalerError(
@@ -139,11 +143,12 @@ class Runtime:
                 ) from None
             raise
 
-    def _revive_manager(self) -> None:
+    def _ensure_manager_runs(self) -> None:
         if self._embedded:
             self._embedded.ensure_running()
 
-    def _let_go_of_manager(self) -> None:
+    def _release_manager(self) -> None:
+        """Ends the pool's own manager, unless a newer controller has it or a later one may adopt its workers."""
         if not self._embedded:
             return
         workforce = self.controller.workforce
@@ -179,5 +184,6 @@ def _open_store(config: PoolConfig) -> Store:
 def _lease(config: PoolConfig) -> float:
     if config.state_dir:
         return config.manager.lease or DEFAULT_LEASE
-    # Our own manager watches the driver's process instead, so a driver that is paused keeps its workers.
+    # The pool's own manager needs no lease, since it watches the client program's process. A program that is paused
+    # therefore keeps its workers.
     return (config.manager.lease or _LEASE_WITHOUT_STATE) if isinstance(config.manager.backend, Endpoint) else 0.0

@@ -1,1 +1,1 @@
-"""Resource managers: one shared gRPC front, and a backend for each kind."""
+"""Resource managers: one shared gRPC server, and a backend for each kind."""

@@ -1,4 +1,4 @@
-"""What a backend must do. Sessions, retries, leases and streams are the front's work, not its."""
+"""The interface between the manager's gRPC server and a backend. The server handles sessions, leases and streams."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class LogPiece(NamedTuple):
 
 
 class Observer(Protocol):
-    """Told of every change. A backend may call it from inside any of its own methods."""
+    """Receives every change from a backend, which may call it from inside any of its own methods."""
 
     def container_changed(self, application_id: str, report: ContainerStatus) -> None: ...
 
@@ -40,7 +40,7 @@ class Observer(Protocol):
     def adopted(
         self, registration: Registration, containers: Sequence[tuple[ContainerRequest, ContainerStatus]]
     ) -> None:
-        """During `open`: an application that an earlier manager left running."""
+        """Reports, during `Backend.open`, an application that an earlier manager left running."""
 
     def application_ended(self, application_id: str) -> None: ...
 
@@ -49,67 +49,73 @@ class Backend(ABC):
     """Runs containers. Every method is called on one thread, and must not block it."""
 
     adopts = False
-    """Whether containers can outlive the manager, for its successor in the same folder to adopt."""
+    """Whether containers can outlive the manager, so that the next manager in the same folder adopts them."""
 
     async def connect(self) -> None:
-        """Called first, for what takes time."""
+        """Does the slow part of start-up, such as connecting to a cluster. It is called before `open`."""
 
     @abstractmethod
     def open(self, observer: Observer) -> ManagerInfo:
-        """Get ready, and report each node."""
+        """Reports each node to `observer`, and returns the backend's limits and capabilities."""
 
     async def attach(self, registration: Registration) -> None:
-        """Called at each registration, which is answered only when this returns."""
+        """Prepares for a controller that is registering. The controller gets its reply only when this returns."""
 
     @abstractmethod
     def request(self, application_id: str, request: ContainerRequest) -> None:
-        """Run the container when there is room. Called once for each; report its end exactly once.
+        """Runs the container when there is capacity. It is called once for each container.
 
-        Report the end only when its processes are gone and all its output can be read. The request uses
+        Report the end exactly once, when its processes are gone and all its output can be read. The request uses
         constraints, pinning, placeholders and ports only if the backend has those capabilities.
         """
 
     @abstractmethod
     def stop(self, key: ContainerKey, status: ExitStatus, grace: float) -> None:
-        """Cancel a container, or send it SIGTERM and after `grace` SIGKILL; it then ends with `status`.
+        """Cancels a pending container, or sends SIGTERM and after `grace` SIGKILL. It then ends with `status`.
 
-        Called only before its end is reported. A later call may shorten the grace, but the first status holds.
+        It is called only before the end is reported. A later call may shorten the grace, but keeps the first status.
         """
 
     def forget(self, key: ContainerKey) -> None:
-        """The controller has stored the container's end."""
+        """Drops what is kept of an ended container, now that the controller has stored its exit."""
 
     def finish(self, application_id: str, outcome: Outcome) -> None:
-        """The application has ended, and each of its containers has been told to stop. The first outcome holds."""
+        """Ends an application whose containers have all been told to stop. A second call keeps the first outcome."""
 
     async def finished(self, application_id: str) -> None:
         """Returns once nothing is left of an application that has ended."""
 
     @abstractmethod
     def avoid(self, application_id: str, nodes: frozenset[str]) -> None:
-        """Place none of the application's containers on these nodes, until the next call."""
+        """Keeps the application's new containers off these nodes. Each call replaces the earlier set."""
 
     @abstractmethod
     def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
-        """Up to `limit` bytes from `offset`, or from the oldest byte still kept. Empty if there are none."""
+        """Returns up to `limit` bytes of output, which may be none, from `offset` or the oldest byte still kept."""
 
     async def fetch_output(self, key: ContainerKey) -> None:
-        """If output is kept elsewhere, bring `read_log` up to date. Container 0 stands for all of them."""
+        """Copies output that is kept elsewhere, so that `read_log` has it. Container id 0 means every container."""
 
     async def follow_output(self, key: ContainerKey) -> None:
-        """Likewise, again and again until cancelled."""
+        """Polls for new output, as `fetch_output` does once, until cancelled."""
 
     def put_node(self, node: Node) -> None:
-        """With OWN_NODES: add or replace a node, and report it. If it is `gone`, kill its containers as ABORTED."""
+        """Adds or replaces a node, and reports it. If it is `gone`, its containers are killed as ABORTED.
+
+        Only a backend with `Capability.OWN_NODES` needs this.
+        """
         raise NotImplementedError
 
     def usage(self) -> list[NodeUsage]:
-        """With OWN_NODES: each node's memory, with what is used summed afresh from the live containers."""
+        """Returns each node's memory for an audit, with the used part recounted from the live containers.
+
+        Only a backend with `Capability.OWN_NODES` needs this.
+        """
         raise NotImplementedError
 
     async def disconnect(self, *, vacate: bool) -> None:
-        """Called before `close`, also if `connect` failed. With `vacate`, end every application."""
+        """Undoes `connect`, even if that failed, before `close`. With `vacate`, it first ends every application."""
 
     @abstractmethod
     def close(self) -> None:
-        """Give back whatever the backend holds. Unless it `adopts`, every container has ended by now."""
+        """Frees the backend's resources. Unless `adopts` is set, every container has ended by now."""

@@ -6,6 +6,7 @@ from autoscaler.model.protocol import ContainerRequest
 
 
 def command_line(request: ContainerRequest, granted_mb: int) -> list[str]:
+    """Returns the worker's arguments, with `{memory_mb}` and `{heap_mb}` filled in from the granted size."""
     heap_mb = max(1, int(granted_mb * request.launch.heap_fraction))
     return [
         argument.replace("{memory_mb}", str(granted_mb)).replace("{heap_mb}", str(heap_mb))
@@ -14,6 +15,7 @@ def command_line(request: ContainerRequest, granted_mb: int) -> list[str]:
 
 
 def environment(request: ContainerRequest, granted_mb: int, node: str, port: int = 0) -> dict[str, str]:
+    """Returns the profile's variables and the `AUTOSCALER_` ones. `port` is 0 if the worker needs none."""
     return {
         **request.launch.env,
         "AUTOSCALER_PROFILE": request.launch.profile,

@@ -35,31 +35,36 @@ _READERS = {key: PROFILE_READERS[key] for key in _PROFILE_KEYS} | {
 
 @dataclass(frozen=True, slots=True)
 class Setting:
+    """One value of a `--set` flag."""
+
     profile: str
-    """Empty for all."""
+    """The profile that it applies to; empty for every profile."""
     key: str
     value: Any
     text: str
-    """As it was typed."""
+    """The value as the user typed it."""
 
 
 @dataclass(frozen=True, slots=True)
 class ProfileSetup:
-    """A profile, and what the pool file cannot say of its workers."""
+    """A profile, with the facts about its workers that a replay needs and a pool file lacks."""
 
     definition: InitialProfile
     startup: float
+    """The seconds from a worker's start until it takes tasks."""
     slots: int
     """How many tasks a worker runs at once."""
 
 
 @dataclass(frozen=True, slots=True)
 class Setup:
+    """The settings of one replay."""
+
     profiles: Mapping[str, ProfileSetup]
     routes: Mapping[str, str]
     """The profile for each kind of task that has one."""
     nodes: Sequence[Node] = ()
-    """With none, the cluster has room for everything."""
+    """The simulated nodes. If there are none, capacity is unlimited."""
     pool_file: str | None = None
     settings: Mapping[str, str] = field(default_factory=dict)
 
@@ -147,7 +152,8 @@ def _profile_setup(name: str, definition: InitialProfile, startup: float, slots:
             "raise it, or lower the start-up delay"
         )
     modelled = {key: getattr(spec, key) for key in (*_PROFILE_KEYS, "indexed") if key != "workers"}
-    # The replay stands for a caller that never stops reporting, but sends only the reports that matter.
+    # The replay models a caller that reports demand constantly, but it skips reports that change nothing, so demand
+    # must never time out.
     simulated = ResolvedProfile(command=("simulated",), demand_timeout=math.inf, **modelled)
     return ProfileSetup(
         InitialProfile(simulated, definition.workers), startup + spec.ready_after, slots or spec.tasks_per_worker or 1
@@ -180,7 +186,7 @@ def _routes(kinds: Sequence[str], file: PoolFile, default: str | None) -> dict[s
     names = {name.lower(): name for name in file.profiles} | {name: name for name in file.profiles}
     routes = {}
     for kind in kinds:
-        # Nextflow puts a process's workflows before it, with colons.
+        # Nextflow prefixes a process's name with its workflows, as in WORKFLOW:PROCESS.
         spellings = (kind, _as_name(kind).lower(), _as_name(kind.rpartition(":")[2]).lower())
         if name := next((names[each] for each in spellings if each in names), default):
             routes[kind] = name

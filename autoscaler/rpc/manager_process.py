@@ -1,4 +1,4 @@
-"""What a pool and the manager process that it starts agree on."""
+"""The start-up message, lock and file names that a pool shares with the manager process that it starts."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ LOG_NAME = "manager.log"
 
 @dataclass(frozen=True)
 class ManagerConfig:
-    """The first line of the manager's standard input. It answers with one: empty, or its error as JSON."""
+    """Sent as the first line of the manager's stdin. The manager answers with an empty line, or an error as JSON."""
 
     settings: BackendSettings
     application_id: str
     run_dir: str
     driver_pid: int
-    """The process with which the workers end; 0 if they last for the lease instead."""
+    """The client program's process, with which the workers end; 0 if they last for the lease instead."""
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"
@@ -47,12 +47,12 @@ def _digest(settings: BackendSettings) -> bytes:
 
 
 def records_path(run_dir: Path, kind: str) -> Path:
-    """It exists while the folder's manager may have anything on that cluster."""
+    """Returns the path of a cluster manager's store, which exists while it may have anything on the cluster."""
     return run_dir / f"{kind}.sqlite"
 
 
 def acquire_lock(run_dir: Path, settings: BackendSettings) -> bool:
-    """Makes this process the folder's one manager until it ends, unless another is."""
+    """Locks the folder for this process until it exits. Returns False if another manager holds the lock."""
     descriptor = os.open(run_dir / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -64,13 +64,13 @@ def acquire_lock(run_dir: Path, settings: BackendSettings) -> bool:
 
 
 def lock_owner_pid(run_dir: Path) -> int | None:
-    """The process id of the folder's manager, if one runs; 0 if it has yet to say."""
+    """Returns the pid of the folder's manager: None if none runs, and 0 if it has not written its pid yet."""
     with suppress(FileNotFoundError), open(run_dir / LOCK_NAME, "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return int(file.readline().strip() or 0)
-        # Unlocked by name, since a child forked just now would keep it locked past the close.
+        # Unlock explicitly: a child forked just now shares the descriptor, so closing it would not release the lock.
         fcntl.flock(file, fcntl.LOCK_UN)
     return None
 
@@ -81,7 +81,7 @@ def has_other_settings(run_dir: Path, settings: BackendSettings) -> bool:
 
 
 def remove_all_but_logs(run_dir: Path) -> None:
-    """Clears a temporary folder. It stays only if a worker or the manager wrote something."""
+    """Deletes a temporary run folder, except for any output that a worker or the manager logged."""
     with suppress(OSError):
         for entry in run_dir.iterdir():
             if entry.name == "logs":

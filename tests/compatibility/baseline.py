@@ -17,7 +17,7 @@ PARTS = {
     "names": surface.names,
     "json_output": json_output.keys,
 }
-# A need may be dropped. Whether a new annotation is wider than the old is for the change's reviewer to judge.
+# A required argument may become optional. An annotation may change too, since only a reviewer can tell if it is wider.
 _MAY_CHANGE = ("required", "type")
 
 

@@ -104,7 +104,7 @@ def readers_by_kind():
 
 
 def pool_file():
-    """The keys that have a table of readers. The rest are in format_1/pool.toml."""
+    """The pool-file keys that have a table of readers. format_1/pool.toml covers the others."""
     defaults = {key: repr(value) for key, value in dataclasses.asdict(ResolvedProfile()).items()}
     defaults["memory"] = repr(ResolvedProfile().initial_mb(cap_mb=sys.maxsize))
     tables = {f"manager {kind}": readers for kind, readers in readers_by_kind().items()}

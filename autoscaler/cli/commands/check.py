@@ -57,7 +57,7 @@ def _check(arguments: argparse.Namespace) -> int:
 def _settings(definition: InitialProfile, cap_mb: int) -> dict[str, Any]:
     spec = definition.spec
     settings = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
-    # Names alone: the values may be secrets.
+    # Show only the names of variables and properties, since their values may be secrets.
     settings["env"], settings["properties"] = sorted(spec.env), sorted(spec.properties)
     del settings["memory"]
     sizes = {"memory_mb": spec.initial_mb(cap_mb), "max_memory_mb": settings.pop("max_memory"), "cap_mb": cap_mb}

@@ -32,8 +32,10 @@ class _Interrupted(KeyboardInterrupt):
 
 
 class Job:
+    """A pool that runs in the foreground until its workers are done, and then prints a summary."""
+
     def __init__(self, file: PoolFile, *, as_json: bool, recorder: Recorder | None = None) -> None:
-        # A job that ends keeps all of its output, unless its file says otherwise.
+        # A job is finite, so by default its own manager keeps all output. A remote manager has its own limit.
         is_remote = isinstance(read_manager(file.manager).backend, Endpoint)
         manager = file.manager if is_remote else {"log_limit": 0, **file.manager}
         self._pool = Pool(file.profiles, name=file.name, manager=manager, on_output=self._show_output)
@@ -44,6 +46,7 @@ class Job:
         self._write_error: OSError | None = None
 
     def run(self, timeout: float | None, *, fail_fast: bool) -> int:
+        """Runs the job, and returns the command's exit code."""
         began = time.monotonic()
         event_thread = threading.Thread(target=self._show_events, name="events", daemon=True)
         with _signals_interrupting(), self._pool, self._display:
@@ -55,7 +58,7 @@ class Job:
                 outcome, exit_code = "interrupted", again.exit_code
             event_thread.join()
         if self._write_error:
-            if outcome == "interrupted":  # As when the terminal was closed.
+            if outcome == "interrupted":  # Closing the terminal causes both, so the write error adds nothing.
                 return exit_code
             raise self._write_error
         report = self._summary.report(self._pool.status(workers=False), outcome, time.monotonic() - began, error)
@@ -72,6 +75,7 @@ class Job:
         return exit_code
 
     def _wait(self, timeout: float | None, fail_fast: bool) -> tuple[str, int, str]:
+        """Waits for the workers, and returns the outcome, the exit code and any error message."""
         try:
             self._pool.wait_done(timeout=timeout, fail_fast=fail_fast)
         except _Interrupted as interruption:

@@ -28,7 +28,7 @@ _LOG_FLAGS = {
     "log_dir": ("DIR", "where workers' output goes (default: logs in the manager's folder)"),
     "log_limit": ("SIZE", "the most kept of each stream of each container"),
 }
-_MOST_SIMULATED_NODES = 100_000
+_MAX_SIMULATED_NODES = 100_000
 
 
 def add_commands(commands: Commands) -> None:
@@ -61,7 +61,7 @@ def _add_backend(kinds: Commands, kind: str, declaration: Declaration | None) ->
     flags = {**(declaration.flags if declaration else {}), **_LOG_FLAGS}
     for key, (metavar, help) in flags.items():
         parser.add_argument("--" + key.replace("_", "-"), metavar=metavar, help=help)
-    parser.set_defaults(make_backend=_real, flag_keys=tuple(flags))
+    parser.set_defaults(make_backend=_configured, flag_keys=tuple(flags))
 
 
 def _add_kind(kinds: Commands, name: str, help: str) -> argparse.ArgumentParser:
@@ -73,6 +73,7 @@ def _add_kind(kinds: Commands, name: str, help: str) -> argparse.ArgumentParser:
 
 
 def configured_table(config: Path | None, kind: str) -> dict[str, Any]:
+    """Returns the `[manager]` table of the `--config` file, which must be of this kind, or a table of defaults."""
     from autoscaler.api.pool_file import read_manager_table
 
     table = read_manager_table(config) if config else {}
@@ -81,7 +82,7 @@ def configured_table(config: Path | None, kind: str) -> dict[str, Any]:
     return table | {"kind": kind}
 
 
-def _real(arguments: argparse.Namespace, folder: Path) -> Backend:
+def _configured(arguments: argparse.Namespace, folder: Path) -> Backend:
     from autoscaler.managers.discovery import make_backend
 
     flags = {key: value for key in arguments.flag_keys if (value := getattr(arguments, key)) is not None}
@@ -93,8 +94,8 @@ def _real(arguments: argparse.Namespace, folder: Path) -> Backend:
 def _simulated(arguments: argparse.Namespace, folder: Path) -> Backend:
     from autoscaler.managers.simulated.served import simulated_backend
 
-    if not 1 <= arguments.nodes <= _MOST_SIMULATED_NODES:
-        raise InvalidInput(f"--nodes: must be from 1 to {_MOST_SIMULATED_NODES:,}")
+    if not 1 <= arguments.nodes <= _MAX_SIMULATED_NODES:
+        raise InvalidInput(f"--nodes: must be from 1 to {_MAX_SIMULATED_NODES:,}")
     with parsers.located("--node-memory"):
         memory_mb = parse_size(arguments.node_memory)
     return simulated_backend(arguments.nodes, memory_mb)
@@ -126,7 +127,7 @@ async def _serve(arguments: argparse.Namespace) -> int:
 
 @contextmanager
 def _own_folder(state_dir: Path | None) -> Iterator[Path]:
-    """A manager kills what the folder's last one left running, so it must be sure that one is dead."""
+    """Locks the manager's folder. A new manager kills what the previous one left, so that one must have exited."""
     import tempfile
 
     from autoscaler.rpc.endpoints import make_private_folder

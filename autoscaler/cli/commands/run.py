@@ -1,4 +1,4 @@
-"""`autoscaler run`: the flags, and the pool that they describe."""
+"""`autoscaler run`: builds a pool from a file or from flags, and runs it as a job."""
 
 from __future__ import annotations
 

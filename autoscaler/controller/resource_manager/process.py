@@ -28,8 +28,8 @@ from autoscaler.rpc.manager_process import (
     remove_all_but_logs,
 )
 
-# The package may be known only to the driver's own `sys.path`. What it imports stays for good, so the collector
-# is spared walking it.
+# The child is told where this package is, since only the client program's `sys.path` may have it. Imported objects
+# are never freed, so they are frozen to spare the garbage collector from scanning them.
 _BOOTSTRAP = (
     "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); "
     "from autoscaler.managers.server.embedded import main; gc.freeze(); gc.enable(); main()"
@@ -41,21 +41,23 @@ log = logging.getLogger(__name__)
 
 
 class EmbeddedManager:
-    def __init__(self, settings: BackendSettings, application_id: str, run_dir: Path, *, outlives_driver: bool) -> None:
+    """The manager process of one run folder, whether this controller or an earlier one started it."""
+
+    def __init__(self, settings: BackendSettings, application_id: str, run_dir: Path, *, outlives_client: bool) -> None:
         make_private_folder(run_dir)
         self.endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
-        self._config = ManagerConfig(settings, application_id, str(run_dir), 0 if outlives_driver else os.getpid())
+        self._config = ManagerConfig(settings, application_id, str(run_dir), 0 if outlives_client else os.getpid())
         self._run_dir = run_dir
-        # A successor runs workers where the first did, whatever the driver has changed since.
+        # Saved so that a restarted manager gives workers the same folder and environment as the first one did.
         self._cwd, self._environment = os.getcwd(), dict(os.environ)
         self._child: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._ended = False
 
     def take_over(self, *, state_is_new: bool) -> None:
-        """Deals with a manager that an earlier controller left running."""
+        """Ends a manager that an earlier controller left if the pool's state is new, and otherwise keeps it."""
         if state_is_new:
-            # Nothing could ever adopt its workers, and ours would double them.
+            # Without the old state its workers cannot be adopted, and would run beside the new ones.
             self._terminate()
         elif has_other_settings(self._run_dir, self._config.settings):
             log.warning("The running manager keeps its earlier [manager] settings; stop the pool to change them")
@@ -86,7 +88,7 @@ class EmbeddedManager:
                 stderr=log_file,
                 cwd=self._cwd,
                 env=self._environment,
-                # Out of reach of the terminal's Ctrl-C, so that the driver decides how workers end.
+                # Keeps the terminal's Ctrl-C from the manager, so that the client program decides how workers end.
                 start_new_session=True,
             )
         assert child.stdin and child.stdout
@@ -102,15 +104,15 @@ class EmbeddedManager:
             raise (InvalidInput if reason is Reason.INVALID_ARGUMENT else AutoscalerError)(error["message"], reason)
 
     def end(self) -> bool:
-        """The manager ends whatever containers it still has. False if it has left any on its cluster."""
+        """Stops the manager, which ends its remaining containers. Returns False if it left any on its cluster."""
         with self._lock:
             self._ended = True
         self._terminate()
         self._reap()
-        vacated = not records_path(self._run_dir, self._config.settings.kind).exists()
+        left_nothing = not records_path(self._run_dir, self._config.settings.kind).exists()
         if self._config.driver_pid:
             remove_all_but_logs(self._run_dir)
-        return vacated
+        return left_nothing
 
     def _terminate(self) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):
@@ -127,7 +129,7 @@ class EmbeddedManager:
             threading.Thread(target=self._reap, name="autoscaler-reaper", daemon=True).start()
 
     def _wait_for_exit(self) -> bool:
-        """The manager may be an earlier controller's child, which cannot be waited for directly."""
+        """Polls the manager's lock until it is free. `wait` would not work for an earlier controller's child."""
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_result(lambda gone: not gone),
             wait=tenacity.wait_exponential(multiplier=0.001, max=0.005),

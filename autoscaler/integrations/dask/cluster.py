@@ -30,7 +30,7 @@ from autoscaler.model.status import PoolStatus
 from autoscaler.plugins.settings import read_manager
 
 IDLE_TIMEOUT = 1.0
-"""About what a new worker takes to start: keeping an idle one for longer can cost more than replacing it."""
+"""The default `idle_timeout`. It is about a worker's start-up time, so idling longer costs more than a restart."""
 
 _INSTEAD_OF_DASKS = {
     **dict.fromkeys(("interval", "wait_count"), "to keep idle workers for longer, give idle_timeout"),
@@ -99,7 +99,7 @@ class ElasticCluster(Cluster):
                 raise
 
     def scale(self, n: int | None = None, **unsupported: Never) -> Any:
-        """Sets the number of workers, and ends `adapt`. Those that go first hand over their results."""
+        """Sets the number of workers, and ends `adapt`. A worker hands over its results before it is removed."""
         _refuse("scale", unsupported, ("n",))
         workers = _count("n", n)
         return self._change(lambda: self._bridge.scale(workers))
@@ -165,7 +165,7 @@ class ElasticCluster(Cluster):
         profile = self._launch.profile(self.scheduler.address, self.security)
         self._bridge = PoolBridge(self.scheduler, profile, self.name, self._manager, local=self._local)
         await self._bridge.open()
-        # The scheduler would close it too, but only log an error, such as that workers were left.
+        # The scheduler also closes the bridge, but would only log an error such as WORKERS_LEFT, and not raise it.
         self._cleanup.push_async_callback(self._bridge.close)
         await self._bridge.scale(self._first_size)
         self.scheduler_comm = rpc(self.scheduler.address, connection_args=self.security.get_connection_args("client"))
@@ -182,7 +182,7 @@ class ElasticCluster(Cluster):
         return await self._bridge.pool.status()
 
     async def _wait_for_workers(self, n_workers: int = 0, timeout: float | str | None = None) -> None:
-        """Unlike Dask's, it raises `WorkerFailed` when workers cannot start, and says why."""
+        """Waits as Dask's method does, but raises `WorkerFailed` with the cause if workers cannot start."""
         await self._started()
         seconds = parse_timedelta(timeout) if timeout else math.inf
         deadline = self.scheduler.loop.time() + seconds
@@ -208,7 +208,7 @@ class ElasticCluster(Cluster):
             raise Refused("the cluster has been closed", Reason.POOL_STOPPED)
         if not self.asynchronous:
             return self.sync(make)
-        # As with Dask's own clusters, awaiting it is optional.
+        # Start a task, so that the change happens even if the caller never awaits it, as with Dask's own clusters.
         task = asyncio.ensure_future(make())
         self._changes.add(task)
         task.add_done_callback(self._changes.discard)
@@ -216,7 +216,7 @@ class ElasticCluster(Cluster):
 
 
 def _refuse(method: str, unsupported: Iterable[str], supported: Iterable[str]) -> None:
-    """Code written for Dask's own clusters passes these, and ignoring one would hide that it does nothing."""
+    """Raises for an argument that only Dask's own clusters take. Ignoring it would hide that it has no effect."""
     for name in unsupported:
         advice = f"; {_INSTEAD_OF_DASKS[name]}" if name in _INSTEAD_OF_DASKS else suggestion(name, supported)
         raise InvalidInput(f"ElasticCluster.{method} does not take {quoted(name)}{advice}")
