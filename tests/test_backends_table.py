@@ -18,7 +18,9 @@ EVIDENCE = {
         "local": ["api/test_pool::test_directives_define_scale_and_remove"],
         "clusters": ["integration/clusters/test_pool::test_scaling_leaves_exactly"],
     },
-    "SIGTERM, then SIGKILL after `grace`": {"all": ["conformance/test_protocol::test_one_that_ignores_it_is_killed"]},
+    "SIGTERM, then SIGKILL after `grace`": {
+        "all": ["../autoscaler/conformance/test_protocol::test_one_that_ignores_it_is_killed"]
+    },
     "More memory after an OOM kill": {
         "local": ["api/test_pool::test_a_worker_grows_until_it_fits"],
         "clusters": ["integration/clusters/test_pool::test_a_worker_over_its_memory"],
@@ -40,12 +42,12 @@ EVIDENCE = {
     },
     "Changing nodes with `node`": {"local": ["placement/test_nodes::test_per_node_workers_follow"]},
     "`constraints` and `per_node`": {
-        "all": ["conformance/test_constraints::test_they_choose_the_node"],
+        "all": ["../autoscaler/conformance/test_constraints::test_they_choose_the_node"],
         "local": ["placement/test_nodes::test_run_runs_a_per_node_profile"],
         "clusters": ["integration/clusters/test_placement::test_a_per_node_profile"],
     },
     "Avoiding a node where workers fail": {
-        "all": ["conformance/test_protocol::test_avoided_nodes_hold"],
+        "all": ["../autoscaler/conformance/test_protocol::test_avoided_nodes_hold"],
         "clusters": ["integration/clusters/test_nodes::test_a_node_where_workers_keep_failing"],
     },
     "`gang`": {
@@ -65,7 +67,7 @@ EVIDENCE = {
         "clusters": ["integration/clusters/test_dask::test_a_dask_task_that_outgrows"],
     },
     "Logs": {
-        "all": ["conformance/test_protocol::test_following_lasts_until"],
+        "all": ["../autoscaler/conformance/test_protocol::test_following_lasts_until"],
         "clusters": ["integration/clusters/test_pool::test_logs_can_be_read"],
     },
     "The reason why a worker cannot start": {
@@ -92,7 +94,7 @@ EVIDENCE = {
         "clusters": ["integration/clusters/test_pool::test_a_restart_of_the_clusters_master"]
     },
     "Two runs of one pool file side by side": {
-        "all": ["conformance/test_protocol::test_applications_of_one_name"],
+        "all": ["../autoscaler/conformance/test_protocol::test_applications_of_one_name"],
         "clusters": ["integration/clusters/test_ownership::test_stopping_one_of_two_runs"],
     },
     "[`cleanup`](../reference/command-line.md#cleanup)": {

@@ -4,12 +4,12 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from autoscaler.config.manager import ClusterSettings
+from autoscaler.conformance.application import Application
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.managers.cluster.backend import ClusterBackend
 from autoscaler.managers.discovery import make_driver
 from autoscaler.managers.server.serve import serving
 from autoscaler.plugins.settings import read_manager
-from tests.conformance.application import Application
 from tests.integration.kubernetes_cluster.files import IMAGE
 from tests.managers.cluster.bench import Bench
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from autoscaler.conformance.application import refused
 from autoscaler.managers.kubernetes import credentials
 from autoscaler.model.errors import Reason
 from autoscaler.model.protocol import Capability
-from tests.conformance.application import refused
 from tests.integration.kubernetes_cluster import files
 from tests.support.waiting import wait_until
 

@@ -2,10 +2,10 @@ from contextlib import closing
 
 import pytest
 
+from autoscaler.conformance.application import Application
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.managers.cluster import backend, throttle
 from autoscaler.managers.server import serve
-from tests.conformance.application import Application
 from tests.conformance.subjects import InMemory
 from tests.managers.cluster.bench import Bench
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from autoscaler.conformance.application import Application, refused
+from autoscaler.conformance.subject import Work
 from autoscaler.managers.cluster import log_copier, throttle
 from autoscaler.managers.cluster.driver import CannotLaunch, ClusterBusy, RetryLater
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import ContainerExit, ContainerState, ExitStatus, Outcome
-from tests.conformance.application import Application, refused
-from tests.conformance.subjects import Work
 from tests.managers.cluster.memory_cluster import NODE_MB
 from tests.support.waiting import wait_until
 

@@ -4,13 +4,13 @@ import asyncio
 
 import pytest
 
+from autoscaler.conformance.application import refused
+from autoscaler.conformance.subject import POOL_NAME
 from autoscaler.managers.cluster import leases
 from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
 from autoscaler.managers.cluster.handles import LivenessLease
 from autoscaler.model.errors import Reason
 from autoscaler.model.protocol import ExitStatus
-from tests.conformance.application import refused
-from tests.conformance.subjects import POOL_NAME
 from tests.support.waiting import wait_until
 
 EXPIRED = LivenessLease(1.0, 60.0)

@@ -8,6 +8,8 @@ from dataclasses import replace
 import pytest
 
 from autoscaler.config.manager import LocalSettings
+from autoscaler.conformance.application import Application, refused
+from autoscaler.conformance.subject import Work
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.managers.cluster import backend
 from autoscaler.managers.cluster.store import FORMAT_VERSION
@@ -15,8 +17,7 @@ from autoscaler.managers.discovery import make_backend
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import ContainerState, ExitStatus, Outcome, Shipment
 from autoscaler.rpc.manager_process import records_path
-from tests.conformance.application import Application, refused
-from tests.conformance.subjects import InMemory, Work
+from tests.conformance.subjects import InMemory
 from tests.managers.cluster.bench import KIND
 from tests.managers.cluster.memory_cluster import NODE_MB
 from tests.support.waiting import PATIENCE, wait_until

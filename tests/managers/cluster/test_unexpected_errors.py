@@ -5,6 +5,8 @@ import math
 
 import pytest
 
+from autoscaler.conformance.application import Application, refused
+from autoscaler.conformance.subject import Work
 from autoscaler.managers.cluster import throttle
 from autoscaler.managers.cluster.driver import RetryLater
 from autoscaler.managers.cluster.nodes import Nodes
@@ -13,8 +15,6 @@ from autoscaler.managers.logs.store import Logs
 from autoscaler.managers.server.applications import ApplicationTable
 from autoscaler.model.errors import Reason
 from autoscaler.model.protocol import ContainerState, ExitStatus, Outcome
-from tests.conformance.application import Application, refused
-from tests.conformance.subjects import Work
 from tests.managers.cluster.memory_cluster import NODE_MB
 from tests.support.waiting import wait_until
 

@@ -1,19 +1,35 @@
-"""The suite's fixtures, for whoever supplies a `subject`."""
+"""The suite's fixtures. They depend on the fixture `subject`, which the user's test module defines."""
 
 import secrets
 from contextlib import ExitStack, closing
 
 import pytest
 
+from autoscaler.conformance.application import Application
 from autoscaler.controller.resource_manager.client import ManagerClient
+from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.protocol import Capability, NodeChange
-from tests.conformance.application import Application
+
+__all__ = [
+    "app",
+    "capabilities",
+    "client",
+    "endpoint",
+    "needs_constraints",
+    "needs_disrupt",
+    "needs_own_nodes",
+    "needs_placeholders",
+    "needs_ports",
+    "new_application",
+    "node",
+    "own_node",
+]
 
 
 @pytest.fixture(scope="module")
 def endpoint(subject, tmp_path_factory):
-    with subject.serving(tmp_path_factory.mktemp(subject.kind)) as endpoint:
-        yield endpoint
+    with subject.serving(tmp_path_factory.mktemp(subject.kind)) as address:
+        yield Endpoint(address)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +62,7 @@ def client(endpoint):
 
 @pytest.fixture
 def new_application(client, subject):
-    """Tests share a manager, so each leaves it empty."""
+    """Makes applications, and ends them after the test, since all tests share one manager."""
     with ExitStack() as cleanup:
         yield lambda: cleanup.enter_context(closing(Application(client, subject)))
 
@@ -64,7 +80,7 @@ def node(app):
 
 @pytest.fixture
 def own_node(needs_own_nodes, app, client, subject):
-    """The name of a node that is added for the test, with room for four small containers."""
+    """The name of a node that is added for the test, with the capacity for four small containers."""
     name = f"extra-{secrets.token_hex(4)}"
     client.change_node(NodeChange(name, 4 * subject.small_mb, {"colour": "blue"}, add=True))
     yield name

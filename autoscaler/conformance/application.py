@@ -1,4 +1,4 @@
-"""Plays a controller's part in the protocol, one call at a time."""
+"""A test's client of a manager, which makes a controller's calls one at a time."""
 
 import secrets
 import time
@@ -7,24 +7,34 @@ from dataclasses import replace
 
 import pytest
 
+from autoscaler.conformance.subject import POOL_NAME, TIMEOUT, Work
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.protocol import AllocateBatch, Capability, ContainerRequest, ContainerState, Launch, Registration
-from tests.conformance.subjects import POOL_NAME, Work
-from tests.support.waiting import PATIENCE, wait_until
 
 FOR_EVER = Work()
 LONG_GRACE = 3600.0
 KEEPALIVE = 0.1
 
 
+def wait_until(condition):
+    """Polls the condition until it is true, and fails the test at the timeout."""
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
 @contextmanager
 def refused(reason, match=None):
+    """Expects the block to raise an `AutoscalerError` with this reason."""
     with pytest.raises(AutoscalerError, match=match) as caught:
         yield
     assert caught.value.reason is reason, caught.value
 
 
 class Application:
+    """One application on the manager under test. Containers are named by their ids."""
+
     def __init__(self, client, subject, *, register=True):
         self.client, self.subject = client, subject
         self.id = secrets.token_hex(8)
@@ -42,9 +52,10 @@ class Application:
         self._drop_watch()
 
     def request(self, work=FOR_EVER, *, memory_mb=None, grace=LONG_GRACE, constraints=(), needs_port=False, **fields):
-        """Makes a request, and does not send it."""
+        """Builds a request, without sending it."""
         self._last_id += 1
-        launch = Launch("job", *self.subject.express(work), cores=0.1, grace=grace, image=self.subject.image)
+        command, env = self.subject.express(work)
+        launch = Launch("job", tuple(command), env, cores=0.1, grace=grace, image=self.subject.image)
         launch = replace(launch, constraints=constraints, needs_port=needs_port)
         return ContainerRequest(
             self._last_id, launch, self._last_id - 1, 1, memory_mb or self.subject.small_mb, **fields
@@ -54,19 +65,20 @@ class Application:
         self.client.allocate(self.session, AllocateBatch(**fields))
 
     def ask(self, work=FOR_EVER, *, avoided_nodes=frozenset(), **options):
+        """Sends a request, and returns its id."""
         request = self.request(work, **options)
         self.allocate(requests=[request], avoided_nodes=avoided_nodes)
         return request.id
 
     def start(self, work=FOR_EVER, **options):
-        """Returns once the work has printed, and so has set how it takes SIGTERM."""
+        """Runs a container, and returns its id once it has printed, by when its SIGTERM handler is in place."""
         container = self.ask(replace(work, prints=work.prints or "started"), **options)
         self.running(container)
         wait_until(lambda: self.output(container))
         return container
 
     def catch_up(self):
-        """Runs a container from start to end, by when the manager has acted on all earlier calls."""
+        """Runs a container to its end, so that the manager has acted on all earlier calls."""
         assert self.exit_of(self.ask(Work(exits=0))).status == 0
 
     def running(self, container):
@@ -75,7 +87,7 @@ class Application:
         return report
 
     def hold(self, **options):
-        """Returns a placeholder's report once it is granted."""
+        """Requests a placeholder, and returns its status once it is granted."""
         report = self.wait_for(
             self.ask(placeholder=True, **options), lambda each: each.state > ContainerState.REQUESTED
         )
@@ -87,13 +99,13 @@ class Application:
         assert report.state is ContainerState.REQUESTED, report
 
     def used_mb(self, node):
-        """Audits every node on the way."""
+        """Returns the memory in use on a node, after checking that every node's totals add up."""
         usage = {each.id: each for each in self.client.inventory(self.id).nodes}
         assert all(each.total_mb == each.used_mb + each.free_mb for each in usage.values()), usage
         return usage[node].used_mb
 
     def check_holds_only(self, node, memory_mb):
-        """Where the manager keeps no accounts, the proof is that the rest of the node can be had."""
+        """Checks that only `memory_mb` of the node is in use, by its inventory or else by reserving all the rest."""
         if Capability.OWN_NODES in self.info.capabilities:
             assert self.used_mb(node.id) == memory_mb
         else:
@@ -109,9 +121,9 @@ class Application:
         return self.reports[container]
 
     def wait_until(self, condition):
-        """Reads the watch, and checks every report on the way."""
+        """Reads the watch until the condition holds, and checks that each status is consistent with the last."""
         self._watch = self._watch or self.client.watch(self.session, 0, KEEPALIVE)
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition():
             assert time.monotonic() < deadline, self.reports
             for report in next(iter(self._watch)).containers:
@@ -122,7 +134,7 @@ class Application:
                 self.reports[report.id] = report
 
     def update(self, cursor=0):
-        """The first update of a new watch."""
+        """Opens a new watch, and returns its first batch."""
         watch = self.client.watch(self.session, cursor, KEEPALIVE)
         try:
             return next(iter(watch))
@@ -137,7 +149,7 @@ class Application:
         return b"".join(chunk.data for chunk in chunks if not chunk.stderr).decode()
 
     def finish(self, *, kill=False):
-        self.client.finish(self.session, kill=kill, timeout=PATIENCE)
+        self.client.finish(self.session, kill=kill, timeout=TIMEOUT)
 
     def close(self):
         self._drop_watch()

@@ -1,9 +1,9 @@
-"""Memory that is held for a worker, and handed to it."""
+"""Tests placeholders, which reserve memory for a worker that later takes them over."""
 
 import pytest
 
+from autoscaler.conformance.subject import Work
 from autoscaler.model.protocol import ContainerState, ExitStatus
-from tests.conformance.subjects import Work
 
 
 @pytest.mark.usefixtures("needs_placeholders", "needs_constraints")

@@ -1,4 +1,4 @@
-"""What every manager must do, whatever runs its containers."""
+"""Tests what every manager must do, whatever its backend and capabilities."""
 
 import math
 from contextlib import closing
@@ -7,17 +7,16 @@ from itertools import islice
 
 import pytest
 
+from autoscaler.conformance.application import KEEPALIVE, refused, wait_until
+from autoscaler.conformance.subject import Work
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import AllocateBatch, Capability, ContainerState, ExitStatus
 from autoscaler.rpc.connection import Connection
 from autoscaler.rpc.manager_messages import encode_session
 from autoscaler.v1 import resource_manager_pb2 as pb
 from autoscaler.v1.resource_manager_pb2_grpc import ResourceManagerServiceStub
-from tests.conformance.application import KEEPALIVE, refused
-from tests.conformance.subjects import Work
-from tests.support.waiting import wait_until
 
-STUBBORN = Work(ignores_sigterm=True)
+IGNORES_SIGTERM = Work(ignores_sigterm=True)
 
 
 def node_names(app):
@@ -133,14 +132,14 @@ class TestReleasing:
         assert exit.status == ExitStatus.KILLED_BY_CONTROLLER and not exit.out_of_memory
 
     def test_one_that_ignores_it_is_killed_after_its_grace_and_not_before(self, app):
-        patient, hasty = app.start(STUBBORN), app.start(STUBBORN, grace=0.2)
+        patient, hasty = app.start(IGNORES_SIGTERM), app.start(IGNORES_SIGTERM, grace=0.2)
         app.allocate(releases=[patient, hasty])
         exit = app.exit_of(hasty)
         assert exit.status == ExitStatus.KILLED_BY_CONTROLLER and not exit.out_of_memory
         assert app.snapshot()[patient].state is ContainerState.RUNNING
 
     def test_the_first_reason_for_stopping_holds(self, app):
-        container = app.start(STUBBORN)
+        container = app.start(IGNORES_SIGTERM)
         app.allocate(releases=[container])
         app.finish(kill=True)
         assert app.exit_of(container).status == ExitStatus.KILLED_BY_CONTROLLER
@@ -210,14 +209,14 @@ class TestWatching:
 
 class TestEnding:
     def test_finish_returns_once_the_containers_are_gone(self, app):
-        containers = [app.start(), app.start(STUBBORN, grace=0.2)]
+        containers = [app.start(), app.start(IGNORES_SIGTERM, grace=0.2)]
         app.finish()
         statuses = {key: report.exit.status for key, report in app.snapshot().items()}
         assert statuses == dict.fromkeys(containers, ExitStatus.APPLICATION_ENDED)
         app.finish()
 
     def test_a_watch_gets_the_last_exits_and_then_the_end(self, app):
-        container = app.start(STUBBORN)
+        container = app.start(IGNORES_SIGTERM)
         app.finish(kill=True)
         with refused(Reason.APPLICATION_ENDED):
             app.wait_until(lambda: False)
@@ -325,7 +324,7 @@ class TestLogs:
 
 
 @pytest.mark.parametrize(
-    ("work", "preempt", "status"), [(Work(), True, ExitStatus.PREEMPTED), (STUBBORN, False, ExitStatus.ABORTED)]
+    ("work", "preempt", "status"), [(Work(), True, ExitStatus.PREEMPTED), (IGNORES_SIGTERM, False, ExitStatus.ABORTED)]
 )
 def test_disrupt_works_as_the_capabilities_say(app, client, work, preempt, status):
     container = app.start(work)

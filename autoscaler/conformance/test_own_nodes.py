@@ -1,13 +1,13 @@
-"""An operator's changes to nodes, and their accounts, on a manager that owns its nodes."""
+"""Tests an operator's changes to nodes, and the accounting of their memory, on a manager that owns its nodes."""
 
 from dataclasses import replace
 
 import pytest
 
+from autoscaler.conformance.application import refused
+from autoscaler.conformance.subject import Work
 from autoscaler.model.errors import Reason
 from autoscaler.model.protocol import ExitStatus, NodeChange
-from tests.conformance.application import refused
-from tests.conformance.subjects import Work
 
 BLUE = ("node.labels.colour == blue",)
 

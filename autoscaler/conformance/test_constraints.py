@@ -1,10 +1,10 @@
-"""Constraints and pinning, on whichever nodes the manager has."""
+"""Tests constraints and pinning, on whichever nodes the manager has."""
 
 import pytest
 
+from autoscaler.conformance.application import refused
 from autoscaler.model.errors import Reason
 from autoscaler.model.protocol import Capability, ContainerState, ExitStatus, NodeChange
-from tests.conformance.application import refused
 
 
 @pytest.mark.usefixtures("needs_constraints")
@@ -21,12 +21,12 @@ class TestConstraints:
             app.waits(container, node.id)
 
     def test_a_request_that_no_node_suits_says_so_blocks_no_other_and_can_be_cancelled(self, app):
-        unmatched, homeless = app.ask(constraints=("node.labels.disk == tape",)), app.ask(node="nowhere")
+        unmatched, pinned = app.ask(constraints=("node.labels.disk == tape",)), app.ask(node="nowhere")
         app.catch_up()
         app.waits(unmatched, "node.labels.disk == tape")
-        app.waits(homeless, "nowhere")
-        app.allocate(releases=[unmatched, homeless])
-        assert {app.exit_of(each).status for each in (unmatched, homeless)} == {ExitStatus.KILLED_BY_CONTROLLER}
+        app.waits(pinned, "nowhere")
+        app.allocate(releases=[unmatched, pinned])
+        assert {app.exit_of(each).status for each in (unmatched, pinned)} == {ExitStatus.KILLED_BY_CONTROLLER}
 
     def test_a_pinned_request_ignores_avoidance(self, app, node):
         assert app.running(app.ask(node=node.id, avoided_nodes=frozenset({node.id}))).node == node.id

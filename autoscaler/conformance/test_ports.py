@@ -1,11 +1,11 @@
-"""The port that a probed worker listens on."""
+"""Tests the port that a manager gives to a worker that has health probes."""
 
 from dataclasses import replace
 
 import pytest
 
-from tests.support.waiting import wait_until
-from tests.support.workers import python
+from autoscaler.conformance.application import wait_until
+from autoscaler.conformance.subject import python
 
 LISTEN = """
 import os, socket
