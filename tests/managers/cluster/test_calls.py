@@ -23,9 +23,9 @@ def ask_many(app, count):
     return [request.id for request in requests]
 
 
-@pytest.lease.parametrize("error", ERRORS, ids=repr)
-@pytest.lease.parametrize("took_effect", [False, True])
-@pytest.lease.parametrize("call", ["submit", "start_held", "stop", "remove", "finish"])
+@pytest.mark.parametrize("error", ERRORS, ids=repr)
+@pytest.mark.parametrize("took_effect", [False, True])
+@pytest.mark.parametrize("call", ["submit", "start_held", "stop", "remove", "finish"])
 def test_a_failed_call_is_made_again_and_nothing_is_doubled_or_left(bench, app, call, took_effect, error):
     bench.inject(call, error, took_effect=took_effect, times=2)
     worker = app.ask(replaces=app.hold().id)
@@ -53,7 +53,7 @@ def test_a_driver_error_is_named_without_its_text(bench, app):
     assert "secret" not in app.reports[container].waiting_for
 
 
-@pytest.lease.parametrize("refusal", [ClusterBusy, RetryLater])
+@pytest.mark.parametrize("refusal", [ClusterBusy, RetryLater])
 def test_a_refusal_is_shown_on_every_waiting_container_and_only_trial_calls_follow(bench, app, refusal):
     bench.inject("submit", refusal("over quota"))
     containers = ask_many(app, 100)
@@ -131,7 +131,7 @@ def test_only_a_few_calls_run_at_once_and_the_rest_can_be_cancelled_unsent(bench
     wait_until(lambda: not bench.containers())
 
 
-@pytest.lease.parametrize("took_effect", [False, True])
+@pytest.mark.parametrize("took_effect", [False, True])
 def test_a_stop_waits_for_the_submit_in_flight(bench, app, took_effect):
     bench.inject("submit", took_effect=took_effect)
     container = app.ask()
@@ -143,7 +143,7 @@ def test_a_stop_waits_for_the_submit_in_flight(bench, app, took_effect):
     wait_until(lambda: not bench.containers())
 
 
-@pytest.lease.parametrize("call", ["submit", "start_held"])
+@pytest.mark.parametrize("call", ["submit", "start_held"])
 def test_a_container_that_cannot_launch_fails_with_the_reason_and_is_removed(bench, app, call):
     held = app.hold().id if call == "start_held" else 0
     bench.inject(call, CannotLaunch("no such image"), times=1)
@@ -260,7 +260,7 @@ class TestOutput:
         files = {path.name: path.read_text() for path in (bench.folder / "logs").iterdir()}
         assert files == {"job-0.1.out": "hello\n", "job-0.1.err": "it broke"}
 
-    @pytest.lease.parametrize("error", [None, ClusterBusy("down", retry_after=60), OSError("no answer")], ids=repr)
+    @pytest.mark.parametrize("error", [None, ClusterBusy("down", retry_after=60), OSError("no answer")], ids=repr)
     def test_what_cannot_be_read_does_not_hold_up_the_exit(self, bench, app, monkeypatch, error):
         monkeypatch.setattr(log_copier, "_READ_TIMEOUT", 0.05)
         bench.inject("read_output", error)
@@ -273,7 +273,7 @@ class TestOutput:
         assert app.running(app.ask()).state is ContainerState.RUNNING
 
 
-@pytest.lease.parametrize(
+@pytest.mark.parametrize(
     ("error", "reason"),
     [
         (AutoscalerError("no such queue", Reason.INVALID_ARGUMENT), Reason.INVALID_ARGUMENT),

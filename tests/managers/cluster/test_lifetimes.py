@@ -57,7 +57,7 @@ class TestAdoption:
         update = app.update()
         assert (update.containers, update.last_container_id) == ([], container)
 
-    @pytest.lease.parametrize("took_effect", [False, True])
+    @pytest.mark.parametrize("took_effect", [False, True])
     def test_in_the_middle_of_a_submit(self, bench, app, restart, took_effect):
         bench.cluster.reporting = False
         bench.inject("submit", took_effect=took_effect)
@@ -70,7 +70,7 @@ class TestAdoption:
             assert app.exit_of(container).status == ExitStatus.ABORTED
         assert len(bench.cluster.times_of("submit")) == 1
 
-    @pytest.lease.parametrize("took_effect", [False, True])
+    @pytest.mark.parametrize("took_effect", [False, True])
     def test_in_the_middle_of_a_swap(self, bench, app, restart, took_effect):
         held = app.hold()
         bench.cluster.reporting = False
@@ -81,7 +81,7 @@ class TestAdoption:
         assert app.running(worker).native_id == held.native_id
         assert bench.cluster.starts == [worker]
 
-    @pytest.lease.parametrize("took_effect", [False, True])
+    @pytest.mark.parametrize("took_effect", [False, True])
     def test_in_the_middle_of_a_stop(self, bench, app, restart, took_effect):
         container = app.start(IGNORES_SIGTERM, grace=0.2)
         bench.inject("stop", took_effect=took_effect)
@@ -90,7 +90,7 @@ class TestAdoption:
         restart()
         assert app.exit_of(container).status == ExitStatus.KILLED_BY_CONTROLLER
 
-    @pytest.lease.parametrize(("call", "took_effect"), [("read_output", False), ("remove", False), ("remove", True)])
+    @pytest.mark.parametrize(("call", "took_effect"), [("read_output", False), ("remove", False), ("remove", True)])
     def test_an_exit_is_kept_until_the_controller_has_heard_it(self, bench, app, restart, call, took_effect):
         bench.inject(call, took_effect=took_effect)
         container = app.ask(Work(prints="last words", exits=7))
@@ -113,7 +113,7 @@ class TestAdoption:
         restart(meanwhile)
         assert (app.exit_of(exited).status, app.exit_of(vanished).status) == (5, ExitStatus.ABORTED)
 
-    @pytest.lease.parametrize("call", ["stop", "remove", "finish"])
+    @pytest.mark.parametrize("call", ["stop", "remove", "finish"])
     def test_an_application_that_was_ending_is_ended(self, bench, app, call):
         app.start()
         bench.inject(call)
@@ -126,7 +126,7 @@ class TestAdoption:
         wait_until(lambda: not bench.cluster.applications)
         assert bench.cluster.outcomes == {app.id: Outcome.FAILED}
 
-    @pytest.lease.parametrize("call", ["connect", "attach"])
+    @pytest.mark.parametrize("call", ["connect", "attach"])
     def test_a_successor_that_cannot_start_leaves_everything_for_the_next(self, bench, app, restart, call):
         container = app.start()
         with refused(Reason.UNAVAILABLE, "no answer"):
@@ -193,7 +193,7 @@ class TestEnding:
 
 
 class TestStore:
-    @pytest.lease.parametrize(
+    @pytest.mark.parametrize(
         ("damage", "words"),
         [
             (f"PRAGMA user_version = {FORMAT_VERSION + 1}", "newer release"),
