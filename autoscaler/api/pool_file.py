@@ -14,7 +14,6 @@ from typing import Any
 from autoscaler._util.text import decode_text
 from autoscaler.config import parsers
 from autoscaler.config.local_resources import KEYS, is_url
-from autoscaler.config.parsers import located
 from autoscaler.config.profile import PROFILE_READERS, InitialProfile, Profile, resolve
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput, Reason, quoted
@@ -153,7 +152,7 @@ def check_sources(definitions: Mapping[str, InitialProfile], manager: ManagerSet
         return
     for name, definition in definitions.items():
         for shipment in definition.spec.shipments():
-            with located(f"profiles.{name}.{KEYS[shipment.archive]}"):
+            with parsers.at_key(f"profiles.{name}", KEYS[shipment.archive]):
                 if not is_url(shipment.source):
                     _check_file(shipment.source)
                 elif manager.runs_here:

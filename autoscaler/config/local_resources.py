@@ -46,11 +46,13 @@ def check_together(shipments: Iterable[Shipment], cwd: str, path: str) -> None:
     sources: dict[str, str] = {}
     for shipment in shipments:
         if cwd:
-            raise InvalidInput(
-                f"{path}cwd: cannot be combined with files or archives, since a worker then starts in a folder of "
-                'its own; leave it out, or set it to "" if a basis has one'
+            raise parsers.InvalidKey(
+                path,
+                "cwd",
+                "cannot be combined with files or archives, since a worker then starts in a folder of "
+                'its own; leave it out, or set it to "" if a basis has one',
             )
-        with parsers.located(path + KEYS[shipment.archive]):
+        with parsers.at_key(path, KEYS[shipment.archive]):
             _check(shipment)
             if not (shipment.source.startswith("/") or is_url(shipment.source)):
                 raise InvalidInput(f"{quoted(shipment.source, 200)} must be an absolute path or a URL here")

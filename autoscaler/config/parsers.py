@@ -19,6 +19,26 @@ NAME_PATTERN = r"\w+(?:-+\w+)*"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
+class InvalidKey(InvalidInput):
+    """A key's value is refused. The parts are kept apart, so that a command can name its flag in place of the key."""
+
+    def __init__(self, table: str, key: str, problem: str, reason: Reason | None = None) -> None:
+        super().__init__(f"{'.'.join(filter(None, (table, key)))}: {problem}", reason)
+        self.table, self.key, self.problem = table, key, problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InvalidKey, (self.table, self.key, self.problem, self.reason)
+
+
+@contextmanager
+def at_key(table: str, key: str) -> Iterator[None]:
+    """Turns any `InvalidInput` raised within into an `InvalidKey`."""
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidKey(table, key, str(error), error.reason) from None
+
+
 @contextmanager
 def located(place: str) -> Iterator[None]:
     """Prefixes `place` to the message of any `InvalidInput` raised within."""

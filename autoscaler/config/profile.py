@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from autoscaler.config import parsers
 from autoscaler.config.constraints import read_constraints
 from autoscaler.config.local_resources import check_together, parse_shipment, read_archives, read_files
+from autoscaler.config.parsers import InvalidKey
 from autoscaler.config.profile_key import Unit, declared_keys, key
 from autoscaler.config.units import format_size, parse_duration, parse_size
 from autoscaler.model.errors import InvalidInput, Reason, suggestion
@@ -173,41 +174,49 @@ class ResolvedProfile:
     def check(self, path: str) -> None:
         """Refuses keys that conflict with each other. Error messages begin with `path`."""
         if not self.command:
-            raise InvalidInput(f"{path}.command: missing; give the profile a command, or a basis that has one")
+            raise InvalidKey(path, "command", "missing; give the profile a command, or a basis that has one")
         if self.memory and self.memory > self.max_memory:
-            raise InvalidInput(
-                f"{path}.memory: {self.shown('memory')} is above max_memory, "
+            raise InvalidKey(
+                path,
+                "memory",
+                f"{self.shown('memory')} is above max_memory, "
                 f"{self.shown('max_memory')}; raise max_memory or lower memory",
                 Reason.MEMORY_OVER_CAP,
             )
         if self.ready_after >= self.start_timeout:
-            raise InvalidInput(
-                f"{path}.ready_after: {self.shown('ready_after')} must be shorter than start_timeout, "
-                f"{self.shown('start_timeout')}"
+            raise InvalidKey(
+                path,
+                "ready_after",
+                f"{self.shown('ready_after')} must be shorter than start_timeout, {self.shown('start_timeout')}",
             )
         if self.per_node and (self.indexed or self.gang != "none"):
-            raise InvalidInput(f"{path}.per_node: cannot be combined with indexed or gang, which need a fixed count")
+            raise InvalidKey(path, "per_node", "cannot be combined with indexed or gang, which need a fixed count")
         if self.min_workers > self.max_workers:
-            raise InvalidInput(
-                f"{path}.min_workers: {self.min_workers} is above max_workers, {self.max_workers}",
+            raise InvalidKey(
+                path,
+                "min_workers",
+                f"{self.min_workers} is above max_workers, {self.max_workers}",
                 Reason.OVER_MAX_WORKERS,
             )
         for name in ("tasks_per_worker", "min_workers"):
             if getattr(self, name) and self.has_fixed_count:
-                raise InvalidInput(f"{path}.{name}: cannot be combined with indexed, per_node or gang")
-        check_together(self.shipments(), self.cwd, f"{path}.")
+                raise InvalidKey(path, name, "cannot be combined with indexed, per_node or gang")
+        check_together(self.shipments(), self.cwd, path)
         texts = (*self.command, self.cwd, *self.files, *self.archives, *self.env, *self.env.values(), *self.properties)
         if sum(len(text) + 1 for text in (*texts, *self.properties.values())) > MAX_LAUNCH_CHARS:
-            raise InvalidInput(
-                f"{path}: command, env, properties, files and archives exceed the limit of "
-                f"{MAX_LAUNCH_CHARS:,} characters",
+            raise InvalidKey(
+                path,
+                "",
+                f"command, env, properties, files and archives exceed the limit of {MAX_LAUNCH_CHARS:,} characters",
                 Reason.LIMIT_EXCEEDED,
             )
 
     def check_fits(self, path: str, largest_container_mb: int) -> None:
         if self.memory and 0 < largest_container_mb < self.memory:
-            raise InvalidInput(
-                f"{path}.memory: {self.shown('memory')} is more than this machine or cluster can give "
+            raise InvalidKey(
+                path,
+                "memory",
+                f"{self.shown('memory')} is more than this machine or cluster can give "
                 f"one worker, {format_size(largest_container_mb)}; lower memory",
                 Reason.MEMORY_OVER_CAP,
             )

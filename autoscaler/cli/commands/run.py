@@ -120,12 +120,11 @@ def _from_flags(command: list[str], flags: dict[str, Any]) -> PoolFile:
             )
         definitions = resolve(profiles)
         check_sources(definitions, manager)
-    except InvalidInput as error:
-        key, _, cause = str(error).removeprefix(f"profiles.{_PROFILE}.").partition(":")
-        if key not in _SHIPMENT_FLAGS:
-            cause = cause.replace("max_memory", "--max-memory")
-        message = f"{_flag(key) if key in readers else key}:{cause}"
-        raise InvalidInput(message, error.reason) from None
+    except parsers.InvalidKey as error:
+        if not error.key:
+            raise InvalidInput(error.problem, error.reason) from None
+        problem = error.problem.replace("max_memory", "--max-memory") if error.key == "memory" else error.problem
+        raise InvalidInput(f"{_flag(error.key)}: {problem}", error.reason) from None
     for warning in launch_warnings(definitions[_PROFILE].spec, here=manager.runs_here):
         print_error(f"warning: {warning}")
     return PoolFile(Path(), "run", profiles, {"kind": kind})
