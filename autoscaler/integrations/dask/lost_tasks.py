@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from dask.typing import Key
 from distributed.scheduler import KilledWorker, Scheduler, TaskState, WorkerState
 
-from autoscaler.core.policy.exits import Cause
+from autoscaler.core.policy.lost_tasks import TaskDecision, decide_lost_task
 from autoscaler.integrations.dask.errors import TaskOutOfMemory
 from autoscaler.integrations.dask.protocol import MEMORY
 from autoscaler.model.events import Event
 
 _HELD = "autoscaler-held"
 """A Dask resource that no worker has. Requiring it keeps a task from being scheduled."""
-_EXTERNAL_CAUSES = (Cause.PREEMPTED, Cause.LOST, Cause.STOPPED, Cause.APPLICATION_ENDED)
 
 
 @dataclass(frozen=True)
@@ -71,19 +70,21 @@ class LostTasks:
     def _apply_exit(self, task: TaskState, exit: Event | None, can_grow: bool) -> KilledWorker | None:
         """Updates a task's failure count and memory need. Returns the error to fail it with, or None to retry it."""
         allowed = self.scheduler.allowed_failures
-        if exit and exit.cause in _EXTERNAL_CAUSES:
+        cause, size_mb = (exit.cause, exit.memory_mb or 0) if exit else (None, 0)
+        decision = decide_lost_task(cause, can_grow=can_grow, is_sole_suspect=self.ran_alone)
+        if decision is TaskDecision.RETRY:
             return None
-        if not (exit and exit.cause == Cause.OUT_OF_MEMORY and exit.memory_mb):
+        if decision is TaskDecision.COUNT_FAILURE:
             task.suspicious += 1
             return KilledWorker(task.key, self.worker, allowed) if task.suspicious > allowed else None
-        if can_grow:
-            _require(task, MEMORY, exit.memory_mb + 1)
+        if decision is TaskDecision.RETRY_LARGER:
+            _require(task, MEMORY, size_mb + 1)
             return None
         # Requiring the worker's whole memory makes the task run apart from the other lost tasks.
-        _require(task, MEMORY, exit.memory_mb)
+        _require(task, MEMORY, size_mb)
         task.suspicious += 1
-        if self.ran_alone or task.suspicious > allowed:
-            return TaskOutOfMemory(task.key, self.worker, allowed, exit.memory_mb)
+        if decision is TaskDecision.FAIL or task.suspicious > allowed:
+            return TaskOutOfMemory(task.key, self.worker, allowed, size_mb)
         return None
 
 

@@ -1,0 +1,32 @@
+"""What becomes of a task whose worker has died. The `Executor`, `map` and the Dask integration all ask here."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from autoscaler.core.policy.exits import Cause
+
+_EXTERNAL_CAUSES = (Cause.PREEMPTED, Cause.LOST, Cause.STOPPED, Cause.APPLICATION_ENDED)
+
+
+class TaskDecision(Enum):
+    RETRY = auto()
+    """The exit was not the task's fault, and does not count against it."""
+    RETRY_LARGER = auto()
+    """The task needs a worker with more memory than the one that died."""
+    RETRY_ALONE = auto()
+    """Memory ran out at the cap, but other tasks may have used it. The task needs such a worker to itself."""
+    COUNT_FAILURE = auto()
+    """The task is retried, until it has used up its allowed failures."""
+    FAIL = auto()
+
+
+def decide_lost_task(cause: str | None, *, can_grow: bool, is_sole_suspect: bool) -> TaskDecision:
+    """Decides by the cause of the worker's exit. An unknown cause counts as a crash."""
+    if cause in _EXTERNAL_CAUSES:
+        return TaskDecision.RETRY
+    if cause != Cause.OUT_OF_MEMORY:
+        return TaskDecision.COUNT_FAILURE
+    if can_grow:
+        return TaskDecision.RETRY_LARGER
+    return TaskDecision.FAIL if is_sole_suspect else TaskDecision.RETRY_ALONE
