@@ -45,6 +45,7 @@ class Profile:
     memory: int | str | None = None
     max_memory: int | str | None = None
     memory_factor: float | None = None
+    memory_growth: Literal["restart", "in-place"] | None = None
     learn_memory: bool | None = None
     heap_fraction: float | None = None
     oom_exit_codes: Sequence[int] | None = None
@@ -98,6 +99,7 @@ class ResolvedProfile:
     memory: int | None = key(None, parse_size, unit=Unit.MIB, restarts=True)
     max_memory: int = key(64 * 1024, parse_size, unit=Unit.MIB, restarts=False)
     memory_factor: float = key(2.0, parsers.number(above=1, at_most=1024), restarts=False)
+    memory_growth: str = key("restart", parsers.choice("restart", "in-place"), restarts=False)
     learn_memory: bool = key(False, parsers.boolean, restarts=False)
     heap_fraction: float = key(0.8, parsers.number(above=0, at_most=1), restarts=True)
     oom_exit_codes: tuple[int, ...] = key((137,), parsers.exit_codes, restarts=False)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from autoscaler.config.directive import Directive
 from autoscaler.config.profile import InitialProfile
+from autoscaler.core.state.ledger import StopReason
 from autoscaler.model.protocol import value_type
 
 
@@ -52,6 +53,8 @@ class ReportDemand:
     backlog: int
     busy: Mapping[str, int | None] | None = None
     """The tasks that each worker holds, where None is a full load. If not given, the workers' heartbeats count."""
+    memory_mb: int = 0
+    """The least size of any workers that this report adds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +73,36 @@ class UpdateProfiles:
     definitions: Mapping[str, InitialProfile]
 
 
-Command = Apply | Rerun | Remove | WorkerHeartbeat | ReportDemand | ReportProgress | UpdateProfiles
+@dataclass(frozen=True, slots=True)
+class DismissWorker:
+    """Dismisses one worker of a profile that follows demand, and lowers the set point by one."""
+
+    worker: str
+    attempt: int | None = None
+    """If given, nothing happens unless this attempt still has a container."""
+
+
+@dataclass(frozen=True, slots=True)
+class FailAttempt:
+    """Stops an attempt for a reason that only its task queue knows. The exit handler then treats it like any exit."""
+
+    worker: str
+    attempt: int
+    reason: StopReason
+
+
+@dataclass(frozen=True, slots=True)
+class ResetFailures:
+    """Clears a worker's failures and backoff, since one of its attempts has shown that it can start."""
+
+    worker: str
+    attempt: int
+
+
+WorkerCommand = DismissWorker | FailAttempt | ResetFailures
+"""What a task queue in the pool's own process can ask about one worker. These have no RPC."""
+
+Command = Apply | Rerun | Remove | WorkerHeartbeat | ReportDemand | ReportProgress | UpdateProfiles | WorkerCommand
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,12 +10,16 @@ from autoscaler.config.profile import InitialProfile
 from autoscaler.core.commands import (
     Apply,
     Command,
+    DismissWorker,
+    FailAttempt,
     Receipt,
     Remove,
     ReportDemand,
     ReportProgress,
     Rerun,
+    ResetFailures,
     UpdateProfiles,
+    WorkerCommand,
     WorkerHeartbeat,
 )
 from autoscaler.core.exit_handler import ExitHandler
@@ -142,6 +146,22 @@ class Workforce:
                 return [self._profiles.remove(profile)]
             case UpdateProfiles(definitions):
                 return self._profiles.update(definitions)
+            case _:
+                self._execute_on_worker(command)
+                return []
+
+    def _execute_on_worker(self, command: WorkerCommand) -> None:
+        worker = self.ledger.worker(command.worker)
+        container = worker.reporting(command.attempt)
+        if container is None and command.attempt is not None:
+            return  # The attempt has ended.
+        match command:
+            case DismissWorker():
+                self.autoscaling.dismiss(worker)
+            case FailAttempt():
+                self.lifecycle.stop(worker, container, command.reason)
+            case ResetFailures():
+                self.lifecycle.reset_failures(worker)
 
     def stop(self, now: float) -> None:
         """Stops every container and replaces none. The set points stay, for a later start."""

@@ -31,6 +31,7 @@ class Reason(StrEnum):
     REQUEST_ID_REUSED = auto()
 
     WORKER_FAILED = auto()
+    TASK_FAILED = auto()
     TIMED_OUT = auto()
     POOL_STOPPED = auto()
 
@@ -71,6 +72,16 @@ class WorkerFailed(AutoscalerError):
     """A worker has used up its `max_failures`."""
 
     default_reason = Reason.WORKER_FAILED
+
+
+class TaskFailed(AutoscalerError):
+    """A task will not be run again, and has no result. `cause` is an exit's cause, such as "out_of_memory"."""
+
+    default_reason = Reason.TASK_FAILED
+
+    def __init__(self, message: str, cause: str = "", reason: Reason | None = None) -> None:
+        super().__init__(message, reason)
+        self.cause = cause
 
 
 class WaitTimeout(AutoscalerError, TimeoutError):

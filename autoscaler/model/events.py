@@ -17,6 +17,7 @@ class EventKind(StrEnum):
     REMOVED = "removed"
     STARTED = "started"
     READY = "ready"
+    GROWN = "grown"
     UNHEALTHY = "unhealthy"
     DRAINING = "draining"
     STOPPING = "stopping"

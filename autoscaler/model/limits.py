@@ -16,5 +16,9 @@ MAX_SHIPMENTS = 1000
 """The limit on a profile's files, and separately on its archives."""
 MAX_TASKS = 2**53 - 1
 """The limit on any count of tasks: waiting, held by a worker, or remaining."""
+MAX_TASK_WORKERS = 2000
+"""The limit on the workers of an `Executor` or of `map`. One thread serves them all."""
+MAX_PICKLE_BYTES = 2 * 1024**3
+"""The limit on a task's pickled function, on its arguments, and on its result."""
 MAX_MEMORY_MB = 1024**3
 MAX_SECONDS = 10 * 365 * 86_400

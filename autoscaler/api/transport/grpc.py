@@ -162,6 +162,8 @@ class GrpcTransport:
                     return [call.unary(stub.ReportDemand, messages.encode_demand(command)).receipt]
                 case ReportProgress():
                     return [call.unary(stub.ReportProgress, messages.encode(pb.ReportProgressRequest, command)).receipt]
+                case _:
+                    raise AutoscalerError(f"{type(command).__name__} has no RPC", Reason.UNSUPPORTED)
 
         return self._run(lambda call: [messages.decode_receipt(each) for each in receipts(call)])
 

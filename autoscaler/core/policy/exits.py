@@ -28,6 +28,7 @@ class Cause(StrEnum):
     START_TIMEOUT = "start_timeout"
     ALLOCATION_TIMEOUT = "allocation_timeout"
     UNHEALTHY = "unhealthy"
+    TASK_TIMEOUT = "task_timeout"
     PREEMPTED = "preempted"
     LOST = "lost"
     OUT_OF_MEMORY = "out_of_memory"
@@ -40,6 +41,8 @@ _STOP_CAUSES = {
     StopReason.START_TIMEOUT: Cause.START_TIMEOUT,
     StopReason.ALLOCATION_TIMEOUT: Cause.ALLOCATION_TIMEOUT,
     StopReason.UNHEALTHY: Cause.UNHEALTHY,
+    StopReason.TASK_TIMEOUT: Cause.TASK_TIMEOUT,
+    StopReason.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY,
 }
 _INTERRUPTIONS: dict[int, tuple[Cause, str]] = {
     ExitStatus.PREEMPTED: (Cause.PREEMPTED, "was preempted"),
@@ -83,10 +86,12 @@ def describe(cause: Cause, exit: ContainerExit, container: Container, spec: Reso
             return f"got no container within allocation_timeout ({container.waiting_for or 'no reason given'})"
         case Cause.UNHEALTHY:
             return "was stopped as unhealthy"
+        case Cause.TASK_TIMEOUT:
+            return "was stopped, since its task ran for longer than task_timeout"
         case Cause.PREEMPTED | Cause.LOST:
             return _INTERRUPTIONS[exit.status][1] + detail
         case Cause.OUT_OF_MEMORY:
-            code = f" (exit code {exit.status})" if exit.status > 0 else ""
+            code = f" (exit code {exit.status})" if exit.status > 0 and not container.stop_reason else ""
             return f"ran out of memory at {format_size(container.memory_mb)}{code}"
         case Cause.COMPLETED:
             return "finished"

@@ -53,7 +53,7 @@ class Autoscaling:
         spec = profile.spec
         if not spec.tasks_per_worker:
             raise Refused(
-                f"{profile.name}: does not track demand; give the profile a tasks_per_worker", Reason.INVALID_ARGUMENT
+                f"{profile.name}: does not follow demand; give the profile a tasks_per_worker", Reason.INVALID_ARGUMENT
             )
         named: dict[Worker, int] = {}
         if report.busy is None:
@@ -70,6 +70,8 @@ class Autoscaling:
             target = self._target(profile, state, wanted, spec.idle_timeout)
             if target > profile.set_point:
                 self._set_points.set(profile, target, why=f", for {state.last_report}")
+                if report.memory_mb:
+                    self._set_points.restaff(profile, report.memory_mb)
             elif target < profile.set_point:
                 spare = list(islice(self._spare(profile, named), profile.set_point - target))
                 self._dismiss(profile, spare, f", for {state.last_report}")
@@ -97,6 +99,15 @@ class Autoscaling:
                 self._set_points.set(profile, target, why=f", for {state.last_report}")
         self.track(profile)
         return _receipt(profile)
+
+    def dismiss(self, worker: Worker) -> None:
+        """Lets one worker go. If it is still needed, the next report hires a fresh one."""
+        profile = worker.profile
+        if not profile.spec.tasks_per_worker:
+            raise Refused(f"{profile.name}: does not follow demand, so scale it instead", Reason.INVALID_ARGUMENT)
+        self._set_points.restaff(profile)  # A directive may have come earlier in this step.
+        if worker.hired:
+            self._dismiss(profile, [worker], f", since {worker.name} is no longer wanted")
 
     def track(self, profile: ProfileState) -> None:
         """Updates a profile's report timeout and worker count. Called after any change to it or its workers."""

@@ -50,15 +50,20 @@ class Lifecycle:
             self._start_probe(worker, container)
         self.index(worker)
 
-    def hire(self, worker: Worker, node: str = "") -> None:
+    def hire(self, worker: Worker, node: str = "", least_mb: int = 0) -> None:
         worker.hired, worker.node = True, node
-        worker.enlarged_mb = 0
+        worker.enlarged_mb = least_mb
         worker.last_exit, worker.completed = "", False
         self.reset(worker)
 
     def reset(self, worker: Worker) -> None:
         worker.clear_history()
         self.changed(worker)
+
+    def reset_failures(self, worker: Worker) -> None:
+        if (worker.failures or worker.quick_exits) and not worker.failure:
+            worker.failures, worker.quick_exits, worker.failure_times = 0, 0, ()
+            self.changed(worker)
 
     def fail(self, worker: Worker, failure: str, last_exit: str) -> None:
         worker.failure, worker.last_exit, worker.retry_at = failure, last_exit, None

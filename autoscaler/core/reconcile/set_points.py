@@ -55,8 +55,8 @@ class SetPoints:
         """Returns `min_workers`, or less if that would take the pool over its limit."""
         return min(profile.spec.min_workers, MAX_WORKERS - self._ledger.total_set_point + profile.set_point)
 
-    def restaff(self, profile: ProfileState) -> None:
-        """Hires and dismisses workers until the headcount is the set point."""
+    def restaff(self, profile: ProfileState, least_mb: int = 0) -> None:
+        """Hires and dismisses workers until the headcount is the set point. New ones get at least `least_mb`."""
         if profile.enabled:
             return  # `NodeAssignment` staffs a per-node profile.
         if profile.headcount == profile.set_point:
@@ -65,4 +65,4 @@ class SetPoints:
         for index in delta.dismiss:
             self._lifecycle.dismiss(profile.workers[index])
         for index in delta.hire:
-            self._lifecycle.hire(profile.worker_at(index))
+            self._lifecycle.hire(profile.worker_at(index), least_mb=least_mb)

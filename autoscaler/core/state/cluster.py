@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from cachetools import LRUCache
 
 from autoscaler.config.constraints import matches
+from autoscaler.config.parsers import InvalidKey
 from autoscaler.config.profile import ResolvedProfile
 from autoscaler.config.units import format_size
 from autoscaler.model.errors import InvalidInput, Reason
@@ -98,13 +99,17 @@ class Cluster:
         """Refuses a profile that needs a capability which the manager lacks."""
         for key, capability in spec.needed_capabilities():
             if capability not in self.manager.capabilities:
-                raise InvalidInput(
-                    f"{path}.{key}: the {self.manager.kind} manager lacks the capability {capability.value!r}",
+                raise InvalidKey(
+                    path,
+                    key,
+                    f"the {self.manager.kind} manager lacks the capability {capability.value!r}",
                     Reason.UNSUPPORTED,
                 )
         if not spec.image and Capability.IMAGES_ONLY in self.manager.capabilities:
-            raise InvalidInput(
-                f"{path}.image: the {self.manager.kind} manager needs an image; set this key or manager.image",
+            raise InvalidKey(
+                path,
+                "image",
+                f"the {self.manager.kind} manager needs an image; set this key or manager.image",
                 Reason.UNSUPPORTED,
             )
 
@@ -125,8 +130,10 @@ class Cluster:
         """Refuses a profile whose workers would get less memory than it asks for."""
         spec.check_fits(path, self.largest_container_mb)
         if spec.memory and spec.memory > (cap_mb := self.cap_mb(spec)):
-            raise InvalidInput(
-                f"{path}.memory: {format_size(spec.memory)} is above the cap, which is {format_size(cap_mb)} since "
+            raise InvalidKey(
+                path,
+                "memory",
+                f"{format_size(spec.memory)} is above the cap, which is {format_size(cap_mb)} since "
                 f"the manager grants multiples of {format_size(self.manager.increment_mb)}; "
                 "lower memory or raise max_memory",
                 Reason.MEMORY_OVER_CAP,

@@ -64,6 +64,8 @@ class StopReason(StrEnum):
     RESIZED = "resized"
     NODE_CHANGED = "node_changed"
     GANG_TIMEOUT = "gang_timeout"
+    TASK_TIMEOUT = "task_timeout"
+    OUT_OF_MEMORY = "out_of_memory"
 
 
 class Rollout(StrEnum):
