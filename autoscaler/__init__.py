@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from autoscaler.model.errors import AutoscalerError as AutoscalerError
     from autoscaler.model.errors import InvalidInput as InvalidInput
     from autoscaler.model.errors import Refused as Refused
+    from autoscaler.model.errors import TaskFailed as TaskFailed
     from autoscaler.model.errors import WaitTimeout as WaitTimeout
     from autoscaler.model.errors import WorkerFailed as WorkerFailed
     from autoscaler.model.events import Event as Event
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from autoscaler.model.status import PoolStatus as PoolStatus
     from autoscaler.model.status import ProfileStatus as ProfileStatus
     from autoscaler.model.status import WorkerStatus as WorkerStatus
+    from autoscaler.tasks.executor import Executor as Executor
 
 # Each public name is imported on first use. The manager and the command line need few, and must start quickly.
 _MODULES = {
@@ -35,11 +37,12 @@ _MODULES = {
     "api.pool": ("Pool",),
     "core.commands": ("Receipt",),
     "config.directive": ("Directive",),
-    "model.errors": ("AutoscalerError", "InvalidInput", "Refused", "WaitTimeout", "WorkerFailed"),
+    "model.errors": ("AutoscalerError", "InvalidInput", "Refused", "TaskFailed", "WaitTimeout", "WorkerFailed"),
     "model.events": ("Event",),
     "config.profile": ("Profile",),
     "core.memory.sizer": ("MemorySizer",),
     "model.status": ("Explanation", "NodeStatus", "OutputLine", "PoolStatus", "ProfileStatus", "WorkerStatus"),
+    "tasks.executor": ("Executor",),
 }
 _MODULE_BY_NAME = {name: module for module, names in _MODULES.items() for name in names}
 

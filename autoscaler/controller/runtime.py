@@ -46,6 +46,8 @@ class PoolConfig:
     definitions: Mapping[str, InitialProfile]
     manager: ManagerSettings
     state_dir: Path | None = None
+    serves_tasks: bool = False
+    """Whether workers connect to this process for tasks."""
 
     @property
     def resumes(self) -> bool:
@@ -59,7 +61,7 @@ class Runtime:
     def __init__(self, config: PoolConfig) -> None:
         self.config = config
         self._embedded: EmbeddedManager | None = None
-        self._run_dir: Path | None = None
+        self.run_dir: Path | None = None
         self._keeps_workers = config.state_dir is not None
         with ExitStack() as cleanup:
             store = cleanup.enter_context(closing(_open_store(config)))
@@ -73,11 +75,13 @@ class Runtime:
                 self.manager, self.controller.registration, self.loop.tell, self._ensure_manager_runs
             )
             prober = cleanup.enter_context(closing(Prober(self.loop.execute)))
-            reports = WorkerEndpoint(self.controller, self.loop.report, config.state_dir, self._run_dir)
-            cleanup.callback(reports.close)
+            self.worker_endpoint = WorkerEndpoint(self.controller, self.loop.report, config.state_dir, self.run_dir)
+            cleanup.callback(self.worker_endpoint.close)
+            if config.serves_tasks:
+                self.worker_endpoint.listen_for_tasks()
             for step in reversed((self._connection.close, self.manager.close, self._connection.join, self.loop.close)):
                 cleanup.callback(step)
-            self.loop.start(EffectDispatcher(self._connection, prober, reports))
+            self.loop.start(EffectDispatcher(self._connection, prober, self.worker_endpoint))
             self._connection.start()
             self._wait_for_start(config)
             self._cleanup = cleanup.pop_all()
@@ -119,7 +123,7 @@ class Runtime:
             run_dir = config.state_dir / _MANAGER_FOLDER
         else:
             run_dir = Path(tempfile.mkdtemp(prefix=f"autoscaler-{re.sub(r'[^A-Za-z0-9]+', '_', config.name)[:20]}-"))
-        self._run_dir = run_dir
+        self.run_dir = run_dir
         self._embedded = EmbeddedManager(
             config.manager.backend, self.application_id, run_dir, outlives_client=self._keeps_workers
         )

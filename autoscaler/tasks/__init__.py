@@ -1,0 +1,1 @@
+"""Runs independent tasks on a pool's workers: the `Executor`, and the queue that it shares with `autoscaler map`."""

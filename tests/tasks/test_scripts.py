@@ -1,0 +1,86 @@
+"""Drivers as people write them: scripts with globals, classes and no main guard."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.support.waiting import PATIENCE, wait_until
+
+
+def start(tmp_path, source):
+    script = tmp_path / "script.py"
+    script.write_text("from autoscaler import Executor\n" + textwrap.dedent(source))
+    return subprocess.Popen(
+        [sys.executable, script], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def output(tmp_path, source):
+    driver = start(tmp_path, source)
+    out, err = driver.communicate(timeout=PATIENCE)
+    assert (driver.returncode, err) == (0, "")
+    return out.splitlines()
+
+
+def test_a_scripts_globals_and_classes_work_as_with_fork(processes, tmp_path):
+    (tmp_path / "neighbour.py").write_text("def triple(number): return 3 * number")
+    source = """
+        import dataclasses, multiprocessing, neighbour
+
+        connection, cache, scale = None, {}, 1
+
+        @dataclasses.dataclass
+        class Point:
+            x: int
+            def scaled(self): return self.x * scale
+
+        class Problem(Exception): pass
+
+        def connect(name):
+            global connection
+            connection = cache["name"] = name
+
+        def query(): return connection, cache, scale
+        def fail(): raise Problem("mine")
+
+        with multiprocessing.Manager() as manager, Executor(1, initializer=connect, initargs=["db"]) as executor:
+            print(executor.submit(query).result())
+            point = executor.submit(lambda each: each, Point(2)).result()
+            scale = 5
+            print(executor.submit(query).result())
+            print(point == Point(2), point.scaled(), connection)
+            print(type(executor.submit(fail).exception()) is Problem, executor.submit(neighbour.triple, 2).result())
+            print(executor.submit(lambda: lambda: 7).result()())
+            queue = manager.Queue()
+            executor.submit(lambda each: each.put("progress"), queue).result()
+            print(queue.get())
+    """
+    expected = ["('db', {'name': 'db'}, 1)", "('db', {'name': 'db'}, 5)", "True 10 None", "True 6", "7", "progress"]
+    assert output(tmp_path, source) == expected
+
+
+def test_a_script_that_never_shuts_down_finishes_its_tasks_before_it_exits(processes, tmp_path):
+    source = """
+        executor = Executor(1)
+        for number in range(3):
+            executor.submit(print, number)
+    """
+    assert output(tmp_path, source) == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_or_interrupted_driver_leaves_no_process(processes, tmp_path, number):
+    source = """
+        import os, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        list(Executor(2).map(os.system, ["touch a; sleep 600", "touch b; sleep 600", "touch c"]))
+    """
+    with start(tmp_path, source) as driver:
+        wait_until(lambda: (tmp_path / "a").exists() and (tmp_path / "b").exists())
+        driver.send_signal(number)
+        driver.communicate(timeout=PATIENCE)
+    wait_until(lambda: not processes.all())
+    assert (driver.returncode, (tmp_path / "c").exists()) == (-number, False)
