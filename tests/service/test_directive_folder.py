@@ -83,7 +83,7 @@ def test_a_file_copied_in_just_ahead_of_an_earlier_one_waits_for_it(harness):
 def test_a_placeholder_stands_for_the_files_content(harness, content):
     harness.drop("1.big=2,etl+(...)", content)
     harness.scan()
-    spec = harness.workforce.ledger.staff("big").spec
+    spec = harness.workforce.ledger.profile("big").spec
     assert (spec.memory, spec.env) == (1024, {"NOTE": "café 🙂"})
 
 
@@ -102,7 +102,7 @@ def test_a_writer_of_plain_text_may_pause(harness):
     harness.scan(3)
     harness.drop("1.big=2,etl+(...)", b"memory=1GiB\nenv.MODE=fast\n")
     harness.scan()
-    assert harness.workforce.ledger.staff("big").spec.env == {"MODE": "fast"}
+    assert harness.workforce.ledger.profile("big").spec.env == {"MODE": "fast"}
 
 
 def test_an_overlay_that_never_comes_is_refused_in_the_end(harness):
