@@ -53,6 +53,7 @@ class Profile:
     resources: Mapping[str, int] | None = None
     min_workers: int | None = None
     max_workers: int | None = None
+    parallelism: int | None = None
     tasks_per_worker: int | None = None
     idle_timeout: float | str | None = None
     demand_timeout: float | str | None = None
@@ -107,6 +108,7 @@ class ResolvedProfile:
     resources: Mapping[str, int] = key({}, parsers.resources, restarts=True, needs=Capability.RESOURCES)
     min_workers: int = key(0, parsers.integer(0, MAX_WORKERS), restarts=False)
     max_workers: int = key(MAX_WORKERS, parsers.integer(0, MAX_WORKERS), restarts=False)
+    parallelism: int | None = key(None, parsers.integer(1, MAX_WORKERS), restarts=False)
     tasks_per_worker: int | None = key(None, parsers.integer(1, _LARGEST_COUNT), restarts=False)
     idle_timeout: float = key(60.0, parse_duration, unit=Unit.SECONDS, restarts=False)
     demand_timeout: float = key(60.0, parsers.timeout, unit=Unit.SECONDS, restarts=False)
@@ -193,6 +195,10 @@ class ResolvedProfile:
             )
         if self.per_node and (self.indexed or self.gang != "none"):
             raise InvalidKey(path, "per_node", "cannot be combined with indexed or gang, which need a fixed count")
+        if self.parallelism and (self.per_node or self.gang != "none"):
+            raise InvalidKey(
+                path, "parallelism", "cannot be combined with per_node or gang, whose workers run together"
+            )
         if self.min_workers > self.max_workers:
             raise InvalidKey(
                 path,

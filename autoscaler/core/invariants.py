@@ -80,7 +80,7 @@ def _check_staffing(workforce: Workforce) -> None:
     for profile in workforce.ledger.all_profiles():
         require(profile.headcount <= profile.set_point, f"{profile.name} exceeds its set point")
         require(
-            not profile.counts[WorkerState.STOPPED] or profile.gang == Gang.QUEUED,
+            profile.counts[WorkerState.STOPPED] == profile.queued or profile.gang == Gang.QUEUED,
             f"{profile.name} has a forgotten worker",
         )
         waits_for_index = profile.spec.indexed and profile.departing
@@ -135,6 +135,9 @@ class HistoryChecker:
         self._last_id = request.id
         require(request.memory_mb <= cap_mb, f"{name} asks for more than its cap")
         _check_placement(workforce, request)
+        if (parallelism := worker.profile.spec.parallelism) and not worker.predecessor:
+            running = sum(bool(each.containers) for each in worker.profile.workers)
+            require(running <= parallelism, f"{name} starts beyond its profile's parallelism")
         if request.placeholder:
             return
         if earlier := self._last_requests.get(name):

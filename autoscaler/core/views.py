@@ -22,6 +22,8 @@ _WAITING_STATES = (
     WorkerState.FAILED,
     WorkerState.RESERVED,
 )
+QUEUED = "queued"
+"""The state that is shown for a worker that `parallelism` holds back."""
 _HEALTH = {True: "healthy", False: "unhealthy", None: "unknown"}
 
 
@@ -113,7 +115,7 @@ def _profile_status(workforce: Workforce, profile: ProfileState, now: float, *, 
         memory_mb=starting_mb(profile, cap_mb) if profile.spec.learn_memory else profile.spec.initial_mb(cap_mb),
         cap_mb=cap_mb,
         states={
-            state.name.lower(): profile.counts[state]
+            _state_name(profile, state): profile.counts[state]
             for state in WorkerState
             if profile.counts[state] and state is not WorkerState.VACANT
         },
@@ -132,6 +134,14 @@ def _profile_status(workforce: Workforce, profile: ProfileState, now: float, *, 
     )
 
 
+def _state_name(profile: ProfileState, state: WorkerState) -> str:
+    return QUEUED if state is WorkerState.STOPPED and profile.spec.parallelism else state.name.lower()
+
+
+def _turn(profile: ProfileState) -> str:
+    return f"its turn, since parallelism is {profile.spec.parallelism}"
+
+
 def _is_covered(worker: Worker) -> bool:
     """Whether the worker is ready only through its old version's container."""
     return bool(worker.predecessor and worker.predecessor.serves and worker.state not in READY_STATES)
@@ -142,7 +152,7 @@ def worker_status(worker: Worker, cap_mb: int, now: float) -> WorkerStatus:
     return WorkerStatus(
         name=worker.name,
         index=worker.index,
-        state=worker.state.name.lower(),
+        state=_state_name(worker.profile, worker.state),
         attempt=container.attempt if container and container.attempt else worker.attempt,
         memory_mb=container.memory_mb if container else next_memory_mb(worker, cap_mb),
         failures=worker.failures,
@@ -169,6 +179,8 @@ def _profile_waiting_for(profile: ProfileState, now: float) -> str:
         for worker in profile.lowest_first(state):
             others = f" and {profile.counts[state] - 1} more" if profile.counts[state] > 1 else ""
             return f"{worker.name}{others}: {_waiting_for(worker, now)}"
+    if profile.queued:
+        return f"{profile.name}: {profile.queued:,} more workers, each for {_turn(profile)}"
     return f"{profile.name}: {len(profile.with_old_version)} old containers to end" if profile.replacing_old else ""
 
 
@@ -181,6 +193,8 @@ def _waiting_for(worker: Worker, now: float) -> str:
             return "its container to end"
         if worker.hired and worker.profile.gang == Gang.QUEUED:
             return "its gang's turn to reserve"
+        if worker.state is WorkerState.STOPPED and worker.profile.spec.parallelism:
+            return _turn(worker.profile)
         return f"a rerun; it {worker.last_exit}" if worker.state is WorkerState.FAILED else ""
     match worker.state:
         case WorkerState.PENDING:

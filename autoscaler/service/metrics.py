@@ -18,13 +18,14 @@ from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollecto
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from autoscaler.core.state.ledger import WorkerState
+from autoscaler.core.views import QUEUED
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput
 from autoscaler.model.status import PoolStatus
 from autoscaler.rpc.endpoints import is_on_this_machine, read_token, socket_path
 
 _MIB = 1024 * 1024
-_STATES = [state.name.lower() for state in WorkerState if state is not WorkerState.VACANT]
+_STATES = [*(state.name.lower() for state in WorkerState if state is not WorkerState.VACANT), QUEUED]
 _PROFILE_GAUGES = (
     ("set_point", "Workers asked for", "set_point", 1),
     ("ready_workers", "Workers that are running and healthy, or done", "ready", 1),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
+from itertools import islice
 
 from autoscaler.core.memory.learning import next_memory_mb
 from autoscaler.core.memory.resizing import take_wrongly_sized, unreviewed_history
@@ -26,7 +28,7 @@ class Launcher:
             for worker in take_wrongly_sized(profile, history, self._cluster):
                 self._lifecycle.stop(worker, worker.container, StopReason.RESIZED)
             self._lifecycle.profile_changed(profile)
-        if profile.counts[WorkerState.STOPPED] and profile.gang not in (Gang.QUEUED, Gang.FAILED):
+        if profile.counts[WorkerState.STOPPED] > profile.queued and profile.gang not in (Gang.QUEUED, Gang.FAILED):
             self._launch(profile)
 
     def _launch(self, profile: ProfileState) -> None:
@@ -34,7 +36,7 @@ class Launcher:
         launch, spec, version = _launch_of(profile), profile.launch_spec, profile.launch_version
         placeholder, health_path = profile.gang == Gang.RESERVING, spec.health_path if spec.health == "http" else ""
         usual_mb = 0
-        for worker in profile.lowest_first(WorkerState.STOPPED):
+        for worker in _due(profile):
             held = worker.predecessor
             if held or worker.node or worker.enlarged_mb:
                 memory_mb = _memory_mb(worker, self._cluster.worker_cap_mb(spec, worker.node))
@@ -63,6 +65,17 @@ class Launcher:
                 )
             )
             self._lifecycle.changed(worker)
+
+
+def _due(profile: ProfileState) -> Iterable[Worker]:
+    """Returns the stopped workers that may have a container now, lowest index first."""
+    stopped = profile.lowest_first(WorkerState.STOPPED)
+    if not profile.spec.parallelism:
+        return stopped
+    # A worker whose old version still runs has had its turn.
+    updating = [worker for worker in profile.surging if worker.state is WorkerState.STOPPED]
+    turns = max(0, profile.spec.parallelism - profile.with_container)
+    return [*updating, *islice((worker for worker in stopped if not worker.predecessor), turns)]
 
 
 def _memory_mb(worker: Worker, cap_mb: int) -> int:

@@ -18,7 +18,7 @@ class WorkerState(IntEnum):
     FAILED = 0
     BACKING_OFF = 1
     STOPPED = 2
-    """It has no container, and gets one in the next step unless the pool is stopping."""
+    """It has no container, and gets one in the next step unless the pool is stopping or `parallelism` holds it back."""
     DONE = 3
     PENDING = 4
     """Its container has been requested, and not yet granted."""
@@ -327,6 +327,20 @@ class ProfileState:
     def departing(self) -> int:
         """The number of dismissed workers that still have a container."""
         return self.counts[WorkerState.DRAINING] + self.counts[WorkerState.LEAVING]
+
+    @property
+    def with_container(self) -> int:
+        """The number of workers that have a container or have asked for one, which `parallelism` limits."""
+        between_containers = sum(worker.container is None for worker in self.surging)
+        return sum(self.counts[_PENDING:_VACANT]) + between_containers
+
+    @property
+    def queued(self) -> int:
+        """The number of workers that must wait for their turn under `parallelism`."""
+        if not self.spec.parallelism:
+            return 0
+        unlaunched = self.counts[_STOPPED] - sum(self.states[worker.index] == _STOPPED for worker in self.surging)
+        return max(0, unlaunched - max(0, self.spec.parallelism - self.with_container))
 
     @property
     def ready(self) -> int:
