@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -88,7 +89,7 @@ def _given(profile: Profile) -> dict[str, Any]:
 
 @dataclass(frozen=True, slots=True)
 class ResolvedProfile:
-    """A profile with every default and inherited value filled in. Each field is the one declaration of its key."""
+    """A profile with every default and inherited value filled in. Each key is declared here, once."""
 
     command: tuple[str, ...] = key((), parsers.command, restarts=True)
     env: Mapping[str, str] = key({}, parsers.environment, restarts=True, secret=True)
@@ -140,6 +141,13 @@ class ResolvedProfile:
     allocation_timeout: float | None = key(None, parsers.timeout, unit=Unit.SECONDS, restarts=False)
     grace: float = key(30.0, parse_duration, unit=Unit.SECONDS, restarts=False)
     drain_timeout: float = key(600.0, parse_duration, unit=Unit.SECONDS, restarts=False)
+    names_cores: bool = field(default=False, compare=False)
+    """Whether `cores` was given. It is no key, and is not compared, since a profile stored without it is the same."""
+
+    @property
+    def threads(self) -> int | None:
+        """The threads that each numerical library should use, or None if the profile says nothing of cores."""
+        return max(1, math.floor(self.cores)) if self.names_cores or self.cores != 1 else None
 
     @property
     def has_fixed_count(self) -> bool:
@@ -173,7 +181,8 @@ class ResolvedProfile:
         tables = {name: {**getattr(self, name), **settings.get(name, {})} for name in TABLE_KEYS}
         tables["resources"] = {name: amount for name, amount in tables["resources"].items() if amount}
         implied = {"restart": "always"} if settings.get("tasks_per_worker") and not self.tasks_per_worker else {}
-        return dataclasses.replace(self, **{**implied, **settings, **tables})
+        names_cores = self.names_cores or "cores" in settings
+        return dataclasses.replace(self, **{**implied, **settings, **tables}, names_cores=names_cores)
 
     def check(self, path: str) -> None:
         """Refuses keys that conflict with each other. Error messages begin with `path`."""

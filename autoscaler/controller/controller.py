@@ -211,6 +211,7 @@ class Controller:
         """Reloads the core from the store after a failed commit, as a restart would. The workers keep running."""
         discarded, self.workforce = self.workforce, Workforce(self._random, self._store.load())
         self.workforce.cluster.manager = discarded.cluster.manager
+        self.workforce.cluster.inherited_variables = discarded.cluster.inherited_variables
         self.workforce.fault = discarded.fault
         if discarded.stopping:
             self.workforce.stop(now)

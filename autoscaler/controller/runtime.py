@@ -66,6 +66,8 @@ class Runtime:
         with ExitStack() as cleanup:
             store = cleanup.enter_context(closing(_open_store(config)))
             self.controller = Controller(config.name, config.definitions, store, _lease(config), Random())
+            if config.manager.runs_here:
+                self.controller.workforce.cluster.inherited_variables = frozenset(os.environ)
             endpoint = self._find_manager(config)
             cleanup.callback(self._release_manager)
             self._ensure_manager_runs()

@@ -14,7 +14,7 @@ from google.protobuf.struct_pb2 import ListValue, Struct
 from autoscaler._util.text import sendable
 from autoscaler.config import parsers
 from autoscaler.config.directive import Directive, parse_directive
-from autoscaler.config.profile import PROFILE_READERS, SPEC_READERS, InitialProfile, Profile, resolve
+from autoscaler.config.profile import PROFILE_KEYS, PROFILE_READERS, InitialProfile, Profile, resolve
 from autoscaler.core.commands import Receipt, ReportDemand
 from autoscaler.model.errors import InvalidInput
 from autoscaler.model.events import Event
@@ -175,14 +175,23 @@ def decode_explanation(message: pb.ExplainResponse) -> Explanation:
     return Explanation(decode(WorkerStatus, message.worker), tuple(decode(Event, event) for event in message.events))
 
 
+# A client of the first release sends every key, so its `cores = 1` does not show that the user named any.
+_KEYS_OF_A_FULL_TABLE = {"gang_timeout", "health_path", "heap_fraction", "on_update_failure", "properties"}
+
+
 def encode_definitions(definitions: Mapping[str, InitialProfile]) -> dict[str, Struct]:
-    """Writes each resolved profile as a table with a pool file's keys."""
+    """Writes each resolved profile as a table with a pool file's keys.
+
+    Keys at their defaults are left out, so that an older service, which may not know them, accepts the profile.
+    """
     tables = {name: Struct() for name in definitions}
     for name, definition in definitions.items():
-        settings = {key: getattr(definition.spec, key) for key in SPEC_READERS} | {"workers": definition.workers}
-        tables[name].update(
-            {key: list(each) if isinstance(each, tuple) else each for key, each in settings.items() if each is not None}
-        )
+        spec = definition.spec
+        changed = [key for key, declared in PROFILE_KEYS.items() if getattr(spec, key) != declared.default]
+        # Leaving these out would mean something else than their defaults do.
+        keys = [*changed, "restart", *(["cores"] if spec.names_cores else [])]
+        settings = {key: getattr(spec, key) for key in keys} | {"workers": definition.workers}
+        tables[name].update({key: list(each) if isinstance(each, tuple) else each for key, each in settings.items()})
     return tables
 
 
@@ -192,7 +201,10 @@ def decode_definitions(tables: Mapping[str, Struct]) -> dict[str, InitialProfile
     for name in sorted(tables):
         with parsers.located("profiles"):
             parsers.name(name)
-        profiles[name] = Profile(**parsers.read_table(_plain(tables[name]), PROFILE_READERS, f"profiles.{name}"))
+        settings = parsers.read_table(_plain(tables[name]), PROFILE_READERS, f"profiles.{name}")
+        if settings.get("cores") == 1 and settings.keys() >= _KEYS_OF_A_FULL_TABLE:
+            del settings["cores"]
+        profiles[name] = Profile(**settings)
     return resolve(profiles)
 
 

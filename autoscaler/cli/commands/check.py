@@ -56,7 +56,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 def _settings(definition: InitialProfile, cap_mb: int) -> dict[str, Any]:
     spec = definition.spec
-    settings = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
+    settings = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec) if field.compare}
     # Show only the names of variables and properties, since their values may be secrets.
     settings["env"], settings["properties"] = sorted(spec.env), sorted(spec.properties)
     del settings["memory"]

@@ -26,14 +26,15 @@ _RECEIPT = RowCodec(rows.ReceiptRow)
 _CACHED_RESULT = RowCodec(rows.CachedResultRow)
 _EVENT = RowCodec(rows.EventRow)
 _SPEC_FIELDS = ("spec", "file_spec", "stable_spec")
-_spec_values = attrgetter(*PROFILE_KEYS)
+_SPEC_NAMES = (*PROFILE_KEYS, "names_cores")
+_spec_values = attrgetter(*_SPEC_NAMES)
 
 
 def encode_profile(profile: ProfileState) -> str:
     row = _PROFILE.row_of(profile)
     for field in _SPEC_FIELDS:
         if spec := getattr(profile, field):
-            setattr(row, field, dict(zip(PROFILE_KEYS, _spec_values(spec), strict=True)))
+            setattr(row, field, dict(zip(_SPEC_NAMES, _spec_values(spec), strict=True)))
     return _PROFILE.encode(row)
 
 
@@ -44,7 +45,7 @@ def decode_profile(name: str, text: str) -> ProfileState:
 
 
 def _decode_spec(table: dict[str, Any]) -> ResolvedProfile:
-    if unknown := table.keys() - PROFILE_KEYS.keys():
+    if unknown := table.keys() - set(_SPEC_NAMES):
         raise ValueError(f"a profile has the unknown key {min(unknown)!r}")
     return msgspec.convert(table, ResolvedProfile, strict=False)
 

@@ -14,6 +14,16 @@ from autoscaler.core.state.effects import EffectsBuilder
 from autoscaler.core.state.ledger import Container, Gang, Ledger, ProfileState, StopReason, Worker, WorkerState
 from autoscaler.model.protocol import ContainerRequest, Launch
 
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+
 
 class Launcher:
     def __init__(self, ledger: Ledger, cluster: Cluster, effects: EffectsBuilder, lifecycle: Lifecycle) -> None:
@@ -33,7 +43,7 @@ class Launcher:
 
     def _launch(self, profile: ProfileState) -> None:
         ledger, now, requests = self._ledger, self._effects.now, self._effects.pending.requests
-        launch, spec, version = _launch_of(profile), profile.launch_spec, profile.launch_version
+        launch, spec, version = _launch_of(profile, self._cluster), profile.launch_spec, profile.launch_version
         placeholder, health_path = profile.gang == Gang.RESERVING, spec.health_path if spec.health == "http" else ""
         usual_mb = 0
         for worker in _due(profile):
@@ -86,12 +96,14 @@ def _memory_mb(worker: Worker, cap_mb: int) -> int:
     return next_memory_mb(worker, cap_mb)
 
 
-def _launch_of(profile: ProfileState) -> Launch:
+def _launch_of(profile: ProfileState, cluster: Cluster) -> Launch:
     spec = profile.launch_spec
+    unset = (name for name in THREAD_VARIABLES if name not in cluster.inherited_variables)
+    threads = dict.fromkeys(unset, str(spec.threads)) if spec.threads else {}
     return Launch(
         profile.name,
         spec.command,
-        {**spec.env, "AUTOSCALER_PROPERTIES": json.dumps(spec.properties)},
+        {**threads, **spec.env, "AUTOSCALER_PROPERTIES": json.dumps(spec.properties)},
         spec.cwd,
         spec.cores,
         spec.heap_fraction,

@@ -22,6 +22,8 @@ class Cluster:
 
     def __init__(self) -> None:
         self.manager = ManagerInfo(kind="")
+        self.inherited_variables: frozenset[str] = frozenset()
+        """The names of the environment variables that workers are known to inherit from the user."""
         self.nodes: dict[str, Node] = {}
         self.paused: dict[str, None] = {}
         # For each list of constraints, how many nodes of each size match it. Updated as single nodes change.

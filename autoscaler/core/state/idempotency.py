@@ -61,7 +61,7 @@ def command_digest(command: Command) -> str:
 def _canonical(value: Any) -> object:
     """Returns a form that ignores the order of tables and fields at their default, which a later release may add."""
     if dataclasses.is_dataclass(value):
-        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare)
         value = {field.name: each for field, each in fields if each != _default(field)}
     if isinstance(value, Mapping):
         return [(key, _canonical(value[key])) for key in sorted(value)]
