@@ -3,7 +3,6 @@
 import pytest
 
 from autoscaler.config.profile import Profile, resolve
-from autoscaler.core import views
 from autoscaler.core.commands import UpdateProfiles
 from autoscaler.model.errors import InvalidInput
 from autoscaler.model.protocol import ExitStatus
@@ -26,7 +25,7 @@ def test_workers_take_turns_lowest_index_first_until_all_are_done():
         pool.run(index, 0)
     assert started(pool) == [0, 1, 2, 3, 4]
     assert {request.launch.worker_count for request in pool.requests} == {5}
-    assert views.is_done(pool.workforce, None)
+    assert pool.states == {"done": 5}
 
 
 def test_a_worker_that_runs_out_of_memory_keeps_its_place_and_grows():
