@@ -97,6 +97,11 @@ class ManagerInfo:
     capabilities: frozenset[str] = frozenset()
     memory_enforcement: str = ""
     log_location: str = ""
+    cluster_host: str = ""
+    """A host name or IP address of the cluster, such as its API server's; empty if containers run beside the manager.
+
+    A pool listens for its workers on the network interface that leads there.
+    """
 
 
 @dataclass(frozen=True, slots=True)

@@ -93,6 +93,7 @@ def decode_manager(message: pb.ManagerInfo) -> ManagerInfo:
         frozenset(message.capabilities),
         message.memory_enforcement,
         message.log_location,
+        message.cluster_host,
     )
 
 

@@ -249,6 +249,7 @@ class ManagerInfo(_message.Message):
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     MEMORY_ENFORCEMENT_FIELD_NUMBER: _builtins.int
     LOG_LOCATION_FIELD_NUMBER: _builtins.int
+    CLUSTER_HOST_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """The backend, such as "local"."""
     max_memory_mb: _builtins.int
@@ -259,6 +260,10 @@ class ManagerInfo(_message.Message):
     """How memory limits are enforced, such as "cgroup v2"."""
     log_location: _builtins.str
     """Where people can find the logs."""
+    cluster_host: _builtins.str
+    """A host name or IP address of the cluster. A pool listens for its workers on the network interface that leads there.
+    Empty if containers run on the manager's machine.
+    """
     @_builtins.property
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Optional features: "disrupt", "peak_memory", "constraints", "placeholders", "ports", "shipments", "images",
@@ -274,10 +279,11 @@ class ManagerInfo(_message.Message):
         capabilities: _abc.Iterable[_builtins.str] | None = ...,
         memory_enforcement: _builtins.str = ...,
         log_location: _builtins.str = ...,
+        cluster_host: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "increment_mb", b"increment_mb", "kind", b"kind", "log_location", b"log_location", "max_memory_mb", b"max_memory_mb", "memory_enforcement", b"memory_enforcement"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "cluster_host", b"cluster_host", "increment_mb", b"increment_mb", "kind", b"kind", "log_location", b"log_location", "max_memory_mb", b"max_memory_mb", "memory_enforcement", b"memory_enforcement"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
