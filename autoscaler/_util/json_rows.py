@@ -21,7 +21,7 @@ class RowCodec(Generic[_Row]):
     def __init__(self, row_type: type[_Row]) -> None:
         self._type = row_type
         self._values = attrgetter(*row_type.__struct_fields__)
-        self._decode = msgspec.json.Decoder(row_type, strict=False).decode
+        self._decode = msgspec.json.Decoder(row_type).decode
 
     def row_of(self, record: object) -> _Row:
         """Copies the record's attributes into a row, by name."""
@@ -38,4 +38,4 @@ class RowCodec(Generic[_Row]):
         try:
             return self._decode(text)
         except msgspec.DecodeError:
-            return msgspec.convert(json.loads(text), self._type, strict=False)
+            return msgspec.convert(json.loads(text), self._type)

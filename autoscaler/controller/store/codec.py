@@ -5,8 +5,9 @@ Decoding checks every type, so that a damaged row is refused at start-up and can
 
 from __future__ import annotations
 
+from dataclasses import replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, get_type_hints
 
 import msgspec
 from msgspec.structs import asdict
@@ -47,7 +48,15 @@ def decode_profile(name: str, text: str) -> ProfileState:
 def _decode_spec(table: dict[str, Any]) -> ResolvedProfile:
     if unknown := table.keys() - set(_SPEC_NAMES):
         raise ValueError(f"a profile has the unknown key {min(unknown)!r}")
-    return msgspec.convert(table, ResolvedProfile, strict=False)
+    try:
+        return msgspec.convert(table, ResolvedProfile)
+    except msgspec.ValidationError:
+        # A numeric key may hold any `rows.Number`. msgspec's lax mode would accept text too.
+        types, numeric = get_type_hints(ResolvedProfile), rows.Number | None
+        numbers: dict[str, Any] = {key: value for key, value in table.items() if isinstance(value, rows.Number)}
+        numbers = {key: value for key, value in numbers.items() if types[key] | numeric == numeric}
+        others = {key: value for key, value in table.items() if key not in numbers}
+        return replace(msgspec.convert(others, ResolvedProfile), **numbers)
 
 
 def encode_worker(worker: Worker) -> str:

@@ -15,6 +15,9 @@ from autoscaler.model.protocol import ContainerState
 COMPLETED = "finished"
 """The `last_exit` that stands for an attempt that completed, whatever words a message uses for that."""
 
+Number = int | float | bool
+"""Format 1 allows any of these wherever it has a number or a flag, but never text."""
+
 
 class Row(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     """A row's fields have the names of the attributes that they store."""
@@ -23,50 +26,50 @@ class Row(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
 class ContainerRow(Row):
     """A `Container`. Its health is not stored, since after a restart it is unknown."""
 
-    id: int
-    memory_mb: int
-    requested_at: float
+    id: Number
+    memory_mb: Number
+    requested_at: Number
     state: ContainerState = ContainerState.REQUESTED
     node: str = ""
     native_id: str = ""
-    launched_at: float | None = None
-    running_at: float | None = None
-    resumed_at: float | None = None
-    became_ready: bool = False
-    busy: bool | None = None
-    worked: bool = False
-    listens: bool = False
-    drain_until: float | None = None
+    launched_at: Number | None = None
+    running_at: Number | None = None
+    resumed_at: Number | None = None
+    became_ready: Number = False
+    busy: Number | None = None
+    worked: Number = False
+    listens: Number = False
+    drain_until: Number | None = None
     stop_reason: StopReason | None = None
-    attempt: int = 0
-    version: int = 1
-    placeholder: bool = False
+    attempt: Number = 0
+    version: Number = 1
+    placeholder: Number = False
     health_source: str = "running"
     health_path: str = ""
     constraints: tuple[str, ...] = ()
     address: str = ""
-    may_be_busy: bool = False
+    may_be_busy: Number = False
 
 
 class WorkerRow(Row):
     """A `Worker`. Its profile and index are the row's key."""
 
-    hired: bool = False
-    attempt: int = 0
+    hired: Number = False
+    attempt: Number = 0
     container: ContainerRow | None = None
-    last_container_id: int = 0
-    enlarged_mb: int = 0
-    done: bool = False
+    last_container_id: Number = 0
+    enlarged_mb: Number = 0
+    done: Number = False
     failure: str = ""
-    failures: int = 0
+    failures: Number = 0
     failure_times: tuple[float, ...] = ()
-    quick_exits: int = 0
-    retry_at: float | None = None
+    quick_exits: Number = 0
+    retry_at: Number | None = None
     disfavored_node: str = ""
     last_exit: str = ""
     predecessor: ContainerRow | None = None
     node: str = ""
-    healing: bool = False
+    healing: Number = False
 
 
 class ProfileRow(Row):
@@ -78,30 +81,30 @@ class ProfileRow(Row):
     spec: dict[str, Any]
     replacements: dict[str, int]
     learnt_memory: dict[str, Any]
-    set_point: int = 0
-    timestamp: int = -1
+    set_point: Number = 0
+    timestamp: Number = -1
     directive_digest: str = ""
-    expires_at: float | None = None
-    removed: bool = False
+    expires_at: Number | None = None
+    removed: Number = False
     file_spec: dict[str, Any] | None = None
-    enabled: bool = False
-    paced: bool = False
-    version: int = 1
-    last_version: int = 1
-    stable_version: int = 1
+    enabled: Number = False
+    paced: Number = False
+    version: Number = 1
+    last_version: Number = 1
+    stable_version: Number = 1
     stable_spec: dict[str, Any] | None = None
     rollout: str = ""
     rollout_failure: str = ""
     gang: str = ""
-    gang_requested_at: float = 0.0
-    peak_mb: int = 0
+    gang_requested_at: Number = 0.0
+    peak_mb: Number = 0
 
 
 class ReceiptRow(Row):
     profile: str
-    set_point: int
-    timestamp: int | None = None
-    repeated: bool = False
+    set_point: Number
+    timestamp: Number | None = None
+    repeated: Number = False
     notes: tuple[str, ...] = ()
 
 
@@ -111,18 +114,18 @@ class CachedResultRow(Row):
 
 
 class EventRow(Row):
-    sequence: int
-    time: float
+    sequence: Number
+    time: Number
     kind: str
     message: str
     profile: str | None = None
     worker: str | None = None
-    attempt: int | None = None
+    attempt: Number | None = None
     node: str | None = None
-    memory_mb: int | None = None
-    set_point: int | None = None
+    memory_mb: Number | None = None
+    set_point: Number | None = None
     cause: str | None = None
-    exit_status: int | None = None
-    peak_mb: int | None = None
-    next_memory_mb: int | None = None
-    ready: bool | None = None
+    exit_status: Number | None = None
+    peak_mb: Number | None = None
+    next_memory_mb: Number | None = None
+    ready: Number | None = None

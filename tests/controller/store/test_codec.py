@@ -65,3 +65,41 @@ def test_a_completed_attempt_is_known_for_one_whatever_its_message_says():
 def test_a_damaged_profile_is_refused(spec):
     with pytest.raises(ValueError):
         codec.decode_profile("etl", json.dumps({"spec": spec, "replacements": {}, "learnt_memory": {}}))
+
+
+def decode_event(**fields):
+    return codec.decode_event(json.dumps({"sequence": 7, "time": 1.5, "kind": "x", "message": "m"} | fields))
+
+
+def decode_container(**fields):
+    row = {"container": {"id": 1, "memory_mb": 64, "requested_at": 0.5} | fields}
+    return codec.decode_worker(ProfileState("etl", ResolvedProfile()), 0, json.dumps(row)).container
+
+
+def decode_spec(**fields):
+    return codec.decode_profile("etl", json.dumps({"spec": fields, "replacements": {}, "learnt_memory": {}})).spec
+
+
+@pytest.mark.parametrize(
+    ("decode", "field", "text"),
+    [
+        (decode_event, "sequence", "7"),
+        (decode_event, "time", "nan"),
+        (decode_event, "attempt", "null"),
+        (decode_container, "worked", "true"),
+        (decode_spec, "memory", "64"),
+        (decode_spec, "grace", "inf"),
+        (decode_spec, "indexed", "false"),
+    ],
+)
+def test_a_numeric_field_takes_any_number_and_no_text(decode, field, text):
+    for number in (2, 2.0, 2.5, True):
+        assert getattr(decode(**{field: number}), field) == number
+    with pytest.raises(ValueError, match=field):
+        decode(**{field: text})
+
+
+@pytest.mark.parametrize("key", ["cwd", "command", "env"])
+def test_a_number_is_refused_for_any_other_key(key):
+    with pytest.raises(ValueError, match=key):
+        decode_spec(**{key: 1})

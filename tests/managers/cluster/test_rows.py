@@ -1,5 +1,6 @@
 """The store's rows keep every field of the model classes, and every value that format 1 allows."""
 
+import json
 import math
 from dataclasses import MISSING, fields, replace
 
@@ -56,3 +57,10 @@ def test_an_endless_grace_and_text_that_is_not_unicode_are_kept():
     request = replace(REQUEST, launch=replace(LAUNCH, grace=math.inf, cwd="/caf\udce9"))
     handle = ContainerHandle(5, request, STATUS, notes={"path": "\udce9"}, kill_at=math.inf)
     assert vars(round_trip(handle)) == vars(handle)
+
+
+@pytest.mark.parametrize(("field", "text"), [("kill_at", "nan"), ("stop_status", "null"), ("removed", "true")])
+def test_text_is_refused_for_a_number(field, text):
+    row = json.loads(rows.encode_container(ContainerHandle(5, REQUEST, STATUS)))
+    with pytest.raises(ValueError, match=field):
+        rows.decode_container(5, json.dumps(row | {field: text}))
