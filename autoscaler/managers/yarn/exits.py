@@ -23,6 +23,8 @@ _KILL_PATTERNS = {
     r"killed to make room": ExitStatus.KILLED_BY_SCHEDULER,
     r"is logging beyond": ExitStatus.INVALID,
 }
+_PORT_MARKERS = (PORT_IN_USE_CODE, "the port that was picked for it is in use on its node")
+"""The second is all that an older launch script writes, and its containers can be adopted. Never reword it."""
 _MAX_DIAGNOSTICS = 10_000
 """A NodeManager truncates longer diagnostics, and keeps their end."""
 
@@ -36,7 +38,7 @@ def container_exit(status: int, diagnostics: str) -> ContainerExit:
         return ContainerExit(known, status, summary, out_of_memory=cause in _OUT_OF_MEMORY)
     match = _SETUP_ERRORS.search(diagnostics)
     setup_errors = _plain(match[1]) if match else ""
-    if PORT_IN_USE_CODE in setup_errors:
+    if any(marker in setup_errors for marker in _PORT_MARKERS):
         return ContainerExit(ExitStatus.ABORTED, status, PORT_IN_USE)
     # Where cgroups enforce memory, an OOM is a plain 137, so `out_of_memory` stays unknown.
     return ContainerExit(status, status, setup_errors)

@@ -34,10 +34,15 @@ def test_the_process_tree_is_left_out():
     assert exit.diagnostics == "Over the limit. Killing container."
 
 
-def test_only_the_launch_can_say_that_the_port_was_taken():
-    exit = container_exit(1, CRASH.format(setup=f"any wording ({PORT_IN_USE_CODE})\n", stderr=""))
+@pytest.mark.parametrize(
+    "line",
+    [f"any wording ({PORT_IN_USE_CODE})", "the port that was picked for it is in use on its node"],
+    ids=["this script", "the released script"],
+)
+def test_only_the_launch_can_say_that_the_port_was_taken(line):
+    exit = container_exit(1, CRASH.format(setup=f"{line}\n", stderr=""))
     assert exit == ContainerExit(ExitStatus.ABORTED, 1, PORT_IN_USE)
-    assert container_exit(3, CRASH.format(setup="", stderr=PORT_IN_USE_CODE)) == ContainerExit(3, 3)
+    assert container_exit(3, CRASH.format(setup="", stderr=line)) == ContainerExit(3, 3)
 
 
 @pytest.mark.parametrize("code", [0, 3])
