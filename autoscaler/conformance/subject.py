@@ -10,9 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from autoscaler.config import parsers
+
 POOL_NAME = "conformance"
-TIMEOUT = float(os.environ.get("TEST_PATIENCE", 30))
-"""How many seconds to wait for any one step of a test."""
+with parsers.located("CONFORMANCE_TIMEOUT"):
+    TIMEOUT = parsers.timeout(os.environ.get("CONFORMANCE_TIMEOUT", "30s"))
+    """How many seconds to wait for any one step of a test."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """How backends are found. `.ci/check-plugin` installs a whole plug-in with pip, and runs it."""
 
+import runpy
 import sqlite3
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from autoscaler import AutoscalerError, InvalidInput
 from autoscaler.api.pool_file import read_manager_table
 from autoscaler.cli.main import main
 from autoscaler.config.manager import LocalSettings
+from autoscaler.conformance import subject
 from autoscaler.managers.cluster.handles import ApplicationRecord
 from autoscaler.managers.cluster.store import ClusterStore
 from autoscaler.managers.discovery import make_backend, make_driver
@@ -160,3 +162,11 @@ def test_a_users_database_in_the_managers_folder_is_left_alone(tmp_path):
     before = path.read_bytes()
     make_backend(LocalSettings(), tmp_path)
     assert path.read_bytes() == before
+
+
+def test_the_conformance_suite_reads_its_timeout_from_the_environment(monkeypatch):
+    monkeypatch.setenv("CONFORMANCE_TIMEOUT", "2m")
+    assert runpy.run_path(subject.__file__)["TIMEOUT"] == 120
+    monkeypatch.setenv("CONFORMANCE_TIMEOUT", "soon")
+    with pytest.raises(InvalidInput, match="CONFORMANCE_TIMEOUT"):
+        runpy.run_path(subject.__file__)
