@@ -20,9 +20,10 @@ from autoscaler.managers.cluster.leases import keep_renewing
 from autoscaler.managers.cluster.log_copier import LogCopier
 from autoscaler.managers.cluster.nodes import Nodes, Target
 from autoscaler.managers.cluster.store import ClusterStore
-from autoscaler.managers.cluster.supervision import catch_errors, describe_error, log_errors
+from autoscaler.managers.cluster.supervision import catch_errors, log_errors
 from autoscaler.managers.cluster.throttle import FIRST_PAUSE, LONGEST_PAUSE, CallThrottle, retry_on_unexpected_error
 from autoscaler.managers.logs.store import Logs
+from autoscaler.managers.unexpected import describe_error
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import (
     ContainerExit,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from autoscaler.managers.cluster.supervision import describe_error
+from autoscaler.managers.unexpected import describe_error
 from autoscaler.model.protocol import (
     ContainerExit,
     ContainerRequest,

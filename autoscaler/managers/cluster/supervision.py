@@ -30,8 +30,3 @@ def catch_errors(on_error: Callable[[BaseException], object]) -> Iterator[None]:
 def log_errors(action: str) -> AbstractContextManager[None]:
     """Logs an exception from the block as "Cannot `action`", and continues after the block."""
     return catch_errors(lambda error: log.error("Cannot %s", action, exc_info=error))
-
-
-def describe_error(error: BaseException) -> str:
-    """Describes an unexpected error for users. It gives only the type, since the text may contain secrets."""
-    return f"the manager met an error ({type(error).__name__}); see its log"

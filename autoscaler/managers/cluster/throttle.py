@@ -12,7 +12,8 @@ from cachetools import LRUCache
 
 from autoscaler._util.backoff import backoff_delay
 from autoscaler.managers.cluster.driver import ClusterBusy, RetryLater
-from autoscaler.managers.cluster.supervision import catch_errors, describe_error
+from autoscaler.managers.cluster.supervision import catch_errors
+from autoscaler.managers.unexpected import describe_error
 
 MOST_CALLS_AT_ONCE = 8
 FIRST_PAUSE = 0.25

@@ -16,6 +16,7 @@ from autoscaler.managers.cluster.throttle import CallThrottle, retry_on_unexpect
 from autoscaler.managers.nomad import gate, names
 from autoscaler.managers.nomad.allocations import Allocation, container_exit, why_not_started
 from autoscaler.managers.nomad.api import Api
+from autoscaler.managers.unexpected import describe_error
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 ALLOCATION = "allocation"
@@ -101,7 +102,7 @@ class Tracker:
             if handle not in self._error_logged:
                 self._error_logged.add(handle)
                 log.exception("Cannot track the allocation of %s", handle.request.worker)
-            why = f"the manager met an error ({type(error).__name__}); see its log"
+            why = describe_error(error)
             if allocation.has_ended:
                 handle.vanished(why)
             elif not self._may_be_running(handle):

@@ -18,10 +18,11 @@ from autoscaler._util.tasks import spawn
 from autoscaler.managers.discovery import make_backend
 from autoscaler.managers.server.serve import serving
 from autoscaler.managers.server.servicer import ResourceManagerServicer
+from autoscaler.managers.unexpected import set_log_path
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.rpc.endpoints import socket_address
-from autoscaler.rpc.manager_process import SOCKET_NAME, ManagerConfig, acquire_lock, remove_all_but_logs
+from autoscaler.rpc.manager_process import LOG_NAME, SOCKET_NAME, ManagerConfig, acquire_lock, remove_all_but_logs
 from autoscaler.rpc.server import stop_signal
 
 _PARENT_POLL = 0.25
@@ -40,6 +41,7 @@ def main() -> None:
     answer = partial(_write_line, os.dup(sys.stdout.fileno()))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     _log_errors_to_stderr()
+    set_log_path(Path(config.run_dir, LOG_NAME))
     if not acquire_lock(Path(config.run_dir), config.settings):
         answer("")  # Another manager holds the folder's lock, and the pool will use that one.
         return

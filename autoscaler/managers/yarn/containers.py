@@ -15,6 +15,7 @@ from autoscaler._util.tasks import cancel_all, spawn
 from autoscaler.managers import launch
 from autoscaler.managers.cluster.driver import WORKER_PORTS, CannotLaunch, ClusterBusy, RetryLater
 from autoscaler.managers.cluster.handles import ContainerHandle
+from autoscaler.managers.unexpected import describe_error
 from autoscaler.managers.yarn import script
 from autoscaler.managers.yarn.hadoop.jvm import HadoopError, call
 from autoscaler.managers.yarn.hadoop.master import Grant
@@ -57,9 +58,7 @@ def stored_grant(handle: ContainerHandle) -> Grant | None:
 
 
 def _unexpected_failure(error: Exception) -> ContainerExit:
-    """Names only the error's type, because its text may hold secrets."""
-    why = f"the manager met an error ({type(error).__name__}); see its log"
-    return ContainerExit(ExitStatus.INVALID, diagnostics=why)
+    return ContainerExit(ExitStatus.INVALID, diagnostics=describe_error(error))
 
 
 class Containers:

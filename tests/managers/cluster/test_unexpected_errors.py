@@ -18,7 +18,7 @@ from autoscaler.model.protocol import ContainerState, ExitStatus, Outcome
 from tests.managers.cluster.memory_cluster import NODE_MB
 from tests.support.waiting import wait_until
 
-ABORTED_BY_BUG = (ExitStatus.KILLED_BY_MANAGER, "the manager met an error (PlantedError); see its log")
+ABORTED_BY_BUG = (ExitStatus.KILLED_BY_MANAGER, "the manager met an error (PlantedError); see its stderr")
 
 
 class PlantedError(Exception):

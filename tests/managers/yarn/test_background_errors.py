@@ -129,7 +129,7 @@ def test_an_error_in_a_launch_ends_and_releases_the_container(yarn, caplog, step
     exit = asyncio.run(scenario())
     assert (exit.status, exit.diagnostics) == (
         ExitStatus.INVALID,
-        "the manager met an error (RuntimeError); see its log",
+        "the manager met an error (RuntimeError); see its stderr",
     )
     assert logged(caplog) == [RuntimeError]
 
