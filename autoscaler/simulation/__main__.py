@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import signal
 import sys
 import traceback
 from collections import Counter
@@ -58,4 +59,6 @@ def _sweep(seeds: range) -> int:
 
 
 if __name__ == "__main__":
+    # End quietly when a reader such as `head` exits. The simulator has no real sockets that could raise the signal.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     sys.exit(main())

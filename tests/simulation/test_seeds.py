@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -53,6 +54,15 @@ def test_tracing_does_not_change_a_run(results):
 def test_a_replay_prints_the_trace(capsys):
     assert main(["--seed", "7"]) == 0
     assert capsys.readouterr().out.splitlines() == [*trace(7), "seed 7 passed"]
+
+
+def test_a_replay_ends_quietly_when_its_reader_has_gone():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "autoscaler.simulation", "--seed", "7"]
+    with open(writer, "wb") as stdout:
+        replay = subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE)
+    assert (replay.returncode, replay.stderr) == (-signal.SIGPIPE, b"")
 
 
 def test_a_sweep_includes_both_ends(capsys):
