@@ -26,16 +26,20 @@ if TYPE_CHECKING:
     from autoscaler.managers.cluster.plugin import BackendPlugin as BackendPlugin
     from autoscaler.managers.launch import command_line as command_line
     from autoscaler.managers.launch import environment as environment
+    from autoscaler.model.errors import AutoscalerError as AutoscalerError
+    from autoscaler.model.errors import InvalidInput as InvalidInput
     from autoscaler.model.errors import Reason as Reason
     from autoscaler.model.protocol import Capability as Capability
     from autoscaler.model.protocol import ContainerExit as ContainerExit
     from autoscaler.model.protocol import ContainerRequest as ContainerRequest
     from autoscaler.model.protocol import ContainerState as ContainerState
     from autoscaler.model.protocol import ExitStatus as ExitStatus
+    from autoscaler.model.protocol import Launch as Launch
     from autoscaler.model.protocol import ManagerInfo as ManagerInfo
     from autoscaler.model.protocol import Node as Node
     from autoscaler.model.protocol import NodeState as NodeState
     from autoscaler.model.protocol import Outcome as Outcome
+    from autoscaler.model.protocol import Registration as Registration
 
 # Each name is imported on first use. The command line loads declarations as it starts, and drivers need asyncio.
 _MODULES = {
@@ -54,17 +58,19 @@ _MODULES = {
     "managers.cluster.nodes": ("Nodes", "Target"),
     "managers.cluster.plugin": ("BackendPlugin",),
     "managers.launch": ("command_line", "environment"),
-    "model.errors": ("Reason",),
+    "model.errors": ("AutoscalerError", "InvalidInput", "Reason"),
     "model.protocol": (
         "Capability",
         "ContainerExit",
         "ContainerRequest",
         "ContainerState",
         "ExitStatus",
+        "Launch",
         "ManagerInfo",
         "Node",
         "NodeState",
         "Outcome",
+        "Registration",
     ),
 }
 _MODULE_BY_NAME = {name: module for module, names in _MODULES.items() for name in names}

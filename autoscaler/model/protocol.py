@@ -204,10 +204,13 @@ class ContainerRequest:
 
 @value_type
 class ContainerExit:
-    """How a container ended."""
+    """How a container ended.
+
+    `status` is the process's exit code, or 128 plus the signal that killed it: 137 for SIGKILL. A negative `status` is
+    an `ExitStatus`, so convert the negative `returncode` that `subprocess` gives for a signal.
+    """
 
     status: int
-    """An `ExitStatus` if negative; else the exit code, or 128 plus the signal."""
     raw_code: int | None = None
     diagnostics: str = ""
     out_of_memory: bool | None = None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler import AutoscalerError, InvalidInput
+from autoscaler import AutoscalerError, InvalidInput, backends
 from autoscaler.api.pool_file import read_manager_table
 from autoscaler.cli.main import main
 from autoscaler.config.manager import LocalSettings
@@ -170,3 +170,8 @@ def test_the_conformance_suite_reads_its_timeout_from_the_environment(monkeypatc
     monkeypatch.setenv("CONFORMANCE_TIMEOUT", "soon")
     with pytest.raises(InvalidInput, match="CONFORMANCE_TIMEOUT"):
         runpy.run_path(subject.__file__)
+
+
+def test_every_public_name_can_be_imported():
+    names = {getattr(backends, name).__name__ for name in backends.__all__ if not name.isupper()}
+    assert names >= {"AutoscalerError", "InvalidInput", "Launch", "Registration"}
