@@ -59,14 +59,25 @@ def test_it_prints_what_is_shown(sample, processes, tmp_path):
 
 
 @each("toml")
-def test_it_is_a_pool_file(sample, tmp_path):
+def test_it_is_a_pool_file_or_a_plugins_project(sample, tmp_path):
     path = tmp_path / "pool.toml"
     path.write_text(sample.code)
     document = tomllib.loads(sample.code)
     if "profiles" in document:
         assert set(read_pool_file(path).profiles) == set(document["profiles"])
+    elif "project" in document:
+        example = tomllib.loads((ROOT / "examples/backend_plugin/pyproject.toml").read_text())["project"]
+        assert document["project"]["entry-points"].keys() == example["entry-points"].keys()
+        assert set(document["project"]["dependencies"]) <= set(example["dependencies"])
     else:
         assert set(read_manager_table(path)) == set(document["manager"])
+
+
+def test_the_backend_skeleton_has_every_required_method():
+    (skeleton,) = [each for each in samples("python") if "class AcmeDriver" in each.code]
+    names = {}
+    exec(skeleton.code, names)
+    assert names["AcmeDriver"].__abstractmethods__ == names["AcmeSession"].__abstractmethods__ == set()
 
 
 @each(marks=stage.CLUSTERS)
