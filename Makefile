@@ -18,6 +18,7 @@ BUF = $(WITH_TOOLS) buf
 RELEASED_PROTO := tests/compatibility/released/proto.txtpb
 
 .PHONY: demo demo-temporal demo-yarn test test-integration test-tools test-upgrade test-yarn lint proto bench test-bench
+.PHONY: need-parallel
 .PHONY: test-nomad need-nomad need-temporal need-grpcurl need-hadoop need-buf need-chromium lint-proto release-baseline
 
 demo: .venv/.runtime
@@ -35,7 +36,8 @@ test: .venv/.dev
 
 # Tools are fetched first, so that downloads do not slow the tests. The Kubernetes tests need the whole machine; the
 # others run in parallel.
-test-integration: need-temporal need-grpcurl need-chromium need-hadoop need-kubernetes need-nomad .venv/.dev .venv/.bench
+test-integration: need-temporal need-grpcurl need-chromium need-hadoop need-kubernetes need-nomad need-parallel \
+		.venv/.dev .venv/.bench
 	$(MAKE) test-kubernetes
 	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-nomad test-tools test-upgrade test-bench
 
@@ -79,12 +81,12 @@ release-baseline: need-buf .venv/.dev
 proto: .venv/.dev
 	$(call PROTOC,.)
 
-bench: need-nomad .venv/.bench
+bench: need-nomad need-parallel .venv/.bench
 	mkdir -p build
 	$(BIN)/python -m benchmarks --json build/benchmarks.json
 
 # Checks that every benchmark, and every system that it is compared with, can run. Slow results do not fail it.
-test-bench: need-nomad .venv/.bench
+test-bench: need-nomad need-parallel .venv/.bench
 	$(BIN)/python -m benchmarks --quick
 
 need-temporal:
@@ -95,6 +97,9 @@ need-grpcurl:
 
 need-nomad:
 	$(call NEED,nomad,nomad=1.11)
+
+need-parallel:
+	$(call NEED,parallel,parallel)
 
 need-buf:
 	$(call NEED,buf,buf=1.66)

@@ -8,18 +8,31 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-_PEERS_OF = {"deciding": ("Ray",), "respawn": ("supervisord", "Nomad"), "scale_up": ("supervisord", "Nomad")}
-_PACKAGES = {"Ray": "ray", "supervisord": "supervisor"}
-_FETCHED_NOMAD = Path(__file__).parents[1] / ".tools/nomad/bin"
+_PEERS_OF = {
+    "deciding": ("Ray",),
+    "executor_overhead": ("pebble", "loky", "Dask"),
+    "map_commands": ("GNU parallel",),
+    "respawn": ("supervisord", "Nomad"),
+    "scale_up": ("supervisord", "Nomad"),
+}
+_PACKAGES = {"Ray": "ray", "supervisord": "supervisor", "pebble": "pebble", "loky": "loky", "Dask": "distributed"}
+_PROGRAMS = {"Nomad": "nomad", "GNU parallel": "parallel"}
+_FETCHED = Path(__file__).parents[1] / ".tools"
+
+
+def program_of(peer: str) -> str | None:
+    """Returns the path of a peer's program, from the PATH or from where `make` fetches it."""
+    name = _PROGRAMS[peer]
+    return shutil.which(name) or shutil.which(name, path=_FETCHED / name / "bin")
 
 
 def why_absent(peer: str) -> str:
     """Returns why a peer cannot run on this machine, or an empty string if it can."""
     if peer in _PACKAGES:
         return "" if importlib.util.find_spec(_PACKAGES[peer]) else f"{peer} is not installed; `make bench` installs it"
-    if not (shutil.which("nomad") or shutil.which("nomad", path=_FETCHED_NOMAD)):
-        return "Nomad is not on the PATH; `make need-nomad` fetches it"
-    if os.geteuid() or not Path("/sys/fs/cgroup/memory").is_dir():
+    if not program_of(peer):
+        return f"{peer} is not on the PATH; `make need-{_PROGRAMS[peer]}` fetches it"
+    if peer == "Nomad" and (os.geteuid() or not Path("/sys/fs/cgroup/memory").is_dir()):
         return "Nomad's client needs root and cgroup v1"
     return ""
 
