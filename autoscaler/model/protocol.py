@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 from typing import TypeVar, dataclass_transform
 
 Value = TypeVar("Value")
+
+_LISTED_GROWTHS = 64
 
 
 @dataclass_transform(frozen_default=True)
@@ -63,6 +65,8 @@ class Capability(StrEnum):
     """The manager grants extended resources, such as GPUs."""
     OWN_NODES = "own_nodes"
     """The manager's nodes are all the capacity there is. Operators change them through it, and it reports their use."""
+    GROWTH = "growth"
+    """The manager can give a running container more memory. No profile needs this: without it, a worker restarts."""
 
 
 class NodeState(StrEnum):
@@ -177,6 +181,10 @@ class Launch:
     """The container image; empty leaves the choice to the manager's settings."""
     resources: Mapping[str, int] = field(default_factory=dict)
     """Extended resources for each container, by the cluster's names for them. Each amount is at least 1."""
+    growth_cap_mb: int = 0
+    """The size up to which a running container may grow, while its node has room. With 0, it keeps its size."""
+    growth_factor: float = 0.0
+    """The factor of each step of growth."""
 
 
 @value_type
@@ -232,6 +240,12 @@ class ContainerStatus:
     exit: ContainerExit | None = None
     address: str = ""
     """HOST:PORT, if the container runs and needs a port."""
+    outgrown_mb: tuple[int, ...] = ()
+    """The size before each of its latest growths, oldest first."""
+
+    def grown_to(self, memory_mb: int) -> ContainerStatus:
+        """Returns the status after one more growth."""
+        return replace(self, memory_mb=memory_mb, outgrown_mb=(*self.outgrown_mb, self.memory_mb)[-_LISTED_GROWTHS:])
 
 
 @value_type

@@ -137,6 +137,8 @@ def decode_allocation(message: pb.AllocateRequest) -> AllocateBatch:
             tuple(Shipment(item.source, item.name, item.archive) for item in each.shipments),
             each.image,
             dict(each.resources),
+            each.growth_cap_mb,
+            each.growth_factor,
         )
         for each in message.launches
     ]
@@ -194,11 +196,13 @@ def _add_container(part: pb.WatchResponse | pb.ReadInventoryResponse, status: Co
         message.waiting_for = _truncate_reason(status.waiting_for)
     if status.address:
         message.address = status.address
+    if status.outgrown_mb:
+        message.outgrown_mb.extend(status.outgrown_mb)
     characters = len(status.node) + len(status.native_id) + len(status.waiting_for) + len(status.address)
     if status.exit:
         _fill_exit(message.exit, status.exit)
         characters += len(status.exit.diagnostics) + len(status.exit.stderr_tail)
-    return _CONTAINER_FIXED_BYTES + 4 * characters
+    return _CONTAINER_FIXED_BYTES + 4 * characters + 10 * len(status.outgrown_mb)
 
 
 def _fill_exit(message: pb.ContainerExit, exit: ContainerExit) -> None:
@@ -244,6 +248,7 @@ def _decode_container(message: pb.ContainerReport) -> ContainerStatus:
         message.native_id,
         _decode_exit(message.exit) if message.HasField("exit") else None,
         message.address,
+        tuple(message.outgrown_mb) if message.outgrown_mb else (),
     )
 
 

@@ -267,7 +267,7 @@ class ManagerInfo(_message.Message):
     @_builtins.property
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Optional features: "disrupt", "peak_memory", "constraints", "placeholders", "ports", "shipments", "images",
-        "resources" and "own_nodes".
+        "resources", "own_nodes" and "growth".
         """
 
     def __init__(
@@ -348,6 +348,8 @@ class Launch(_message.Message):
     SHIPMENTS_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
+    GROWTH_CAP_MB_FIELD_NUMBER: _builtins.int
+    GROWTH_FACTOR_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """The profile's name."""
     cwd: _builtins.str
@@ -364,6 +366,12 @@ class Launch(_message.Message):
     """Whether to pass a free TCP port as AUTOSCALER_PORT, and report the address. Needs the "ports" capability."""
     image: _builtins.str
     """The container image. Needs the "images" capability. Empty leaves the choice to the manager's settings."""
+    growth_cap_mb: _builtins.int
+    """The size in MiB up to which a running container may grow, while its node has room. Zero means that it keeps its
+    size. A manager without the "growth" capability ignores this.
+    """
+    growth_factor: _builtins.float
+    """The factor of each step of growth. It must be above 1 and at most 1024 if `growth_cap_mb` is set."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. The manager fills in `{memory_mb}` and `{heap_mb}` from the granted size."""
@@ -402,10 +410,12 @@ class Launch(_message.Message):
         shipments: _abc.Iterable[Global___Shipment] | None = ...,
         image: _builtins.str = ...,
         resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        growth_cap_mb: _builtins.int = ...,
+        growth_factor: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "constraints", b"constraints", "cores", b"cores", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "heap_fraction", b"heap_fraction", "image", b"image", "needs_port", b"needs_port", "profile", b"profile", "resources", b"resources", "shipments", b"shipments", "worker_count", b"worker_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "constraints", b"constraints", "cores", b"cores", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "growth_cap_mb", b"growth_cap_mb", "growth_factor", b"growth_factor", "heap_fraction", b"heap_fraction", "image", b"image", "needs_port", b"needs_port", "profile", b"profile", "resources", b"resources", "shipments", b"shipments", "worker_count", b"worker_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -665,6 +675,7 @@ class ContainerReport(_message.Message):
     NATIVE_ID_FIELD_NUMBER: _builtins.int
     EXIT_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    OUTGROWN_MB_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The id from the container's request."""
     state: Global___ContainerState.ValueType
@@ -672,7 +683,7 @@ class ContainerReport(_message.Message):
     node: _builtins.str
     """The node on which the container was granted."""
     memory_mb: _builtins.int
-    """The granted memory in MiB, which may exceed the request."""
+    """The granted memory in MiB, which may exceed the request. It rises when the container grows."""
     waiting_for: _builtins.str
     """Why the container is not running yet."""
     native_id: _builtins.str
@@ -682,6 +693,10 @@ class ContainerReport(_message.Message):
     @_builtins.property
     def exit(self) -> Global___ContainerExit:
         """How the container ended. Set only once it has."""
+
+    @_builtins.property
+    def outgrown_mb(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The size in MiB before each of the container's growths, oldest first. Only the last 64 are listed."""
 
     def __init__(
         self,
@@ -694,10 +709,11 @@ class ContainerReport(_message.Message):
         native_id: _builtins.str = ...,
         exit: Global___ContainerExit | None = ...,
         address: _builtins.str = ...,
+        outgrown_mb: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "exit", b"exit", "id", b"id", "memory_mb", b"memory_mb", "native_id", b"native_id", "node", b"node", "state", b"state", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "exit", b"exit", "id", b"id", "memory_mb", b"memory_mb", "native_id", b"native_id", "node", b"node", "outgrown_mb", b"outgrown_mb", "state", b"state", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,6 +14,7 @@ from autoscaler.config.manager import LocalSettings
 from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
 from autoscaler.managers.local.error_log import ErrorLog, diagnostics_for
 from autoscaler.managers.local.file_cache import FileCache
+from autoscaler.managers.local.growth import GrowingContainers
 from autoscaler.managers.local.host import Host
 from autoscaler.managers.local.nodes import CAPABILITIES, NodeStore, machine_memory_mb, with_defaults
 from autoscaler.managers.local.process.spawn import CannotStart, ResourceExhausted
@@ -49,6 +50,7 @@ class LocalBackend(Backend):
     _logs: Logs
     _nodes: NodeStore
     _file_cache: FileCache
+    _growing: GrowingContainers
 
     def __init__(self, settings: LocalSettings, run_dir: Path, *, portable: bool = False) -> None:
         self._settings = settings
@@ -82,7 +84,8 @@ class LocalBackend(Backend):
         except OSError as error:
             message = f"cannot start the local manager in {self._run_dir}: {error}"
             raise AutoscalerError(message, Reason.UNAVAILABLE) from error
-        self._supervisor = Supervisor(host, self._logs, observer.output_written, self._end)
+        self._supervisor = Supervisor(host, self._logs, observer.output_written, self._grow, self._end)
+        self._growing = GrowingContainers(self._scheduler, self._supervisor.set_limit)
         self._file_cache = FileCache(self._run_dir / "shipments")
         for node in self._nodes:
             self._scheduler.put_node(node)
@@ -167,6 +170,7 @@ class LocalBackend(Backend):
                 self._admit(decision)
             else:
                 self._report(decision.key, replace(self._statuses[decision.key], waiting_for=decision.reason))
+        self._growing.update_limits()
         next_step = self._scheduler.deadline or math.inf
         try:
             self._launch_queued(self._supervisor)
@@ -207,7 +211,10 @@ class LocalBackend(Backend):
             key, grant = next(iter(self._launches.items()))
             request = self._unstarted[key]
             try:
-                pid, address = supervisor.start(grant, request, self._file_cache.folder_of(key) or request.launch.cwd)
+                cwd = self._file_cache.folder_of(key) or request.launch.cwd
+                pid, address = supervisor.start(
+                    grant, request, cwd, self._growing.first_limit_mb(grant, request.launch)
+                )
             except CannotStart as failure:
                 self._end(key, ContainerExit(ExitStatus.INVALID, diagnostics=str(failure)))
             except ResourceExhausted:
@@ -217,8 +224,15 @@ class LocalBackend(Backend):
                 self._fail_launch(key, error)
             else:
                 self._dequeue(key)
+                self._growing.add(key, request.launch)
                 status = replace(_granted(grant), state=ContainerState.RUNNING, native_id=str(pid), address=address)
                 self._report(key, status)
+
+    def _grow(self, key: ContainerKey, peak_mb: int) -> None:
+        status = self._growing.grow(key, self._statuses[key], peak_mb)
+        if status is not self._statuses[key]:
+            self._growing.update_limits()
+            self._report(key, status)
 
     def _fail_launch(self, key: ContainerKey, error: BaseException) -> None:
         """Ends a container that an unexpected error kept from starting, unless it has since been cancelled."""
@@ -242,7 +256,9 @@ class LocalBackend(Backend):
 
     def _end(self, key: ContainerKey, exit: ContainerExit) -> None:
         """Frees everything that the container holds, and reports its exit."""
-        last = self._statuses.pop(key)
+        # Memory that it used after its last sample counts too, even if it was killed: its replacement needs more.
+        last = self._growing.grow(key, self._statuses.pop(key), exit.peak_mb)
+        self._growing.remove(key)
         if grant := self._launches.get(key):
             last = _granted(grant)
         self._dequeue(key)
@@ -250,7 +266,7 @@ class LocalBackend(Backend):
             self._file_cache.release(key)
         self._placeholders.discard(key)
         self._scheduler.release(key)
-        if self._unstarted:
+        if self._unstarted or self._growing:
             self._step_soon()
         ended = replace(last, state=ContainerState.ENDED, waiting_for="", address="", exit=exit)
         self._observer.container_changed(key.application_id, ended)

@@ -30,6 +30,7 @@ CAPABILITIES = frozenset(
         Capability.PORTS,
         Capability.SHIPMENTS,
         Capability.OWN_NODES,
+        Capability.GROWTH,
     }
 )
 FILE_NAME = "nodes.json"

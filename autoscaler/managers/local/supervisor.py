@@ -29,8 +29,8 @@ from autoscaler.managers.logs.store import Logs
 from autoscaler.managers.scheduler.scheduler import Grant
 from autoscaler.model.protocol import ContainerExit, ContainerRequest, ExitStatus
 
-_WATCH_INTERVAL = 0.05
-_CGROUP_INTERVAL = 0.25  # With a cgroup the kernel enforces the limit, so samples serve only to find the peak.
+_FAST_INTERVAL = 0.05  # For samples that decide whether a container grows or is killed.
+_SLOW_INTERVAL = 0.25  # For a fixed size that the kernel enforces, where samples serve only to find the peak.
 _RELEASE_DELAY = 0.05  # Removing a cgroup is put off this long, so that a replacement container starts first.
 _FIRST_RECHECK, _LONGEST_RECHECK = 0.002, 0.25
 _DESCRIPTORS_PER_CONTAINER = 5  # Two pipes, two log files and the OOM event descriptor.
@@ -43,19 +43,24 @@ class Started(NamedTuple):
 
 
 class Supervisor:
-    """Owns the running containers. Calls `on_end` once for each, when its processes are gone and its output is read."""
+    """Owns the running containers. Calls `on_end` once for each, when its processes are gone and its output is read.
+
+    After each sample of a container that may grow and is within its limit, it calls `on_peak` with the peak in MiB.
+    """
 
     def __init__(
         self,
         host: Host,
         logs: Logs,
         on_output: Callable[[ContainerKey], None],
+        on_peak: Callable[[ContainerKey, int], None],
         on_end: Callable[[ContainerKey, ContainerExit], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._host = host
         self._logs = logs
         self._on_output = on_output
+        self._on_peak = on_peak
         self._on_end = on_end
         self._ports = Ports()
         self._serials = itertools.count(1)
@@ -69,13 +74,11 @@ class Supervisor:
         self._may_have_missed_processes = False
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("AUTOSCALER_")}
         self._environment = {"PYTHONUNBUFFERED": "1", **inherited}
-        if host.enforcement.by_kernel:
-            self._sampler = Sampler(_CGROUP_INTERVAL, prepare=None)
-        else:
-            self._sampler = Sampler(_WATCH_INTERVAL, prepare=self._refresh_processes)
+        self._fast_sampler = Sampler(_FAST_INTERVAL, None if host.enforcement.by_kernel else self._refresh_processes)
+        self._slow_sampler = Sampler(_SLOW_INTERVAL, prepare=None)
         self._reaper = Reaper(self._on_exits, host.portable)
 
-    def start(self, grant: Grant, request: ContainerRequest, cwd: str) -> Started:
+    def start(self, grant: Grant, request: ContainerRequest, cwd: str, limit_mb: int) -> Started:
         """Starts the container's main process, or raises and leaves nothing behind.
 
         The expected errors are CannotStart and ResourceExhausted.
@@ -85,7 +88,7 @@ class Supervisor:
             self._check_descriptors()
             self._host.ensure_guard()
             port = self._ports.take(grant.key) if request.launch.needs_port else 0
-            container = self._launch(grant, request, command, port, cwd)
+            container = self._launch(grant, request, command, port, cwd, limit_mb)
         except Exception as error:
             self._ports.release(grant.key)
             if isinstance(error, OSError | ValueError):
@@ -93,7 +96,11 @@ class Supervisor:
             raise
         self._containers[grant.key] = container
         self._main_pids[container.pid] = grant.key
-        self._sampler.add(container.serial, container.sample)
+        if request.launch.growth_cap_mb:
+            self._fast_sampler.add(container.serial, partial(self._sample_growing, grant.key, container))
+        else:
+            sampler = self._slow_sampler if self._host.enforcement.by_kernel else self._fast_sampler
+            sampler.add(container.serial, container.sample)
         self._reaper.expect_child()
         return Started(container.pid, f"{LOOPBACK}:{port}" if port else "")
 
@@ -101,9 +108,14 @@ class Supervisor:
         if container := self._containers.get(key):
             container.stop(status, grace)
 
+    def set_limit(self, key: ContainerKey, limit_mb: int) -> None:
+        if container := self._containers.get(key):
+            container.limit.resize(limit_mb)
+
     def close(self) -> None:
         self._reaper.close()
-        self._sampler.close()
+        self._fast_sampler.close()
+        self._slow_sampler.close()
         for container in self._containers.values():
             container.stop(ExitStatus.KILLED_BY_MANAGER, grace=0)
             container.close()
@@ -122,7 +134,9 @@ class Supervisor:
         if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < needed + _SPARE_DESCRIPTORS:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
-    def _launch(self, grant: Grant, request: ContainerRequest, command: list[str], port: int, cwd: str) -> Container:
+    def _launch(
+        self, grant: Grant, request: ContainerRequest, command: list[str], port: int, cwd: str, limit_mb: int
+    ) -> Container:
         serial, processes = next(self._serials), self._host.processes
         environment = {
             **self._environment,
@@ -132,7 +146,7 @@ class Supervisor:
         name = f"{request.worker}.{request.attempt}"
         errors = ErrorLog(f"container {request.id} ({name})")
         with ExitStack() as always, ExitStack() as on_failure:
-            limit = self._host.enforcement.limit(serial, grant.memory_mb)
+            limit = self._host.enforcement.limit(serial, limit_mb)
             on_failure.callback(self._release_now_or_later, limit)
             outputs, writers = [], []
             for stderr in (False, True):
@@ -150,6 +164,12 @@ class Supervisor:
             processes.started(serial, main.pid)
             on_failure.pop_all()
         return container
+
+    def _sample_growing(self, key: ContainerKey, container: Container) -> None:
+        container.sample()
+        if not container.limit.oom_reason:
+            with container.errors.catching("growing it"):
+                self._on_peak(key, container.limit.peak_mb)
 
     def _write_log(self, key: ContainerKey, name: str, errors: ErrorLog, stderr: bool, data: bytes) -> None:
         with errors.catching("writing its log"):
@@ -195,7 +215,8 @@ class Supervisor:
         del self._exited[key], self._containers[key]
         if container.kill_failures:
             self._may_have_missed_processes = True
-        self._sampler.remove(container.serial)
+        self._fast_sampler.remove(container.serial)
+        self._slow_sampler.remove(container.serial)
         with container.errors.catching("forgetting its processes"):
             self._host.processes.forget(container.serial)
         with container.errors.catching("closing its pipes"):

@@ -5,6 +5,9 @@ that does not. To prevent starvation, the oldest blocked request of each scope (
 reserves the memory that comes free on one node. That memory may never be enough, so a reservation that blocks other
 requests expires after a TTL, which doubles each time.
 
+A running container's growth outranks every waiting request, and may take reserved memory: refusing it would lose the
+container's work, while the request only waits longer.
+
 A step's work grows with the number of queues of identical requests, and not with the number of containers. A pinned
 request is examined only when its node changes.
 """
@@ -29,6 +32,7 @@ from autoscaler.managers.scheduler.capacity import (
     unschedulable_reason_on,
 )
 from autoscaler.model.protocol import Node, NodeState, NodeUsage, value_type
+from autoscaler.model.sizes import grown_size_mb
 
 FIRST_RESERVATION_TTL = 10.0
 LONGEST_RESERVATION_TTL = 3600.0
@@ -217,6 +221,28 @@ class Scheduler:
             self._free_memory(capacity, grant.memory_mb)
             if not capacity.containers:
                 self._removed.pop(capacity.id, None)
+
+    def largest_size_mb(self, key: ContainerKey, cap_mb: int) -> int:
+        """Returns the most that a granted container could grow to now. It is never below the present size."""
+        grant = self._granted[key]
+        capacity = self._capacities.by_id.get(grant.node)
+        room_mb = capacity.free_mb + capacity.reserved_mb if capacity else 0
+        return max(grant.memory_mb, min(grant.memory_mb + room_mb, cap_mb))
+
+    def grow(self, key: ContainerKey, needed_mb: int, factor: float, cap_mb: int, increment_mb: int = 1) -> int:
+        """Enlarges a grant in steps of `factor` until it holds `needed_mb`, and returns its size.
+
+        The cap and the node's room come first, so the size may still be too small.
+        """
+        grant = self._granted[key]
+        size_mb = grown_size_mb(grant.memory_mb, needed_mb, factor, self.largest_size_mb(key, cap_mb), increment_mb)
+        if added_mb := size_mb - grant.memory_mb:
+            capacity = self._capacities.by_id[grant.node]
+            self._adjust(capacity, used_mb=added_mb, reserved_mb=min(capacity.free_mb - added_mb, 0))
+            if not capacity.reserved_mb:
+                self._accumulating.pop(capacity.id, None)
+            self._granted[key] = Grant(key, grant.node, size_mb)
+        return size_mb
 
     def decide(self, now: float) -> list[Grant | Wait]:
         """Grants what fits. Each other request gets one `Wait`, and another only if its reason changes."""

@@ -11,6 +11,7 @@ from autoscaler.config import parsers
 from autoscaler.config.constraints import parse_constraint, read_constraints
 from autoscaler.config.local_resources import check_together
 from autoscaler.config.manager import ip_address
+from autoscaler.config.profile import SPEC_READERS
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, Refused, quoted, suggestion
 from autoscaler.model.protocol import (
     AllocateBatch,
@@ -53,6 +54,9 @@ def _validate_launch(launch: Launch, manager: ManagerInfo) -> None:
     parsers.text(launch.cwd)
     if not (0 <= launch.grace < math.inf and 0 <= launch.heap_fraction <= 1):
         raise InvalidInput("grace_seconds or heap_fraction is out of range")
+    if launch.growth_cap_mb:
+        with parsers.located("growth_factor"):
+            SPEC_READERS["memory_factor"](launch.growth_factor)
     if launch.constraints:
         _require(manager, Capability.CONSTRAINTS)
         with parsers.located("constraints"):

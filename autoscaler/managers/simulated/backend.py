@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from cachetools import FIFOCache
@@ -34,6 +34,7 @@ _CAPABILITIES = frozenset(
         Capability.PLACEHOLDERS,
         Capability.PORTS,
         Capability.OWN_NODES,
+        Capability.GROWTH,
     }
 )
 
@@ -49,6 +50,7 @@ class SimulatedContainer:
     stop_status: ExitStatus | None = None
     timer: Timer | None = field(default=None, repr=False)
     due: float = math.inf
+    outgrown_mb: tuple[int, ...] = ()
 
 
 class Witness:
@@ -59,6 +61,8 @@ class Witness:
     def placed(self, container: SimulatedContainer, node: Node) -> None: ...
 
     def started(self, container: SimulatedContainer) -> None: ...
+
+    def grown(self, container: SimulatedContainer, node: Node) -> None: ...
 
     def ended(self, container: SimulatedContainer, exit: ContainerExit) -> None: ...
 
@@ -210,13 +214,34 @@ class SimulatedCluster(Backend):
         container.running = True
         self._witness.started(container)
         if behaviour.memory_mb > container.memory_mb:
-            self._after(behaviour.seconds_to_fill_memory, container, partial(self._exit, container, 137, oom=True))
+            self._after(behaviour.seconds_to_fill_memory, container, partial(self._fill_memory, container, behaviour))
         elif behaviour.seconds < math.inf or container.timer:
             self._after(behaviour.seconds, container, partial(self._exit, container, behaviour.exit_code))
         self._report(container, ContainerState.RUNNING)
         if behaviour.output:
             self._outputs[container.key] = behaviour.output
             self._observer.output_written(container.key)
+
+    def _fill_memory(self, container: SimulatedContainer, behaviour: Behaviour) -> None:
+        """Grows a container that has reached its size by one step, or kills it if it cannot grow.
+
+        Its `seconds` count from when it has all that it needs.
+        """
+        launch, before_mb = container.request.launch, container.memory_mb
+        if not container.stop_status:  # Growing would put off the exit that the stop has promised.
+            container.memory_mb = self.scheduler.grow(
+                container.key, before_mb + 1, launch.growth_factor, launch.growth_cap_mb, self._increment_mb
+            )
+        if container.memory_mb == before_mb:
+            self._exit(container, 137, oom=True)
+            return
+        container.outgrown_mb += (before_mb,)
+        self._witness.grown(container, self.nodes[container.node])
+        if behaviour.memory_mb > container.memory_mb:
+            self._after(behaviour.seconds_to_fill_memory, container, partial(self._fill_memory, container, behaviour))
+        else:
+            self._after(behaviour.seconds, container, partial(self._exit, container, behaviour.exit_code))
+        self._report(container, ContainerState.RUNNING)
 
     def _after(self, seconds: float, container: SimulatedContainer, action: Callable[[], None]) -> None:
         """Schedules the container's next action, in place of any that is pending."""
@@ -251,4 +276,6 @@ class SimulatedCluster(Backend):
         memory_mb = container.memory_mb if container.node else 0
         native_id = f"simulated-{container_id}" if container.running else ""
         report = ContainerStatus(container_id, state, container.node, memory_mb, waiting_for, native_id, exit)
+        if container.outgrown_mb:
+            report = replace(report, outgrown_mb=container.outgrown_mb)
         self._observer.container_changed(application_id, report)

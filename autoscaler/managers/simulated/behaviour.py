@@ -13,7 +13,7 @@ class Behaviour:
     seconds: float = math.inf
     exit_code: int = 0
     memory_mb: int = 0
-    """The memory that the container needs, and so its peak. If it is granted less, it runs out of memory."""
+    """The memory that the container needs, and so its peak. If it is granted less, it grows or runs out."""
     output: str = ""
     ignores_sigterm: bool = False
     seconds_to_launch: float = 0.0

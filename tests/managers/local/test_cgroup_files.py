@@ -92,3 +92,6 @@ def test_v2_limits_and_reads_a_container(tmp_path: Path, writes: list[str]) -> N
     lay_out(tmp_path / "1", {"memory.events.local": killed})
     limit.sample()
     assert "limit was 100 MiB" in limit.oom_reason
+
+    limit.resize(300)
+    assert writes[-1] == f"1/memory.max {300 * MIB}"

@@ -96,6 +96,41 @@ def test_removing_a_node_evicts_its_containers_and_updates_the_reason() -> None:
     assert scheduler.decide(0) == [Wait(key(2), "a node with 200 MiB of memory: none is that large")]
 
 
+@pytest.mark.parametrize(
+    ("needed_mb", "cap_mb", "size_mb"),
+    [(100, 9999, 100), (101, 9999, 200), (500, 9999, 800), (850, 9999, 900), (5000, 9999, 900), (500, 300, 300)],
+)
+def test_a_grant_grows_by_its_factor_within_the_cap_and_the_room(needed_mb: int, cap_mb: int, size_mb: int) -> None:
+    scheduler = cluster(a=1000)
+    scheduler.request(key(1), 100)
+    scheduler.request(key(2), 100)
+    granted(scheduler)
+    assert scheduler.grow(key(1), needed_mb, 2, cap_mb) == size_mb
+    assert scheduler.free_mb("a") == 900 - size_mb
+    assert scheduler.largest_size_mb(key(2), 9999) == 1000 - size_mb
+
+
+def test_growth_takes_reserved_memory_and_the_request_waits_on() -> None:
+    scheduler = cluster(a=400)
+    for number, size_mb in enumerate((100, 300, 400)):
+        scheduler.request(key(number), size_mb)
+    granted(scheduler)
+    scheduler.release(key(1))
+    assert scheduler.free_mb("a") == 0
+    assert scheduler.grow(key(0), 400, 2, 9999) == 400
+    assert granted(scheduler) == {}
+    scheduler.release(key(0))
+    assert granted(scheduler) == {2: "a"}
+
+
+def test_nothing_grows_on_a_removed_node() -> None:
+    scheduler = cluster(a=400)
+    scheduler.request(key(1), 100)
+    granted(scheduler)
+    scheduler.remove_node("a")
+    assert scheduler.grow(key(1), 200, 2, 9999) == 100
+
+
 def test_a_large_request_is_not_starved_by_a_stream_of_small_ones() -> None:
     scheduler = cluster(a=400)
     for number in range(4):
@@ -288,6 +323,17 @@ class AnyChanges(RuleBasedStateMachine):
                 self.grants[new] = grant
             else:
                 self.waiting[new], self.scopes[new] = size, ((), "")
+
+    @rule(choice=st.integers(0, 100), size=SIZES)
+    def grow(self, choice: int, size: int) -> None:
+        if self.grants:
+            held = list(self.grants.values())[choice % len(self.grants)]
+            room = self.nodes[held.node].memory_mb - sum(
+                g.memory_mb for g in self.grants.values() if g.node == held.node
+            )
+            grown = self.scheduler.grow(held.key, size, 1.5, 10**6)
+            assert min(size, held.memory_mb + room) <= grown <= held.memory_mb + room
+            self.grants[held.key] = Grant(held.key, held.node, grown)
 
     @rule(application=APPLICATIONS, nodes=st.frozensets(NODES))
     def avoid(self, application: str, nodes: frozenset[str]) -> None:

@@ -31,12 +31,24 @@ class CgroupLimit(Limit):
         super().__init__(memory_mb)
         self._folder = folder
         self._most_cache = 0
+        self._is_applied = True
         os.mkdir(folder)
         try:
             self._configure(memory_mb * MIB)
         except OSError:
             self.release()
             raise
+
+    def resize(self, memory_mb: int) -> None:
+        if memory_mb != self.memory_mb:
+            self.memory_mb = memory_mb
+            self._apply()
+
+    def _apply(self) -> None:
+        self._is_applied = False
+        with suppress(OSError):  # cgroup v1 refuses a limit below what is in use. Each sample then tries again.
+            self._write_limit(self.memory_mb * MIB)
+            self._is_applied = True
 
     def sample(self) -> None:
         if self._oom_killed():
@@ -45,6 +57,9 @@ class CgroupLimit(Limit):
         self._peak = max(self._peak, stat.held)
         self._most_cache = max(self._most_cache, stat.cache)
         self._mapped_files = max(self._mapped_files, stat.mapped_files)
+        if not self._is_applied and not self.oom_reason:
+            self._check_peak()
+            self._apply()
 
     def final_sample(self, usage: resource.struct_rusage, largest_process: int) -> None:
         self.sample()
@@ -90,6 +105,9 @@ class CgroupLimit(Limit):
     def _configure(self, limit: int) -> None: ...
 
     @abstractmethod
+    def _write_limit(self, limit: int) -> None: ...
+
+    @abstractmethod
     def _oom_killed(self) -> bool: ...
 
     @abstractmethod
@@ -119,6 +137,13 @@ class CgroupV1Limit(CgroupLimit):
         finally:
             os.close(control)
 
+    def _write_limit(self, limit: int) -> None:
+        # The limit on memory may never exceed that on memory and swap, so the direction decides the order.
+        names = ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"]
+        for name in reversed(names) if limit > int(self._read(names[0])) else names:
+            with suppress(FileNotFoundError):  # Swap is not accounted.
+                self._write(name, limit)
+
     def _oom_killed(self) -> bool:
         return number(self._read("memory.oom_control"), b"oom_kill ") > 0
 
@@ -137,10 +162,13 @@ class CgroupV1Limit(CgroupLimit):
 class CgroupV2Limit(CgroupLimit):
     def _configure(self, limit: int) -> None:
         self.join_file = f"{self._folder}/cgroup.procs"
-        self._write("memory.max", limit)
+        self._write_limit(limit)
         self._write("memory.oom.group", 1)
         with suppress(FileNotFoundError):  # Swap is not accounted.
             self._write("memory.swap.max", 0)
+
+    def _write_limit(self, limit: int) -> None:
+        self._write("memory.max", limit)
 
     def _oom_killed(self) -> bool:
         if not number(self._read("memory.events"), b"oom_kill "):

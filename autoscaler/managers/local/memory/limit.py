@@ -27,6 +27,10 @@ class Limit(ABC):
     def peak_mb(self) -> int:
         return -(-self._peak // MIB)
 
+    def resize(self, memory_mb: int) -> None:
+        """Changes the limit of a running container. If that holds more, the next sample finds it out of memory."""
+        self.memory_mb = memory_mb
+
     @abstractmethod
     def sample(self) -> None:
         """Updates the peak and `oom_reason`."""
@@ -49,3 +53,7 @@ class Limit(ABC):
     def release(self) -> bool:
         """Frees the limit's cgroup and descriptor, if it has any. Returns False if it must be called again later."""
         return True
+
+    def _check_peak(self) -> None:
+        if self._peak > self.memory_mb * MIB:
+            self.oom_reason = f"used {self.peak_mb} MiB of memory; the limit was {self.memory_mb} MiB"

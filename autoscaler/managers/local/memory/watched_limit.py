@@ -101,8 +101,7 @@ class WatchedLimit(Limit):
             self._sample_pss(members, rss)
         else:
             self._last_pss = self._rss_at_last_pss = 0
-        if self._peak > self.memory_mb * MIB:
-            self.oom_reason = f"used {self.peak_mb} MiB of memory; the limit was {self.memory_mb} MiB"
+        self._check_peak()
 
     def final_sample(self, usage: resource.struct_rusage, largest_process: int) -> None:
         self._peak = max(self._peak, largest_process - self._mapped_files)
