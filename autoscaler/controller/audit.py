@@ -61,6 +61,9 @@ def _compare_containers(workforce: Workforce, inventory: Inventory) -> Iterator[
         ):
             ours, theirs = _describe(container.state, container.node), _describe(report.state, report.node)
             yield subject, f"{subject} of {worker.name} is {ours} in the ledger, but {theirs} at the manager"
+        elif report.state is ContainerState.RUNNING and report.memory_mb not in (0, container.memory_mb):
+            sizes = f"{container.memory_mb} MiB in the ledger, but {report.memory_mb} MiB at the manager"
+            yield subject, f"{subject} of {worker.name} has {sizes}"
     for report in reports.values():
         if report.state is not ContainerState.ENDED:
             subject, theirs = f"container {report.id}", _describe(report.state, report.node)

@@ -32,7 +32,7 @@ class ExitHandler:
     def ended(self, worker: Worker, container: Container, report: ContainerStatus, exit: ContainerExit) -> Cause:
         """Handles the end of one container, removes it from the ledger, and returns the cause."""
         # A short-lived container's start may never have been reported. One that we stopped may never have started.
-        started = bool(report.native_id) and not container.stop_reason
+        started = bool(report.outgrown_mb) or (bool(report.native_id) and not container.stop_reason)
         self._lifecycle.advance(worker, container, report, started=started)
         cause = exits.classify(exit, container.stop_reason, worker.profile.spec)
         if not container.placeholder:

@@ -101,15 +101,22 @@ class HistoryChecker:
         self._last_requests: dict[str, ContainerRequest] = {}
         self._last_specs: dict[str, ResolvedProfile] = {}
         self._ended: set[tuple[str | None, int | None]] = set()
+        self._grown_mb: dict[tuple[str | None, int | None], int] = {}
         self._released: set[int] = set()
         self._last_id = 0
 
     def check(self, workforce: Workforce, effects: Effects) -> None:
         check(workforce)
         for event in effects.events:
-            if event.kind == "exited":
-                require((event.worker, event.attempt) not in self._ended, f"{event.worker} ended twice")
-                self._ended.add((event.worker, event.attempt))
+            attempt, size_mb = (event.worker, event.attempt), event.memory_mb or 0
+            if event.kind == "grown":
+                require(attempt not in self._ended, f"{event.worker} grew after its end")
+                require(size_mb > self._grown_mb.get(attempt, 0), f"{event.worker} repeats a growth")
+                self._grown_mb[attempt] = size_mb
+            elif event.kind == "exited":
+                require(attempt not in self._ended, f"{event.worker} ended twice")
+                require(size_mb == self._grown_mb.get(attempt, size_mb), f"{event.worker} lost its grown size")
+                self._ended.add(attempt)
         for worker in effects.changed_workers:
             # The next hire under this name is a new worker, even if a gang's timeout gives it a last exit.
             if not worker.hired or not (worker.last_exit or any(not each.placeholder for each in worker.containers)):
@@ -134,6 +141,8 @@ class HistoryChecker:
         require(request.id > self._last_id, f"container id {request.id} is reused")
         self._last_id = request.id
         require(request.memory_mb <= cap_mb, f"{name} asks for more than its cap")
+        may_grow = spec.memory_growth == "in-place"
+        require(may_grow or not request.launch.growth_cap_mb, f"{name} may grow, though its profile restarts it")
         _check_placement(workforce, request)
         if (parallelism := worker.profile.spec.parallelism) and not worker.predecessor:
             running = sum(bool(each.containers) for each in worker.profile.workers)
@@ -147,7 +156,8 @@ class HistoryChecker:
             # A size may drop for a new worker under an old name (it has no last exit), or under new settings.
             relearnt = spec.learn_memory and worker.completed
             if worker.last_exit and spec == self._last_specs.get(name) and not relearnt:
-                require(request.memory_mb >= min(earlier.memory_mb, cap_mb), f"{name} shrank")
+                earlier_mb = self._grown_mb.get((name, earlier.attempt), earlier.memory_mb)
+                require(request.memory_mb >= min(earlier_mb, cap_mb), f"{name} shrank")
         if worker.predecessor and not worker.predecessor.placeholder and not worker.predecessor.stop_reason:
             require(worker.predecessor.version != worker.profile.version, f"{name} has two containers")
         self._last_specs[name] = spec

@@ -59,6 +59,9 @@ def test_each_kind_of_disagreement_is_a_finding():
         first = min(true.containers, key=lambda each: each.id)
         false = replace(true, containers=[replace(first, node="x")], nodes=[replace(true.nodes[0], free_mb=1)])
         findings = runtime.loop.ask(lambda now: audit.compare(runtime.controller.workforce, false)).result()
+        resized = replace(true, containers=[each.grown_to(64) if each is first else each for each in true.containers])
+        sizes = runtime.loop.ask(lambda now: audit.compare(runtime.controller.workforce, resized)).result()
+    assert list(sizes.values()) == ["container 1 of w-0 has 32 MiB in the ledger, but 64 MiB at the manager"]
     assert list(findings.values()) == [
         "container 1 of w-0 is running on local in the ledger, but running on x at the manager",
         "container 2 of w-1 is in the ledger, but the manager does not have it",

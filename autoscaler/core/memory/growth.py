@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
+
+from autoscaler.model.sizes import next_size_mb
 
 
 def size_after_oom_mb(size_mb: int, factor: float, cap_mb: int, learnt_sizes_mb: Iterable[int] = ()) -> int:
@@ -11,6 +12,5 @@ def size_after_oom_mb(size_mb: int, factor: float, cap_mb: int, learnt_sizes_mb:
 
     That is `size_mb` times `factor`, or the next of the ascending `learnt_sizes_mb` if that is larger.
     """
-    by_factor = math.ceil(round(size_mb * factor, 6))  # Rounding first keeps 100 x 1.1 at 110.
     learnt = next((each for each in learnt_sizes_mb if each > size_mb), 0)
-    return min(max(by_factor, size_mb + 1, learnt), cap_mb)
+    return min(max(next_size_mb(size_mb, factor), learnt), cap_mb)

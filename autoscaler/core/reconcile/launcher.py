@@ -100,6 +100,7 @@ def _launch_of(profile: ProfileState, cluster: Cluster) -> Launch:
     spec = profile.launch_spec
     unset = (name for name in THREAD_VARIABLES if name not in cluster.inherited_variables)
     threads = dict.fromkeys(unset, str(spec.threads)) if spec.threads else {}
+    growth_cap_mb = cluster.growth_cap_mb(spec)
     return Launch(
         profile.name,
         spec.command,
@@ -114,4 +115,6 @@ def _launch_of(profile: ProfileState, cluster: Cluster) -> Launch:
         shipments=spec.shipments(),
         image=spec.image,
         resources=spec.resources,
+        growth_cap_mb=growth_cap_mb,
+        growth_factor=spec.memory_factor if growth_cap_mb else 0.0,
     )

@@ -178,6 +178,8 @@ class Lifecycle:
             return
         container.waiting_for = report.waiting_for
         if report.state is container.state:
+            if report.outgrown_mb:
+                self._take_growths(worker, container, report)
             return
         running = report.state is ContainerState.RUNNING
         self.advance(worker, container, report, started=running)
@@ -189,12 +191,15 @@ class Lifecycle:
         self.changed(worker)
 
     def advance(self, worker: Worker, container: Container, report: ContainerStatus, *, started: bool) -> None:
-        """Copies a status into the container, and emits `started` once."""
+        """Copies a status into the container, and emits `started` once, and `grown` once for each growth."""
         container.state = report.state
         if report.node and not container.node:
             container.node = report.node
             self._ledger.on_node.setdefault(container.node, {})[container.id] = worker
-        container.memory_mb = report.memory_mb or container.memory_mb
+        if report.outgrown_mb:
+            container.memory_mb = max(container.memory_mb, report.outgrown_mb[0])
+        else:
+            container.memory_mb = report.memory_mb or container.memory_mb
         container.native_id = report.native_id or container.native_id
         container.address = report.address or container.address
         if container.launched_at is None and (container.node or report.state is not ContainerState.ENDED):
@@ -206,6 +211,20 @@ class Lifecycle:
             self.emit_event(
                 EventKind.STARTED, worker, container, what_happened, set_point=worker.profile.set_point, ready=ready
             )
+        if report.outgrown_mb:
+            self._take_growths(worker, container, report)
+
+    def _take_growths(self, worker: Worker, container: Container, report: ContainerStatus) -> None:
+        """Records each growth that is new. Sizes only rise, so a repeated or stale status has none."""
+        for size_mb in (*report.outgrown_mb, report.memory_mb):
+            if size_mb > container.memory_mb:
+                what_happened = f"grew from {format_size(container.memory_mb)} to {format_size(size_mb)}"
+                container.memory_mb = size_mb
+                if worker.hired:
+                    # Set now and not at the exit, since a rollout may request the replacement before that.
+                    worker.enlarged_mb = max(worker.enlarged_mb, size_mb)
+                self.emit_event(EventKind.GROWN, worker, container, what_happened)
+                self.changed(worker)
 
     def _start_probe(self, worker: Worker, container: Container) -> None:
         if container.address and container.health_source in ("tcp", "http"):

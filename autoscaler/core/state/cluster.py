@@ -90,12 +90,23 @@ class Cluster:
         node = self.nodes.get(node_id)
         return self._cap_mb(spec, node.memory_mb) if node else self.cap_mb(spec)
 
+    def growth_cap_mb(self, spec: ResolvedProfile) -> int:
+        """Returns the size up to which the manager may grow a running container, or 0 if it is to be restarted instead.
+
+        Nodes play no part, since they can change while the container runs, and the manager knows their room.
+        """
+        if spec.memory_growth != "in-place" or Capability.GROWTH not in self.manager.capabilities:
+            return 0
+        return self._rounded_down(min(filter(None, (spec.max_memory, self.manager.max_memory_mb))))
+
     def _cap_mb(self, spec: ResolvedProfile, node_mb: int) -> int:
         # If every matching node is smaller than `memory`, the worker waits for a larger node and does not shrink.
         node_mb = node_mb and max(node_mb, spec.memory or 0)
-        cap = min(filter(None, (spec.max_memory, self.largest_container_mb, node_mb)))
+        return self._rounded_down(min(filter(None, (spec.max_memory, self.largest_container_mb, node_mb))))
+
+    def _rounded_down(self, size_mb: int) -> int:
         increment = self.manager.increment_mb or 1
-        return max(cap - cap % increment, increment)
+        return max(size_mb - size_mb % increment, increment)
 
     def check_supports(self, spec: ResolvedProfile, path: str) -> None:
         """Refuses a profile that needs a capability which the manager lacks."""

@@ -169,7 +169,7 @@ class Worker:
     container: Container | None = None
     last_container_id: int = 0
     enlarged_mb: int = 0
-    """The least size of its next container, raised by running out of memory."""
+    """The least size of its next container, raised by running out of memory and by growing in place."""
     done: bool = False
     failure: str = ""
     """Why the worker has failed for good. It outlasts a scale-down, so that a later wait still raises it."""
