@@ -26,6 +26,13 @@ class Rerun:
 
 
 @dataclass(frozen=True, slots=True)
+class RerunFailed:
+    """Runs a profile's failed workers again, and leaves the done ones. It has no RPC."""
+
+    profile: str
+
+
+@dataclass(frozen=True, slots=True)
 class Remove:
     """Dismisses a profile's workers, and removes the profile."""
 
@@ -102,7 +109,17 @@ class ResetFailures:
 WorkerCommand = DismissWorker | FailAttempt | ResetFailures
 """What a task queue in the pool's own process can ask about one worker. These have no RPC."""
 
-Command = Apply | Rerun | Remove | WorkerHeartbeat | ReportDemand | ReportProgress | UpdateProfiles | WorkerCommand
+Command = (
+    Apply
+    | Rerun
+    | RerunFailed
+    | Remove
+    | WorkerHeartbeat
+    | ReportDemand
+    | ReportProgress
+    | UpdateProfiles
+    | WorkerCommand
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ from autoscaler.core.commands import (
     ReportDemand,
     ReportProgress,
     Rerun,
+    RerunFailed,
     ResetFailures,
     UpdateProfiles,
     WorkerCommand,
@@ -142,6 +143,8 @@ class Workforce:
                 return self._profiles.apply(directives)
             case Rerun(profile):
                 return [self._profiles.rerun(profile)]
+            case RerunFailed(profile):
+                return [self._profiles.rerun(profile, only_failed=True)]
             case Remove(profile):
                 return [self._profiles.remove(profile)]
             case UpdateProfiles(definitions):

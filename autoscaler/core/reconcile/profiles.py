@@ -165,14 +165,16 @@ class ProfileReconciler:
         self._forget_rollback(profile)
         return Receipt(profile.name, directive.set_point, profile.timestamp, notes=tuple(notes))
 
-    def rerun(self, name: str) -> Receipt:
+    def rerun(self, name: str, *, only_failed: bool = False) -> Receipt:
         profile = self._ledger.profile(name)
-        workers = [*profile.failed.values(), *profile.lowest_first(WorkerState.DONE)]
+        workers = [*profile.failed.values(), *(() if only_failed else profile.lowest_first(WorkerState.DONE))]
         self._retry(profile, workers)
         self._forget_rollback(profile)
         resumed = self._rollouts.resume(profile)
-        message = f"{name}: running {sum(worker.hired for worker in workers)} done or failed workers again"
-        self._effects.emit_event(EventKind.RERUN, message + ("; the rollout goes on" if resumed else ""), profile=name)
+        # A `rerun` event tells its readers that no worker is done any more.
+        kind, which = (EventKind.NOTICE, "failed") if only_failed else (EventKind.RERUN, "done or failed")
+        message = f"{name}: running {sum(worker.hired for worker in workers)} {which} workers again"
+        self._effects.emit_event(kind, message + ("; the rollout goes on" if resumed else ""), profile=name)
         notes = () if workers or resumed else (f"no worker of {name} is done or failed",)
         return Receipt(name, profile.set_point, notes=notes)
 
