@@ -39,7 +39,8 @@ class PoolFile:
     manager: Mapping[str, Any]
 
 
-def read_pool_file(path: str | os.PathLike[str]) -> PoolFile:
+def read_pool_file(path: str | os.PathLike[str], *, complete: bool = True) -> PoolFile:
+    """Unless `complete`, the profiles are not resolved, since the caller may add what they lack."""
     path = Path(path)
     with parsers.located(str(path)):
         document = _document(path)
@@ -49,7 +50,8 @@ def read_pool_file(path: str | os.PathLike[str]) -> PoolFile:
                 parsers.name(name)
             settings = parsers.read_table(table, PROFILE_READERS, f"profiles.{name}")
             profiles[name] = anchored(Profile(**_anchored(settings, ("cwd",), path)), path.parent)
-        resolve(profiles)
+        if complete:
+            resolve(profiles)
         name = document.get("name") or re.sub(r"[^\w -]+", "_", path.stem)[:MAX_NAME_CHARS] or "pool"
         return PoolFile(path, name, profiles, _manager(document, path))
 

@@ -154,6 +154,10 @@ class ResolvedProfile:
         """Whether the workers belong together, so that autoscaling may not add or remove one."""
         return self.indexed or self.per_node or self.gang != "none"
 
+    @property
+    def starts_above_cap(self) -> bool:
+        return (self.memory or 0) > self.max_memory
+
     def shown(self, name: str) -> str:
         """Returns a key's value as a user would write it."""
         return PROFILE_KEYS[name].unit.format(getattr(self, name))
@@ -188,7 +192,7 @@ class ResolvedProfile:
         """Refuses keys that conflict with each other. Error messages begin with `path`."""
         if not self.command:
             raise InvalidKey(path, "command", "missing; give the profile a command, or a basis that has one")
-        if self.memory and self.memory > self.max_memory:
+        if self.starts_above_cap:
             raise InvalidKey(
                 path,
                 "memory",

@@ -5,11 +5,15 @@ from __future__ import annotations
 from autoscaler.model.protocol import ContainerRequest
 
 
+def heap_mb(memory_mb: int, heap_fraction: float) -> int:
+    return max(1, int(memory_mb * heap_fraction))
+
+
 def command_line(request: ContainerRequest, granted_mb: int) -> list[str]:
     """Returns the worker's arguments, with `{memory_mb}` and `{heap_mb}` filled in from the granted size."""
-    heap_mb = max(1, int(granted_mb * request.launch.heap_fraction))
+    heap = str(heap_mb(granted_mb, request.launch.heap_fraction))
     return [
-        argument.replace("{memory_mb}", str(granted_mb)).replace("{heap_mb}", str(heap_mb))
+        argument.replace("{memory_mb}", str(granted_mb)).replace("{heap_mb}", heap)
         for argument in request.launch.command
     ]
 
