@@ -12,6 +12,12 @@ VERSION = 1
 HEADER = struct.Struct("<BIQ")
 """The kind, a number whose meaning depends on the kind, and the length of the body."""
 
+COMMAND_EXIT = struct.Struct("<B?")
+"""A command's exit status, and whether the worker would have seen an OOM kill."""
+
+FORWARD_SIGTERM = b"forward SIGTERM"
+"""Tells a worker that the manager's SIGTERM may not reach its command."""
+
 
 class Kind(IntEnum):
     # From a worker.
@@ -25,7 +31,7 @@ class Kind(IntEnum):
     OUT_OF_MEMORY = 5
     """The task raised `MemoryError`, or the kernel killed one of its processes. The body is a traceback, if any."""
     EXITED = 6
-    """The body is the command's exit status, in decimal."""
+    """The body is a `COMMAND_EXIT`. If the command can never be launched, the reason follows."""
     STDOUT = 7
     STDERR = 8
 
@@ -35,7 +41,7 @@ class Kind(IntEnum):
     SET_UP_CALLS = 21
     """The answer to HELLO from an `Executor`. The body is a pickled `CallSetup`."""
     SET_UP_COMMANDS = 22
-    """The answer to HELLO from `autoscaler map`."""
+    """The answer to HELLO from `autoscaler map`. The body is `FORWARD_SIGTERM`, or empty."""
     FUNCTION = 23
     """The body is the pickled function of all calls until the next FUNCTION."""
     CALL = 24

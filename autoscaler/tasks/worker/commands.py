@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import resource
 import select
 import signal
+from contextlib import suppress
 from typing import NoReturn
 
-from autoscaler.tasks.wire import Kind
+from autoscaler.tasks.wire import COMMAND_EXIT, FORWARD_SIGTERM, Kind
 from autoscaler.tasks.worker.channel import Channel, DriverGone
 from autoscaler.tasks.worker.meter import OomCounter, PeakMeter, max_resident_mb
 
@@ -17,36 +19,65 @@ _EXIT_POLL_MS = 50
 # Python ignores these, and a command would inherit that.
 _RESTORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
 _NOT_RUNNABLE, _NOT_FOUND = 126, 127
+# A launch that fails for one of these may succeed later.
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ETXTBSY)
 
 
-def serve_commands(channel: Channel) -> NoReturn:
-    """Runs commands until `DriverGone` is raised."""
+class _Terminated(BaseException):
+    """The worker has received SIGTERM."""
+
+
+def _raise_terminated(number: int, frame: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise _Terminated
+
+
+def serve_commands(channel: Channel, setup: bytes) -> NoReturn:
+    """Runs commands until `DriverGone` is raised. After SIGTERM, it ends with its command, and reports no result."""
     oom_counter, own_mb, environment = OomCounter(), PeakMeter().take_peak_mb(), dict(os.environb)
-    channel.send(Kind.READY)
-    while True:
-        arguments = channel.receive()[1].split(b"\0")
-        try:
-            command = _Command(arguments, environment, channel)
-        except OSError as error:
-            channel.send(
-                Kind.STDERR, [b"autoscaler: cannot run %s: %s\n" % (arguments[0], str(error.strerror).encode())]
-            )
-            status, peak_mb = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE, 0
-        else:
+    command = None
+    try:
+        signal.signal(signal.SIGTERM, _raise_terminated)
+        channel.send(Kind.READY)
+        while True:
+            arguments = channel.receive()[1].split(b"\0")
+            try:
+                command = _Command(arguments, environment, channel)
+            except OSError as error:
+                _report_launch_failure(channel, arguments[0], error, own_mb)
+                continue
             status, peak_mb = command.wait()
-        if oom_counter.has_killed():
-            channel.send(Kind.OUT_OF_MEMORY, [], own_mb + peak_mb)
-        else:
-            channel.send(Kind.EXITED, [b"%d" % status], own_mb + peak_mb)
+            command = None
+            if oom_counter.has_killed():
+                channel.send(Kind.OUT_OF_MEMORY, [], own_mb + peak_mb)
+            else:
+                channel.send(Kind.EXITED, [COMMAND_EXIT.pack(status, oom_counter.can_tell)], own_mb + peak_mb)
+    except _Terminated:
+        if command:
+            command.let_end(forward_sigterm=setup == FORWARD_SIGTERM)
+        raise SystemExit(128 + signal.SIGTERM) from None
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _report_launch_failure(channel: Channel, program: bytes, error: OSError, own_mb: int) -> None:
+    why = b"%s: %s" % (program[:200], str(error.strerror).encode())
+    exit = COMMAND_EXIT.pack(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE, True)
+    if error.errno in _SHORTAGES:
+        channel.send(Kind.STDERR, [b"autoscaler: cannot run %s\n" % why])
+        why = b""
+    channel.send(Kind.EXITED, [exit, why], own_mb)
 
 
 class _Command:
     """A running command. It shares the worker's process group, so the manager's signals reach it too."""
 
     def __init__(self, arguments: list[bytes], environment: dict[bytes, bytes], channel: Channel) -> None:
+        if not arguments[0]:
+            raise OSError(errno.ENOENT, "the program's name is empty")
         self._channel = channel
-        (self._stdout, stdout_end), (self._stderr, stderr_end) = os.pipe(), os.pipe()
-        self._pipes = {self._stdout: Kind.STDOUT, self._stderr: Kind.STDERR}
+        (self._stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
+        self._pipes = {self._stdout: Kind.STDOUT, stderr: Kind.STDERR}
         redirections = [(os.POSIX_SPAWN_DUP2, stdout_end, 1), (os.POSIX_SPAWN_DUP2, stderr_end, 2)]
         try:
             self._pid = os.posix_spawnp(
@@ -58,6 +89,7 @@ class _Command:
         finally:
             os.close(stdout_end)
             os.close(stderr_end)
+        self._is_wanted = True
         self._poll = select.poll()
         for descriptor in (*self._pipes, channel.fileno()):
             self._poll.register(descriptor, select.POLLIN)
@@ -66,15 +98,29 @@ class _Command:
         """Forwards output until the command has exited and its stdout is closed. Returns its status and peak in MiB."""
         try:
             status, usage = self._wait_for_exit()
+            if self._pipes:
+                self._forward(timeout_ms=0)
         except DriverGone:
             # Nobody will take the result, and a resumed job may already be running this input again.
-            os.killpg(0, signal.SIGKILL)
+            self._kill()
             raise
-        if self._pipes:
-            self._forward(timeout_ms=0)
         self._close_pipes()
         code = os.waitstatus_to_exitcode(status)
         return code if code >= 0 else 128 - code, max_resident_mb(usage)
+
+    def let_end(self, *, forward_sigterm: bool) -> None:
+        """Gives the command its grace. Its output is read and dropped, so that writing neither blocks nor kills it."""
+        self._is_wanted = False
+        with suppress(OSError, DriverGone):  # SIGTERM may have come just as `wait` reaped it or closed a pipe.
+            if forward_sigterm and not os.waitpid(self._pid, os.WNOHANG)[0]:
+                os.kill(self._pid, signal.SIGTERM)
+            self.wait()
+
+    def _kill(self) -> None:
+        if os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # A group that this worker does not lead may hold the cluster's processes.
+            os.kill(self._pid, signal.SIGKILL)
 
     def _wait_for_exit(self) -> tuple[int, resource.struct_rusage]:
         while self._stdout in self._pipes:
@@ -91,12 +137,12 @@ class _Command:
         for descriptor, _ in self._poll.poll(timeout_ms):
             if descriptor not in self._pipes:  # The driver sends nothing during a task, so it has hung up.
                 raise DriverGone
-            if data := os.read(descriptor, _READ_BYTES):
-                self._channel.send(self._pipes[descriptor], [data])
-            else:
+            if not (data := os.read(descriptor, _READ_BYTES)):
                 self._poll.unregister(descriptor)
-                os.close(descriptor)
                 del self._pipes[descriptor]
+                os.close(descriptor)
+            elif self._is_wanted:
+                self._channel.send(self._pipes[descriptor], [data])
 
     def _close_pipes(self) -> None:
         while self._pipes:

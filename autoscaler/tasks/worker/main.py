@@ -26,7 +26,7 @@ def main() -> None:
         elif kind == Kind.SET_UP_COMMANDS:
             from autoscaler.tasks.worker.commands import serve_commands
 
-            serve_commands(channel)
+            serve_commands(channel, body)
         else:
             sys.exit(f"autoscaler: the driver refused this worker: {body.decode(errors='replace')}")
     except DriverGone:

@@ -48,6 +48,10 @@ class OomCounter:
             self._path = f"{own.folder}/{'memory.events' if own.version == 2 else 'memory.oom_control'}"
         self._kills_at_start = self._kills()
 
+    @property
+    def can_tell(self) -> bool:
+        return bool(self._path)
+
     def has_killed(self) -> bool:
         return self._kills() > self._kills_at_start
 
