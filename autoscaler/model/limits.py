@@ -20,5 +20,9 @@ MAX_TASK_WORKERS = 2000
 """The limit on the workers of an `Executor` or of `map`. One thread serves them all."""
 MAX_PICKLE_BYTES = 2 * 1024**3
 """The limit on a task's pickled function, on its arguments, and on its result."""
+MAX_INPUTS = 10_000_000
+"""The limit on the inputs of one `map`."""
+MAX_INPUT_BYTES = 128 * 1024 - 1
+"""The limit on one input of `map`, which is Linux's limit on one argument."""
 MAX_MEMORY_MB = 1024**3
 MAX_SECONDS = 10 * 365 * 86_400

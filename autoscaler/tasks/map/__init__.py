@@ -1,0 +1,1 @@
+"""Runs one command for each input, for `autoscaler map`."""
