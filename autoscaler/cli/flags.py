@@ -1,4 +1,4 @@
-"""The flags that commands share: how a client finds its service, and how a server listens and logs."""
+"""The flags that commands share: how a job ends, how a client finds its service, and how a server listens and logs."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from autoscaler._util.gc import loading_grpc
@@ -16,6 +17,7 @@ from autoscaler.model.errors import AutoscalerError, InvalidInput
 
 if TYPE_CHECKING:
     from autoscaler.api.client import Client
+    from autoscaler.report.recorder import Recorder
 
 Action: TypeAlias = "Callable[[Client, argparse.Namespace], None]"
 
@@ -32,6 +34,32 @@ _SERVER_CREDENTIAL_FLAGS = {
     "key_file": "the certificate's private key",
     "ca_file": "callers must have a certificate that this authority signed",
 }
+
+
+def add_job_flags(parser: argparse.ArgumentParser, unit: str) -> None:
+    """Adds the flags of a job that runs in the foreground. `unit` names its pieces of work."""
+    parser.add_argument("--timeout", metavar="DURATION", help="stop and fail after this long")
+    parser.add_argument("--fail-fast", action="store_true", help=f"stop as soon as one {unit} has failed")
+    parser.add_argument(
+        "--state-dir", type=Path, metavar="DIR", help=f"skip the {unit}s that succeeded in earlier runs"
+    )
+    parser.add_argument("--report", type=Path, metavar="FILE", help="draw the run as one HTML page, however it ends")
+    add_json_flag(parser, "print the summary as JSON, and all else on stderr")
+
+
+def read_timeout(flag: str, value: str | None) -> float | None:
+    from autoscaler.config import parsers
+
+    with parsers.located(flag):
+        return None if value is None else parsers.timeout(value)
+
+
+def open_recorder(arguments: argparse.Namespace) -> Recorder | None:
+    if not arguments.report:
+        return None
+    from autoscaler.report.recorder import Recorder
+
+    return Recorder(arguments.report)
 
 
 def add_client_command(

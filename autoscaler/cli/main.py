@@ -24,11 +24,25 @@ from autoscaler.cli.commands import (
     signals,
     simulate,
 )
+from autoscaler.cli.commands import map as map_command
 from autoscaler.cli.render.text import print_error
 from autoscaler.model.errors import AutoscalerError, InvalidInput
 from autoscaler.plugins.registry import DEFAULT_KIND
 
-_COMMAND_MODULES = (run, check, serve, control, signals, inspect, report, nodes, manager, cleanup, simulate)
+_COMMAND_MODULES = (
+    run,
+    map_command,
+    check,
+    serve,
+    control,
+    signals,
+    inspect,
+    report,
+    nodes,
+    manager,
+    cleanup,
+    simulate,
+)
 
 
 class _ShowVersion(argparse.Action):
@@ -56,10 +70,19 @@ def _parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     worker_command: list[str] | None = None
-    if argv[:1] == ["run"] and "--" in argv:
-        # Split here, so that argparse never sees the worker's own flags.
-        argv, worker_command = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
-    return _parser(argv).parse_args(argv or ["--help"], argparse.Namespace(worker_command=worker_command))
+    inputs: list[str] | None = None
+    # Split here, so that argparse never takes an input or the command's own flags for ours.
+    if argv[:1] == ["map"]:
+        argv, inputs = _split_at(map_command.INPUTS_MARK, argv)
+    if argv[:1] in (["run"], ["map"]):
+        argv, worker_command = _split_at("--", argv)
+    return _parser(argv).parse_args(
+        argv or ["--help"], argparse.Namespace(worker_command=worker_command, inputs=inputs)
+    )
+
+
+def _split_at(mark: str, words: list[str]) -> tuple[list[str], list[str] | None]:
+    return (words[: words.index(mark)], words[words.index(mark) + 1 :]) if mark in words else (words, None)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -74,6 +74,56 @@ def test_a_signal_stops_the_workers_and_still_gives_a_summary(processes, number)
     assert not processes.workers()
 
 
+def test_parallelism_gives_the_shards_turns(tmp_path):
+    result = autoscaler("run", "-n", 3, "-j", 1, "--", *shell("mkdir turn && rmdir turn || touch met"), cwd=tmp_path)
+    assert (result.returncode, list(tmp_path.iterdir())) == (0, [])
+    assert result.stdout.index("worker-0 finished") < result.stdout.index("worker-1 started")
+
+
+@pytest.mark.parametrize(("number", "starts_of_the_slow_one"), [(signal.SIGINT, 2), (signal.SIGKILL, 1)])
+def test_a_state_folder_lets_only_unfinished_shards_run_again(tmp_path, number, starts_of_the_slow_one):
+    script = """
+        echo $AUTOSCALER_WORKER_INDEX >> starts
+        case $AUTOSCALER_WORKER_INDEX in 1) test -e mended;; 2) until [ -e open ]; do sleep 0.02; done;; esac
+    """
+    starts = tmp_path / "starts"
+    starts.touch()
+
+    def start(*flags):
+        arguments = ["run", "-n", "3", "--max-failures", "1", "--state-dir", "state", *flags, "--", *shell(script)]
+        return subprocess.Popen([*AUTOSCALER, *arguments], cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+
+    with start("-j", "1") as first:
+        wait_until(lambda: "2" in starts.read_text())
+        first.send_signal(number)
+    (tmp_path / "mended").touch()
+    with start("-j", "2") as second:
+        wait_until(lambda: starts.read_text().count("1") == 2)
+        (tmp_path / "open").touch()
+        printed = second.stdout.read()
+    assert second.returncode == 0
+    assert sorted(starts.read_text().split()) == ["0", "1", "1", *["2"] * starts_of_the_slow_one]
+    assert "worker-0 started" not in printed
+
+
+def test_a_state_folder_belongs_to_one_command(tmp_path):
+    def refusal(*arguments):
+        result = autoscaler(arguments[0], "--state-dir", tmp_path, *arguments[1:])
+        assert result.returncode == 2
+        return result.stderr
+
+    assert autoscaler("run", "--state-dir", tmp_path, "--", "true").returncode == 0
+    assert json.loads((tmp_path / "run.json").read_text()) == {
+        "format": 1,
+        "profiles": {"worker": {"command": ["true"], "indexed": True, "workers": 1}},
+    }
+    assert "worker.command has changed" in refusal("run", "--", "false")
+    assert "worker.workers has changed" in refusal("run", "-n", 2, "--", "true")
+    assert "the state of `autoscaler run`" in refusal("map", "--", "true", ":::", "a")
+    (tmp_path / "run.json").unlink()
+    assert "the state of a service" in refusal("run", "--", "true")
+
+
 def test_a_reader_that_goes_away_stops_the_job():
     chatty = shell("while echo more; do sleep 0.01; done")
     with subprocess.Popen([*AUTOSCALER, "run", "--", *chatty], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:

@@ -56,7 +56,7 @@ CLIENT_COMMANDS = (
     ("remove", "batch"),
 )
 # Their keys are data: users' names, or codes that are recorded elsewhere.
-_MAPS = ("profiles", "states", "replacements", "labels", "resources", "settings")
+_MAPS = ("profiles", "states", "replacements", "retries", "labels", "resources", "settings")
 
 
 def keys():
@@ -84,6 +84,7 @@ def _outputs(folder):
 
     fails_once = "test $AUTOSCALER_ATTEMPT = 2"
     yield "run", autoscaler("run", "--json", "--memory", "64MiB", "--", "sh", "-c", fails_once).stdout
+    yield "map", autoscaler("map", "--json", "--", "test", "{}", "=", "good", ":::", "good", "bad").stdout
 
     cluster = MemoryCluster()
     cluster.applications, cluster.marks = {"a1": {}}, {"a1": ("nightly", LivenessLease(1.0, 600.0))}

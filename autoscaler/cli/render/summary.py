@@ -63,7 +63,7 @@ class RunSummary:
             f"The job {verb} after {format_duration(self.seconds)}.",
             *table(header, rows),
             *self._replacement_lines(),
-            escape_control_chars(f"Memory limits: {self.memory_enforcement}"),
+            *([escape_control_chars(f"Memory limits: {self.memory_enforcement}")] if self.memory_enforcement else []),
             escape_control_chars(f"Logs: {self.log_location or 'none, since no worker wrote anything'}"),
         ]
 

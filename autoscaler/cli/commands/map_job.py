@@ -1,0 +1,138 @@
+"""Runs the job of `autoscaler map` to its end, showing what it does."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from autoscaler.cli.commands.job import final_status
+from autoscaler.cli.interrupts import STOPPING_NOTE, Interrupted, signals_interrupting
+from autoscaler.cli.render.console import Console
+from autoscaler.cli.render.map import progress_line, retry_line, summarize
+from autoscaler.cli.render.text import print_error, print_json
+from autoscaler.config.units import format_duration
+from autoscaler.model.errors import AutoscalerError, InvalidInput
+from autoscaler.model.events import EventKind
+from autoscaler.model.status import OutputLine
+from autoscaler.tasks.map.job import MapJob
+from autoscaler.tasks.map.task import Result
+from autoscaler.tasks.pool import PROFILE
+
+if TYPE_CHECKING:
+    from autoscaler.report.recorder import Recorder
+
+_INTERVAL = 0.1
+_SHOWN_EVENTS = (EventKind.NOTICE, EventKind.NODE_AVOIDED)
+
+
+class ForegroundMap:
+    """Only other threads write while the job runs, so a blocked stream delays neither a timeout nor a signal."""
+
+    def __init__(self, *, as_json: bool, recorder: Recorder | None) -> None:
+        self._as_json = as_json
+        self._recorder = recorder
+        self._console = Console(keep_stdout_clear=as_json)
+        self._notes: deque[str] = deque()
+        self._is_closed = threading.Event()
+
+    def note_worker_line(self, line: OutputLine) -> None:
+        """Takes what a worker itself wrote. Why workers cannot start is said once, at the end, and so not here."""
+        if self._job.progress.first_started_at:
+            self._notes.append(f"[{line.worker}] {line.text}")
+
+    def run(self, job: MapJob, timeout: float | None) -> int:
+        """Runs the job, and returns the command's exit code."""
+        self._job, began = job, time.monotonic()
+        threads = [threading.Thread(target=each, daemon=True) for each in (self._follow_events, self._display)]
+        with signals_interrupting():
+            job.start(self._console, self._note_retry)
+            for thread in threads:
+                thread.start()
+            outcome, exit_code = self._wait(timeout)
+            try:
+                job.end_pool(final_status(outcome))
+            except Interrupted as again:
+                outcome, exit_code = "interrupted", again.exit_code
+            job.print_rest()
+            self._is_closed.set()
+            for thread in threads:
+                thread.join()
+        error = job.error
+        if error and outcome == "succeeded":  # The last of the output could not be written.
+            outcome, exit_code = "failed", 1
+        seconds = time.monotonic() - began
+        message = f"timed out after {format_duration(timeout or 0)}" if outcome == "timed_out" else str(error or "")
+        try:
+            if error and not isinstance(error, AutoscalerError) and outcome != "interrupted":
+                raise error
+            self._conclude(outcome, seconds, message)
+        except OSError:
+            if outcome != "interrupted":  # Closing the terminal causes both, so the write error adds nothing.
+                raise
+        finally:
+            if self._recorder:
+                self._recorder.write(job.pool.status(workers=False).name, outcome.replace("_", " "))
+        return exit_code
+
+    def _wait(self, timeout: float | None) -> tuple[str, int]:
+        """Waits until the job is over or must stop, and returns the outcome and the exit code."""
+        job, began = self._job, time.monotonic()
+        try:
+            while not job.is_over.wait(_INTERVAL):
+                if timeout and time.monotonic() - began >= timeout:
+                    return "timed_out", 1
+                if self._console.has_lost_reader():
+                    job.stop(BrokenPipeError())
+        except Interrupted as interruption:
+            self._notes.append(STOPPING_NOTE)
+            return "interrupted", interruption.exit_code
+        if job.error or job.progress.failures:
+            return "failed", 2 if isinstance(job.error, InvalidInput) else 1
+        return "succeeded", 0
+
+    def _conclude(self, outcome: str, seconds: float, error: str) -> None:
+        job, console = self._job, self._console
+        if not error and outcome == "failed":
+            count = len(job.progress.failures)
+            error = "1 input has failed" if count == 1 else f"{count:,} inputs have failed"
+        summary = summarize(job.progress, job.pool.status(workers=False), outcome, seconds, error)
+        if self._as_json:
+            print_json(summary)
+        elif console.is_terminal or outcome != "succeeded":
+            console.show([*summary.lines(), *([f"Report: {self._recorder.path}"] if self._recorder else [])])
+        if error:
+            print_error(error)
+
+    def _note_retry(self, result: Result, memory_mb: int) -> None:
+        # A command that keeps exiting with an error is mentioned once here, and again in the summary.
+        if result.attempts == 1 or result.exit_status is None or memory_mb > result.attempt.memory_mb:
+            self._notes.append(retry_line(result, memory_mb))
+
+    def _follow_events(self) -> None:
+        with suppress(AutoscalerError):  # The dispatcher meets the same fault, and ends the job with it.
+            for event in self._job.pool.events(follow=True):
+                if self._recorder:
+                    self._recorder.add(event)
+                if event.kind in _SHOWN_EVENTS:
+                    self._notes.append(event.message)
+
+    def _display(self) -> None:
+        console, is_closed = self._console, False
+        try:
+            while not is_closed:
+                is_closed = self._is_closed.wait(_INTERVAL)
+                if self._notes or is_closed:
+                    console.show([self._notes.popleft() for _ in range(len(self._notes))])
+                if console.shows_status and not is_closed:
+                    console.show_status(progress_line(self._job.progress, self._waiting_for()))
+        except OSError as error:
+            self._job.stop(error)
+
+    def _waiting_for(self) -> str:
+        """Returns why no worker is running, if that is what holds the job up."""
+        status = self._job.pool.status(workers=False)
+        profile = status.profiles[PROFILE]
+        return status.problem or ("" if profile.ready or self._job.is_stopping else profile.waiting_for)
