@@ -2,6 +2,7 @@
 
 import pytest
 
+from autoscaler.config.directive import Directive
 from autoscaler.core.commands import DismissWorker, FailAttempt, ReportDemand, ResetFailures
 from autoscaler.core.state.ledger import StopReason
 from autoscaler.model.errors import Refused
@@ -66,3 +67,10 @@ def test_a_demand_report_sizes_only_the_workers_that_it_adds():
     for backlog, memory_mb in enumerate((100, 1000, 5000, 0), start=1):
         pool.execute(ReportDemand("etl", backlog, memory_mb=memory_mb))
     assert pool.sizes == [256, 1000, 2000, 256]
+
+
+def test_dismissing_leaves_a_directives_ttl_to_run():
+    pool = on_demand(0)
+    pool.apply(Directive("etl", 3, ttl=60))
+    pool.execute(DismissWorker("etl-1"))
+    assert pool.execute(ReportDemand("etl", 9))[0].set_point == 2

@@ -228,7 +228,7 @@ class Autoscaling:
 
     def _dismiss(self, profile: ProfileState, workers: list[Worker], why: str) -> None:
         if workers:
-            self._set_points.set(profile, profile.set_point - len(workers), why=why)
+            self._set_points.set(profile, profile.set_point - len(workers), profile.expires_at, why)
         for worker in workers:
             self._lifecycle.dismiss(worker)
 
