@@ -65,6 +65,8 @@ def _pick_profile(random: Random, kind: str) -> Profile:
     profile = _pick_counted_profile(random)
     if kind == "per-node":
         return replace(profile, per_node=True, indexed=False)
+    if kind != "gang" and random.random() < 0.25:
+        profile = replace(profile, parallelism=random.choice((1, 2, 4)))
     if kind == "counted":
         return profile
     if kind in ("demand", "deadline"):
@@ -98,6 +100,7 @@ def _pick_counted_profile(random: Random) -> Profile:
         memory=random.choice((200, 256, 512)),
         max_memory=random.choice((600, 2048, 65_536)),
         memory_factor=random.choice((1.5, 2)),
+        memory_growth="in-place" if random.random() < 0.4 else "restart",
         learn_memory=random.random() < 0.3,
         indexed=random.random() < 0.3,
         restart="always" if random.random() < 0.4 else "on-failure",

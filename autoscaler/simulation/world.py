@@ -24,6 +24,7 @@ class Fault(StrEnum):
     LEASE_EXPIRY = "lease expiry"
 
     OUT_OF_MEMORY = "out of memory"
+    GROWTH = "growth in place"
     WORKER_CRASH = "worker crash"
     WORKER_HANG = "worker hang"
     BAD_NODE = "bad node"
@@ -41,6 +42,9 @@ class Fault(StrEnum):
     GANG_CONTENTION = "gang queued behind another"
     GANG_TIMEOUT = "gang timeout"
     SILENT_REPORTER = "reports of demand or progress stop"
+    DISMISSED_WORKER = "task queue dismisses a worker"
+    TASK_TIMEOUT = "task timeout"
+    TASK_OUT_OF_MEMORY = "task is refused memory"
 
     NODE_ADDED = "node added"
     NODE_RELABELLED = "node relabelled"

@@ -17,6 +17,7 @@ from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.core.reconcile.profiles import ProfileReconciler
 from autoscaler.core.state.ledger import Container, StopReason, WorkerState
 from autoscaler.core.workforce import Workforce
+from autoscaler.managers.scheduler.scheduler import Scheduler
 from autoscaler.model.errors import Reason
 from autoscaler.model.protocol import ContainerState, NodeState
 from autoscaler.simulation.__main__ import main
@@ -170,6 +171,37 @@ def leave_an_enlarged_size_unstored(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(codec, "encode_worker", lambda worker: encode(replace(worker, enlarged_mb=0)))
 
 
+def grow_without_room(patch: pytest.MonkeyPatch) -> None:
+    """A growing container counts the whole node as its own."""
+
+    def planted(self, key, cap_mb):
+        grant = self._granted[key]
+        return max(grant.memory_mb, min(self._capacities.by_id[grant.node].node.memory_mb, cap_mb))
+
+    patch.setattr(Scheduler, "largest_size_mb", planted)
+
+
+def miss_a_growth_that_comes_with_the_exit(patch: pytest.MonkeyPatch) -> None:
+    take_growths = Lifecycle._take_growths
+
+    def planted(self, worker, container, report):
+        if report.state is not ContainerState.ENDED:
+            take_growths(self, worker, container, report)
+
+    patch.setattr(Lifecycle, "_take_growths", planted)
+
+
+def forget_a_grown_size(patch: pytest.MonkeyPatch) -> None:
+    take_growths = Lifecycle._take_growths
+
+    def planted(self, worker, container, report):
+        enlarged_mb = worker.enlarged_mb
+        take_growths(self, worker, container, report)
+        worker.enlarged_mb = enlarged_mb
+
+    patch.setattr(Lifecycle, "_take_growths", planted)
+
+
 def replace_a_released_container(patch: pytest.MonkeyPatch) -> None:
     """The end of a container that was scaled away is treated as a loss, and replaced."""
     ended = ExitHandler.ended
@@ -239,6 +271,9 @@ def first_failure(check: str | None = None) -> Result:
         (let_learning_override_an_enlarged_size, "an enlarged size is kept"),
         (forget_the_survivors_sizes, "an enlarged size is kept"),
         (leave_an_enlarged_size_unstored, "a restart forgets nothing"),
+        (grow_without_room, "no node promises more than it has"),
+        (miss_a_growth_that_comes_with_the_exit, "each growth is reported once"),
+        (forget_a_grown_size, "an enlarged size is kept"),
         (replace_a_released_container, "a released container is not replaced"),
         (ignore_the_healthy_minimum, "a rollout keeps its minimum"),
         (start_a_gang_early, "a gang starts only with all its room"),

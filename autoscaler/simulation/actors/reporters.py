@@ -1,4 +1,7 @@
-"""Simulated clients that report a backlog or a job's progress, and sometimes stop reporting for a while."""
+"""Simulated clients that report a backlog or a job's progress, and sometimes stop reporting for a while.
+
+One that reports a backlog also acts on single workers, as a task queue does.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,15 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from autoscaler.core.commands import ReportDemand, ReportProgress
-from autoscaler.core.state.ledger import Ledger
+from autoscaler.core.commands import (
+    DismissWorker,
+    FailAttempt,
+    ReportDemand,
+    ReportProgress,
+    ResetFailures,
+    WorkerCommand,
+)
+from autoscaler.core.state.ledger import Ledger, StopReason
 from autoscaler.simulation.checks.ground_truth import GroundTruth
 from autoscaler.simulation.scenario import MOST_WORKERS, Scenario
 from autoscaler.simulation.world import Fault, World
@@ -19,7 +29,7 @@ class Reporters:
         world: World,
         scenario: Scenario,
         truth: GroundTruth,
-        send: Callable[[ReportDemand | ReportProgress, Callable[[], None]], None],
+        send: Callable[[ReportDemand | ReportProgress | WorkerCommand, Callable[[], None]], None],
     ) -> None:
         self._world = world
         self._truth = truth
@@ -54,6 +64,25 @@ class Reporters:
         world.trace("caller", "%s", report)
         pause = 20 if world.inject(Fault.SILENT_REPORTER, 0.08, name) else 0
         self._send(report, lambda: world.within(pause + 1, pause + 5, partial(self._report, name)))
+        if isinstance(report, ReportDemand) and not world.healed:
+            for command in self._worker_commands(name):
+                world.trace("caller", "%s", command)
+                self._send(command, lambda: None)
+
+    def _worker_commands(self, name: str) -> Iterator[WorkerCommand]:
+        world = self._world
+        for request in [each.request for each in self._truth.live.values() if each.running]:
+            worker, attempt = request.worker, request.attempt
+            if request.launch.profile != name:
+                continue
+            if world.inject(Fault.DISMISSED_WORKER, 0.05, worker):
+                yield DismissWorker(worker, attempt)
+            elif world.inject(Fault.TASK_TIMEOUT, 0.05, worker):
+                yield FailAttempt(worker, attempt, StopReason.TASK_TIMEOUT)
+            elif world.inject(Fault.TASK_OUT_OF_MEMORY, 0.05, worker):
+                yield FailAttempt(worker, attempt, StopReason.OUT_OF_MEMORY)
+            elif world.chance(0.1):
+                yield ResetFailures(worker, attempt)
 
     def _demand(self, name: str) -> ReportDemand:
         world = self._world
@@ -61,11 +90,14 @@ class Reporters:
             return ReportDemand(name, self._last_backlog, {})
         if world.chance(0.3):
             self._backlogs[name] = world.random.choice((0, 0, 0, 2, 5, 40))
+        memory_mb = world.random.choice((0, 0, 700))
         if not self._lists_busy_workers:
-            return ReportDemand(name, self._backlogs[name])
+            return ReportDemand(name, self._backlogs[name], memory_mb=memory_mb)
         running = [each.request for each in self._truth.live.values() if each.running]
         busy = [each.worker for each in running if each.launch.profile == name and world.chance(0.3)]
-        return ReportDemand(name, self._backlogs[name], {each: world.random.choice((None, 1)) for each in busy})
+        return ReportDemand(
+            name, self._backlogs[name], {each: world.random.choice((None, 1)) for each in busy}, memory_mb
+        )
 
     def _progress(self, name: str) -> ReportProgress:
         left = max(0, self._deadline - self._world.clock.now)

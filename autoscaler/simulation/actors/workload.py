@@ -1,4 +1,4 @@
-"""Simulated workers, which run, finish, crash, hang, run out of memory and send heartbeats."""
+"""Simulated workers, which run, finish, crash, hang, outgrow their memory and send heartbeats."""
 
 from __future__ import annotations
 
@@ -75,6 +75,10 @@ class Workload(Witness):
             self._unhealthy_until[container.request.id] = math.inf
         if reports_busy or env[HEALTH] == "report" or container.request.id in self._unhealthy_until:
             self._start_reporting(container, reports_busy)
+
+    def grown(self, container: SimulatedContainer, node: Node) -> None:
+        self._world.record(Fault.GROWTH, container.request.worker)
+        self._truth.grown(container, node)
 
     def make_unhealthy(self, fault: Fault) -> None:
         """Makes one running worker or all of them unhealthy, either for a while or until they are replaced."""

@@ -53,7 +53,9 @@ class Checker:
         """The workers that have completed, and have had no container requested since."""
         self._failures: Counter[str] = Counter()
         self._floors_mb: dict[str, dict[str, int]] = {}
-        """The least memory that each worker must request after an OOM, by profile and worker."""
+        """The least memory that each worker must request after an OOM or a growth, by profile and worker."""
+        self._growths: dict[int, list[int]] = {}
+        """The sizes in each container's `grown` events."""
         self._committed: dict[str, object] = {}
 
     @property
@@ -99,6 +101,7 @@ class Checker:
         self._check_effects(workforce, effects)
         self.expected.shrunk.clear()
         self.expected.reported.clear()
+        self._demand.check_attempts_end(workforce.ledger)
         self._demand.end_step()
         if deciding:
             self.expected.lowered.clear()
@@ -126,6 +129,8 @@ class Checker:
             if event.kind == EventKind.EXITED:
                 self._check_exit(workforce, event)
                 exited.add(event.worker)
+            elif event.kind == EventKind.GROWN:
+                self._check_growth(workforce, event)
         for event in effects.events:
             # A profile that scales to zero may get new workers under the old names within the same step.
             if event.kind == EventKind.SCALED and event.profile and not event.set_point:
@@ -140,6 +145,17 @@ class Checker:
             if container_id in self._truth.live and container_id not in self._stopped:
                 raise Violation("a crash restarts no worker", f"container {container_id} is released for no reason")
 
+    def _check_growth(self, workforce: Workforce, event: Event) -> None:
+        request, size_mb = self._open[event.worker or "", event.attempt or 0], event.memory_mb or 0
+        reported = self._growths.setdefault(request.id, [])
+        reported.append(size_mb)
+        if reported != self._truth.growths.get(request.id, [])[: len(reported)]:
+            raise Violation("each growth is reported once", f"container {request.id} never grew by {reported}")
+        if request.worker in self._hired:
+            floors_mb = self._floors_mb.setdefault(request.launch.profile, {})
+            cap_mb = self._scenario.lowest_cap_mb(workforce.ledger.worker(request.worker).profile.spec)
+            floors_mb[request.worker] = max(floors_mb.get(request.worker, 0), min(size_mb, cap_mb))
+
     def _check_exit(self, workforce: Workforce, event: Event) -> None:
         request = self._open.pop((event.worker or "", event.attempt or 0), None)
         if request is None:
@@ -149,6 +165,11 @@ class Checker:
         exit = self._truth.exits.get(request.id)
         if event.exit_status not in (ExitStatus.ABORTED, exit and exit.status):
             raise Violation("each exit is counted once", f"container {request.id} never had {event.exit_status}")
+        # A manager that dies takes its unreported growths with it, and its containers count as aborted.
+        if event.exit_status != ExitStatus.ABORTED and self._growths.get(request.id) != self._truth.growths.get(
+            request.id
+        ):
+            raise Violation("each growth is reported once", f"container {request.id} ends with a growth unreported")
         if exit and request.worker in self._hired:
             spec = workforce.ledger.worker(request.worker).profile.spec
             floors_mb = self._floors_mb.setdefault(request.launch.profile, {})
@@ -203,6 +224,7 @@ class Checker:
             if each.launch.profile == profile and (other in self._hired or other == name)
         }
         promised = self.expected.set_points[profile]
+        self._rates.check_parallelism(state, request, self._open)
         if len(requested) > (state.set_point if promised and state.spec.per_node else promised):
             raise Violation("a released container is not replaced", f"{name} takes {profile} over its set point")
         floor_mb = min(self._floors_mb.get(profile, {}).get(name, 0), self._scenario.lowest_cap_mb(state.launch_spec))

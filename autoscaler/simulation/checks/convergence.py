@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -82,6 +83,11 @@ def _has_converged(worker: Worker, cluster: SimulatedCluster, truth: GroundTruth
     if worker.state is WorkerState.DONE:
         exit = truth.exits.get(worker.last_container_id)
         return exit is not None and exit.status == 0
+    if worker.state is WorkerState.STOPPED:
+        running = {
+            each.request.worker for each in truth.live.values() if each.request.launch.profile == worker.profile.name
+        }
+        return len(running) >= (worker.profile.spec.parallelism or math.inf)
     if worker.container is None:
         return worker.state in (WorkerState.VACANT, WorkerState.FAILED)
     real = truth.live.get(worker.container.id)

@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 
 from autoscaler.config.profile import ResolvedProfile
-from autoscaler.core.commands import Command, Receipt, ReportDemand, WorkerHeartbeat
-from autoscaler.core.state.ledger import StopReason, Worker
+from autoscaler.core.commands import Command, DismissWorker, FailAttempt, Receipt, ReportDemand, WorkerHeartbeat
+from autoscaler.core.state.ledger import Ledger, StopReason, Worker
 from autoscaler.simulation.world import Violation
 
 
@@ -23,6 +23,8 @@ class DemandChecks:
         The attempt is None if a demand report named the worker.
         """
         self._listeners: set[int] = set()
+        self._ending: list[DismissWorker | FailAttempt] = []
+        """This step's commands that end an attempt."""
 
     def record_command(self, command: Command) -> None:
         if isinstance(command, WorkerHeartbeat) and command.busy is not None:
@@ -34,6 +36,15 @@ class DemandChecks:
                 self._busy[name] = set()
             now_busy = self._busy.get(name, set()) | {(worker, None) for worker in command.busy or ()}
             self._protected[name] = self._protected.get(name, now_busy) & now_busy
+        elif isinstance(command, DismissWorker | FailAttempt):
+            self._ending.append(command)
+
+    def check_attempts_end(self, ledger: Ledger) -> None:
+        for command in self._ending:
+            worker = ledger.worker(command.worker)
+            container = worker.reporting(command.attempt)
+            if container and not container.stop_reason and (isinstance(command, FailAttempt) or worker.hired):
+                raise Violation("an attempt that its task queue ends does not run on", repr(command))
 
     def check_dismissal(self, worker: Worker) -> None:
         container = worker.container
@@ -56,6 +67,7 @@ class DemandChecks:
 
     def end_step(self) -> None:
         self._protected.clear()
+        self._ending.clear()
 
 
 def check_growth(report: ReportDemand, receipt: Receipt, spec: ResolvedProfile, before: int) -> None:

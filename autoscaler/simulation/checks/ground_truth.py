@@ -17,6 +17,8 @@ class GroundTruth(Witness):
         self.live: dict[int, SimulatedContainer] = {}
         self.exits: dict[int, ContainerExit] = {}
         self.granted: set[int] = set()
+        self.growths: dict[int, list[int]] = {}
+        """The size after each growth of each container that has grown."""
         self.once_healthy: set[int] = set()
         self.first_unhealthy_at: dict[int, float] = {}
         """When each container first said that it was unhealthy."""
@@ -55,6 +57,21 @@ class GroundTruth(Witness):
         is_open = node.state == NodeState.ACTIVE or (node.state == NodeState.PAUSED and request.replaces)
         if not (is_open and request.node in ("", node.id) and matches(request.launch.constraints, node)):
             raise Violation("nothing is placed on a node that cannot take it", f"{request.worker} on {node.id}")
+        self._check_promises(node)
+
+    def grown(self, container: SimulatedContainer, node: Node) -> None:
+        request = container.request
+        self._trace(container, f"grows to {container.memory_mb} MiB")
+        self.growths.setdefault(request.id, []).append(container.memory_mb)
+        if container.memory_mb > request.launch.growth_cap_mb:
+            raise Violation("nothing grows beyond its cap", f"{request.worker} has {container.memory_mb} MiB")
+        self._check_promises(node)
+
+    def _check_promises(self, node: Node) -> None:
+        promised_mb = sum(each.memory_mb for each in self.live.values() if each.node == node.id)
+        if promised_mb > node.memory_mb:
+            detail = f"{node.id} has {node.memory_mb} MiB, and its containers {promised_mb}"
+            raise Violation("no node promises more than it has", detail)
 
     def started(self, container: SimulatedContainer) -> None:
         self._trace(container, f"runs on {container.node}")

@@ -1,4 +1,4 @@
-"""Checks the limits on rollouts, on replacing unhealthy workers, and on starting a gang.
+"""Checks the limits on rollouts, on replacing unhealthy workers, on starting a gang, and on parallelism.
 
 The controller's view lags the cluster, so a container counts from when it really ran until its exit is stored.
 """
@@ -6,6 +6,7 @@ The controller's view lags the cluster, so a container counts from when it reall
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from fractions import Fraction
 
 from autoscaler.core.state.effects import Effects
@@ -52,6 +53,16 @@ class RateChecks:
             else:
                 self._check_gang(worker.profile)
                 self._check_surge(workforce, worker, request)
+
+    def check_parallelism(
+        self, profile: ProfileState, request: ContainerRequest, unended: Mapping[tuple[str, int], ContainerRequest]
+    ) -> None:
+        """`unended` has the stored requests whose exits are not yet stored, by worker and attempt."""
+        others = {
+            name for (name, _), each in unended.items() if each.launch.profile == profile.name and each is not request
+        }
+        if request.worker not in others and len(others) >= (profile.spec.parallelism or math.inf):
+            raise Violation("no more workers run than parallelism", f"{request.worker} starts beside {sorted(others)}")
 
     def _check_unhealthy_stop(self, worker: Worker, container: Container) -> None:
         profile, check = worker.profile, "the unhealthy are replaced in time, and a few at once"
@@ -111,10 +122,13 @@ class RateChecks:
 
 
 def _min_rollout_size(workforce: Workforce, profile: ProfileState) -> int:
-    """Counts the workers that are certainly part of a rollout: not done, not failed and not on a paused node."""
+    """Counts the workers that are certainly part of a rollout: not done, failed, queued or on a paused node."""
     nodes = workforce.cluster.nodes
-    return sum(
-        not any(each.node in nodes and nodes[each.node].state == NodeState.PAUSED for each in worker.containers)
-        for worker in profile.workers
-        if worker.hired and not worker.done and not worker.failure
+    return (
+        sum(
+            not any(each.node in nodes and nodes[each.node].state == NodeState.PAUSED for each in worker.containers)
+            for worker in profile.workers
+            if worker.hired and not worker.done and not worker.failure
+        )
+        - profile.queued
     )

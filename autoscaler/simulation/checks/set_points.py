@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from autoscaler.config.profile import ResolvedProfile
 from autoscaler.controller.controller import Call
-from autoscaler.core.commands import Apply, Receipt, Remove, ReportDemand, ReportProgress, UpdateProfiles
+from autoscaler.core.commands import Apply, DismissWorker, Receipt, Remove, ReportDemand, ReportProgress, UpdateProfiles
 from autoscaler.core.state.ledger import Ledger, ProfileState, Rollout
 from autoscaler.simulation.checks.demand import check_growth
 from autoscaler.simulation.scenario import Scenario
@@ -24,6 +25,8 @@ class ExpectedSetPoints:
         self.reported: set[str] = set()
         """The profiles whose done workers may be dismissed or replaced, because of a demand or progress report."""
         self.updated: set[str] = set()
+        self._dismissals: Counter[str] = Counter()
+        """By profile, the unchecked `DismissWorker`s. Each lowers the set point by one, unless its worker had gone."""
         self._removed: set[str] = set()
         self._expiries: dict[str, float] = {}
         self._specs: dict[str, ResolvedProfile] = {}
@@ -53,6 +56,10 @@ class ExpectedSetPoints:
                 self.updated.add(name)
         elif isinstance(call.command, ReportDemand | ReportProgress):
             self._reported(call.command, receipts[0])
+        elif isinstance(call.command, DismissWorker):
+            name = call.command.worker.rpartition("-")[0]
+            self._dismissals[name] += 1
+            self.lowered.add(name)
         elif isinstance(call.command, Apply):
             for directive, receipt in zip(call.command.directives, receipts, strict=True):
                 if not receipt.repeated:
@@ -78,6 +85,8 @@ class ExpectedSetPoints:
         self._stored |= deciding
         for name, promised in self.set_points.items():
             profile = ledger.find(name)
+            if profile and promised - self._dismissals.pop(name, 0) <= profile.set_point < promised:
+                promised = self.set_points[name] = profile.set_point
             if profile and deciding and self._expiries.get(name, math.inf) <= now:
                 taken_over = profile.has_policy and profile.set_point == promised
                 self._set(name, promised := promised if taken_over else min(promised, profile.spec.min_workers))
