@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from autoscaler.controller.controller import Call, Controller, EffectSink, Input, Replies
+from autoscaler.controller.endpoint.worker_endpoint import WorkerEndpoint
 from autoscaler.controller.health.probes import Prober
-from autoscaler.controller.health.worker_endpoint import WorkerEndpoint
 from autoscaler.controller.resource_manager.threads import ManagerConnection
 from autoscaler.controller.waiters import DismissalWaiters, Waiter, resolve_future
 from autoscaler.core.commands import Receipt, WorkerHeartbeat

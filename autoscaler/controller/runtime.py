@@ -13,8 +13,8 @@ from random import Random
 
 from autoscaler.config.profile import InitialProfile
 from autoscaler.controller.controller import Controller
+from autoscaler.controller.endpoint.worker_endpoint import WorkerEndpoint
 from autoscaler.controller.health.probes import Prober
-from autoscaler.controller.health.worker_endpoint import WorkerEndpoint
 from autoscaler.controller.loop import EffectDispatcher, Loop
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.controller.resource_manager.process import EmbeddedManager

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from autoscaler import Pool, Profile, Receipt, WorkerFailed
-from autoscaler.controller.health.report_tokens import ReportTokens
+from autoscaler.controller.endpoint.report_tokens import ReportTokens
 from autoscaler.controller.store.sqlite import open_store
 from autoscaler.managers.cluster.store import ClusterStore
 from autoscaler.managers.kubernetes import names as kubernetes_names

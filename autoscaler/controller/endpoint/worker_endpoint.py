@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autoscaler.controller.controller import Controller
-from autoscaler.controller.health.report_tokens import ReportTokens
+from autoscaler.controller.endpoint.report_tokens import ReportTokens
 from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError
@@ -23,7 +23,7 @@ from autoscaler.model.protocol import ContainerRequest
 from autoscaler.rpc.endpoints import socket_address, socket_path
 
 if TYPE_CHECKING:
-    from autoscaler.controller.health.report_server import ReportServer
+    from autoscaler.controller.endpoint.report_server import ReportServer
 
 SOCKET_NAME = "reports.sock"
 _TASK_SOCKET_NAME = "tasks.sock"
@@ -110,7 +110,7 @@ class WorkerEndpoint:
     def _listen(self) -> ReportServer | None:
         if not self._server:
             # Imported late, since most pools never need the server.
-            from autoscaler.controller.health.report_server import ReportServer
+            from autoscaler.controller.endpoint.report_server import ReportServer
 
             try:
                 self._server = ReportServer(self._socket_address(SOCKET_NAME), self.tokens, self._report)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import grpc
 
-from autoscaler.controller.health.report_tokens import ReportTokens
+from autoscaler.controller.endpoint.report_tokens import ReportTokens
 from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.rpc.control_messages import MOST_REPORT_WAITS, decode, report_wait
