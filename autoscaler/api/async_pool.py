@@ -30,6 +30,7 @@ class AsyncPool(AsyncControls):
         manager: ManagerTable | None = None,
         state_dir: str | os.PathLike[str] | None = None,
         on_output: OutputCallback | None = None,
+        advertise: str | None = None,
     ) -> None:
         """Checks the arguments. Nothing starts until the pool is entered or first used.
 
@@ -41,11 +42,14 @@ class AsyncPool(AsyncControls):
                 workers end with this process, however it ends.
             on_output: Called with each line that a worker writes, on one of the pool's threads. Its exceptions are
                 logged.
+            advertise: "HOST" or "HOST:PORT", at which workers on other machines can reach this process to report.
 
         Raises:
-            InvalidInput: A profile, the name or the manager's settings are malformed.
+            InvalidInput: A profile, the name, `advertise` or the manager's settings are malformed.
         """
-        self._pool = Pool(profiles, name=name, manager=manager, state_dir=state_dir, on_output=on_output)
+        self._pool = Pool(
+            profiles, name=name, manager=manager, state_dir=state_dir, on_output=on_output, advertise=advertise
+        )
 
     @classmethod
     def from_file(
@@ -56,7 +60,7 @@ class AsyncPool(AsyncControls):
         state_dir: str | os.PathLike[str] | None = None,
         on_output: OutputCallback | None = None,
     ) -> Self:
-        """Returns a pool, not yet started, with the name, profiles and manager of a pool file.
+        """Returns a pool, not yet started, with the name, profiles, manager and `advertise` of a pool file.
 
         Args:
             path: The pool file, in TOML.

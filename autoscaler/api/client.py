@@ -7,6 +7,7 @@ from asyncio import wrap_future
 from pathlib import Path
 from typing import Self
 
+from autoscaler._util.worker_tls import pool_certificate
 from autoscaler.api import arguments
 from autoscaler.api.async_methods import AsyncControls
 from autoscaler.api.methods import Controls
@@ -43,7 +44,8 @@ class _ClientBase:
             token: The service's token. The default is the environment variable AUTOSCALER_TOKEN.
             token_file: A file that holds the token. It takes precedence over `token`.
             tls: Whether to use TLS with the default certificate authorities. An address beyond loopback needs TLS.
-            ca_file: A PEM file of the certificate authorities to trust. It turns TLS on.
+            ca_file: A PEM file of the certificate authorities to trust. It turns TLS on. A worker that calls its
+                own pool needs none: it trusts the certificate in AUTOSCALER_CERTIFICATE.
             cert_file: A PEM client certificate, for mutual TLS. It turns TLS on.
             key_file: The private key of `cert_file`.
             retry_for: How long to retry a call while the service is unreachable, in seconds or as a duration such as
@@ -54,7 +56,9 @@ class _ClientBase:
         """
         files = [os.fspath(path or "") for path in (token_file, ca_file, cert_file, key_file)]
         token = token or os.environ.get("AUTOSCALER_TOKEN", "")
-        endpoint = Endpoint(_address(address, state_dir), token, files[0], files[1], files[2], files[3], tls)
+        address = _address(address, state_dir)
+        certificate = "" if ca_file else pool_certificate(address)
+        endpoint = Endpoint(address, token, files[0], files[1], files[2], files[3], tls, certificate)
         self._grpc = GrpcTransport(endpoint, arguments.timeout(retry_for) or 0)
 
 

@@ -21,6 +21,7 @@ from autoscaler.model.errors import AutoscalerError, Reason, Refused
 from autoscaler.model.protocol import Outcome
 from autoscaler.model.status import OutputLine
 from autoscaler.plugins.settings import read_manager
+from autoscaler.rpc.endpoints import read_advertise
 
 ManagerTable = str | Mapping[str, Any]
 OutputCallback = Callable[[OutputLine], object]
@@ -51,6 +52,7 @@ class Pool(Controls):
         manager: ManagerTable | None = None,
         state_dir: str | os.PathLike[str] | None = None,
         on_output: OutputCallback | None = None,
+        advertise: str | None = None,
     ) -> None:
         """Checks the arguments. Nothing starts until the pool is entered or first used.
 
@@ -62,14 +64,17 @@ class Pool(Controls):
                 workers end with this process, however it ends.
             on_output: Called with each line that a worker writes, on one of the pool's threads. Its exceptions are
                 logged.
+            advertise: "HOST" or "HOST:PORT", at which workers on other machines can reach this process to report.
 
         Raises:
-            InvalidInput: A profile, the name or the manager's settings are malformed.
+            InvalidInput: A profile, the name, `advertise` or the manager's settings are malformed.
         """
         with parsers.located("name"):
             name = parsers.label(name)
+        with parsers.located("advertise"):
+            advertise = None if advertise is None else read_advertise(advertise)
         folder = None if state_dir is None else Path(state_dir).absolute()
-        self._config = PoolConfig(name, resolve_here(profiles), read_manager(manager), folder)
+        self._config = PoolConfig(name, resolve_here(profiles), read_manager(manager), folder, advertise)
         self._on_output = on_output
         self._pool_file: Path | None = None
         self._lock = threading.RLock()
@@ -89,7 +94,7 @@ class Pool(Controls):
         state_dir: str | os.PathLike[str] | None = None,
         on_output: OutputCallback | None = None,
     ) -> Self:
-        """Returns a pool, not yet started, with the name, profiles and manager of a pool file.
+        """Returns a pool, not yet started, with the name, profiles, manager and `advertise` of a pool file.
 
         Args:
             path: The pool file, in TOML.
@@ -102,7 +107,14 @@ class Pool(Controls):
         """
         file = read_pool_file(path)
         manager = file.manager if manager is None else manager
-        pool = cls(file.profiles, name=file.name, manager=manager, state_dir=state_dir, on_output=on_output)
+        pool = cls(
+            file.profiles,
+            name=file.name,
+            manager=manager,
+            state_dir=state_dir,
+            on_output=on_output,
+            advertise=file.advertise,
+        )
         pool._pool_file = file.path
         return pool
 

@@ -19,6 +19,7 @@ from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput, Reason, quoted
 from autoscaler.model.limits import MAX_NAME_CHARS, MAX_POOL_FILE_BYTES
 from autoscaler.plugins.settings import ManagerSettings, read_manager
+from autoscaler.rpc.endpoints import read_advertise
 
 _SYNTAX_HINTS = (
     ("[\u00a0\u202f]", "use an ordinary space, not a no-break one"),
@@ -37,6 +38,7 @@ class PoolFile:
     name: str
     profiles: Mapping[str, Profile]
     manager: Mapping[str, Any]
+    advertise: str | None = None
 
 
 def read_pool_file(path: str | os.PathLike[str], *, complete: bool = True) -> PoolFile:
@@ -53,7 +55,7 @@ def read_pool_file(path: str | os.PathLike[str], *, complete: bool = True) -> Po
         if complete:
             resolve(profiles)
         name = document.get("name") or re.sub(r"[^\w -]+", "_", path.stem)[:MAX_NAME_CHARS] or "pool"
-        return PoolFile(path, name, profiles, _manager(document, path))
+        return PoolFile(path, name, profiles, _manager(document, path), document.get("advertise"))
 
 
 def read_manager_table(path: Path) -> dict[str, Any]:
@@ -63,7 +65,7 @@ def read_manager_table(path: Path) -> dict[str, Any]:
 
 
 def _document(path: Path) -> dict[str, Any]:
-    readers = {"name": parsers.label, "manager": _table, "profiles": _table}
+    readers = {"name": parsers.label, "advertise": read_advertise, "manager": _table, "profiles": _table}
     return parsers.read_table(_parse(_decode(_read(path))), readers)
 
 

@@ -35,9 +35,6 @@ def check_against_machine(file: PoolFile, *, resuming: bool = False) -> tuple[Ma
     for name, definition in definitions.items():
         found = (*launch_warnings(definition.spec, here=here), *idle_keys(file.profiles[name], definition.spec))
         warnings += [f"profiles.{name}.{warning}" for warning in found]
-        reports_here = definition.spec.health == "report" and "AUTOSCALER_ADDRESS" not in definition.spec.env
-        if reports_here and manager.runs_elsewhere:
-            warnings.append(f"profiles.{name}.health: workers on other machines need env.AUTOSCALER_ADDRESS to report")
     for warning in warnings:
         print_error(f"warning: {file.path}: {warning}")
     return definitions, cluster

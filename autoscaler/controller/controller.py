@@ -61,11 +61,18 @@ class Rejected:
 
 
 @dataclass(frozen=True, slots=True)
+class Notice:
+    """A problem outside the core, which users should find among the pool's events."""
+
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
 class Stop:
     """A request to stop every worker."""
 
 
-Input = Call | Registered | WatchBatch | Unreachable | Sent | Rejected | Stop
+Input = Call | Registered | WatchBatch | Unreachable | Sent | Rejected | Notice | Stop
 Replies = dict[Call, Sequence[Receipt] | AutoscalerError]
 
 
@@ -179,6 +186,8 @@ class Controller:
                 self._clear_link_error(now, sending=True)
             case Rejected(error):
                 workforce.halt(application_ended() if error.reason is Reason.APPLICATION_ENDED else error, now)
+            case Notice(message):
+                workforce.notice(message, now)
             case Stop():
                 workforce.stop(now)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from random import Random
 
 from autoscaler.config.profile import InitialProfile
-from autoscaler.controller.controller import Controller
+from autoscaler.controller.controller import Controller, Input, Registered, Rejected
 from autoscaler.controller.endpoint.worker_endpoint import WorkerEndpoint
 from autoscaler.controller.health.probes import Prober
 from autoscaler.controller.loop import EffectDispatcher, Loop
@@ -24,8 +24,9 @@ from autoscaler.controller.store.base import NoStore, Store
 from autoscaler.controller.store.sqlite import DATABASE_NAME, open_store
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, Reason
-from autoscaler.model.protocol import Outcome
+from autoscaler.model.protocol import ManagerInfo, Outcome
 from autoscaler.plugins.settings import ManagerSettings
+from autoscaler.rpc.endpoints import is_on_this_machine
 from autoscaler.rpc.manager_process import lock_owner_pid
 
 DEFAULT_LEASE = 600.0
@@ -46,6 +47,8 @@ class PoolConfig:
     definitions: Mapping[str, InitialProfile]
     manager: ManagerSettings
     state_dir: Path | None = None
+    advertise: str | None = None
+    """Where workers on other machines reach this process: "HOST" or "HOST:PORT"."""
     serves_tasks: bool = False
     """Whether workers connect to this process for tasks."""
 
@@ -62,6 +65,7 @@ class Runtime:
         self.config = config
         self._embedded: EmbeddedManager | None = None
         self.run_dir: Path | None = None
+        self._is_endpoint_prepared = False
         self._keeps_workers = config.state_dir is not None
         with ExitStack() as cleanup:
             store = cleanup.enter_context(closing(_open_store(config)))
@@ -74,10 +78,17 @@ class Runtime:
             self.loop = Loop(self.controller)
             self.manager = ManagerClient(endpoint)
             self._connection = ManagerConnection(
-                self.manager, self.controller.registration, self.loop.tell, self._ensure_manager_runs
+                self.manager, self.controller.registration, self._deliver, self._ensure_manager_runs
             )
             prober = cleanup.enter_context(closing(Prober(self.loop.execute)))
-            self.worker_endpoint = WorkerEndpoint(self.controller, self.loop.report, config.state_dir, self.run_dir)
+            self.worker_endpoint = WorkerEndpoint(
+                self.controller,
+                self.loop.report,
+                self.loop.tell,
+                advertise=config.advertise,
+                state_dir=config.state_dir,
+                run_dir=self.run_dir,
+            )
             cleanup.callback(self.worker_endpoint.close)
             if config.serves_tasks:
                 self.worker_endpoint.listen_for_tasks()
@@ -132,6 +143,17 @@ class Runtime:
         self._embedded.take_over(state_is_new=self.controller.registration.epoch == 1)
         return self._embedded.endpoint
 
+    def _deliver(self, item: Input) -> None:
+        """Passes the manager's news to the loop. The first registration tells where the workers' endpoint must open."""
+        self.loop.tell(item)
+        if isinstance(item, Registered) and not self._is_endpoint_prepared:
+            self._is_endpoint_prepared = True
+            profiles = (each.spec for each in self.config.definitions.values())
+            try:
+                self.worker_endpoint.prepare(_cluster_hosts(self.config, item.manager), profiles)
+            except AutoscalerError as error:
+                self.loop.tell(Rejected(error))
+
     def _wait_for_start(self, config: PoolConfig) -> None:
         try:
             if not self._embedded:
@@ -181,6 +203,14 @@ class Runtime:
     def _give_up_connecting(self, now: float) -> bool:
         self._give_up_if_unreachable(now)
         raise AutoscalerError("the manager does not answer", Reason.UNAVAILABLE)
+
+
+def _cluster_hosts(config: PoolConfig, manager: ManagerInfo) -> list[str]:
+    """Returns hosts on the workers' side of the network: the cluster, and a standalone manager on another machine."""
+    hosts, backend = [manager.cluster_host] if manager.cluster_host else [], config.manager.backend
+    if isinstance(backend, Endpoint) and not is_on_this_machine(backend.address):
+        hosts.append(backend.address.rpartition(":")[0].strip("[]"))
+    return hosts
 
 
 def _open_store(config: PoolConfig) -> Store:

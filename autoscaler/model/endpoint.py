@@ -18,3 +18,5 @@ class Endpoint:
     key_file: str = ""
     tls: bool = False
     """For a client with no `ca_file`: use TLS, and trust the system's authorities."""
+    pool_certificate: str = field(default="", repr=False)
+    """For a worker that calls its pool: the one certificate to trust, as PEM. The connection bypasses any proxy."""

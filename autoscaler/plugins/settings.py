@@ -31,11 +31,6 @@ class ManagerSettings:
         return self.declaration is not None and self.declaration.runs_here
 
     @property
-    def runs_elsewhere(self) -> bool:
-        """Whether workers are known to run on other machines."""
-        return self.declaration is not None and not self.declaration.runs_here
-
-    @property
     def path_keys(self) -> Sequence[str]:
         """The table's keys whose values are paths."""
         return ("log_dir", *self.declaration.path_keys) if self.declaration else _REMOTE_PATH_KEYS

@@ -94,7 +94,7 @@ class Stream(Generic[Item]):
 
 
 def _uses_tls(endpoint: Endpoint) -> bool:
-    return bool(endpoint.tls or endpoint.ca_file or endpoint.cert_file)
+    return bool(endpoint.tls or endpoint.ca_file or endpoint.cert_file or endpoint.pool_certificate)
 
 
 def _tls_advice(endpoint: Endpoint, details: str) -> str:
@@ -102,6 +102,8 @@ def _tls_advice(endpoint: Endpoint, details: str) -> str:
 
     gRPC reports a failed handshake in its TLS library's words, or only as a closed socket.
     """
+    if endpoint.pool_certificate:
+        return "if the pool is running, set its `advertise` to an address that this worker can reach"
     if "CERTIFICATE_VERIFY_FAILED" in details:
         return "its certificate is not trusted, or has expired; check the CA file"
     if re.search("Hostname Verification|not in peer certificate", details):
@@ -136,8 +138,9 @@ def _open_channel(endpoint: Endpoint) -> grpc.Channel:
     if not (local or _uses_tls(endpoint)):
         raise InvalidInput(f"{endpoint.address} is beyond loopback, so it needs TLS; give a CA file, or turn TLS on")
     _silence_fork_notices()
-    options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not local)))
+    options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not (local or endpoint.pool_certificate))))
     if _uses_tls(endpoint):
-        credentials = grpc.ssl_channel_credentials(read_pem(endpoint.ca_file) or None, key, chain)
+        trusted = read_pem(endpoint.ca_file) or endpoint.pool_certificate.encode()
+        credentials = grpc.ssl_channel_credentials(trusted or None, key, chain)
         return grpc.secure_channel(endpoint.address, credentials, options)
     return grpc.insecure_channel(endpoint.address, options)

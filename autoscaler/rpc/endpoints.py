@@ -17,6 +17,9 @@ from autoscaler.model.errors import InvalidInput, quoted
 MAX_MESSAGE_BYTES = 4 * 1024 * 1024
 _LARGEST_CREDENTIAL_BYTES = 1024 * 1024
 LONGEST_SOCKET_PATH = 100
+_ADVERTISE = re.compile(
+    r"(?:(?P<name>\w[\w-]{0,62}(?:\.[\w-]{1,63}){0,20})\.?|\[(?P<ipv6>[\da-f:.]+)\])(?::(?P<port>\d{1,5}))?", re.ASCII
+)
 
 
 def socket_path(address: str) -> Path | None:
@@ -39,6 +42,35 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return False
+
+
+def parse_advertise(value: object) -> tuple[str, int]:
+    """Parses "HOST" or "HOST:PORT". The port is 0 if there is none, and an IPv6 host loses its brackets."""
+    text = value.strip().lower() if isinstance(value, str) else ""
+    match = _ADVERTISE.fullmatch(f"[{text}]" if text.count(":") > 1 and "[" not in text else text)
+    malformed = InvalidInput(f'{quoted(value)} is not an address; write "HOST" or "HOST:PORT", such as "10.0.0.5:7070"')
+    if not match or not 0 < int(match["port"] or 1) <= 65_535:
+        raise malformed
+    host = match["name"] or match["ipv6"]
+    if match["ipv6"] or host.replace(".", "").isdecimal():
+        try:
+            address = ipaddress.ip_address(host)
+        except ValueError:
+            raise malformed from None
+        if address.is_unspecified or address.is_multicast:
+            raise InvalidInput(f"workers cannot connect to {host}; give an address at which they reach this machine")
+        host = str(address)
+    return host, int(match["port"] or 0)
+
+
+def read_advertise(value: object) -> str:
+    """Returns the value of an `advertise` key or argument, once it is known to parse."""
+    parse_advertise(value)
+    return str(value)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def read_token(endpoint: Endpoint) -> str:

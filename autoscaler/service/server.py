@@ -53,7 +53,9 @@ async def serving(
     file: PoolFile, state_dir: Path, listen: Endpoint | None, directive_dir: Path | None, metrics: Endpoint | None
 ) -> AsyncIterator[Service]:
     """Serves a pool for the duration of the block. On exit its workers keep running, unless it has been stopped."""
-    service = Service(AsyncPool(file.profiles, name=file.name, manager=file.manager, state_dir=state_dir))
+    service = Service(
+        AsyncPool(file.profiles, name=file.name, manager=file.manager, state_dir=state_dir, advertise=file.advertise)
+    )
     async with AsyncExitStack() as cleanup:
         # Check the lock, the folders and the addresses before any worker starts.
         FolderLock(state_dir, file.name).close()

@@ -80,6 +80,8 @@ class TaskPool(Pool):
             raise InvalidInput(f"{own_key}: does not apply to workers that run tasks; leave it out")
         readers = PROFILE_READERS | {"max_workers": parsers.integer(1, MAX_TASK_WORKERS)}
         settings = _DEFAULTS | parsers.read_table(given, readers)
+        if "AUTOSCALER_ADDRESS" in settings.get("env", ()):
+            raise InvalidInput("env.AUTOSCALER_ADDRESS: is set by the pool for workers that run tasks; use `advertise`")
         self.max_failures: int = settings.pop("max_failures", ResolvedProfile().max_failures)
         self.learn_memory: bool = settings.pop("learn_memory", True)
         self.allocation_timeout: float = settings.pop("allocation_timeout", _ALLOCATION_TIMEOUT)
@@ -97,7 +99,7 @@ class TaskPool(Pool):
             table = {"log_limit": 0, **table}
         with _naming_keys_alone():
             profiles = {PROFILE: Profile(command, **settings, **_FIXED)}
-            super().__init__(profiles, name=name, manager=table, on_output=on_output)
+            super().__init__(profiles, name=name, manager=table, on_output=on_output, advertise=advertise)
         self._config = replace(self._config, serves_tasks=True)
         self.spec = self._config.definitions[PROFILE].spec
 

@@ -30,7 +30,7 @@ class FolderDriver(Driver):
         if (folder / "broken").exists():
             raise InvalidInput("manager.queue: there is no queue 'nope'")
         nodes.put(Node("a", MEMORY_MB))
-        return ManagerInfo("yarn", MEMORY_MB)
+        return ManagerInfo("yarn", MEMORY_MB, cluster_host="127.0.0.1")
 
     async def attach(self, application):
         return FolderSession(Path(os.environ[VARIABLE]))

@@ -4,9 +4,11 @@ import asyncio
 import os
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from autoscaler import AsyncPool, AutoscalerError, InvalidInput, Pool, Profile, WorkerFailed
@@ -91,8 +93,32 @@ def test_check_ignores_this_machines_limits(tmp_path):
     (tmp_path / "pool.toml").write_text(f'manager.kind = "yarn"\n[profiles.etl]\n{keys}')
     result = autoscaler("check", tmp_path / "pool.toml")
     assert (result.returncode, result.stderr) == (0, "")
-    (tmp_path / "pool.toml").write_text(f'manager.kind = "yarn"\n[profiles.etl]\n{keys}\nhealth = "report"')
-    assert "need env.AUTOSCALER_ADDRESS" in autoscaler("check", tmp_path / "pool.toml").stderr
+
+
+def test_a_cluster_gets_an_endpoint_only_when_its_workers_must_report(cluster):
+    def ports():
+        return [each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+
+    before = ports()
+    profiles = {
+        "own": Profile("work", health="report", env={"AUTOSCALER_ADDRESS": "localhost:1"}),
+        "sized": Profile("work", tasks_per_worker=1),
+    }
+    with Pool(profiles, manager="yarn") as pool:
+        pool.report_demand("sized", 1)
+        pool.wait_ready("sized", timeout=PATIENCE)
+        assert ports() == before
+        pool.update(profiles | {"reporting": Profile("work", health="report", workers=1)})
+        wait_until(lambda: sorted(ports()) == sorted([*before, "127.0.0.1"]))
+    assert ports() == before
+
+
+def test_a_running_pool_that_cannot_open_its_endpoint_says_why_and_carries_on(cluster, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    with Pool(PROFILES, manager="yarn") as pool:
+        pool.update(PROFILES | {"reporting": Profile("work", health="report", workers=1)})
+        wait_until(lambda: any("[advertise]" in each.message for each in pool.events(follow=False)))
+        pool.wait_ready("etl", timeout=PATIENCE)
 
 
 def test_a_slow_start_is_waited_for(cluster, monkeypatch):

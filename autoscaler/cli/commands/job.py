@@ -47,7 +47,14 @@ class Job:
             profiles = {name: without_overlap(profile) for name, profile in profiles.items()}
         self._began_at = time.time()
         self._is_resumable = state_dir is not None
-        self._pool = Pool(profiles, name=file.name, manager=manager, state_dir=state_dir, on_output=self._show_output)
+        self._pool = Pool(
+            profiles,
+            name=file.name,
+            manager=manager,
+            state_dir=state_dir,
+            on_output=self._show_output,
+            advertise=file.advertise,
+        )
         self._display = open_display(lambda: self._pool.status(workers=False), keep_stdout_clear=as_json)
         self._summary = Summary()
         self._recorder = recorder

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 import grpc
 
@@ -46,14 +47,20 @@ class ReportServer(grpc.GenericRpcHandler):
     """Receives workers' heartbeats.
 
     It uses threads, since gRPC's asyncio server does not share a process well with the user's own event loop.
+    `on_authenticated` is called with the peer's address whenever a call has a valid token.
     """
 
     def __init__(
-        self, address: str, tokens: ReportTokens, deliver: Callable[[WorkerHeartbeat, float], Future[bool]]
+        self,
+        address: str,
+        tokens: ReportTokens,
+        deliver: Callable[[WorkerHeartbeat, float], Future[bool]],
+        on_authenticated: Callable[[str], None],
     ) -> None:
         self.address = address
         self.tokens = tokens
         self._deliver = deliver
+        self._on_authenticated = on_authenticated
         self._waits = threading.Semaphore(MOST_REPORT_WAITS)
         options = [("grpc.max_receive_message_length", _LARGEST_REQUEST_BYTES)]
         most = _MOST_CALLS + MOST_REPORT_WAITS
@@ -79,6 +86,7 @@ class ReportServer(grpc.GenericRpcHandler):
         bearer = self.tokens.bearer(given.removeprefix("Bearer "))
         if not bearer:
             _refuse(context, "the token is missing or wrong")
+        self._on_authenticated(unquote(context.peer()))
         (worker, attempt), report = bearer, decode(WorkerHeartbeat, request)
         if report.worker != worker or report.attempt not in (None, attempt):
             _refuse(context, f"this token is good only for reports on attempt {attempt} of {worker}")

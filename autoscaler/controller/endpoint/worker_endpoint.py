@@ -1,12 +1,11 @@
-"""Gives an address and a token to each worker that sends heartbeats. The core and the store never see either."""
+"""Gives an address and a token to each worker that reports or takes tasks. The core and the store never see either."""
 
 from __future__ import annotations
 
-import logging
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,44 +13,55 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autoscaler.controller.controller import Controller
+from autoscaler._util.worker_tls import REPORT_PROTOCOL, TASK_PROTOCOL
+from autoscaler.config.profile import ResolvedProfile
+from autoscaler.controller.controller import Controller, Input, Notice
 from autoscaler.controller.endpoint.report_tokens import ReportTokens
 from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.protocol import ContainerRequest
-from autoscaler.rpc.endpoints import socket_address, socket_path
+from autoscaler.rpc.endpoints import socket_address
 
 if TYPE_CHECKING:
     from autoscaler.controller.endpoint.report_server import ReportServer
+    from autoscaler.controller.endpoint.tls_endpoint import TlsEndpoint
 
 SOCKET_NAME = "reports.sock"
 _TASK_SOCKET_NAME = "tasks.sock"
 
-log = logging.getLogger(__name__)
-
 
 class WorkerEndpoint:
-    """Starts the heartbeat server when a worker first needs it.
+    """Starts the servers that workers call, each when it is first needed.
 
-    The socket is in the state folder if there is one, else in the manager's run folder, else in a temporary folder.
+    Reports and tasks each have a Unix socket: in the state folder if there is one, else in the manager's run folder,
+    else in a temporary folder. A TLS endpoint leads to both. It opens if there is an `advertise`, or if workers on
+    other machines could not become ready without it.
     """
 
     def __init__(
         self,
         controller: Controller,
         report: Callable[[WorkerHeartbeat, float], Future[bool]],
+        tell: Callable[[Input], None],
+        *,
+        advertise: str | None,
         state_dir: Path | None,
         run_dir: Path | None,
     ) -> None:
         self._controller = controller
         self._report = report
+        self._tell = tell
+        self._advertise = advertise
         self._state_dir = state_dir
-        self._folder = state_dir or run_dir
+        self._run_dir = run_dir
+        self._cluster_hosts: list[str] = []
         self._server: ReportServer | None = None
+        self._tls: TlsEndpoint | None = None
+        self._routes: dict[str, Path] = {}
         self._adopted_workers_checked = False
+        self._last_failure = ""
         self._cleanup = ExitStack()
-        self._task_variables: dict[str, str] = {}
 
     @cached_property
     def tokens(self) -> ReportTokens:
@@ -59,21 +69,22 @@ class WorkerEndpoint:
 
     def listen_for_tasks(self) -> None:
         """Opens `task_listener`, from which a task dispatcher accepts workers' connections."""
-        path = socket_path(self._socket_address(_TASK_SOCKET_NAME))
-        assert path
+        path = self._routes[TASK_PROTOCOL] = self._socket_path(_TASK_SOCKET_NAME)
         self.task_listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
         self.task_listener.bind(str(path))
         self._cleanup.callback(path.unlink, missing_ok=True)
         self.task_listener.listen(socket.SOMAXCONN)
-        self._task_variables = {"AUTOSCALER_TASK_SOCKET": str(path)}
         # The first worker may be asked for as the program exits, when gRPC's server can no longer be imported.
-        self._listen()
+        self._listen_for_reports()
 
-    def _socket_address(self, name: str) -> str:
-        if not self._folder:
-            self._folder = Path(tempfile.mkdtemp(prefix="autoscaler-reports-"))
-            self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
-        return socket_address(self._folder, name)
+    def prepare(self, cluster_hosts: Iterable[str], profiles: Iterable[ResolvedProfile]) -> None:
+        """Opens the TLS endpoint if the first profiles need it, so that a failure is raised before any worker starts.
+
+        `cluster_hosts` are addresses on the workers' side of the network. There are none if workers run here.
+        """
+        self._cluster_hosts = list(cluster_hosts)
+        if self._advertise or any(map(self._needs_tls, profiles)):
+            self._listen_for_tls()
 
     def add_report_credentials(self, effects: Effects) -> Effects:
         """Returns the effects, with the address and a token in the environment of each request that needs them.
@@ -82,18 +93,21 @@ class WorkerEndpoint:
         """
         if self._controller.started and not self._adopted_workers_checked:
             self._adopted_workers_checked = True
-            if any(map(self._sends_heartbeats, self._controller.workforce.ledger.owners)):
-                self._listen()
-        if not any(map(self._needs_token, effects.requests)) or not (server := self._listen()):
+            self._listen_for(filter(self._sends_heartbeats, self._controller.workforce.ledger.owners))
+        needy = {each.id for each in effects.requests if self._needs_token(each)}
+        if not needy or not (variables := self._listen_for(needy)):
             return effects
-        requests = [self._with_token(each, server) if self._needs_token(each) else each for each in effects.requests]
+        requests = [self._with_token(each, variables) if each.id in needy else each for each in effects.requests]
         return replace(effects, requests=requests)
 
     def close(self) -> None:
         self._cleanup.close()
 
+    def _needs_tls(self, profile: ResolvedProfile) -> bool:
+        return bool(self._cluster_hosts) and profile.health == "report" and "AUTOSCALER_ADDRESS" not in profile.env
+
     def _needs_token(self, request: ContainerRequest) -> bool:
-        # A profile that sets its own address keeps it: workers on other machines cannot reach our socket.
+        # A profile that sets its own address has credentials of its own for it.
         return (
             self._sends_heartbeats(request.id)
             and not request.placeholder
@@ -107,19 +121,62 @@ class WorkerEndpoint:
         container = worker.holding(container_id)
         return container.health_source == "report" or container.listens or bool(worker.profile.spec.tasks_per_worker)
 
-    def _listen(self) -> ReportServer | None:
+    def _listen_for(self, container_ids: Iterable[int]) -> dict[str, str]:
+        """Opens what the containers need, and returns the variables that lead there.
+
+        The pool is running by now, so a failure is a notice. Its other workers carry on, and the next request retries.
+        """
+        owners = self._controller.workforce.ledger.owners
+        if not (profiles := [owners[each].profile.spec for each in container_ids]):
+            return {}
+        try:
+            if self._tls or any(map(self._needs_tls, profiles)):
+                return self._listen_for_tls().variables
+            variables = {"AUTOSCALER_ADDRESS": self._listen_for_reports().address}
+        except (AutoscalerError, OSError) as error:
+            if str(error) != self._last_failure:
+                self._last_failure = str(error)
+                self._tell(Notice(f"workers cannot report on themselves: {error}"))
+            return {}
+        if TASK_PROTOCOL in self._routes:
+            variables["AUTOSCALER_TASK_SOCKET"] = str(self._routes[TASK_PROTOCOL])
+        return variables
+
+    def _listen_for_reports(self) -> ReportServer:
         if not self._server:
             # Imported late, since most pools never need the server.
             from autoscaler.controller.endpoint.report_server import ReportServer
 
-            try:
-                self._server = ReportServer(self._socket_address(SOCKET_NAME), self.tokens, self._report)
-                self._cleanup.callback(self._server.close)
-            except (AutoscalerError, OSError) as error:
-                log.error("Workers cannot report on themselves: %s", error)
+            path = self._routes[REPORT_PROTOCOL] = self._socket_path(SOCKET_NAME)
+            self._server = ReportServer(f"unix:{path}", self.tokens, self._report, self._admit)
+            self._cleanup.callback(self._server.close)
         return self._server
 
-    def _with_token(self, request: ContainerRequest, server: ReportServer) -> ContainerRequest:
+    def _listen_for_tls(self) -> TlsEndpoint:
+        if not self._tls:
+            from autoscaler.controller.endpoint.tls_endpoint import TlsEndpoint
+
+            self._listen_for_reports()
+            self._tls = TlsEndpoint(self._advertise, self._cluster_hosts, self._routes, self._folder, self._state_dir)
+            self._cleanup.callback(self._tls.close)
+        return self._tls
+
+    def _admit(self, peer: str) -> None:
+        if self._tls:
+            self._tls.gateway.admit(peer)
+
+    @cached_property
+    def _folder(self) -> Path:
+        if folder := self._state_dir or self._run_dir:
+            return folder
+        folder = Path(tempfile.mkdtemp(prefix="autoscaler-reports-"))
+        self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+    def _socket_path(self, name: str) -> Path:
+        return Path(socket_address(self._folder, name).removeprefix("unix:"))
+
+    def _with_token(self, request: ContainerRequest, variables: dict[str, str]) -> ContainerRequest:
         token = self.tokens.issue(request.worker, request.attempt)
-        env = {**request.launch.env, "AUTOSCALER_ADDRESS": server.address, "AUTOSCALER_TOKEN": token}
-        return replace(request, launch=replace(request.launch, env=env | self._task_variables))
+        env = {**request.launch.env, **variables, "AUTOSCALER_TOKEN": token}
+        return replace(request, launch=replace(request.launch, env=env))

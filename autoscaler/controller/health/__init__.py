@@ -1,1 +1,1 @@
-"""Learns workers' health, by probing them or by receiving their heartbeats."""
+"""Learns workers' health, by probing them."""

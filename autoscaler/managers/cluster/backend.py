@@ -20,6 +20,7 @@ from autoscaler.managers.cluster.throttle import CallThrottle
 from autoscaler.managers.logs.store import open_logs
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import ContainerRequest, ExitStatus, ManagerInfo, Node, Outcome, Registration
+from autoscaler.rpc.endpoints import is_loopback
 from autoscaler.rpc.manager_process import records_path
 
 _FINISH_TIMEOUT = 10.0
@@ -43,7 +44,9 @@ class ClusterBackend(Backend):
     async def connect(self) -> None:
         services = self._services
         recorded = list(services.store.load())
-        self._info = replace(await services.driver.connect(services.nodes), log_location=str(services.logs.folder))
+        info = await services.driver.connect(services.nodes)
+        host = _beyond_loopback(info.cluster_host, services.nodes)
+        self._info = replace(info, log_location=str(services.logs.folder), cluster_host=host)
         for application, handles in recorded:
             self._runners[application.id] = ApplicationRunner(services, application, handles)
             await self._runners[application.id].attached
@@ -127,3 +130,11 @@ class ClusterBackend(Backend):
             self._services.observer.node_changed(node)
         for runner in self._runners.values():
             runner.recheck_targets()
+
+
+def _beyond_loopback(cluster_host: str, nodes: Nodes) -> str:
+    """Returns a node's address in place of a local agent's or a tunnel's, which does not show where workers run."""
+    if not (is_loopback(cluster_host) or cluster_host == "0.0.0.0"):  # The latter is YARN's default.
+        return cluster_host
+    addresses = (node.ip or node.hostname for node in nodes.known.values())
+    return next((each for each in addresses if each and not is_loopback(each)), "localhost")

@@ -187,6 +187,7 @@ class Driver(ABC):
         raise within seconds an `AutoscalerError` that tells the user what is wrong. The call is not retried.
 
         `ManagerInfo.kind` must be the plug-in's kind. A driver cannot claim `Capability.OWN_NODES` or `DISRUPT`.
+        Set `ManagerInfo.cluster_host`, or else workers on other machines reach the pool only with `advertise`.
         """
 
     @abstractmethod

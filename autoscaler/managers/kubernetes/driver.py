@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from autoscaler._util.tasks import spawn
 from autoscaler.managers.cluster.driver import (
@@ -76,7 +76,8 @@ class KubernetesDriver(LeasingDriver):
             capabilities = self.capabilities | ({Capability.CONSTRAINTS} if await self._follow_nodes() else set())
         except (ClusterBusy, RetryLater) as error:
             raise startup_error(error) from None
-        return ManagerInfo("kubernetes", capabilities=capabilities, memory_enforcement="kubernetes")
+        host = urlsplit(api.server).hostname or "localhost"
+        return ManagerInfo("kubernetes", capabilities=capabilities, memory_enforcement="kubernetes", cluster_host=host)
 
     async def attach(self, application: ApplicationRecord) -> ApplicationSession:
         owner = _owner_reference(self._own_pod, durable=application.registration.lease > 0)

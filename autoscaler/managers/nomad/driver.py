@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
+from urllib.parse import urlsplit
 
 from autoscaler._util.tasks import spawn
 from autoscaler.managers.cluster.driver import ApplicationListing, ApplicationSession, Driver, LeasingDriver
@@ -34,7 +35,9 @@ class NomadDriver(LeasingDriver):
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._api = Api(find_endpoint(options, os.environ))
+        endpoint = find_endpoint(options, os.environ)
+        self._host = urlsplit(endpoint.address).hostname or "localhost"  # A Unix socket has no host.
+        self._api = Api(endpoint)
         self._watch = AllocationWatch(self._api)
         self._throttle = CallThrottle()
         """Limits the background calls of the trackers and resyncs. The cluster backend throttles the rest."""
@@ -48,7 +51,7 @@ class NomadDriver(LeasingDriver):
         await call_or_explain(api, "list nodes", 'the node policy "read"', watch.refresh)
         self._cleanup.callback(spawn(watch.run(), "Nomad node watch").cancel)
         capabilities = _CAPABILITIES | ({Capability.IMAGES} if options.takes_images else set())
-        return ManagerInfo("nomad", capabilities=capabilities, memory_enforcement="nomad")
+        return ManagerInfo("nomad", capabilities=capabilities, memory_enforcement="nomad", cluster_host=self._host)
 
     async def attach(self, application: ApplicationRecord) -> ApplicationSession:
         needs = f"the right to read and write {names.LEASES}*"

@@ -63,7 +63,9 @@ class YarnDriver(Driver):
         except HadoopError as error:
             raise manager.explain(error) from None
         self._cleanup.callback(spawn(self._watch.run(), "YARN node watch").cancel)
-        return ManagerInfo("yarn", max_mb, manager.increment_mb, _CAPABILITIES, memory_enforcement="yarn")
+        return ManagerInfo(
+            "yarn", max_mb, manager.increment_mb, _CAPABILITIES, memory_enforcement="yarn", cluster_host=manager.host
+        )
 
     async def attach(self, application: ApplicationRecord) -> ApplicationSession:
         try:

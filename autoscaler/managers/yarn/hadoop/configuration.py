@@ -31,15 +31,15 @@ def load_configuration() -> Java:
     return configuration
 
 
-def read_address(configuration: Java) -> str:
-    """Returns the ResourceManager's address for use in messages; with high availability, all of its addresses."""
+def read_addresses(configuration: Java) -> list[str]:
+    """Returns the ResourceManager's address; with high availability, all of its addresses."""
     prefix = "yarn.resourcemanager"
     if not configuration.getBoolean(f"{prefix}.ha.enabled", False):
-        return str(configuration.get(f"{prefix}.address"))
-    return " or ".join(
+        return [str(configuration.get(f"{prefix}.address"))]
+    return [
         str(configuration.get(f"{prefix}.address.{each}") or configuration.get(f"{prefix}.hostname.{each}"))
         for each in configuration.getTrimmedStrings(f"{prefix}.ha.rm-ids")
-    )
+    ]
 
 
 def read_increment_mb(configuration: Java) -> int:

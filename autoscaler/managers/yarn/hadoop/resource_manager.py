@@ -5,8 +5,9 @@ from __future__ import annotations
 import socket
 import time
 from functools import lru_cache
+from urllib.parse import urlsplit
 
-from autoscaler.managers.yarn.hadoop.configuration import read_address, read_increment_mb
+from autoscaler.managers.yarn.hadoop.configuration import read_addresses, read_increment_mb
 from autoscaler.managers.yarn.hadoop.jvm import HadoopError, Java, as_user, hadoop, java, record
 from autoscaler.managers.yarn.hadoop.login import Login, serialized
 from autoscaler.managers.yarn.options import Options
@@ -28,7 +29,9 @@ class ResourceManager:
         self.options = options
         self._partition = options.node_label
         self._port_in_node_name = bool(configuration.getBoolean("yarn.scheduler.include-port-in-node-name", False))
-        self.address = read_address(configuration)
+        addresses = read_addresses(configuration)
+        self.address = " or ".join(addresses)
+        self.host = urlsplit(f"//{addresses[0]}").hostname or "" if addresses else ""
         self.increment_mb = read_increment_mb(configuration)
         self._client = self._new_client()
 

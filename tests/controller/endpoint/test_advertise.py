@@ -1,0 +1,185 @@
+"""Workers reach a pool through its TLS endpoint, which `advertise` opens here on loopback."""
+
+import json
+import os
+import socket
+import ssl
+import sys
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from autoscaler import AutoscalerError, Client, Executor, InvalidInput, Pool, Profile
+from autoscaler.controller.endpoint import gateway
+from autoscaler.controller.endpoint.identity import create_identity
+from autoscaler.tasks.wire import Kind
+from autoscaler.tasks.worker import channel
+from tests.support.cli import AUTOSCALER, autoscaler
+from tests.support.service import Service
+from tests.support.waiting import PATIENCE, wait_until
+from tests.support.workers import SLEEP, shell, worker
+
+VARIABLES = ("AUTOSCALER_ADDRESS", "AUTOSCALER_TOKEN", "AUTOSCALER_CERTIFICATE")
+
+
+def saving_variables(folder):
+    """Returns a command that saves the worker's variables in the folder, so that the test can act as the worker."""
+    saves = "; ".join(f'printf %s "${name}" >{name}' for name in VARIABLES)
+    return shell(f'cd "{folder}"; {saves}; touch saved; exec sleep 600')
+
+
+def become_worker(folder, monkeypatch):
+    wait_until((folder / "saved").exists)
+    for name in VARIABLES:
+        monkeypatch.setenv(name, (folder / name).read_text())
+
+
+@pytest.fixture
+def pool(tmp_path, monkeypatch):
+    with Pool({"w": Profile(saving_variables(tmp_path), health="report", workers=1)}, advertise="127.0.0.1") as pool:
+        become_worker(tmp_path, monkeypatch)
+        yield pool
+
+
+@pytest.fixture
+def closed_port():
+    """An address on loopback that is ours, and refuses connections."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+def connect(address, protocol=None):
+    host, _, port = address.rpartition(":")
+    plain = socket.create_connection((host, int(port)), PATIENCE)
+    if not protocol:
+        return plain
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cadata=os.environ["AUTOSCALER_CERTIFICATE"])
+    context.set_alpn_protocols([protocol])
+    return context.wrap_socket(plain, server_hostname=host)
+
+
+def wait_for_hang_up(connection):
+    with connection, suppress(ConnectionError):
+        while connection.recv(4096):
+            pass
+
+
+def test_run_lets_workers_report_with_no_set_up_and_past_a_proxy(tmp_path, closed_port):
+    command = [*shell('echo "$AUTOSCALER_ADDRESS"; "$@" report-health healthy && "$@" report-activity busy'), "sh"]
+    (tmp_path / "pool.toml").write_text(
+        f'advertise = "localhost"\n[profiles.w]\ncommand = {json.dumps([*command, *AUTOSCALER])}\nhealth = "report"\n'
+        f'workers = 1\nmax_failures = 1\nenv.https_proxy = "http://{closed_port}"\n'
+    )
+    result = autoscaler("run", tmp_path / "pool.toml")
+    assert result.returncode == 0, result.stderr
+    assert "[w-0] localhost:" in result.stdout
+    assert "w-0: busy" in result.stdout
+
+
+def test_the_token_is_good_only_for_its_own_reports(pool):
+    with Client() as client:
+        client.report_worker("w-0", healthy=True, busy=True)
+        assert (worker(pool, "w-0").state, worker(pool, "w-0").busy) == ("ready", True)
+        with pytest.raises(AutoscalerError, match="only for its own reports"):
+            client.scale("w", 2)
+    with Client(token="w-0.1.00") as client, pytest.raises(AutoscalerError, match="missing or wrong"):
+        client.report_worker("w-0", busy=False)
+    shown = repr([pool.status(), pool.explain("w-0"), *pool.events(follow=False)])
+    assert os.environ["AUTOSCALER_TOKEN"] not in shown
+
+
+def test_a_worker_trusts_only_its_pools_certificate_and_only_at_its_pools_address(pool, monkeypatch):
+    address = os.environ["AUTOSCALER_ADDRESS"]
+    for certificate in (
+        f"{address}\n{create_identity('127.0.0.1').certificate}",
+        os.environ["AUTOSCALER_CERTIFICATE"].replace(address, "127.0.0.1:1"),
+    ):
+        monkeypatch.setenv("AUTOSCALER_CERTIFICATE", certificate)
+        with Client(tls=True, retry_for=0) as client, pytest.raises(AutoscalerError, match="cannot be reached"):
+            client.report_worker("w-0", healthy=True)
+        monkeypatch.setenv("AUTOSCALER_TOKEN", "unsent")
+        monkeypatch.setattr(channel, "_SECONDS_TO_CONNECT", 0)
+        with pytest.raises(ConnectionError, match="certificate verify failed"):
+            channel.connect()
+
+
+def test_connections_without_a_token_are_bounded_and_dropped_but_a_workers_stays(pool, monkeypatch):
+    monkeypatch.setattr(gateway, "MOST_UNAUTHENTICATED", 2)
+    monkeypatch.setattr(gateway, "SECONDS_TO_AUTHENTICATE", 10 * PATIENCE)
+    address = os.environ["AUTOSCALER_ADDRESS"]
+    with Client(retry_for=0) as client, ExitStack() as idle:
+        client.report_worker("w-0", healthy=True)
+        relays = set(pool._runtime.worker_endpoint._tls.gateway._relays)
+        oldest = [connect(address, "h2"), connect(address)]
+        for _ in range(2):
+            idle.enter_context(connect(address))
+        for connection in oldest:
+            wait_for_hang_up(connection)
+        assert [relay.done() for relay in relays] == [False]
+
+        monkeypatch.setattr(gateway, "MOST_UNAUTHENTICATED", 100)
+        wait_for_hang_up(connect(address, "http/1.1"))
+        monkeypatch.setattr(gateway, "SECONDS_TO_AUTHENTICATE", 0.1)
+        wait_for_hang_up(connect(address))
+        client.report_worker("w-0", busy=True)
+
+
+def test_tasks_cross_the_endpoint_and_a_wrong_token_gets_none(monkeypatch):
+    data = os.urandom(20 << 20)
+    with Executor(1, advertise="127.0.0.1") as executor:
+        assert executor.submit(bytes.swapcase, data).result(PATIENCE) == data.swapcase()
+        variables = executor.submit(lambda: dict(os.environ)).result(PATIENCE)
+        assert variables.keys().isdisjoint({"AUTOSCALER_TASK_SOCKET", "AUTOSCALER_TOKEN"})
+        assert not executor.submit(lambda: "grpc" in sys.modules).result(PATIENCE)
+
+        for name in VARIABLES:
+            monkeypatch.setenv(name, variables.get(name, "worker-0.1.00"))
+        assert channel.connect().receive()[0] == Kind.REFUSED
+
+        gateway = executor._dispatcher._pool._runtime.worker_endpoint._tls.gateway
+        for relay in list(gateway._relays):
+            gateway._loop.call_soon_threadsafe(relay.cancel)
+        assert executor.submit(abs, -1).result(PATIENCE) == 1, "a worker that is cut off is replaced"
+
+
+def test_a_task_worker_that_cannot_connect_names_the_address_and_the_remedy(monkeypatch, closed_port):
+    monkeypatch.setattr(channel, "_SECONDS_TO_CONNECT", 0.1)
+    monkeypatch.setenv("AUTOSCALER_ADDRESS", closed_port)
+    monkeypatch.setenv("AUTOSCALER_TOKEN", "unsent")
+    with pytest.raises(ConnectionError, match=f"{closed_port}: Connection refused; set `advertise`"):
+        channel.connect()
+
+
+def test_an_adopted_worker_still_reports_after_the_service_is_killed(tmp_path, monkeypatch, processes):
+    command = json.dumps(saving_variables(tmp_path))
+    pool_file = f'advertise = "127.0.0.1"\n[profiles.w]\ncommand = {command}\nhealth = "report"\nworkers = 1\n'
+    with Service(tmp_path, pool_file) as service:
+        become_worker(tmp_path, monkeypatch)
+        service.kill()
+        service.start()
+        with Client() as client:
+            client.report_worker("w-0", healthy=True)
+        assert (worker(service.client, "w-0").state, worker(service.client, "w-0").attempt) == ("ready", 1)
+        assert (service.state_dir / "endpoint.json").stat().st_mode & 0o077 == 0
+    assert os.environ["AUTOSCALER_TOKEN"] not in service.log.read_text()
+
+
+def test_an_endpoint_that_cannot_open_is_an_error_before_any_worker_starts(tmp_path, monkeypatch, processes):
+    profiles = {"w": Profile(["touch", tmp_path / "started"], workers=1)}
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        with pytest.raises(AutoscalerError, match=f"cannot listen for workers on {address}: Address already in use"):
+            Pool(profiles, advertise=address, state_dir=tmp_path / "state").status()
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    with pytest.raises(AutoscalerError, match=r"workforce-autoscaler\[advertise\]"):
+        Executor(1, advertise="127.0.0.1")
+    assert not (tmp_path / "started").exists()
+    wait_until(lambda: not processes.all())
+
+
+@pytest.mark.parametrize("value", ["", "0.0.0.0", "[::]:1", "a:0", "a:65536", "http://a", "a b", "1.2.3", "unix:/a", 7])
+def test_a_malformed_address_is_refused(value):
+    with pytest.raises(InvalidInput, match=r"^advertise: "):
+        Pool({"w": Profile(SLEEP)}, advertise=value)
