@@ -81,7 +81,7 @@ def test_run_lets_workers_report_with_no_set_up_and_past_a_proxy(tmp_path, close
 def test_the_token_is_good_only_for_its_own_reports(pool):
     with Client() as client:
         client.report_worker("w-0", healthy=True, busy=True)
-        assert (worker(pool, "w-0").state, worker(pool, "w-0").busy) == ("ready", True)
+        assert worker(pool, "w-0").health == "healthy"
         with pytest.raises(AutoscalerError, match="only for its own reports"):
             client.scale("w", 2)
     with Client(token="w-0.1.00") as client, pytest.raises(AutoscalerError, match="missing or wrong"):
@@ -161,7 +161,7 @@ def test_an_adopted_worker_still_reports_after_the_service_is_killed(tmp_path, m
         service.start()
         with Client() as client:
             client.report_worker("w-0", healthy=True)
-        assert (worker(service.client, "w-0").state, worker(service.client, "w-0").attempt) == ("ready", 1)
+        assert (worker(service.client, "w-0").health, worker(service.client, "w-0").attempt) == ("healthy", 1)
         assert (service.state_dir / "endpoint.json").stat().st_mode & 0o077 == 0
     assert os.environ["AUTOSCALER_TOKEN"] not in service.log.read_text()
 
