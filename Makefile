@@ -23,7 +23,9 @@ RELEASED_PROTO := tests/compatibility/released/proto.txtpb
 
 demo: .venv/.runtime
 	mkdir -p build
-	$(BIN)/python examples/ngram_count.py --report build/demo.html
+	$(BIN)/python examples/ngram_count.py
+	$(BIN)/python examples/pool_driver.py > build/demo.jsonl
+	$(BIN)/autoscaler report build/demo.jsonl --output build/demo.html
 
 demo-temporal: need-temporal .venv/.temporal
 	$(WITH_TOOLS) $(BIN)/python examples/temporal_demo.py

@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 from collections import Counter
@@ -9,6 +8,7 @@ from random import Random
 import pytest
 
 from autoscaler import Pool
+from tests.support.cli import autoscaler
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -23,7 +23,7 @@ def read_counts(path):
     return {tuple(ngram.split(" ")): int(count) for ngram, count in rows}
 
 
-def test_the_count_is_exact_despite_oom_kills_preemption_and_scaling(tmp_path):
+def test_the_count_is_exact_despite_oom_kills_and_a_killed_worker(tmp_path):
     random, expected = Random(0), Counter()
     vocabulary = [f"wörd{number}" for number in range(100)]
     sizes = {f"large/{number}.txt": 20_000 for number in range(25)} | {f"{number}.txt": 2_000 for number in range(30)}
@@ -34,16 +34,12 @@ def test_the_count_is_exact_despite_oom_kills_preemption_and_scaling(tmp_path):
         text = "".join(word + random.choice([" ", ", ", "\n"]) for word in words)
         (tmp_path / "in" / name).write_text(text, encoding="utf-8")
 
-    run = ngram_count(tmp_path / "in", "--output", tmp_path / "counts.tsv", "--report", tmp_path / "run.html")
+    run = ngram_count(tmp_path / "in", "--output", tmp_path / "counts.tsv")
 
     assert (run.returncode, run.stderr) == (0, "")
-    assert "preempted or lost (1)" in (tmp_path / "run.html").read_text(encoding="utf-8")
     assert read_counts(tmp_path / "counts.tsv").items() == expected.items()
-    assert "ran out of memory at 16MiB; replacing it with 48MiB" in run.stdout
-    assert "was preempted" in run.stdout
-    assert "set point 2 -> 4" in run.stdout
-    assert re.search(r"set point 4 -> [123]\n", run.stdout)
-    assert "is being stopped: scaled down" in run.stdout
+    assert "ran out of memory at 48MiB; replacing it with 144MiB" in run.stdout
+    assert run.stdout.count("killed by SIGKILL") == 1
     assert "equals that of a single process" in run.stdout
 
 
@@ -60,8 +56,8 @@ def test_files_that_are_not_text_are_skipped(tmp_path):
     run = ngram_count(folder, "-n", "2", "--output", tmp_path / "counts.tsv")
 
     assert (run.returncode, run.stderr) == (0, "")
-    assert "Skipping 4 of 6 files" in run.stdout
-    assert "was preempted" in run.stdout
+    assert "Read 2 files" in run.stdout
+    assert "skipped 4" in run.stdout
     assert read_counts(tmp_path / "counts.tsv") == {
         ("to", "be"): 2,
         ("be", "or"): 1,
@@ -76,6 +72,16 @@ def test_a_folder_with_nothing_to_count_is_refused(tmp_path, name, message):
     assert run.returncode == 2
     assert message in run.stderr
     assert "Traceback" not in run.stderr
+
+
+def test_the_pool_driver_follows_its_directives_and_its_events_make_a_report(tmp_path):
+    with (tmp_path / "events.jsonl").open("w") as events:
+        subprocess.run([sys.executable, EXAMPLES / "pool_driver.py"], stdout=events, check=True, timeout=150)
+    assert autoscaler("report", tmp_path / "events.jsonl", "--output", tmp_path / "run.html").returncode == 0
+    printed = (tmp_path / "events.jsonl").read_text()
+    assert "extract-3 ran out of memory at 64MiB; replacing it with 128MiB" in printed
+    assert "load-1 started with 96MiB" in printed
+    assert "preempted or lost (1)" in (tmp_path / "run.html").read_text(encoding="utf-8")
 
 
 def test_the_pool_file_enlarges_its_last_shard():
