@@ -67,7 +67,7 @@ def _map(arguments: argparse.Namespace) -> int:
     file = _pool_file(arguments)
     template, keys, manager = _settings(arguments, file)
     foreground = ForegroundMap(as_json=arguments.json, recorder=open_recorder(arguments))
-    advertise = arguments.advertise
+    advertise = arguments.advertise or (file.advertise if file else None)
     name = file.name if file else "map"
     pool = TaskPool(keys, name=name, manager=manager, advertise=advertise, on_output=foreground.note_worker_line)
     with ExitStack() as cleanup:
