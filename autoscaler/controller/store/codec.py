@@ -6,8 +6,6 @@ Decoding checks every type, so that a damaged row is refused at start-up and can
 from __future__ import annotations
 
 from dataclasses import replace
-import dataclasses
-from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, get_type_hints
 
@@ -31,19 +29,6 @@ _EVENT = RowCodec(rows.EventRow)
 _SPEC_FIELDS = ("spec", "file_spec", "stable_spec")
 _SPEC_NAMES = (*PROFILE_KEYS, "names_cores")
 _spec_values = attrgetter(*_SPEC_NAMES)
-
-
-def _arguments_getter(record_type: type, row_type: type[rows.Row], skipped: int = 0) -> Callable[[rows.Row], Any]:
-    """Returns a function that reads a row's fields by name, in the order in which the record's constructor takes them.
-
-    Keyword arguments would triple the time to load a worker. A record must declare its unstored fields last.
-    """
-    names = [field.name for field in dataclasses.fields(record_type)][skipped:]
-    return attrgetter(*names[: len(row_type.__struct_fields__)])
-
-
-_container_arguments = _arguments_getter(Container, rows.ContainerRow)
-_worker_arguments = _arguments_getter(Worker, rows.WorkerRow, skipped=2)
 
 
 def encode_profile(profile: ProfileState) -> str:
@@ -85,9 +70,9 @@ def encode_worker(worker: Worker) -> str:
 
 def decode_worker(profile: ProfileState, index: int, text: str) -> Worker:
     row = _WORKER.decode(text)
-    worker = Worker(profile, index, *_worker_arguments(row), completed=row.last_exit == rows.COMPLETED)
-    worker.container = Container(*_container_arguments(row.container)) if row.container else None
-    worker.predecessor = Container(*_container_arguments(row.predecessor)) if row.predecessor else None
+    worker = Worker(profile, index, completed=row.last_exit == rows.COMPLETED, **asdict(row))
+    worker.container = Container(**asdict(row.container)) if row.container else None
+    worker.predecessor = Container(**asdict(row.predecessor)) if row.predecessor else None
     return worker
 
 

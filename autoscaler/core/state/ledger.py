@@ -181,16 +181,14 @@ class Worker:
     """The node of its last failure, which its next container avoids if it can."""
     last_exit: str = ""
     """How its last container ended, for people. Empty until one has."""
+    completed: bool = False
+    """Whether its last container ran to completion."""
     predecessor: Container | None = None
     """The container that `container` replaces: an old version that serves meanwhile, or a gang's placeholder."""
     node: str = ""
     """The node that a per-node worker is pinned to."""
     healing: bool = False
     """Whether the worker was stopped as unhealthy, and has not been ready since."""
-
-    # The fields below are not stored.
-    completed: bool = False
-    """Whether its last container ran to completion."""
 
     @property
     def containers(self) -> list[Container]:
