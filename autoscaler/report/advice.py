@@ -71,7 +71,7 @@ def _more_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
 
 def _less_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
     """Suggests a smaller `memory` if every peak was well below the usual size."""
-    sizes = [each.memory_mb for each in profile.attempts if _had_enough_memory(each)]
+    sizes = [each.first_mb for each in profile.attempts if _had_enough_memory(each)]
     endings = Counter(each.ending for each in profile.attempts)
     # A peak is known only when an attempt ends, so do not judge a running pool by its few ended attempts.
     if endings[Ending.OUT_OF_MEMORY] or len(sizes) <= endings[Ending.RUNNING]:

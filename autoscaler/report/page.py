@@ -76,13 +76,17 @@ def _partial_warning(text: str) -> Markup:
 
 
 def _figures(timeline: Timeline, attempts: Sequence[Attempt]) -> Markup:
-    measured = [(each, each.end - each.start) for each in attempts if each.peak_mb]
-    given = sum(each.memory_mb * seconds for each, seconds in measured)
-    used = sum(each.peak_mb * seconds for each, seconds in measured)
+    given = used = 0.0
+    for attempt in attempts:
+        for size_mb, seconds in attempt.sizes() if attempt.peak_mb else ():
+            given += size_mb * seconds
+            used += (attempt.peak_mb if size_mb == attempt.memory_mb else size_mb) * seconds
+    grown = sum(bool(each.outgrown) for each in attempts)
     figures = {
         "duration": format_duration(timeline.end - timeline.start),
         "workers": f"{len({each.worker for each in attempts}):,}",
         "attempts": f"{len(attempts):,}",
+        **({"grown in place": f"{grown:,}"} if grown else {}),
         "setbacks": f"{count_setbacks(attempts):,}",
         "failed for good": f"{sum(len(each.given_up) for each in timeline.profiles):,}",
         "of memory used, at peak": f"{used / given:.0%}" if given else "-",

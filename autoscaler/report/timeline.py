@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -43,6 +43,7 @@ _ENDINGS: dict[str | None, Ending] = {
     Cause.UNHEALTHY: Ending.UNHEALTHY,
     Cause.START_TIMEOUT: Ending.UNHEALTHY,
     Cause.ALLOCATION_TIMEOUT: Ending.UNHEALTHY,
+    Cause.TASK_TIMEOUT: Ending.UNHEALTHY,
     Cause.OUT_OF_MEMORY: Ending.OUT_OF_MEMORY,
     Cause.CRASHED: Ending.CRASHED,
 }
@@ -56,9 +57,23 @@ class Attempt:
     number: int
     start: float
     memory_mb: int
+    """Its last size."""
     end: float = 0.0
     ending: Ending = Ending.RUNNING
     exit: Event | None = None
+    outgrown: tuple[tuple[float, int], ...] = ()
+    """For each growth in place, its time and the size before it."""
+
+    @property
+    def first_mb(self) -> int:
+        return self.outgrown[0][1] if self.outgrown else self.memory_mb
+
+    def sizes(self) -> Iterator[tuple[int, float]]:
+        """Yields each size that it has had, with the seconds for which it had it."""
+        since = self.start
+        for until, size_mb in (*self.outgrown, (self.end, self.memory_mb)):
+            yield size_mb, until - since
+            since = until
 
     @property
     def peak_mb(self) -> int:
@@ -206,6 +221,10 @@ class _HistoryBuilder:
                 if (worker, number) not in self._open:
                     self._begin(worker, number, self._start if self._partial else time, memory_mb)
                 self._set_serving(worker, number, True)
+            case EventKind.GROWN:
+                if (attempt := self._open.get((worker, number))) and memory_mb > attempt.memory_mb:
+                    attempt.outgrown += ((time, attempt.memory_mb),)
+                    attempt.memory_mb = memory_mb
             case EventKind.UNHEALTHY | EventKind.DRAINING | EventKind.STOPPING:
                 self._set_serving(worker, number, False)
             case EventKind.EXITED:
@@ -247,4 +266,4 @@ class _HistoryBuilder:
 def _shows_that_it_ran(event: Event) -> bool:
     if event.kind == EventKind.EXITED:
         return bool(event.peak_mb or event.node) and event.cause != Cause.START_TIMEOUT
-    return event.kind in (EventKind.UNHEALTHY, EventKind.DRAINING, EventKind.STOPPING)
+    return event.kind in (EventKind.GROWN, EventKind.UNHEALTHY, EventKind.DRAINING, EventKind.STOPPING)

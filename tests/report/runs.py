@@ -32,6 +32,10 @@ class Run:
         self._attempts[index] = (self._attempts.get(index, (0, 0))[0] + 1, memory_mb)
         return self.add("started", index, ready=ready)
 
+    def grow(self, index, memory_mb):
+        self._attempts[index] = (self._attempts[index][0], memory_mb)
+        return self.add("grown", index)
+
     def end(self, index, cause, peak_mb=None, **fields):
         return self.add("exited", index, cause=cause, peak_mb=peak_mb, **fields)
 

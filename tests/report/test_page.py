@@ -23,6 +23,21 @@ def test_a_page_says_when_it_is_partial():
     assert "This page is partial.</b> It skips 1 event of a kind" in page(Run(1).add("Started").events)
 
 
+def test_an_attempt_that_grew_counts_at_each_size_for_as_long_as_it_had_it():
+    run = Run(1).start(0, 100).at(10).grow(0, 200).at(20).grow(0, 400).at(30).end(0, "completed", 225)
+    html = page(run.events)
+    assert "given 100MiB → 400MiB" in html
+    assert "<b>1</b> grown in place" in html
+    assert "<b>0</b> setbacks" in html
+    assert "<b>75%</b> of memory used" in html  # 100 + 200 + 225 of 100 + 200 + 400.
+    assert "Nothing in this run suggests a change" in html
+
+
+def test_every_cause_has_an_ending():
+    for cause in Cause:
+        assert "not known" not in page(Run(1).attempt(0, 512, cause).events), cause
+
+
 def test_control_characters_are_spelled_out():
     run = Run(1).start(0).end(0, "crashed", message="a\x1b[2J\u202eb\ud800")
     assert rb"a\x1b[2J\u202eb\ud800" in page(run.events).encode()

@@ -73,7 +73,7 @@ def _bars(lanes: Lanes, axis: TimeAxis, pitch: int) -> Iterator[Markup]:
             width = max(axis.x(attempt.end) - x, _MIN_BAR_WIDTH)
             title, kind = tag("title", _tooltip(attempt)), style(attempt.ending)
             yield tag("rect", title, x=x, y=y, width=width, height=pitch - 4, rx=2, class_=kind)
-            size = format_size(attempt.memory_mb)
+            size = _sizes(attempt)
             if width >= _CHAR_WIDTH * (len(size) + 1) and pitch > 20 and attempt.memory_mb:
                 yield tag("text", size, x=x + 4, y=y + 14, class_=f"size on-{kind}")
 
@@ -95,10 +95,15 @@ def _merged_bars(lanes: Lanes, axis: TimeAxis, pitch: int) -> Iterator[Markup]:
             yield tag("path", d="".join(moves), class_=style(ending))
 
 
+def _sizes(attempt: Attempt) -> str:
+    last = format_size(attempt.memory_mb)
+    return f"{format_size(attempt.first_mb)} → {last}" if attempt.outgrown else last
+
+
 def _tooltip(attempt: Attempt) -> str:
     exit = attempt.exit
     facts = [f"attempt {attempt.number}", format_duration(attempt.end - attempt.start)]
-    facts += [f"given {format_size(attempt.memory_mb)}"] if attempt.memory_mb else []
+    facts += [f"given {_sizes(attempt)}"] if attempt.memory_mb else []
     facts += [f"peak {format_size(attempt.peak_mb)}"] if attempt.peak_mb else []
     facts += [f"on {exit.node}"] if exit and exit.node else []
     what = exit.message if exit else f"{attempt.worker}: {attempt.ending}"
