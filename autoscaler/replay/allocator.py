@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
-from autoscaler.model.protocol import ContainerRequest, Node
+from autoscaler.model.protocol import ContainerRequest, Launch, Node
+from autoscaler.model.sizes import grown_size_mb
 
 
 class FirstFitAllocator:
@@ -19,12 +20,21 @@ class FirstFitAllocator:
     def enqueue(self, request: ContainerRequest) -> None:
         self._waiting.setdefault(request.memory_mb, OrderedDict())[request.id] = request
 
-    def release(self, request: ContainerRequest, node: str | None) -> None:
-        """Frees a granted container's memory, or withdraws a waiting request if `node` is None."""
-        if node is None:
-            del self._waiting[request.memory_mb][request.id]
-        elif self._free_mb:
-            self._free_mb[node] += request.memory_mb
+    def withdraw(self, request: ContainerRequest) -> None:
+        del self._waiting[request.memory_mb][request.id]
+
+    def release(self, node: str, size_mb: int) -> None:
+        if self._free_mb:
+            self._free_mb[node] += size_mb
+
+    def grow(self, node: str, size_mb: int, needed_mb: int, launch: Launch) -> int:
+        """Enlarges a grant toward `needed_mb`, as far as its cap and its node allow, and returns its size."""
+        if not self._free_mb:
+            return grown_size_mb(size_mb, needed_mb, launch.growth_factor, launch.growth_cap_mb)
+        largest_mb = min(launch.growth_cap_mb, size_mb + self._free_mb[node])
+        grown_mb = grown_size_mb(size_mb, needed_mb, launch.growth_factor, largest_mb)
+        self._free_mb[node] -= grown_mb - size_mb
+        return grown_mb
 
     def grants(self) -> Iterator[tuple[ContainerRequest, str]]:
         """Yields each waiting request that fits, with its node, and reserves its memory."""

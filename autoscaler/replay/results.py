@@ -48,10 +48,10 @@ class ReplayMetrics:
     def last_end(self) -> float:
         return self._totals_at_last_end[0]
 
-    def containers_changed(self, change: int, memory_mb: int, now: float) -> None:
+    def containers_changed(self, change: int, change_mb: int, now: float) -> None:
         self._accumulate(now)
         self._workers += change
-        self._reserved_mb += change * memory_mb
+        self._reserved_mb += change_mb
         self._peak_workers = max(self._peak_workers, self._workers)
 
     def task_finished(self, task: Task, now: float) -> None:

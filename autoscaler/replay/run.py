@@ -28,7 +28,6 @@ from autoscaler.replay.setups import Setup
 from autoscaler.replay.trace.trace import Trace
 from autoscaler.replay.workers import BYTES_PER_MB, Job, ReplayContainer, WorkerGroup
 
-_MANAGER = ManagerInfo("simulated", capabilities=frozenset({Capability.PEAK_MEMORY}))
 _STUCK_MARGIN_SECONDS = 3600.0
 """How long, beyond the profiles' timeouts, tasks may wait with none running before the replay gives them up."""
 _TASKS_PER_PROGRESS_CALL = 500
@@ -65,7 +64,8 @@ class _Replay:
         self._deadline_timer: VirtualTimer | None = None
 
         self._core = core = Workforce(Random(0))
-        core.registered(_MANAGER)
+        capabilities = {Capability.PEAK_MEMORY, *([Capability.GROWTH] if setup.can_grow else [])}
+        core.registered(ManagerInfo("simulated", capabilities=frozenset(capabilities)))
         core.observe(WatchBatch(nodes=setup.nodes, snapshot=True), 0)
         core.configure({name: each.definition for name, each in setup.profiles.items()}, 0)
         self._groups: dict[str, WorkerGroup] = {}
@@ -73,7 +73,7 @@ class _Replay:
         for name, profile_setup in setup.profiles.items():
             changed = partial(self._changed.setdefault, name, None)
             self._groups[name] = WorkerGroup(
-                profile_setup.slots, self._clock, self._metrics, changed, self._kill_for_oom
+                profile_setup.slots, self._clock, self._metrics, changed, self._grow, self._kill_for_oom
             )
             self._reporters[name] = LoadReporter(core.ledger.profile(name), core, self._clock, changed)
 
@@ -142,7 +142,7 @@ class _Replay:
         if effects.next_deadline != self._deadline:
             self._set_deadline(effects.next_deadline)
         for request in effects.requests:
-            container = self._containers[request.id] = ReplayContainer(request, request.worker)
+            container = self._containers[request.id] = ReplayContainer(request, request.worker, request.memory_mb)
             self._group(container).container_requested(container)
             self._allocator.enqueue(request)
         for container_id in effects.releases:
@@ -171,7 +171,7 @@ class _Replay:
 
     def _grant(self, container: ReplayContainer, node: str) -> None:
         container.node = node
-        self._metrics.containers_changed(1, container.request.memory_mb, self._clock.now)
+        self._metrics.containers_changed(1, container.memory_mb, self._clock.now)
         if startup := self._setup.profiles[container.request.launch.profile].startup:
             self._observe(container, ContainerState.STARTING)
             container.startup = self._clock.call_later(startup, partial(self._start, container))
@@ -183,6 +183,14 @@ class _Replay:
         self._observe(container, ContainerState.RUNNING)
         self._group(container).container_started(container)
 
+    def _grow(self, container: ReplayContainer) -> None:
+        node, before_mb, needed_mb = container.node or "", container.memory_mb, container.used_bytes / BYTES_PER_MB
+        container.memory_mb = self._allocator.grow(node, before_mb, math.ceil(needed_mb), container.request.launch)
+        if container.memory_mb > before_mb:
+            self._metrics.containers_changed(0, container.memory_mb - before_mb, self._clock.now)
+            status = ContainerStatus(container.request.id, ContainerState.RUNNING, node, before_mb)
+            self._core.observe(WatchBatch([status.grown_to(container.memory_mb)]), self._clock.now)
+
     def _kill_for_oom(self, container: ReplayContainer) -> None:
         cap_mb = self._core.cluster.cap_mb(self._setup.profiles[container.request.launch.profile].definition.spec)
         self._group(container).retry(self._end(container, ExitStatus.EXCEEDED_PHYSICAL_MEMORY), container, cap_mb)
@@ -193,9 +201,11 @@ class _Replay:
     def _end(self, container: ReplayContainer, status: ExitStatus) -> list[Job]:
         """Ends a container, tells the core, and returns the jobs that were interrupted."""
         del self._containers[container.request.id]
-        self._allocator.release(container.request, container.node)
-        if container.node is not None:
-            self._metrics.containers_changed(-1, container.request.memory_mb, self._clock.now)
+        if container.node is None:
+            self._allocator.withdraw(container.request)
+        else:
+            self._allocator.release(container.node, container.memory_mb)
+            self._metrics.containers_changed(-1, -container.memory_mb, self._clock.now)
         if container.startup:
             container.startup.cancel()
         self._observe(

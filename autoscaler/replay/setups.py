@@ -23,8 +23,8 @@ from autoscaler.replay.trace.trace import Trace
 MAX_SETUPS = 100
 DEFAULT_MAX_WORKERS = 100
 _PROFILE_KEYS = (
-    *("workers", "min_workers", "max_workers", "tasks_per_worker", "idle_timeout"),
-    *("memory", "max_memory", "memory_factor", "learn_memory"),
+    *("workers", "min_workers", "max_workers", "parallelism", "tasks_per_worker", "idle_timeout"),
+    *("memory", "max_memory", "memory_factor", "memory_growth", "learn_memory"),
     *("restart", "max_failures", "start_timeout", "allocation_timeout"),
 )
 _READERS = {key: PROFILE_READERS[key] for key in _PROFILE_KEYS} | {
@@ -67,6 +67,8 @@ class Setup:
     """The simulated nodes. If there are none, capacity is unlimited."""
     pool_file: str | None = None
     settings: Mapping[str, str] = field(default_factory=dict)
+    can_grow: bool = True
+    """Whether the manager can grow a running container."""
 
 
 def parse_choices(text: str) -> list[Setting]:
@@ -127,8 +129,10 @@ def _setup(
         profiles = {name: _default(overrides[name], trace.requested_mb.get(kind)) for kind, name in routes.items()}
     setups = {name: _profile_setup(name, each, startups[name], slots[name]) for name, each in resolve(profiles).items()}
     shown = {_path(each): each.text for each in settings}
-    nodes = read_manager(file.manager).configured_nodes() if file else ()
-    return Setup(setups, routes, nodes, str(file.path) if file else None, shown)
+    if not file:
+        return Setup(setups, routes, settings=shown)
+    manager = read_manager(file.manager)
+    return Setup(setups, routes, manager.configured_nodes(), str(file.path), shown, can_grow=manager.runs_here)
 
 
 def _default(overrides: Mapping[str, Any], requested_mb: float | None) -> Profile:

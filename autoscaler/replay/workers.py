@@ -35,6 +35,7 @@ class ReplayContainer:
 
     request: ContainerRequest
     worker: str
+    memory_mb: int
     node: str | None = None
     """None until the request is granted."""
     startup: VirtualTimer | None = None
@@ -43,11 +44,16 @@ class ReplayContainer:
     peak_bytes: int = 0
     reported_busy: bool | None = None
 
+    @property
+    def is_overfull(self) -> bool:
+        return self.used_bytes > self.memory_mb * BYTES_PER_MB
+
 
 class WorkerGroup:
     """Runs one profile's tasks on its containers, `slots` at a time on each.
 
-    It calls `on_change` when the load may have changed, and `on_oom` with a container that has run out of memory.
+    It calls `on_change` when the load may have changed, `on_full` with a container that has outgrown its size and may
+    be given more, and `on_oom` with one that has run out of memory.
     """
 
     def __init__(
@@ -56,12 +62,14 @@ class WorkerGroup:
         clock: VirtualClock,
         metrics: ReplayMetrics,
         on_change: Callable[[], None],
+        on_full: Callable[[ReplayContainer], None],
         on_oom: Callable[[ReplayContainer], None],
     ) -> None:
         self._slots = slots
         self._clock = clock
         self._metrics = metrics
         self._on_change = on_change
+        self._on_full = on_full
         self._on_oom = on_oom
         self.queue: deque[Job] = deque()
         self.retries: dict[str, list[Job]] = {}
@@ -104,6 +112,8 @@ class WorkerGroup:
             self._metrics.waits.append(self._clock.now - job.task.submit)
         container.jobs[job] = self._clock.call_later(job.task.duration, partial(self._end, job, container))
         container.used_bytes += job.peak_bytes
+        if container.is_overfull:
+            self._on_full(container)
         self.running += 1
         self.activity_changed[container] = None
         if len(container.jobs) == self._slots:
@@ -111,8 +121,10 @@ class WorkerGroup:
 
     def _end(self, job: Job, container: ReplayContainer) -> None:
         # A trace does not say when a task's memory peaked. Assume at its end, where an OOM costs the most.
-        if container.used_bytes > container.request.memory_mb * BYTES_PER_MB:
-            container.peak_bytes = container.request.memory_mb * BYTES_PER_MB
+        if container.is_overfull:
+            self._on_full(container)  # Its node may have gained room since the task started.
+        if container.is_overfull:
+            container.peak_bytes = container.memory_mb * BYTES_PER_MB
             self._metrics.ran_out_of_memory(self._clock.now)
             self._on_oom(container)
             return
@@ -145,7 +157,7 @@ class WorkerGroup:
 
         Each is given up, held for the worker's enlarged container, or, at the memory cap, queued for any worker.
         """
-        at_cap, again = container.request.memory_mb >= cap_mb, []
+        at_cap, again = container.memory_mb >= cap_mb, []
         for job in jobs:
             job.ooms += 1
             job.ooms_at_cap += at_cap

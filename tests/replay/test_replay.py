@@ -55,6 +55,28 @@ def test_a_task_climbs_the_memory_ladder_on_one_worker():
     assert result.wasted_gib_hours * 3600 == approx(110 * 7 - 300)
 
 
+def test_a_task_that_grows_in_place_runs_once():
+    events = []
+    result = run([(0, 100, 3 * GIB)], "memory=1GiB", "memory_growth=in-place", startup=10, on_event=events.append)
+    # 10 s at 1 GiB, then 100 s at 4 GiB.
+    assert (result.makespan_seconds, result.ooms) == (110, 0)
+    assert result.wasted_gib_hours * 3600 == approx(10 + 400 - 300)
+    assert [event.memory_mb for event in events if event.kind in ("grown", "exited")] == [4 * GIB] * 2
+
+
+@pytest.mark.parametrize(("manager", "makespan", "ooms"), [('memory = "4GiB"', 200, 1), ('kind = "nomad"', 300, 4)])
+def test_growth_in_place_needs_room_and_a_manager_that_can_do_it(pool, manager, makespan, ooms):
+    profile = 'command = "w"\ntasks_per_worker = 1\nidle_timeout = 0\nmemory = "1GiB"\nmemory_growth = "in-place"'
+    result = run([(0, 100, 3 * GIB)] * 2, files=pool(f"[manager]\n{manager}\n[profiles.w]\n{profile}"))
+    # In 4 GiB, one task grows to 3 GiB and leaves the other no room. On Nomad, each dies at 1 GiB and at 2 GiB.
+    assert (result.finished, result.makespan_seconds, result.ooms) == (2, makespan, ooms)
+
+
+def test_parallelism_limits_the_workers_that_take_tasks():
+    result = run([(0, 100, 1)] * 4, "workers=4", "parallelism=2")
+    assert (result.peak_workers, result.makespan_seconds) == (2, 200)
+
+
 @pytest.mark.parametrize(("idle_timeout", "worker_seconds", "makespan"), [(60, 450, 1110), (2000, 2200, 1100)])
 def test_idle_workers_go_after_idle_timeout(idle_timeout, worker_seconds, makespan):
     result = run([(0, 100, 1), (0, 100, 1), (1000, 100, 1)], f"idle_timeout={idle_timeout}", startup=10)
