@@ -288,7 +288,7 @@ def resolve(profiles: Mapping[str, Profile]) -> dict[str, InitialProfile]:
 
 
 def _definition(spec: ResolvedProfile, workers: int | None) -> InitialProfile:
-    # A per-node profile is on unless it says 0.
+    # A per-node profile's `workers` only switches it on or off, and the default is on.
     return InitialProfile(spec, max(spec.min_workers, int(spec.per_node) if workers is None else workers))
 
 

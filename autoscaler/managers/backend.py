@@ -113,8 +113,8 @@ class Backend(ABC):
         """
         raise NotImplementedError
 
-    async def disconnect(self, *, vacate: bool) -> None:
-        """Undoes `connect`, even if that failed, before `close`. With `vacate`, it first ends every application."""
+    async def disconnect(self, *, end_applications: bool) -> None:
+        """Undoes `connect`, even if that failed, before `close`. If asked to, it first ends every application."""
 
     @abstractmethod
     def close(self) -> None:

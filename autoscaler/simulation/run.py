@@ -142,7 +142,7 @@ class _Run:
             nodes,
             increment_mb=self.scenario.increment_mb,
             behave=self.workload.behave,
-            witness=self.workload,
+            hooks=self.workload,
         )
 
     def _trace_scenario(self) -> None:

@@ -48,7 +48,7 @@ def weighted(tasks: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
     mean = sum(logs) / count
     offsets = [each - mean for each in logs]
     covariance = sum(offset * math.log(seconds) for offset, seconds in zip(offsets, durations, strict=True))
-    power = covariance / (1 + sum(offset * offset for offset in offsets))  # The 1 is a prior of no relation.
+    power = covariance / (1 + sum(offset * offset for offset in offsets))  # Adding 1 shrinks the slope toward 0.
     fitted = [math.exp(power * offset) for offset in offsets]
     trust = count / (count + _DURATIONS_TO_TRUST)
     per_second, per_fit = trust / sum(durations), (1 - trust) / sum(fitted)

@@ -111,7 +111,7 @@ def learn(worker: Worker, container: Container, sample: RunSample, cap_mb: int, 
     if not complete or is_stale(history["count"] - history["planned"], len(runs)):
         first_mb, *later_mb = _plan([_Run._make(each) for each in runs])
         if not complete:
-            first_mb = max(first_mb, sizes_mb[0])  # A lower bound is no reason to go down.
+            first_mb = max(first_mb, sizes_mb[0])  # An unfinished run may need more than it used.
         if sample.cause is not Cause.OUT_OF_MEMORY:
             # Headroom alone must not raise a size that works, or a gang that has just run might never fit again.
             first_mb = min(first_mb, max(sizes_mb[0], container.memory_mb))

@@ -109,8 +109,8 @@ class ClusterBackend(Backend):
             await asyncio.shield(runner.fetch_output(key.container_id, due_by=asyncio.get_running_loop().time()))
             await asyncio.sleep(SHORTEST_POLL / 2)
 
-    async def disconnect(self, *, vacate: bool) -> None:
-        if vacate:
+    async def disconnect(self, *, end_applications: bool) -> None:
+        if end_applications:
             for application_id in self._runners:
                 self.finish(application_id, Outcome.KILLED)
         if ending := [each.task for each in self._runners.values() if each.application.outcome]:

@@ -33,9 +33,9 @@ async def serving(
     Leaving the block ends every container, unless `has_successor` is set and the backend can adopt containers.
     """
     async with AsyncExitStack() as cleanup:
-        vacate = False  # A start that fails leaves adopted containers as they are.
+        end_applications = False  # A start that fails leaves adopted containers as they are.
         cleanup.callback(backend.close)
-        cleanup.push_async_callback(lambda: backend.disconnect(vacate=vacate))
+        cleanup.push_async_callback(lambda: backend.disconnect(end_applications=end_applications))
         await backend.connect()
         server, address = create_server(endpoint)
         servicer = ResourceManagerServicer(backend)
@@ -47,10 +47,10 @@ async def serving(
 
                 await add_introspection(server, DESCRIPTOR.services_by_name["ResourceManagerService"].full_name)
             await server.start()
-            vacate = not (has_successor and backend.adopts)
+            end_applications = not (has_successor and backend.adopts)
             yield RunningManager(servicer, address)
         finally:
-            if vacate:
+            if end_applications:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(LONGEST_GRACE_AT_SHUTDOWN + _KILL_TIMEOUT):
                         await servicer.stop_containers(LONGEST_GRACE_AT_SHUTDOWN)

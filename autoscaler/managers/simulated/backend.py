@@ -53,8 +53,8 @@ class SimulatedContainer:
     outgrown_mb: tuple[int, ...] = ()
 
 
-class Witness:
-    """Hooks that see each container's true history, whatever reaches the controller. They do nothing by default."""
+class ContainerHooks:
+    """Sees each container's true history, whatever reaches the controller. Each method does nothing by default."""
 
     def requested(self, container: SimulatedContainer) -> None: ...
 
@@ -79,7 +79,7 @@ class SimulatedCluster(Backend):
         *,
         increment_mb: int = 1,
         behave: Callable[[ContainerRequest, str], Behaviour] = from_environment,
-        witness: Witness | None = None,
+        hooks: ContainerHooks | None = None,
     ) -> None:
         self.nodes = {node.id: node for node in nodes}
         self.containers: dict[ContainerKey, SimulatedContainer] = {}
@@ -87,7 +87,7 @@ class SimulatedCluster(Backend):
         self._clock = clock
         self._increment_mb = increment_mb
         self._behave = behave
-        self._witness = witness or Witness()
+        self._hooks = hooks or ContainerHooks()
         self._outputs: FIFOCache[ContainerKey, str] = FIFOCache(_KEPT_OUTPUTS)
         self._step_timer: Timer | None = None
         self._step_due = math.inf
@@ -115,7 +115,7 @@ class SimulatedCluster(Backend):
             exit = ContainerExit(ExitStatus.KILLED_BY_CONTROLLER, diagnostics="replaced by its worker")
             self._end(self.containers[placeholder], exit)
         container = self.containers[key] = SimulatedContainer(key, request, memory_mb, grant.node if grant else "")
-        self._witness.requested(container)
+        self._hooks.requested(container)
         if grant:
             # Launch in a later callback, since the same batch may cancel the container.
             self._after(0, container, partial(self._launch, container, grant.node))
@@ -147,7 +147,7 @@ class SimulatedCluster(Backend):
             _, container = self.containers.popitem()
             if container.timer:
                 container.timer.cancel()
-            self._witness.ended(container, ContainerExit(ExitStatus.ABORTED, diagnostics="its manager died"))
+            self._hooks.ended(container, ContainerExit(ExitStatus.ABORTED, diagnostics="its manager died"))
 
     def put_node(self, node: Node) -> None:
         if node.gone:
@@ -195,7 +195,7 @@ class SimulatedCluster(Backend):
 
     def _launch(self, container: SimulatedContainer, node: str) -> None:
         container.node = node
-        self._witness.placed(container, self.nodes[node])
+        self._hooks.placed(container, self.nodes[node])
         if container.request.placeholder:
             self._report(container, ContainerState.STARTING)
             return
@@ -212,7 +212,7 @@ class SimulatedCluster(Backend):
 
     def _start(self, container: SimulatedContainer, behaviour: Behaviour) -> None:
         container.running = True
-        self._witness.started(container)
+        self._hooks.started(container)
         if behaviour.memory_mb > container.memory_mb:
             self._after(behaviour.seconds_to_fill_memory, container, partial(self._fill_memory, container, behaviour))
         elif behaviour.seconds < math.inf or container.timer:
@@ -236,7 +236,7 @@ class SimulatedCluster(Backend):
             self._exit(container, 137, oom=True)
             return
         container.outgrown_mb += (before_mb,)
-        self._witness.grown(container, self.nodes[container.node])
+        self._hooks.grown(container, self.nodes[container.node])
         if behaviour.memory_mb > container.memory_mb:
             self._after(behaviour.seconds_to_fill_memory, container, partial(self._fill_memory, container, behaviour))
         else:
@@ -262,7 +262,7 @@ class SimulatedCluster(Backend):
         del self.containers[container.key]
         self.scheduler.release(container.key)
         self._step_soon()
-        self._witness.ended(container, exit)
+        self._hooks.ended(container, exit)
         self._report(container, ContainerState.ENDED, exit=exit)
 
     def _report(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from autoscaler.core.commands import WorkerHeartbeat
-from autoscaler.managers.simulated.backend import SimulatedContainer, Witness
+from autoscaler.managers.simulated.backend import ContainerHooks, SimulatedContainer
 from autoscaler.managers.simulated.behaviour import Behaviour
 from autoscaler.model.protocol import ContainerExit, ContainerRequest, ExitStatus, Node
 from autoscaler.simulation.checks.ground_truth import GroundTruth
@@ -17,7 +17,7 @@ from autoscaler.simulation.world import Fault, World
 _CRASHED, _ON_BAD_NODE, _BAD_RELEASE = 1, 2, 3
 
 
-class Workload(Witness):
+class Workload(ContainerHooks):
     """Chooses each container's behaviour.
 
     It must act when a process starts, so it receives the cluster's events and forwards them to `GroundTruth`.

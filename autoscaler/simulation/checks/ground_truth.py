@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from autoscaler.config.constraints import matches
-from autoscaler.managers.simulated.backend import SimulatedContainer, Witness
+from autoscaler.managers.simulated.backend import ContainerHooks, SimulatedContainer
 from autoscaler.model.protocol import ContainerExit, ContainerRequest, Node, NodeState
 from autoscaler.simulation.fakes.disk import Disk
 from autoscaler.simulation.scenario import HEALTH, RELEASE
 from autoscaler.simulation.world import Violation, World
 
 
-class GroundTruth(Witness):
+class GroundTruth(ContainerHooks):
     """The history of every container, by id. It survives restarts of the manager."""
 
     def __init__(self, world: World, disk: Disk) -> None:
