@@ -22,7 +22,10 @@ from autoscaler.plugins import registry
 from autoscaler.plugins.settings import key_readers
 from autoscaler.service.metrics import _PoolCollector
 
-PUBLIC_MODULES = ("autoscaler", "autoscaler.integrations.dask", "autoscaler.integrations.temporal")
+PUBLIC_MODULES = (
+    *("autoscaler", "autoscaler.backends", "autoscaler.conformance"),
+    *("autoscaler.integrations.dask", "autoscaler.integrations.temporal"),
+)
 _PROTOCOL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 
 
