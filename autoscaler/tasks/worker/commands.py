@@ -15,7 +15,6 @@ from autoscaler.tasks.worker.channel import Channel, DriverGone
 from autoscaler.tasks.worker.meter import OomCounter, PeakMeter, max_resident_mb
 
 _READ_BYTES = 256 * 1024
-_EXIT_POLL_MS = 50
 # Python ignores these, and a command would inherit that.
 _RESTORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
 _NOT_RUNNABLE, _NOT_FOUND = 126, 127
@@ -35,14 +34,14 @@ def _raise_terminated(number: int, frame: object) -> NoReturn:
 def serve_commands(channel: Channel, setup: bytes) -> NoReturn:
     """Runs commands until `DriverGone` is raised. After SIGTERM, it ends with its command, and reports no result."""
     oom_counter, own_mb, environment = OomCounter(), PeakMeter().take_peak_mb(), dict(os.environb)
-    command = None
+    command, signals = None, _signal_pipe()
     try:
         signal.signal(signal.SIGTERM, _raise_terminated)
         channel.send(Kind.READY)
         while True:
             arguments = channel.receive()[1].split(b"\0")
             try:
-                command = _Command(arguments, environment, channel)
+                command = _Command(arguments, environment, channel, signals)
             except OSError as error:
                 _report_launch_failure(channel, arguments[0], error, own_mb)
                 continue
@@ -60,6 +59,15 @@ def serve_commands(channel: Channel, setup: bytes) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+def _signal_pipe() -> int:
+    """Returns a descriptor that becomes readable on each signal, so that `poll` can wait for a child to exit."""
+    readable, writable = os.pipe()
+    os.set_blocking(writable, False)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda number, frame: None)
+    return readable
+
+
 def _report_launch_failure(channel: Channel, program: bytes, error: OSError, own_mb: int) -> None:
     why = b"%s: %s" % (program[:200], str(error.strerror).encode())
     exit = COMMAND_EXIT.pack(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE, True)
@@ -72,10 +80,11 @@ def _report_launch_failure(channel: Channel, program: bytes, error: OSError, own
 class _Command:
     """A running command. It shares the worker's process group, so the manager's signals reach it too."""
 
-    def __init__(self, arguments: list[bytes], environment: dict[bytes, bytes], channel: Channel) -> None:
+    def __init__(self, arguments: list[bytes], environment: dict[bytes, bytes], channel: Channel, signals: int) -> None:
         if not arguments[0]:
             raise OSError(errno.ENOENT, "the program's name is empty")
         self._channel = channel
+        self._signals = signals
         (self._stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         self._pipes = {self._stdout: Kind.STDOUT, stderr: Kind.STDERR}
         redirections = [(os.POSIX_SPAWN_DUP2, stdout_end, 1), (os.POSIX_SPAWN_DUP2, stderr_end, 2)]
@@ -91,7 +100,7 @@ class _Command:
             os.close(stderr_end)
         self._is_wanted = True
         self._poll = select.poll()
-        for descriptor in (*self._pipes, channel.fileno()):
+        for descriptor in (*self._pipes, signals, channel.fileno()):
             self._poll.register(descriptor, select.POLLIN)
 
     def wait(self) -> tuple[int, int]:
@@ -106,6 +115,8 @@ class _Command:
             raise
         self._close_pipes()
         code = os.waitstatus_to_exitcode(status)
+        if code < 0 and self._is_wanted:  # As a shell does, since such a command has had no chance to say why it ended.
+            self._channel.send(Kind.STDERR, [f"autoscaler: signal {-code}: {signal.strsignal(-code)}\n".encode()])
         return code if code >= 0 else 128 - code, max_resident_mb(usage)
 
     def let_end(self, *, forward_sigterm: bool) -> None:
@@ -123,21 +134,21 @@ class _Command:
             os.kill(self._pid, signal.SIGKILL)
 
     def _wait_for_exit(self) -> tuple[int, resource.struct_rusage]:
-        while self._stdout in self._pipes:
+        while True:
+            # A daemon that the command started may keep stderr open for good, so its end is not waited for.
+            if self._stdout not in self._pipes:
+                pid, status, usage = os.wait4(self._pid, os.WNOHANG)
+                if pid:
+                    return status, usage
             self._forward(timeout_ms=None)
-        # A daemon that the command started may keep stderr open for good, so its end is not waited for.
-        while self._pipes:
-            pid, status, usage = os.wait4(self._pid, os.WNOHANG)
-            if pid:
-                return status, usage
-            self._forward(_EXIT_POLL_MS)
-        return os.wait4(self._pid, 0)[1:]
 
     def _forward(self, timeout_ms: int | None) -> None:
         for descriptor, _ in self._poll.poll(timeout_ms):
-            if descriptor not in self._pipes:  # The driver sends nothing during a task, so it has hung up.
+            if descriptor == self._signals:
+                os.read(descriptor, _READ_BYTES)
+            elif descriptor not in self._pipes:  # The driver sends nothing during a task, so it has hung up.
                 raise DriverGone
-            if not (data := os.read(descriptor, _READ_BYTES)):
+            elif not (data := os.read(descriptor, _READ_BYTES)):
                 self._poll.unregister(descriptor)
                 del self._pipes[descriptor]
                 os.close(descriptor)
