@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import select
 import stat
@@ -11,12 +10,13 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+import webencodings
+
 from autoscaler.config.parsers import located
 from autoscaler.model.errors import InvalidInput, Reason
 from autoscaler.model.limits import MAX_INPUT_BYTES, MAX_INPUTS
 
 _READ_BYTES = 256 * 1024
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class Inputs(NamedTuple):
@@ -33,15 +33,29 @@ def from_arguments(arguments: Sequence[str]) -> Inputs:
 def from_descriptor(descriptor: int, name: str, *, nul_separated: bool) -> Inputs:
     """Reads a regular file twice, so that a bad input is refused before any runs. Anything else is read as it comes."""
     read = partial(_batches, descriptor, name, nul_separated)
-    total = None
-    if stat.S_ISREG(os.fstat(descriptor).st_mode):
-        start = os.lseek(descriptor, 0, os.SEEK_CUR)
-        total = sum(map(len, read()))
-        length = os.lseek(descriptor, 0, os.SEEK_CUR) - start
-        os.lseek(descriptor, start, os.SEEK_SET)
-        # What is appended later is left out, since it may be this job's own output.
-        read = partial(read, length)
-    return Inputs(chain.from_iterable(read()), total)
+    mode = os.fstat(descriptor).st_mode
+    if stat.S_ISDIR(mode):
+        raise InvalidInput(f"{name}: is a folder; give a file that lists the inputs, or name them after :::")
+    if not stat.S_ISREG(mode):
+        return Inputs(chain.from_iterable(read()), None)
+    start = os.lseek(descriptor, 0, os.SEEK_CUR)
+    total = sum(map(len, read()))
+    length = os.lseek(descriptor, 0, os.SEEK_CUR) - start
+    os.lseek(descriptor, start, os.SEEK_SET)
+    # What is appended later is left out, since it may be this job's own output.
+    return Inputs(_exactly(total, read(length), name), total)
+
+
+def _exactly(total: int, batches: Iterator[list[bytes]], name: str) -> Iterator[bytes]:
+    """Raises if a file no longer holds `total` inputs, since the job would succeed without having run them all."""
+    count = 0
+    for batch in batches:
+        count += len(batch)
+        if count > total:
+            break
+        yield from batch
+    if count != total:
+        raise InvalidInput(f"{name}: was changed while its inputs were being read")
 
 
 def _batches(descriptor: int, name: str, nul_separated: bool, length: int | None = None) -> Iterator[list[bytes]]:
@@ -95,21 +109,17 @@ def _records(chunks: Iterator[bytes], separator: bytes) -> Iterator[list[bytes]]
 
 def _lines(chunks: Iterator[bytes]) -> Iterator[list[bytes]]:
     """Yields lines that are not blank. CRLF therefore needs no handling beyond that of CR."""
-    for batch in _records((chunk.replace(b"\r", b"\n") for chunk in _without_byte_order_mark(chunks)), b"\n"):
+    for batch in _records((chunk.replace(b"\r", b"\n") for chunk in _as_utf8(chunks)), b"\n"):
         yield [line for line in batch if line.strip() or len(line) > MAX_INPUT_BYTES]
 
 
-def _without_byte_order_mark(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Drops the mark, and converts UTF-16 to UTF-8. Other bytes pass unchanged, whatever their encoding."""
-    head = b""
-    for chunk in chunks:
-        head += chunk
-        if not any(mark.startswith(head) for mark in (codecs.BOM_UTF8, *_UTF16_MARKS)):
-            break
-    if not head.startswith(_UTF16_MARKS):
-        yield from chain([head.removeprefix(codecs.BOM_UTF8)], chunks)
-        return
+def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Drops a byte order mark, and converts the UTF-16 that one announces. All other bytes pass unchanged."""
+    first = next(chunks, b"")
+    if first[1:] == b"\n":  # The decoder waits for three bytes, which would hold back a pipe's one-character input.
+        first += b"\n"
     try:
-        yield from map(str.encode, codecs.iterdecode(chain([head], chunks), "utf-16"))
+        for text in webencodings.iter_decode(chain([first], chunks), webencodings.UTF8, "surrogateescape")[0]:
+            yield text.encode(errors="surrogateescape")
     except UnicodeDecodeError:
         raise InvalidInput("begins like UTF-16, but is not; save it as UTF-8") from None

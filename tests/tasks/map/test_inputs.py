@@ -26,10 +26,25 @@ def test_lines_read_the_same_however_they_were_saved(tmp_path, monkeypatch, text
 
 
 def test_other_bytes_pass_unchanged(tmp_path):
-    assert read(tmp_path, b"caf\xe9\n") == [b"caf\xe9"]
+    assert read(tmp_path, b"caf\xe9\n\xed\xa0\x80\n\xff\xfe\n\xc3") == [
+        b"caf\xe9",
+        b"\xed\xa0\x80",
+        b"\xff\xfe",
+        b"\xc3",
+    ]
     assert read(tmp_path, b"\xff\xfea\r\n\0\0b\0", nul_separated=True) == [b"\xff\xfea\r\n", b"", b"b"]
     assert read(tmp_path, b"x" * MAX_INPUT_BYTES) == [b"x" * MAX_INPUT_BYTES]
     assert read(tmp_path, b"") == []
+
+
+@pytest.mark.parametrize("later", [b"", b"one\n", b"1\n2\n3\n4\n"])
+def test_a_file_that_is_rewritten_during_the_job_is_refused(tmp_path, later):
+    (tmp_path / "inputs").write_bytes(b"one\ntwo\n")
+    with (tmp_path / "inputs").open("rb") as file:
+        found = inputs.from_descriptor(file.fileno(), "inputs", nul_separated=False)
+        (tmp_path / "inputs").write_bytes(later)
+        with pytest.raises(InvalidInput, match="inputs: was changed"):
+            list(found.values)
 
 
 @pytest.mark.parametrize(
