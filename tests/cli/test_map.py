@@ -8,6 +8,9 @@ from contextlib import suppress
 
 import pytest
 
+from autoscaler import AutoscalerError
+from autoscaler.cli.main import main
+from autoscaler.tasks.pool import TaskPool
 from tests.support.cli import AUTOSCALER, autoscaler
 from tests.support.waiting import PATIENCE, wait_until
 from tests.support.workers import python, shell
@@ -42,9 +45,9 @@ def test_inputs_arrive_unchanged_and_success_is_quiet():
 
 def test_work_starts_before_the_end_of_stdin():
     with start("--", "echo") as job:
-        job.stdin.write(b"first\n")
+        job.stdin.write(b"1\n")
         job.stdin.flush()
-        assert job.stdout.readline() == b"first\n"
+        assert job.stdout.readline() == b"1\n"
         assert job.communicate(b"last") == (b"last\n", b"")
     assert job.returncode == 0
 
@@ -71,6 +74,11 @@ def test_every_failed_input_is_listed_with_its_cause():
     assert "  input 1 (127) exited with code 127 (attempt 2)\n    err 127\n" in result.stderr
     assert "  input 3 (3) exited with code 3 (attempt 2)\n    err 3\n" in result.stderr
     assert "err 0\n" in result.stderr
+
+
+def test_the_signal_that_killed_a_command_is_named():
+    result = autoscaler("map", "--max-failures", 1, "--", *shell("kill -ALRM $$"), ":::", "a")
+    assert "exited with code 142\n    autoscaler: signal 14: Alarm clock" in result.stderr
 
 
 def test_json_is_alone_on_stdout_and_what_cannot_be_launched_is_not_retried():
@@ -137,8 +145,41 @@ def test_a_reader_that_goes_away_stops_the_job_although_nothing_is_written():
 def test_output_that_cannot_be_written_fails_the_job_and_is_kept():
     arguments = ["--state-dir", "state", "--", *shell(GATED), ":::", "a"]
     with open("/dev/full", "w") as full, start(*arguments, stdout=full) as job:
-        assert (job.wait(PATIENCE), job.stderr.read()) == (1, b"autoscaler: [Errno 28] No space left on device\n")
+        assert job.wait(PATIENCE) == 1
+        assert job.stderr.read().endswith(b"autoscaler: cannot write to stdout: No space left on device\n")
     assert (autoscaler("map", *arguments).stdout, starts()) == ("a\n", ["a"])
+
+
+def test_a_job_log_that_cannot_be_written_still_leaves_a_summary():
+    os.mkfifo("log")
+    with start("--json", "--joblog", "log", "--", *shell(GATED), ":::", "slow") as job:
+        with open("log") as log:
+            log.readline()
+        open("open", "w").close()
+        summary = json.loads(job.communicate(timeout=PATIENCE)[0])
+    assert (job.returncode, summary["error"]) == (1, "cannot write the job log to log: Broken pipe")
+
+
+def test_a_report_is_written_although_the_reader_is_stuck(processes, tmp_path):
+    with start("--report", "report.html", "--", "head", "-c", "1000000", ":::", "/dev/zero") as job:
+        job.stdout.read(1)
+        wait_until(lambda: not processes.managers())
+        while job.poll() is None:  # A signal that comes while the pool is still stopping only hurries that.
+            job.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                job.wait(3)
+    assert "interrupted" in (tmp_path / "report.html").read_text()
+
+
+def test_a_pool_that_cannot_be_stopped_fails_the_job_after_its_output_and_summary(monkeypatch, capfd):
+    def end(pool, outcome, really_end=TaskPool.end):
+        really_end(pool, outcome)
+        raise AutoscalerError("workers may be left")
+
+    monkeypatch.setattr(TaskPool, "end", end)
+    assert main(["map", "--json", "--", "echo", ":::", "hello"]) == 1
+    printed = capfd.readouterr()
+    assert (json.loads(printed.out)["error"], "hello\n" in printed.err) == ("workers may be left", True)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -198,7 +239,7 @@ def test_a_terminal_gets_a_progress_bar_and_escaped_text():
         wait_until(lambda: shows("2 of 2 inputs succeeded"))
     os.close(ours)
     os.close(theirs)
-    assert (job.returncode, b"\x1b[2J" in screen) == (0, False)
+    assert (job.returncode, b"\x1b[2J" in screen, b"healthy" in screen) == (0, False, False)
 
 
 @pytest.mark.parametrize(
@@ -208,6 +249,7 @@ def test_a_terminal_gets_a_progress_bar_and_escaped_text():
         ("-j 0 -- true ::: a", "--parallelism: '0' is not a whole number from 1"),
         ("--manager nomad -- true ::: a", "-j: is required on a cluster"),
         ("-a absent -- true", "absent: cannot be read"),
+        ("-a . -- true", ".: is a folder"),
         ("-- true ::: a ::: b", "give one list of inputs"),
         ("--joblog inputs -a inputs -- true", "that would replace inputs"),
     ],

@@ -46,36 +46,40 @@ class ForegroundMap:
     def run(self, job: MapJob, timeout: float | None) -> int:
         """Runs the job, and returns the command's exit code."""
         self._job, began = job, time.monotonic()
-        threads = [threading.Thread(target=each, daemon=True) for each in (self._follow_events, self._display)]
+        events, display = (threading.Thread(target=each, daemon=True) for each in (self._follow_events, self._display))
         with signals_interrupting():
             job.start(self._console, self._note_retry)
-            for thread in threads:
-                thread.start()
+            events.start()
+            display.start()
             outcome, exit_code = self._wait(timeout)
             try:
                 job.end_pool(final_status(outcome))
             except Interrupted as again:
                 outcome, exit_code = "interrupted", again.exit_code
-            job.print_rest()
-            self._is_closed.set()
-            for thread in threads:
-                thread.join()
-        error = job.error
-        if error and outcome == "succeeded":  # The last of the output could not be written.
+            except AutoscalerError as workers_left:
+                job.stop(workers_left)
+            try:
+                events.join()
+                job.print_rest()
+                self._is_closed.set()
+                display.join()
+            except Interrupted:  # The reader is stuck, so a summary might block too.
+                self._write_report("interrupted")
+                raise
+        if job.error and outcome == "succeeded":  # The last output could not be written, or the pool not be stopped.
             outcome, exit_code = "failed", 1
-        seconds = time.monotonic() - began
-        message = f"timed out after {format_duration(timeout or 0)}" if outcome == "timed_out" else str(error or "")
         try:
-            if error and not isinstance(error, AutoscalerError) and outcome != "interrupted":
-                raise error
-            self._conclude(outcome, seconds, message)
+            self._conclude(outcome, time.monotonic() - began, timeout)
         except OSError:
             if outcome != "interrupted":  # Closing the terminal causes both, so the write error adds nothing.
                 raise
         finally:
-            if self._recorder:
-                self._recorder.write(job.pool.status(workers=False).name, outcome.replace("_", " "))
+            self._write_report(outcome)
         return exit_code
+
+    def _write_report(self, outcome: str) -> None:
+        if self._recorder:
+            self._recorder.write(self._job.pool.status(workers=False).name, outcome.replace("_", " "))
 
     def _wait(self, timeout: float | None) -> tuple[str, int]:
         """Waits until the job is over or must stop, and returns the outcome and the exit code."""
@@ -93,8 +97,14 @@ class ForegroundMap:
             return "failed", 2 if isinstance(job.error, InvalidInput) else 1
         return "succeeded", 0
 
-    def _conclude(self, outcome: str, seconds: float, error: str) -> None:
+    def _conclude(self, outcome: str, seconds: float, timeout: float | None) -> None:
+        """Prints the summary. A reader that has gone away gets none, and a bug gets its traceback."""
         job, console = self._job, self._console
+        if isinstance(job.error, BrokenPipeError) and outcome != "interrupted":
+            raise job.error
+        if job.error and not isinstance(job.error, AutoscalerError | OSError):
+            raise job.error
+        error = f"timed out after {format_duration(timeout or 0)}" if outcome == "timed_out" else str(job.error or "")
         if not error and outcome == "failed":
             count = len(job.progress.failures)
             error = "1 input has failed" if count == 1 else f"{count:,} inputs have failed"
@@ -135,4 +145,6 @@ class ForegroundMap:
         """Returns why no worker is running, if that is what holds the job up."""
         status = self._job.pool.status(workers=False)
         profile = status.profiles[PROFILE]
-        return status.problem or ("" if profile.ready or self._job.is_stopping else profile.waiting_for)
+        is_about_to_connect = self._job.pool.owns_nodes and profile.states.get("starting")
+        is_held_up = not (profile.ready or is_about_to_connect or self._job.is_stopping)
+        return status.problem or (profile.waiting_for if is_held_up else "")

@@ -93,6 +93,11 @@ def _write_all(descriptor: int, data: bytes) -> None:
             rest = rest[os.write(descriptor, rest) :]
         except BlockingIOError:  # Another program has made the pipe or terminal non-blocking.
             select.select([], [descriptor], [])
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            stream = "stderr" if descriptor == sys.stderr.fileno() else "stdout"
+            raise OSError(f"cannot write to {stream}: {error.strerror}") from None
 
 
 def _escaped(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -21,7 +21,7 @@ class JobLog:
         """Replaces an earlier log, or adds to it if the job `continues`. Any other file's content is left alone."""
         self._path = path
         if str(path) == "-":
-            raise InvalidInput("--joblog: it takes a file, such as job.csv or /dev/stderr")
+            raise InvalidInput("--joblog: it takes a file, such as job.csv")
         with ExitStack() as cleanup:
             try:
                 self._file = cleanup.enter_context(path.open("ab", buffering=0))
