@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import enum
 import importlib
 import inspect
 import sys
@@ -34,7 +35,13 @@ def python():
     for module in map(importlib.import_module, PUBLIC_MODULES):
         for name in module.__all__:
             value = getattr(module, name)
-            found |= (_class if inspect.isclass(value) else _function)(f"{module.__name__}.{name}", value)
+            path = f"{module.__name__}.{name}"
+            if inspect.isclass(value) and issubclass(value, enum.Enum):
+                found |= {path: {"kind": "enum"}} | {f"{path}.{member.name}": {} for member in value}
+            elif callable(value):
+                found |= (_class if inspect.isclass(value) else _function)(path, value)
+            else:
+                found[path] = {"kind": "constant"}
     return found
 
 
