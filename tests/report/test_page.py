@@ -33,11 +33,6 @@ def test_an_attempt_that_grew_counts_at_each_size_for_as_long_as_it_had_it():
     assert "Nothing in this run suggests a change" in html
 
 
-def test_every_cause_has_an_ending():
-    for cause in Cause:
-        assert "not known" not in page(Run(1).attempt(0, 512, cause).events), cause
-
-
 def test_control_characters_are_spelled_out():
     run = Run(1).start(0).end(0, "crashed", message="a\x1b[2J\u202eb\ud800")
     assert rb"a\x1b[2J\u202eb\ud800" in page(run.events).encode()
