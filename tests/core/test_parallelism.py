@@ -35,6 +35,22 @@ def test_a_worker_that_runs_out_of_memory_keeps_its_place_and_grows():
     assert (started(pool), pool.sizes) == ([0, 0], [256, 512])
 
 
+def test_a_replacement_that_waits_for_its_turn_does_not_protect_the_unhealthy_worker_that_has_it():
+    pool = Harness(workers=2, parallelism=1, health="report", unhealthy_timeout=30)
+
+    def turn_unhealthy(index):
+        pool.start(index)
+        pool.report(index, healthy=True)
+        pool.report(index, healthy=False)
+        pool.advance(30)
+        pool.end(index)
+
+    turn_unhealthy(0)
+    turn_unhealthy(0)  # It backs off, and so loses its turn.
+    turn_unhealthy(1)
+    assert (started(pool), pool.released) == ([0, 0, 1, 0], [0, 0, 1])
+
+
 def test_a_worker_that_backs_off_gives_up_its_turn():
     pool = Harness(workers=3, parallelism=1)
     pool.run(0, 1)

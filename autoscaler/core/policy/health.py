@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autoscaler.core.state.ledger import Container, ProfileState, Worker
+from autoscaler.core.state.ledger import Container, ProfileState, Worker, WorkerState
 
 
 def ready_at(container: Container, profile: ProfileState) -> float | None:
@@ -36,4 +36,10 @@ def replacements_allowed(profile: ProfileState) -> int:
 
     It is a fifth at a time, since if all are unhealthy, the cause is seldom in the workers.
     """
-    return max(0, max(1, profile.headcount // 5) - len(profile.healing))
+    workers, replacing = profile.headcount, len(profile.healing)
+    if parallelism := profile.spec.parallelism:
+        workers = min(workers, parallelism)
+        if profile.with_container >= parallelism:
+            # A replacement that waits for its turn would wait for ever if unhealthy workers held every turn.
+            replacing -= sum(worker.state is WorkerState.STOPPED for worker in profile.healing)
+    return max(0, max(1, workers // 5) - replacing)
