@@ -13,6 +13,7 @@ from autoscaler.core.state.effects import EffectsBuilder, Probe
 from autoscaler.core.state.ledger import Container, Ledger, ProfileState, StopReason, Worker
 from autoscaler.core.state.timers import Timers
 from autoscaler.model.events import EventKind
+from autoscaler.model.limits import MAX_SECONDS
 from autoscaler.model.protocol import ContainerState, ContainerStatus
 
 
@@ -99,8 +100,8 @@ class Lifecycle:
         granted = container is not None and container.launched_at is not None
         if container and granted and container.may_have_work and drain_timeout and not container.stop_reason:
             container.drain_until = self._effects.now + drain_timeout
-            what_happened = f"has {format_duration(drain_timeout)} to finish its work"
-            self.emit_event(EventKind.DRAINING, worker, container, what_happened)
+            time_left = format_duration(drain_timeout) if drain_timeout < MAX_SECONDS else "time"
+            self.emit_event(EventKind.DRAINING, worker, container, f"has {time_left} to finish its work")
         else:
             self.stop(worker, container, reason)
         self.changed(worker)
