@@ -81,13 +81,16 @@ def test_the_signal_that_killed_a_command_is_named():
     assert "exited with code 142\n    autoscaler: signal 14: Alarm clock" in result.stderr
 
 
-def test_json_is_alone_on_stdout_and_what_cannot_be_launched_is_not_retried():
-    result = autoscaler("map", "--json", "--", "{}", "hello", ":::", "echo", "./absent", "./starts")
+def test_json_is_alone_on_stdout_and_what_cannot_be_launched_is_not_retried(tmp_path):
+    (tmp_path / "script").write_text("echo hello\n")
+    (tmp_path / "script").chmod(0o755)
+    result = autoscaler("map", "--json", "--", "{}", "hello", ":::", "echo", "./absent", "./starts", "./script")
     summary = json.loads(result.stdout)
     assert (result.returncode, summary["outcome"], result.stderr.count("hello\n")) == (1, "failed", 1)
-    assert summary["inputs"] == {"total": 3, "succeeded": 1, "skipped": 0, "failed": 2, "unfinished": 0}
+    assert summary["inputs"] == {"total": 4, "succeeded": 1, "skipped": 0, "failed": 3, "unfinished": 0}
     failures = [(each["input"], each["exit_status"], each["attempts"]) for each in summary["failures"]]
-    assert failures == [("./absent", 127, 1), ("./starts", 126, 1)]
+    assert failures == [("./absent", 127, 1), ("./starts", 126, 1), ("./script", 126, 1)]
+    assert "a script needs a first line such as #!/bin/sh" in summary["failures"][2]["message"]
 
 
 def test_a_large_input_gets_more_memory_and_the_job_log_replays(tmp_path):

@@ -70,6 +70,8 @@ def _signal_pipe() -> int:
 
 def _report_launch_failure(channel: Channel, program: bytes, error: OSError, own_mb: int) -> None:
     why = b"%s: %s" % (program[:200], str(error.strerror).encode())
+    if error.errno == errno.ENOEXEC:  # xargs would hand such a file to a shell.
+        why += b"; a script needs a first line such as #!/bin/sh"
     exit = COMMAND_EXIT.pack(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE, True)
     if error.errno in _SHORTAGES:
         channel.send(Kind.STDERR, [b"autoscaler: cannot run %s\n" % why])
