@@ -153,6 +153,9 @@ class Runtime:
                 self.worker_endpoint.prepare(_cluster_hosts(self.config, item.manager), profiles)
             except AutoscalerError as error:
                 self.loop.tell(Rejected(error))
+            except OSError as error:
+                message = f"cannot open the workers' endpoint: {error}"
+                self.loop.tell(Rejected(AutoscalerError(message, Reason.UNAVAILABLE)))
 
     def _wait_for_start(self, config: PoolConfig) -> None:
         try:

@@ -6,6 +6,7 @@ The gateway reads no message. The servers behind it check the tokens, as they do
 from __future__ import annotations
 
 import asyncio
+import errno
 import itertools
 import logging
 import socket
@@ -13,8 +14,8 @@ import ssl
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from autoscaler._util.tasks import cancel_all, spawn
 from autoscaler._util.tcp import configure_connection
@@ -27,16 +28,24 @@ SECONDS_TO_AUTHENTICATE = 30.0
 # At the limit, a connection of this age makes way for a new one. Idle peers then cannot lock workers out, and a burst
 # of workers waits in the listener's queue.
 _SECONDS_BEFORE_EVICTION = 1.0
+# A worker speaks as soon as it has connected. At this pace a full queue of silent peers clears in a few seconds.
+_SECONDS_BEFORE_EVICTION_IF_SILENT = 0.05
 _ACCEPT_RETRY_SECONDS = 0.05
 _READ_BYTES = 256 * 1024
 
 log = logging.getLogger(__name__)
 
 
-class _Unauthenticated(NamedTuple):
+@dataclass
+class _Unauthenticated:
     accepted_at: float
     relay: asyncio.Task[None]
     timeout: asyncio.TimerHandle
+    is_silent: bool = True
+
+    @property
+    def evictable_at(self) -> float:
+        return self.accepted_at + (_SECONDS_BEFORE_EVICTION_IF_SILENT if self.is_silent else _SECONDS_BEFORE_EVICTION)
 
 
 class Gateway:
@@ -50,8 +59,9 @@ class Gateway:
         self._routes = routes
         self._folder = folder
         self._unauthenticated: dict[str, _Unauthenticated] = {}
-        """By the address that the connection has in the eyes of the server behind the gateway. Oldest first."""
+        """By the Unix address from which the connection is relayed."""
         self._relays: set[asyncio.Task[None]] = set()
+        self._logged_errors: set[int | None] = set()
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.set_alpn_protocols(list(routes))
         context.num_tickets = 0  # A task worker takes any bytes that come during a command for a hang-up.
@@ -71,6 +81,9 @@ class Gateway:
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
         self._loop.close()
+        # A child that the driver has forked holds a copy of the listener, so closing it would not free the port.
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
 
     def _run(self) -> None:
         self._loop.run_until_complete(self._serve())
@@ -86,9 +99,8 @@ class Gateway:
         while True:
             try:
                 connected, _ = await self._loop.sock_accept(self._listener)
-            except OSError as error:
-                if not isinstance(error, ConnectionError):  # Out of descriptors. The worker waits in the queue.
-                    log.warning("Cannot accept a worker's connection: %s", error)
+            except OSError as error:  # Out of descriptors, most likely. The worker waits in the queue.
+                self._warn(error)
                 await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
                 continue
             peer = socket_address(self._folder, f"{next(numbers)}.peer")
@@ -102,11 +114,18 @@ class Gateway:
 
     async def _make_room(self) -> None:
         while len(self._unauthenticated) > MOST_UNAUTHENTICATED:
-            oldest = next(iter(self._unauthenticated.values()))
-            if self._loop.time() - oldest.accepted_at < _SECONDS_BEFORE_EVICTION:
-                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
+            first = min(self._unauthenticated.values(), key=lambda each: each.evictable_at)
+            if (seconds := first.evictable_at - self._loop.time()) > 0:
+                await asyncio.sleep(min(seconds, _ACCEPT_RETRY_SECONDS))
             else:
-                await cancel_all([oldest.relay])
+                await cancel_all([first.relay])
+
+    def _warn(self, error: OSError) -> None:
+        """Logs each fault of this machine once, since it recurs with every try. A peer's hang-up is no fault."""
+        if not isinstance(error, ConnectionError) and error.errno not in self._logged_errors:
+            self._logged_errors.add(error.errno)
+            advice = "; raise `ulimit -n` to over three for each worker" if error.errno == errno.EMFILE else ""
+            log.warning("Cannot accept a worker's connection: %s%s", error.strerror or error, advice)
 
     def _stop_counting(self, peer: str) -> None:
         if entry := self._unauthenticated.pop(peer, None):
@@ -115,6 +134,8 @@ class Gateway:
     async def _relay(self, connected: socket.socket, peer: str) -> None:
         with suppress(OSError), ExitStack() as cleanup:
             cleanup.callback(self._stop_counting, peer)
+            await self._wait_for_bytes(connected)
+            self._unauthenticated[peer].is_silent = False
             from_worker, to_worker = await self._handshake(connected)
             # Closing says goodbye, and aborting frees the socket without waiting for the peer to answer.
             cleanup.callback(to_worker.transport.abort)
@@ -122,8 +143,14 @@ class Gateway:
             protocol = to_worker.get_extra_info("ssl_object").selected_alpn_protocol()
             if protocol not in self._routes:
                 return
-            from_server, to_server = await self._connect(self._routes[protocol], peer)
-            cleanup.callback(to_server.close)
+            try:
+                from_server, to_server = await self._connect(self._routes[protocol], peer)
+            except OSError as error:
+                self._warn(error)
+                return
+            # Closing would wait for a server that does not read. With no buffer, aborting loses nothing at a clean end.
+            to_server.transport.set_write_buffer_limits(0)
+            cleanup.callback(to_server.transport.abort)
             # The dispatcher speaks only after it has checked the token, and hangs up on a wrong one. A gRPC server
             # speaks first, so it calls `admit` instead.
             on_reply = (lambda: self._stop_counting(peer)) if protocol == TASK_PROTOCOL else None
@@ -135,6 +162,21 @@ class Gateway:
                 await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 await cancel_all(copies)
+
+    async def _wait_for_bytes(self, connected: socket.socket) -> None:
+        """Waits until the peer speaks or hangs up. If cancelled it closes the socket, which no transport owns yet."""
+        readable = asyncio.Event()
+        with ExitStack() as on_failure:
+            on_failure.enter_context(connected)
+            try:
+                # Without yielding, or a busy gateway could evict as silent a worker that spoke while it was queued.
+                connected.recv(1, socket.MSG_PEEK)
+            except BlockingIOError:
+                self._loop.add_reader(connected, readable.set)
+                await readable.wait()
+            finally:
+                self._loop.remove_reader(connected)
+            on_failure.pop_all()
 
     async def _handshake(self, connected: socket.socket) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         with suppress(OSError):  # The peer has already gone, which the handshake finds too.

@@ -77,8 +77,9 @@ def load_identity(state_dir: Path) -> Identity | None:
         with suppress(FileNotFoundError):
             identity = msgspec.json.decode(path.read_bytes(), type=Identity)
             identity.server_context()
-            if 0 < identity.port < 2**16:
-                return identity
+            if not 0 < identity.port < 2**16:
+                raise ValueError("not a port")
+            return identity
     except (OSError, ValueError, msgspec.DecodeError):
         log.warning("%s is damaged, so adopted workers cannot report until they are replaced", path)
     return None

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -47,7 +48,7 @@ class ReportServer(grpc.GenericRpcHandler):
     """Receives workers' heartbeats.
 
     It uses threads, since gRPC's asyncio server does not share a process well with the user's own event loop.
-    `on_authenticated` is called with the peer's address whenever a call has a valid token.
+    `on_authenticated` is called with the peer's address whenever a call has the token of a live attempt.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class ReportServer(grpc.GenericRpcHandler):
         on_authenticated: Callable[[str], None],
     ) -> None:
         self.address = address
-        self.tokens = tokens
+        self._tokens = tokens
         self._deliver = deliver
         self._on_authenticated = on_authenticated
         self._waits = threading.Semaphore(MOST_REPORT_WAITS)
@@ -75,19 +76,23 @@ class ReportServer(grpc.GenericRpcHandler):
         self._server.stop(None).wait()
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler[Any, Any]:
+        """Checks the token before the request is read, so that a caller without one cannot occupy a thread."""
         if handler_call_details.method != _REPORT_METHOD:
-            return grpc.stream_stream_rpc_method_handler(_refuse_other_call)
+            return _refusal("a worker's address and token are good only for its own reports")
+        given = str(dict(handler_call_details.invocation_metadata).get("authorization", ""))
+        # A late report from an attempt that has ended is no error. The core ignores it.
+        if not (bearer := self._tokens.issued_to(given.removeprefix("Bearer "))):
+            return _refusal("the token is missing or wrong")
         return grpc.unary_unary_rpc_method_handler(
-            self._report, pb.ReportWorkerRequest.FromString, pb.ReportWorkerResponse.SerializeToString
+            partial(self._report, *bearer), pb.ReportWorkerRequest.FromString, pb.ReportWorkerResponse.SerializeToString
         )
 
-    def _report(self, request: pb.ReportWorkerRequest, context: grpc.ServicerContext) -> pb.ReportWorkerResponse:
-        given = str(dict(context.invocation_metadata()).get("authorization", ""))
-        bearer = self.tokens.bearer(given.removeprefix("Bearer "))
-        if not bearer:
-            _refuse(context, "the token is missing or wrong")
-        self._on_authenticated(unquote(context.peer()))
-        (worker, attempt), report = bearer, decode(WorkerHeartbeat, request)
+    def _report(
+        self, worker: str, attempt: int, request: pb.ReportWorkerRequest, context: grpc.ServicerContext
+    ) -> pb.ReportWorkerResponse:
+        if self._tokens.is_live(worker, attempt):
+            self._on_authenticated(unquote(context.peer()))
+        report = decode(WorkerHeartbeat, request)
         if report.worker != worker or report.attempt not in (None, attempt):
             _refuse(context, f"this token is good only for reports on attempt {attempt} of {worker}")
         waits = request.wait_seconds > 0 and self._waits.acquire(blocking=False)
@@ -101,8 +106,9 @@ class ReportServer(grpc.GenericRpcHandler):
                 self._waits.release()
 
 
-def _refuse_other_call(requests: object, context: grpc.ServicerContext) -> NoReturn:
-    _refuse(context, "a worker's address and token are good only for its own reports")
+def _refusal(message: str) -> grpc.RpcMethodHandler[Any, Any]:
+    """Returns a handler that refuses at once. A unary one would first wait for the request."""
+    return grpc.stream_stream_rpc_method_handler(lambda requests, context: _refuse(context, message))
 
 
 def _refuse(context: grpc.ServicerContext, message: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Tokens that let one attempt of one worker send its own heartbeats. They are signed, so they need not be stored."""
+"""Tokens that let one attempt of one worker report and take tasks. They are signed, so they need not be stored."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +19,12 @@ log = logging.getLogger(__name__)
 
 
 class ReportTokens:
-    def __init__(self, application_id: str, state_dir: Path | None) -> None:
+    """`is_live` tells whether an attempt of a worker has not yet ended."""
+
+    def __init__(
+        self, application_id: str, state_dir: Path | None, is_live: Callable[[str, int], bool] = lambda *_: True
+    ) -> None:
+        self.is_live = is_live
         # Attempt numbers start again in a new application, so its id is signed too.
         self._application_id = application_id
         self._key = _load_or_create_key(state_dir / KEY_NAME) if state_dir else secrets.token_bytes(_KEY_BYTES)
@@ -28,7 +34,12 @@ class ReportTokens:
         return f"{worker}.{attempt}.{signature.hex()}"
 
     def bearer(self, token: str) -> tuple[str, int] | None:
-        """Returns the worker and the attempt that the token was issued to, or None if it is not valid."""
+        """Returns the token's worker and attempt, or None if the token is not valid or the attempt has ended."""
+        bearer = self.issued_to(token)
+        return bearer if bearer and self.is_live(*bearer) else None
+
+    def issued_to(self, token: str) -> tuple[str, int] | None:
+        """Returns the token's worker and attempt, even if that has ended, or None if the token is not valid."""
         match = _TOKEN_PATTERN.fullmatch(token)
         if match and hmac.compare_digest(token, self.issue(match[1], int(match[2]))):
             return match[1], int(match[2])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -37,18 +38,8 @@ class TlsEndpoint:
         stored = load_identity(state_dir) if state_dir else None
         identity = stored if stored and stored.host == host else create_identity(host)
         with ExitStack() as cleanup:
-            try:
-                listener = None
-                if identity.port and not port:
-                    with suppress(OSError):  # Another program has taken the port meanwhile.
-                        listener = listen(host, identity.port, cluster_hosts)
-                listener = cleanup.enter_context(listener or listen(host, port, cluster_hosts))
-                self.gateway = Gateway(listener, identity.server_context(), routes, socket_dir)
-            except OSError as error:
-                where = join_address(host, port) if port else host
-                cause = os.strerror(error.errno) if error.errno else error
-                message = f"cannot listen for workers on {where}: {cause}; set `advertise` to another HOST:PORT"
-                raise AutoscalerError(message, Reason.UNAVAILABLE) from None
+            listener = cleanup.enter_context(_listen(host, port, identity.port, cluster_hosts))
+            self.gateway = Gateway(listener, identity.server_context(), routes, socket_dir)
             cleanup.callback(self.gateway.close)
             bound_host, port = listener.getsockname()[:2]
             identity, address = replace(identity, port=port), join_address(host, port)
@@ -64,3 +55,17 @@ class TlsEndpoint:
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+def _listen(host: str, port: int, last_port: int, cluster_hosts: Sequence[str]) -> socket.socket:
+    """Listens on `port`. If that is 0, it takes the port of the last run, or else any."""
+    if last_port and not port:
+        with suppress(OSError):  # Another program has taken the port meanwhile.
+            return listen(host, last_port, cluster_hosts)
+    try:
+        return listen(host, port, cluster_hosts)
+    except OSError as error:
+        where = join_address(host, port) if port else host
+        cause = os.strerror(error.errno) if error.errno else error
+        message = f"cannot listen for workers on {where}: {cause}; set `advertise` to another HOST:PORT"
+        raise AutoscalerError(message, Reason.UNAVAILABLE) from None

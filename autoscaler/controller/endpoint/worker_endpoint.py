@@ -19,7 +19,7 @@ from autoscaler.controller.controller import Controller, Input, Notice
 from autoscaler.controller.endpoint.report_tokens import ReportTokens
 from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Effects
-from autoscaler.model.errors import AutoscalerError
+from autoscaler.model.errors import AutoscalerError, Refused
 from autoscaler.model.protocol import ContainerRequest
 from autoscaler.rpc.endpoints import socket_address
 
@@ -59,13 +59,14 @@ class WorkerEndpoint:
         self._server: ReportServer | None = None
         self._tls: TlsEndpoint | None = None
         self._routes: dict[str, Path] = {}
+        """The socket of each server that has started, by its ALPN name."""
         self._adopted_workers_checked = False
         self._last_failure = ""
         self._cleanup = ExitStack()
 
     @cached_property
     def tokens(self) -> ReportTokens:
-        return ReportTokens(self._controller.registration.application_id, self._state_dir)
+        return ReportTokens(self._controller.registration.application_id, self._state_dir, self._is_live)
 
     def listen_for_tasks(self) -> None:
         """Opens `task_listener`, from which a task dispatcher accepts workers' connections."""
@@ -102,6 +103,13 @@ class WorkerEndpoint:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _is_live(self, worker: str, attempt: int) -> bool:
+        """Any thread may call it: it only looks up, and an attempt is in the ledger before its token is issued."""
+        try:
+            return self._controller.workforce.ledger.worker(worker).reporting(attempt) is not None
+        except Refused:
+            return False
 
     def _needs_tls(self, profile: ResolvedProfile) -> bool:
         return bool(self._cluster_hosts) and profile.health == "report" and "AUTOSCALER_ADDRESS" not in profile.env

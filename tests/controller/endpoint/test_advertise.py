@@ -5,12 +5,16 @@ import os
 import socket
 import ssl
 import sys
+import tempfile
+import threading
 from contextlib import ExitStack, suppress
 
+import grpc
+import psutil
 import pytest
 
 from autoscaler import AutoscalerError, Client, Executor, InvalidInput, Pool, Profile
-from autoscaler.controller.endpoint import gateway
+from autoscaler.controller.endpoint import gateway, report_server
 from autoscaler.controller.endpoint.identity import create_identity
 from autoscaler.tasks.wire import Kind
 from autoscaler.tasks.worker import channel
@@ -114,7 +118,7 @@ def test_connections_without_a_token_are_bounded_and_dropped_but_a_workers_stays
         relays = set(pool._runtime.worker_endpoint._tls.gateway._relays)
         oldest = [connect(address, "h2"), connect(address)]
         for _ in range(2):
-            idle.enter_context(connect(address))
+            idle.enter_context(connect(address, "h2"))
         for connection in oldest:
             wait_for_hang_up(connection)
         assert [relay.done() for relay in relays] == [False]
@@ -124,6 +128,37 @@ def test_connections_without_a_token_are_bounded_and_dropped_but_a_workers_stays
         monkeypatch.setattr(gateway, "SECONDS_TO_AUTHENTICATE", 0.1)
         wait_for_hang_up(connect(address))
         client.report_worker("w-0", busy=True)
+
+
+def test_a_call_without_a_token_is_refused_before_its_request_is_waited_for(pool):
+    trusted = grpc.ssl_channel_credentials(os.environ["AUTOSCALER_CERTIFICATE"].encode())
+    ended = threading.Event()
+    with grpc.secure_channel(os.environ["AUTOSCALER_ADDRESS"], trusted, [("grpc.enable_http_proxy", 0)]) as peer:
+        call = peer.stream_unary(report_server._REPORT_METHOD).future(iter(ended.wait, True), timeout=PATIENCE)
+        code = call.code()
+        ended.set()
+    assert code == grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_a_late_report_is_ignored_and_does_not_keep_its_connection(pool, monkeypatch):
+    admitted = []
+    monkeypatch.setattr(gateway.Gateway, "admit", admitted.append)
+    pool.abort("w-0")
+    wait_until(lambda: worker(pool, "w-0").attempt == 2)
+    with Client() as client:
+        client.report_worker("w-0", healthy=True)
+    assert (worker(pool, "w-0").health, admitted) == ("unknown", [])
+
+
+def test_the_token_of_an_attempt_that_has_ended_gets_no_initializer(monkeypatch):
+    with Executor(1, advertise="127.0.0.1", max_tasks_per_child=1) as executor:
+        variables = executor.submit(lambda: psutil.Process().environ()).result(PATIENCE)
+        executor.submit(abs, -1).result(PATIENCE)
+        pool = executor._dispatcher._pool
+        wait_until(lambda: any(each.kind == "exited" for each in pool.events()))
+        for name in VARIABLES:
+            monkeypatch.setenv(name, variables[name])
+        assert channel.connect().receive()[0] == Kind.REFUSED
 
 
 def test_tasks_cross_the_endpoint_and_a_wrong_token_gets_none(monkeypatch):
@@ -172,6 +207,10 @@ def test_an_endpoint_that_cannot_open_is_an_error_before_any_worker_starts(tmp_p
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         with pytest.raises(AutoscalerError, match=f"cannot listen for workers on {address}: Address already in use"):
             Pool(profiles, advertise=address, state_dir=tmp_path / "state").status()
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "NamedTemporaryFile", lambda mode: (tmp_path / "missing" / "key").open(mode))
+        with pytest.raises(AutoscalerError, match=r"cannot open the workers' endpoint: .*No such file.*missing"):
+            Pool(profiles, advertise="127.0.0.1").status()
     monkeypatch.setitem(sys.modules, "cryptography", None)
     with pytest.raises(AutoscalerError, match=r"workforce-autoscaler\[advertise\]"):
         Executor(1, advertise="127.0.0.1")

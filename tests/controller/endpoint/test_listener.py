@@ -1,6 +1,7 @@
 """Where the endpoint listens. Name look-ups are faked, and so is every bind beyond loopback."""
 
 import errno
+import json
 import socket
 from dataclasses import replace
 
@@ -82,6 +83,9 @@ def test_a_restart_survives_a_taken_port_and_a_damaged_file(tmp_path, caplog):
     assert (moved[0] != address, moved[1]) == (True, certificate)
     assert f"has moved from {address}" in caplog.text
 
-    (tmp_path / IDENTITY_NAME).write_text("{")
-    assert restart()[1] != certificate
-    assert "is damaged" in caplog.text
+    file = tmp_path / IDENTITY_NAME
+    for damaged in ("{", json.dumps(json.loads(file.read_text()) | {"port": 2**16})):
+        file.write_text(damaged)
+        caplog.clear()
+        assert restart()[1] != certificate
+        assert "is damaged" in caplog.text
