@@ -6,6 +6,7 @@ metadata:
 data:
   pool.toml: |
     name = "example"
+    # If workers report, give this pod a stable name with a headless Service: advertise = "autoscaler-0.autoscaler"
 
     [manager]
     kind = "kubernetes"  # with the pod's own credentials and namespace
