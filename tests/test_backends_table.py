@@ -25,6 +25,7 @@ EVIDENCE = {
         "local": ["api/test_pool::test_a_worker_grows_until_it_fits"],
         "clusters": ["integration/clusters/test_pool::test_a_worker_over_its_memory"],
     },
+    "More memory in place, with no restart": {"local": ["tasks/test_growth::test_every_task_runs_exactly_once"]},
     "Peak memory, and a suggested size": {"local": ["managers/local/test_memory::test_the_peak_of_a_short_spike"]},
     "Replacing a preempted worker": {
         "local": ["api/test_pool::test_a_disrupted_worker_is_replaced"],
@@ -58,9 +59,21 @@ EVIDENCE = {
         "local": ["placement/test_rollouts::test_a_tcp_probe_passes_only"],
         "clusters": ["integration/clusters/test_pool::test_a_probe_reaches_the_worker"],
     },
+    "Workers' own reports of health and activity": {
+        "local": ["controller/endpoint/test_advertise::test_run_lets_workers_report"],
+        "clusters": ["integration/clusters/test_endpoint::test_workers_report_health_and_activity"],
+    },
     "Rolling updates": {
         "local": ["placement/test_rollouts::test_a_rollout_with_an_http_probe"],
         "clusters": ["integration/clusters/test_placement::test_an_update_moves_workers"],
+    },
+    "`Executor`": {
+        "local": ["tasks/test_memory::test_only_the_large_tasks_are_repeated"],
+        "clusters": ["integration/clusters/test_example::test_the_example_gives_the_same_result"],
+    },
+    "`autoscaler map`": {
+        "local": ["cli/test_map::test_inputs_arrive_unchanged"],
+        "clusters": ["integration/clusters/test_endpoint::test_map_runs_each_input_once"],
     },
     "Dask's `ElasticCluster`": {
         "local": ["integration/test_dask::test_a_large_task_among_a_thousand"],
