@@ -113,10 +113,9 @@ def test_a_cluster_gets_an_endpoint_only_when_its_workers_must_report(cluster):
     assert ports() == before
 
 
-def test_a_running_pool_that_cannot_open_its_endpoint_says_why_and_carries_on(cluster, monkeypatch):
+def test_a_pool_that_cannot_open_an_endpoint_that_it_was_not_asked_for_says_why_and_carries_on(cluster, monkeypatch):
     monkeypatch.setitem(sys.modules, "cryptography", None)
-    with Pool(PROFILES, manager="yarn") as pool:
-        pool.update(PROFILES | {"reporting": Profile("work", health="report", workers=1)})
+    with Pool(PROFILES | {"reporting": Profile("work", health="report", workers=1)}, manager="yarn") as pool:
         wait_until(lambda: any("[advertise]" in each.message for each in pool.events(follow=False)))
         pool.wait_ready("etl", timeout=PATIENCE)
 

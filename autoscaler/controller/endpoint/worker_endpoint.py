@@ -79,12 +79,12 @@ class WorkerEndpoint:
         self._listen_for_reports()
 
     def prepare(self, cluster_hosts: Iterable[str], profiles: Iterable[ResolvedProfile]) -> None:
-        """Opens the TLS endpoint if the first profiles need it, so that a failure is raised before any worker starts.
+        """Opens the TLS endpoint if `advertise` or tasks need it, so that a failure is raised before any worker starts.
 
         `cluster_hosts` are addresses on the workers' side of the network. There are none if workers run here.
         """
         self._cluster_hosts = list(cluster_hosts)
-        if self._advertise or any(map(self._needs_tls, profiles)):
+        if self._advertise or (TASK_PROTOCOL in self._routes and any(map(self._needs_tls, profiles))):
             self._listen_for_tls()
 
     def add_report_credentials(self, effects: Effects) -> Effects:
@@ -137,15 +137,17 @@ class WorkerEndpoint:
         owners = self._controller.workforce.ledger.owners
         if not (profiles := [owners[each].profile.spec for each in container_ids]):
             return {}
+        variables = {}
         try:
+            # If TLS cannot open, this socket still serves a cluster's workers that share this machine's files.
+            variables["AUTOSCALER_ADDRESS"] = self._listen_for_reports().address
             if self._tls or any(map(self._needs_tls, profiles)):
                 return self._listen_for_tls().variables
-            variables = {"AUTOSCALER_ADDRESS": self._listen_for_reports().address}
         except (AutoscalerError, OSError) as error:
             if str(error) != self._last_failure:
                 self._last_failure = str(error)
                 self._tell(Notice(f"workers cannot report on themselves: {error}"))
-            return {}
+            return variables
         if TASK_PROTOCOL in self._routes:
             variables["AUTOSCALER_TASK_SOCKET"] = str(self._routes[TASK_PROTOCOL])
         return variables
