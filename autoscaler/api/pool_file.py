@@ -28,6 +28,7 @@ _SYNTAX_HINTS = (
     (r"=\s*(True|False)\b", "write true or false in lower case"),
     (r"=\s*[A-Za-z/]", "put text in quotes"),
 )
+_TOP_KEYS = {"advertise": "at the top of the file"}
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,17 @@ def read_pool_file(path: str | os.PathLike[str], *, complete: bool = True) -> Po
     path = Path(path)
     with parsers.located(str(path)):
         document = _document(path)
-        profiles = {}
+        manager, profiles = _manager(document, path), {}
+        misplaced = dict.fromkeys(read_manager(manager).known_keys, "under [manager]") | _TOP_KEYS
         for name, table in document.get("profiles", {}).items():
             with parsers.located("profiles"):
                 parsers.name(name)
-            settings = parsers.read_table(table, PROFILE_READERS, f"profiles.{name}")
+            settings = parsers.read_table(table, PROFILE_READERS, f"profiles.{name}", misplaced)
             profiles[name] = anchored(Profile(**_anchored(settings, ("cwd",), path)), path.parent)
         if complete:
             resolve(profiles)
         name = document.get("name") or re.sub(r"[^\w -]+", "_", path.stem)[:MAX_NAME_CHARS] or "pool"
-        return PoolFile(path, name, profiles, _manager(document, path), document.get("advertise"))
+        return PoolFile(path, name, profiles, manager, document.get("advertise"))
 
 
 def read_manager_table(path: Path) -> dict[str, Any]:
@@ -66,7 +68,7 @@ def read_manager_table(path: Path) -> dict[str, Any]:
 
 def _document(path: Path) -> dict[str, Any]:
     readers = {"name": parsers.label, "advertise": read_advertise, "manager": _table, "profiles": _table}
-    return parsers.read_table(_parse(_decode(_read(path))), readers)
+    return parsers.read_table(_parse(_decode(_read(path))), readers, "", dict.fromkeys(PROFILE_READERS, "in a profile"))
 
 
 def _manager(document: Mapping[str, Any], path: Path) -> dict[str, Any]:

@@ -48,15 +48,23 @@ def located(place: str) -> Iterator[None]:
         raise InvalidInput(f"{place}: {error}", error.reason) from None
 
 
-def read_table(table: object, readers: Mapping[str, Reader], path: str = "") -> dict[str, Any]:
-    """Parses each value of a table with its key's reader. An unknown key is refused, with a suggestion."""
+def read_table(
+    table: object, readers: Mapping[str, Reader], path: str = "", misplaced: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """Parses each value of a table with its key's reader. An unknown key is refused, with a suggestion.
+
+    `misplaced` has the keys of other tables, each with the place where it belongs.
+    """
     prefix = f"{path}." if path else ""
     if not isinstance(table, Mapping):
         raise InvalidInput(f"{path}: must be a table of keys and values, not {type(table).__name__}")
     settings = {}
     for key, value in table.items():
         if key not in readers:
-            raise InvalidInput(f"unknown key {quoted(f'{prefix}{key}', 160)}{suggestion(str(key), readers)}")
+            advice = (
+                f"; it belongs {misplaced[key]}" if misplaced and key in misplaced else suggestion(str(key), readers)
+            )
+            raise InvalidInput(f"unknown key {quoted(f'{prefix}{key}', 160)}{advice}")
         try:
             settings[key] = readers[key](value)
         except InvalidInput:

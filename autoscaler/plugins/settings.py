@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from autoscaler.config import parsers
 from autoscaler.config.manager import BackendSettings
+from autoscaler.config.profile import PROFILE_READERS
 from autoscaler.config.units import parse_size
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput
@@ -35,6 +36,11 @@ class ManagerSettings:
         """The table's keys whose values are paths."""
         return ("log_dir", *self.declaration.path_keys) if self.declaration else _REMOTE_PATH_KEYS
 
+    @property
+    def known_keys(self) -> Iterable[str]:
+        """Every key that a table of this kind may have."""
+        return _COMMON_READERS | key_readers(self.declaration)
+
     def preview(self) -> Preview | None:
         """Returns the manager's limits and nodes, if they can be known without starting or calling it."""
         return self.declaration.preview(self.backend) if self.declaration else None
@@ -55,6 +61,7 @@ def _lease(value: object) -> float:
     return seconds
 
 
+_COMMON_READERS: dict[str, parsers.Reader] = {"kind": str, "lease": _lease}
 _LOG_READERS: dict[str, parsers.Reader] = {"log_dir": parsers.text, "log_limit": _log_limit}
 _LOG_FIELDS = {"log_dir": "log_dir", "log_limit": "log_limit_mb"}
 _REMOTE_PATH_KEYS = ("token_file", "ca_file", "cert_file", "key_file")
@@ -77,7 +84,8 @@ def read_manager(table: object) -> ManagerSettings:
     with parsers.located("manager.kind"):
         kind = registry.read_kind(named, or_remote=True)
     declaration = None if kind == registry.REMOTE_KIND else registry.find(kind)
-    values = parsers.read_table(table, {"kind": str, "lease": _lease, **key_readers(declaration)}, "manager")
+    misplaced = dict.fromkeys(PROFILE_READERS, "in a profile")
+    values = parsers.read_table(table, _COMMON_READERS | key_readers(declaration), "manager", misplaced)
     values.pop("kind", None)
     lease = values.pop("lease", None)
     if declaration is None:

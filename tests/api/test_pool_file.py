@@ -54,6 +54,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     ("content", "complaint"),
     [
         (ETL + "memroy = 5", "unknown key 'profiles.etl.memroy'; did you mean 'memory'"),
+        (ETL + "memory_enforcement = 'watch'", r"'profiles.etl.memory_enforcement'; it belongs under \[manager\]"),
+        (ETL + "advertise = 'a'", "'profiles.etl.advertise'; it belongs at the top of the file"),
+        (ETL + "[manager]\nmemory_growth = 'restart'", "'manager.memory_growth'; it belongs in a profile"),
+        ("workers = 2\n" + ETL, "'workers'; it belongs in a profile"),
         ("[profile.etl]", "unknown key 'profile'; did you mean 'profiles'"),
         ("[profiles.etl]\nworkers = 1", "profiles.etl.command: missing"),
         ("[profiles.a]\nbasis = 'b'\n[profiles.b]\nbasis = 'a'", "profiles.b.basis: forms a cycle, a -> b -> a"),
