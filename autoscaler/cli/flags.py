@@ -14,6 +14,7 @@ from autoscaler._util.text import escape_control_chars
 from autoscaler.cli.render.text import Commands, add_json_flag
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, InvalidInput
+from autoscaler.tasks.map import DATABASE_NAME as MAP_DATABASE_NAME
 
 if TYPE_CHECKING:
     from autoscaler.api.client import Client
@@ -92,6 +93,10 @@ def service_location(arguments: argparse.Namespace) -> tuple[str | None, str | N
     """Returns the service's address and state folder, from the flags or else the environment."""
     address = arguments.address or os.environ.get("AUTOSCALER_ADDRESS")
     folder = arguments.state_dir or (None if address else os.environ.get("AUTOSCALER_STATE_DIR"))
+    if folder and os.path.exists(os.path.join(folder, MAP_DATABASE_NAME)):
+        raise InvalidInput(
+            f"{folder} belongs to `autoscaler map`, which stores no events; see its --report and --joblog"
+        )
     return address, folder
 
 

@@ -15,7 +15,7 @@ from autoscaler.config.profile import PROFILE_KEYS, InitialProfile, Profile
 from autoscaler.controller.store.lock import FolderLock
 from autoscaler.controller.store.sqlite import DATABASE_NAME
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
-from autoscaler.tasks.map.database import DATABASE_NAME as MAP_DATABASE_NAME
+from autoscaler.tasks.map import DATABASE_NAME as MAP_DATABASE_NAME
 
 _FILE_NAME = "run.json"
 _FORMAT_VERSION = 1

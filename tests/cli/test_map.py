@@ -43,6 +43,22 @@ def test_inputs_arrive_unchanged_and_success_is_quiet():
     assert start("-k0", *command).communicate(b"\0".join(values)) == (expected, b"")
 
 
+def test_the_summary_has_a_growth_that_came_as_the_last_input_ended():
+    done = autoscaler("map", "--memory=64", "--json", "--", *python("b'x' * (300 << 20)"), ":::", "a")
+    assert json.loads(done.stdout)["largest_memory_mb"] == 512
+
+
+def test_a_command_in_quotes_is_pointed_out():
+    assert "leave out the quotes" in autoscaler("map", "--", "wc -l {}", ":::", "starts").stderr
+
+
+def test_other_commands_say_whose_state_folder_it_is(capsys):
+    assert autoscaler("map", "--state-dir=job", "--", "true", ":::", "a").returncode == 0
+    for command in ("report", "status"):
+        assert main([command, "--state-dir=job"]) == 2
+        assert "job belongs to `autoscaler map`" in capsys.readouterr().err
+
+
 def test_work_starts_before_the_end_of_stdin():
     with start("--", "echo") as job:
         job.stdin.write(b"1\n")

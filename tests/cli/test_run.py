@@ -180,6 +180,10 @@ def test_a_terminal_gets_a_live_table(tmp_path):
         (["--memory", "900t", "--", "true"], "--memory: 900TiB is more than this machine"),
         (["--timeout", "soon", "--", "true"], "--timeout: 'soon' is not a duration"),
         (["absent.toml"], "absent.toml: cannot be read"),
+        (
+            ["pool.toml", "-j", "2"],
+            "--parallelism: cannot be combined with a pool file; set `parallelism` in a profile",
+        ),
     ],
 )
 def test_bad_usage_exits_2(arguments, complaint):

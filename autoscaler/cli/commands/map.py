@@ -129,6 +129,8 @@ def _settings(
         raise InvalidInput(f"give a command after --, {_EXAMPLE}")
     if INPUTS_MARK + ":" in command:
         raise InvalidInput(f"{INPUTS_MARK}: is not supported; name a file of inputs with -a FILE")
+    if len(command) == 1 and " " in command[0] and "{" in command[0].partition(" ")[2]:
+        print_error("warning: no shell splits the command, so all of it names the program; leave out the quotes")
     # The real command need not be text, as a profile's must, and is sent with each task.
     spec = check_profile({**keys, "command": ["map"]}, manager)
     template = Template(command, spec.heap_fraction)

@@ -126,6 +126,9 @@ class ForegroundMap:
             for event in self._job.pool.events(follow=True):
                 if self._recorder:
                     self._recorder.add(event)
+                if event.kind == EventKind.GROWN:  # It may come after the result of the input that caused it.
+                    progress = self._job.progress
+                    progress.grown_mb = max(progress.grown_mb, event.memory_mb or 0)
                 if event.kind in _SHOWN_EVENTS:
                     self._notes.append(event.message)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from autoscaler._util.gc import loading_grpc
 from autoscaler.cli.flags import add_job_flags, open_recorder, read_timeout
-from autoscaler.cli.profile_flags import add_profile_flags, check_profile, read_profile_flags
+from autoscaler.cli.profile_flags import add_profile_flags, check_profile, flag_name, read_profile_flags
 from autoscaler.cli.render.text import Commands, print_error
 from autoscaler.model.errors import InvalidInput
 from autoscaler.model.limits import MAX_WORKERS
@@ -46,6 +46,10 @@ def _run(arguments: argparse.Namespace) -> int:
         file = _from_flags(arguments.worker_command, flags)
     elif len(arguments.pool_files) == 1 and not flags and arguments.worker_command is None:
         file = _from_file(arguments.pool_files[0], resuming=has_state(arguments.state_dir))
+    elif len(arguments.pool_files) == 1 and arguments.worker_command is None:
+        key = next(iter(flags))
+        place = "`kind` under [manager]" if key == "manager" else f"`{key}` in a profile"
+        raise InvalidInput(f"{flag_name(key)}: cannot be combined with a pool file; set {place} there")
     else:
         raise InvalidInput(
             "give either one pool file, or flags and a command after --, as in: autoscaler run -n 4 -- python work.py"

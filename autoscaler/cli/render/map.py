@@ -119,7 +119,7 @@ def summarize(progress: Progress, status: PoolStatus, outcome: str, seconds: flo
         failures=list(map(_failed_input, sorted(progress.failures))),
         retries=dict(progress.retries),
         memory_mb=memory_mb,
-        largest_memory_mb=max(progress.largest_memory_mb, memory_mb),
+        largest_memory_mb=max(progress.largest_memory_mb, progress.grown_mb, memory_mb),
         peak_mb=progress.peak_mb or None,
         memory_enforcement=status.memory_enforcement,
     )

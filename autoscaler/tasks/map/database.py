@@ -14,8 +14,8 @@ from autoscaler._util.text import shortened
 from autoscaler.controller.store.lock import FolderLock
 from autoscaler.controller.store.sqlite import DATABASE_NAME as POOL_DATABASE_NAME
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
+from autoscaler.tasks.map import DATABASE_NAME
 
-DATABASE_NAME = "map.db"
 FORMAT_VERSION = 1
 _FILE_KIND = int.from_bytes(b"ascm")
 _ADVICE = "use another folder, or delete it to start afresh"

@@ -44,6 +44,8 @@ class Progress:
     first_started_at: float | None = None
     """On the monotonic clock."""
     largest_memory_mb: int = 0
+    grown_mb: int = 0
+    """The largest size to which a worker has grown in place."""
     peak_mb: int = 0
 
     @property
