@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import pickle
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from types import FunctionType
@@ -16,6 +18,8 @@ from autoscaler.tasks.task import Attempt, Task
 from autoscaler.tasks.wire import Kind, Message
 
 _COMPLETED = (Cause.COMPLETED, "")
+
+log = logging.getLogger("autoscaler")
 
 
 class RemoteTraceback(Exception):
@@ -77,7 +81,7 @@ class Call(Task):
                 self._pickled = self._cache.pickled(self._function, self._number), dump_call(self._arguments)
             except BaseException as error:
                 self._function = self._arguments = None
-                self.future.set_exception(error.with_traceback(None))  # Its frames would keep the arguments alive.
+                _resolve(self.future.set_exception, error.with_traceback(None))  # Its frames hold the arguments.
                 return False
             self._function = self._arguments = None
         function, arguments = self._pickled
@@ -98,12 +102,12 @@ class Call(Task):
         try:
             value = pickle.loads(reply.body)
         except BaseException as error:
-            self.future.set_exception(error.with_traceback(None))
+            _resolve(self.future.set_exception, error.with_traceback(None))
             return
         if reply.kind == Kind.RETURNED:
-            self.future.set_result(value)
+            _resolve(self.future.set_result, value)
         else:
-            self.future.set_exception(_load_exception(*value))
+            _resolve(self.future.set_exception, _load_exception(*value))
 
     def discard(self, attempt: Attempt) -> None:
         """Keeps the reply, which for a `MemoryError` is the traceback that `fail` shows."""
@@ -113,7 +117,7 @@ class Call(Task):
             error.__cause__ = RemoteTraceback(self._reply.body.decode())
         self._function = self._arguments = self._pickled = self._reply = None
         if self.future.running() or self.future.set_running_or_notify_cancel():
-            self.future.set_exception(error)
+            _resolve(self.future.set_exception, error)
 
     def cancel(self) -> None:
         self.future.cancel()
@@ -122,10 +126,22 @@ class Call(Task):
         return self.future.cancelled() and not self.future.set_running_or_notify_cancel()
 
 
+def _resolve(set_outcome: Callable[[Any], None], outcome: object) -> None:
+    """A future lets a callback's `SystemExit` through, which would end the dispatcher and fail every other task."""
+    try:
+        set_outcome(outcome)
+    except BaseException:
+        if threading.current_thread() is threading.main_thread():  # It may be Ctrl-C.
+            raise
+        log.exception("A future's callback raised an exception")
+
+
 def _load_exception(traceback: str, pickled: bytes) -> BaseException:
     try:
         error: BaseException = pickle.loads(pickled)
-    except Exception as unloadable:
+        if not isinstance(error, BaseException):
+            raise TypeError(f"it loads as a {type(error).__name__}")
+    except BaseException as unloadable:
         error = pickle.UnpicklingError(f"the task raised an exception that cannot be unpickled: {unloadable!r}")
     # Set through the base class, since a frozen dataclass refuses assignment.
     BaseException.__setattr__(error, "__cause__", RemoteTraceback(traceback))

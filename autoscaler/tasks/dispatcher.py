@@ -160,7 +160,8 @@ class Dispatcher:
             self._wants_tasks = False
         if not self._is_closed or scheduler.has_tasks:
             self._poll(min(capacity.next_review, scheduler.timeouts.earliest() or math.inf) - now)
-            scheduler.stop_overdue_tasks(time.monotonic())
+            # By the time before the poll, since a result may have come unread while a slow callback ran.
+            scheduler.stop_overdue_tasks(now)
 
     def _let_workers_exit(self) -> None:
         """Gives the workers a moment to exit by themselves, so that they run their exit handlers and flush files."""

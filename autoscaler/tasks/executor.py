@@ -25,7 +25,7 @@ from autoscaler.model.limits import MAX_TASKS
 from autoscaler.model.status import OutputLine
 from autoscaler.tasks.calls import Call, FunctionCache
 from autoscaler.tasks.dispatcher import Dispatcher
-from autoscaler.tasks.pickling import dump_call
+from autoscaler.tasks.pickling import dump_call, main_globals
 from autoscaler.tasks.pool import TaskPool
 from autoscaler.tasks.wire import CallSetup, Kind
 
@@ -191,7 +191,8 @@ def _optional(name: str, value: object, read: parsers.Reader) -> Any:
 def _setup_message(initializer: bytes) -> tuple[Kind, Sequence[bytes]]:
     path = [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
     authkey = bytes(multiprocessing.current_process().authkey)
-    setup = CallSetup(sys.version_info[:2], sys.executable, path, list(sys.argv), authkey, initializer)
+    package = main_globals().get("__package__")
+    setup = CallSetup(sys.version_info[:2], sys.executable, path, list(sys.argv), package, authkey, initializer)
     return Kind.SET_UP_CALLS, [pickle.dumps(setup)]
 
 

@@ -9,8 +9,10 @@ from __future__ import annotations
 import marshal
 import pickle
 import sys
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from types import CodeType
-from typing import Any, cast
+from typing import Any, NewType, cast
 
 import cloudpickle
 
@@ -19,6 +21,7 @@ from autoscaler.model.limits import MAX_PICKLE_BYTES
 
 # Later versions write the same code differently as its reference counts change, and equal pickles are not sent again.
 _MARSHAL_VERSION = 2
+_CACHED_FUNCTION: Any = type(lru_cache(abs))
 
 
 class Pieces(list[bytes]):
@@ -56,11 +59,33 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle looks here for the globals to give each function that it pickles by value.
         self.globals_ref[id(main_globals())] = _MainGlobals()
 
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value, _MARSHAL_VERSION),)
         if isinstance(value, type) and (main_globals().get(value.__qualname__) is value):
             self.script_classes.append(cast(type, value))
+        # cloudpickle would send these two by name, which a worker cannot look up in a script.
+        elif isinstance(value, _CACHED_FUNCTION) and value.__module__ == "__main__":
+            return _cache_function, (value.__wrapped__, value.cache_parameters())
+        elif type(value) is NewType and value.__module__ == "__main__":
+            return NewType, (value.__name__, value.__supertype__), {"__module__": "__main__"}
+        elif type(value) is cached_property:  # It holds a lock before Python 3.12.
+            return cached_property, (value.func,), {"attrname": value.attrname}
+        return super().reducer_override(value)
+
+
+def _cache_function(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return lru_cache(**parameters)(function)
+
+
+class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if (
+            isinstance(value, type)
+            and value.__module__ == "__main__"
+            and main_globals().get(value.__qualname__) is value
+        ):
+            return NotImplemented  # By name, for the reason that `load_call` gives.
         return super().reducer_override(value)
 
 
@@ -89,5 +114,5 @@ def dump_result(value: object) -> Pieces:
         pickle.Pickler(pieces, pickle.HIGHEST_PROTOCOL).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         pieces = Pieces()
-        cloudpickle.Pickler(pieces, pickle.HIGHEST_PROTOCOL).dump(value)
+        _ResultPickler(pieces, pickle.HIGHEST_PROTOCOL).dump(value)
     return pieces

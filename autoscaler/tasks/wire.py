@@ -65,6 +65,8 @@ class CallSetup(NamedTuple):
     executable: str
     path: list[str]
     argv: list[str]
+    package: str | None
+    """The package of a driver that was run with `-m`, for its functions' relative imports."""
     authkey: bytes
     """The key with which `multiprocessing`'s proxies reach their manager."""
     initializer: bytes

@@ -129,3 +129,19 @@ def test_nothing_from_a_peer_without_its_own_token_is_unpickled(processes, tmp_p
         assert peer.makefile("rb").read()[:1] in (b"", bytes([wire.Kind.REFUSED]))
         assert executor.submit(abs, -1).result(PATIENCE) == 1
     assert not (tmp_path / "unpickled").exists()
+
+
+def test_a_slow_callback_does_not_make_another_task_time_out(processes, tmp_path):
+    (other := tmp_path / "other").mkdir()
+
+    def outlast_the_timeout(_):
+        (other / "go").touch()
+        overdue = time.monotonic() + 1
+        wait_until(lambda: time.monotonic() > overdue)
+
+    with Executor(2, task_timeout=1) as executor:
+        list(executor.map(work.meet, [tmp_path] * 2, "ab", [2] * 2))
+        executor.submit(work.hold, other, "punctual")
+        executor.submit(work.hold, tmp_path, "first").add_done_callback(outlast_the_timeout)
+        (tmp_path / "go").touch()
+    assert len(work.runs(other, "punctual")) == 1

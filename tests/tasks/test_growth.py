@@ -36,3 +36,12 @@ def test_a_task_that_passes_the_cap_fails_in_its_first_run(start, tmp_path):
             executor.submit(work.use, tmp_path, "large", 300).result(PATIENCE)
         assert executor.submit(work.size_mb).result(PATIENCE) == 64
     assert work.runs(tmp_path, "large") == [64]
+
+
+def test_short_tasks_after_a_large_one_are_not_taken_for_large(processes, tmp_path):
+    with Executor(1, memory=64) as executor:
+        for _ in range(2):
+            executor.submit(work.need, tmp_path, "grows", 128).result(PATIENCE)
+        executor.submit(work.use, tmp_path, "large", 80).result(PATIENCE)
+        list(executor.map(abs, range(100), timeout=PATIENCE))
+        assert executor.submit(work.size_mb).result(PATIENCE) == 64

@@ -124,6 +124,24 @@ def test_no_reference_is_kept_to_finished_work(shared):
     wait_until(lambda: gc.collect() >= 0 and not any(each() for each in references))
 
 
+def test_a_callback_that_exits_harms_no_other_future(shared, tmp_path):
+    held = shared.submit(work.hold, tmp_path, "held")
+    held.add_done_callback(lambda _: sys.exit(1))
+    (tmp_path / "go").touch()
+    held.result(PATIENCE)
+    assert shared.submit(abs, -1).result(PATIENCE) == 1
+
+
+@pytest.mark.parametrize("loader", [str, sys.exit])
+def test_an_exception_that_loads_as_no_exception_fails_only_its_own_future(shared, loader):
+    class Odd(Exception):
+        def __reduce__(self):
+            return loader, ("text",)
+
+    assert isinstance(shared.submit(work.throw, Odd).exception(PATIENCE), pickle.UnpicklingError)
+    assert shared.submit(abs, -1).result(PATIENCE) == 1
+
+
 def test_a_callback_may_submit(shared):
     second = futures.Future()
     shared.submit(abs, -1).add_done_callback(lambda done: second.set_result(shared.submit(pow, 2, done.result())))

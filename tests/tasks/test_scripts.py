@@ -84,3 +84,39 @@ def test_a_killed_or_interrupted_driver_leaves_no_process(processes, tmp_path, n
         driver.communicate(timeout=PATIENCE)
     wait_until(lambda: not processes.all())
     assert (driver.returncode, (tmp_path / "c").exists()) == (-number, False)
+
+
+def test_a_scripts_caches_work_and_a_result_leaves_its_classes_alone(processes, tmp_path):
+    source = """
+        import functools, typing
+
+        Count, scale = typing.NewType("Count", int), 1
+
+        @functools.cache
+        def fibonacci(n): return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        class Shape:
+            @functools.cached_property
+            def sides(self): return Count(3)
+            @functools.lru_cache(4)
+            def scaled(self): return scale
+
+        with Executor(1) as executor:
+            print(executor.submit(fibonacci, 80).result())
+            print(executor.submit(lambda: (Shape().sides, Shape().scaled())).result())
+            executor.submit(lambda: (Shape(), lambda: None)).result()
+        scale = 5
+        print(Shape().scaled())
+    """
+    assert output(tmp_path, source) == ["23416728348467685", "(3, 1)", "5"]
+
+
+def test_a_function_of_a_module_run_with_dash_m_can_import_relatively(processes, tmp_path):
+    (tmp_path / "tool").mkdir()
+    (tmp_path / "tool/settings.py").write_text("value = 7")
+    (tmp_path / "tool/__main__.py").write_text(
+        "from autoscaler import Executor\n"
+        "def read():\n    from .settings import value\n    return value\n"
+        "print(Executor(1).submit(read).result())"
+    )
+    assert subprocess.check_output([sys.executable, "-m", "tool"], cwd=tmp_path, timeout=PATIENCE) == b"7\n"

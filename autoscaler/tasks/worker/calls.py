@@ -26,7 +26,7 @@ def serve_calls(channel: Channel, setup: bytes) -> NoReturn:
     oom_counter, meter = OomCounter(), PeakMeter()
     caller = _Caller(pickle.loads(setup))
     channel.send(Kind.READY)
-    peak_mb, pid = meter.take_peak_mb(), os.getpid()
+    peak_mb, was_long, pid = meter.take_peak_mb(), False, os.getpid()
     while True:
         kind, body = channel.receive()
         if kind == Kind.FUNCTION:
@@ -37,10 +37,12 @@ def serve_calls(channel: Channel, setup: bytes) -> NoReturn:
         outcome, pieces = caller.call(arguments, each=kind == Kind.CALL_EACH)
         if os.getpid() != pid:  # The task forked, and its child returned too.
             os._exit(0)
-        if time.monotonic() - began >= _SHORTEST_MEASURED_SECONDS:
+        is_long = time.monotonic() - began >= _SHORTEST_MEASURED_SECONDS
+        if is_long or was_long:  # Short tasks repeat the last reading, which must not be a long task's peak.
             peak_mb = meter.take_peak_mb()
             if oom_counter.has_killed():
                 outcome, pieces = Kind.OUT_OF_MEMORY, []
+        was_long = is_long
         channel.send(outcome, pieces, peak_mb)
         del pieces
 
@@ -97,6 +99,7 @@ def _imitate_driver(setup: CallSetup) -> None:
     sys.path.append(os.getcwd())  # Shipped files are here.
     sys.argv = setup.argv
     sys.modules["__main__"] = ModuleType("__main__")
+    main_globals()["__package__"] = setup.package
     multiprocessing.current_process().authkey = setup.authkey
 
 
@@ -108,6 +111,6 @@ def _dump_exception(error: BaseException) -> bytes:
     """Pickles the exception apart from its traceback, so that the traceback arrives even if it cannot be loaded."""
     try:
         return pickle.dumps((_formatted(error), b"".join(dump_result(error))))
-    except Exception as unpicklable:
+    except BaseException as unpicklable:
         substitute = pickle.PicklingError(f"the task raised {type(error).__name__}, which cannot be pickled")
         return pickle.dumps((_formatted(unpicklable), pickle.dumps(substitute)))
