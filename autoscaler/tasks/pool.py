@@ -79,7 +79,9 @@ class TaskPool(Pool):
         if own_key := next((key for key in _OWN_KEYS if key in given), None):
             raise InvalidInput(f"{own_key}: does not apply to workers that run tasks; leave it out")
         readers = PROFILE_READERS | {"max_workers": parsers.integer(1, MAX_TASK_WORKERS)}
-        settings = _DEFAULTS | parsers.read_table(given, readers)
+        manager_settings = read_manager(manager)
+        misplaced = dict.fromkeys(manager_settings.known_keys, "in the argument `manager`, as a key of its dict")
+        settings = _DEFAULTS | parsers.read_table(given, readers, "", misplaced)
         if "AUTOSCALER_ADDRESS" in settings.get("env", ()):
             raise InvalidInput("env.AUTOSCALER_ADDRESS: is set by the pool for workers that run tasks; use `advertise`")
         self.max_failures: int = settings.pop("max_failures", ResolvedProfile().max_failures)
@@ -87,7 +89,6 @@ class TaskPool(Pool):
         self.allocation_timeout: float = settings.pop("allocation_timeout", _ALLOCATION_TIMEOUT)
 
         table = {"kind": manager} if isinstance(manager, str) else manager or {}
-        manager_settings = read_manager(manager)
         is_local = manager_settings.runs_here
         if "max_workers" not in settings and not is_local:
             raise InvalidInput("max_workers: is required on a cluster, where this machine's cores are no guide")
