@@ -14,7 +14,6 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
-from autoscaler._util.backoff import backoff_delay
 from autoscaler.managers import launch
 from autoscaler.managers.backend import ContainerKey
 from autoscaler.managers.local.container import Container
@@ -184,10 +183,10 @@ class Supervisor:
             if key := self._main_pids.pop(child_exit.pid, None):
                 self._exited[key] = self._containers[key]
                 self._exited[key].main_exited(child_exit)
-        self._clean_up_exited(1)
+        self._clean_up_exited(_FIRST_RECHECK)
 
-    def _clean_up_exited(self, attempt: int) -> None:
-        """Ends each exited container that has no process left, and looks at the others again after a backoff."""
+    def _clean_up_exited(self, recheck: float) -> None:
+        """Ends each exited container that has no process left, and looks at the others again in `recheck` seconds."""
         if self._recheck_timer:
             self._recheck_timer.cancel()
         try:
@@ -198,8 +197,9 @@ class Supervisor:
         finally:
             # Only the manager's own children signal their exit, so other processes must be polled.
             if self._exited:
-                delay = backoff_delay(attempt, _FIRST_RECHECK, _LONGEST_RECHECK)
-                self._recheck_timer = self._loop.call_later(delay, self._clean_up_exited, attempt + 1)
+                # Not `backoff_delay`: importing tenacity would add a tenth to the manager's start-up time.
+                longer = min(2 * recheck, _LONGEST_RECHECK)
+                self._recheck_timer = self._loop.call_later(recheck, self._clean_up_exited, longer)
 
     def _refresh_processes(self) -> bool:
         """Looks for processes that containers have left behind. Returns False if cleanup must wait for a retry."""
