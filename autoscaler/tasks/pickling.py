@@ -10,8 +10,8 @@ import marshal
 import pickle
 import sys
 from collections.abc import Callable
-from functools import cached_property, lru_cache
-from types import CodeType
+from functools import cached_property, lru_cache, singledispatch
+from types import CodeType, FunctionType
 from typing import Any, NewType, cast
 
 import cloudpickle
@@ -22,6 +22,7 @@ from autoscaler.model.limits import MAX_PICKLE_BYTES
 # Later versions write the same code differently as its reference counts change, and equal pickles are not sent again.
 _MARSHAL_VERSION = 2
 _CACHED_FUNCTION: Any = type(lru_cache(abs))
+_DISPATCH_CODE = cast(FunctionType, singledispatch(abs)).__code__
 
 
 class Pieces(list[bytes]):
@@ -69,6 +70,10 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cache_function, (value.__wrapped__, value.cache_parameters())
         elif type(value) is NewType and value.__module__ == "__main__":
             return NewType, (value.__name__, value.__supertype__), {"__module__": "__main__"}
+        elif type(value) is FunctionType and value.__code__ is _DISPATCH_CODE and value.__module__ == "__main__":
+            # Its cache of weak references cannot be pickled. The implementations come last, since they may call it.
+            registry = dict(cast(Any, value).registry)
+            return singledispatch, (registry.pop(object),), registry, None, None, _register_implementations
         elif type(value) is cached_property:  # It holds a lock before Python 3.12.
             return cached_property, (value.func,), {"attrname": value.attrname}
         return super().reducer_override(value)
@@ -76,6 +81,11 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _cache_function(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
     return lru_cache(**parameters)(function)
+
+
+def _register_implementations(function: Any, registry: dict[type, Callable[..., Any]]) -> None:
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
 
 
 class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -111,6 +111,27 @@ def test_a_scripts_caches_work_and_a_result_leaves_its_classes_alone(processes, 
     assert output(tmp_path, source) == ["23416728348467685", "(3, 1)", "5"]
 
 
+def test_a_script_may_dispatch_on_types(processes, tmp_path):
+    source = """
+        import functools
+
+        @functools.singledispatch
+        def size(value): return 1
+        @size.register
+        def _(value: list): return sum(map(size, value))
+
+        with Executor(1) as executor:
+            print(executor.submit(size, [0, [0, 0]]).result(), executor.submit(lambda: size([0, 0])).result())
+    """
+    assert output(tmp_path, source) == ["3 2"]
+
+
+@pytest.mark.parametrize("arguments", [["-c", "exec(input())"], ["-"]])
+def test_a_program_needs_no_file(processes, arguments):
+    source = b"from autoscaler import Executor; n = 2; print(Executor(1).submit(lambda: n + 1).result())\n"
+    assert subprocess.check_output([sys.executable, *arguments], input=source, timeout=PATIENCE) == b"3\n"
+
+
 def test_a_function_of_a_module_run_with_dash_m_can_import_relatively(processes, tmp_path):
     (tmp_path / "tool").mkdir()
     (tmp_path / "tool/settings.py").write_text("value = 7")
