@@ -118,6 +118,9 @@ def number(*, above: float, at_most: float) -> Reader:
     return read
 
 
+growth_factor = number(above=1, at_most=1024)
+
+
 def share(*, at_most: float) -> Reader:
     """Returns a reader of a fraction from zero up, written as a number or a percentage."""
 

@@ -100,7 +100,7 @@ class ResolvedProfile:
     properties: Mapping[str, str] = key({}, parsers.text_table, restarts=True, secret=True)
     memory: int | None = key(None, parse_size, unit=Unit.MIB, restarts=True)
     max_memory: int = key(64 * 1024, parse_size, unit=Unit.MIB, restarts=False)
-    memory_factor: float = key(2.0, parsers.number(above=1, at_most=1024), restarts=False)
+    memory_factor: float = key(2.0, parsers.growth_factor, restarts=False)
     memory_growth: str = key("restart", parsers.choice("restart", "in-place"), restarts=False)
     learn_memory: bool = key(False, parsers.boolean, restarts=False)
     heap_fraction: float = key(0.8, parsers.number(above=0, at_most=1), restarts=True)

@@ -11,7 +11,6 @@ from autoscaler.config import parsers
 from autoscaler.config.constraints import parse_constraint, read_constraints
 from autoscaler.config.local_resources import check_together
 from autoscaler.config.manager import ip_address
-from autoscaler.config.profile import SPEC_READERS
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, Refused, quoted, suggestion
 from autoscaler.model.protocol import (
     AllocateBatch,
@@ -56,7 +55,7 @@ def _validate_launch(launch: Launch, manager: ManagerInfo) -> None:
         raise InvalidInput("grace_seconds or heap_fraction is out of range")
     if launch.growth_cap_mb:
         with parsers.located("growth_factor"):
-            SPEC_READERS["memory_factor"](launch.growth_factor)
+            parsers.growth_factor(launch.growth_factor)
     if launch.constraints:
         _require(manager, Capability.CONSTRAINTS)
         with parsers.located("constraints"):
