@@ -75,10 +75,17 @@ def _function(path, function):
         if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
             facts["keyword"] = True
         if each.default is not each.empty:
-            facts["default"] = "sys.executable" if each.default == sys.executable else repr(each.default)
+            facts["default"] = _default(each.default)
         elif name == each.name:
             facts["required"] = True
     return found
+
+
+def _default(value):
+    """Describes a default in the same way on every machine and in every run."""
+    if value == sys.executable:
+        return "sys.executable"
+    return "a function" if inspect.isfunction(value) else repr(value)
 
 
 def commands(parser=None):
