@@ -26,8 +26,12 @@ class _Terminated(BaseException):
     """The worker has received SIGTERM."""
 
 
+def _ignore(number: int, frame: object) -> None:
+    """Unlike `SIG_IGN`, it also takes a signal that is already pending, of which Python would print a warning."""
+
+
 def _raise_terminated(number: int, frame: object) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, _ignore)
     raise _Terminated
 
 
@@ -36,27 +40,28 @@ def serve_commands(channel: Channel, setup: bytes) -> NoReturn:
     oom_counter, own_mb, environment = OomCounter(), PeakMeter().take_peak_mb(), dict(os.environb)
     command, signals = None, _signal_pipe()
     try:
-        signal.signal(signal.SIGTERM, _raise_terminated)
-        channel.send(Kind.READY)
-        while True:
-            arguments = channel.receive()[1].split(b"\0")
-            try:
-                command = _Command(arguments, environment, channel, signals)
-            except OSError as error:
-                _report_launch_failure(channel, arguments[0], error, own_mb)
-                continue
-            status, peak_mb = command.wait()
-            command = None
-            if oom_counter.has_killed():
-                channel.send(Kind.OUT_OF_MEMORY, [], own_mb + peak_mb)
-            else:
-                channel.send(Kind.EXITED, [COMMAND_EXIT.pack(status, oom_counter.can_tell)], own_mb + peak_mb)
+        try:
+            signal.signal(signal.SIGTERM, _raise_terminated)
+            channel.send(Kind.READY)
+            while True:
+                arguments = channel.receive()[1].split(b"\0")
+                try:
+                    command = _Command(arguments, environment, channel, signals)
+                except OSError as error:
+                    _report_launch_failure(channel, arguments[0], error, own_mb)
+                    continue
+                status, peak_mb = command.wait()
+                command = None
+                if oom_counter.has_killed():
+                    channel.send(Kind.OUT_OF_MEMORY, [], own_mb + peak_mb)
+                else:
+                    channel.send(Kind.EXITED, [COMMAND_EXIT.pack(status, oom_counter.can_tell)], own_mb + peak_mb)
+        finally:  # Inside the outer block, since SIGTERM often comes just as the driver hangs up.
+            signal.signal(signal.SIGTERM, _ignore)
     except _Terminated:
         if command:
             command.let_end(forward_sigterm=setup == FORWARD_SIGTERM)
         raise SystemExit(128 + signal.SIGTERM) from None
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _signal_pipe() -> int:
@@ -64,7 +69,7 @@ def _signal_pipe() -> int:
     readable, writable = os.pipe()
     os.set_blocking(writable, False)
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda number, frame: None)
+    signal.signal(signal.SIGCHLD, _ignore)
     return readable
 
 

@@ -28,3 +28,23 @@ def test_a_command_that_has_redirected_its_output_ends_with_the_driver(processes
         ours.shutdown(socket.SHUT_RDWR)
         assert worker.wait(PATIENCE) == -signal.SIGKILL
     wait_until(lambda: not processes.all())
+
+
+def test_a_worker_ends_quietly_when_sigterm_comes_as_its_driver_hangs_up():
+    source = """
+import signal, socket, sys
+from autoscaler.tasks.worker.channel import Channel
+from autoscaler.tasks.worker.commands import serve_commands
+
+def terminate_during_clean_up(frame, event, argument):
+    if event == "call" and sys.exception() and frame.f_code is signal.signal.__code__:
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGTERM)
+
+worker, driver = socket.socketpair()
+driver.shutdown(socket.SHUT_WR)
+sys.setprofile(terminate_during_clean_up)
+serve_commands(Channel(worker), b"")
+"""
+    worker = subprocess.run([sys.executable, "-c", source], capture_output=True, timeout=PATIENCE)
+    assert (worker.returncode, worker.stderr) == (128 + signal.SIGTERM, b"")
