@@ -42,6 +42,7 @@ def become_worker(folder, monkeypatch):
 def pool(tmp_path, monkeypatch):
     with Pool({"w": Profile(saving_variables(tmp_path), health="report", workers=1)}, advertise="127.0.0.1") as pool:
         become_worker(tmp_path, monkeypatch)
+        wait_until(lambda: worker(pool, "w-0").state == "starting")  # It can run before the pool has heard of that.
         yield pool
 
 
