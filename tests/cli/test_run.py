@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from autoscaler.cli.main import _parse
 from tests.support.cli import AUTOSCALER, autoscaler
 from tests.support.waiting import PATIENCE, wait_until
 from tests.support.workers import SLEEP, python, shell
@@ -144,6 +145,11 @@ def test_a_workers_arguments_arrive_unchanged_and_its_output_stays_text():
     arguments = ["--json", "--", "$HOME", "{x}", "\x1b[2J"]
     result = autoscaler("run", "--", "echo", *arguments)
     assert "[worker-0] --json -- $HOME {x} \\x1b[2J\n" in result.stdout
+
+
+@pytest.mark.parametrize("flag", ["--me", "--mem", "--memo", "--memor"])
+def test_memory_may_be_shortened_as_in_the_first_release(flag):
+    assert _parse(["run", flag, "64MiB", "--", "true"]).memory == "64MiB"
 
 
 def test_a_terminal_gets_a_live_table(tmp_path):
