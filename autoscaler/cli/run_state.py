@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from autoscaler._util.files import write_private
 from autoscaler.api.pool_file import PoolFile, resolve_here
 from autoscaler.config.profile import PROFILE_KEYS, InitialProfile, Profile
 from autoscaler.controller.store.lock import FolderLock
@@ -66,10 +67,7 @@ def _difference(stored: Mapping[str, Any], job: Mapping[str, Any]) -> str:
 
 def _write(path: Path, job: Mapping[str, Any]) -> None:
     try:
-        with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            json.dump({"format": _FORMAT_VERSION, "profiles": job}, file)
-            file.flush()
-            os.fsync(file.fileno())
+        write_private(path, json.dumps({"format": _FORMAT_VERSION, "profiles": job}).encode())
     except OSError as error:
         raise AutoscalerError(f"cannot write {path}: {error.strerror}", Reason.STATE_UNWRITABLE) from None
 

@@ -64,7 +64,7 @@ def matches(constraints: Iterable[str], node: Node) -> bool:
 
 def read_constraints(value: object) -> tuple[str, ...]:
     """Reads a list of constraints, or comma-separated text, which is how an overlay gives them."""
-    items = [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
+    items = parsers.split_commas(value)
     if not isinstance(items, list | tuple) or len(items) > _MOST_CONSTRAINTS:
         raise InvalidInput(f"must be a list of up to {_MOST_CONSTRAINTS} constraints")
     texts = tuple(parsers.text(each).strip() for each in items)

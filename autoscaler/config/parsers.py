@@ -73,6 +73,11 @@ def read_table(
     return settings
 
 
+def split_commas(value: object) -> object:
+    """Splits text at commas, and drops blank items. Any other value is returned as it is."""
+    return [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
+
+
 def name(value: object) -> str:
     if isinstance(value, str) and len(value) <= MAX_NAME_CHARS and re.fullmatch(NAME_PATTERN, value, re.ASCII):
         return value

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from autoscaler._util.text import shortened
 from autoscaler.cli.render.status import counts
+from autoscaler.cli.render.summary import outcome_phrase
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.model.status import PoolStatus
 from autoscaler.tasks.map.job import Progress
@@ -92,12 +93,11 @@ class MapSummary:
     memory_enforcement: str
 
     def lines(self) -> list[str]:
-        verb = "was interrupted" if self.outcome == "interrupted" else self.outcome.replace("_", " ")
         inputs = self.inputs
         others = {"succeeded earlier": inputs.skipped, "failed": inputs.failed, "unfinished": inputs.unfinished}
         tally = f"{inputs.succeeded:,} of {inputs.total:,} inputs succeeded"
         tally += "".join(f", {count:,} {what}" for what, count in others.items() if count)
-        lines = [f"The job {verb} after {format_duration(self.seconds)}: {tally}."]
+        lines = [f"{outcome_phrase(self.outcome, self.seconds)}: {tally}."]
         if self.peak_mb:
             sizes = map(format_size, (self.memory_mb, self.largest_memory_mb, self.peak_mb))
             lines.append("Memory: {} at first, {} at most, with a peak of {}".format(*sizes))

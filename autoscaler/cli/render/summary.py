@@ -58,9 +58,8 @@ class RunSummary:
             if each.workers
         ]
         header = ("PROFILE", "DONE", "FAILED", "MEMORY", "LARGEST", "PEAK", "SUGGESTED", "REPLACED")
-        verb = "was interrupted" if self.outcome == "interrupted" else self.outcome.replace("_", " ")
         return [
-            f"The job {verb} after {format_duration(self.seconds)}.",
+            f"{outcome_phrase(self.outcome, self.seconds)}.",
             *table(header, rows),
             *self._replacement_lines(),
             *([escape_control_chars(f"Memory limits: {self.memory_enforcement}")] if self.memory_enforcement else []),
@@ -73,6 +72,12 @@ class RunSummary:
         # The last clause of such an event's message announces the replacement, which the heading already does.
         lines = [f"  {escape_control_chars(event.message.rpartition('; ')[0])}" for event in shown]
         return ["Replaced:", *lines, *([f"  and {unshown} more"] if unshown > 0 else [])] if shown else []
+
+
+def outcome_phrase(outcome: str, seconds: float) -> str:
+    """Returns the start of a summary, such as "The job timed out after 5s"."""
+    verb = "was interrupted" if outcome == "interrupted" else outcome.replace("_", " ")
+    return f"The job {verb} after {format_duration(seconds)}"
 
 
 def _size(size_mb: int | None) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ipaddress
 import logging
-import os
 import ssl
 import tempfile
 from contextlib import suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from autoscaler._util.files import write_private
 from autoscaler.model.errors import AutoscalerError, Reason
 
 IDENTITY_NAME = "endpoint.json"
@@ -89,10 +89,7 @@ def save_identity(identity: Identity, state_dir: Path) -> None:
     path = state_dir / IDENTITY_NAME
     draft = path.with_suffix(".new")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(msgspec.json.encode(identity))
-            file.flush()
-            os.fsync(file.fileno())
+        write_private(draft, msgspec.json.encode(identity))
         draft.replace(path)
     except OSError as error:
         log.warning("Cannot write %s: %s. Workers that start now cannot report after a restart", path, error.strerror)

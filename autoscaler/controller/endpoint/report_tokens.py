@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hmac
 import logging
-import os
 import re
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from autoscaler._util.files import write_private
 
 KEY_NAME = "reports.key"
 _KEY_BYTES = 32
@@ -53,10 +54,7 @@ def _load_or_create_key(path: Path) -> bytes:
             return key
     key = secrets.token_bytes(_KEY_BYTES)
     try:
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(key)
-            file.flush()
-            os.fsync(file.fileno())
+        write_private(path, key)
     except OSError as error:
         log.warning("Cannot write %s: %s. Workers that start now cannot report after a restart", path, error.strerror)
     return key

@@ -39,7 +39,7 @@ def replacements_allowed(profile: ProfileState) -> int:
     workers, replacing = profile.headcount, len(profile.healing)
     if parallelism := profile.spec.parallelism:
         workers = min(workers, parallelism)
-        if profile.with_container >= parallelism:
+        if not profile.free_turns:
             # A replacement that waits for its turn would wait for ever if unhealthy workers held every turn.
             replacing -= sum(worker.state is WorkerState.STOPPED for worker in profile.healing)
     return max(0, max(1, workers // 5) - replacing)

@@ -84,8 +84,7 @@ def _due(profile: ProfileState) -> Iterable[Worker]:
         return stopped
     # A worker whose old version still runs has had its turn.
     updating = [worker for worker in profile.surging if worker.state is WorkerState.STOPPED]
-    turns = max(0, profile.spec.parallelism - profile.with_container)
-    return [*updating, *islice((worker for worker in stopped if not worker.predecessor), turns)]
+    return [*updating, *islice((worker for worker in stopped if not worker.predecessor), profile.free_turns)]
 
 
 def _memory_mb(worker: Worker, cap_mb: int) -> int:

@@ -335,12 +335,17 @@ class ProfileState:
         return sum(self.counts[_PENDING:_VACANT]) + between_containers
 
     @property
+    def free_turns(self) -> int:
+        """How many more workers may have a container. It has a meaning only under `parallelism`."""
+        return max(0, (self.spec.parallelism or 0) - self.with_container)
+
+    @property
     def queued(self) -> int:
         """The number of workers that must wait for their turn under `parallelism`."""
         if not self.spec.parallelism:
             return 0
         unlaunched = self.counts[_STOPPED] - sum(self.states[worker.index] == _STOPPED for worker in self.surging)
-        return max(0, unlaunched - max(0, self.spec.parallelism - self.with_container))
+        return max(0, unlaunched - self.free_turns)
 
     @property
     def ready(self) -> int:

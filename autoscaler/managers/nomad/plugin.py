@@ -19,7 +19,7 @@ _MAX_DEPTH = 10
 
 def _datacenters(value: object) -> list[str]:
     """Reads a list, or text with commas between the items."""
-    items = [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
+    items = parsers.split_commas(value)
     if not isinstance(items, list | tuple) or not items:
         raise InvalidInput('must be a list of one or more datacenters, such as ["east", "west-*"]')
     return [parsers.label(parsers.text(each).strip()) for each in items]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def _yarn_tags(value: object) -> list[str]:
     """Reads a list, or text with commas between the items."""
-    items = [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
+    items = parsers.split_commas(value)
     if not isinstance(items, list | tuple):
         raise InvalidInput(f"must be a list of tags, not {type(value).__name__}")
     tags = [parsers.label(parsers.text(each).strip()) for each in items]
