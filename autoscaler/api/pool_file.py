@@ -47,8 +47,9 @@ def read_pool_file(path: str | os.PathLike[str], *, complete: bool = True) -> Po
     path = Path(path)
     with parsers.located(str(path)):
         document = _document(path)
-        manager, profiles = _manager(document, path), {}
-        misplaced = dict.fromkeys(read_manager(manager).known_keys, "under [manager]") | _TOP_KEYS
+        manager, manager_settings = _manager(document, path)
+        profiles = {}
+        misplaced = dict.fromkeys(manager_settings.known_keys, "under [manager]") | _TOP_KEYS
         for name, table in document.get("profiles", {}).items():
             with parsers.located("profiles"):
                 parsers.name(name)
@@ -63,7 +64,7 @@ def read_pool_file(path: str | os.PathLike[str], *, complete: bool = True) -> Po
 def read_manager_table(path: Path) -> dict[str, Any]:
     """Reads only the `[manager]` table, for a standalone manager, whose file needs no profiles."""
     with parsers.located(str(path)):
-        return _manager(_document(path), path)
+        return _manager(_document(path), path)[0]
 
 
 def _document(path: Path) -> dict[str, Any]:
@@ -71,9 +72,11 @@ def _document(path: Path) -> dict[str, Any]:
     return parsers.read_table(_parse(_decode(_read(path))), readers, "", dict.fromkeys(PROFILE_READERS, "in a profile"))
 
 
-def _manager(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def _manager(document: Mapping[str, Any], path: Path) -> tuple[dict[str, Any], ManagerSettings]:
+    """Returns the `[manager]` table with its paths made absolute, and its settings as they were written."""
     table = document.get("manager", {})
-    return _anchored(table, read_manager(table).path_keys, path)
+    settings = read_manager(table)
+    return _anchored(table, settings.path_keys, path), settings
 
 
 def _read(path: Path) -> bytes:

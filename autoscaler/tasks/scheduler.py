@@ -230,16 +230,12 @@ class TaskScheduler:
         else:
             self.queue.appendleft(task)
 
-    def fail_waiting(self, error: TaskFailed) -> None:
-        """Fails every task that no worker is running."""
-        tasks, self.reserved = list(self.reserved.values()), {}
-        tasks += [self.queue.popleft() for _ in range(len(self.queue))]
-        for task in tasks:
-            task.fail(TaskFailed(str(error), error.cause, error.reason))
-
     def fail_all(self, error: TaskFailed) -> None:
         for worker in list(self.busy):
             if task := worker.task:
                 self._take_task(worker)
                 self.queue.appendleft(task)
-        self.fail_waiting(error)
+        tasks, self.reserved = list(self.reserved.values()), {}
+        tasks += [self.queue.popleft() for _ in range(len(self.queue))]
+        for task in tasks:
+            task.fail(TaskFailed(str(error), error.cause, error.reason))
