@@ -233,7 +233,7 @@ def _without(basis: ResolvedProfile, keys: Iterable[str]) -> ResolvedProfile:
         else:
             table, entry = _table_entry(key)
             changes[table].pop(entry, None)
-    return dataclasses.replace(basis, **changes, names_cores=basis.names_cores and "cores" not in changes)
+    return dataclasses.replace(basis, **changes, cores_given=basis.cores_given and "cores" not in changes)
 
 
 def _table_entry(key: str) -> tuple[str, str]:

@@ -141,13 +141,13 @@ class ResolvedProfile:
     allocation_timeout: float | None = key(None, parsers.timeout, unit=Unit.SECONDS, restarts=False)
     grace: float = key(30.0, parse_duration, unit=Unit.SECONDS, restarts=False)
     drain_timeout: float = key(600.0, parse_duration, unit=Unit.SECONDS, restarts=False)
-    names_cores: bool = field(default=False, compare=False)
-    """Whether `cores` was given. It is no key, and is not compared, since a profile stored without it is the same."""
+    cores_given: bool = field(default=False, compare=False)
+    """Whether the user set `cores`. It is not compared, so that a profile stored without this field stays equal."""
 
     @property
     def threads(self) -> int | None:
         """The threads that each numerical library should use, or None if the profile says nothing of cores."""
-        return max(1, math.floor(self.cores)) if self.names_cores or self.cores != 1 else None
+        return max(1, math.floor(self.cores)) if self.cores_given or self.cores != 1 else None
 
     @property
     def has_fixed_count(self) -> bool:
@@ -185,8 +185,8 @@ class ResolvedProfile:
         tables = {name: {**getattr(self, name), **settings.get(name, {})} for name in TABLE_KEYS}
         tables["resources"] = {name: amount for name, amount in tables["resources"].items() if amount}
         implied = {"restart": "always"} if settings.get("tasks_per_worker") and not self.tasks_per_worker else {}
-        names_cores = self.names_cores or "cores" in settings
-        return dataclasses.replace(self, **{**implied, **settings, **tables}, names_cores=names_cores)
+        cores_given = self.cores_given or "cores" in settings
+        return dataclasses.replace(self, **{**implied, **settings, **tables}, cores_given=cores_given)
 
     def check(self, path: str) -> None:
         """Refuses keys that conflict with each other. Error messages begin with `path`."""

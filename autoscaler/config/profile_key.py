@@ -78,5 +78,5 @@ def key(
 
 
 def declared_keys(profile_type: Any) -> dict[str, ProfileKey]:
-    """Returns the keys of a dataclass whose fields, as far as they are compared, were all declared with `key`."""
+    """Returns a dataclass's keys. Every field must be declared with `key`, except those left out of comparisons."""
     return {field.name: field.metadata[ProfileKey] for field in dataclasses.fields(profile_type) if field.compare}

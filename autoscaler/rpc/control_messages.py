@@ -188,8 +188,8 @@ def encode_definitions(definitions: Mapping[str, InitialProfile]) -> dict[str, S
     for name, definition in definitions.items():
         spec = definition.spec
         changed = [key for key, declared in PROFILE_KEYS.items() if getattr(spec, key) != declared.default]
-        # Leaving these out would mean something else than their defaults do.
-        keys = [*changed, "restart", *(["cores"] if spec.names_cores else [])]
+        # Sent even at their defaults: `tasks_per_worker` changes that of `restart`, and a given `cores` sets threads.
+        keys = [*changed, "restart", *(["cores"] if spec.cores_given else [])]
         settings = {key: getattr(spec, key) for key in keys} | {"workers": definition.workers}
         tables[name].update({key: list(each) if isinstance(each, tuple) else each for key, each in settings.items()})
     return tables

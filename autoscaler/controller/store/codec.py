@@ -27,7 +27,7 @@ _RECEIPT = RowCodec(rows.ReceiptRow)
 _CACHED_RESULT = RowCodec(rows.CachedResultRow)
 _EVENT = RowCodec(rows.EventRow)
 _SPEC_FIELDS = ("spec", "file_spec", "stable_spec")
-_SPEC_NAMES = (*PROFILE_KEYS, "names_cores")
+_SPEC_NAMES = (*PROFILE_KEYS, "cores_given")
 _spec_values = attrgetter(*_SPEC_NAMES)
 
 
@@ -54,6 +54,7 @@ def _decode_spec(table: dict[str, Any]) -> ResolvedProfile:
         # A numeric key may hold any `rows.Number`. msgspec's lax mode would accept text too.
         types, numeric = get_type_hints(ResolvedProfile), rows.Number | None
         numbers: dict[str, Any] = {key: value for key, value in table.items() if isinstance(value, rows.Number)}
+        # Keeps the keys whose declared type is a subset of `numeric`.
         numbers = {key: value for key, value in numbers.items() if types[key] | numeric == numeric}
         others = {key: value for key, value in table.items() if key not in numbers}
         return replace(msgspec.convert(others, ResolvedProfile), **numbers)

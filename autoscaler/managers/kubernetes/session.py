@@ -24,6 +24,7 @@ from autoscaler.managers.launch import command_line, environment
 from autoscaler.model.protocol import ContainerState, Outcome
 
 _MALFORMED = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
+_LEASE_DELETE_TIMEOUT = 2.0
 _KUBELET_MIN_GRACE = 2.0
 """The kubelet gives every container at least this grace, so smaller differences in timing mean nothing."""
 
@@ -55,7 +56,7 @@ class KubernetesSession(ApplicationSession):
                 await leases.create_lease(self._api, self._ownership, self._application.liveness())
             except ClusterBusy:
                 with suppress(ClusterBusy, RetryLater, TimeoutError):
-                    await asyncio.wait_for(leases.delete_lease(self._api, self._application.id), _KUBELET_MIN_GRACE)
+                    await asyncio.wait_for(leases.delete_lease(self._api, self._application.id), _LEASE_DELETE_TIMEOUT)
                 raise
             self._application.note(marked="yes")
         self._tasks = [

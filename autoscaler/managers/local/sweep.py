@@ -72,7 +72,7 @@ class _Search:
     """Finds the processes that are tagged, recorded or in the cgroup, with their descendants and sessions."""
 
     def __init__(self, orphans: Orphans) -> None:
-        self._remains = orphans
+        self._orphans = orphans
         self._tags = ProcessTags(orphans.token)
 
     def run(self) -> list[psutil.Process]:
@@ -82,10 +82,10 @@ class _Search:
             with suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
                 table[pid] = (process, process.ppid(), os.getsid(pid))
-        ours = {process.pid for process in self._remains.processes if process.is_running()}
+        ours = {process.pid for process in self._orphans.processes if process.is_running()}
         ours |= {pid for pid in table if self._tags.serial_from_environment(pid) is not None}
-        if self._remains.cgroup:
-            ours.update(cgroup_tree.members(self._remains.cgroup))
+        if self._orphans.cgroup:
+            ours.update(cgroup_tree.members(self._orphans.cgroup))
         # The rlimit tag does not implicate a session: a new child has the tag while still in the manager's session.
         sessions = {table[pid][2] for pid in ours if pid in table} - {0, os.getsid(0)}
         ours |= {pid for pid in table if table[pid][2] in sessions or self._tags.serial_from_rlimit(pid) is not None}

@@ -291,11 +291,11 @@ class Scheduler:
             "only a reservation reserves": all(0 <= r.reserved_mb <= reservable.get(r.id, 0) for r in capacities),
             "a reservation's request waits": all(each.request.key in self._waiting for each in reservations),
             "a node has one reservation": len(reservations) == len(reservable) == len(self._reserved),
-            "saved memory can lapse": self._accumulating.keys()
+            "reserved memory can expire": self._accumulating.keys()
             == {capacity.id for capacity in capacities if capacity.reserved_mb},
             "nodes hold their grants": placed == {key: grant.node for key, grant in self._granted.items()},
             "the queues hold what waits": queued == self._waiting.keys() and queued.isdisjoint(placed),
-            "nodes are ranked by room": self._capacities.rankings_are_current(),
+            "nodes are ranked by free memory": self._capacities.rankings_are_current(),
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise AssertionError(f"placement no longer ensures that {'; '.join(broken)}")

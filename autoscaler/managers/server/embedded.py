@@ -56,7 +56,10 @@ def main() -> None:
 
 
 def _log_errors_to_stderr() -> None:
-    """Sends the package's errors to the manager's log. Warnings are left out: any line keeps a temporary folder."""
+    """Sends the package's errors to the manager's log.
+
+    Warnings are left out, since a log that is not empty keeps a temporary run folder from being deleted.
+    """
     handler = logging.StreamHandler()
     handler.setLevel(logging.ERROR)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

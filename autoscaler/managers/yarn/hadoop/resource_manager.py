@@ -31,7 +31,7 @@ class ResourceManager:
         self._port_in_node_name = bool(configuration.getBoolean("yarn.scheduler.include-port-in-node-name", False))
         addresses = read_addresses(configuration)
         self.address = " or ".join(addresses)
-        self.host = urlsplit(f"//{addresses[0]}").hostname or "" if addresses else ""
+        self.host = (urlsplit(f"//{addresses[0]}").hostname or "") if addresses else ""
         self.increment_mb = read_increment_mb(configuration)
         self._client = self._new_client()
 
