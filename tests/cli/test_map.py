@@ -1,7 +1,6 @@
 import csv
 import json
 import os
-import pty
 import signal
 import subprocess
 from contextlib import suppress
@@ -238,27 +237,18 @@ def test_workers_that_cannot_start_stop_the_job_with_one_reason(tmp_path):
     assert (result.returncode, result.stdout, result.stderr.count("no worker could start")) == (1, "", 1)
 
 
-def test_a_terminal_gets_a_progress_bar_and_escaped_text():
-    ours, theirs = pty.openpty()
-    os.set_blocking(ours, False)
-    screen = bytearray()
-
-    def shows(text):
-        with suppress(OSError):
-            screen.extend(os.read(ours, 65536))
-        return text.encode() in screen
-
-    assert "give inputs after :::" in autoscaler("map", "--", "echo", stdin=theirs).stderr
+def test_a_terminal_gets_a_progress_bar_and_escaped_text(terminal):
+    assert "give inputs after :::" in autoscaler("map", "--", "echo", stdin=terminal.descriptor).stderr
     environment = {**os.environ, "TERM": "xterm"}
-    with start("--", *shell(GATED + " >&2"), ":::", "\x1b[2J", "slow", stderr=theirs, env=environment) as job:
+    with start(
+        "--", *shell(GATED + " >&2"), ":::", "\x1b[2J", "slow", stderr=terminal.descriptor, env=environment
+    ) as job:
         try:
-            wait_until(lambda: shows("[##########----------] 1/2, about") and shows("\\x1b[2J"))
+            wait_until(lambda: terminal.shows("[##########----------] 1/2, about") and terminal.shows("\\x1b[2J"))
         finally:
             open("open", "w").close()
-        wait_until(lambda: shows("2 of 2 inputs succeeded"))
-    os.close(ours)
-    os.close(theirs)
-    assert (job.returncode, b"\x1b[2J" in screen, b"healthy" in screen) == (0, False, False)
+        wait_until(lambda: terminal.shows("2 of 2 inputs succeeded"))
+    assert (job.returncode, b"\x1b[2J" in terminal.screen, b"healthy" in terminal.screen) == (0, False, False)
 
 
 @pytest.mark.parametrize(

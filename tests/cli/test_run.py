@@ -1,10 +1,8 @@
 import json
 import os
-import pty
 import re
 import signal
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -152,26 +150,17 @@ def test_memory_may_be_shortened_as_in_the_first_release(flag):
     assert _parse(["run", flag, "64MiB", "--", "true"]).memory == "64MiB"
 
 
-def test_a_terminal_gets_a_live_table(tmp_path):
-    ours, theirs = pty.openpty()
-    os.set_blocking(ours, False)
-    screen = bytearray()
-
-    def shows(text):
-        with suppress(OSError):
-            screen.extend(os.read(ours, 65536))
-        return text.encode() in screen
-
+def test_a_terminal_gets_a_live_table(terminal, tmp_path):
     gate = tmp_path / "gate"
     command = [*AUTOSCALER, "run", "-n", "2", "--", *shell(f"echo [bold]; until [ -e {gate} ]; do sleep 0.05; done")]
-    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env={**os.environ, "TERM": "xterm"}) as run:
+    with subprocess.Popen(
+        command, stdout=terminal.descriptor, stderr=terminal.descriptor, env={**os.environ, "TERM": "xterm"}
+    ) as run:
         try:
-            wait_until(lambda: shows("2 running") and shows("[worker-1] [bold]"))
+            wait_until(lambda: terminal.shows("2 running") and terminal.shows("[worker-1] [bold]"))
         finally:
             gate.touch()
-        wait_until(lambda: shows("The job succeeded"))
-    os.close(ours)
-    os.close(theirs)
+        wait_until(lambda: terminal.shows("The job succeeded"))
     assert run.returncode == 0
 
 
