@@ -47,6 +47,24 @@ def test_losing_the_manager_repeats_the_running_task_and_counts_no_failure(proce
     assert (done.result(), running.exception(), len(work.runs(tmp_path, "done"))) == (1, None, 1)
 
 
+def test_a_preempted_task_runs_again_and_counts_no_failure(processes, tmp_path):
+    with Executor(1, max_failures=1) as executor:
+        running = executor.submit(work.hold, tmp_path, "held")
+        wait_until(lambda: work.runs(tmp_path, "held"))
+        executor._dispatcher._pool.preempt("worker-0")
+        wait_until(lambda: len(work.runs(tmp_path, "held")) == 2)
+        (tmp_path / "go").touch()
+    assert (running.exception(), len(work.runs(tmp_path, "held"))) == (None, 2)
+
+
+def test_tasks_fail_if_no_worker_gets_a_container_in_time(processes):
+    with Executor(1, allocation_timeout=0.2) as executor:
+        executor._dispatcher._pool.edit_node("local", state="paused")
+        with pytest.raises(TaskFailed, match="none got a container within allocation_timeout") as failed:
+            executor.submit(abs, -1).result(PATIENCE)
+    assert failed.value.cause == "allocation_timeout"
+
+
 def test_killing_idle_workers_harms_no_later_task(processes):
     with Executor(1, max_failures=1, idle_timeout="1h") as executor:
         for _ in range(6):

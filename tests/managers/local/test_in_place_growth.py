@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 
 GROWING = {"growth_cap_mb": 1024, "growth_factor": 2}
 
-pytestmark = pytest.mark.parametrize("mode", ["cgroup", "watch"], indirect=True)
+pytestmark = pytest.mark.parametrize("mode", ["cgroup", "watch", "portable"], indirect=True)
 
 
 def holding(megabytes):
