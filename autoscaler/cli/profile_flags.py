@@ -23,6 +23,8 @@ class _Flag(NamedTuple):
     names: tuple[str, ...] = ()
     """Its spellings, with the long one last. The default is the key with hyphens."""
     repeats: bool = False
+    is_switch: bool = False
+    """Whether it takes no value, and has an opposite that starts with --no-."""
 
 
 _FLAGS = {
@@ -30,9 +32,19 @@ _FLAGS = {
     "memory": _Flag("SIZE", "what each worker starts with (default 512MiB)"),
     "max_memory": _Flag("SIZE", "the most that one may grow to (default 64GiB, or all there is)"),
     "memory_growth": _Flag("HOW", "restart (the default in run) or in-place (the default in map)"),
+    "oom_patterns": _Flag(
+        "REGEX",
+        "last words on stderr that mean out of memory, in place of the known runtimes'; '' for none",
+        repeats=True,
+    ),
     "cores": _Flag("N", "the cores for each; OMP_NUM_THREADS and its kin follow it (default 1)"),
     "max_failures": _Flag("N", "failures after which a worker or input is given up (default 5)"),
-    "grace": _Flag("DURATION", "the time between SIGTERM and SIGKILL (default 30s)"),
+    "fatal_exit_codes": _Flag("N,N", "exit codes that are never retried"),
+    "attempt_timeout": _Flag("DURATION", "stop an attempt after this long, as a failure"),
+    "private_tmp": _Flag("", "give each attempt a temporary folder of its own (the default in map)", is_switch=True),
+    "stop_signal": _Flag("SIGNAL", "the signal that asks a worker to stop (default SIGTERM)"),
+    "stop_target": _Flag("WHO", "who gets it: the process group (the default) or the main process"),
+    "grace": _Flag("DURATION", "the time between that signal and SIGKILL (default 30s)"),
     "image": _Flag("IMAGE", "the container image, on Kubernetes or Nomad"),
     "files": _Flag("PATH[#NAME]", "put this file in each worker's folder", ("--file",), repeats=True),
     "archives": _Flag("PATH[#NAME]", "unpack this .zip, .tar, .tar.gz or .tgz there", ("--archive",), repeats=True),
@@ -42,6 +54,9 @@ _FLAGS = {
 
 def add_profile_flags(group: argparse._ArgumentGroup) -> None:
     for key, flag in _FLAGS.items():
+        if flag.is_switch:
+            group.add_argument(flag_name(key), action=argparse.BooleanOptionalAction, help=flag.help)
+            continue
         group.add_argument(
             *(flag.names or [flag_name(key)]),
             dest=key,

@@ -21,7 +21,9 @@ from autoscaler.tasks.map import DATABASE_NAME as MAP_DATABASE_NAME
 _FILE_NAME = "run.json"
 _FORMAT_VERSION = 1
 # A finished worker's result stands only while these keys stay as they were. Sizes and limits may change.
-_IDENTIFYING_KEYS = ("command", "env", "cwd", "image", "files", "archives", "properties", "indexed", "per_node")
+_IDENTIFYING_KEYS = (
+    *("command", "env", "env_template", "cwd", "image", "files", "archives", "properties", "indexed", "per_node"),
+)
 
 
 def has_state(folder: Path | None) -> bool:

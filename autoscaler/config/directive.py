@@ -29,7 +29,7 @@ _DIRECTIVE = re.compile(
 _KEY = re.compile(r"\w++(?:\.\w++)*+", re.ASCII)
 _BAD_ESCAPE = re.compile(r"%(?![0-9A-Fa-f]{2})")
 _ALIASES = {"gobblin.yarn.container.memory.mbs": "memory", "gobblin.yarn.container.cores": "cores"}
-_PREFIXED_TABLES = ("env", "resources")
+_PREFIXED_TABLES = ("env", "env_template", "resources")
 
 
 class OverlayNeeded(InvalidInput):
@@ -101,7 +101,7 @@ def parse_directive(text: str, overlay: str | None = None) -> Directive:
 
 def _shown(text: str) -> str:
     """Returns a directive for a message, without its overlay, which may hold secrets."""
-    head = re.split(r"(?<=[+\-\s])\(|env\.", text, maxsplit=1)[0]
+    head = re.split(r"(?<=[+\-\s])\(|env(?:_template)?\.", text, maxsplit=1)[0]
     return quoted(head if head == text else head + "(...)")
 
 

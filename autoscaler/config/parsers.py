@@ -7,16 +7,27 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum
 from typing import Any
 
 from autoscaler.config.units import parse_duration
 from autoscaler.model.errors import InvalidInput, Reason, quoted, suggestion
-from autoscaler.model.limits import MAX_NAME_CHARS, MAX_RESOURCES
+from autoscaler.model.limits import MAX_NAME_CHARS, MAX_PATTERN_CHARS, MAX_PATTERNS, MAX_RESOURCES
 
 Reader = Callable[[object], Any]
 
 NAME_PATTERN = r"\w+(?:-+\w+)*"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SIGNAL_NUMBERS = {
+    "1": "SIGHUP",
+    "2": "SIGINT",
+    "3": "SIGQUIT",
+    "6": "SIGABRT",
+    "9": "SIGKILL",
+    "14": "SIGALRM",
+    "15": "SIGTERM",
+}
+_STOP_SIGNALS = (*_SIGNAL_NUMBERS.values(), "SIGUSR1", "SIGUSR2", "SIGWINCH", "SIGXCPU")
 
 
 class InvalidKey(InvalidInput):
@@ -220,6 +231,37 @@ def exit_codes(value: object) -> tuple[int, ...]:
         value = re.findall(r"[^\s,;\[\]]+", value)
     codes = value if isinstance(value, list | tuple | set | frozenset) else [value]
     return tuple(sorted(set(map(integer(1, 255), codes))))
+
+
+def patterns(value: object) -> tuple[str, ...]:
+    """Reads regular expressions. Text is a single one, since any separator could be part of it."""
+    if value in ("", "[]", [""]):
+        return ()
+    expressions = tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+    if len(expressions) > MAX_PATTERNS or any(len(each) > MAX_PATTERN_CHARS for each in expressions):
+        raise InvalidInput(
+            f"more than the limit of {MAX_PATTERNS} patterns, or of {MAX_PATTERN_CHARS} characters in one",
+            Reason.LIMIT_EXCEEDED,
+        )
+    for each in expressions:
+        try:
+            matches_anything = re.search(each, "")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise InvalidInput(f"{quoted(each)} is not a regular expression: {error}") from None
+        if matches_anything:
+            raise InvalidInput(f"{quoted(each)} matches empty text, and so would match every exit")
+    return expressions
+
+
+def stop_signal(value: object) -> str:
+    """Reads a signal's name, with or without SIG, or a number that means the same signal on every system."""
+    word = str(int(value) if isinstance(value, int) and not isinstance(value, bool) else value).strip().upper()
+    name = _SIGNAL_NUMBERS.get(word) or "SIG" + word.removeprefix("SIG")
+    if isinstance(value, Enum):  # A member of `signal.Signals` knows its name on this system.
+        name = value.name
+    if name not in _STOP_SIGNALS:
+        raise InvalidInput(f"{quoted(value)} is not one of {', '.join(_STOP_SIGNALS)}")
+    return name
 
 
 def image(value: object) -> str:

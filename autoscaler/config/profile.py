@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
 from autoscaler.config import parsers
@@ -38,7 +39,9 @@ class Profile:
     basis: str | None = None
     workers: int | None = None
     env: Mapping[str, str] | None = field(default=None, repr=False)
+    env_template: Mapping[str, str] | None = field(default=None, repr=False)
     cwd: StrPath | None = None
+    private_tmp: bool | None = None
     image: str | None = None
     files: Sequence[StrPath] | None = None
     archives: Sequence[StrPath] | None = None
@@ -50,6 +53,7 @@ class Profile:
     learn_memory: bool | None = None
     heap_fraction: float | None = None
     oom_exit_codes: Sequence[int] | None = None
+    oom_patterns: Sequence[str] | None = None
     cores: float | None = None
     resources: Mapping[str, int] | None = None
     min_workers: int | None = None
@@ -61,6 +65,8 @@ class Profile:
     indexed: bool | None = None
     restart: Literal["on-failure", "always"] | None = None
     max_failures: int | None = None
+    fatal_exit_codes: Sequence[int] | None = None
+    attempt_timeout: float | str | None = None
     health: Literal["running", "report", "tcp", "http"] | None = None
     health_path: str | None = None
     health_interval: float | str | None = None
@@ -76,6 +82,8 @@ class Profile:
     start_timeout: float | str | None = None
     allocation_timeout: float | str | None = None
     grace: float | str | None = None
+    stop_signal: str | int | None = None
+    stop_target: Literal["group", "main"] | None = None
     drain_timeout: float | str | None = None
 
     def __post_init__(self) -> None:
@@ -93,7 +101,9 @@ class ResolvedProfile:
 
     command: tuple[str, ...] = key((), parsers.command, restarts=True)
     env: Mapping[str, str] = key({}, parsers.environment, restarts=True, secret=True)
+    env_template: Mapping[str, str] = key({}, parsers.environment, restarts=True, secret=True)
     cwd: str = key("", parsers.text, restarts=True)
+    private_tmp: bool = key(False, parsers.boolean, restarts=True, needs=Capability.PRIVATE_TMP)
     image: str = key("", parsers.image, restarts=True, needs=Capability.IMAGES)
     files: tuple[str, ...] = key((), read_files, restarts=True, needs=Capability.SHIPMENTS)
     archives: tuple[str, ...] = key((), read_archives, restarts=True, needs=Capability.SHIPMENTS)
@@ -105,6 +115,8 @@ class ResolvedProfile:
     learn_memory: bool = key(False, parsers.boolean, restarts=False)
     heap_fraction: float = key(0.8, parsers.number(above=0, at_most=1), restarts=True)
     oom_exit_codes: tuple[int, ...] = key((137,), parsers.exit_codes, restarts=False)
+    oom_patterns: tuple[str, ...] | None = key(None, parsers.patterns, restarts=False)
+    """None stands for the patterns of the known runtimes."""
     cores: float = key(1.0, parsers.number(above=0, at_most=65_536), restarts=True)
     resources: Mapping[str, int] = key({}, parsers.resources, restarts=True, needs=Capability.RESOURCES)
     min_workers: int = key(0, parsers.integer(0, MAX_WORKERS), restarts=False)
@@ -116,6 +128,8 @@ class ResolvedProfile:
     indexed: bool = key(False, parsers.boolean, restarts=False)
     restart: str = key("on-failure", parsers.choice("on-failure", "always"), restarts=False)
     max_failures: int = key(5, parsers.integer(0, _LARGEST_COUNT), restarts=False)
+    fatal_exit_codes: tuple[int, ...] = key((), parsers.exit_codes, restarts=False)
+    attempt_timeout: float | None = key(None, parsers.timeout, unit=Unit.SECONDS, restarts=False)
     health: str = key(
         "running",
         parsers.choice("running", "report", "tcp", "http"),
@@ -140,6 +154,8 @@ class ResolvedProfile:
     start_timeout: float = key(600.0, parsers.timeout, unit=Unit.SECONDS, restarts=False)
     allocation_timeout: float | None = key(None, parsers.timeout, unit=Unit.SECONDS, restarts=False)
     grace: float = key(30.0, parse_duration, unit=Unit.SECONDS, restarts=False)
+    stop_signal: str = key("SIGTERM", parsers.stop_signal, restarts=True, needs=Capability.STOP_SIGNAL)
+    stop_target: str = key("group", parsers.choice("group", "main"), restarts=True, needs=Capability.STOP_TARGET)
     drain_timeout: float = key(600.0, parse_duration, unit=Unit.SECONDS, restarts=False)
     cores_given: bool = field(default=False, compare=False)
     """Whether the user set `cores`. It is not compared, so that a profile stored without this field stays equal."""
@@ -223,8 +239,9 @@ class ResolvedProfile:
             if getattr(self, name) and self.has_fixed_count:
                 raise InvalidKey(path, name, "cannot be combined with indexed, per_node or gang")
         check_together(self.shipments(), self.cwd, path)
-        texts = (*self.command, self.cwd, *self.files, *self.archives, *self.env, *self.env.values(), *self.properties)
-        if sum(len(text) + 1 for text in (*texts, *self.properties.values())) > MAX_LAUNCH_CHARS:
+        entries = (*self.env.items(), *self.env_template.items(), *self.properties.items())
+        texts = chain(self.command, (self.cwd,), self.files, self.archives, *entries)
+        if sum(len(text) + 1 for text in texts) > MAX_LAUNCH_CHARS:
             raise InvalidKey(
                 path,
                 "",
@@ -293,13 +310,13 @@ def _definition(spec: ResolvedProfile, workers: int | None) -> InitialProfile:
 
 
 def _unresolved_chain(name: str, profiles: Mapping[str, Profile], specs: Mapping[str, ResolvedProfile]) -> list[str]:
-    chain: dict[str, None] = {}
+    links: dict[str, None] = {}
     link: str | None = name
     while link and link not in specs:
-        chain[link] = None
+        links[link] = None
         basis = profiles[link].basis
-        if basis in chain:
-            cycle = [*chain][[*chain].index(basis) :]
+        if basis in links:
+            cycle = [*links][[*links].index(basis) :]
             shown = cycle if len(cycle) <= 10 else [*cycle[:9], "..."]
             raise InvalidInput(f"profiles.{link}.basis: forms a cycle, {' -> '.join([*shown, basis])}")
         if basis and basis not in profiles:
@@ -308,7 +325,7 @@ def _unresolved_chain(name: str, profiles: Mapping[str, Profile], specs: Mapping
                 Reason.UNKNOWN_BASIS,
             )
         link = basis
-    return list(chain)
+    return list(links)
 
 
 def _check_workers(definitions: Mapping[str, InitialProfile]) -> None:

@@ -89,6 +89,7 @@ def pool_status(workforce: Workforce, name: str, now: float, *, workers: bool, p
         state=state,
         manager=manager.kind,
         memory_enforcement=manager.memory_enforcement,
+        enforcement_note=manager.enforcement_note,
         log_location=manager.log_location,
         problem=str(workforce.fault or problem),
         avoided_nodes=tuple(sorted(workforce.avoided_nodes)),

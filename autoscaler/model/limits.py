@@ -12,6 +12,9 @@ MAX_LAUNCH_CHARS = 256 * 1024
 """The limit on a profile's command, environment, properties, files and archives together."""
 MAX_RESOURCES = 32
 """The extended resources that one profile may name."""
+MAX_PATTERNS = 100
+"""The limit on a profile's `oom_patterns`."""
+MAX_PATTERN_CHARS = 500
 MAX_SHIPMENTS = 1000
 """The limit on a profile's files, and separately on its archives."""
 MAX_TASKS = 2**53 - 1

@@ -67,6 +67,12 @@ class Capability(StrEnum):
     """The manager's nodes are all the capacity there is. Operators change them through it, and it reports their use."""
     GROWTH = "growth"
     """The manager can give a running container more memory. No profile needs this: without it, a worker restarts."""
+    PRIVATE_TMP = "private_tmp"
+    """The manager can give a container a temporary folder of its own, which is removed when it ends."""
+    STOP_SIGNAL = "stop_signal"
+    """The manager can stop a container with a signal other than SIGTERM."""
+    STOP_TARGET = "stop_target"
+    """The manager can send the stop signal to a container's main process alone."""
 
 
 class NodeState(StrEnum):
@@ -106,6 +112,8 @@ class ManagerInfo:
 
     A pool listens for its workers on the network interface that leads there.
     """
+    enforcement_note: str = ""
+    """Why the manager fell back to a weaker `memory_enforcement`, in one line. Empty if it did not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,6 +193,12 @@ class Launch:
     """The size up to which a running container may grow, while its node has room. With 0, it keeps its size."""
     growth_factor: float = 0.0
     """The factor of each step of growth."""
+    private_tmp: bool = False
+    """If true, the container has a temporary folder of its own, as TMPDIR, which is removed when it ends."""
+    stop_signal: str = "SIGTERM"
+    """The name of the signal that asks the container to stop."""
+    stop_target: str = "group"
+    """With "main", only the main process gets `stop_signal`. The SIGKILL after `grace` reaches every process."""
 
 
 @value_type

@@ -100,6 +100,8 @@ class PoolStatus:
     profiles: Mapping[str, ProfileStatus] = field(default_factory=dict)
     nodes: Sequence[NodeStatus] = ()
     """The manager's nodes. They are listed only if the workers are."""
+    enforcement_note: str = ""
+    """Why the manager fell back to a weaker `memory_enforcement`, in one line. Empty if it did not."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -82,6 +82,7 @@ def decode_session(message: pb.Session) -> Session:
 def encode_manager(manager: ManagerInfo) -> pb.ManagerInfo:
     fields = asdict(manager)
     fields["log_location"] = sendable(manager.log_location)
+    fields["enforcement_note"] = sendable(manager.enforcement_note)
     return pb.ManagerInfo(capabilities=sorted(fields.pop("capabilities")), **fields)
 
 
@@ -94,6 +95,7 @@ def decode_manager(message: pb.ManagerInfo) -> ManagerInfo:
         message.memory_enforcement,
         message.log_location,
         message.cluster_host,
+        message.enforcement_note,
     )
 
 
@@ -139,6 +141,9 @@ def decode_allocation(message: pb.AllocateRequest) -> AllocateBatch:
             dict(each.resources),
             each.growth_cap_mb,
             each.growth_factor,
+            each.private_tmp,
+            each.stop_signal or "SIGTERM",
+            each.stop_target or "group",
         )
         for each in message.launches
     ]

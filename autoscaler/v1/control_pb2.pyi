@@ -843,6 +843,7 @@ class GetStatusResponse(_message.Message):
     AVOIDED_NODES_FIELD_NUMBER: _builtins.int
     PROFILES_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
+    ENFORCEMENT_NOTE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The pool's name."""
     state: _builtins.str
@@ -855,6 +856,8 @@ class GetStatusResponse(_message.Message):
     """Where people can find the logs."""
     problem: _builtins.str
     """A problem that affects the whole pool, such as a full disk. Empty if there is none."""
+    enforcement_note: _builtins.str
+    """Why the manager fell back to a weaker `memory_enforcement`, in one line. Empty if it did not."""
     @_builtins.property
     def avoided_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Nodes that get no new containers for now."""
@@ -879,10 +882,11 @@ class GetStatusResponse(_message.Message):
         avoided_nodes: _abc.Iterable[_builtins.str] | None = ...,
         profiles: _abc.Iterable[Global___ProfileStatus] | None = ...,
         nodes: _abc.Iterable[Global___NodeStatus] | None = ...,
+        enforcement_note: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_nodes", b"avoided_nodes", "log_location", b"log_location", "manager", b"manager", "memory_enforcement", b"memory_enforcement", "name", b"name", "nodes", b"nodes", "problem", b"problem", "profiles", b"profiles", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoided_nodes", b"avoided_nodes", "enforcement_note", b"enforcement_note", "log_location", b"log_location", "manager", b"manager", "memory_enforcement", b"memory_enforcement", "name", b"name", "nodes", b"nodes", "problem", b"problem", "profiles", b"profiles", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

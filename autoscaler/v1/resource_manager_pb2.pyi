@@ -250,6 +250,7 @@ class ManagerInfo(_message.Message):
     MEMORY_ENFORCEMENT_FIELD_NUMBER: _builtins.int
     LOG_LOCATION_FIELD_NUMBER: _builtins.int
     CLUSTER_HOST_FIELD_NUMBER: _builtins.int
+    ENFORCEMENT_NOTE_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """The backend, such as "local"."""
     max_memory_mb: _builtins.int
@@ -264,10 +265,12 @@ class ManagerInfo(_message.Message):
     """A host name or IP address of the cluster. A pool listens for its workers on the network interface that leads there.
     Empty if containers run on the manager's machine.
     """
+    enforcement_note: _builtins.str
+    """Why the manager fell back to a weaker `memory_enforcement`, in one line. Empty if it did not."""
     @_builtins.property
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Optional features: "disrupt", "peak_memory", "constraints", "placeholders", "ports", "shipments", "images",
-        "resources", "own_nodes" and "growth".
+        "resources", "own_nodes", "growth", "private_tmp", "stop_signal" and "stop_target".
         """
 
     def __init__(
@@ -280,10 +283,11 @@ class ManagerInfo(_message.Message):
         memory_enforcement: _builtins.str = ...,
         log_location: _builtins.str = ...,
         cluster_host: _builtins.str = ...,
+        enforcement_note: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "cluster_host", b"cluster_host", "increment_mb", b"increment_mb", "kind", b"kind", "log_location", b"log_location", "max_memory_mb", b"max_memory_mb", "memory_enforcement", b"memory_enforcement"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "cluster_host", b"cluster_host", "enforcement_note", b"enforcement_note", "increment_mb", b"increment_mb", "kind", b"kind", "log_location", b"log_location", "max_memory_mb", b"max_memory_mb", "memory_enforcement", b"memory_enforcement"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -350,6 +354,9 @@ class Launch(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     GROWTH_CAP_MB_FIELD_NUMBER: _builtins.int
     GROWTH_FACTOR_FIELD_NUMBER: _builtins.int
+    PRIVATE_TMP_FIELD_NUMBER: _builtins.int
+    STOP_SIGNAL_FIELD_NUMBER: _builtins.int
+    STOP_TARGET_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """The profile's name."""
     cwd: _builtins.str
@@ -359,7 +366,7 @@ class Launch(_message.Message):
     heap_fraction: _builtins.float
     """`{heap_mb}` as a share of the granted memory."""
     grace_seconds: _builtins.float
-    """The time between SIGTERM and SIGKILL."""
+    """The time between the stop signal and SIGKILL."""
     worker_count: _builtins.int
     """The set point when the request was made."""
     needs_port: _builtins.bool
@@ -372,6 +379,18 @@ class Launch(_message.Message):
     """
     growth_factor: _builtins.float
     """The factor of each step of growth. It must be above 1 and at most 1024 if `growth_cap_mb` is set."""
+    private_tmp: _builtins.bool
+    """Whether each container has a temporary folder of its own, as TMPDIR, which is removed when it ends. Needs the
+    "private_tmp" capability.
+    """
+    stop_signal: _builtins.str
+    """The name of the signal that asks a container to stop, such as "SIGINT". Empty means "SIGTERM", and any other needs
+    the "stop_signal" capability.
+    """
+    stop_target: _builtins.str
+    """With "main", only the main process gets the stop signal, which needs the "stop_target" capability. Empty means
+    "group".
+    """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. The manager fills in `{memory_mb}` and `{heap_mb}` from the granted size."""
@@ -412,10 +431,13 @@ class Launch(_message.Message):
         resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         growth_cap_mb: _builtins.int = ...,
         growth_factor: _builtins.float = ...,
+        private_tmp: _builtins.bool = ...,
+        stop_signal: _builtins.str = ...,
+        stop_target: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "constraints", b"constraints", "cores", b"cores", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "growth_cap_mb", b"growth_cap_mb", "growth_factor", b"growth_factor", "heap_fraction", b"heap_fraction", "image", b"image", "needs_port", b"needs_port", "profile", b"profile", "resources", b"resources", "shipments", b"shipments", "worker_count", b"worker_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "constraints", b"constraints", "cores", b"cores", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "growth_cap_mb", b"growth_cap_mb", "growth_factor", b"growth_factor", "heap_fraction", b"heap_fraction", "image", b"image", "needs_port", b"needs_port", "private_tmp", b"private_tmp", "profile", b"profile", "resources", b"resources", "shipments", b"shipments", "stop_signal", b"stop_signal", "stop_target", b"stop_target", "worker_count", b"worker_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,7 +30,7 @@ def test_the_keys_that_restart_workers():
         return {name for name in PROFILE_KEYS if not dataclasses.replace(spec, **{name: "other"}).runs_like(spec)}
 
     launch = {"command", "env", "cwd", "image", "files", "archives", "properties", "memory", "cores", "resources"}
-    launch |= {"heap_fraction", "health", "health_path"}
+    launch |= {"heap_fraction", "health", "health_path", "env_template", "private_tmp", "stop_signal", "stop_target"}
     assert restarting(ResolvedProfile()) == launch | {"constraints"}
     assert restarting(ResolvedProfile(per_node=True)) == launch
 

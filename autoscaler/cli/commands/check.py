@@ -14,19 +14,6 @@ from autoscaler.plugins.registry import DEFAULT_KIND
 if TYPE_CHECKING:
     from autoscaler.config.profile import InitialProfile
 
-_DURATIONS = (
-    "idle_timeout",
-    "demand_timeout",
-    "health_interval",
-    "unhealthy_timeout",
-    "gang_timeout",
-    "ready_after",
-    "start_timeout",
-    "allocation_timeout",
-    "grace",
-    "drain_timeout",
-)
-
 
 def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("check", help="validate a pool file, and print its resolved profiles")
@@ -58,20 +45,23 @@ def _settings(definition: InitialProfile, cap_mb: int) -> dict[str, Any]:
     spec = definition.spec
     settings = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec) if field.compare}
     # Show only the names of variables and properties, since their values may be secrets.
-    settings["env"], settings["properties"] = sorted(spec.env), sorted(spec.properties)
+    settings |= {key: sorted(settings[key]) for key in ("env", "env_template", "properties")}
     del settings["memory"]
     sizes = {"memory_mb": spec.initial_mb(cap_mb), "max_memory_mb": settings.pop("max_memory"), "cap_mb": cap_mb}
     return {"command": spec.command, "workers": definition.workers, **sizes, **settings}
 
 
 def _shown(key: str, value: Any) -> str:
+    from autoscaler.config.profile import PROFILE_KEYS
+    from autoscaler.config.profile_key import Unit
+
     if value is None:
         return ""
     if key == "command":
         return shlex.join(value)
     if key.endswith("_mb"):
         return format_size(value)
-    if key in _DURATIONS:
+    if key in PROFILE_KEYS and PROFILE_KEYS[key].unit is Unit.SECONDS:
         return format_duration(value)
     if key == "resources":
         return ", ".join(f"{name}={amount}" for name, amount in value.items())

@@ -31,7 +31,9 @@ def add_commands(commands: Commands) -> None:
     group = parser.add_argument_group("with a command in place of a pool file")
     group.add_argument("-n", "--workers", metavar="N", help="how many to run; each is a shard, from 0 (default 1)")
     add_profile_flags(group)
-    # Scripts may shorten --memory to these, which argparse would find ambiguous beside --memory-growth.
+    # Scripts may use these abbreviations of released flags, which argparse would find ambiguous beside newer flags.
+    group.add_argument("--a", dest="archives", action="append", help=argparse.SUPPRESS)
+    group.add_argument("--fa", dest="fail_fast", action="store_true", help=argparse.SUPPRESS)
     group.add_argument("--me", "--mem", "--memo", "--memor", dest="memory", help=argparse.SUPPRESS)
     parser.set_defaults(handle=_run)
 

@@ -116,4 +116,7 @@ def _launch_of(profile: ProfileState, cluster: Cluster) -> Launch:
         resources=spec.resources,
         growth_cap_mb=growth_cap_mb,
         growth_factor=spec.memory_factor if growth_cap_mb else 0.0,
+        private_tmp=spec.private_tmp,
+        stop_signal=spec.stop_signal,
+        stop_target=spec.stop_target,
     )

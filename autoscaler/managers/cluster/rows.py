@@ -103,6 +103,9 @@ class _LaunchRow(msgspec.Struct, kw_only=True):
     shipments: tuple[_ShipmentRow, ...]
     image: str
     resources: dict[str, int]
+    private_tmp: bool = False
+    stop_signal: str = "SIGTERM"
+    stop_target: str = "group"
 
     @classmethod
     def of(cls, launch: Launch) -> _LaunchRow:
@@ -120,6 +123,9 @@ class _LaunchRow(msgspec.Struct, kw_only=True):
             shipments=tuple(map(_ShipmentRow.of, launch.shipments)),
             image=launch.image,
             resources=dict(launch.resources),
+            private_tmp=launch.private_tmp,
+            stop_signal=launch.stop_signal,
+            stop_target=launch.stop_target,
         )
 
     def to_model(self) -> Launch:
@@ -137,6 +143,9 @@ class _LaunchRow(msgspec.Struct, kw_only=True):
             shipments=tuple(each.to_model() for each in self.shipments),
             image=self.image,
             resources=self.resources,
+            private_tmp=self.private_tmp,
+            stop_signal=self.stop_signal,
+            stop_target=self.stop_target,
         )
 
 

@@ -77,6 +77,17 @@ def _validate_launch(launch: Launch, manager: ManagerInfo) -> None:
         with parsers.located("resources"):
             if not all(parsers.resources(launch.resources).values()):
                 raise InvalidInput("each amount must be at least 1")
+    if launch.private_tmp:
+        _require(manager, Capability.PRIVATE_TMP)
+    if launch.stop_signal != "SIGTERM":
+        _require(manager, Capability.STOP_SIGNAL)
+        with parsers.located("stop_signal"):
+            if parsers.stop_signal(launch.stop_signal) != launch.stop_signal:
+                raise InvalidInput("must be a signal's full name, such as SIGINT")
+    if launch.stop_target != "group":
+        _require(manager, Capability.STOP_TARGET)
+        if launch.stop_target != "main":
+            raise InvalidInput("stop_target: must be group or main")
 
 
 def _require(manager: ManagerInfo, capability: Capability) -> None:
