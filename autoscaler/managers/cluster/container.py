@@ -85,7 +85,7 @@ class ContainerReconciler:
                     await self._wait_for_change()
         if handle.report.state is not ContainerState.ENDED:
             await self.log_copier.fetch(self._session, last=True)
-            exit = replace(handle.exit, stderr_tail=handle.exit.stderr_tail or self.log_copier.stderr_tail)
+            exit = replace(handle.exit, stderr_tail=self.log_copier.stderr_tail(handle.exit, self._session))
             handle.report = replace(handle.report, state=ContainerState.ENDED, waiting_for="", address="", exit=exit)
             handle.changed()
         if handle.attempted:

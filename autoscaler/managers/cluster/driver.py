@@ -94,6 +94,9 @@ class ApplicationSession(ABC):
       environment variables.
     """
 
+    merges_output = False
+    """Whether `read_output` returns a container's stderr as part of its stdout."""
+
     @abstractmethod
     async def submit(self, handle: ContainerHandle, target: Target) -> None:
         """Requests a container for `handle.request` on a node that `target` allows, to be run once it is granted.

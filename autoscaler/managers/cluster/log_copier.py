@@ -15,12 +15,12 @@ from autoscaler.managers.cluster.handles import ContainerHandle
 from autoscaler.managers.cluster.supervision import log_errors
 from autoscaler.managers.cluster.throttle import CallThrottle
 from autoscaler.managers.logs.store import Logs
-from autoscaler.model.protocol import ContainerState
+from autoscaler.managers.tails import TAIL_BYTES, OutputTail, last_words
+from autoscaler.model.protocol import ContainerExit, ContainerState
 
 SHORTEST_POLL = 0.5
 _LONGEST_POLL = 8.0
 _MAX_READ_BYTES = 32 * 1024 * 1024
-_TAIL_BYTES = 2048
 _READ_TIMEOUT = 15.0
 
 log = logging.getLogger(__name__)
@@ -43,15 +43,23 @@ class LogCopier:
         self._throttle = throttle
         self._on_written = on_written
         self._cursors = ["", ""]
-        self._tail = b""
+        self._tails = (OutputTail(), OutputTail())
         self._lock = asyncio.Lock()
         self._empty_polls = 0
         self.due_at = 0.0
         """When a follower should next fetch, by the loop's clock. A quiet container is polled less and less often."""
 
-    @property
-    def stderr_tail(self) -> str:
-        return self._tail.decode(errors="replace")
+    def stderr_tail(self, exit: ContainerExit, session: ApplicationSession) -> str:
+        """Returns the last words for an exit report. `exit` may hold a message that the cluster has kept."""
+        if not exit.status:
+            return ""
+        stdout, stderr = self._tails
+        copied = last_words(stdout, stderr) if session.merges_output else last_words(stderr, stdout)
+        words = copied.decode(errors="replace")
+        # A message that only repeats the end of the output is too short to have what came before a stack trace.
+        if exit.stderr_tail.rstrip().rpartition("\n")[2] in words:
+            return words
+        return (words + exit.stderr_tail)[-TAIL_BYTES:]
 
     async def fetch(self, session: ApplicationSession, *, last: bool = False) -> None:
         """Copies new output. With `last`, it retries while the cluster is busy, and then closes the log.
@@ -102,7 +110,6 @@ class LogCopier:
             return
         if data:
             self._empty_polls = 0
-            if stderr:
-                self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            self._tails[stderr].add(data)
             self._logs.write(self._key, f"{request.worker}.{request.attempt}", stderr, data)
             self._on_written(self._key)

@@ -30,6 +30,8 @@ _KUBELET_MIN_GRACE = 2.0
 
 
 class KubernetesSession(ApplicationSession):
+    merges_output = True
+
     def __init__(
         self, api: Api, template: Json, nodes: NodeWatch, application: ApplicationRecord, owner: Json | None
     ) -> None:

@@ -16,6 +16,7 @@ from autoscaler.managers.local.process.portable import max_resident
 from autoscaler.managers.local.process.processes import Processes
 from autoscaler.managers.local.process.reaper import ChildExit
 from autoscaler.managers.local.process.spawn import launcher_failure
+from autoscaler.managers.tails import last_words
 from autoscaler.model.protocol import ContainerExit, ExitStatus
 
 # The OOM event fires before the kernel kills a process, and also when an ancestor cgroup runs out of memory. So the
@@ -127,7 +128,8 @@ class Container:
             # A child's ru_maxrss starts from its parent's, so it counts only if it exceeds the manager's peak.
             largest = max_resident(usage)
             self.limit.final_sample(usage, largest if largest > self._processes.own_peak() else 0)
-        stderr = self._outputs[1].tail
+        failed = code or self._stop_status or self.limit.oom_reason
+        stderr = last_words(self._outputs[1].tail, self._outputs[0].tail).decode(errors="replace") if failed else ""
         status, out_of_memory = raw_code, None
         diagnostics = f"killed by {_signal_name(-code)}" if code < 0 else ""
         if self._stop_status not in (None, ExitStatus.EXCEEDED_PHYSICAL_MEMORY):
@@ -138,7 +140,7 @@ class Container:
             return ContainerExit(ExitStatus.INVALID, diagnostics=failure)
         elif code == -signal.SIGKILL and self.limit.rules_out_oom():
             out_of_memory = False
-        return ContainerExit(status, raw_code, diagnostics, out_of_memory, self.limit.peak_mb, stderr if status else "")
+        return ContainerExit(status, raw_code, diagnostics, out_of_memory, self.limit.peak_mb, stderr)
 
     def _kill(self) -> None:
         self._kill_at = -math.inf

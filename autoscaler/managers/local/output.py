@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable
 
 from autoscaler.managers.local.memory.kernel_files import KIB, MIB
+from autoscaler.managers.tails import OutputTail
 
 _READ_SIZE = 64 * KIB
 _LARGEST_PIPE = MIB
-_TAIL_SIZE = 2 * KIB
 
 
 class Output:
@@ -23,17 +23,13 @@ class Output:
         self._loop = asyncio.get_running_loop()
         self._descriptor: int | None = descriptor
         self._on_data = on_data
-        self._tail = b""
+        self.tail = OutputTail()
         try:
             os.set_blocking(descriptor, False)
             self._loop.add_reader(descriptor, self._read)
         except BaseException:
             os.close(descriptor)
             raise
-
-    @property
-    def tail(self) -> str:
-        return self._tail.decode(errors="replace")
 
     def finish(self) -> None:
         """Reads what is buffered, and closes. It does not wait for EOF, as an outside process may hold the pipe."""
@@ -50,7 +46,7 @@ class Output:
         except BlockingIOError:
             return False
         if data:
-            self._tail = (self._tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
+            self.tail.add(data)
             self._on_data(data)
         else:
             self.close()
