@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from enum import Enum
 from typing import Any
 
+from autoscaler.config.patterns import check_pattern
 from autoscaler.config.units import parse_duration
 from autoscaler.model.errors import InvalidInput, Reason, quoted, suggestion
 from autoscaler.model.limits import MAX_NAME_CHARS, MAX_PATTERN_CHARS, MAX_PATTERNS, MAX_RESOURCES
@@ -244,12 +245,7 @@ def patterns(value: object) -> tuple[str, ...]:
             Reason.LIMIT_EXCEEDED,
         )
     for each in expressions:
-        try:
-            matches_anything = re.search(each, "")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise InvalidInput(f"{quoted(each)} is not a regular expression: {error}") from None
-        if matches_anything:
-            raise InvalidInput(f"{quoted(each)} matches empty text, and so would match every exit")
+        check_pattern(each)
     return expressions
 
 

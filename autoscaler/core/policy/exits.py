@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from enum import StrEnum
 from random import Random
+from typing import NamedTuple
 
 from autoscaler._util.backoff import backoff_delay
 from autoscaler.config.profile import ResolvedProfile
 from autoscaler.config.units import format_duration, format_size
+from autoscaler.core.policy.last_words import RuntimeOom, find_oom
 from autoscaler.core.state.ledger import Container, StopReason, Worker
 from autoscaler.model.protocol import ContainerExit, ExitStatus, value_type
 
@@ -27,6 +29,7 @@ class Cause(StrEnum):
     STOPPED = "stopped"
     START_TIMEOUT = "start_timeout"
     ALLOCATION_TIMEOUT = "allocation_timeout"
+    ATTEMPT_TIMEOUT = "attempt_timeout"
     UNHEALTHY = "unhealthy"
     TASK_TIMEOUT = "task_timeout"
     PREEMPTED = "preempted"
@@ -54,22 +57,40 @@ _INTERRUPTIONS: dict[int, tuple[Cause, str]] = {
 _OVER_LIMIT = (ExitStatus.EXCEEDED_VIRTUAL_MEMORY, ExitStatus.EXCEEDED_PHYSICAL_MEMORY)
 
 
+class Diagnosis(NamedTuple):
+    cause: Cause
+    runtime_oom: RuntimeOom | None = None
+    """Set if the program reported the OOM itself, and was not killed at its container's limit."""
+    is_fatal: bool = False
+    """Whether the exit code is one of `fatal_exit_codes`."""
+
+
+_COMPLETED = Diagnosis(Cause.COMPLETED)
+
+
 def classify(exit: ContainerExit, stop_reason: StopReason | None, spec: ResolvedProfile) -> Cause:
-    """Returns the cause of an exit. The first rule that matches applies."""
+    return diagnose(exit, stop_reason, spec).cause
+
+
+def diagnose(exit: ContainerExit, stop_reason: StopReason | None, spec: ResolvedProfile) -> Diagnosis:
+    """Returns the cause of an exit, with the details that a retry depends on. The first rule that matches applies."""
     if stop_reason:
-        return _STOP_CAUSES.get(stop_reason, Cause.STOPPED)
+        return Diagnosis(_STOP_CAUSES.get(stop_reason, Cause.STOPPED))
     if exit.status in _INTERRUPTIONS:
-        return _INTERRUPTIONS[exit.status][0]
+        return Diagnosis(_INTERRUPTIONS[exit.status][0])
     if exit.status in _OVER_LIMIT or exit.out_of_memory:
-        return Cause.OUT_OF_MEMORY
-    # A backend can tell that a SIGKILL was not an OOM kill, but cannot overrule a program's own OOM exit code.
-    if exit.status in spec.oom_exit_codes and not (exit.status == 137 and exit.out_of_memory is False):
-        return Cause.OUT_OF_MEMORY
+        return Diagnosis(Cause.OUT_OF_MEMORY)
     if exit.status == ExitStatus.SUCCESS:
-        return Cause.COMPLETED
+        return _COMPLETED
     if exit.status == ExitStatus.APPLICATION_ENDED:
-        return Cause.APPLICATION_ENDED
-    return Cause.CRASHED
+        return Diagnosis(Cause.APPLICATION_ENDED)
+    if exit.status in spec.fatal_exit_codes:
+        return Diagnosis(Cause.CRASHED, is_fatal=True)
+    runtime_oom = find_oom(exit.stderr_tail, spec.oom_patterns) if exit.status > 0 else None
+    # A backend can tell that a SIGKILL was not an OOM kill, but cannot overrule a program's own OOM exit code.
+    if runtime_oom or (exit.status in spec.oom_exit_codes and not (exit.status == 137 and exit.out_of_memory is False)):
+        return Diagnosis(Cause.OUT_OF_MEMORY, runtime_oom)
+    return Diagnosis(Cause.CRASHED)
 
 
 def describe(cause: Cause, exit: ContainerExit, container: Container, spec: ResolvedProfile) -> str:
