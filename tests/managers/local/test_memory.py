@@ -1,6 +1,7 @@
 import os
 import resource
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -56,6 +57,33 @@ def test_pages_shared_by_fork_count_once(manager: Manager) -> None:
     """)
     exit = manager.run(worker, 128)
     assert exit.status == 0 and 60 <= exit.peak_mb <= 100
+
+
+def without_main_thread(source: str) -> tuple[str, ...]:
+    """Returns a worker that runs `source` in a second thread, once its main thread has ended."""
+    return python(f"""
+        import ctypes, threading
+        def work():
+            while b"zombie" not in open("/proc/self/status", "rb").read():
+                time.sleep(0.001)
+            exec({source!r})
+        threading.Thread(target=work).start()
+        ctypes.CDLL(None).pthread_exit(0)
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the worker reads /proc")
+@pytest.mark.parametrize(
+    "source",
+    [
+        "data = b'x' * (100 << 20); time.sleep(600)",
+        "data = b'x' * (35 << 20); subprocess.run([sys.executable, '-Sc', HOLD_35])",
+    ],
+    ids=["alone", "with its child"],
+)
+def test_a_process_whose_main_thread_has_ended_still_counts(manager: Manager, source: str) -> None:
+    source = source.replace("HOLD_35", repr("import time; data = b'x' * (35 << 20); time.sleep(600)"))
+    assert is_oom(manager.run(without_main_thread(source), 64))
 
 
 def test_shared_pages_count_once_they_are_written_to(manager: Manager) -> None:

@@ -13,7 +13,7 @@ import sys
 from contextlib import AbstractContextManager, suppress
 
 from autoscaler.managers.local.memory.kernel_files import KIB, number, read, read_pids
-from autoscaler.managers.local.process.processes import Processes, ResidentMemory
+from autoscaler.managers.local.process.processes import Processes, ResidentMemory, threads
 from autoscaler.managers.local.process.tags import ProcessTags
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -29,6 +29,15 @@ def set_subreaper(adopt: bool) -> bool:
 
 def _children_file() -> str:
     return f"/proc/self/task/{os.getpid()}/children"
+
+
+def _read_memory_file(pid: int, name: str, field: bytes) -> bytes:
+    """Returns a process's file in /proc, as the first thread that reports `field` has it, or nothing if none does."""
+    for thread in threads(pid):
+        with suppress(OSError):
+            if b"\n" + field in (text := read(f"/proc/{thread}/{name}")):
+                return text
+    return b""
 
 
 class LinuxProcesses(Processes):
@@ -95,21 +104,16 @@ class LinuxProcesses(Processes):
         self._sessions.pop(self._main_pids.pop(serial), None)
 
     def resident(self, pid: int) -> ResidentMemory:
-        try:
-            status = read(f"/proc/{pid}/status")
-        except OSError:
-            return ResidentMemory()
+        status = _read_memory_file(pid, "status", b"VmRSS:")
         mapped = number(status, b"RssFile:", 0)
         held = number(status, b"VmRSS:", 0) - mapped + number(status, b"VmSwap:", 0)
         return ResidentMemory(held * KIB, mapped * KIB)
 
     def proportional_size(self, pid: int) -> int:
-        try:
-            totals = read(f"/proc/{pid}/smaps_rollup")
-            held = number(totals, b"Pss:") - number(totals, b"Pss_File:", 0) + number(totals, b"SwapPss:", 0)
-        except OSError:
+        totals = _read_memory_file(pid, "smaps_rollup", b"Pss:")
+        if not totals:
             return self.resident(pid).held
-        return held * KIB
+        return (number(totals, b"Pss:") - number(totals, b"Pss_File:", 0) + number(totals, b"SwapPss:", 0)) * KIB
 
     def own_peak(self) -> int:
         return number(read("/proc/self/status"), b"VmHWM:", sys.maxsize) * KIB

@@ -15,7 +15,7 @@ import psutil
 
 from autoscaler.managers.local.memory.kernel_files import KIB
 from autoscaler.managers.local.orphans import OrphanFile
-from autoscaler.managers.local.process.processes import Processes, ResidentMemory
+from autoscaler.managers.local.process.processes import Processes, ResidentMemory, threads
 from autoscaler.managers.local.process.tags import ProcessTags
 
 # After a longer gap between scans, an unrelated process's pid may have been reused by a container's process.
@@ -98,17 +98,18 @@ class PortableProcesses(Processes):
         self._sessions = {session: owner for session, owner in self._sessions.items() if owner != serial}
 
     def resident(self, pid: int) -> ResidentMemory:
-        try:
-            return ResidentMemory(psutil.Process(pid).memory_info().rss)
-        except psutil.Error:
-            return ResidentMemory()
+        for thread in threads(pid):
+            with suppress(psutil.Error):
+                if rss := psutil.Process(thread).memory_info().rss:
+                    return ResidentMemory(rss)
+        return ResidentMemory()
 
     def proportional_size(self, pid: int) -> int:
-        try:
-            memory = psutil.Process(pid).memory_full_info()
-        except psutil.Error:
-            return self.resident(pid).held
-        return int(getattr(memory, "pss", memory.uss))
+        for thread in threads(pid):
+            with suppress(psutil.Error):
+                if (memory := psutil.Process(thread).memory_full_info()).rss:
+                    return int(getattr(memory, "pss", memory.uss))
+        return self.resident(pid).held
 
     def own_peak(self) -> int:
         return max_resident(resource.getrusage(resource.RUSAGE_SELF))

@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
+
+
+def threads(pid: int) -> Iterator[int]:
+    """Yields a process's pid and then, on Linux, the ids of its other threads, which are listed only if asked for.
+
+    Once the main thread has ended, /proc shows the process's memory and environment only under those ids.
+    """
+    yield pid
+    with suppress(OSError):
+        yield from (thread for thread in map(int, os.listdir(f"/proc/{pid}/task")) if thread != pid)
 
 
 class ResidentMemory(NamedTuple):

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from autoscaler.managers.local.process.processes import threads
+
 # Linux has not enforced RLIMIT_LOCKS since 2.4, so its soft limit is free to carry a number. Unlike a
 # variable, it survives `env -i` and programs that overwrite their environment to set their title.
 _RLIMIT_LOCKS = 10
@@ -46,7 +48,11 @@ class ProcessTags:
 
     def serial_from_environment(self, pid: int) -> int | None:
         """Returns the serial in a process's environment, or None if it is absent or unreadable."""
-        try:
-            return int(psutil.Process(pid).environ()[self.variable])
-        except (psutil.Error, OSError, KeyError, ValueError):
-            return None
+        for thread in threads(pid):
+            with suppress(psutil.Error, OSError):
+                if (process := psutil.Process(thread)).status() == psutil.STATUS_ZOMBIE:
+                    continue
+                with suppress(psutil.Error, OSError, KeyError, ValueError):
+                    return int(process.environ()[self.variable])
+                break
+        return None
