@@ -1,4 +1,4 @@
-"""Writes small files that hold secrets."""
+"""Writes small files that hold secrets, and tells files apart."""
 
 from __future__ import annotations
 
@@ -12,3 +12,15 @@ def write_private(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def file_id(file: Path | str | int) -> tuple[int, int] | None:
+    """Returns the device and inode of a path or a descriptor, or None if the path leads to nothing.
+
+    An inode is not reused while it is open or bound, so this shows whether a path still leads to such a file.
+    """
+    try:
+        found = os.stat(file)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
 from autoscaler.config.profile import InitialProfile
-from autoscaler.controller.controller import Controller, Input, Registered, Rejected
+from autoscaler.controller.controller import Controller, Input, Notice, Registered, Rejected
 from autoscaler.controller.endpoint.worker_endpoint import WorkerEndpoint
+from autoscaler.controller.folder_watch import FolderWatch, Restorer, SmallFiles
 from autoscaler.controller.health.probes import Prober
 from autoscaler.controller.loop import EffectDispatcher, Loop
 from autoscaler.controller.resource_manager.client import ManagerClient
@@ -21,7 +23,7 @@ from autoscaler.controller.resource_manager.process import EmbeddedManager
 from autoscaler.controller.resource_manager.threads import ManagerConnection
 from autoscaler.controller.shutdown import Shutdown
 from autoscaler.controller.store.base import NoStore, Store
-from autoscaler.controller.store.sqlite import DATABASE_NAME, open_store
+from autoscaler.controller.store.sqlite import DATABASE_NAME, SqliteStore, open_store
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import ManagerInfo, Outcome
@@ -37,6 +39,10 @@ _TIME_TO_CONNECT = 10.0
 _TIME_TO_REGISTER = 60.0
 _TIME_FOR_A_SNAPSHOT = 120.0
 _MANAGER_FOLDER = "manager"
+_SMALL_FILES = ("reports.key", "endpoint.json", "run.json")
+_SMALL_MANAGER_FILES = ("nodes.json",)
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,8 @@ class Runtime:
             self.loop.start(EffectDispatcher(self._connection, prober, self.worker_endpoint))
             self._connection.start()
             self._wait_for_start(config)
+            self.folder_watch = FolderWatch(self._restorers(store), self._notify, self._abandon_state)
+            cleanup.callback(self.folder_watch.close)
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -115,13 +123,44 @@ class Runtime:
                 self._embedded,
                 pool_name=self.config.name,
                 has_state_dir=self.config.state_dir is not None,
-            ).run(outcome)
-            if before_closing:
-                before_closing()
+            ).run(outcome, before_closing)
 
     def detach(self) -> None:
         """Leaves the workers running, for a later start on the same state folder to adopt."""
         self._cleanup.close()
+
+    def _restorers(self, store: Store) -> list[Restorer]:
+        """The store comes first, since it makes and locks the state folder."""
+        restorers: list[Restorer] = [store.restore_files] if isinstance(store, SqliteStore) else []
+        small_files = [self.config.state_dir / name for name in _SMALL_FILES] if self.config.state_dir else []
+        if self._embedded and self.run_dir:
+            restorers += [self._embedded.restore_files, self._check_working_directory]
+            small_files += [self.run_dir / name for name in _SMALL_MANAGER_FILES]
+        return [*restorers, SmallFiles(small_files).restore, self.worker_endpoint.restore_sockets]
+
+    def _check_working_directory(self) -> list[Path]:
+        if self._embedded and (notice := self._embedded.check_working_directory()):
+            self._notify(notice)
+        return []
+
+    def _notify(self, message: str) -> None:
+        # An event is logged only once it is stored.
+        if self.controller.store_failure:
+            log.warning("%s", message)
+        self.loop.tell(Notice(message))
+
+    def _abandon_state(self, error: AutoscalerError) -> None:
+        """Halts the pool and ends its workers, which nothing could adopt, now that other state is in its folder."""
+        self._keeps_workers = False
+        self.loop.tell(Rejected(error))
+        session = self._connection.session
+        self._connection.close()
+        if self._embedded:
+            self._embedded.give_up_path()
+            self._embedded.end()
+        elif session:
+            with suppress(AutoscalerError):  # The lease ends them instead.
+                self.manager.finish(session, kill=True, timeout=_TIME_TO_CONNECT)
 
     def _find_manager(self, config: PoolConfig) -> Endpoint:
         if isinstance(config.manager.backend, Endpoint):

@@ -1,17 +1,19 @@
-"""Stops a pool's workers and ends its application, even if the manager dies meanwhile."""
+"""Stops a pool's workers and ends its application, even if the manager dies or stalls meanwhile."""
 
 from __future__ import annotations
 
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import tenacity
 
-from autoscaler.controller.controller import Controller, Stop
+from autoscaler.controller.controller import Controller, Notice, Stop
 from autoscaler.controller.loop import Loop
 from autoscaler.controller.resource_manager.client import ManagerClient
-from autoscaler.controller.resource_manager.process import EmbeddedManager
+from autoscaler.controller.resource_manager.process import RESUME_INTERVAL, EmbeddedManager
 from autoscaler.controller.resource_manager.threads import ManagerConnection
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import Capability, Outcome, Session
@@ -19,6 +21,8 @@ from autoscaler.rpc.errors import is_retryable
 
 _TIME_TO_DIE = 10.0
 _TIME_TO_RECONNECT = 5.0
+# One call can also time out because this process was suspended.
+_FAILED_CALLS_IN_A_STALL = 2
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,51 @@ class Shutdown:
     pool_name: str
     has_state_dir: bool
 
-    def run(self, outcome: Outcome) -> None:
+    def run(self, outcome: Outcome, read_last_output: Callable[[], None] | None = None) -> None:
         """Stops every worker, and finishes the application. An interruption kills the workers without their grace.
 
         `outcome` is the client program's own. If a worker has failed, a success is reported as a failure.
+        `read_last_output` is called last, and may take any time while the manager answers.
         """
+        fault = self.controller.workforce.fault
+        if self.embedded and not (fault and fault.reason is Reason.STALE_EPOCH):
+            self.embedded.stop_launching()
+        is_reading = threading.Event()
+        with self._watching_for_stall(is_reading):
+            self._stop_workers(outcome)
+            if read_last_output:
+                is_reading.set()
+                read_last_output()
+
+    @contextmanager
+    def _watching_for_stall(self, is_reading: threading.Event) -> Iterator[None]:
+        """Resumes the pool's own manager if it is suspended, and ends the output's stream, which has no deadline."""
+        is_over = threading.Event()
+
+        def watch() -> None:
+            failures = 0
+            while not is_over.wait(RESUME_INTERVAL):
+                if self.embedded:
+                    self.embedded.resume()
+                failures = failures + 1 if is_reading.is_set() and not self._manager_answers() else 0
+                if failures == _FAILED_CALLS_IN_A_STALL:
+                    self.client.close()
+
+        with suppress(RuntimeError):  # Some versions of Python start no thread once the program is exiting.
+            threading.Thread(target=watch, name="autoscaler-stop", daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+
+    def _manager_answers(self) -> bool:
+        try:
+            self.client.inventory("")  # No application has this id, so the manager refuses at once.
+        except AutoscalerError as error:
+            return not is_retryable(error)
+        return True
+
+    def _stop_workers(self, outcome: Outcome) -> None:
         has_failed = self.loop.ask(self._has_failed)
         self.loop.tell(Stop())
         timeout = self.loop.ask(self._longest_grace).result() + _TIME_TO_DIE
@@ -66,7 +110,14 @@ class Shutdown:
 
     def _finish(self, outcome: Outcome, *, kill: bool, timeout: float) -> None:
         def finish(session: Session | None) -> None:
-            self.client.finish(session or self._register_again(), kill=kill, timeout=timeout, outcome=outcome)
+            session = session or self._register_again()
+            try:
+                self.client.finish(session, kill=kill, timeout=timeout, outcome=outcome)
+            except AutoscalerError:
+                if kill or time.monotonic() < give_up_at:
+                    raise
+                # The grace is over. The deadline may have passed only because this process was suspended.
+                self.client.finish(session, kill=True, timeout=_TIME_TO_DIE, outcome=outcome)
 
         # A manager that does not own its nodes runs containers on a cluster, where they outlive it. If it has died, a
         # new manager must be told to end them.
@@ -87,7 +138,17 @@ class Shutdown:
                     raise
                 finish(None)
         except AutoscalerError as error:
+            if is_retryable(error):
+                self.client.close()  # The application has not ended, so a stream of its output never would.
+            if self.embedded and not on_cluster and is_retryable(error) and time.monotonic() >= give_up_at:
+                self._kill_stalled_manager(self.embedded)
             self._report_workers_left(error, on_cluster)
+
+    def _kill_stalled_manager(self, manager: EmbeddedManager) -> None:
+        self.loop.tell(Notice("the manager does not answer, so it is killed, with its workers"))
+        if not manager.end(kill=True):
+            message = f"workers of {self.pool_name} did not end on SIGKILL; the next run will try again"
+            raise AutoscalerError(message, Reason.WORKERS_LEFT)
 
     def _register_again(self) -> Session:
         last_id = self.controller.workforce.ledger.last_container_id

@@ -76,6 +76,12 @@ class Backend(ABC):
         It is called only before the end is reported. A later call may shorten the grace, but keeps the first status.
         """
 
+    def stop_launching(self) -> None:
+        """Starts no more containers until the next `attach`, since the pool is stopping. Their releases follow.
+
+        It is called from a signal handler, in the middle of any other method, so it may only set a flag.
+        """
+
     def forget(self, key: ContainerKey) -> None:
         """Drops what is kept of an ended container, now that the controller has stored its exit."""
 

@@ -1,4 +1,4 @@
-"""The start-up message, lock and file names that a pool shares with the manager process that it starts."""
+"""The start-up message, signals, lock and file names that a pool shares with the manager process that it starts."""
 
 from __future__ import annotations
 
@@ -7,16 +7,25 @@ import hashlib
 import json
 import os
 import shutil
-from contextlib import suppress
+import signal
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from autoscaler.config.manager import BackendSettings, ClusterSettings, LocalSettings
 from autoscaler.model.protocol import Node
+from autoscaler.rpc.process_records import is_locked, open_records
 
 LOCK_NAME = "manager.lock"
 SOCKET_NAME = "manager.sock"
 LOG_NAME = "manager.log"
+ORPHAN_SUFFIX = ".manager"
+
+# Both signals are ignored by default, so they do no harm to a manager that is starting or is of an earlier release.
+RESTORE_SIGNAL = signal.SIGWINCH
+"""Tells the manager to make its files again. A call could not, since its socket may be one of them."""
+STOPPING_SIGNAL = signal.SIGURG
+"""Tells the manager to start no more containers. It overtakes the calls that a stalled manager has yet to read."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,7 @@ class ManagerConfig:
     run_dir: str
     driver_pid: int
     """The client program's process, with which the workers end; 0 if they last for the lease instead."""
+    cwd: str = "."
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"
@@ -63,21 +73,43 @@ def acquire_lock(run_dir: Path, settings: BackendSettings) -> bool:
     return True
 
 
+class ManagerLock:
+    """An open file that a manager keeps locked, and that begins with its pid. It still works after it is deleted."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = os.dup(descriptor)
+
+    @classmethod
+    def find(cls, run_dir: Path) -> ManagerLock | None:
+        """Returns the lock of the manager that runs for this path, even if its folder is gone."""
+        with suppress(FileNotFoundError, NotADirectoryError), open(run_dir / LOCK_NAME, "rb") as file:
+            if is_locked(file.fileno()):
+                return cls(file.fileno())
+        return next((cls(record.fileno()) for record in open_records("manager", run_dir, live=True)), None)
+
+    def owner_pid(self) -> int | None:
+        """Returns None if the manager has exited, and 0 if it has not written its pid yet."""
+        if not is_locked(self._descriptor):
+            return None
+        return int(os.pread(self._descriptor, 32, 0).partition(b"\n")[0].strip() or 0)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
 def lock_owner_pid(run_dir: Path) -> int | None:
     """Returns the pid of the folder's manager: None if none runs, and 0 if it has not written its pid yet."""
-    with suppress(FileNotFoundError), open(run_dir / LOCK_NAME, "rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return int(file.readline().strip() or 0)
-        # Unlock explicitly: a child forked just now shares the descriptor, so closing it would not release the lock.
-        fcntl.flock(file, fcntl.LOCK_UN)
+    if lock := ManagerLock.find(run_dir):
+        with closing(lock):
+            return lock.owner_pid()
     return None
 
 
 def has_other_settings(run_dir: Path, settings: BackendSettings) -> bool:
     """Whether the folder's manager runs, and was started with other settings."""
-    return bool(lock_owner_pid(run_dir)) and _digest(settings) not in (run_dir / LOCK_NAME).read_bytes()
+    with suppress(FileNotFoundError):
+        return bool(lock_owner_pid(run_dir)) and _digest(settings) not in (run_dir / LOCK_NAME).read_bytes()
+    return False
 
 
 def remove_all_but_logs(run_dir: Path) -> None:

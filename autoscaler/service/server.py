@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import grpc
 
+from autoscaler._util.files import file_id
 from autoscaler.api.async_pool import AsyncPool
 from autoscaler.api.pool_file import PoolFile
 from autoscaler.api.transport.grpc import control_address
@@ -25,6 +26,7 @@ from autoscaler.v1.control_pb2 import DESCRIPTOR
 from autoscaler.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 
 _SHUTDOWN_GRACE = 1.0
+_TIME_TO_BIND = 10.0
 
 
 class Service:
@@ -73,15 +75,53 @@ async def serving(
             cleanup.enter_context(metrics_server.serving(lambda: transport.status(workers=False).result()))
             service.metrics_url = metrics_server.url
         control = ControlService(transport, service.stop)
-        # The socket in the state folder can be bound only now that the pool holds the folder's lock.
-        servers.insert(0, create_server(Endpoint(control_address(state_dir))))
-        cleanup.push_async_callback(_stop_servers, [server for server, _ in servers], service)
-        for server, address in servers:
+        running: list[grpc.aio.Server] = []
+        cleanup.push_async_callback(_stop_servers, running, service)
+
+        async def start(server: grpc.aio.Server) -> None:
+            running.append(server)
             add_ControlServiceServicer_to_server(control, server)
             await add_introspection(server, DESCRIPTOR.services_by_name["ControlService"].full_name)
             await server.start()
+
+        # The socket in the state folder can be bound only now that the pool holds the folder's lock.
+        private_socket = _PrivateSocket(state_dir.absolute(), start)
+        service.addresses.append(await private_socket.bind())
+        cleanup.callback(private_socket.close)
+        service.pool._pool._start().folder_watch.restorers.append(private_socket.restore)
+        for server, address in servers:
+            await start(server)
             service.addresses.append(address)
         yield service
+
+
+class _PrivateSocket:
+    """The Control service's socket in the state folder."""
+
+    def __init__(self, state_dir: Path, start: Callable[[grpc.aio.Server], Awaitable[None]]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._state_dir = state_dir
+        self._start = start
+        self._is_closed = False
+
+    async def bind(self) -> str:
+        address = control_address(self._state_dir)
+        if not self._is_closed:
+            server, _ = create_server(Endpoint(address))
+            self._path = Path(address.removeprefix("unix:"))
+            self._id = file_id(self._path)
+            await self._start(server)
+        return address
+
+    def restore(self) -> list[Path]:
+        """Binds the socket again if it is gone. Call it from another thread than the event loop's."""
+        if self._is_closed or file_id(self._path) == self._id:
+            return []
+        asyncio.run_coroutine_threadsafe(self.bind(), self._loop).result(_TIME_TO_BIND)
+        return [self._path]
+
+    def close(self) -> None:
+        self._is_closed = True
 
 
 def _holds_pool_files(folder: Path, state_dir: Path, file: PoolFile) -> bool:

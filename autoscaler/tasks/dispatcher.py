@@ -61,7 +61,7 @@ class Dispatcher:
             self._capacity = CapacityManager(pool, self._scheduler, sizes)
             self._selector = selectors.DefaultSelector()
             self._wakeups, self._waker = socket.socketpair()
-            for each in (self._wakeups, self._waker, listener):
+            for each in (self._wakeups, self._waker):
                 each.setblocking(False)
             for each in (self._wakeups, listener):
                 self._selector.register(each, selectors.EVENT_READ)
@@ -182,19 +182,19 @@ class Dispatcher:
                     self._read(connection)
             elif key.fileobj is self._wakeups:
                 is_woken = bool(self._wakeups.recv(4096))
-            else:
-                self._accept()
+            elif isinstance(key.fileobj, socket.socket):
+                self._accept(key.fileobj)
         if is_woken and self._events.done():
             self._take_events()
 
-    def _accept(self) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         now = time.monotonic()
         for connection, deadline in list(self._unauthenticated.items()):
             if deadline < now:
                 connection.close()
                 del self._unauthenticated[connection]
         try:
-            connected, _ = self._pool.listener.accept()
+            connected, _ = listener.accept()
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:  # Out of descriptors. The worker waits in the listener's queue.
@@ -245,6 +245,9 @@ class Dispatcher:
         for event in events:
             if event.kind == EventKind.GAP:
                 raise AutoscalerError(f"its driver fell behind, and {event.message}")
+            # A socket that was deleted is replaced, and a notice says so.
+            if event.kind == EventKind.NOTICE and (listener := self._pool.listener) not in self._selector.get_map():
+                self._selector.register(listener, selectors.EVENT_READ)
             if event.kind == EventKind.FAILED:
                 self._capacity.worker_failed(event)
             elif worker := self._scheduler.workers.get((event.worker, event.attempt)):

@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from autoscaler._util.files import file_id
 from autoscaler._util.worker_tls import REPORT_PROTOCOL, TASK_PROTOCOL
 from autoscaler.config.profile import ResolvedProfile
 from autoscaler.controller.controller import Controller, Input, Notice
@@ -21,7 +22,7 @@ from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Effects
 from autoscaler.model.errors import AutoscalerError, Refused
 from autoscaler.model.protocol import ContainerRequest
-from autoscaler.rpc.endpoints import socket_address
+from autoscaler.rpc.endpoints import make_private_folder, socket_address
 
 if TYPE_CHECKING:
     from autoscaler.controller.endpoint.report_server import ReportServer
@@ -60,6 +61,7 @@ class WorkerEndpoint:
         self._tls: TlsEndpoint | None = None
         self._routes: dict[str, Path] = {}
         """The socket of each server that has started, by its ALPN name."""
+        self._socket_ids: dict[str, tuple[int, int] | None] = {}
         self._adopted_workers_checked = False
         self._last_failure = ""
         self._cleanup = ExitStack()
@@ -70,11 +72,7 @@ class WorkerEndpoint:
 
     def listen_for_tasks(self) -> None:
         """Opens `task_listener`, from which a task dispatcher accepts workers' connections."""
-        path = self._routes[TASK_PROTOCOL] = self._socket_path(_TASK_SOCKET_NAME)
-        self.task_listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        self.task_listener.bind(str(path))
-        self._cleanup.callback(path.unlink, missing_ok=True)
-        self.task_listener.listen(socket.SOMAXCONN)
+        self._bind_task_socket()
         # The first worker may be asked for as the program exits, when gRPC's server can no longer be imported.
         self._listen_for_reports()
 
@@ -100,6 +98,18 @@ class WorkerEndpoint:
             return effects
         requests = [self._with_token(each, variables) if each.id in needy else each for each in effects.requests]
         return replace(effects, requests=requests)
+
+    def restore_sockets(self) -> list[Path]:
+        """Binds each socket that is gone again, and returns their paths. Connections to the old ones stay open."""
+        lost = [name for name, known in self._socket_ids.copy().items() if file_id(self._routes[name]) != known]
+        for name in lost:
+            make_private_folder(self._folder)
+            self._routes[name].unlink(missing_ok=True)
+            if name == TASK_PROTOCOL:
+                self._bind_task_socket()
+            else:
+                self._bind_report_socket()
+        return [self._routes[name] for name in lost]
 
     def close(self) -> None:
         self._cleanup.close()
@@ -153,14 +163,26 @@ class WorkerEndpoint:
         return variables
 
     def _listen_for_reports(self) -> ReportServer:
-        if not self._server:
-            # Imported late, since most pools never need the server.
-            from autoscaler.controller.endpoint.report_server import ReportServer
+        return self._server or self._bind_report_socket()
 
-            path = self._routes[REPORT_PROTOCOL] = self._socket_path(SOCKET_NAME)
-            self._server = ReportServer(f"unix:{path}", self.tokens, self._report, self._admit)
-            self._cleanup.callback(self._server.close)
+    def _bind_report_socket(self) -> ReportServer:
+        # Imported late, since most pools never need the server.
+        from autoscaler.controller.endpoint.report_server import ReportServer
+
+        path = self._routes[REPORT_PROTOCOL] = self._socket_path(SOCKET_NAME)
+        self._server = ReportServer(f"unix:{path}", self.tokens, self._report, self._admit)
+        self._cleanup.callback(self._server.close)
+        self._socket_ids[REPORT_PROTOCOL] = file_id(path)
         return self._server
+
+    def _bind_task_socket(self) -> None:
+        path = self._routes[TASK_PROTOCOL] = self._socket_path(_TASK_SOCKET_NAME)
+        listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(str(path))
+        self._cleanup.callback(path.unlink, missing_ok=True)
+        listener.listen(socket.SOMAXCONN)
+        listener.setblocking(False)
+        self.task_listener, self._socket_ids[TASK_PROTOCOL] = listener, file_id(path)
 
     def _listen_for_tls(self) -> TlsEndpoint:
         if not self._tls:

@@ -8,9 +8,11 @@ import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from autoscaler._util.files import file_id
 from autoscaler.controller.store.base import unwritable
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.rpc.endpoints import make_private_folder
+from autoscaler.rpc.process_records import ProcessRecord, open_records
 
 _LOCK_NAME = "controller.lock"
 _HOLDER_BYTES = 512
@@ -23,22 +25,55 @@ class FolderLock:
     """Holds a state folder until `close`. Raises an error with the reason STATE_IN_USE if another pool has it."""
 
     def __init__(self, folder: Path, pool_name: str) -> None:
-        make_private_folder(folder)
-        self._key = (os.getpid(), folder.resolve())
-        holder = f"pool {pool_name}, process {os.getpid()}"
+        self._folder = folder.absolute()
+        self._key = (os.getpid(), Path(os.path.realpath(folder)))
+        self._holder = holder = f"pool {pool_name}, process {os.getpid()}"
         with _held_guard:
             if self._key in _held:
                 raise _in_use(folder, _held[self._key])
-            self._descriptor, self._found = _lock(folder, holder)
+            # The lock file may have been deleted under a pool that has yet to notice.
+            for record in open_records("state", folder, live=True):
+                raise _in_use(folder, record.read().decode(errors="replace"))
+            make_private_folder(folder)
+            descriptor, self._found = _lock(folder, holder)
+            # Earlier ones stay locked, so that no pool starts on a renamed folder while this one has its workers.
+            self._descriptors = [descriptor]
+            self._record = ProcessRecord("state", folder, holder.encode())
             _held[self._key] = holder
+
+    def restore(self) -> list[Path]:
+        """Makes and locks the file and its folder again, if they are gone. Returns those that were."""
+        self._record.restore()
+        folder, path = self._folder, self._folder / _LOCK_NAME
+        if file_id(path) == file_id(self._descriptors[-1]):
+            return []
+        lost = [path] if folder.exists() else [folder]
+        make_private_folder(folder)
+        try:
+            descriptor, self._found = _lock(folder, self._holder)
+        except AutoscalerError as error:
+            if error.reason is Reason.STATE_IN_USE:
+                raise taken_over(folder, "another pool has started there") from None
+            raise
+        self._descriptors.append(descriptor)
+        return lost
 
     def close(self) -> None:
         with _held_guard:
+            self._record.close()
             with suppress(OSError):  # Restore the content, so that a refused start changes nothing.
-                os.pwrite(self._descriptor, self._found, 0)
-                os.ftruncate(self._descriptor, len(self._found))
-            os.close(self._descriptor)
+                os.pwrite(self._descriptors[-1], self._found, 0)
+                os.ftruncate(self._descriptors[-1], len(self._found))
+            for descriptor in self._descriptors:
+                os.close(descriptor)
             del _held[self._key]
+
+
+def taken_over(folder: Path, cause: str) -> AutoscalerError:
+    return AutoscalerError(
+        f"the state in {folder} was deleted or moved while in use, and {cause}; this pool stops, with its workers",
+        Reason.STATE_IN_USE,
+    )
 
 
 def _lock(folder: Path, holder: str) -> tuple[int, bytes]:

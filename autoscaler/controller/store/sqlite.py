@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import sqlite3
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
 from autoscaler.controller.event_log import KEPT_EVENTS
 from autoscaler.controller.store import codec
 from autoscaler.controller.store.base import Identity, unwritable
+from autoscaler.controller.store.database_files import DatabaseFiles, new_draft, put_in_place
 from autoscaler.controller.store.lock import FolderLock
 from autoscaler.core.state.effects import Effects
 from autoscaler.core.workforce import Saved
@@ -45,10 +47,18 @@ _LARGEST_IDLE_WAL_BYTES = 8 * 1024 * 1024
 class SqliteStore:
     """A `Store` on a connection in autocommit mode, to a database that has the schema. `name` is for messages."""
 
-    def __init__(self, database: sqlite3.Connection, name: str, after_close: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        database: sqlite3.Connection,
+        name: str,
+        after_close: Callable[[], None] | None = None,
+        files: DatabaseFiles | None = None,
+    ) -> None:
         self._database = database
         self._name = name
         self._after_close = after_close
+        self._files = files
+        self._guard = threading.Lock()  # For `restore_files`, which replaces the connection from another thread.
         self._last_container_id = 0
         self._preloaded: Saved | None = None
 
@@ -67,9 +77,10 @@ class SqliteStore:
         if saved := self._preloaded:
             self._preloaded = None
             return saved
-        saved, query = Saved(), self._database.execute
+        saved = Saved()
         ledger = saved.ledger
         with self._reading():
+            query = self._database.execute
             (self._last_container_id,) = query("SELECT last_container_id FROM pool").fetchone()
             ledger.last_container_id = self._last_container_id
             (saved.last_sequence,) = query("SELECT coalesce(max(sequence), 0) FROM events").fetchone()
@@ -116,28 +127,42 @@ class SqliteStore:
         with self._transaction() as database:
             database.execute("UPDATE pool SET probes = probes + 1")
 
+    def restore_files(self) -> list[Path]:
+        """Writes the state's files again if they are gone. Returns those restored since the last call."""
+        with self._guard:
+            self._keep_in_place()
+            return self._files.restore_lock() if self._files else []
+
     def close(self) -> None:
         self._database.close()
         if self._after_close:
             self._after_close()
 
+    def _keep_in_place(self) -> None:
+        if self._files:
+            self._database = self._files.restore(self._database)
+
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            self._database.execute("BEGIN IMMEDIATE")
-            yield self._database
-            self._database.execute("COMMIT")
-        except BaseException as error:
-            with suppress(sqlite3.Error):  # SQLite may have rolled back by itself.
-                self._database.execute("ROLLBACK")
-            if isinstance(error, sqlite3.Error):
-                raise unwritable(self._name, error) from None
-            raise
+        with self._guard:
+            self._keep_in_place()
+            try:
+                self._database.execute("BEGIN IMMEDIATE")
+                yield self._database
+                self._database.execute("COMMIT")
+            except BaseException as error:
+                with suppress(sqlite3.Error):  # SQLite may have rolled back by itself.
+                    self._database.execute("ROLLBACK")
+                if isinstance(error, sqlite3.Error):
+                    raise unwritable(self._name, error) from None
+                raise
+            self._keep_in_place()  # The files may have gone during the commit, which is about to be acknowledged.
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            yield
+            with self._guard:
+                yield
         except (sqlite3.Error, ValueError, TypeError, LookupError, AttributeError) as error:
             raise damaged(self._name, str(error)) from None
 
@@ -198,18 +223,25 @@ def open_store(folder: Path, pool_name: str) -> SqliteStore:
             else:
                 saved = Saved()
                 _create(path)
-            database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-            cleanup.callback(database.close)
-            database.execute("PRAGMA journal_mode = WAL")
-            database.execute("PRAGMA synchronous = FULL")
-            database.execute("PRAGMA fullfsync = ON")
-            database.execute(f"PRAGMA journal_size_limit = {_LARGEST_IDLE_WAL_BYTES}")
+            database = _connect(path)
         except (OSError, sqlite3.Error) as error:
             raise unwritable(str(path), error) from None
         cleanup.pop_all()
-    store = SqliteStore(database, str(path), lock.close)
+    store = SqliteStore(database, str(path), lock.close, DatabaseFiles(path, lock, partial(_connect, path)))
     store.preload(saved)
     return store
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+    with ExitStack() as cleanup:
+        cleanup.callback(database.close)
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute("PRAGMA synchronous = FULL")
+        database.execute("PRAGMA fullfsync = ON")
+        database.execute(f"PRAGMA journal_size_limit = {_LARGEST_IDLE_WAL_BYTES}")
+        cleanup.pop_all()
+    return database
 
 
 def read_events(folder: Path) -> list[Event]:
@@ -231,21 +263,10 @@ def _has_log(path: Path) -> bool:
 
 
 def _create(path: Path) -> None:
-    """Creates the database under another name first, so that an incomplete one always means damage."""
-    draft = path.with_suffix(".new")
-    for leftover in (draft, Path(f"{draft}-journal")):
-        leftover.unlink(missing_ok=True)
-    draft.touch(0o600)
+    draft = new_draft(path)
     with closing(sqlite3.connect(draft, isolation_level=None)) as database:
         database.executescript(f"BEGIN; {SCHEMA} COMMIT; PRAGMA journal_mode = WAL;")
-    draft.rename(path)
-    for folder in (path.parent, path.parent.parent):
-        with suppress(PermissionError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+    put_in_place(draft, path)
 
 
 def _begins_with(path: Path, *headers: bytes) -> bool:

@@ -31,6 +31,7 @@ from autoscaler.model.protocol import (
     ManagerInfo,
     Node,
     NodeUsage,
+    Registration,
 )
 
 _ENFORCEMENTS = ("auto", "cgroup", "watch")
@@ -64,6 +65,7 @@ class LocalBackend(Backend):
         self._launches: OrderedDict[ContainerKey, Grant] = OrderedDict()
         self._shortage_unreported: dict[ContainerKey, Grant] = {}
         self._statuses: dict[ContainerKey, ContainerStatus] = {}
+        self._may_launch = True
         self._step_due: asyncio.Handle | None = None
         self._step_timer: asyncio.TimerHandle | None = None
 
@@ -97,6 +99,13 @@ class LocalBackend(Backend):
             memory_enforcement=host.enforcement.name,
             log_location=str(self._logs.folder),
         )
+
+    async def attach(self, registration: Registration) -> None:
+        self._may_launch = True
+        self._step_soon()
+
+    def stop_launching(self) -> None:
+        self._may_launch = False
 
     def request(self, application_id: str, request: ContainerRequest) -> None:
         key = ContainerKey(application_id, request.id)
@@ -204,7 +213,7 @@ class LocalBackend(Backend):
     def _launch_queued(self, supervisor: Supervisor) -> None:
         """Starts queued containers for up to one time slice. Raises ResourceExhausted if the rest must wait."""
         until = self._loop.time() + _LAUNCH_SLICE
-        while self._launches:
+        while self._launches and self._may_launch:
             if self._loop.time() > until:
                 self._step_soon()
                 return

@@ -21,26 +21,42 @@ from autoscaler.managers.local.orphans import SUFFIX, Orphans
 from autoscaler.managers.local.process.portable import is_alive
 from autoscaler.managers.local.process.tags import ProcessTags
 from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.rpc.process_records import open_records
 
 TIMEOUT = 30.0
 
 
-def sweep_predecessors(run_dir: Path) -> None:
-    """Cleans up after every earlier manager that left an orphan file in the folder."""
+def sweep_predecessors(run_dir: Path, timeout: float = TIMEOUT) -> None:
+    """Cleans up after every earlier manager of the folder, even if its orphan file has been deleted."""
     for path in run_dir.glob(f"*{SUFFIX}"):
+        sweep_file(path, timeout)
+    sweep_recorded(run_dir, timeout)
+
+
+def sweep_recorded(run_dir: Path, timeout: float = TIMEOUT) -> None:
+    """Cleans up after the folder's dead managers that left a record. It is safe while another manager runs there."""
+    for record in open_records("manager", run_dir, live=False):
+        sweep_file(Path(record.name), timeout)
+
+
+def sweep_file(path: Path, timeout: float) -> None:
+    """Cleans up after the dead manager of an orphan file, and deletes it. Another process may be doing the same."""
+    try:
         with path.open("rb") as file:
             orphans = Orphans.read(file.fileno())
-        end_processes(orphans)
-        # The guard is killed after the workers, so that it finishes the sweep if this process dies first.
-        _kill_until_gone(orphans.guards, list)
-        remove_cgroups(orphans)
-        path.unlink()
+    except FileNotFoundError:
+        return
+    end_processes(orphans, timeout)
+    # The guard is killed after the workers, so that it finishes the sweep if this process dies first.
+    _kill_until_gone(orphans.guards, list, timeout)
+    remove_cgroups(orphans)
+    path.unlink(missing_ok=True)
 
 
-def end_processes(orphans: Orphans) -> None:
+def end_processes(orphans: Orphans, timeout: float = TIMEOUT) -> None:
     if orphans.token:
         search = _Search(orphans)
-        _kill_until_gone(orphans.processes, search.run)
+        _kill_until_gone(orphans.processes, search.run, timeout)
 
 
 def remove_cgroups(orphans: Orphans) -> None:
@@ -48,8 +64,8 @@ def remove_cgroups(orphans: Orphans) -> None:
         cgroup_tree.tear_down(Path(orphans.cgroup))
 
 
-def _kill_until_gone(known: list[psutil.Process], search: Callable[[], list[psutil.Process]]) -> None:
-    deadline = time.monotonic() + TIMEOUT
+def _kill_until_gone(known: list[psutil.Process], search: Callable[[], list[psutil.Process]], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
     pause = 0.001
     targets = set(known)
     # One more search follows the last exit, to find any process that was forked just before it.
@@ -57,7 +73,7 @@ def _kill_until_gone(known: list[psutil.Process], search: Callable[[], list[psut
         if time.monotonic() > deadline:
             pids = ", ".join(str(pid) for pid in sorted(process.pid for process in targets)[:10])
             raise AutoscalerError(
-                f"workers of an earlier manager did not end within {TIMEOUT:g} s of SIGKILL (pid {pids}); "
+                f"workers of an earlier manager did not end within {timeout:g} s of SIGKILL (pid {pids}); "
                 "end them and try again",
                 Reason.UNAVAILABLE,
             )

@@ -6,6 +6,7 @@ import asyncio
 import json
 import logging
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -16,13 +17,24 @@ from pathlib import Path
 from autoscaler._util.gc import collect_garbage_seldom
 from autoscaler._util.tasks import spawn
 from autoscaler.managers.discovery import make_backend
-from autoscaler.managers.server.serve import serving
+from autoscaler.managers.local.abandoned import clear_abandoned
+from autoscaler.managers.server.own_files import OwnFiles
+from autoscaler.managers.server.serve import RunningManager, serving
 from autoscaler.managers.server.servicer import ResourceManagerServicer
 from autoscaler.managers.unexpected import set_log_path
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError
-from autoscaler.rpc.endpoints import socket_address
-from autoscaler.rpc.manager_process import LOG_NAME, SOCKET_NAME, ManagerConfig, acquire_lock, remove_all_but_logs
+from autoscaler.rpc.endpoints import has_listener, socket_address
+from autoscaler.rpc.manager_process import (
+    LOG_NAME,
+    RESTORE_SIGNAL,
+    SOCKET_NAME,
+    STOPPING_SIGNAL,
+    ManagerConfig,
+    acquire_lock,
+    remove_all_but_logs,
+)
+from autoscaler.rpc.process_records import open_records
 from autoscaler.rpc.server import stop_signal
 
 _PARENT_POLL = 0.25
@@ -46,6 +58,7 @@ def main() -> None:
         answer("")  # Another manager holds the folder's lock, and the pool will use that one.
         return
     try:
+        clear_abandoned()
         asyncio.run(_serve(config, answer))
     except AutoscalerError as error:
         answer(json.dumps({"message": str(error), "reason": error.reason}))
@@ -82,7 +95,12 @@ async def _serve(config: ManagerConfig, answer: Callable[[str], None]) -> None:
     run_dir = Path(config.run_dir)
     signalled = stop_signal()
     endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
-    async with serving(make_backend(config.settings, run_dir), endpoint) as manager:
+    backend = make_backend(config.settings, run_dir)
+    async with serving(backend, endpoint) as manager:
+        files = OwnFiles(config)
+        # Not a handler of the event loop: that would run only after whatever else is due when the process resumes.
+        signal.signal(STOPPING_SIGNAL, lambda *_: backend.stop_launching())
+        restoring = spawn(_restore_on_request(run_dir, files, manager), "restoring the manager's files")
         for application in manager.servicer.table.applications.values():
             if application.id != config.application_id:
                 # This application's pool has lost its state, so its workers cannot be adopted, and would run beside
@@ -92,8 +110,24 @@ async def _serve(config: ManagerConfig, answer: Callable[[str], None]) -> None:
         until_unneeded = _client_program_gone(config.driver_pid) if config.driver_pid else _idle(manager.servicer)
         unneeded = spawn(until_unneeded, "waiting until the manager is unneeded")
         await asyncio.wait((unneeded, signalled), return_when=asyncio.FIRST_COMPLETED)
-    if config.driver_pid and unneeded.done():
+        restoring.cancel()
+    if config.driver_pid and (unneeded.done() or os.getppid() != config.driver_pid):
         remove_all_but_logs(run_dir)
+        for record in open_records("temporary", run_dir, live=False):
+            Path(record.name).unlink(missing_ok=True)
+    files.close()
+
+
+async def _restore_on_request(run_dir: Path, files: OwnFiles, manager: RunningManager) -> None:
+    """Restores only when the controller asks, since only that knows whether the folder is still this pool's."""
+    requested = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(RESTORE_SIGNAL, requested.set)
+    while await requested.wait():
+        requested.clear()
+        with suppress(OSError, AutoscalerError):  # The controller sees that a file is still missing, and asks again.
+            address = socket_address(run_dir, SOCKET_NAME)
+            if files.restore() and not has_listener(Path(address.removeprefix("unix:"))):
+                await manager.listen_again()
 
 
 async def _client_program_gone(pid: int) -> None:

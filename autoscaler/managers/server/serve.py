@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ _TIME_TO_REPORT = 0.1
 class RunningManager(NamedTuple):
     servicer: ResourceManagerServicer
     address: str
+    listen_again: Callable[[], Awaitable[None]]
+    """Binds a new socket at the endpoint. Connections to the old one stay open."""
 
 
 @asynccontextmanager
@@ -39,6 +41,13 @@ async def serving(
         await backend.connect()
         server, address = create_server(endpoint)
         servicer = ResourceManagerServicer(backend)
+        servers = [server]
+
+        async def listen_again() -> None:
+            servers.append(create_server(endpoint)[0])
+            add_ResourceManagerServiceServicer_to_server(servicer, servers[-1])
+            await servers[-1].start()
+
         try:
             add_ResourceManagerServiceServicer_to_server(servicer, server)
             if introspection:
@@ -48,10 +57,10 @@ async def serving(
                 await add_introspection(server, DESCRIPTOR.services_by_name["ResourceManagerService"].full_name)
             await server.start()
             end_applications = not (has_successor and backend.adopts)
-            yield RunningManager(servicer, address)
+            yield RunningManager(servicer, address, listen_again)
         finally:
             if end_applications:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(LONGEST_GRACE_AT_SHUTDOWN + _KILL_TIMEOUT):
                         await servicer.stop_containers(LONGEST_GRACE_AT_SHUTDOWN)
-            await stop_server(server, _TIME_TO_REPORT)
+            await asyncio.gather(*(stop_server(each, _TIME_TO_REPORT) for each in servers))
