@@ -306,6 +306,8 @@ class Registration:
     """How many seconds the containers outlive their controller."""
     last_container_id: int = 0
     revive: bool = False
+    relays_output: bool = False
+    """Whether the manager should hold all output from now on, for a reader that is about to connect."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -328,3 +330,7 @@ class LogChunk:
     last: bool = False
     """Whether the container's stream ends with this piece."""
     end_offset: int = 0
+    loss: str = ""
+    """Why some output cannot be sent: this container's, or any container's if `container_id` is 0."""
+    more: bool = False
+    """Whether more output was waiting when this piece was sent."""

@@ -60,6 +60,7 @@ def decode_registration(message: pb.RegisterRequest) -> Registration:
         message.lease_seconds,
         message.last_container_id,
         message.revive,
+        message.relays_output,
     )
 
 
@@ -338,5 +339,12 @@ def encode_log_chunk(chunk: LogChunk) -> pb.ReadLogsResponse:
 
 def decode_log_chunk(message: pb.ReadLogsResponse) -> LogChunk:
     return LogChunk(
-        message.container_id, message.worker, message.stderr, message.data, message.last, message.end_offset
+        message.container_id,
+        message.worker,
+        message.stderr,
+        message.data,
+        message.last,
+        message.end_offset,
+        message.loss,
+        message.more,
     )

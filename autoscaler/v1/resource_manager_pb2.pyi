@@ -174,6 +174,7 @@ class RegisterRequest(_message.Message):
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     LAST_CONTAINER_ID_FIELD_NUMBER: _builtins.int
     REVIVE_FIELD_NUMBER: _builtins.int
+    RELAYS_OUTPUT_FIELD_NUMBER: _builtins.int
     application_id: _builtins.str
     """The application's id: at most 64 letters, digits, `_` and `-`."""
     name: _builtins.str
@@ -188,6 +189,8 @@ class RegisterRequest(_message.Message):
     """The highest container id that may ever have been sent. No id up to it is accepted afterwards."""
     revive: _builtins.bool
     """Whether an ended application may begin again."""
+    relays_output: _builtins.bool
+    """Whether a ReadLogs call with `relay` is about to follow. The manager holds output for it, for up to a minute."""
     def __init__(
         self,
         *,
@@ -198,10 +201,11 @@ class RegisterRequest(_message.Message):
         lease_seconds: _builtins.float = ...,
         last_container_id: _builtins.int = ...,
         revive: _builtins.bool = ...,
+        relays_output: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["application_id", b"application_id", "controller_id", b"controller_id", "epoch", b"epoch", "last_container_id", b"last_container_id", "lease_seconds", b"lease_seconds", "name", b"name", "revive", b"revive"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["application_id", b"application_id", "controller_id", b"controller_id", "epoch", b"epoch", "last_container_id", b"last_container_id", "lease_seconds", b"lease_seconds", "name", b"name", "relays_output", b"relays_output", "revive", b"revive"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -920,22 +924,32 @@ class ReadLogsRequest(_message.Message):
     APPLICATION_ID_FIELD_NUMBER: _builtins.int
     CONTAINER_ID_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
+    RELAY_FIELD_NUMBER: _builtins.int
+    WAS_BEHIND_FIELD_NUMBER: _builtins.int
     application_id: _builtins.str
     """The application that owns the containers."""
     container_id: _builtins.int
     """The container to read. Zero means every container, in which case following lasts until the application ends."""
     follow: _builtins.bool
     """Whether to wait for more output until the container ends."""
+    relay: _builtins.bool
+    """With `follow` and every container: the manager holds new output for this reader apart from the log files, and makes
+    containers wait if it can hold no more. What it cannot send is reported in `loss`.
+    """
+    was_behind: _builtins.bool
+    """With `relay`: this reader's last stream broke while it was behind. A manager that did not serve it reports a loss."""
     def __init__(
         self,
         *,
         application_id: _builtins.str = ...,
         container_id: _builtins.int = ...,
         follow: _builtins.bool = ...,
+        relay: _builtins.bool = ...,
+        was_behind: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["application_id", b"application_id", "container_id", b"container_id", "follow", b"follow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["application_id", b"application_id", "container_id", b"container_id", "follow", b"follow", "relay", b"relay", "was_behind", b"was_behind"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -953,6 +967,8 @@ class ReadLogsResponse(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
     END_OFFSET_FIELD_NUMBER: _builtins.int
+    LOSS_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
     container_id: _builtins.int
     """The container that wrote the output."""
     worker: _builtins.str
@@ -965,6 +981,10 @@ class ReadLogsResponse(_message.Message):
     """Whether the stream ends with this piece."""
     end_offset: _builtins.int
     """The stream's length up to the end of this piece, so that a reader who reconnects can skip what it has seen."""
+    loss: _builtins.str
+    """With `relay`: why some output cannot be sent. It is this container's, or any container's if `container_id` is zero."""
+    more: _builtins.bool
+    """With `relay`: whether more output was waiting when this piece was sent."""
     def __init__(
         self,
         *,
@@ -974,10 +994,12 @@ class ReadLogsResponse(_message.Message):
         data: _builtins.bytes = ...,
         last: _builtins.bool = ...,
         end_offset: _builtins.int = ...,
+        loss: _builtins.str = ...,
+        more: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["container_id", b"container_id", "data", b"data", "end_offset", b"end_offset", "last", b"last", "stderr", b"stderr", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container_id", b"container_id", "data", b"data", "end_offset", b"end_offset", "last", b"last", "loss", b"loss", "more", b"more", "stderr", b"stderr", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -73,7 +73,17 @@ class ManagerClient:
             return messages.decode_inventory(parts)
 
     def read_logs(self, application_id: str, container_id: int, *, follow: bool) -> Stream[LogChunk]:
-        request = pb.ReadLogsRequest(application_id=application_id, container_id=container_id, follow=follow)
+        return self._read_logs(
+            pb.ReadLogsRequest(application_id=application_id, container_id=container_id, follow=follow)
+        )
+
+    def relay_logs(self, application_id: str, *, was_behind: bool) -> Stream[LogChunk]:
+        """Follows every container, and has the manager hold what has not been read."""
+        return self._read_logs(
+            pb.ReadLogsRequest(application_id=application_id, follow=True, relay=True, was_behind=was_behind)
+        )
+
+    def _read_logs(self, request: pb.ReadLogsRequest) -> Stream[LogChunk]:
         with self._connection.translating_errors():
             call = self._stub.ReadLogs(request, metadata=self._metadata)
         return Stream(call, self._connection, lambda replies: map(messages.decode_log_chunk, replies))
