@@ -156,7 +156,8 @@ class Runtime:
         session = self._connection.session
         self._connection.close()
         if self._embedded:
-            self._embedded.give_up_path()
+            if self.config.state_dir:
+                self._embedded.give_up_path()
             self._embedded.end()
         elif session:
             with suppress(AutoscalerError):  # The lease ends them instead.
@@ -185,6 +186,8 @@ class Runtime:
     def _deliver(self, item: Input) -> None:
         """Passes the manager's news to the loop. The first registration tells where the workers' endpoint must open."""
         self.loop.tell(item)
+        if isinstance(item, Registered) and self._embedded and self.controller.workforce.stopping:
+            self._embedded.stop_launching()  # It is a new manager, and requests from before the stop may be unsent.
         if isinstance(item, Registered) and not self._is_endpoint_prepared:
             self._is_endpoint_prepared = True
             profiles = (each.spec for each in self.config.definitions.values())

@@ -189,7 +189,11 @@ def _optional(name: str, value: object, read: parsers.Reader) -> Any:
 
 
 def _setup_message(initializer: bytes) -> tuple[Kind, Sequence[bytes]]:
-    path = [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
+    folders = [folder for folder in sys.path if isinstance(folder, str)]
+    try:
+        path = list(map(os.path.abspath, folders))
+    except FileNotFoundError:  # The working directory has been deleted.
+        path = list(filter(os.path.isabs, folders))
     authkey = bytes(multiprocessing.current_process().authkey)
     package = main_globals().get("__package__")
     setup = CallSetup(sys.version_info[:2], sys.executable, path, list(sys.argv), package, authkey, initializer)

@@ -94,6 +94,9 @@ class FileCache:
         if not stat.S_ISREG(found.st_mode):
             raise ValueError("it is not a regular file")
         version = (shipment.source, shipment.archive, found.st_ino, found.st_size, found.st_ctime_ns)
+        cached = self._copies.get(version)
+        if cached and cached.failure.done() and not (cached.path / "content").exists():
+            self._forget(cached)  # It was deleted, as by a tmp cleaner.
         if version not in self._copies:
             path = self._new_path("copy")
             failure = self._loop.run_in_executor(self._threads, self._make_copy, shipment, path)

@@ -8,9 +8,11 @@ import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from autoscaler._util.text import shortened
+from autoscaler.controller.store.database_files import DatabaseFiles
 from autoscaler.controller.store.lock import FolderLock
 from autoscaler.controller.store.sqlite import DATABASE_NAME as POOL_DATABASE_NAME
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
@@ -43,22 +45,31 @@ class Database:
         self.is_resumed = False
         self._name = str(folder / DATABASE_NAME) if folder else "a temporary file (TMPDIR sets its folder)"
         self._lock = threading.RLock()
+        self._files: DatabaseFiles | None = None
         with ExitStack() as cleanup:
             if folder:
-                cleanup.enter_context(closing(FolderLock(folder, "map")))
+                lock = cleanup.enter_context(closing(FolderLock(folder, "map")))
                 if (folder / POOL_DATABASE_NAME).exists():
                     raise InvalidInput(f"{folder} holds the state of `autoscaler run` or of a service; {_ADVICE}")
             with self._translating_errors():
                 path = folder.absolute() / DATABASE_NAME if folder else ""
-                self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-                cleanup.callback(self._connection.close)
+                self._connection = _connect(path)
+                cleanup.callback(lambda: self._connection.close())
                 self._prepare(folder, command)
+            if folder:
+                self._files = DatabaseFiles(Path(path), lock, partial(_connect, path))
             self._cleanup = cleanup.pop_all()
+
+    def restore_files(self) -> list[Path]:
+        """Writes the state folder's files again if they are gone, and returns those that were."""
+        if not self._files:
+            return []
+        with self._lock:
+            self._connection = self._files.restore(self._connection)
+            return self._files.restore_lock()
 
     def _prepare(self, folder: Path | None, command: bytes) -> None:
         execute = self._connection.execute
-        for setting in _SETTINGS:
-            execute(f"PRAGMA {setting}")
         self.is_resumed = bool(execute("SELECT count(*) FROM sqlite_master").fetchone()[0])
         if not self.is_resumed:
             execute("PRAGMA auto_vacuum = INCREMENTAL")
@@ -104,6 +115,17 @@ class Database:
         return AutoscalerError(f"cannot read {self._name}: {problem}", Reason.STATE_UNREADABLE)
 
     def close(self) -> None:
-        with self._lock, self._cleanup, suppress(sqlite3.Error):
+        with self._lock, self._cleanup, suppress(sqlite3.Error, AutoscalerError):
+            self.restore_files()
             if self.is_durable:  # Gives back the space of output that has been printed.
                 self._connection.executescript("PRAGMA incremental_vacuum")
+
+
+def _connect(path: Path | str) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+    with ExitStack() as cleanup:
+        cleanup.callback(connection.close)
+        for setting in _SETTINGS:
+            connection.execute(f"PRAGMA {setting}")
+        cleanup.pop_all()
+    return connection

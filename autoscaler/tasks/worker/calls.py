@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -96,7 +97,8 @@ def _imitate_driver(setup: CallSetup) -> None:
         sys.exit(f"autoscaler: the worker has Python {ours} and the driver {theirs}; functions need the same version")
     if setup.executable == sys.executable:
         sys.path[:] = dict.fromkeys([*setup.path, *sys.path])
-    sys.path.append(os.getcwd())  # Shipped files are here.
+    with suppress(FileNotFoundError):  # The working directory may have been deleted.
+        sys.path.append(os.getcwd())  # Shipped files are here.
     sys.argv = setup.argv
     sys.modules["__main__"] = ModuleType("__main__")
     main_globals()["__package__"] = setup.package
