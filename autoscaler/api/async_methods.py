@@ -235,7 +235,8 @@ class AsyncControls(ABC):
             fail_fast: Whether to raise as soon as one worker has failed, rather than once the others have ended.
 
         Raises:
-            WorkerFailed: A worker has failed for good. The message has its exit and the end of its stderr.
+            WorkerFailed: A worker has failed for good. The message has its exit and the end of its stderr. Or, with the
+                reason STOPPED_UNFINISHED, a ttl ran out over unfinished workers, or shards were scaled away meanwhile.
             WaitTimeout: The timeout passed. The message says what the pool is waiting for, and the pool keeps running.
             Refused: There is no such profile, or the pool has been stopped.
         """
@@ -376,6 +377,6 @@ class AsyncControls(ABC):
     async def _execute(self, command: Command, request_id: str | None) -> Sequence[Receipt]:
         return await wrap_future((await self._transport()).execute(command, arguments.request_id(request_id)))
 
-    async def _wait(self, goal: Goal, profile: str | None, timeout: float | str | None) -> None:
+    async def _wait(self, goal: Goal, profile: str | None, timeout: float | str | None, waited: float = 0.0) -> None:
         transport = await self._transport()
-        await wrap_future(transport.wait(goal, arguments.optional_name(profile), arguments.timeout(timeout)))
+        await wrap_future(transport.wait(goal, arguments.optional_name(profile), arguments.timeout(timeout), waited))

@@ -230,7 +230,8 @@ class Controls(ABC):
             fail_fast: Whether to raise as soon as one worker has failed, rather than once the others have ended.
 
         Raises:
-            WorkerFailed: A worker has failed for good. The message has its exit and the end of its stderr.
+            WorkerFailed: A worker has failed for good. The message has its exit and the end of its stderr. Or, with the
+                reason STOPPED_UNFINISHED, a ttl ran out over unfinished workers, or shards were scaled away meanwhile.
             WaitTimeout: The timeout passed. The message says what the pool is waiting for, and the pool keeps running.
             Refused: There is no such profile, or the pool has been stopped.
         """

@@ -82,6 +82,10 @@ class Loop:
         if self._thread:
             self._thread.join()
 
+    def now(self) -> float:
+        """Returns the time on the core's clock. Any thread may call it."""
+        return self._clock.now()
+
     def tell(self, item: Input) -> None:
         """Queues an input that needs no reply."""
         self._post(item)

@@ -64,6 +64,8 @@ def _check_indexes(workforce: Workforce, profile: ProfileState) -> None:
     require(profile.counts == [counts[state] for state in WorkerState], f"{profile.name}: the counts are wrong")
     failed = {worker.index for worker in profile.workers if worker.failure}
     require(set(profile.failed) == failed, f"{profile.name}: the index of failures is wrong")
+    require(bool(profile.unfinished) == (profile.unfinished_at is not None), f"{profile.name}: its losses have no time")
+    require(not profile.lapsed or profile.expires_at is None, f"{profile.name}: its ttl has lapsed, and still runs")
     pinned = [
         (worker.node, worker) for worker in profile.workers if worker.node and (worker.hired or worker.containers)
     ]
@@ -80,9 +82,11 @@ def _check_staffing(workforce: Workforce) -> None:
     for profile in workforce.ledger.all_profiles():
         require(profile.headcount <= profile.set_point, f"{profile.name} exceeds its set point")
         require(
-            profile.counts[WorkerState.STOPPED] == profile.queued or profile.gang == Gang.QUEUED,
+            profile.counts[WorkerState.STOPPED] == profile.queued + profile.held_back or profile.gang == Gang.QUEUED,
             f"{profile.name} has a forgotten worker",
         )
+        # Only a change to one of its own requests makes the launcher look at the profile again.
+        require(not profile.held_back or profile.counts[WorkerState.PENDING], f"{profile.name} is held back for ever")
         waits_for_index = profile.spec.indexed and profile.departing
         require(profile.headcount == profile.set_point or waits_for_index, f"{profile.name} is short of workers")
         if profile.spec.indexed:

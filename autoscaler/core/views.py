@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from autoscaler.config.units import format_duration
 from autoscaler.core.memory.learning import next_memory_mb, starting_mb
 from autoscaler.core.state.ledger import READY_STATES, Gang, ProfileState, Rollout, Worker, WorkerState
@@ -24,6 +26,7 @@ _WAITING_STATES = (
 )
 QUEUED = "queued"
 """The state that is shown for a worker that `parallelism` holds back."""
+_MOST_PROFILES_NAMED = 5
 _HEALTH = {True: "healthy", False: "unhealthy", None: "unknown"}
 
 
@@ -41,12 +44,14 @@ def is_ready(workforce: Workforce, name: str | None) -> bool:
     )
 
 
-def is_done(workforce: Workforce, name: str | None, *, fail_fast: bool = True) -> bool:
-    """Whether every worker has finished.
+def is_done(workforce: Workforce, name: str | None, *, fail_fast: bool = True, since: float = math.inf) -> bool:
+    """Whether every worker has finished. `since` is when the caller began to wait.
 
-    Raises `WorkerFailed` if one has failed, even if it was scaled away since: at once with `fail_fast`, and otherwise
-    when the others have ended.
+    Raises `WorkerFailed` if one has failed, even if it was scaled away since, or if any was stopped unfinished: at once
+    with `fail_fast`, and otherwise when the others have ended.
     """
+    if (removed := workforce.ledger.removed.get(name or "")) and (loss := _unfinished(removed, since)):
+        raise Refused(loss, Reason.UNKNOWN_PROFILE)
     chosen = _chosen(workforce, name)
     ended = all(
         profile.counts[WorkerState.DONE] + profile.counts[WorkerState.FAILED] == profile.headcount == profile.set_point
@@ -57,7 +62,23 @@ def is_done(workforce: Workforce, name: str | None, *, fail_fast: bool = True) -
     failed = [profile.failed for profile in chosen if profile.failed]
     if failed and (ended or fail_fast):
         raise _failure(next(iter(failed[0].values())), sum(map(len, failed)))
+    if (ended or fail_fast) and (losses := [loss for profile in chosen if (loss := _unfinished(profile, since))]):
+        raise WorkerFailed("; ".join(losses[:_MOST_PROFILES_NAMED]), Reason.STOPPED_UNFINISHED)
     return ended
+
+
+def _unfinished(profile: ProfileState, since: float) -> str:
+    """Describes the workers that an expired ttl stopped unfinished, or that anything did after `since`, if any."""
+    if profile.unfinished_at is None:
+        return ""
+    if profile.lapsed and profile.unfinished_at == profile.lowered_at:
+        cause = "its ttl ran out"
+    elif profile.unfinished_at > since:
+        cause = f"it was {'removed' if profile.removed else 'scaled down'} during the wait"
+    else:
+        return ""
+    workers = "1 worker was" if profile.unfinished == 1 else f"{profile.unfinished:,} workers were"
+    return f"{profile.name}: {workers} stopped unfinished, since {cause}"
 
 
 def _chosen(workforce: Workforce, name: str | None) -> list[ProfileState]:
@@ -115,11 +136,7 @@ def _profile_status(workforce: Workforce, profile: ProfileState, now: float, *, 
         ready=profile.ready + sum(map(_is_covered, profile.surging)),
         memory_mb=starting_mb(profile, cap_mb) if profile.spec.learn_memory else profile.spec.initial_mb(cap_mb),
         cap_mb=cap_mb,
-        states={
-            _state_name(profile, state): profile.counts[state]
-            for state in WorkerState
-            if profile.counts[state] and state is not WorkerState.VACANT
-        },
+        states=_count_states(profile),
         peak_mb=profile.peak_mb,
         replacements=dict(profile.replacements),
         waiting_for=_profile_waiting_for(profile, now),
@@ -135,8 +152,19 @@ def _profile_status(workforce: Workforce, profile: ProfileState, now: float, *, 
     )
 
 
+def _count_states(profile: ProfileState) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    for state in WorkerState:
+        if profile.counts[state] and state is not WorkerState.VACANT:
+            name = _state_name(profile, state)
+            counts[name] = counts.get(name, 0) + profile.counts[state]
+    return counts
+
+
 def _state_name(profile: ProfileState, state: WorkerState) -> str:
-    return QUEUED if state is WorkerState.STOPPED and profile.spec.parallelism else state.name.lower()
+    if state is WorkerState.STOPPED and profile.spec.parallelism:
+        return QUEUED
+    return (WorkerState.PENDING if state is WorkerState.STOPPED and profile.held_back else state).name.lower()
 
 
 def _turn(profile: ProfileState) -> str:
@@ -178,7 +206,8 @@ def _profile_waiting_for(profile: ProfileState, now: float) -> str:
         return f"{profile.name}: its gang's turn to reserve"
     for state in _WAITING_STATES:
         for worker in profile.lowest_first(state):
-            others = f" and {profile.counts[state] - 1} more" if profile.counts[state] > 1 else ""
+            count = profile.counts[state] + (profile.held_back if state is WorkerState.PENDING else 0)
+            others = f" and {count - 1} more" if count > 1 else ""
             return f"{worker.name}{others}: {_waiting_for(worker, now)}"
     if profile.queued:
         return f"{profile.name}: {profile.queued:,} more workers, each for {_turn(profile)}"
@@ -196,6 +225,8 @@ def _waiting_for(worker: Worker, now: float) -> str:
             return "its gang's turn to reserve"
         if worker.state is WorkerState.STOPPED and worker.profile.spec.parallelism:
             return _turn(worker.profile)
+        if worker.state is WorkerState.STOPPED and worker.profile.held_back:
+            return "the workers ahead of it to get their containers"
         return f"a rerun; it {worker.last_exit}" if worker.state is WorkerState.FAILED else ""
     match worker.state:
         case WorkerState.PENDING:

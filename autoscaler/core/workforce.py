@@ -36,7 +36,7 @@ from autoscaler.core.reconcile.set_points import SetPoints
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.effects import Effects, EffectsBuilder
 from autoscaler.core.state.idempotency import CachedResult, IdempotencyCache, command_digest, request_key
-from autoscaler.core.state.ledger import Ledger, ProfileState, StopReason
+from autoscaler.core.state.ledger import Ledger, ProfileState, StopReason, Worker
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason, Refused, quoted
 from autoscaler.model.events import EventKind
 from autoscaler.model.limits import MAX_REQUEST_ID_CHARS
@@ -84,6 +84,7 @@ class Workforce:
         self.lifecycle = lifecycle = Lifecycle(ledger, cluster, effects)
         self._exits = ExitHandler(ledger, cluster, effects, lifecycle, random)
         self._launcher = Launcher(ledger, cluster, effects, lifecycle)
+        self.request_limit = self._launcher.limit
         self._rollouts = Rollouts(ledger, cluster, effects, lifecycle)
         self._nodes = NodeAssignment(ledger, cluster, lifecycle)
         self._gangs = Gangs(ledger, effects, lifecycle)
@@ -171,6 +172,8 @@ class Workforce:
         self._effects.now = now
         self.stopping = True
         self.lifecycle.replacing = False
+        for profile in self.ledger.all_profiles():
+            profile.held_back = 0
         for container_id, worker in self.ledger.owners.items():
             self.lifecycle.stop(worker, worker.holding(container_id), StopReason.POOL_STOPPED)
 
@@ -209,10 +212,17 @@ class Workforce:
             return
         self._effects.pending.forgets.append(report.id)
         if worker:
-            cause = self._exits.ended(worker, worker.holding(report.id), report, report.exit or _UNKNOWN_EXIT)
+            cause = self._ended(worker, report, report.exit or _UNKNOWN_EXIT)
             # Before the first snapshot, this exit belongs to an earlier application, and the worker is just replaced.
             if cause is Cause.APPLICATION_ENDED and self.synced:
                 self.halt(application_ended(), self._effects.now)
+
+    def _ended(self, worker: Worker, report: ContainerStatus, exit: ContainerExit) -> Cause:
+        container = worker.holding(report.id)
+        cause = self._exits.ended(worker, container, report, exit)
+        if container.drain_until is not None:
+            self._set_points.drained(worker, container, completed=cause is Cause.COMPLETED)
+        return cause
 
     def _reconcile(self, snapshot: WatchBatch) -> None:
         """Settles the differences between the ledger and a snapshot of everything that the manager has."""
@@ -223,7 +233,7 @@ class Workforce:
                 continue  # Its request is still on the way.
             if container_id not in listed:
                 # The container may have run, so its request is not repeated: the worker gets a new attempt.
-                self._exits.ended(worker, container, ContainerStatus(container_id, ContainerState.ENDED), _VANISHED)
+                self._ended(worker, ContainerStatus(container_id, ContainerState.ENDED), _VANISHED)
             elif container.stop_reason:
                 self._effects.pending.releases.append(container_id)
             elif not self.synced:
@@ -238,6 +248,8 @@ class Workforce:
         if deciding:
             self._decide(now)
         effects = self._effects.take()
+        if len(effects.releases) > 1:
+            effects.releases.sort(key=self._release_order)
         effects.changed_receipts, self._idempotency.changed = self._idempotency.changed, {}
         effects.last_container_id = self.ledger.last_container_id
         effects.avoided_nodes = self.avoided_nodes
@@ -251,6 +263,11 @@ class Workforce:
             )
             effects.next_deadline = min([each for each in deadlines if each is not None], default=None)
         return effects
+
+    def _release_order(self, container_id: int) -> int:
+        """Puts waiting requests first, and of them the newest, so that no memory comes free while any could take it."""
+        worker = self.ledger.owners.get(container_id)
+        return -container_id if worker and worker.holding(container_id).launched_at is None else 0
 
     def _decide(self, now: float) -> None:
         for profile in self._set_points.expiries.pop_due(now):

@@ -31,6 +31,7 @@ class Reason(StrEnum):
     REQUEST_ID_REUSED = auto()
 
     WORKER_FAILED = auto()
+    STOPPED_UNFINISHED = auto()
     TASK_FAILED = auto()
     TIMED_OUT = auto()
     POOL_STOPPED = auto()
@@ -69,7 +70,7 @@ class Refused(AutoscalerError, ValueError):
 
 
 class WorkerFailed(AutoscalerError):
-    """A worker has used up its `max_failures`."""
+    """A worker has used up its `max_failures`, or (STOPPED_UNFINISHED) was stopped before it had finished."""
 
     default_reason = Reason.WORKER_FAILED
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from asyncio import wrap_future
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing
@@ -92,13 +94,18 @@ class ControlService(ControlServiceServicer):
         return pb.ReportProgressResponse(receipt=receipt)
 
     async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
+        arrived = time.monotonic()
         async with reporting_errors(context):
             if request.goal not in _GOALS:
                 raise InvalidInput(f"goal: {request.goal} is not a WaitGoal")
             timeout = arguments.timeout(optional(request, "timeout_seconds"))
+            if not 0 <= request.waited_seconds < math.inf:
+                raise InvalidInput(f"waited_seconds: {request.waited_seconds} is not a number of seconds from 0 up")
+            goal, profile = _GOALS[request.goal], request.profile or None
             with self._waits:
                 await context.send_initial_metadata(_ACCEPTED)
-                await wrap_future(self._transport.wait(_GOALS[request.goal], request.profile or None, timeout))
+                waited = request.waited_seconds + time.monotonic() - arrived
+                await wrap_future(self._transport.wait(goal, profile, timeout, waited))
         return pb.WaitResponse()
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> AsyncIterator[pb.GetStatusResponse]:

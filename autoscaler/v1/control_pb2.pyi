@@ -766,22 +766,28 @@ class WaitRequest(_message.Message):
     PROFILE_FIELD_NUMBER: _builtins.int
     GOAL_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    WAITED_SECONDS_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """The profile's name, or empty for every profile."""
     goal: Global___WaitGoal.ValueType
     """What to wait for."""
     timeout_seconds: _builtins.float
     """How long to wait. Unlike a gRPC deadline, it yields an error that says what the pool was waiting for."""
+    waited_seconds: _builtins.float
+    """For the retry of an interrupted wait, how long ago its first call began. Shards that were stopped unfinished since
+    then fail a wait for WAIT_GOAL_DONE or WAIT_GOAL_ENDED.
+    """
     def __init__(
         self,
         *,
         profile: _builtins.str = ...,
         goal: Global___WaitGoal.ValueType = ...,
         timeout_seconds: _builtins.float | None = ...,
+        waited_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "goal", b"goal", "profile", b"profile", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "goal", b"goal", "profile", b"profile", "timeout_seconds", b"timeout_seconds", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015

@@ -203,7 +203,7 @@ class ControlServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Wait(self, request, context):
-        """Returns once the workers are ready, or done. Fails with WORKER_FAILED or TIMED_OUT.
+        """Returns once the workers are ready, or done. Fails with WORKER_FAILED, STOPPED_UNFINISHED or TIMED_OUT.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -59,7 +59,7 @@ class ControlServiceStub:
     ReportProgress: _grpc.UnaryUnaryMultiCallable[_control_pb2.ReportProgressRequest, _control_pb2.ReportProgressResponse]
     """Sizes a profile to finish its work by a deadline, at the throughput measured from successive reports."""
     Wait: _grpc.UnaryUnaryMultiCallable[_control_pb2.WaitRequest, _control_pb2.WaitResponse]
-    """Returns once the workers are ready, or done. Fails with WORKER_FAILED or TIMED_OUT."""
+    """Returns once the workers are ready, or done. Fails with WORKER_FAILED, STOPPED_UNFINISHED or TIMED_OUT."""
     GetStatus: _grpc.UnaryStreamMultiCallable[_control_pb2.GetStatusRequest, _control_pb2.GetStatusResponse]
     """Returns a snapshot of the pool. A large snapshot is split into several messages."""
     Explain: _grpc.UnaryUnaryMultiCallable[_control_pb2.ExplainRequest, _control_pb2.ExplainResponse]
@@ -112,7 +112,7 @@ class ControlServiceAsyncStub(ControlServiceStub):
     ReportProgress: _aio.UnaryUnaryMultiCallable[_control_pb2.ReportProgressRequest, _control_pb2.ReportProgressResponse]  # type: ignore[assignment]
     """Sizes a profile to finish its work by a deadline, at the throughput measured from successive reports."""
     Wait: _aio.UnaryUnaryMultiCallable[_control_pb2.WaitRequest, _control_pb2.WaitResponse]  # type: ignore[assignment]
-    """Returns once the workers are ready, or done. Fails with WORKER_FAILED or TIMED_OUT."""
+    """Returns once the workers are ready, or done. Fails with WORKER_FAILED, STOPPED_UNFINISHED or TIMED_OUT."""
     GetStatus: _aio.UnaryStreamMultiCallable[_control_pb2.GetStatusRequest, _control_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Returns a snapshot of the pool. A large snapshot is split into several messages."""
     Explain: _aio.UnaryUnaryMultiCallable[_control_pb2.ExplainRequest, _control_pb2.ExplainResponse]  # type: ignore[assignment]
@@ -216,7 +216,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.WaitRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.WaitResponse, _abc.Awaitable[_control_pb2.WaitResponse]]:
-        """Returns once the workers are ready, or done. Fails with WORKER_FAILED or TIMED_OUT."""
+        """Returns once the workers are ready, or done. Fails with WORKER_FAILED, STOPPED_UNFINISHED or TIMED_OUT."""
 
     @_abc_1.abstractmethod
     def GetStatus(

@@ -44,8 +44,11 @@ class Transport(Protocol):
     def report(self, heartbeat: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
         """Sends a heartbeat. Resolves to True once the container is dismissed or has ended, or False at the timeout."""
 
-    def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
-        """Resolves to True once the goal is reached, and otherwise fails. Cancelling the future ends the wait."""
+    def wait(self, goal: Goal, profile: str | None, timeout: float | None, waited: float = 0.0) -> Future[bool]:
+        """Resolves to True once the goal is reached, and otherwise fails. Cancelling the future ends the wait.
+
+        `waited` is the seconds since an interrupted wait, which this one continues, began.
+        """
 
     def status(self, *, workers: bool) -> Future[PoolStatus]: ...
 

@@ -184,12 +184,14 @@ class GrpcTransport:
         # A worker outlives its controller, so a wait keeps retrying until its timeout, however long the outage.
         return self._run(poll, until if timeout != 0 else None)
 
-    def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
-        until = time.monotonic() + (timeout or 0)
+    def wait(self, goal: Goal, profile: str | None, timeout: float | None, waited: float = 0.0) -> Future[bool]:
+        began = time.monotonic()
+        until = began + (timeout or 0)
 
         def wait(call: RetryingCall) -> bool:
             left = None if timeout is None else max(0.0, until - time.monotonic())
             request = pb.WaitRequest(profile=profile or "", goal=_GOALS[goal], timeout_seconds=left)
+            request.waited_seconds = waited + time.monotonic() - began
             call.unary(self._stub.Wait, request, None if left is None else left + _WAIT_DEADLINE_MARGIN)
             return True
 

@@ -41,14 +41,16 @@ class LocalTransport:
     def report(self, heartbeat: WorkerHeartbeat, timeout: float | None) -> Future[bool]:
         return self._loop.report(heartbeat, timeout)
 
-    def wait(self, goal: Goal, profile: str | None, timeout: float | None) -> Future[bool]:
+    def wait(self, goal: Goal, profile: str | None, timeout: float | None, waited: float = 0.0) -> Future[bool]:
+        since = self._loop.now() - waited
+
         def reached(now: float) -> bool | None:
             workforce = self._controller.workforce
             if goal is Goal.READY:
                 # While the manager's updates are not being applied, workers that the ledger lists may be gone.
                 up_to_date = not (self._controller.unreachable or self._controller.store_failure)
                 return (views.is_ready(workforce, profile) and up_to_date) or None
-            return views.is_done(workforce, profile, fail_fast=goal is Goal.DONE) or None
+            return views.is_done(workforce, profile, fail_fast=goal is Goal.DONE, since=since) or None
 
         def on_timeout(now: float) -> bool:
             status = self._controller.status(now, workers=False)

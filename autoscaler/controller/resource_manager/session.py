@@ -27,6 +27,8 @@ _LONGEST_RETRY_DELAY = 2.0
 # the manager work on one while the controller handles the results of another.
 BATCH_ITEMS = 2000
 _BATCH_LAUNCH_CHARS = 256 * 1024
+# Large, so that a stop withdraws all waiting requests in one call. Between calls, the manager could grant some.
+_BATCH_RELEASES = 50_000
 
 Item = TypeVar("Item")
 
@@ -82,9 +84,8 @@ class ManagerSession:
             return replace(self._registration, last_container_id=self._last_sent_id)
         if self._in_flight is None:
             requests = self._take_requests()
-            # The manager ignores the release of an id that it has not yet been asked for.
-            releases = [] if self._requests else _take(self._releases)
-            self._in_flight = AllocateBatch(self._avoided_nodes, requests, releases, _take(self._forgets))
+            forgets = _take(self._forgets, BATCH_ITEMS)
+            self._in_flight = AllocateBatch(self._avoided_nodes, requests, self._take_releases(), forgets)
             self._sent_avoided_nodes = self._avoided_nodes
         return self._in_flight
 
@@ -171,6 +172,19 @@ class ManagerSession:
             self._last_sent_id = request.id
         return batch
 
+    def _take_releases(self) -> list[int]:
+        """Takes the releases of all but unsent requests. The manager would ignore an id that it does not know yet.
+
+        A request that is already withdrawn thus travels with its release, and starts nothing.
+        """
+        if not self._requests:
+            return _take(self._releases, _BATCH_RELEASES)
+        first_unsent = self._requests[0].id
+        due = deque(each for each in self._releases if each < first_unsent)
+        batch = _take(due, _BATCH_RELEASES)
+        self._releases = deque([*due, *(each for each in self._releases if each >= first_unsent)])
+        return batch
+
 
 def _launch_chars(launch: Launch) -> int:
     """Estimates the encoded size of a launch, in characters."""
@@ -180,5 +194,5 @@ def _launch_chars(launch: Launch) -> int:
     return sum(len(text) + 2 for text in (*texts, launch.image)) + shipped + resources
 
 
-def _take(queue: deque[Item]) -> list[Item]:
-    return [queue.popleft() for _ in range(min(len(queue), BATCH_ITEMS))]
+def _take(queue: deque[Item], most: int) -> list[Item]:
+    return [queue.popleft() for _ in range(min(len(queue), most))]

@@ -98,6 +98,10 @@ class ProfileRow(Row):
     gang: str = ""
     gang_requested_at: Number = 0.0
     peak_mb: Number = 0
+    lapsed: Number = False
+    lowered_at: Number | None = None
+    unfinished: Number = 0
+    unfinished_at: Number | None = None
 
 
 class ReceiptRow(Row):

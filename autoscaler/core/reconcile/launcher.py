@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 
 from autoscaler.core.memory.learning import next_memory_mb
 from autoscaler.core.memory.resizing import take_wrongly_sized, unreviewed_history
+from autoscaler.core.policy.request_limit import RequestLimit
 from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.effects import EffectsBuilder
@@ -31,6 +32,7 @@ class Launcher:
         self._cluster = cluster
         self._effects = effects
         self._lifecycle = lifecycle
+        self.limit = RequestLimit(ledger, cluster)
 
     def launch_stopped(self, profile: ProfileState) -> None:
         """Requests containers for the profile's stopped workers, and withdraws requests of the wrong size."""
@@ -38,15 +40,21 @@ class Launcher:
             for worker in take_wrongly_sized(profile, history, self._cluster):
                 self._lifecycle.stop(worker, worker.container, StopReason.RESIZED)
             self._lifecycle.profile_changed(profile)
-        if profile.counts[WorkerState.STOPPED] > profile.queued and profile.gang not in (Gang.QUEUED, Gang.FAILED):
-            self._launch(profile)
+        self.limit.recount(profile)
+        profile.held_back = 0
+        wanted = profile.counts[WorkerState.STOPPED] - profile.queued
+        if wanted > 0 and profile.gang not in (Gang.QUEUED, Gang.FAILED):
+            if allowed := self.limit.allowance(profile, wanted):
+                self._launch(profile, islice(_due(profile), allowed))
+                self.limit.recount(profile)
+            profile.held_back = wanted - allowed
 
-    def _launch(self, profile: ProfileState) -> None:
+    def _launch(self, profile: ProfileState, workers: Iterable[Worker]) -> None:
         ledger, now, requests = self._ledger, self._effects.now, self._effects.pending.requests
         launch, spec, version = _launch_of(profile, self._cluster), profile.launch_spec, profile.launch_version
         placeholder, health_path = profile.gang == Gang.RESERVING, spec.health_path if spec.health == "http" else ""
         usual_mb = 0
-        for worker in _due(profile):
+        for worker in workers:
             held = worker.predecessor
             if held or worker.node or worker.enlarged_mb:
                 memory_mb = _memory_mb(worker, self._cluster.worker_cap_mb(spec, worker.node))
@@ -84,7 +92,7 @@ def _due(profile: ProfileState) -> Iterable[Worker]:
         return stopped
     # A worker whose old version still runs has had its turn.
     updating = [worker for worker in profile.surging if worker.state is WorkerState.STOPPED]
-    return [*updating, *islice((worker for worker in stopped if not worker.predecessor), profile.free_turns)]
+    return chain(updating, islice((worker for worker in stopped if not worker.predecessor), profile.free_turns))
 
 
 def _memory_mb(worker: Worker, cap_mb: int) -> int:

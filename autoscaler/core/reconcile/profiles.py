@@ -212,7 +212,7 @@ class ProfileReconciler:
             if self._autoscaling.gets_reports(profile)
             else min(profile.set_point, self._set_points.minimum(profile))
         )
-        self._set_points.set(profile, size, why=", since its ttl ran out")
+        self._set_points.set(profile, size, why=", since its ttl ran out", lapsed=True)
 
     def _define(self, name: str, spec: ResolvedProfile) -> ProfileState:
         profile = self._ledger.removed.pop(name, None) or ProfileState(name, spec)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from autoscaler.core.planner import plan
 from autoscaler.core.reconcile.gang import Gangs
 from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.core.reconcile.node_assignment import NodeAssignment
 from autoscaler.core.state.effects import EffectsBuilder
-from autoscaler.core.state.ledger import Gang, Ledger, ProfileState
+from autoscaler.core.state.ledger import Container, Gang, Ledger, ProfileState, Worker, WorkerState
 from autoscaler.core.state.timers import Timers
 from autoscaler.model.events import EventKind
 from autoscaler.model.limits import MAX_WORKERS
@@ -27,7 +29,15 @@ class SetPoints:
         self.expiries: Timers[ProfileState] = Timers()
         """When each set point that has a ttl runs out."""
 
-    def set(self, profile: ProfileState, set_point: int, expires_at: float | None = None, why: str = "") -> None:
+    def set(
+        self,
+        profile: ProfileState,
+        set_point: int,
+        expires_at: float | None = None,
+        why: str = "",
+        *,
+        lapsed: bool = False,
+    ) -> None:
         """Records the set point. `why` ends the event's message. For a per-node profile, it only means on or off."""
         was_enabled, profile.enabled = profile.enabled, profile.spec.per_node and set_point > 0
         if profile.enabled:
@@ -43,6 +53,11 @@ class SetPoints:
             self._gangs.cancel(profile)
         elif not profile.set_point or profile.gang == Gang.FAILED:
             self._gangs.request(profile)
+        profile.lapsed = lapsed and set_point < profile.set_point
+        if profile.must_finish and set_point < profile.set_point:
+            profile.lowered_at = self._effects.now
+            # These were never hired, as when a departing worker still held a shard's index.
+            self._count_unfinished(profile, profile.set_point - max(profile.headcount, set_point))
         self._ledger.total_set_point += set_point - profile.set_point
         profile.set_point, profile.expires_at = set_point, expires_at
         self.expiries.set(profile, expires_at)
@@ -62,7 +77,34 @@ class SetPoints:
         if profile.headcount == profile.set_point:
             return
         delta = plan(profile)
-        for index in delta.dismiss:
-            self._lifecycle.dismiss(profile.workers[index])
+        if delta.dismiss:
+            self._dismiss(profile, delta.dismiss)
         for index in delta.hire:
             self._lifecycle.hire(profile.worker_at(index), least_mb=least_mb)
+
+    def drained(self, worker: Worker, container: Container, *, completed: bool) -> None:
+        """Takes the end of a drain. A worker that listens for its dismissal exits with 0 whatever work is left."""
+        if worker.profile.must_finish and (container.listens or not completed):
+            self._count_unfinished(worker.profile, 1)
+
+    def _dismiss(self, profile: ProfileState, indexes: Sequence[int]) -> None:
+        counts = profile.counts
+        finished, draining = counts[WorkerState.DONE] + counts[WorkerState.FAILED], counts[WorkerState.DRAINING]
+        changed = self._effects.pending.changed_workers
+        for index in indexes:
+            worker = profile.workers[index]
+            if profile.vacate(worker):  # Several times faster, for a queue of up to a million.
+                changed[worker] = None
+            else:
+                self._lifecycle.dismiss(worker)
+        self._lifecycle.unplanned[profile] = None
+        if profile.must_finish:
+            finished -= counts[WorkerState.DONE] + counts[WorkerState.FAILED]
+            # A draining worker may still finish, so it is judged when it ends.
+            self._count_unfinished(profile, len(indexes) - finished - (counts[WorkerState.DRAINING] - draining))
+
+    def _count_unfinished(self, profile: ProfileState, count: int) -> None:
+        if count > 0 and profile.lowered_at is not None:
+            earlier = profile.unfinished if profile.unfinished_at == profile.lowered_at else 0
+            profile.unfinished, profile.unfinished_at = earlier + count, profile.lowered_at
+            self._lifecycle.profile_changed(profile)

@@ -63,6 +63,10 @@ class Cluster:
             self._sizes[constraints] = Counter(node.memory_mb for node in matching)
         return self._sizes[constraints]
 
+    def total_mb(self, constraints: tuple[str, ...]) -> int:
+        """Returns the memory of all the nodes that meet the constraints."""
+        return sum(size_mb * count for size_mb, count in self._matching_sizes(constraints).items())
+
     def _largest_matching_mb(self, constraints: tuple[str, ...]) -> int:
         sizes = self._matching_sizes(constraints)
         return 0 if 0 in sizes else max(sizes, default=0)

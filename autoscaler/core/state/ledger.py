@@ -18,7 +18,7 @@ class WorkerState(IntEnum):
     FAILED = 0
     BACKING_OFF = 1
     STOPPED = 2
-    """It has no container, and gets one in the next step unless the pool is stopping or `parallelism` holds it back."""
+    """It has no container, and gets one in the next step unless the pool is stopping or a limit holds it back."""
     DONE = 3
     PENDING = 4
     """Its container has been requested, and not yet granted."""
@@ -277,6 +277,13 @@ class ProfileState:
     replacements: dict[str, int] = field(default_factory=dict)
     learnt_memory: dict[str, Any] = field(default_factory=dict)
     """A `MemoryHistory` for each version, as plain JSON."""
+    lapsed: bool = False
+    """Whether the set point is what an expired ttl left."""
+    lowered_at: float | None = None
+    """When a lower set point last cut work short: when a ttl ran out, or shards were scaled away."""
+    unfinished: int = 0
+    """How many workers were stopped unfinished by the lowering at `unfinished_at`."""
+    unfinished_at: float | None = None
 
     workers: list[Worker] = field(default_factory=list, repr=False)
     # The fields below are indexes, rebuilt from the workers. `states` has one byte for each worker, so that finding
@@ -303,11 +310,18 @@ class ProfileState:
     idle_listeners: dict[Worker, None] = field(default_factory=dict, repr=False)
     replacing_old: bool = field(default=False, repr=False)
     """Whether the last step found old versions' containers, other than on paused nodes."""
+    held_back: int = field(default=0, repr=False)
+    """How many stopped workers the last step left without a request, because too many wait in the manager already."""
 
     @property
     def has_policy(self) -> bool:
         """Whether demand or a deadline sizes the profile."""
         return not self.removed and bool(self.spec.tasks_per_worker or self.paced)
+
+    @property
+    def must_finish(self) -> bool:
+        """Whether dismissing an unfinished worker loses work. Workers other than shards may be scaled down freely."""
+        return self.lapsed or self.spec.indexed
 
     @property
     def launch_spec(self) -> ResolvedProfile:
@@ -395,6 +409,16 @@ class ProfileState:
                 group[worker] = None
             elif group:
                 group.pop(worker, None)
+
+    def vacate(self, worker: Worker) -> bool:
+        """Dismisses a worker that only waits for its turn, and so is in no index. Returns False for any other."""
+        if self.states[worker.index] != _STOPPED or worker.predecessor or worker.node or worker.healing:
+            return False
+        worker.hired = False
+        self.states[worker.index] = _VACANT
+        self.counts[_STOPPED] -= 1
+        self.counts[_VACANT] += 1
+        return True
 
     def _is_ordinary(self, worker: Worker) -> bool:
         """Whether the worker is outside every rollout and health index, and belongs in none of them."""

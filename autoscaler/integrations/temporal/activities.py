@@ -50,20 +50,23 @@ def scaling_activities(client: AsyncClient) -> list[Callable[..., Any]]:
 
     @activity.defn(name=messages.WAIT_DONE)
     async def wait_done(request: WaitRequest) -> None:
-        await _with_heartbeats(client.wait_done(request.profile, _time_left(request)))
+        from autoscaler.api.transport.base import Goal  # Imported late, to keep it out of workflows' sandbox.
+
+        # The wait counts from the workflow's call, so that a retry learns of shards that were stopped in between.
+        await _with_heartbeats(client._wait(Goal.DONE, request.profile, _time_left(request), _time_waited()))
 
     return [scale, wait_ready, wait_done]
 
 
 def _time_left(request: WaitRequest) -> float | None:
-    """Returns what remains of a wait's timeout, so that a retry does not restart it.
+    """Returns what remains of a wait's timeout, so that a retry does not restart it."""
+    return None if request.timeout_seconds is None else max(0.0, request.timeout_seconds - _time_waited())
 
-    Both times come from the Temporal server, so clock skew has no effect.
-    """
-    if request.timeout_seconds is None:
-        return None
+
+def _time_waited() -> float:
+    """Returns the seconds since the activity was scheduled. Both times are the server's, so skew has no effect."""
     info = activity.info()
-    return max(0.0, request.timeout_seconds - (info.started_time - info.scheduled_time).total_seconds())
+    return max(0.0, (info.started_time - info.scheduled_time).total_seconds())
 
 
 async def _with_heartbeats(call: Awaitable[Result]) -> Result:

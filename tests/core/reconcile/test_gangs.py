@@ -36,7 +36,7 @@ def test_a_gang_that_needs_four_where_others_leave_room_for_three_holds_no_place
     pool = gang(4, gang=kind, manager=FIXED, nodes=ROOM_FOR_FOUR)
     pool.grant(*pool.pending()[:3])
     pool.advance(900)
-    assert pool.releases == ([1, 2, 3, 4] if kind == "hard" else [4])
+    assert pool.releases == ([4, 1, 2, 3] if kind == "hard" else [4])
     assert [each.placeholder for each in pool.converge().existing()] == ([] if kind == "hard" else [False] * 4)
 
 
