@@ -16,8 +16,9 @@ from autoscaler.managers.local.process.portable import max_resident
 from autoscaler.managers.local.process.processes import Processes
 from autoscaler.managers.local.process.reaper import ChildExit
 from autoscaler.managers.local.process.spawn import launcher_failure
+from autoscaler.managers.local.temporary.folders import TemporaryFolder
 from autoscaler.managers.tails import last_words
-from autoscaler.model.protocol import ContainerExit, ExitStatus
+from autoscaler.model.protocol import ContainerExit, ExitStatus, Launch
 
 # The OOM event fires before the kernel kills a process, and also when an ancestor cgroup runs out of memory. So the
 # container is sampled again after each of these delays, to see whether it lost a process.
@@ -37,12 +38,17 @@ class Container:
         outputs: tuple[Output, Output],
         processes: Processes,
         errors: ErrorLog,
+        launch: Launch,
+        temporary: TemporaryFolder | None,
     ) -> None:
         self.serial = serial
         self.pid = main.pid
         self.limit = limit
         self.errors = errors
         self.kill_failures = 0
+        self.temporary = temporary
+        self._stop_signal = signal.Signals[launch.stop_signal]
+        self._stops_main_alone = launch.stop_target == "main"
         self._loop = asyncio.get_running_loop()
         self._command = command
         self._main = main
@@ -57,16 +63,17 @@ class Container:
             self._loop.add_reader(limit.oom_event_fd, self._on_oom_event, limit.oom_event_fd)
 
     def stop(self, status: ExitStatus, grace: float) -> None:
-        """Sends SIGTERM, and SIGKILL after `grace`. A later call may shorten the grace, but the first status holds."""
+        """Sends the stop signal, and SIGKILL after `grace`. A later call may shorten that; the first status holds."""
         first = self._stop_status is None
         if first:
             self._stop_status = status
-        if grace <= 0 or (first and self._main_exit):
+        if grace <= 0 or self._stop_signal == signal.SIGKILL or (first and self._main_exit):
             self._kill()
             return
         if first:
-            self._signal_group(signal.SIGTERM)
-            self._signal_group(signal.SIGCONT)  # A suspended process could not handle SIGTERM.
+            with suppress(OSError):
+                (os.kill if self._stops_main_alone else os.killpg)(self.pid, self._stop_signal)
+            self._signal_group(signal.SIGCONT)  # A suspended process could not handle the signal, nor finish its work.
         if (kill_at := self._loop.time() + grace) < self._kill_at:
             self._kill_at = kill_at
             if self._kill_timer:
@@ -79,6 +86,9 @@ class Container:
             return
         with self.errors.catching("sampling its memory"), suppress(OSError):  # The next sample tries again.
             self.limit.sample()
+        if self.temporary:
+            with self.errors.catching("looking for its shared memory"):
+                self.temporary.sample(lambda: self._processes.members(self.serial))
         if self.limit.oom_reason:
             self.stop(ExitStatus.EXCEEDED_PHYSICAL_MEMORY, grace=0)
 
@@ -101,6 +111,11 @@ class Container:
             self.errors.report("killing its remaining processes", error)
             self.kill_failures += 1
             return self.kill_failures >= _MOST_KILL_FAILURES
+
+    def remove_temporary_folder(self) -> bool:
+        """Starts to remove the folder, if there is one. Returns True once it is gone."""
+        succeeded = self._main.returncode == 0 and not (self._stop_status or self.limit.oom_reason)
+        return self.temporary is None or self.temporary.remove(succeeded=succeeded)
 
     def close(self) -> None:
         self._closed = True

@@ -18,6 +18,7 @@ from autoscaler.managers.local.process.processes import Processes
 from autoscaler.managers.local.process.reaper import reap
 from autoscaler.managers.local.process.spawn import reset_inherited_signals
 from autoscaler.managers.local.process.tags import ProcessTags
+from autoscaler.managers.local.temporary.folders import TemporaryFolders, remove_folders
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,9 @@ class Host:
             self._guard: Guard | None = Guard(self._orphan_file)
             undo.callback(self._stop_guard)
             self.tags = ProcessTags(self._orphan_file.token)
+            self.temporary_folders = TemporaryFolders(
+                self._orphan_file.token, run_dir, self._orphan_file.add_temporary_parent
+            )
             self.portable = portable or not set_subreaper(True)
             self.processes: Processes = (
                 PortableProcesses(self.tags, self._orphan_file) if self.portable else LinuxProcesses(self.tags)
@@ -76,6 +80,7 @@ class Host:
         # Portable tracking can have missed a process between scans; a subreaper cannot.
         if containers_remain or self.portable:
             sweep.end_processes(orphans)
+        remove_folders(orphans.token, orphans.temporary_parents)
         sweep.remove_cgroups(orphans)
         self._undo.close()
         reap()

@@ -31,6 +31,9 @@ CAPABILITIES = frozenset(
         Capability.SHIPMENTS,
         Capability.OWN_NODES,
         Capability.GROWTH,
+        Capability.PRIVATE_TMP,
+        Capability.STOP_SIGNAL,
+        Capability.STOP_TARGET,
     }
 )
 FILE_NAME = "nodes.json"

@@ -32,6 +32,8 @@ class Orphans:
     cgroup: str = ""
     guards: list[psutil.Process] = field(default_factory=list)
     processes: list[psutil.Process] = field(default_factory=list)
+    temporary_parents: list[str] = field(default_factory=list)
+    """The folders in which the manager has made temporary folders."""
 
     @classmethod
     def read(cls, descriptor: int) -> Orphans:
@@ -41,6 +43,8 @@ class Orphans:
                 match json.loads(line):
                     case ["manager", str(token), str(cgroup)]:
                         orphans.token, orphans.cgroup = token, cgroup
+                    case ["tmp", str(parent)]:
+                        orphans.temporary_parents.append(parent)
                     case [str(kind), int(pid), float(created)]:
                         if (process := psutil.Process(pid)).create_time() == created:
                             (orphans.guards if kind == "guard" else orphans.processes).append(process)
@@ -56,6 +60,7 @@ class OrphanFile:
         self._path = run_dir / f"{self.token}{SUFFIX}"
         self._header = _line("manager", self.token, str(self.cgroup or ""))
         self._guard = b""
+        self._temporary_parents: set[str] = set()
         self._lines = 0
         self.descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
         os.write(self.descriptor, self._header)
@@ -67,12 +72,17 @@ class OrphanFile:
     def add_process(self, process: psutil.Process) -> None:
         self._append(_line("process", process.pid, process.create_time()))
 
+    def add_temporary_parent(self, parent: str) -> None:
+        if parent not in self._temporary_parents:
+            self._temporary_parents.add(parent)
+            self._append(_line("tmp", parent))
+
     def compact(self, count: int, processes: Iterable[psutil.Process]) -> None:
         """Rewrites the file with only these `count` processes, if enough of its lines are stale."""
         if self._lines > 2 * count + _SPARE_LINES:
             os.ftruncate(self.descriptor, len(self._header))
             self._lines = 0
-            self._append(self._guard)
+            self._append(self._guard + b"".join(_line("tmp", parent) for parent in self._temporary_parents))
             for process in processes:
                 self.add_process(process)
 

@@ -99,7 +99,10 @@ class Supervisor:
         if request.launch.growth_cap_mb:
             self._fast_sampler.add(container.serial, partial(self._sample_growing, grant.key, container))
         else:
-            sampler = self._slow_sampler if self._host.enforcement.by_kernel else self._fast_sampler
+            is_slow = self._host.enforcement.by_kernel and not (
+                container.temporary and container.temporary.needs_samples
+            )
+            sampler = self._slow_sampler if is_slow else self._fast_sampler
             sampler.add(container.serial, container.sample)
         self._reaper.expect_child()
         return Started(container.pid, f"{LOOPBACK}:{port}" if port else "")
@@ -120,6 +123,9 @@ class Supervisor:
             container.stop(ExitStatus.KILLED_BY_MANAGER, grace=0)
             container.close()
             self._unreleased_limits.append(container.limit)
+        for container in self._exited.values():
+            if container.temporary:
+                container.temporary.wait()  # Closing the host removes what is left, and two removals would interfere.
         for timer in (self._recheck_timer, self._release_timer):
             if timer:
                 timer.cancel()
@@ -146,6 +152,10 @@ class Supervisor:
         name = f"{request.worker}.{request.attempt}"
         errors = ErrorLog(f"container {request.id} ({name})")
         with ExitStack() as always, ExitStack() as on_failure:
+            temporary = self._host.temporary_folders.make(environment) if request.launch.private_tmp else None
+            if temporary:
+                on_failure.callback(temporary.remove)
+                environment |= temporary.variables
             limit = self._host.enforcement.limit(serial, limit_mb)
             on_failure.callback(self._release_now_or_later, limit)
             outputs, writers = [], []
@@ -156,9 +166,18 @@ class Supervisor:
                 outputs.append(Output(reader, partial(self._write_log, grant.key, name, errors, stderr)))
                 on_failure.callback(outputs[-1].close)
             with processes.starting(serial):
-                main = spawn(command, environment, cwd, (writers[0], writers[1]), limit.join_file)
+                main = spawn(
+                    command,
+                    environment,
+                    cwd,
+                    (writers[0], writers[1]),
+                    limit.join_file,
+                    unshare_memory=bool(temporary and temporary.has_own_shm),
+                )
                 on_failure.callback(_kill_and_reap, main)
-            container = Container(serial, command, main, limit, (outputs[0], outputs[1]), processes, errors)
+            container = Container(
+                serial, command, main, limit, (outputs[0], outputs[1]), processes, errors, request.launch, temporary
+            )
             on_failure.callback(self._logs.end, grant.key)
             on_failure.callback(container.close)
             processes.started(serial, main.pid)
@@ -192,7 +211,7 @@ class Supervisor:
         try:
             if self._exited and self._refresh_processes():
                 for key, container in list(self._exited.items()):
-                    if container.kill_remaining():
+                    if container.kill_remaining() and container.remove_temporary_folder():
                         self._end(key, container)
         finally:
             # Only the manager's own children signal their exit, so other processes must be polled.

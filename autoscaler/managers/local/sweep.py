@@ -20,6 +20,7 @@ from autoscaler.managers.local.memory import cgroup_tree
 from autoscaler.managers.local.orphans import SUFFIX, Orphans
 from autoscaler.managers.local.process.portable import is_alive
 from autoscaler.managers.local.process.tags import ProcessTags
+from autoscaler.managers.local.temporary.folders import remove_folders
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.rpc.process_records import open_records
 
@@ -50,6 +51,7 @@ def sweep_file(path: Path, timeout: float) -> None:
     # The guard is killed after the workers, so that it finishes the sweep if this process dies first.
     _kill_until_gone(orphans.guards, list, timeout)
     remove_cgroups(orphans)
+    remove_folders(orphans.token, orphans.temporary_parents)
     path.unlink(missing_ok=True)
 
 
@@ -114,3 +116,4 @@ if __name__ == "__main__":
     orphans = Orphans.read(int(sys.argv[1]))
     end_processes(orphans)
     remove_cgroups(orphans)
+    remove_folders(orphans.token, orphans.temporary_parents)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -30,6 +32,15 @@ def read_pids(path: str) -> list[int]:
         return [int(word) for word in read(path).split()]
     except OSError:
         return []
+
+
+def with_descendants(pids: Iterable[int]) -> list[int]:
+    found = list(pids)
+    for pid in found:  # The list grows as descendants are found.
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                found += read_pids(f"/proc/{pid}/task/{thread}/children")
+    return list(dict.fromkeys(found))
 
 
 def number(text: bytes, name: bytes, default: int | None = None) -> int:

@@ -12,7 +12,7 @@ import signal
 import sys
 from contextlib import AbstractContextManager, suppress
 
-from autoscaler.managers.local.memory.kernel_files import KIB, number, read, read_pids
+from autoscaler.managers.local.memory.kernel_files import KIB, number, read, read_pids, with_descendants
 from autoscaler.managers.local.process.processes import Processes, ResidentMemory, threads
 from autoscaler.managers.local.process.tags import ProcessTags
 
@@ -83,12 +83,7 @@ class LinuxProcesses(Processes):
                 self._claim(serial, pid)
 
     def members(self, serial: int) -> list[int]:
-        members = list(self._children[serial])
-        for pid in members:  # The list grows as descendants are found.
-            with suppress(OSError):
-                for thread in os.listdir(f"/proc/{pid}/task"):
-                    members += read_pids(f"/proc/{pid}/task/{thread}/children")
-        return list(dict.fromkeys(members))
+        return with_descendants(self._children[serial])
 
     def kill(self, serial: int) -> bool:
         targets = [*self._children[serial], *self._unclaimed_of(serial)]

@@ -11,11 +11,13 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 
 from autoscaler.managers.local import trampoline
 from autoscaler.model.errors import quoted
 
 _SHELL = "/bin/sh"
+_TRAMPOLINE = (sys.executable, "-I", "-S", trampoline.__file__)
 _NO_INTERPRETER = "its interpreter was not found; check its #! line"
 # A shell sets these variables for itself, but the launch script can restore them.
 _RESTORED = ("PWD", "OLDPWD", "SHLVL", "PS1", "PS2", "PS4")
@@ -69,12 +71,28 @@ def reset_inherited_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
+@cache
+def can_unshare_memory() -> bool:
+    """Whether the system lets a command have its own /dev/shm. Only a trial can tell, given seccomp and AppArmor."""
+    if sys.platform != "linux":
+        return False
+    arguments = [*_TRAMPOLINE, "", _SHELL, "sh", "-c", ":"]
+    environment = _trampoline_environment({}, unshare_memory=True)
+    try:
+        trial = subprocess.run(arguments, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    except (FileNotFoundError, PermissionError):  # This interpreter can no longer be started.
+        return False
+    return trial.returncode == 0
+
+
 def spawn(
     command: list[str],
     environment: Mapping[str, str],
     cwd: str,
     output: tuple[int, int],
     join_file: str | None,
+    *,
+    unshare_memory: bool = False,
 ) -> subprocess.Popen[bytes]:
     """Starts the command in a new session. With `join_file`, a shell or the trampoline first joins that cgroup."""
     if cwd and not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
@@ -83,12 +101,16 @@ def spawn(
         raise _cannot_run(command, 'the name of an environment variable is empty or contains "="')
     program = _find_program(command, environment, cwd)
     arguments, executable = command, program
-    if join_file:
-        if _can_exec_through_shell(command, environment, os.path.join(cwd, program)):
+    if join_file or unshare_memory:
+        if (
+            join_file
+            and not unshare_memory
+            and _can_exec_through_shell(command, environment, os.path.join(cwd, program))
+        ):
             arguments = [_SHELL, "-c", _script(environment), trampoline.NAME, join_file, *command]
         else:
-            arguments = [sys.executable, "-I", "-S", trampoline.__file__, join_file, program, *command]
-            environment = _trampoline_environment(environment)
+            arguments = [*_TRAMPOLINE, join_file or "", program, *command]
+            environment = _trampoline_environment(environment, unshare_memory)
         executable = arguments[0]
     try:
         return subprocess.Popen(
@@ -142,8 +164,10 @@ def _script(environment: Mapping[str, str]) -> str:
     return f'echo 0 >"$1" || exit {trampoline.CANNOT_RUN}; shift; {restore}exec "$@"'
 
 
-def _trampoline_environment(environment: Mapping[str, str]) -> dict[str, str]:
+def _trampoline_environment(environment: Mapping[str, str], unshare_memory: bool) -> dict[str, str]:
     """Packs the command's variables under numbered names, which the trampoline unpacks."""
     # The interpreter may need the manager's library path to start at all.
     own = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
+    if unshare_memory:
+        own[trampoline.UNSHARE_MEMORY] = "1"
     return own | {f"{trampoline.PREFIX}{n}": "=".join(entry) for n, entry in enumerate(environment.items())}
