@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from autoscaler._util.temporary import FOLDER_PER_TASK
 from autoscaler.api.pool import ManagerTable, OutputCallback, Pool
 from autoscaler.config import parsers
 from autoscaler.config.constraints import matches
@@ -24,8 +25,10 @@ from autoscaler.core.state.ledger import StopReason
 from autoscaler.model.errors import InvalidInput, WaitTimeout, WorkerFailed
 from autoscaler.model.limits import MAX_SECONDS, MAX_TASK_WORKERS
 from autoscaler.model.protocol import Capability, Outcome
+from autoscaler.plugins.registry import DEFAULT_KIND
 from autoscaler.plugins.settings import read_manager
 from autoscaler.tasks.cores import usable_cores
+from autoscaler.tasks.wire import STOP_SIGNAL
 
 PROFILE = "worker"
 
@@ -63,7 +66,8 @@ class TaskPool(Pool):
     """A pool of one profile that follows a queue of tasks.
 
     Three profile keys apply to tasks in place of workers, and are attributes here: `max_failures`, `learn_memory` and
-    `allocation_timeout`. The key `command` is the Python interpreter that runs the workers.
+    `allocation_timeout`. The key `command` is the Python interpreter that runs the workers. With
+    `folder_per_task`, so does `private_tmp`, and it is on by default.
     """
 
     def __init__(
@@ -74,6 +78,7 @@ class TaskPool(Pool):
         manager: ManagerTable | None,
         advertise: str | None,
         on_output: OutputCallback,
+        folder_per_task: bool = False,
     ) -> None:
         given = {key: value for key, value in keys.items() if value is not None}
         if own_key := next((key for key in _OWN_KEYS if key in given), None):
@@ -93,6 +98,13 @@ class TaskPool(Pool):
         if "max_workers" not in settings and not is_local:
             raise InvalidInput("max_workers: is required on a cluster, where this machine's cores are no guide")
         settings.setdefault("max_workers", max(1, math.floor(usable_cores() / settings["cores"])))
+        variables = {STOP_SIGNAL: settings["stop_signal"]} if "stop_signal" in settings else {}
+        if folder_per_task and settings.get("private_tmp", True):
+            variables[FOLDER_PER_TASK] = "1"
+            if table.get("kind", DEFAULT_KIND) == DEFAULT_KIND:
+                settings["private_tmp"] = True
+        if variables:
+            settings["env"] = {**settings.get("env", {}), **variables}
         python = settings.pop("command", (sys.executable,) if is_local else _SAME_PYTHON_OR_ANY)
         command = [*python, "-P", "-c", _BOOTSTRAP, str(Path(__file__).parents[2])]
         self._removes_logs = "log_dir" not in table
@@ -101,13 +113,20 @@ class TaskPool(Pool):
         with _naming_keys_alone():
             profiles = {PROFILE: Profile(command, **settings, **_FIXED)}
             super().__init__(profiles, name=name, manager=table, on_output=on_output, advertise=advertise)
+        self._profile = profiles[PROFILE]
+        self._prefers_private_tmp = folder_per_task and "private_tmp" not in settings
         self._config = replace(self._config, serves_tasks=True)
         self.spec = self._config.definitions[PROFILE].spec
 
     @cached_property
     def _started(self) -> Runtime:
         with _naming_keys_alone():
-            return self._start()
+            runtime = self._start()
+        # A standalone manager's capabilities are known only now. On a cluster, a worker uses the TMPDIR that it has.
+        capabilities = runtime.controller.workforce.cluster.manager.capabilities
+        if self._prefers_private_tmp and capabilities >= {Capability.OWN_NODES, Capability.PRIVATE_TMP}:
+            self.update({PROFILE: replace(self._profile, private_tmp=True)})
+        return runtime
 
     @property
     def listener(self) -> socket.socket:

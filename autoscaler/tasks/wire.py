@@ -16,7 +16,10 @@ COMMAND_EXIT = struct.Struct("<B?")
 """A command's exit status, and whether the worker would have seen an OOM kill."""
 
 FORWARD_SIGTERM = b"forward SIGTERM"
-"""Tells a worker that the manager's SIGTERM may not reach its command."""
+"""Tells a worker that the manager's stop signal may not reach its command."""
+
+STOP_SIGNAL = "AUTOSCALER_STOP_SIGNAL"
+"""The variable that names a worker's stop signal, if that is not SIGTERM."""
 
 
 class Kind(IntEnum):

@@ -69,7 +69,14 @@ def _map(arguments: argparse.Namespace) -> int:
     foreground = ForegroundMap(as_json=arguments.json, recorder=open_recorder(arguments))
     advertise = arguments.advertise or (file.advertise if file else None)
     name = file.name if file else "map"
-    pool = TaskPool(keys, name=name, manager=manager, advertise=advertise, on_output=foreground.note_worker_line)
+    pool = TaskPool(
+        keys,
+        name=name,
+        manager=manager,
+        advertise=advertise,
+        on_output=foreground.note_worker_line,
+        folder_per_task=True,
+    )
     with ExitStack() as cleanup:
         inputs = _open_inputs(arguments)
         database = cleanup.enter_context(closing(Database(arguments.state_dir, template.command)))

@@ -99,8 +99,9 @@ class MapJob:
         threading.Thread(target=self._feed, name="autoscaler-inputs", daemon=True).start()
 
     def _setup_message(self) -> tuple[Kind, list[bytes]]:
-        # The local manager signals a worker's whole process group. A cluster may signal its main process alone.
-        return Kind.SET_UP_COMMANDS, [] if self.pool.owns_nodes else [FORWARD_SIGTERM]
+        # The local manager can signal a worker's whole process group. A cluster may signal its main process alone.
+        reaches_command = self.pool.owns_nodes and self.spec.stop_target == "group"
+        return Kind.SET_UP_COMMANDS, [] if reaches_command else [FORWARD_SIGTERM]
 
     def stop(self, error: Exception | None = None) -> None:
         """Lets no more commands start. Any thread may call it."""

@@ -7,12 +7,15 @@ import os
 import resource
 import select
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from autoscaler._util.temporary import FOLDER_PER_TASK
 from autoscaler.tasks.wire import COMMAND_EXIT, FORWARD_SIGTERM, Kind
 from autoscaler.tasks.worker.channel import Channel, DriverGone
 from autoscaler.tasks.worker.meter import OomCounter, PeakMeter, max_resident_mb
+from autoscaler.tasks.worker.temporary import CommandFolders
 
 _READ_BYTES = 256 * 1024
 # Python ignores these, and a command would inherit that.
@@ -23,45 +26,60 @@ _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ETXT
 
 
 class _Terminated(BaseException):
-    """The worker has received SIGTERM."""
+    """The worker has received its stop signal, or SIGTERM."""
 
 
 def _ignore(number: int, frame: object) -> None:
     """Unlike `SIG_IGN`, it also takes a signal that is already pending, of which Python would print a warning."""
 
 
-def _raise_terminated(number: int, frame: object) -> NoReturn:
-    signal.signal(signal.SIGTERM, _ignore)
-    raise _Terminated
+def serve_commands(channel: Channel, setup: bytes, stop_signal: signal.Signals) -> NoReturn:
+    """Runs commands until `DriverGone` is raised. Once stopped, it ends with its command, and reports no result."""
 
+    def on_stop(handler: Callable[[int, object], None]) -> None:
+        for number in {signal.SIGTERM, stop_signal} - {signal.SIGKILL}:
+            signal.signal(number, handler)
 
-def serve_commands(channel: Channel, setup: bytes) -> NoReturn:
-    """Runs commands until `DriverGone` is raised. After SIGTERM, it ends with its command, and reports no result."""
+    def raise_terminated(number: int, frame: object) -> NoReturn:
+        on_stop(_ignore)
+        raise _Terminated
+
+    folders = None
+    if (given := os.environ.pop(FOLDER_PER_TASK, None)) is not None:
+        folders = CommandFolders(given if os.path.isabs(given) else "")
     oom_counter, own_mb, environment = OomCounter(), PeakMeter().take_peak_mb(), dict(os.environb)
     command, signals = None, _signal_pipe()
     try:
         try:
-            signal.signal(signal.SIGTERM, _raise_terminated)
+            on_stop(raise_terminated)
             channel.send(Kind.READY)
             while True:
                 arguments = channel.receive()[1].split(b"\0")
+                variables = environment | folders.begin(arguments[0]) if folders else environment
                 try:
-                    command = _Command(arguments, environment, channel, signals)
+                    command = _Command(arguments, variables, channel, signals, folders)
                 except OSError as error:
+                    if folders:
+                        folders.end(succeeded=False)
                     _report_launch_failure(channel, arguments[0], error, own_mb)
                     continue
                 status, peak_mb = command.wait()
-                command = None
-                if oom_counter.has_killed():
+                command, out_of_memory = None, oom_counter.has_killed()
+                if folders:
+                    folders.end(succeeded=not (status or out_of_memory))
+                if out_of_memory:
                     channel.send(Kind.OUT_OF_MEMORY, [], own_mb + peak_mb)
                 else:
                     channel.send(Kind.EXITED, [COMMAND_EXIT.pack(status, oom_counter.can_tell)], own_mb + peak_mb)
-        finally:  # Inside the outer block, since SIGTERM often comes just as the driver hangs up.
-            signal.signal(signal.SIGTERM, _ignore)
+        finally:  # Inside the outer block, since the signal often comes just as the driver hangs up.
+            on_stop(_ignore)
     except _Terminated:
         if command:
-            command.let_end(forward_sigterm=setup == FORWARD_SIGTERM)
-        raise SystemExit(128 + signal.SIGTERM) from None
+            command.let_end(stop_signal if setup == FORWARD_SIGTERM else None)
+        raise SystemExit(128 + stop_signal) from None
+    finally:
+        if folders:
+            folders.end(succeeded=False)
 
 
 def _signal_pipe() -> int:
@@ -87,11 +105,19 @@ def _report_launch_failure(channel: Channel, program: bytes, error: OSError, own
 class _Command:
     """A running command. It shares the worker's process group, so the manager's signals reach it too."""
 
-    def __init__(self, arguments: list[bytes], environment: dict[bytes, bytes], channel: Channel, signals: int) -> None:
+    def __init__(
+        self,
+        arguments: list[bytes],
+        environment: dict[bytes, bytes],
+        channel: Channel,
+        signals: int,
+        folders: CommandFolders | None,
+    ) -> None:
         if not arguments[0]:
             raise OSError(errno.ENOENT, "the program's name is empty")
         self._channel = channel
         self._signals = signals
+        self._folders = folders
         (self._stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         self._pipes = {self._stdout: Kind.STDOUT, stderr: Kind.STDERR}
         redirections = [(os.POSIX_SPAWN_DUP2, stdout_end, 1), (os.POSIX_SPAWN_DUP2, stderr_end, 2)]
@@ -126,12 +152,12 @@ class _Command:
             self._channel.send(Kind.STDERR, [f"autoscaler: signal {-code}: {signal.strsignal(-code)}\n".encode()])
         return code if code >= 0 else 128 - code, max_resident_mb(usage)
 
-    def let_end(self, *, forward_sigterm: bool) -> None:
+    def let_end(self, forwarded: signal.Signals | None) -> None:
         """Gives the command its grace. Its output is read and dropped, so that writing neither blocks nor kills it."""
         self._is_wanted = False
-        with suppress(OSError, DriverGone):  # SIGTERM may have come just as `wait` reaped it or closed a pipe.
-            if forward_sigterm and not os.waitpid(self._pid, os.WNOHANG)[0]:
-                os.kill(self._pid, signal.SIGTERM)
+        with suppress(OSError, DriverGone):  # The signal may have come just as `wait` reaped it or closed a pipe.
+            if forwarded and not os.waitpid(self._pid, os.WNOHANG)[0]:
+                os.kill(self._pid, forwarded)
             self.wait()
 
     def _kill(self) -> None:
@@ -147,7 +173,9 @@ class _Command:
                 pid, status, usage = os.wait4(self._pid, os.WNOHANG)
                 if pid:
                     return status, usage
-            self._forward(timeout_ms=None)
+            self._forward(timeout_ms=self._folders.pause_ms if self._folders else None)
+            if self._folders:
+                self._folders.look()
 
     def _forward(self, timeout_ms: int | None) -> None:
         for descriptor, _ in self._poll.poll(timeout_ms):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 
-from autoscaler.tasks.wire import Kind
+from autoscaler.tasks.wire import STOP_SIGNAL, Kind
 from autoscaler.tasks.worker.channel import DriverGone, connect
 
 _SECONDS_TO_EXIT = 5
@@ -13,6 +14,9 @@ _SECONDS_TO_EXIT = 5
 
 def main() -> None:
     """Runs the driver's tasks, one at a time, until the driver closes the connection."""
+    stop_signal = signal.Signals[os.environ.pop(STOP_SIGNAL, "SIGTERM")]
+    if stop_signal == signal.SIGINT:  # A task would end with KeyboardInterrupt as its result, and not be run again.
+        signal.signal(stop_signal, signal.SIG_DFL)
     try:
         channel = connect()
     except OSError as error:
@@ -26,7 +30,7 @@ def main() -> None:
         elif kind == Kind.SET_UP_COMMANDS:
             from autoscaler.tasks.worker.commands import serve_commands
 
-            serve_commands(channel, body)
+            serve_commands(channel, body, stop_signal)
         else:
             sys.exit(f"autoscaler: the driver refused this worker: {body.decode(errors='replace')}")
     except DriverGone:
