@@ -10,6 +10,7 @@ import pytest
 pytest.register_assert_rewrite(
     *(f"{__name__}.{name}" for name in ("application", "fixtures")),
     *(f"{__name__}.test_{name}" for name in ("constraints", "own_nodes", "placeholders", "ports", "protocol")),
+    *(f"{__name__}.test_{name}" for name in ("private_tmp", "stopping")),
 )
 
 from autoscaler.conformance.subject import Subject, Work  # noqa: E402

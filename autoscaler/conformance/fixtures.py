@@ -2,10 +2,12 @@
 
 import secrets
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 
-from autoscaler.conformance.application import Application
+from autoscaler.conformance.application import Application, wait_until
+from autoscaler.conformance.subject import python
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.protocol import Capability, NodeChange
@@ -20,9 +22,13 @@ __all__ = [
     "needs_own_nodes",
     "needs_placeholders",
     "needs_ports",
+    "needs_private_tmp",
+    "needs_stop_signal",
+    "needs_stop_target",
     "new_application",
     "node",
     "own_node",
+    "start_python",
 ]
 
 
@@ -52,6 +58,9 @@ needs_disrupt = _needs(Capability.DISRUPT)
 needs_own_nodes = _needs(Capability.OWN_NODES)
 needs_placeholders = _needs(Capability.PLACEHOLDERS)
 needs_ports = _needs(Capability.PORTS)
+needs_private_tmp = _needs(Capability.PRIVATE_TMP)
+needs_stop_signal = _needs(Capability.STOP_SIGNAL)
+needs_stop_target = _needs(Capability.STOP_TARGET)
 
 
 @pytest.fixture
@@ -70,6 +79,22 @@ def new_application(client, subject):
 @pytest.fixture
 def app(new_application):
     return new_application()
+
+
+@pytest.fixture
+def start_python(app, subject):
+    """Runs Python source with the given fields of `Launch`, and returns the container's id once it has printed."""
+    if not subject.runs_python:
+        pytest.skip("its containers run no real commands")
+
+    def start_python(source, **fields):
+        request = app.request()
+        app.allocate(requests=[replace(request, launch=replace(request.launch, command=python(source), **fields))])
+        app.running(request.id)
+        wait_until(lambda: app.output(request.id).endswith("\n"))
+        return request.id
+
+    return start_python
 
 
 @pytest.fixture

@@ -45,6 +45,8 @@ class Subject:
     """The container image, for a backend that needs one."""
     has_addresses: bool = True
     """Whether containers can really listen on a port. It matters only if the backend claims `Capability.PORTS`."""
+    runs_python: bool = True
+    """Whether containers really run the tests' Python. It matters only for `private_tmp` and the ways to stop."""
 
     def config(self, folder: Path) -> str:
         """Returns the TOML file for `autoscaler manager KIND --config`, which is then written to `folder`."""

@@ -16,6 +16,7 @@ class Local(Subject):
 class Simulated(Subject):
     kind = "simulated"
     has_addresses = False
+    runs_python = False
 
     def serving(self, folder):
         return manager_process(folder, self.kind, "--nodes", "2", "--node-memory", "512MiB")

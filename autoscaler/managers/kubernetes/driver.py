@@ -32,6 +32,7 @@ from autoscaler.model.protocol import Capability, ManagerInfo
 
 _CAPABILITIES = frozenset(
     {Capability.PLACEHOLDERS, Capability.PORTS, Capability.SHIPMENTS, Capability.IMAGES, Capability.RESOURCES}
+    | {Capability.PRIVATE_TMP, Capability.STOP_TARGET}
 )
 
 log = logging.getLogger(__name__)

@@ -6,6 +6,7 @@ import copy
 import math
 import zlib
 
+from autoscaler._util import temporary
 from autoscaler.managers.cluster.driver import WORKER_PORTS, CannotLaunch
 from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.kubernetes import gate
@@ -15,6 +16,7 @@ from autoscaler.managers.launch import command_line, environment
 from autoscaler.model.protocol import ContainerRequest
 
 _LONGEST_GRACE = 2**31 - 1
+_TMP_MOUNT = {"name": "autoscaler-tmp", "mountPath": "/.autoscaler/tmp"}
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
@@ -22,6 +24,13 @@ _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 def port_of(pod_name: str, request: ContainerRequest) -> int:
     """Returns the worker's port, or 0 if it needs none. Ports vary by pod, to avoid clashes under `hostNetwork`."""
     return WORKER_PORTS[zlib.crc32(pod_name.encode()) % len(WORKER_PORTS)] if request.launch.needs_port else 0
+
+
+def pod_environment(request: ContainerRequest, granted_mb: int, node: str, port: int) -> dict[str, str]:
+    variables = environment(request, granted_mb, node, port)
+    if request.launch.private_tmp:
+        variables |= dict.fromkeys(temporary.VARIABLES, _TMP_MOUNT["mountPath"])
+    return variables
 
 
 def whole_seconds(grace: float) -> int:
@@ -50,6 +59,9 @@ def pod_manifest(template: Json, metadata: Json, request: ContainerRequest, targ
     if launch.cwd:
         worker["workingDir"] = launch.cwd
     _set_resources(worker.setdefault("resources", {}), request)
+    if launch.private_tmp:
+        worker.setdefault("volumeMounts", []).append(_TMP_MOUNT)
+        spec.setdefault("volumes", []).append({"name": _TMP_MOUNT["name"], "emptyDir": {}})
     if request.placeholder:
         worker["command"] = list(gate.COMMAND)
         worker.setdefault("volumeMounts", []).append(gate.MOUNT)
@@ -107,7 +119,7 @@ def _set_resources(resources: Json, request: ContainerRequest) -> None:
 def _set_command(worker: Json, request: ContainerRequest, port: int) -> None:
     worker["command"] = [literal(word) for word in command_line(request, request.memory_mb)]
     ours: dict[str, Json] = {
-        name: {"value": literal(value)} for name, value in environment(request, request.memory_mb, "", port).items()
+        name: {"value": literal(value)} for name, value in pod_environment(request, request.memory_mb, "", port).items()
     }
     ours["AUTOSCALER_NODE"] = {"valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
     kept = [each for each in worker.get("env", ()) if each.get("name") not in ours]

@@ -15,12 +15,12 @@ from autoscaler.managers.cluster.nodes import Target
 from autoscaler.managers.kubernetes import gate, leases
 from autoscaler.managers.kubernetes.api import AlreadyExists, Api, ApiError, Conflict, Json, NotFound
 from autoscaler.managers.kubernetes.files import Shipper
-from autoscaler.managers.kubernetes.manifest import pod_manifest, port_of, whole_seconds
+from autoscaler.managers.kubernetes.manifest import pod_environment, pod_manifest, port_of, whole_seconds
 from autoscaler.managers.kubernetes.names import Ownership, digest, slug
 from autoscaler.managers.kubernetes.node_watch import NodeWatch
 from autoscaler.managers.kubernetes.output import read_output
 from autoscaler.managers.kubernetes.pod_watch import TERMINATION_TIMEOUT, PodWatch
-from autoscaler.managers.launch import command_line, environment
+from autoscaler.managers.launch import command_line
 from autoscaler.model.protocol import ContainerState, Outcome
 
 _MALFORMED = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -96,7 +96,7 @@ class KubernetesSession(ApplicationSession):
 
     async def start_held(self, handle: ContainerHandle) -> None:
         name, request, held = self._pods.name_of(handle), handle.request, handle.report
-        variables = environment(request, held.memory_mb, held.node, port_of(name, request))
+        variables = pod_environment(request, held.memory_mb, held.node, port_of(name, request))
         script = gate.script(command_line(request, held.memory_mb), variables)
         with suppress(NotFound):
             await self._send("PATCH", self._path(handle), {"metadata": {"annotations": {gate.ANNOTATION: script}}})

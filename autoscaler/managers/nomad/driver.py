@@ -23,7 +23,10 @@ from autoscaler.managers.nomad.preflight import call_or_explain, check_permissio
 from autoscaler.managers.nomad.session import NomadSession
 from autoscaler.model.protocol import Capability, ManagerInfo
 
-_CAPABILITIES = frozenset({Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.RESOURCES})
+_CAPABILITIES = frozenset(
+    {Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.RESOURCES}
+    | {Capability.PRIVATE_TMP, Capability.STOP_SIGNAL, Capability.STOP_TARGET}
+)
 
 
 def make_driver(options: Mapping[str, Any]) -> Driver:

@@ -13,23 +13,24 @@ from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from shlex import quote
 
+from autoscaler._util import temporary
 from autoscaler.managers.cluster.driver import CannotLaunch
 from autoscaler.managers.cluster.shell import exports
 from autoscaler.managers.launch import command_line, environment
 from autoscaler.managers.nomad.allocations import Allocation
 from autoscaler.managers.nomad.api import Api, Json, Refusal
 from autoscaler.managers.nomad.names import GATES
-from autoscaler.model.protocol import ContainerRequest
+from autoscaler.model.protocol import ContainerRequest, Launch
 
 SCRIPT = "${NOMAD_SECRETS_DIR}/start"
 _MAX_VARIABLE_BYTES = 64 * 1024
 
-# The kernel drops signals that PID 1 of a namespace does not handle, so as PID 1 the shell stays on to forward SIGTERM.
-# `kill -1` is safe only as PID 1, where it reaches the rest of the task's namespace and nothing else.
+# The kernel drops signals that PID 1 of a namespace does not handle, so as PID 1 the shell stays on to forward the stop
+# signal. `kill -1` is safe only as PID 1, where it reaches the rest of the task's namespace and nothing else.
 _RUN = """\
 [ $$ = 1 ] || exec "$@"
-trap 'interrupted=yes; kill -s TERM -- -1 2>/dev/null' TERM
-(trap - INT QUIT; exec "$@") &
+trap 'interrupted=yes; kill -s {signal} -- {target} 2>/dev/null' {signal}
+{prepare}(trap - INT QUIT; exec "$@") &
 while :; do
   interrupted=
   wait $! 2>/dev/null
@@ -37,6 +38,15 @@ while :; do
   [ "$interrupted" ] || exit $code
 done
 """
+# A shell starts a background command with these two ignored, and dash cannot undo that by itself.
+_IGNORED_IN_BACKGROUND = ("INT", "QUIT")
+_RESTORE_SIGNALS = """\
+env --default-signal=INT,QUIT true 2>/dev/null && set -- env --default-signal=INT,QUIT /bin/sh -c 'exec "$@"' sh "$@"
+"""
+_PRIVATE_TMP = (
+    'mkdir -p "$NOMAD_TASK_DIR/tmp" || exit 126',
+    *(f'export {name}="$NOMAD_TASK_DIR/tmp"' for name in temporary.VARIABLES),
+)
 
 
 def template(job_id: str) -> Json:
@@ -58,7 +68,7 @@ async def open_gate(api: Api, allocation: Allocation, request: ContainerRequest)
     variables = environment(request, allocation.memory_mb, allocation.node, allocation.port)
     # An image has its own working directory, so the manager's is the default only without one.
     folder = request.launch.cwd or ("" if request.launch.image else os.getcwd())
-    text = script(allocation.id, command_line(request, allocation.memory_mb), variables, folder)
+    text = script(allocation.id, command_line(request, allocation.memory_mb), variables, folder, request.launch)
     items = {"allocation": allocation.id, "script": text}
     if sum(len((key + value).encode()) for key, value in items.items()) > _MAX_VARIABLE_BYTES:
         raise CannotLaunch("its command and env come to more than the 64 KiB that a Nomad variable holds")
@@ -72,7 +82,9 @@ async def open_gate(api: Api, allocation: Allocation, request: ContainerRequest)
     return allocation.id
 
 
-def script(allocation_id: str, command: Sequence[str], environment: Mapping[str, str], folder: str) -> str:
+def script(
+    allocation_id: str, command: Sequence[str], environment: Mapping[str, str], folder: str, launch: Launch
+) -> str:
     """Returns the `/bin/sh` script that starts the worker.
 
     In any other allocation, such as Nomad's replacement for this one, the script fails and runs nothing.
@@ -85,4 +97,13 @@ def script(allocation_id: str, command: Sequence[str], environment: Mapping[str,
     if through_env or command[0].startswith("-"):
         wrapper = ["nice", "-n0", "--"] if re.search("^-|=", command[0]) else []
         command = ["/usr/bin/env", "--", *through_env, *wrapper, *command]
-    return "\n".join([*lines, *exported, f"set -- {' '.join(map(quote, command))}", _RUN])
+    if launch.private_tmp:
+        exported += _PRIVATE_TMP
+    # SIGKILL cannot be trapped, and needs no forwarding: the whole namespace ends with its PID 1.
+    signal = "TERM" if launch.stop_signal == "SIGKILL" else launch.stop_signal.removeprefix("SIG")
+    run = _RUN.format(
+        signal=signal,
+        target="$!" if launch.stop_target == "main" else "-1",
+        prepare=_RESTORE_SIGNALS if signal in _IGNORED_IN_BACKGROUND else "",
+    )
+    return "\n".join([*lines, *exported, f"set -- {' '.join(map(quote, command))}", run])

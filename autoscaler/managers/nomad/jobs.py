@@ -91,7 +91,7 @@ def _shell_task(options: Options, launch: Launch, name: str, arguments: list[str
             {"Volume": _volume_name(number), "Destination": each["destination"], "ReadOnly": each["read_only"]}
             for number, each in enumerate(options.volumes)
         ],
-        "KillSignal": "SIGTERM",
+        "KillSignal": launch.stop_signal,
         "KillTimeout": max(1, round(min(launch.grace, _MAX_GRACE) * _NANOSECONDS)),
     }
 

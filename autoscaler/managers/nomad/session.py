@@ -65,7 +65,7 @@ class NomadSession(ApplicationSession):
 
     async def stop(self, handle: ContainerHandle, grace: float) -> None:
         # Signal the task rather than stop the job: a job's grace is fixed at submission, and capped at 30 s by default.
-        if grace and (_TERMINATED in handle.notes or await self._signal(handle, "SIGTERM")):
+        if grace and (_TERMINATED in handle.notes or await self._signal(handle, handle.request.launch.stop_signal)):
             handle.note(**{_TERMINATED: "yes"})
             return
         if not grace:

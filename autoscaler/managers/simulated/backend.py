@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import signal
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -35,6 +36,9 @@ _CAPABILITIES = frozenset(
         Capability.PORTS,
         Capability.OWN_NODES,
         Capability.GROWTH,
+        Capability.PRIVATE_TMP,
+        Capability.STOP_SIGNAL,
+        Capability.STOP_TARGET,
     }
 )
 
@@ -128,8 +132,12 @@ class SimulatedCluster(Backend):
             self._end(container, ContainerExit(status, diagnostics="cancelled before it started"))
             return
         needed = math.inf if container.behaviour.ignores_sigterm else container.behaviour.seconds_to_stop
+        stop_signal = signal.Signals[container.request.launch.stop_signal]
+        if stop_signal == signal.SIGKILL:
+            needed = 0
         if self._clock.time() + min(needed, grace) < container.due:
-            self._after(min(needed, grace), container, partial(self._exit, container, 143 if needed < grace else 137))
+            code = 128 + (stop_signal if needed < grace else signal.SIGKILL)
+            self._after(min(needed, grace), container, partial(self._exit, container, code))
 
     def avoid(self, application_id: str, nodes: frozenset[str]) -> None:
         self.scheduler.avoid(application_id, nodes)

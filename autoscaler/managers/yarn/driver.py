@@ -25,7 +25,9 @@ from autoscaler.managers.yarn.session import attach
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.model.protocol import Capability, ManagerInfo
 
-_CAPABILITIES = frozenset({Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.SHIPMENTS})
+_CAPABILITIES = frozenset(
+    {Capability.CONSTRAINTS, Capability.PLACEHOLDERS, Capability.PORTS, Capability.SHIPMENTS, Capability.PRIVATE_TMP}
+)
 _CALL_TIMEOUT = 10.0
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
+from autoscaler._util import temporary
 from autoscaler.managers.cluster.shell import exports
 from autoscaler.model.protocol import Launch
 
@@ -34,7 +35,9 @@ def link_name(position: int) -> str:
 def secret(launch: Launch, command: Sequence[str], environment: Mapping[str, str], port: int = 0) -> bytes:
     """Returns the launch line that `COMMAND` finds in the credentials file and evaluates."""
     exported, through_env = exports(environment, _quote)
-    steps = [*_port_check(port), *_folder(launch), *exported]
+    if launch.private_tmp:  # YARN makes `tmp` in the container's folder, and deletes both when the container ends.
+        exported += [f'export {name}="$autoscaler_tmp"' for name in temporary.VARIABLES]
+    steps = [*_port_check(port), "autoscaler_tmp=$PWD/tmp", *_folder(launch), *exported]
     if through_env:
         # `env` would parse a program name that contains "=" as another variable, so `nice` runs it.
         command = [

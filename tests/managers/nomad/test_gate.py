@@ -6,6 +6,9 @@ import sys
 import pytest
 
 from autoscaler.managers.nomad.gate import script
+from autoscaler.model.protocol import Launch
+
+LAUNCH = Launch("job", ("unused",))
 
 TEXTS = ["", "two  words", "it's", '"', "\\", "a\nb\n", "$(X)", "${X}", "{{X}}", "`x`", "*", "-n", "é☃😀"]
 SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd()]))"
@@ -19,7 +22,7 @@ def run(shell, text, allocation="first"):
 @pytest.mark.parametrize("shell", ["sh", "bash"])
 def test_text_arrives_unchanged(shell, tmp_path):
     variables = {f"V{number}": text for number, text in enumerate(TEXTS)} | {"a.b": "'", "UID": "x", "OPTIND": "y"}
-    text = script("first", [sys.executable, "-c", SHOW, *TEXTS], variables, str(tmp_path))
+    text = script("first", [sys.executable, "-c", SHOW, *TEXTS], variables, str(tmp_path), LAUNCH)
     arguments, environment, folder = json.loads(run(shell, text))
     assert (arguments, folder) == (TEXTS, str(tmp_path.resolve()))
     assert variables.items() <= environment.items()
@@ -27,9 +30,9 @@ def test_text_arrives_unchanged(shell, tmp_path):
 
 def test_another_allocation_runs_nothing_and_fails():
     with pytest.raises(subprocess.CalledProcessError) as raised:
-        run("sh", script("first", ["echo", "ran"], {}, ""), allocation="second")
+        run("sh", script("first", ["echo", "ran"], {}, "", LAUNCH), allocation="second")
     assert raised.value.stdout == ""
 
 
 def test_a_folder_that_the_node_lacks_is_ignored(tmp_path):
-    assert run("sh", script("first", ["echo", "ran"], {}, str(tmp_path / "missing"))) == "ran\n"
+    assert run("sh", script("first", ["echo", "ran"], {}, str(tmp_path / "missing"), LAUNCH)) == "ran\n"
