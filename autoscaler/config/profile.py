@@ -15,7 +15,7 @@ from autoscaler.config.local_resources import check_together, parse_shipment, re
 from autoscaler.config.parsers import InvalidKey
 from autoscaler.config.profile_key import Unit, declared_keys, key
 from autoscaler.config.units import format_size, parse_duration, parse_size
-from autoscaler.model.errors import InvalidInput, Reason, suggestion
+from autoscaler.model.errors import InvalidInput, Reason, quoted, suggestion
 from autoscaler.model.limits import MAX_LAUNCH_CHARS, MAX_PROFILES, MAX_WORKERS
 from autoscaler.model.protocol import Capability, Shipment
 
@@ -199,6 +199,10 @@ class ResolvedProfile:
     def derive(self, settings: Mapping[str, Any]) -> ResolvedProfile:
         """Returns a copy with `settings` applied. Tables are merged entry by entry, and a resource of 0 is dropped."""
         tables = {name: {**getattr(self, name), **settings.get(name, {})} for name in TABLE_KEYS}
+        # A variable that `settings` gives in one of these tables replaces an inherited one in the other.
+        for table, other in (("env", "env_template"), ("env_template", "env")):
+            for variable in settings.get(other, {}).keys() - settings.get(table, {}).keys():
+                tables[table].pop(variable, None)
         tables["resources"] = {name: amount for name, amount in tables["resources"].items() if amount}
         implied = {"restart": "always"} if settings.get("tasks_per_worker") and not self.tasks_per_worker else {}
         cores_given = self.cores_given or "cores" in settings
@@ -238,6 +242,8 @@ class ResolvedProfile:
         for name in ("tasks_per_worker", "min_workers"):
             if getattr(self, name) and self.has_fixed_count:
                 raise InvalidKey(path, name, "cannot be combined with indexed, per_node or gang")
+        if doubled := self.env.keys() & self.env_template.keys():
+            raise InvalidKey(path, "env_template", f"{quoted(min(doubled))} is in env too; keep one of the two")
         check_together(self.shipments(), self.cwd, path)
         entries = (*self.env.items(), *self.env_template.items(), *self.properties.items())
         texts = chain(self.command, (self.cwd,), self.files, self.archives, *entries)

@@ -6,11 +6,12 @@ from random import Random
 
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.memory.growth import size_after_oom_mb
+from autoscaler.core.memory.heap import HeapVerdict, judge_heap
 from autoscaler.core.memory.learning import RunSample, learn, learnt_sizes_mb, next_memory_mb
 from autoscaler.core.memory.resizing import may_shrink
 from autoscaler.core.policy import exits
 from autoscaler.core.policy.avoidance import AVOID_SECONDS
-from autoscaler.core.policy.exits import Cause, RestartDecision
+from autoscaler.core.policy.exits import Cause, Diagnosis, RestartDecision
 from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.effects import EffectsBuilder
@@ -34,29 +35,30 @@ class ExitHandler:
         # A short-lived container's start may never have been reported. One that we stopped may never have started.
         started = bool(report.outgrown_mb) or (bool(report.native_id) and not container.stop_reason)
         self._lifecycle.advance(worker, container, report, started=started)
-        cause = exits.classify(exit, container.stop_reason, worker.profile.spec)
+        diagnosis = exits.diagnose(exit, container.stop_reason, worker.profile.spec)
         if not container.placeholder:
-            self._record_exit(worker, container, exit, cause)
+            self._record_exit(worker, container, exit, diagnosis)
         elif container is worker.container and worker.hired and not container.stop_reason:
             # A placeholder runs nothing, so its end is never the worker's failure.
-            decision = exits.decide_restart(Cause.LOST, worker, container, 0, self._effects.now, self._random)
+            lost = Diagnosis(Cause.LOST)
+            decision = exits.decide_restart(lost, worker, container, self._effects.now, self._random)
             self._apply(decision, worker, container, exit)
         self._remove_container(worker, container)
-        return cause
+        return diagnosis.cause
 
-    def _record_exit(self, worker: Worker, container: Container, exit: ContainerExit, cause: Cause) -> None:
-        profile = worker.profile
-        what = exits.describe(cause, exit, container, profile.spec)
+    def _record_exit(self, worker: Worker, container: Container, exit: ContainerExit, diagnosis: Diagnosis) -> None:
+        profile, cause = worker.profile, diagnosis.cause
+        what = exits.describe(diagnosis, exit, container, profile.spec)
         cap_mb = self._cluster.worker_cap_mb(profile.launch_spec, worker.node)
-        if cause is Cause.OUT_OF_MEMORY and container.memory_mb >= cap_mb:
-            what += ", which is its cap; " + self._cap_advice(profile, cap_mb)
+        heap = _judge_heap(worker, container, exit, diagnosis, cap_mb)
         if profile.spec.learn_memory:
-            self._learn(worker, container, exit, cause, cap_mb)
-        if cause is Cause.OUT_OF_MEMORY and worker.hired:
-            # Kept even for an old version's container, or one at the cap, since the next version may start smaller.
-            learnt_mb = learnt_sizes_mb(profile) if container is worker.container else ()
-            earned_mb = size_after_oom_mb(container.memory_mb, profile.spec.memory_factor, cap_mb, learnt_mb)
-            worker.enlarged_mb = max(worker.enlarged_mb, earned_mb)
+            self._learn(worker, container, exit, cause, heap, cap_mb)
+        if container is worker.container and (heap or cause in (Cause.COMPLETED, Cause.OUT_OF_MEMORY)):
+            worker.heap_plateau = heap.plateau if heap else None
+        can_grow = False
+        if cause is Cause.OUT_OF_MEMORY:
+            can_grow, obstacle = self._enlarge(worker, container, heap, cap_mb)
+            what += obstacle
 
         next_step, replacement_mb, gives_up = "", None, False
         # A predecessor already has its replacement, and a request withdrawn for resizing is not an attempt.
@@ -64,7 +66,7 @@ class ExitHandler:
         if is_current:
             worker.last_exit, worker.completed = what, cause is Cause.COMPLETED
         if is_current and worker.hired and not worker.failure:
-            decision = self._decide(worker, container, exit, cause, cap_mb)
+            decision = self._decide(worker, container, exit, diagnosis, can_grow)
             self._apply(decision, worker, container, exit)
             gives_up = decision.gives_up
             if self._lifecycle.replacing and not (
@@ -93,13 +95,46 @@ class ExitHandler:
         if worker.done:
             self._lifecycle.stop(worker, worker.predecessor, StopReason.UPDATED)
 
-    def _learn(self, worker: Worker, container: Container, exit: ContainerExit, cause: Cause, cap_mb: int) -> None:
-        """Adds the run to the profile's memory history, and adjusts the least size of the worker's next container."""
+    def _enlarge(self, worker: Worker, container: Container, heap: HeapVerdict | None, cap_mb: int) -> tuple[bool, str]:
+        """Raises the worker's size after an OOM. Returns whether that can help, and if not, a phrase that says why."""
+        if heap and heap.is_fixed:
+            return False, f", and growing has not helped: {heap.advice}"
         profile = worker.profile
+        # A runtime sizes its heap at launch, so growth in place since then has not reached it.
+        size_mb = container.launch_mb if heap else container.memory_mb
+        if worker.hired:
+            # Kept even for an old version's container, or one at the cap, since the next version may start smaller.
+            learnt_mb = learnt_sizes_mb(profile) if container is worker.container else ()
+            earned_mb = size_after_oom_mb(size_mb, profile.spec.memory_factor, cap_mb, learnt_mb)
+            worker.enlarged_mb = max(worker.enlarged_mb, earned_mb)
+        if size_mb < cap_mb:
+            return True, ""
+        advice = self._cap_advice(profile, cap_mb)
+        if heap and heap.advice:
+            advice = heap.advice
+        elif heap and not heap.follows_size:
+            advice += ", or if its heap is fixed, set that from {heap_mb}"
+        return False, f", which is its cap; {advice}"
+
+    def _learn(
+        self,
+        worker: Worker,
+        container: Container,
+        exit: ContainerExit,
+        cause: Cause,
+        heap: HeapVerdict | None,
+        cap_mb: int,
+    ) -> None:
+        """Adds the run to the profile's memory history, and adjusts the least size of the worker's next container."""
+        profile, peak_mb = worker.profile, exit.peak_mb
+        if heap and not heap.follows_size:
+            cause = Cause.CRASHED  # If the heap is fixed, this OOM says nothing about the container's size.
+        elif cause is Cause.COMPLETED and worker.heap_plateau and not worker.failures:
+            peak_mb = 0  # Its runtime ran out in a smaller container, which may have been well above the peak.
         if container.launched_at is not None or cause in (Cause.COMPLETED, Cause.OUT_OF_MEMORY):
             seconds = max(self._effects.now - (container.launched_at or self._effects.now), 0)
             grown_mb = size_after_oom_mb(container.memory_mb, profile.spec.memory_factor, cap_mb)
-            sample = RunSample(cause, exit.peak_mb, seconds, grown_mb)
+            sample = RunSample(cause, peak_mb, seconds, grown_mb)
             if learn(worker, container, sample, cap_mb, self._cluster.manager.increment_mb):
                 self._lifecycle.profile_changed(profile)
         if container is not worker.container or not worker.hired or cause is Cause.OUT_OF_MEMORY:
@@ -113,7 +148,7 @@ class ExitHandler:
             worker.enlarged_mb = max(worker.enlarged_mb, container.memory_mb)
 
     def _decide(
-        self, worker: Worker, container: Container, exit: ContainerExit, cause: Cause, cap_mb: int
+        self, worker: Worker, container: Container, exit: ContainerExit, diagnosis: Diagnosis, can_grow: bool
     ) -> RestartDecision:
         """Decides on a restart, allowing for a rollout.
 
@@ -121,7 +156,9 @@ class ExitHandler:
         toward `max_failures`.
         """
         profile = worker.profile
-        decision = exits.decide_restart(cause, worker, container, cap_mb, self._effects.now, self._random)
+        decision = exits.decide_restart(
+            diagnosis, worker, container, self._effects.now, self._random, can_grow=can_grow
+        )
         rolling = profile.rollout == Rollout.ROLLING
         if not decision.failure or (container.version == profile.stable_version and not rolling):
             return decision
@@ -163,13 +200,26 @@ class ExitHandler:
         if decision.done:
             self._lifecycle.avoidance.record_running(worker.profile.name, container.node)
             self._lifecycle.avoidance.record_completed(container.node)
-        elif decision.failure and container.node and not worker.node:
+        elif decision.failure and decision.blames_node and container.node and not worker.node:
             self._count_node_failure(worker, container.node)
 
     def _count_node_failure(self, worker: Worker, node: str) -> None:
         if self._lifecycle.avoidance.record_failure(worker.profile.name, worker.name, node, self._effects.now):
             message = f"node {node} is avoided for {format_duration(AVOID_SECONDS)}: workers keep failing on it"
             self._effects.emit_event(EventKind.NODE_AVOIDED, message, node=node)
+
+
+def _judge_heap(
+    worker: Worker, container: Container, exit: ContainerExit, diagnosis: Diagnosis, cap_mb: int
+) -> HeapVerdict | None:
+    """Returns None unless the worker's runtime reported an OOM."""
+    if not diagnosis.runtime_oom:
+        return None
+    profile = worker.profile
+    # An old version's heap says nothing about that of the version which replaces it.
+    earlier = worker.heap_plateau if container.version == profile.launch_version else None
+    spec = profile.spec if container.version == profile.version else profile.stable_spec or profile.spec
+    return judge_heap(earlier, diagnosis.runtime_oom, container.launch_mb, exit.peak_mb, cap_mb, spec)
 
 
 def _stderr_phrase(exit: ContainerExit) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 
 from autoscaler.config.constraints import matches
 from autoscaler.config.profile import ResolvedProfile
-from autoscaler.core.policy.health import deadline
+from autoscaler.core.policy.health import attempt_deadline, deadline
 from autoscaler.core.reconcile.rollout import (
     bounds,
     frozen_workers,
@@ -76,6 +76,10 @@ def _check_indexes(workforce: Workforce, profile: ProfileState) -> None:
         filed = all((worker in group) == bool(belongs) for group, belongs in profile.memberships(worker))
         require(filed, f"{worker.name}: the indexes of rollouts and health are wrong")
         require(workforce.lifecycle.timers.get(worker) == deadline(worker), f"{worker.name}: its timer is wrong")
+        for container in worker.containers:
+            if (due := attempt_deadline(container, profile)) is not None:
+                timer = workforce.lifecycle.timers.get(worker)
+                require(timer is not None and timer <= due, f"{worker.name} may run beyond attempt_timeout")
 
 
 def _check_staffing(workforce: Workforce) -> None:
@@ -147,6 +151,10 @@ class HistoryChecker:
         require(request.memory_mb <= cap_mb, f"{name} asks for more than its cap")
         may_grow = spec.memory_growth == "in-place"
         require(may_grow or not request.launch.growth_cap_mb, f"{name} may grow, though its profile restarts it")
+        launch = request.launch
+        sent = (launch.private_tmp, launch.stop_signal, launch.stop_target, launch.env_template)
+        wanted = (spec.private_tmp, spec.stop_signal, spec.stop_target, spec.env_template)
+        require(sent == wanted and spec.env_template.keys() <= launch.env.keys(), f"{name} lacks some of its settings")
         _check_placement(workforce, request)
         if (parallelism := worker.profile.spec.parallelism) and not worker.predecessor:
             running = sum(bool(each.containers) for each in worker.profile.workers)

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 from autoscaler.model.protocol import ContainerRequest
-
-
-def heap_mb(memory_mb: int, heap_fraction: float) -> int:
-    return max(1, int(memory_mb * heap_fraction))
+from autoscaler.model.sizes import fill_in_sizes
+from autoscaler.model.sizes import heap_mb as heap_mb
 
 
 def command_line(request: ContainerRequest, granted_mb: int) -> list[str]:
     """Returns the worker's arguments, with `{memory_mb}` and `{heap_mb}` filled in from the granted size."""
-    heap = str(heap_mb(granted_mb, request.launch.heap_fraction))
-    return [
-        argument.replace("{memory_mb}", str(granted_mb)).replace("{heap_mb}", heap)
-        for argument in request.launch.command
-    ]
+    return [fill_in_sizes(argument, granted_mb, request.launch.heap_fraction) for argument in request.launch.command]
 
 
 def environment(request: ContainerRequest, granted_mb: int, node: str, port: int = 0) -> dict[str, str]:
     """Returns the profile's variables and the `AUTOSCALER_` ones. `port` is 0 if the worker needs none."""
+    launch = request.launch
     return {
-        **request.launch.env,
-        "AUTOSCALER_PROFILE": request.launch.profile,
+        **launch.env,
+        **{name: fill_in_sizes(text, granted_mb, launch.heap_fraction) for name, text in launch.env_template.items()},
+        "AUTOSCALER_PROFILE": launch.profile,
         "AUTOSCALER_WORKER_ID": request.worker,
         "AUTOSCALER_WORKER_INDEX": str(request.index),
-        "AUTOSCALER_WORKER_COUNT": str(request.launch.worker_count),
+        "AUTOSCALER_WORKER_COUNT": str(launch.worker_count),
         "AUTOSCALER_ATTEMPT": str(request.attempt),
         "AUTOSCALER_MEMORY_MB": str(granted_mb),
         "AUTOSCALER_NODE": node,

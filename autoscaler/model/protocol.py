@@ -199,6 +199,8 @@ class Launch:
     """The name of the signal that asks the container to stop."""
     stop_target: str = "group"
     """With "main", only the main process gets `stop_signal`. The SIGKILL after `grace` reaches every process."""
+    env_template: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Variables to fill in from the granted size, as `command` is. `env` has them filled in from the requested one."""
 
 
 @value_type

@@ -1,4 +1,4 @@
-"""The steps by which a container's size rises. A restart and a growth in place take the same ones."""
+"""Sizes that the core and the managers must compute alike: the steps of growth, and the heap's share."""
 
 from __future__ import annotations
 
@@ -17,3 +17,12 @@ def grown_size_mb(size_mb: int, needed_mb: int, factor: float, largest_mb: int, 
         size_mb = next_size_mb(size_mb, factor)
         size_mb = min(size_mb + -size_mb % increment_mb, largest_mb)
     return size_mb
+
+
+def heap_mb(memory_mb: int, heap_fraction: float) -> int:
+    return max(1, int(memory_mb * heap_fraction))
+
+
+def fill_in_sizes(text: str, memory_mb: int, heap_fraction: float) -> str:
+    """Returns `text` with `{memory_mb}` and `{heap_mb}` filled in."""
+    return text.replace("{memory_mb}", str(memory_mb)).replace("{heap_mb}", str(heap_mb(memory_mb, heap_fraction)))

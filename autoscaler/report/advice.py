@@ -22,6 +22,7 @@ _MIN_PEAK_TO_MEDIAN = 2
 _MIN_PEAK_TO_LEARN_MB = 64
 _SHORT_DIP_SECONDS = 600.0
 _MIN_DIPS = 3
+_SIGKILL_STATUS = 137
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,18 +32,42 @@ class Suggestion:
 
 
 def suggest(profile: ProfileHistory) -> list[Suggestion]:
-    rules = (_cap, _more_memory, _less_memory, _learn_memory, _start_timeout, _idle_timeout)
+    rules = (_cap, _heap, _more_memory, _less_memory, _learn_memory, _start_timeout, _attempt_timeout, _idle_timeout)
     return [each for rule in rules for each in rule(profile)]
 
 
 def _cap(profile: ProfileHistory) -> Iterator[Suggestion]:
     """Suggests a higher `max_memory` if workers failed permanently by running out of memory."""
-    if sizes := [each.memory_mb for each in profile.given_up if each.cause == Cause.OUT_OF_MEMORY and each.memory_mb]:
+    with_room = {(each.worker, each.number) for each in _last_attempts(profile, Cause.OUT_OF_MEMORY) if _had_room(each)}
+    failed = (each for each in profile.given_up if (each.worker, each.attempt) not in with_room)
+    if sizes := [each.memory_mb for each in failed if each.cause == Cause.OUT_OF_MEMORY and each.memory_mb]:
         yield Suggestion(
             f'max_memory = "{format_size(2 * max(sizes))}"',
             f"{counted(len(sizes), 'worker')} failed for good on running out of memory, at up to "
             f"{format_size(max(sizes))}. The real need is not known, so try twice that, if a node has room.",
         )
+
+
+def _heap(profile: ProfileHistory) -> Iterator[Suggestion]:
+    """Suggests `{heap_mb}` if workers failed permanently by running out of memory in a half-empty container."""
+    if attempts := [each for each in _last_attempts(profile, Cause.OUT_OF_MEMORY) if _had_room(each)]:
+        yield Suggestion(
+            "{heap_mb} in command or env_template",
+            f"{counted(len(attempts), 'worker')} failed for good on running out of memory while using under half of "
+            f"the container, {format_size(max(each.peak_mb for each in attempts))} at most. The heap may be fixed.",
+        )
+
+
+def _last_attempts(profile: ProfileHistory, cause: Cause) -> list[Attempt]:
+    """Returns the attempts after which a worker failed permanently with this cause."""
+    last = {(each.worker, each.attempt) for each in profile.given_up if each.cause == cause}
+    return [each for each in profile.attempts if (each.worker, each.number) in last]
+
+
+def _had_room(attempt: Attempt) -> bool:
+    """Whether an attempt exited by itself, far below its size. The peak of one that was killed may have been missed."""
+    status = (attempt.exit and attempt.exit.exit_status) or 0
+    return status > 0 and status != _SIGKILL_STATUS and 0 < attempt.peak_mb < attempt.memory_mb / 2
 
 
 def _more_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
@@ -120,6 +145,17 @@ def _start_timeout(profile: ProfileHistory) -> Iterator[Suggestion]:
         yield Suggestion(
             f'start_timeout = "{format_duration(math.ceil(2 * longest))}"',
             f"{counted(len(late), 'attempt')} did not become ready in time, after running for up to "
+            f"{format_duration(longest)}. More time helps only if they are slow, not stuck.",
+        )
+
+
+def _attempt_timeout(profile: ProfileHistory) -> Iterator[Suggestion]:
+    """Suggests a longer `attempt_timeout` if workers failed permanently by reaching it."""
+    late = [each.end - each.start for each in _last_attempts(profile, Cause.ATTEMPT_TIMEOUT)]
+    if longest := max(late, default=0.0):
+        yield Suggestion(
+            f'attempt_timeout = "{format_duration(math.ceil(2 * longest))}"',
+            f"{counted(len(late), 'worker')} failed for good on running for too long, up to "
             f"{format_duration(longest)}. More time helps only if they are slow, not stuck.",
         )
 

@@ -43,6 +43,7 @@ _ENDINGS: dict[str | None, Ending] = {
     Cause.UNHEALTHY: Ending.UNHEALTHY,
     Cause.START_TIMEOUT: Ending.UNHEALTHY,
     Cause.ALLOCATION_TIMEOUT: Ending.UNHEALTHY,
+    Cause.ATTEMPT_TIMEOUT: Ending.UNHEALTHY,
     Cause.TASK_TIMEOUT: Ending.UNHEALTHY,
     Cause.OUT_OF_MEMORY: Ending.OUT_OF_MEMORY,
     Cause.CRASHED: Ending.CRASHED,

@@ -145,6 +145,7 @@ def decode_allocation(message: pb.AllocateRequest) -> AllocateBatch:
             each.private_tmp,
             each.stop_signal or "SIGTERM",
             each.stop_target or "group",
+            dict(each.env_template),
         )
         for each in message.launches
     ]

@@ -343,6 +343,26 @@ class Launch(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class EnvTemplateEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROFILE_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
@@ -361,6 +381,7 @@ class Launch(_message.Message):
     PRIVATE_TMP_FIELD_NUMBER: _builtins.int
     STOP_SIGNAL_FIELD_NUMBER: _builtins.int
     STOP_TARGET_FIELD_NUMBER: _builtins.int
+    ENV_TEMPLATE_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """The profile's name."""
     cwd: _builtins.str
@@ -417,6 +438,12 @@ class Launch(_message.Message):
     def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Extended resources for each container, such as "nvidia.com/gpu", each at least 1. Needs the "resources" capability."""
 
+    @_builtins.property
+    def env_template(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Variables in which the manager fills in `{memory_mb}` and `{heap_mb}` from the granted size. They override `env`,
+        which has them filled in from the requested size, rounded up to the increment, for managers that ignore this.
+        """
+
     def __init__(
         self,
         *,
@@ -438,10 +465,11 @@ class Launch(_message.Message):
         private_tmp: _builtins.bool = ...,
         stop_signal: _builtins.str = ...,
         stop_target: _builtins.str = ...,
+        env_template: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "constraints", b"constraints", "cores", b"cores", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "growth_cap_mb", b"growth_cap_mb", "growth_factor", b"growth_factor", "heap_fraction", b"heap_fraction", "image", b"image", "needs_port", b"needs_port", "private_tmp", b"private_tmp", "profile", b"profile", "resources", b"resources", "shipments", b"shipments", "stop_signal", b"stop_signal", "stop_target", b"stop_target", "worker_count", b"worker_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "constraints", b"constraints", "cores", b"cores", "cwd", b"cwd", "env", b"env", "env_template", b"env_template", "grace_seconds", b"grace_seconds", "growth_cap_mb", b"growth_cap_mb", "growth_factor", b"growth_factor", "heap_fraction", b"heap_fraction", "image", b"image", "needs_port", b"needs_port", "private_tmp", b"private_tmp", "profile", b"profile", "resources", b"resources", "shipments", b"shipments", "stop_signal", b"stop_signal", "stop_target", b"stop_target", "worker_count", b"worker_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -180,7 +180,7 @@ def never_release(monkeypatch):
 
 
 def take_every_exit_for_an_oom(monkeypatch):
-    monkeypatch.setattr(exits, "classify", lambda *_: exits.Cause.OUT_OF_MEMORY)
+    monkeypatch.setattr(exits, "diagnose", lambda *_: exits.Diagnosis(exits.Cause.OUT_OF_MEMORY))
 
 
 @pytest.mark.parametrize(

@@ -61,3 +61,14 @@ def test_a_set_point_that_flaps_suggests_keeping_idle_workers():
     for minute in range(0, 9, 3):
         run.at(60 * minute + 60).scale(0).at(60 * minute + 120).scale(4)
     assert settings(run) == ["idle_timeout: 1m longer"]
+
+
+def test_running_out_in_a_half_empty_container_suggests_sizing_the_heap_and_not_a_higher_cap():
+    run = Run(1).start(0, 1024).end(0, "out_of_memory", 100, exit_status=1).add("failed", 0, cause="out_of_memory")
+    assert settings(run) == ["{heap_mb} in command or env_template"]
+
+
+def test_only_failing_for_good_at_attempt_timeout_suggests_more_time():
+    run = Run(1).attempt(0, 512, "attempt_timeout")
+    assert settings(run) == []
+    assert settings(run.add("failed", 0, cause="attempt_timeout")) == ['attempt_timeout = "20s"']

@@ -191,7 +191,8 @@ def _launch_chars(launch: Launch) -> int:
     texts = (launch.profile, launch.cwd, *launch.command, *launch.env, *launch.env.values(), *launch.constraints)
     shipped = sum(len(each.source) + len(each.name) + 4 for each in launch.shipments)
     resources = sum(len(name) + 12 for name in launch.resources)
-    return sum(len(text) + 2 for text in (*texts, launch.image)) + shipped + resources
+    templates = (*launch.env_template, *launch.env_template.values())
+    return sum(len(text) + 2 for text in (*texts, *templates, launch.image)) + shipped + resources
 
 
 def _take(queue: deque[Item], most: int) -> list[Item]:

@@ -49,6 +49,7 @@ class ContainerRow(Row):
     constraints: tuple[str, ...] = ()
     address: str = ""
     may_be_busy: Number = False
+    grown_from_mb: Number = 0
 
 
 class WorkerRow(Row):
@@ -70,6 +71,7 @@ class WorkerRow(Row):
     predecessor: ContainerRow | None = None
     node: str = ""
     healing: Number = False
+    heap_plateau: tuple[int, int] | None = None
 
 
 class ProfileRow(Row):

@@ -43,6 +43,7 @@ class Cause(StrEnum):
 _STOP_CAUSES = {
     StopReason.START_TIMEOUT: Cause.START_TIMEOUT,
     StopReason.ALLOCATION_TIMEOUT: Cause.ALLOCATION_TIMEOUT,
+    StopReason.ATTEMPT_TIMEOUT: Cause.ATTEMPT_TIMEOUT,
     StopReason.UNHEALTHY: Cause.UNHEALTHY,
     StopReason.TASK_TIMEOUT: Cause.TASK_TIMEOUT,
     StopReason.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY,
@@ -93,10 +94,10 @@ def diagnose(exit: ContainerExit, stop_reason: StopReason | None, spec: Resolved
     return Diagnosis(Cause.CRASHED)
 
 
-def describe(cause: Cause, exit: ContainerExit, container: Container, spec: ResolvedProfile) -> str:
+def describe(diagnosis: Diagnosis, exit: ContainerExit, container: Container, spec: ResolvedProfile) -> str:
     """Says what happened, as a phrase that follows the worker's name."""
     detail = f" ({exit.diagnostics})" if exit.diagnostics else ""
-    match cause:
+    match diagnosis.cause:
         case Cause.STOPPED if container.stop_reason is StopReason.RESIZED:
             return "was withdrawn, to be asked for at the learnt size"
         case Cause.STOPPED:
@@ -105,6 +106,10 @@ def describe(cause: Cause, exit: ContainerExit, container: Container, spec: Reso
             return f"was not ready within start_timeout, {format_duration(spec.start_timeout)}"
         case Cause.ALLOCATION_TIMEOUT:
             return f"got no container within allocation_timeout ({container.waiting_for or 'no reason given'})"
+        case Cause.ATTEMPT_TIMEOUT:
+            # An update may have removed the key while the container was being stopped.
+            limit = f", {format_duration(spec.attempt_timeout)}" if spec.attempt_timeout else ""
+            return f"was stopped, since it ran for longer than attempt_timeout{limit}"
         case Cause.UNHEALTHY:
             return "was stopped as unhealthy"
         case Cause.TASK_TIMEOUT:
@@ -120,6 +125,8 @@ def describe(cause: Cause, exit: ContainerExit, container: Container, spec: Reso
             return "ended with its application"
         case Cause.CRASHED if exit.status == ExitStatus.INVALID:
             return "could not be launched" + detail
+        case Cause.CRASHED if diagnosis.is_fatal:
+            return f"exited with code {exit.status}{detail}, which is one of fatal_exit_codes"
         case Cause.CRASHED:
             return f"exited with code {exit.status}{detail}"
 
@@ -132,6 +139,8 @@ class RestartDecision:
     failure: bool = False
     """Whether the exit uses up one of `max_failures`."""
     gives_up: bool = False
+    blames_node: bool = True
+    """Whether a failure counts toward avoiding the node."""
     enlarges: bool = False
     """Whether the replacement gets more memory."""
     delay: float = 0.0
@@ -140,10 +149,10 @@ class RestartDecision:
 
 
 def decide_restart(
-    cause: Cause, worker: Worker, container: Container, cap_mb: int, now: float, random: Random
+    diagnosis: Diagnosis, worker: Worker, container: Container, now: float, random: Random, *, can_grow: bool = False
 ) -> RestartDecision:
     """Decides what becomes of a worker that the pool still wants."""
-    spec = worker.profile.spec
+    cause, spec = diagnosis.cause, worker.profile.spec
     recent = worker.failure_times and tuple(time for time in worker.failure_times if now - time < FAILURE_WINDOW)
     if container.launched_at is None:
         quick_exits = worker.quick_exits + 1
@@ -155,7 +164,7 @@ def decide_restart(
     if cause in (Cause.PREEMPTED, Cause.LOST):
         delay = backoff(quick_exits - FREE_QUICK_INTERRUPTIONS, random)
         return RestartDecision(delay=delay, quick_exits=quick_exits, failure_times=recent)
-    if cause is Cause.OUT_OF_MEMORY and container.memory_mb < cap_mb:
+    if cause is Cause.OUT_OF_MEMORY and can_grow:
         return RestartDecision(enlarges=True, failure_times=recent)
     if cause is Cause.COMPLETED and spec.restart == "always":
         return RestartDecision(delay=backoff(quick_exits - 1, random), quick_exits=quick_exits, failure_times=recent)
@@ -164,6 +173,8 @@ def decide_restart(
 
     failure_times = (*recent, now) if spec.restart == "always" else ()
     failures = len(failure_times) or worker.failures + 1
+    if diagnosis.is_fatal:
+        return RestartDecision(failure=True, gives_up=True, blames_node=False, failure_times=failure_times)
     if failures >= spec.max_failures or cause is Cause.ALLOCATION_TIMEOUT:
         return RestartDecision(failure=True, gives_up=True, failure_times=failure_times)
     return RestartDecision(failure=True, delay=backoff(failures - 1, random), failure_times=failure_times)

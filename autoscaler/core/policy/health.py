@@ -14,6 +14,23 @@ def ready_at(container: Container, profile: ProfileState) -> float | None:
 
 def deadline(worker: Worker) -> float | None:
     """Returns the worker's next deadline. It derives from stored fields, so a restart needs no stored timers."""
+    due = state_deadline(worker)
+    if not worker.profile.spec.attempt_timeout:
+        return due
+    deadlines = (due, *(attempt_deadline(each, worker.profile) for each in worker.containers))
+    return min((each for each in deadlines if each is not None), default=None)
+
+
+def attempt_deadline(container: Container, profile: ProfileState) -> float | None:
+    """Returns when a container will have run for `attempt_timeout`, or None if that does not apply to it."""
+    timeout = profile.spec.attempt_timeout
+    if not timeout or container.running_at is None or container.stop_reason or container.placeholder:
+        return None
+    return container.running_at + timeout
+
+
+def state_deadline(worker: Worker) -> float | None:
+    """Returns when the worker's backoff, drain, or wait for a container or for health ends."""
     container, spec = worker.container, worker.profile.spec
     if container is None:
         return worker.retry_at

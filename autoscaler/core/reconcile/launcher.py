@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain, islice
 
 from autoscaler.core.memory.learning import next_memory_mb
@@ -14,6 +15,7 @@ from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.effects import EffectsBuilder
 from autoscaler.core.state.ledger import Container, Gang, Ledger, ProfileState, StopReason, Worker, WorkerState
 from autoscaler.model.protocol import ContainerRequest, Launch
+from autoscaler.model.sizes import fill_in_sizes
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -54,6 +56,7 @@ class Launcher:
         launch, spec, version = _launch_of(profile, self._cluster), profile.launch_spec, profile.launch_version
         placeholder, health_path = profile.gang == Gang.RESERVING, spec.health_path if spec.health == "http" else ""
         usual_mb = 0
+        sized: dict[int, Launch] = {}
         for worker in workers:
             held = worker.predecessor
             if held or worker.node or worker.enlarged_mb:
@@ -69,10 +72,12 @@ class Launcher:
                 worker.last_container_id = container.id
                 container.attempt = worker.attempt = worker.attempt + 1
             replaces = held.id if held and held.placeholder and not held.stop_reason else 0
+            if launch.env_template and memory_mb not in sized:
+                sized[memory_mb] = _with_sizes(launch, memory_mb, self._cluster.manager.increment_mb)
             requests.append(
                 ContainerRequest(
                     container.id,
-                    launch,
+                    sized[memory_mb] if sized else launch,
                     worker.index,
                     container.attempt,
                     memory_mb,
@@ -103,6 +108,13 @@ def _memory_mb(worker: Worker, cap_mb: int) -> int:
     return next_memory_mb(worker, cap_mb)
 
 
+def _with_sizes(launch: Launch, memory_mb: int, increment_mb: int) -> Launch:
+    """Fills `env_template` into `env` at the size that the manager should grant, for one that does not know the key."""
+    memory_mb += -memory_mb % (increment_mb or 1)
+    filled = {name: fill_in_sizes(text, memory_mb, launch.heap_fraction) for name, text in launch.env_template.items()}
+    return replace(launch, env={**launch.env, **filled})
+
+
 def _launch_of(profile: ProfileState, cluster: Cluster) -> Launch:
     spec = profile.launch_spec
     unset = (name for name in THREAD_VARIABLES if name not in cluster.inherited_variables)
@@ -127,4 +139,5 @@ def _launch_of(profile: ProfileState, cluster: Cluster) -> Launch:
         private_tmp=spec.private_tmp,
         stop_signal=spec.stop_signal,
         stop_target=spec.stop_target,
+        env_template=spec.env_template,
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.policy.avoidance import NodeAvoidance
-from autoscaler.core.policy.health import deadline, ready_at, replacements_allowed
+from autoscaler.core.policy.health import attempt_deadline, deadline, ready_at, replacements_allowed, state_deadline
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.core.state.effects import EffectsBuilder, Probe
 from autoscaler.core.state.ledger import Container, Ledger, ProfileState, StopReason, Worker
@@ -160,6 +160,15 @@ class Lifecycle:
             self.changed(worker)
 
     def deadline_passed(self, worker: Worker) -> None:
+        now = self._effects.now
+        for container in worker.containers:
+            if (due := attempt_deadline(container, worker.profile)) is not None and due <= now:
+                self.stop(worker, container, StopReason.ATTEMPT_TIMEOUT)
+        if (due := state_deadline(worker)) is not None and due <= now:
+            self._state_deadline_passed(worker)
+        self.changed(worker)
+
+    def _state_deadline_passed(self, worker: Worker) -> None:
         container = worker.container
         if container is None:
             worker.retry_at = None
@@ -171,7 +180,6 @@ class Lifecycle:
             container.overdue = True
         elif not self._check_ready(worker, container):
             self.stop(worker, container, StopReason.START_TIMEOUT)
-        self.changed(worker)
 
     def progressed(self, worker: Worker, container: Container, report: ContainerStatus) -> None:
         """Takes the manager's status of a container that has not ended. A stale status is ignored."""
@@ -220,6 +228,7 @@ class Lifecycle:
         for size_mb in (*report.outgrown_mb, report.memory_mb):
             if size_mb > container.memory_mb:
                 what_happened = f"grew from {format_size(container.memory_mb)} to {format_size(size_mb)}"
+                container.grown_from_mb = container.grown_from_mb or container.memory_mb
                 container.memory_mb = size_mb
                 if worker.hired:
                     # Set now and not at the exit, since a rollout may request the replacement before that.

@@ -59,6 +59,7 @@ class StopReason(StrEnum):
     POOL_STOPPED = "pool_stopped"
     START_TIMEOUT = "start_timeout"
     ALLOCATION_TIMEOUT = "allocation_timeout"
+    ATTEMPT_TIMEOUT = "attempt_timeout"
     UNHEALTHY = "unhealthy"
     UPDATED = "updated"
     RESIZED = "resized"
@@ -122,6 +123,8 @@ class Container:
     address: str = ""
     may_be_busy: bool = False
     """Whether a restart lost track of `busy`, which is not stored for a profile that follows demand."""
+    grown_from_mb: int = 0
+    """Its size at launch, if it has grown in place since."""
 
     # The fields below are not stored.
     waiting_for: str = ""
@@ -130,6 +133,10 @@ class Container:
     unhealthy_since: float | None = None
     overdue: bool = False
     """Whether the container has been unhealthy for `unhealthy_timeout`, and is due to be replaced."""
+
+    @property
+    def launch_mb(self) -> int:
+        return self.grown_from_mb or self.memory_mb
 
     @property
     def health(self) -> bool | None:
@@ -189,6 +196,8 @@ class Worker:
     """The node that a per-node worker is pinned to."""
     healing: bool = False
     """Whether the worker was stopped as unhealthy, and has not been ready since."""
+    heap_plateau: tuple[int, int] | None = None
+    """The size and the peak since which the OOMs that its runtime reported have shown no higher peak."""
 
     @property
     def containers(self) -> list[Container]:
@@ -243,7 +252,7 @@ class Worker:
         self.failure = self.disfavored_node = ""
         self.failures = self.quick_exits = 0
         self.failure_times = ()
-        self.retry_at = None
+        self.retry_at = self.heap_plateau = None
 
 
 @dataclass(slots=True, eq=False)

@@ -106,6 +106,7 @@ class _LaunchRow(msgspec.Struct, kw_only=True):
     private_tmp: bool = False
     stop_signal: str = "SIGTERM"
     stop_target: str = "group"
+    env_template: dict[str, str] = {}
 
     @classmethod
     def of(cls, launch: Launch) -> _LaunchRow:
@@ -126,6 +127,7 @@ class _LaunchRow(msgspec.Struct, kw_only=True):
             private_tmp=launch.private_tmp,
             stop_signal=launch.stop_signal,
             stop_target=launch.stop_target,
+            env_template=dict(launch.env_template),
         )
 
     def to_model(self) -> Launch:
@@ -146,6 +148,7 @@ class _LaunchRow(msgspec.Struct, kw_only=True):
             private_tmp=self.private_tmp,
             stop_signal=self.stop_signal,
             stop_target=self.stop_target,
+            env_template=self.env_template,
         )
 
 

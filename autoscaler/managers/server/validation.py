@@ -50,6 +50,7 @@ def _validate_launch(launch: Launch, manager: ManagerInfo) -> None:
     parsers.name(launch.profile)
     parsers.command(launch.command)
     parsers.environment(launch.env)
+    parsers.environment(launch.env_template)
     parsers.text(launch.cwd)
     if not (0 <= launch.grace < math.inf and 0 <= launch.heap_fraction <= 1):
         raise InvalidInput("grace_seconds or heap_fraction is out of range")
