@@ -17,17 +17,6 @@ class Identity(NamedTuple):
     epoch: int
 
 
-class ClockState(NamedTuple):
-    """How the core's clock relates to the system's clocks."""
-
-    boot_id: str = ""
-    """The boot during which `origin` holds. Empty if unknown."""
-    origin: float = 0.0
-    """The core's time when the monotonic clock read 0."""
-    wall_offset: float = 0.0
-    """The wall clock's time less the core's: the sum of its steps."""
-
-
 class Store(Protocol):
     """Durable storage. A write that fails raises an error with the reason STATE_UNWRITABLE, and changes nothing."""
 
@@ -38,10 +27,8 @@ class Store(Protocol):
 
     def load_events(self) -> list[Event]: ...
 
-    def load_clock(self) -> ClockState: ...
-
-    def commit(self, effects: Effects, clock: ClockState | None = None) -> None:
-        """Stores all the changes or none, and returns once they are on disk. `clock` is given only if it changed."""
+    def commit(self, effects: Effects) -> None:
+        """Stores all the changes or none, and returns once they are on disk."""
 
     def probe(self) -> None:
         """Tries a write, to see if commits can succeed again."""
@@ -61,10 +48,7 @@ class NoStore:
     def load_events(self) -> list[Event]:
         return []
 
-    def load_clock(self) -> ClockState:
-        return ClockState()
-
-    def commit(self, effects: Effects, clock: ClockState | None = None) -> None:
+    def commit(self, effects: Effects) -> None:
         pass
 
     def probe(self) -> None:
