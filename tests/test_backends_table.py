@@ -21,6 +21,13 @@ EVIDENCE = {
     "SIGTERM, then SIGKILL after `grace`": {
         "all": ["../autoscaler/conformance/test_protocol::test_one_that_ignores_it_is_killed"]
     },
+    "[`stop_signal`](../guides/stopping.md)": {
+        "all": ["../autoscaler/conformance/test_stopping::test_a_container_is_stopped_with_its_own_signal"]
+    },
+    '`stop_target = "main"`': {"all": ["../autoscaler/conformance/test_stopping::test_the_main_process_alone"]},
+    "[`private_tmp`](../guides/temporary-files.md)": {
+        "all": ["../autoscaler/conformance/test_private_tmp::test_each_container_has_an_empty"]
+    },
     "More memory after an OOM kill": {
         "local": ["api/test_pool::test_a_worker_grows_until_it_fits"],
         "clusters": ["integration/clusters/test_pool::test_a_worker_over_its_memory"],
