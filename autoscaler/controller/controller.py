@@ -105,6 +105,8 @@ class Controller:
         self._random = random
         self.workforce = Workforce(random, store.load())
         self.history = EventLog(store.load_events())
+        self.clock = self._stored_clock = store.load_clock()
+        """The driver sets it before each step, and the step stores any change."""
         identity = store.begin_epoch(f"{random.getrandbits(64):016x}")
         self.registration = Registration(
             identity.application_id,
@@ -143,6 +145,9 @@ class Controller:
     def step(self, inputs: Sequence[Input], now: float) -> StepResult:
         """Applies the inputs to the core and stores the changes. `run_step` also delivers the result."""
         result = StepResult()
+        self.workforce.wall_offset = self.clock.wall_offset
+        if self.clock.wall_offset != self._stored_clock.wall_offset and not self.store_failure:
+            self.workforce.wall_clock_stepped(self._stored_clock.wall_offset, now)
         for item in inputs:
             if isinstance(item, Call):
                 result.replies[item] = self._execute(item, now)
@@ -157,6 +162,7 @@ class Controller:
         return result
 
     def status(self, now: float, *, workers: bool) -> PoolStatus:
+        """Returns the status. Its `problem` is only the controller's own, and none of the workers'."""
         problem = str(self.store_failure or self.unreachable or "")
         return views.pool_status(self.workforce, self.name, now, workers=workers, problem=problem)
 
@@ -207,12 +213,13 @@ class Controller:
                 starting = False
         effects = self.workforce.step(now)
         try:
-            self._store.commit(effects)
+            self._store.commit(effects, None if self.clock == self._stored_clock else self.clock)
         except AutoscalerError as error:
             self._roll_back(error, now)
             result.replies = {call: AutoscalerError(str(error), error.reason) for call in result.replies}
             return
         self.started |= starting
+        self._stored_clock = self.clock
         self.history.extend(effects.events)
         result.effects, result.next_deadline = effects, effects.next_deadline
 
@@ -221,7 +228,7 @@ class Controller:
         discarded, self.workforce = self.workforce, Workforce(self._random, self._store.load())
         self.workforce.cluster.manager = discarded.cluster.manager
         self.workforce.cluster.inherited_variables = discarded.cluster.inherited_variables
-        self.workforce.fault = discarded.fault
+        self.workforce.fault, self.workforce.wall_offset = discarded.fault, discarded.wall_offset
         if discarded.stopping:
             self.workforce.stop(now)
         self.store_failure, self._store_retry_at = error, now + _STORE_RETRY_DELAY

@@ -18,6 +18,10 @@ class EventLog:
     def last_sequence(self) -> int:
         return self._events[-1].sequence if self._events else 0
 
+    @property
+    def last_time(self) -> float:
+        return self._events[-1].time if self._events else 0.0
+
     def extend(self, events: Sequence[Event]) -> None:
         self._events += events
         if len(self._events) > 2 * KEPT_EVENTS:

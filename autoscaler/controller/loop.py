@@ -6,13 +6,13 @@ import logging
 import math
 import queue
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from autoscaler.controller.clock import Clock
 from autoscaler.controller.controller import Call, Controller, EffectSink, Input, Replies
 from autoscaler.controller.endpoint.worker_endpoint import WorkerEndpoint
 from autoscaler.controller.health.probes import Prober
@@ -44,21 +44,6 @@ class _Close:
     """Tells the loop's thread to exit."""
 
 
-class _Clock:
-    """A wall clock that keeps moving forward if the system clock is set back.
-
-    A monotonic clock would not do, since stored deadlines outlive the process.
-    """
-
-    def __init__(self) -> None:
-        self._offset = -math.inf
-
-    def now(self) -> float:
-        wall, monotonic = time.time(), time.monotonic()
-        self._offset = max(self._offset, wall - monotonic)
-        return monotonic + self._offset
-
-
 class Loop:
     """Owns the controller's thread. Each step takes every input that has been queued since the last one."""
 
@@ -68,7 +53,7 @@ class Loop:
         self._waiters: list[Waiter[Any]] = []
         self._pending_calls: list[_PendingCall] = []
         self._dismissals = DismissalWaiters()
-        self._clock = _Clock()
+        self._clock = Clock(controller.clock, controller.history.last_time)
         self._thread: threading.Thread | None = None
         self._drain_lock = threading.RLock()
         self.ended = False
@@ -162,6 +147,7 @@ class Loop:
         return inputs, any(isinstance(item, _Close) for item in items)
 
     def _step(self, inputs: list[Input], sink: EffectSink) -> float | None:
+        self._controller.clock = self._clock.measure()
         now = self._clock.now()
         was_failing = self._controller.store_failure
         result = self._controller.run_step(inputs, now, self._reply, sink)

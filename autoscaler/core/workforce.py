@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from autoscaler.config.profile import InitialProfile
+from autoscaler.config.units import format_duration
 from autoscaler.core.commands import (
     Apply,
     Command,
@@ -49,6 +50,7 @@ from autoscaler.model.protocol import (
     WatchBatch,
 )
 
+_SMALLEST_NOTICED_STEP = 1.0
 _UNKNOWN_EXIT = ContainerExit(ExitStatus.INVALID, diagnostics="the manager gave no status")
 _VANISHED = ContainerExit(ExitStatus.ABORTED, diagnostics="the manager has no record of it")
 
@@ -107,6 +109,24 @@ class Workforce:
             self.lifecycle.unplanned[profile] = None
             for worker in profile.workers:
                 self.lifecycle.restore(worker)
+
+    @property
+    def wall_offset(self) -> float:
+        """How far the wall clock is ahead of the `now` that every method takes. Only timestamps follow it."""
+        return self._effects.wall_offset
+
+    @wall_offset.setter
+    def wall_offset(self, seconds: float) -> None:
+        self._effects.wall_offset = seconds
+
+    def wall_clock_stepped(self, earlier_offset: float, now: float) -> None:
+        """Takes a change of `wall_offset`."""
+        self._effects.now = now
+        step = self.wall_offset - earlier_offset
+        if abs(step) >= _SMALLEST_NOTICED_STEP:
+            how = f"{'forward' if step > 0 else 'back'} by {format_duration(round(abs(step)))}"
+            self.notice(f"the system clock has jumped {how}; timestamps follow it, and timeouts do not", now)
+        self._profiles.correct_timestamps(earlier_offset)
 
     def configure(self, definitions: Mapping[str, InitialProfile], now: float) -> None:
         """Takes the profiles that the pool starts with."""

@@ -15,7 +15,7 @@ def test_a_step_stores_then_replies_then_sends():
     order = []
 
     class RecordingStore(NoStore):
-        def commit(self, effects):
+        def commit(self, effects, clock):
             order.append("store")
 
     controller = Controller("pool", resolve({"w": Profile("work")}), RecordingStore(), 0, Random(0))

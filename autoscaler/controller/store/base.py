@@ -17,6 +17,17 @@ class Identity(NamedTuple):
     epoch: int
 
 
+class ClockState(NamedTuple):
+    """How the core's clock relates to the system's clocks."""
+
+    boot_id: str = ""
+    """The boot during which `origin` holds. Empty if unknown."""
+    origin: float = 0.0
+    """The core's time when the monotonic clock read 0."""
+    wall_offset: float = 0.0
+    """The wall clock's time less the core's: the sum of its steps."""
+
+
 class Store(Protocol):
     """Durable storage. A write that fails raises an error with the reason STATE_UNWRITABLE, and changes nothing."""
 
@@ -27,8 +38,10 @@ class Store(Protocol):
 
     def load_events(self) -> list[Event]: ...
 
-    def commit(self, effects: Effects) -> None:
-        """Stores all the changes or none, and returns once they are on disk."""
+    def load_clock(self) -> ClockState: ...
+
+    def commit(self, effects: Effects, clock: ClockState | None = None) -> None:
+        """Stores all the changes or none, and returns once they are on disk. `clock` is given only if it changed."""
 
     def probe(self) -> None:
         """Tries a write, to see if commits can succeed again."""
@@ -48,7 +61,10 @@ class NoStore:
     def load_events(self) -> list[Event]:
         return []
 
-    def commit(self, effects: Effects) -> None:
+    def load_clock(self) -> ClockState:
+        return ClockState()
+
+    def commit(self, effects: Effects, clock: ClockState | None = None) -> None:
         pass
 
     def probe(self) -> None:

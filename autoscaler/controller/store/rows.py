@@ -104,6 +104,7 @@ class ProfileRow(Row):
     lowered_at: Number | None = None
     unfinished: Number = 0
     unfinished_at: Number | None = None
+    given_timestamp: Number | None = None
 
 
 class ReceiptRow(Row):

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import sqlite3
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from autoscaler.controller.event_log import KEPT_EVENTS
 from autoscaler.controller.store import codec
-from autoscaler.controller.store.base import Identity, unwritable
+from autoscaler.controller.store.base import ClockState, Identity, unwritable
 from autoscaler.controller.store.database_files import DatabaseFiles, new_draft, put_in_place
 from autoscaler.controller.store.lock import FolderLock
 from autoscaler.core.state.effects import Effects
+from autoscaler.core.state.ledger import ProfileState, Worker
 from autoscaler.core.workforce import Saved
 from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.model.events import Event
@@ -103,7 +105,13 @@ class SqliteStore:
             stored = self._database.execute("SELECT data FROM events ORDER BY sequence")
             return [codec.decode_event(data) for (data,) in stored]
 
-    def commit(self, effects: Effects) -> None:
+    def load_clock(self) -> ClockState:
+        with self._reading():
+            has_table = self._database.execute("SELECT 1 FROM sqlite_master WHERE name = 'clock'").fetchone()
+            row = has_table and self._database.execute("SELECT boot_id, origin, wall_offset FROM clock").fetchone()
+            return ClockState(str(row[0]), float(row[1]), float(row[2])) if row else ClockState()
+
+    def commit(self, effects: Effects, clock: ClockState | None = None) -> None:
         ids_advanced = effects.last_container_id != self._last_container_id
         if not (
             effects.changed_workers
@@ -112,12 +120,15 @@ class SqliteStore:
             or effects.forgotten_profiles
             or effects.events
             or ids_advanced
+            or clock
         ):
             return
         self._preloaded = None
         with self._transaction() as database:
             if ids_advanced:
                 database.execute("UPDATE pool SET last_container_id = ?", (effects.last_container_id,))
+            if clock:
+                _write_clock(database, clock)
             _write_ledger(database, effects)
             _write_receipts(database, effects)
             _write_events(database, effects.events[-KEPT_EVENTS:])
@@ -167,6 +178,12 @@ class SqliteStore:
             raise damaged(self._name, str(error)) from None
 
 
+def _write_clock(database: sqlite3.Connection, clock: ClockState) -> None:
+    # The table is optional in format 1, so it is made on first use.
+    database.execute("CREATE TABLE IF NOT EXISTS clock (boot_id TEXT, origin REAL, wall_offset REAL)")
+    database.execute("INSERT OR REPLACE INTO clock (rowid, boot_id, origin, wall_offset) VALUES (1, ?, ?, ?)", clock)
+
+
 def _write_ledger(database: sqlite3.Connection, effects: Effects) -> None:
     # Deletions come first, since a forgotten name may have been defined again in the same step.
     for name in effects.forgotten_profiles:
@@ -176,8 +193,29 @@ def _write_ledger(database: sqlite3.Connection, effects: Effects) -> None:
         "INSERT INTO profiles VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET data = excluded.data",
         ((profile.name, codec.encode_profile(profile)) for profile in effects.changed_profiles),
     )
-    workers = ((worker.profile.name, worker.index, codec.encode_worker(worker)) for worker in effects.changed_workers)
-    _insert(database, "INSERT OR REPLACE INTO workers", workers)
+    used: list[Worker] = []
+    unused: dict[ProfileState, list[int]] = defaultdict(list)
+    for worker in effects.changed_workers:
+        if worker.hired or worker.attempt or worker.container or worker.predecessor or worker.last_exit or worker.node:
+            used.append(worker)
+        else:
+            unused[worker.profile].append(worker.index)
+    rows = ((worker.profile.name, worker.index, codec.encode_worker(worker)) for worker in used)
+    _insert(database, "INSERT OR REPLACE INTO workers", rows)
+    # A worker that left without ever having a container needs no row. A long queue of them is deleted as one range.
+    for profile, indexes in unused.items():
+        ranges = ((profile.name, first, last) for first, last in _ranges(sorted(indexes)))
+        database.executemany("DELETE FROM workers WHERE profile = ? AND number BETWEEN ? AND ?", ranges)
+
+
+def _ranges(numbers: list[int]) -> Iterator[tuple[int, int]]:
+    """Yields the first and last of each run of consecutive numbers."""
+    first = numbers[0]
+    for number, following in pairwise(numbers):
+        if following != number + 1:
+            yield first, number
+            first = following
+    yield first, numbers[-1]
 
 
 def _write_receipts(database: sqlite3.Connection, effects: Effects) -> None:
@@ -321,4 +359,5 @@ def _inspect(path: Path) -> Saved:
             raise damaged(name, finding.splitlines()[-1])
         store = SqliteStore(database, name)
         store.load_events()
+        store.load_clock()
         return store.load()

@@ -79,14 +79,15 @@ class Autoscaling:
 
     def report_progress(self, profile: ProfileState, report: ReportProgress) -> Receipt:
         _check_can_be_paced(profile)
-        now, left = self._effects.now, max(0.0, report.deadline - self._effects.now)
+        now, deadline = self._effects.now, report.deadline - self._effects.wall_offset
+        left = max(0.0, deadline - now)
         if profile.paced != bool(report.remaining):
             profile.paced = bool(report.remaining)
             self._lifecycle.profile_changed(profile)
         when = f"with {format_duration(round(left))} to go" if left else "past the deadline"
         state = self._record_report(profile, f"{report.remaining:,} tasks left, {when}")
         state.throughput = state.throughput or Throughput(report.remaining, now)
-        wanted = state.throughput.workers_for(report.remaining, report.deadline, now) if report.remaining else 0
+        wanted = state.throughput.workers_for(report.remaining, deadline, now) if report.remaining else 0
         if profile.expires_at is None:
             stabilization_window = (
                 min(profile.spec.idle_timeout, left * _STABILIZATION_SHARE) if report.remaining else 0

@@ -135,7 +135,9 @@ class ProfileReconciler:
         return self._autoscaling.report_progress(profile, report)
 
     def apply(self, directives: Sequence[Directive]) -> list[Receipt]:
-        proposals = admit_directives(directives, self._ledger, self._cluster, self._idempotency, self._effects.now)
+        proposals = admit_directives(
+            directives, self._ledger, self._cluster, self._idempotency, self._effects.wall_time
+        )
         return [
             self._apply_directive(directive, proposed)
             if proposed
@@ -146,6 +148,10 @@ class ProfileReconciler:
     def _apply_directive(self, directive: Directive, proposed: ProposedProfile) -> Receipt:
         assert proposed.spec is not None
         profile = self._ledger.profiles.get(directive.profile) or self._define(directive.profile, proposed.spec)
+        if directive.timestamp is not None:
+            profile.given_timestamp = None
+        elif profile.given_timestamp is None:
+            profile.given_timestamp = profile.timestamp
         profile.timestamp, profile.directive_digest = proposed.timestamp, proposed.digest
         self._idempotency.remember(directive_key(profile.name, profile.timestamp), CachedResult(proposed.digest))
         notes = misspelling_warnings([*(key for key, _ in directive.add), *directive.remove])
@@ -164,6 +170,18 @@ class ProfileReconciler:
             notes.append(f"{profile.name} sizes itself, and goes on from here at its next report; a ttl pins the size")
         self._forget_rollback(profile)
         return Receipt(profile.name, directive.set_point, profile.timestamp, notes=tuple(notes))
+
+    def correct_timestamps(self, earlier_offset: float) -> None:
+        """Moves back the timestamps that the pool picked after a forward step that is now undone.
+
+        They are in the future, so callers' directives would be refused as stale. No other step reorders directives.
+        """
+        offset = max(0.0, self._effects.wall_offset)
+        undone_ms, now_ms = int((earlier_offset - offset) * 1000), int((self._effects.now + offset) * 1000)
+        for profile in self._ledger.all_profiles() if undone_ms > 0 else ():
+            if profile.given_timestamp is not None and profile.timestamp > now_ms:
+                profile.timestamp = max(profile.timestamp - undone_ms, profile.given_timestamp + 1)
+                self._lifecycle.profile_changed(profile)
 
     def rerun(self, name: str, *, only_failed: bool = False) -> Receipt:
         profile = self._ledger.profile(name)

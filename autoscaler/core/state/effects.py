@@ -55,7 +55,15 @@ class EffectsBuilder:
     def __init__(self, last_sequence: int = 0) -> None:
         self.pending = Effects()
         self.now = 0.0
+        """The time on the core's clock, which never jumps. Every deadline and duration is measured on it."""
+        self.wall_offset = 0.0
+        """How far the wall clock is ahead of `now`."""
         self._sequence = last_sequence
+
+    @property
+    def wall_time(self) -> float:
+        """The time for timestamps, which people and other machines compare with their own clocks."""
+        return self.now + self.wall_offset
 
     def take(self) -> Effects:
         """Returns the accumulated effects, and starts the next step's."""
@@ -64,4 +72,4 @@ class EffectsBuilder:
 
     def emit_event(self, kind: EventKind, message: str, *fields: Any, **details: Any) -> None:
         self._sequence += 1
-        self.pending.events.append(Event(self._sequence, self.now, str(kind), message, *fields, **details))
+        self.pending.events.append(Event(self._sequence, self.wall_time, str(kind), message, *fields, **details))

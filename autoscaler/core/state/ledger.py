@@ -263,6 +263,8 @@ class ProfileState:
     spec: ResolvedProfile
     set_point: int = 0
     timestamp: int = -1
+    given_timestamp: int | None = None
+    """If the pool picked `timestamp` itself, the last one that a caller gave, or -1."""
     directive_digest: str = ""
     expires_at: float | None = None
     removed: bool = False

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from autoscaler._util.backoff import Backoff
+from autoscaler._util.clock import steady_time
 from autoscaler._util.tasks import cancel_all, spawn
 from autoscaler.managers.backend import ContainerKey, Observer
 from autoscaler.managers.cluster.container import ContainerReconciler
@@ -99,7 +99,7 @@ class ApplicationRunner:
         nothing_runs = handle.request.placeholder or (
             handle.start_due and handle.report.state is ContainerState.STARTING
         )
-        kill_at = time.time() + (0.0 if nothing_runs else grace)
+        kill_at = steady_time() + (0.0 if nothing_runs else grace)
         if handle.exit is None and (handle.stop_status is None or kill_at < handle.kill_at):
             handle.stop_status, handle.kill_at = handle.stop_status or status, kill_at
             handle.changed()

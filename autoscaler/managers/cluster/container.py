@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +10,7 @@ from functools import partial
 from typing import Protocol
 
 from autoscaler._util.backoff import Backoff
+from autoscaler._util.clock import steady_time
 from autoscaler.managers.cluster.driver import ApplicationSession, CannotLaunch, ClusterBusy, RetryLater
 from autoscaler.managers.cluster.handles import ContainerHandle
 from autoscaler.managers.cluster.log_copier import LogCopier
@@ -94,7 +94,7 @@ class ContainerReconciler:
     async def _wait_for_change(self) -> None:
         stopping = self._handle.stop_status is not None
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._stop_again_at - time.time() if stopping else None):
+            async with asyncio.timeout(self._stop_again_at - steady_time() if stopping else None):
                 await self._woken.wait()
 
     def _step_failed(self, error: BaseException) -> None:
@@ -195,11 +195,11 @@ class ContainerReconciler:
         if not handle.attempted:
             handle.ends(ContainerExit(ExitStatus.ABORTED, diagnostics="cancelled before it started"))
             return True
-        if self._sent_kill_at == handle.kill_at and time.time() < self._stop_again_at:
+        if self._sent_kill_at == handle.kill_at and steady_time() < self._stop_again_at:
             return False
 
         async def stop() -> None:
-            kill_at, now = handle.kill_at, time.time()
+            kill_at, now = handle.kill_at, steady_time()
             await self._session.stop(handle, max(0.0, kill_at - now))
             self._sent_kill_at, self._stop_again_at = kill_at, kill_at if kill_at > now else now + _KILL_INTERVAL
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from autoscaler._util.clock import steady_time
 from autoscaler.managers.unexpected import describe_error
 from autoscaler.model.protocol import (
     ContainerExit,
@@ -54,7 +55,7 @@ class ContainerHandle:
     stop_status: int | None = None
     """Set once the manager has decided to stop the container. It replaces the exit status that the driver reports."""
     kill_at: float = 0.0
-    """When the grace of a stop ends. It is wall-clock time, so that a manager's restart does not extend the grace."""
+    """When the grace of a stop ends. It is a `steady_time`, so that a manager's restart does not extend the grace."""
     attempted: bool = False
     """Whether `submit` has ever been called, so that the cluster may have the container."""
     start_due: bool = False
@@ -122,7 +123,7 @@ class ContainerHandle:
             self.abort_reason = describe_error(error)
             if self.stop_status is None:
                 grace = self.request.launch.grace if self.report.state is ContainerState.RUNNING else 0.0
-                self.stop_status, self.kill_at = ExitStatus.KILLED_BY_MANAGER, time.time() + grace
+                self.stop_status, self.kill_at = ExitStatus.KILLED_BY_MANAGER, steady_time() + grace
             self.changed()
 
     def _advance(self, report: ContainerStatus) -> None:

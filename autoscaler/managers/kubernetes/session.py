@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-import time
 from contextlib import suppress
 from http import HTTPStatus
 
+from autoscaler._util.clock import steady_time
 from autoscaler._util.tasks import cancel_all, spawn
 from autoscaler.managers.cluster.driver import ApplicationSession, CannotLaunch, ClusterBusy, Output, RetryLater
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
@@ -108,7 +108,7 @@ class KubernetesSession(ApplicationSession):
         pod is force-deleted too. The notes `gone_by` and `killed_by` hold when the first grace and the shortened one
         end.
         """
-        now, seconds = time.time(), whole_seconds(grace)
+        now, seconds = steady_time(), whole_seconds(grace)
         gone_by, killed_by = (float(handle.notes.get(key, "inf")) for key in ("gone_by", "killed_by"))
         outlasts_kill = killed_by + _KUBELET_MIN_GRACE < now < gone_by - TERMINATION_TIMEOUT
         try:

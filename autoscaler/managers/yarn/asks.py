@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import math
 import random
-import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from autoscaler._util.clock import steady_time
 from autoscaler.managers.cluster.handles import ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
 
@@ -84,7 +84,7 @@ class Asks:
 
     def _next_id(self) -> int:
         """Derives an ID from the clock, so that no earlier manager has used it. YARN serves lower IDs first."""
-        return max(self._last_id + 1, int(time.time() * _IDS_PER_SECOND))
+        return max(self._last_id + 1, int(steady_time() * _IDS_PER_SECOND))
 
     def _replace(self, handle: ContainerHandle, ask: Ask) -> None:
         self.withdraw(handle)

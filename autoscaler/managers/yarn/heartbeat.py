@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
+from autoscaler._util.clock import steady_time
 from autoscaler.config.units import format_size
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.managers.cluster.nodes import Target
@@ -110,7 +111,7 @@ class Heartbeat:
 
     async def _beat(self) -> None:
         master, containers = self._master, self.containers
-        self.asks.widen(time.time())
+        self.asks.widen(steady_time())
         # YARN's maximum size can change, and only registration returns it, so register again before refusing an ask.
         if self._must_register or (not master.unanswered and any(map(self._why_too_large, self.asks.waiting.values()))):
             await self._register_again()
