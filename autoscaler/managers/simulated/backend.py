@@ -262,7 +262,8 @@ class SimulatedCluster(Backend):
         assert container.behaviour is not None
         status = container.stop_status or (ExitStatus.EXCEEDED_PHYSICAL_MEMORY if oom else code)
         peak_mb = min(container.behaviour.memory_mb, container.memory_mb)
-        self._end(container, ContainerExit(status, code, out_of_memory=oom, peak_mb=peak_mb))
+        words = container.behaviour.last_words
+        self._end(container, ContainerExit(status, code, out_of_memory=oom, peak_mb=peak_mb, stderr_tail=words))
 
     def _end(self, container: SimulatedContainer, exit: ContainerExit) -> None:
         if container.timer:

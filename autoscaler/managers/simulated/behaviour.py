@@ -15,6 +15,8 @@ class Behaviour:
     memory_mb: int = 0
     """The memory that the container needs, and so its peak. If it is granted less, it grows or runs out."""
     output: str = ""
+    last_words: str = ""
+    """The end of its stderr, however it exits."""
     ignores_sigterm: bool = False
     seconds_to_launch: float = 0.0
     seconds_to_fill_memory: float = 0.0
