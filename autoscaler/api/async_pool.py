@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Self
 
 from autoscaler.api.async_methods import AsyncControls
-from autoscaler.api.pool import ManagerTable, OutputCallback, Pool, outcome_of
+from autoscaler.api.pool import ManagerTable, OutputCallback, Pool
 from autoscaler.api.transport.base import in_thread
 from autoscaler.api.transport.local import LocalTransport
 from autoscaler.config.profile import Profile
@@ -41,7 +41,7 @@ class AsyncPool(AsyncControls):
             state_dir: A folder for the pool's state, so that a later pool can adopt the workers. Without it, the
                 workers end with this process, however it ends.
             on_output: Called with each line that a worker writes, on one of the pool's threads. Its exceptions are
-                logged.
+                logged. If any line cannot be delivered, `stop` raises.
             advertise: "HOST" or "HOST:PORT", at which workers on other machines can reach this process to report.
 
         Raises:
@@ -85,7 +85,7 @@ class AsyncPool(AsyncControls):
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await shield(wrap_future(in_thread(lambda: self._pool._stop(outcome_of(error)))))
+        await shield(wrap_future(in_thread(lambda: self._pool.__exit__(kind, error, traceback))))
 
     async def stop(self) -> None:
         """Stops every worker, and the manager if the pool started it. Returns once they are gone.
@@ -95,6 +95,7 @@ class AsyncPool(AsyncControls):
 
         Raises:
             AutoscalerError: With the reason WORKERS_LEFT, if the manager cannot confirm that the workers are gone.
+                With OUTPUT_LOST, if any line could not be passed to `on_output`.
         """
         await shield(wrap_future(in_thread(self._pool.stop)))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import re
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,10 +15,16 @@ from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.protocol import LogChunk
 from autoscaler.model.status import OutputLine
+from autoscaler.rpc.connection import Stream
 
 _LONGEST_LINE_BYTES = 1024 * 1024
+_LAST_CHARACTER = re.compile(rb"(?:[\xc0-\xff][\x80-\xbf]{0,3}|[^\r])?\r?\Z")
+_LONGEST_CHARACTER_BYTES = 5  # With the carriage return that may follow it.
 _MAX_TRACKED_STREAMS = 100_000
 _RECONNECT_DELAY = 0.2
+_MOST_QUEUED_BYTES = 4 * 1024 * 1024
+_CHUNK_OVERHEAD_BYTES = 200
+_MOST_LISTED_LOSSES = 5
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +39,15 @@ class LineSplitter:
         """Returns the lines that the chunk completes. An overlong line is returned in pieces, to bound memory."""
         key = (chunk.container_id, chunk.stderr)
         *lines, rest = (self._partial.pop(key, ("", b""))[1] + chunk.data).split(b"\n")
-        if rest and (chunk.last or len(rest) > _LONGEST_LINE_BYTES):
+        if rest and chunk.last:
             lines.append(rest)
         elif rest:
+            # The last character is held back: it may be incomplete, and a line end after it must not look like a line.
+            if len(rest) > _LONGEST_LINE_BYTES and (
+                last := _LAST_CHARACTER.search(rest, len(rest) - _LONGEST_CHARACTER_BYTES)
+            ):
+                lines.append(rest[: last.start()])
+                rest = last[0]
             self._partial[key] = (chunk.worker, rest)
         return [_line(chunk.worker, line, chunk.stderr) for line in lines]
 
@@ -48,58 +62,163 @@ def _line(worker: str, data: bytes, stderr: bool) -> OutputLine:
 
 
 class OutputRelay:
-    """Passes every worker's lines to a callback, on its own thread. It reconnects if the manager restarts."""
+    """Passes every worker's lines to a callback, and records any that cannot be. It reconnects if the manager restarts.
 
-    def __init__(self, manager: ManagerClient, application_id: str, callback: Callable[[OutputLine], object]) -> None:
+    One thread receives and another calls back. So when a stream breaks, the first can tell whether it had everything,
+    even while the callback is busy.
+    """
+
+    def __init__(
+        self, manager: ManagerClient, application_id: str, callback: Callable[[OutputLine], object], *, resumes: bool
+    ) -> None:
+        """With `resumes`, a log that has lost its beginning is no loss, since that was an earlier pool's to read."""
+        self.is_draining = False
+        """Whether the workers are gone, and only their output is left to wait for."""
         self._manager = manager
         self._application_id = application_id
         self._callback = callback
-        self._splitter = LineSplitter()
+        self._resumes = resumes
         self._offsets: LRUCache[tuple[int, bool], int] = LRUCache(_MAX_TRACKED_STREAMS)
+        self._losses: list[str] = []
+        self._unlisted_losses = 0
+        self._stream: Stream[LogChunk] | None = None
+        self._is_behind = False
+        self._was_cut_off = False
+        self._changed = threading.Condition()
+        self._queue: deque[LogChunk] = deque()
+        self._queued_bytes = 0
+        self._has_received_all = False
+        self._is_abandoned = False
         self._ending = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="autoscaler-output", daemon=True)
-        self._thread.start()
+        self._ended = threading.Event()
+        self._callback_thread = threading.Thread(target=self._deliver_all, name="autoscaler-output", daemon=True)
+        self._callback_thread.start()
+        threading.Thread(target=self._receive_all, name="autoscaler-output-receiver", daemon=True).start()
+
+    @property
+    def loss(self) -> str:
+        """Says what has not reached the callback, and why. It is empty if nothing is known or feared to be lost."""
+        losses = [*self._losses, *([f"and {self._unlisted_losses:,} more"] if self._unlisted_losses else [])]
+        if losses:
+            return f"some of the workers' output is missing: {'; '.join(losses)}"
+        return "some of the workers' output may be missing: the manager stopped answering" if self._was_cut_off else ""
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
 
     def drain(self) -> None:
         """Waits until the last line has been delivered. Call it after the application has ended."""
+        self.is_draining = True
         self.stop_reconnecting()
-        if not self.is_current_thread():
-            self._thread.join()
+        self._ended.wait()
+
+    def abandon(self) -> None:
+        """Drops the rest of the output, and ends `drain` even if the callback never returns."""
+        with self._changed:
+            self._is_abandoned = True
+            self._changed.notify_all()
+        self.stop_reconnecting()
+        self._ended.set()
+        if stream := self._stream:
+            stream.cancel()
 
     def is_current_thread(self) -> bool:
-        return threading.current_thread() is self._thread
+        return threading.current_thread() is self._callback_thread
 
     def stop_reconnecting(self) -> None:
-        """Lets the thread end after at most one more connection attempt."""
+        """Lets the relay end after at most one more connection attempt."""
         self._ending.set()
 
-    def _run(self) -> None:
+    def _receive_all(self) -> None:
         last_try = False
-        # If the pool stops during the delay, connect once more to deliver its last lines.
-        while not self._relay() and not last_try:
-            last_try = self._ending.wait(_RECONNECT_DELAY)
-        self._deliver(self._splitter.flush())
-
-    def _relay(self) -> bool:
-        """Delivers lines from one log stream. Returns True if the stream ended, and False if it failed."""
         try:
-            for chunk in self._manager.read_logs(self._application_id, 0, follow=True):
-                self._deliver(self._splitter.add(self._trim_delivered(chunk)))
+            # If the pool stops during the delay, connect once more to deliver its last lines.
+            while not self._receive() and not last_try:
+                last_try = self._ending.wait(_RECONNECT_DELAY)
+            if self._is_behind and not self._is_abandoned:
+                self._record_loss("the connection to the manager ended before it had sent everything")
+        finally:
+            with self._changed:
+                self._has_received_all = True
+                self._changed.notify_all()
+
+    def _receive(self) -> bool:
+        """Queues one stream's chunks. Returns False if the stream failed."""
+        was_connected = False
+        try:
+            self._stream = self._manager.relay_logs(self._application_id, was_behind=self._is_behind)
+            for chunk in self._stream:
+                if self._is_abandoned:
+                    self._stream.cancel()
+                    break
+                was_connected = True
+                self._is_behind = self._accept(chunk) or chunk.more
         except AutoscalerError:
-            return False
+            # A manager that dies breaks the stream. One that stalls, with output unsent, is hung up on instead.
+            self._was_cut_off |= was_connected and self._manager.is_closed
+            return self._is_abandoned
+        self._is_behind = False
         return True
 
-    def _trim_delivered(self, chunk: LogChunk) -> LogChunk:
-        """Drops the bytes that were already delivered, since a new stream replays each log from its start."""
-        key = (chunk.container_id, chunk.stderr)
-        new_bytes = max(0, chunk.end_offset - self._offsets.get(key, 0))
-        if new_bytes:
-            self._offsets[key] = chunk.end_offset
-        return replace(chunk, data=chunk.data[max(0, len(chunk.data) - new_bytes) :])
+    def _accept(self, chunk: LogChunk) -> bool:
+        """Queues what is new in a chunk, since a new stream replays the logs. Returns whether it waited for room."""
+        if chunk.loss:
+            self._record_loss(f"{chunk.worker}: {chunk.loss}" if chunk.worker else chunk.loss)
+        if not chunk.container_id:
+            return False
+        key, start = (chunk.container_id, chunk.stderr), chunk.end_offset - len(chunk.data)
+        seen = self._offsets.get(key, start if self._resumes else 0)
+        self._offsets[key] = max(seen, chunk.end_offset)
+        if start > seen:
+            self._record_loss(
+                f"{start - seen:,} bytes of the {'stderr' if chunk.stderr else 'stdout'} of {chunk.worker}"
+            )
+        if start > seen or chunk.loss:  # The text on either side of a gap must not be joined into one line.
+            self._enqueue(replace(chunk, data=b"", last=True))
+        return self._enqueue(replace(chunk, data=chunk.data[max(0, seen - start) :]))
+
+    def _record_loss(self, description: str) -> None:
+        if len(self._losses) == _MOST_LISTED_LOSSES:
+            self._unlisted_losses += 1
+        elif description not in self._losses:
+            log.error("Some of the workers' output is missing: %s", description)
+            self._losses.append(description)
+
+    def _enqueue(self, chunk: LogChunk) -> bool:
+        """Returns whether it had to wait for room."""
+        with self._changed:
+            was_full = self._queued_bytes >= _MOST_QUEUED_BYTES
+            self._changed.wait_for(lambda: self._queued_bytes < _MOST_QUEUED_BYTES or self._is_abandoned)
+            self._queue.append(chunk)
+            self._queued_bytes += len(chunk.data) + _CHUNK_OVERHEAD_BYTES
+            self._changed.notify_all()
+        return was_full
+
+    def _dequeue(self) -> LogChunk | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._has_received_all)
+            if not self._queue or self._is_abandoned:
+                return None
+            chunk = self._queue.popleft()
+            self._queued_bytes -= len(chunk.data) + _CHUNK_OVERHEAD_BYTES
+            self._changed.notify_all()
+        return chunk
+
+    def _deliver_all(self) -> None:
+        splitter = LineSplitter()
+        try:
+            while chunk := self._dequeue():
+                self._deliver(splitter.add(chunk))
+            self._deliver(splitter.flush())
+        finally:
+            self._ended.set()
 
     def _deliver(self, lines: list[OutputLine]) -> None:
         for line in lines:
+            if self._is_abandoned:
+                return
             try:
                 self._callback(line)
-            except Exception:
+            except BaseException:  # Even `sys.exit`, which would end only this thread, and with it the output.
                 log.exception("on_output failed")

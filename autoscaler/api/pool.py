@@ -6,6 +6,7 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +14,7 @@ from typing import Any, Self
 from autoscaler.api.methods import Controls
 from autoscaler.api.output import OutputRelay
 from autoscaler.api.pool_file import check_sources, read_pool_file, resolve_here
+from autoscaler.api.transport.base import in_thread
 from autoscaler.api.transport.local import LocalTransport
 from autoscaler.config import parsers
 from autoscaler.config.profile import Profile
@@ -63,7 +65,7 @@ class Pool(Controls):
             state_dir: A folder for the pool's state, so that a later pool can adopt the workers. Without it, the
                 workers end with this process, however it ends.
             on_output: Called with each line that a worker writes, on one of the pool's threads. Its exceptions are
-                logged.
+                logged. If any line cannot be delivered, `stop` raises.
             advertise: "HOST" or "HOST:PORT", at which workers on other machines can reach this process to report.
 
         Raises:
@@ -74,7 +76,9 @@ class Pool(Controls):
         with parsers.located("advertise"):
             advertise = None if advertise is None else read_advertise(advertise)
         folder = None if state_dir is None else Path(state_dir).absolute()
-        self._config = PoolConfig(name, resolve_here(profiles), read_manager(manager), folder, advertise)
+        self._config = PoolConfig(
+            name, resolve_here(profiles), read_manager(manager), folder, advertise, relays_output=on_output is not None
+        )
         self._on_output = on_output
         self._pool_file: Path | None = None
         self._lock = threading.RLock()
@@ -84,6 +88,7 @@ class Pool(Controls):
         self._closing_thread: threading.Thread | None = None
         self._end_runtime: Callable[[Runtime], None] = Runtime.stop
         self._closed = threading.Event()
+        self._has_reported_loss = False
 
     @classmethod
     def from_file(
@@ -123,7 +128,13 @@ class Pool(Controls):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._stop(outcome_of(error))
+        try:
+            self._stop(outcome_of(error))
+        except AutoscalerError as late:
+            # The block's own error is the one that its caller expects. `sys.exit(0)` would hide a note, however.
+            if late.reason is not Reason.OUTPUT_LOST or error is None or outcome_of(error) is Outcome.SUCCEEDED:
+                raise
+            error.add_note(str(late))
 
     def stop(self) -> None:
         """Stops every worker, and the manager if the pool started it. Returns once they are gone.
@@ -133,6 +144,7 @@ class Pool(Controls):
 
         Raises:
             AutoscalerError: With the reason WORKERS_LEFT, if the manager cannot confirm that the workers are gone.
+                With OUTPUT_LOST, if any line could not be passed to `on_output`.
         """
         self._stop(Outcome.SUCCEEDED)
 
@@ -149,7 +161,37 @@ class Pool(Controls):
         self._close(Runtime.detach)
 
     def _stop(self, outcome: Outcome) -> None:
+        if self._relay and self._relay.is_current_thread():
+            self._stop_from_callback(self._relay, outcome)
+            return
         self._close(lambda runtime: runtime.stop(self._relay.drain if self._relay else None, outcome))
+        # Tasks' results do not travel as workers' output, so for them a loss is only logged.
+        relay = None if self._config.serves_tasks else self._relay
+        if relay and relay.is_draining and relay.loss and not self._has_reported_loss:
+            self._has_reported_loss = True
+            raise AutoscalerError(relay.loss, Reason.OUTPUT_LOST)
+
+    def _kill_workers(self) -> None:
+        """Cuts short the workers' grace in a stop that another thread is running."""
+        if self._runtime:
+            self._runtime.kill_workers()
+
+    def _stop_from_callback(self, relay: OutputRelay, outcome: Outcome) -> None:
+        """Waits only until the workers are gone, since their remaining lines need the callback to return."""
+        if self._closing_thread:
+            return
+        workers_gone: Future[None] = Future()
+
+        def drain() -> None:
+            workers_gone.set_result(None)
+            relay.drain()
+
+        def end(runtime: Runtime) -> None:
+            runtime.stop(drain, outcome)
+
+        closing = in_thread(lambda: self._close(end, waits=False))
+        for first in wait((workers_gone, closing), return_when=FIRST_COMPLETED).done:
+            first.result()
 
     def _transport(self) -> LocalTransport:
         """Returns the transport to the controller, starting the pool if necessary."""
@@ -176,12 +218,13 @@ class Pool(Controls):
                 self._end_runtime(runtime)
                 raise Refused("the pool has been stopped", Reason.POOL_STOPPED)
             if self._on_output:
-                self._relay = OutputRelay(runtime.manager, runtime.application_id, self._on_output)
+                resumes = runtime.controller.registration.epoch > 1
+                self._relay = OutputRelay(runtime.manager, runtime.application_id, self._on_output, resumes=resumes)
             atexit.register(self._at_exit)
             self._runtime = runtime
             return runtime
 
-    def _close(self, end: Callable[[Runtime], None]) -> None:
+    def _close(self, end: Callable[[Runtime], None], *, waits: bool = True) -> None:
         """Ends the runtime by calling `end`, at most once. Does nothing in a forked child."""
         if self._is_forked_copy():
             return
@@ -194,7 +237,8 @@ class Pool(Controls):
                 self._end_runtime = end
         if first_closer:
             # A second caller waits for the first, except from a signal handler or `on_output`, which would deadlock.
-            if first_closer is not threading.current_thread() and not (self._relay and self._relay.is_current_thread()):
+            is_callback = self._relay and self._relay.is_current_thread()
+            if waits and first_closer is not threading.current_thread() and not is_callback:
                 self._closed.wait()
             return
         try:

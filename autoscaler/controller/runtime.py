@@ -8,7 +8,7 @@ import re
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
@@ -29,11 +29,13 @@ from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import ManagerInfo, Outcome
 from autoscaler.plugins.settings import ManagerSettings
 from autoscaler.rpc.endpoints import is_on_this_machine
+from autoscaler.rpc.errors import is_retryable
 from autoscaler.rpc.manager_process import lock_owner_pid
 
 DEFAULT_LEASE = 600.0
 _LEASE_WITHOUT_STATE = 30.0
 _TIME_TO_CONNECT = 10.0
+_TIME_TO_KILL = 10.0
 # Long, since the pool's own manager may first have to restart and kill its predecessor's processes, and a cluster
 # must accept the application.
 _TIME_TO_REGISTER = 60.0
@@ -57,6 +59,8 @@ class PoolConfig:
     """Where workers on other machines reach this process: "HOST" or "HOST:PORT"."""
     serves_tasks: bool = False
     """Whether workers connect to this process for tasks."""
+    relays_output: bool = False
+    """Whether all output is passed to an `on_output` callback."""
 
     @property
     def resumes(self) -> bool:
@@ -76,6 +80,7 @@ class Runtime:
         with ExitStack() as cleanup:
             store = cleanup.enter_context(closing(_open_store(config)))
             self.controller = Controller(config.name, config.definitions, store, _lease(config), Random())
+            self.controller.registration = replace(self.controller.registration, relays_output=config.relays_output)
             if config.manager.runs_here:
                 self.controller.workforce.cluster.inherited_variables = frozenset(os.environ)
             endpoint = self._find_manager(config)
@@ -124,6 +129,16 @@ class Runtime:
                 pool_name=self.config.name,
                 has_state_dir=self.config.state_dir is not None,
             ).run(outcome, before_closing)
+
+    def kill_workers(self) -> None:
+        """Cuts short the grace of a `stop` that another thread is running. That call reports any failure."""
+        try:
+            if session := self._connection.session:
+                self.manager.finish(session, kill=True, timeout=_TIME_TO_KILL)
+        except AutoscalerError as error:
+            if is_retryable(error):  # The manager does not answer, so `stop` must not wait for it any longer.
+                self.manager.close()
+                self.loop.tell(Rejected(error))
 
     def detach(self) -> None:
         """Leaves the workers running, for a later start on the same state folder to adopt."""

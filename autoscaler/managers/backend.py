@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from autoscaler.model.protocol import (
     ContainerRequest,
@@ -17,6 +17,9 @@ from autoscaler.model.protocol import (
     Registration,
 )
 
+if TYPE_CHECKING:
+    from asyncio import Future
+
 
 class ContainerKey(NamedTuple):
     application_id: str
@@ -28,6 +31,17 @@ class LogPiece(NamedTuple):
     next_offset: int
 
 
+class NewOutput(NamedTuple):
+    """What a container has just written to one stream."""
+
+    stderr: bool
+    data: bytes
+    is_logged: bool = True
+    """Whether `read_log` has it too."""
+    loss: str = ""
+    """Why output before it is missing, if any is."""
+
+
 class Observer(Protocol):
     """Receives every change from a backend, which may call it from inside any of its own methods."""
 
@@ -35,7 +49,8 @@ class Observer(Protocol):
 
     def node_changed(self, node: Node) -> None: ...
 
-    def output_written(self, key: ContainerKey) -> None: ...
+    def output_written(self, key: ContainerKey) -> Future[None] | None:
+        """Reports each write. If it returns a future, a reader is far behind, and the container should wait for it."""
 
     def adopted(
         self, registration: Registration, containers: Sequence[tuple[ContainerRequest, ContainerStatus]]
@@ -98,6 +113,10 @@ class Backend(ABC):
     @abstractmethod
     def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
         """Returns up to `limit` bytes of output, which may be none, from `offset` or the oldest byte still kept."""
+
+    def take_new_output(self, key: ContainerKey) -> NewOutput:
+        """Returns the write that `output_written` is reporting. It is called once, from within that call."""
+        raise NotImplementedError
 
     async def fetch_output(self, key: ContainerKey) -> None:
         """Copies output that is kept elsewhere, so that `read_log` has it. Container id 0 means every container."""

@@ -38,6 +38,7 @@ class Reason(StrEnum):
 
     UNAVAILABLE = auto()
     WORKERS_LEFT = auto()
+    OUTPUT_LOST = auto()
     UNSUPPORTED = auto()
     STALE_EPOCH = auto()
     UNKNOWN_SESSION = auto()

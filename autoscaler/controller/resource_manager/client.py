@@ -31,6 +31,7 @@ class ManagerClient:
         self._connection = Connection(endpoint, "the manager")
         self._stub = ResourceManagerServiceStub(self._connection.channel)
         self._metadata = self._connection.metadata
+        self.is_closed = False
 
     def register(self, registration: Registration) -> tuple[Session, ManagerInfo]:
         with self._connection.translating_errors():
@@ -89,6 +90,7 @@ class ManagerClient:
         return Stream(call, self._connection, lambda replies: map(messages.decode_log_chunk, replies))
 
     def close(self) -> None:
+        self.is_closed = True
         self._connection.close()
 
 

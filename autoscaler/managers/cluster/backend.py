@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autoscaler.config.manager import ClusterSettings
-from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
+from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, NewOutput, Observer
 from autoscaler.managers.cluster.application import ApplicationRunner, Services
 from autoscaler.managers.cluster.driver import Driver
 from autoscaler.managers.cluster.handles import ApplicationRecord
@@ -99,6 +99,9 @@ class ClusterBackend(Backend):
 
     def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
         return self._services.logs.read(key, stderr, offset, limit)
+
+    def take_new_output(self, key: ContainerKey) -> NewOutput:
+        return self._services.logs.take_latest()
 
     async def fetch_output(self, key: ContainerKey) -> None:
         if runner := self._runners.get(key.application_id):

@@ -63,6 +63,12 @@ class Output(NamedTuple):
     """The position after `data`, in any form that the driver likes. The next read of the stream gets it back."""
 
 
+class OutputAfterGap(Output):
+    """Output that does not reach back to the cursor, since what lay between was skipped or has been rotated away."""
+
+    __slots__ = ()
+
+
 class ApplicationListing(NamedTuple):
     """An application as the cluster shows it, whether or not it belongs to this manager."""
 

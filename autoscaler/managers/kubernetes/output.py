@@ -10,7 +10,7 @@ import re
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
-from autoscaler.managers.cluster.driver import Output
+from autoscaler.managers.cluster.driver import Output, OutputAfterGap
 from autoscaler.managers.kubernetes.api import Api, ApiError
 from autoscaler.managers.kubernetes.names import WORKER_CONTAINER
 
@@ -24,17 +24,19 @@ async def read_output(api: Api, pod_name: str, cursor: str, most: int) -> Output
     if cursor:
         since = datetime.fromisoformat(cursor.split()[0]).astimezone(UTC) - _OUT_OF_ORDER
         query["sinceTime"] = f"{since:%Y-%m-%dT%H:%M:%SZ}"
-    stamped = bytearray()
+    stamped, is_cut = bytearray(), False
     try:
         async with api.open("GET", api.path("pods", pod_name, "log"), None, query) as response:
             async for piece in response.content.iter_any():
                 stamped += piece
                 if len(stamped) > 2 * most:
                     del stamped[: stamped.find(b"\n", -most) + 1 or -most]
+                    is_cut = True
     except ApiError as error:
         if error.code not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):  # The pod never started, or is gone.
             raise
-    return unread(bytes(stamped), cursor)
+    output = unread(bytes(stamped), cursor)
+    return OutputAfterGap(*output) if is_cut and not cursor else output
 
 
 def unread(stamped: bytes, cursor: str) -> Output:
@@ -49,7 +51,8 @@ def unread(stamped: bytes, cursor: str) -> Output:
     # If the last read ended in mid-line, the rest of that line has no timestamp to strip.
     line_end = start if start == 0 or stamped[start - 1 : start] == b"\n" else stamped.find(b"\n", start) + 1 or None
     data = stamped[start:line_end] + (b"" if line_end is None else _STAMP.sub(b"", stamped[line_end:]))
-    return Output(data, f"{last[1].decode()} {len(stamped) - _first_line(stamped, last[1])}")
+    kind = OutputAfterGap if cursor and seen < 0 else Output
+    return kind(data, f"{last[1].decode()} {len(stamped) - _first_line(stamped, last[1])}")
 
 
 def _first_line(stamped: bytes, stamp: bytes) -> int:

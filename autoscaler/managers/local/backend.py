@@ -11,7 +11,7 @@ from pathlib import Path
 
 from autoscaler._util.tasks import spawn
 from autoscaler.config.manager import LocalSettings
-from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
+from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, NewOutput, Observer
 from autoscaler.managers.local.error_log import ErrorLog, diagnostics_for
 from autoscaler.managers.local.file_cache import FileCache
 from autoscaler.managers.local.growth import GrowingContainers
@@ -136,6 +136,9 @@ class LocalBackend(Backend):
 
     def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
         return self._logs.read(key, stderr, offset, limit)
+
+    def take_new_output(self, key: ContainerKey) -> NewOutput:
+        return self._logs.take_latest()
 
     def put_node(self, node: Node) -> None:
         node = with_defaults(node)

@@ -17,9 +17,10 @@ class Output:
     """Owns a pipe's read end, passes its data to `on_data`, and keeps its tail.
 
     It reads once per event-loop iteration, so a worker with heavy output blocks on its own pipe and delays no other.
+    If `on_data` returns a future, it reads no more until that is done.
     """
 
-    def __init__(self, descriptor: int, on_data: Callable[[bytes], None]) -> None:
+    def __init__(self, descriptor: int, on_data: Callable[[bytes], asyncio.Future[None] | None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._descriptor: int | None = descriptor
         self._on_data = on_data
@@ -47,10 +48,16 @@ class Output:
             return False
         if data:
             self.tail.add(data)
-            self._on_data(data)
+            if room := self._on_data(data):
+                self._loop.remove_reader(self._descriptor)
+                room.add_done_callback(self._resume)
         else:
             self.close()
         return bool(data)
+
+    def _resume(self, room: object) -> None:
+        if self._descriptor is not None:
+            self._loop.add_reader(self._descriptor, self._read)
 
     def close(self) -> None:
         if self._descriptor is not None:

@@ -52,7 +52,7 @@ class Supervisor:
         self,
         host: Host,
         logs: Logs,
-        on_output: Callable[[ContainerKey], None],
+        on_output: Callable[[ContainerKey], asyncio.Future[None] | None],
         on_peak: Callable[[ContainerKey, int], None],
         on_end: Callable[[ContainerKey, ContainerExit], None],
     ) -> None:
@@ -190,10 +190,13 @@ class Supervisor:
             with container.errors.catching("growing it"):
                 self._on_peak(key, container.limit.peak_mb)
 
-    def _write_log(self, key: ContainerKey, name: str, errors: ErrorLog, stderr: bool, data: bytes) -> None:
+    def _write_log(
+        self, key: ContainerKey, name: str, errors: ErrorLog, stderr: bool, data: bytes
+    ) -> asyncio.Future[None] | None:
         with errors.catching("writing its log"):
             self._logs.write(key, name, stderr, data)
-            self._on_output(key)
+            return self._on_output(key)
+        return None
 
     def _on_exits(self, child_exits: list[ChildExit]) -> None:
         for child_exit in child_exits:

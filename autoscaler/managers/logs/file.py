@@ -68,8 +68,12 @@ class LogFile:
 
     def append(self, data: bytes) -> int:
         """Writes to the current segment, and returns the number of bytes written."""
-        written = 0 if self._descriptor is None else os.write(self._descriptor, data)
-        self.segments[-1].size += written
+        assert self._descriptor is not None
+        written, segment = os.write(self._descriptor, data), self.segments[-1]
+        size = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+        # If another program has truncated the file, its first byte is now a later one of the stream.
+        segment.start += max(0, segment.size + written - size)
+        segment.size = size
         return written
 
     def rotate(self) -> None:

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 
-from autoscaler.managers.backend import ContainerKey, LogPiece
+from autoscaler.managers.backend import ContainerKey, LogPiece, NewOutput
 from autoscaler.managers.logs.file import ROTATED
 from autoscaler.managers.logs.index import ContainerLog, LogIndex
 from autoscaler.model.errors import InvalidInput
@@ -23,6 +23,7 @@ ENDED_LOGS_IN_LIMITS = 16
 """The total size of ended containers' logs, as a multiple of one stream's limit, beyond which the oldest go."""
 
 _SUFFIXES = (".out", ".err")
+_NOTHING = NewOutput(False, b"")
 
 
 def open_logs(log_dir: str, run_dir: Path, limit_mb: int) -> Logs:
@@ -46,13 +47,18 @@ class Logs:
         self._ended: OrderedDict[ContainerKey, ContainerLog] = OrderedDict()
         self._ended_size = 0
         self._dropping = False
+        self._latest = _NOTHING
         self._index = LogIndex(run_dir / "logs.index")
         for log in self._index.load():
             self._retire(log)
         self._index.rewrite(self._ended.values())
 
-    def write(self, key: ContainerKey, name: str, stderr: bool, data: bytes) -> None:
-        """Appends to a container's stream, in files called `name`. Output that the disk refuses is dropped."""
+    def write(self, key: ContainerKey, name: str, stderr: bool, data: bytes, loss: str = "") -> None:
+        """Appends to a container's stream, in files called `name`. `loss` says why output before it is missing.
+
+        Output that the disk refuses is left out of the files, but `take_latest` still returns it.
+        """
+        self._latest = NewOutput(stderr, data, loss=loss)
         log = self._live.get(key) or self._start(key)
         stream = log.streams[stderr]
         segment_limit = self._stream_limit // 2
@@ -66,9 +72,15 @@ class Logs:
                 space = segment_limit - stream.segments[-1].size if segment_limit else len(data)
                 data = data[stream.append(data[:space]) :]
         except OSError as error:
+            self._latest = self._latest._replace(is_logged=False)
             if not self._dropping:
-                logger.warning("dropping workers' output: cannot write in %s (%s)", self.folder, error.strerror)
+                logger.warning("workers' logs are incomplete: cannot write in %s (%s)", self.folder, error.strerror)
             self._dropping = True
+
+    def take_latest(self) -> NewOutput:
+        """Returns the last write, and forgets it."""
+        latest, self._latest = self._latest, _NOTHING
+        return latest
 
     def end(self, key: ContainerKey) -> None:
         """Closes the container's files, which may be pruned from then on."""

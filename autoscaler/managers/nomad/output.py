@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autoscaler.managers.cluster.driver import Output
+from autoscaler.managers.cluster.driver import Output, OutputAfterGap
 from autoscaler.managers.nomad.api import Api, Json
 from autoscaler.managers.nomad.names import TASK
 
@@ -17,13 +17,14 @@ async def read_output(api: Api, allocation_id: str, stderr: bool, cursor: str, m
     stem = f"{TASK}.{'stderr' if stderr else 'stdout'}."
     files: list[Json] = await api.find(f"client/fs/ls/{allocation_id}", path=_FOLDER) or []
     sizes = {int(each["Name"].removeprefix(stem)): each["Size"] for each in files if each["Name"].startswith(stem)}
+    kind = OutputAfterGap if sizes and min(sizes) > int(cursor.partition(":")[0] or 0) else Output
     data = bytearray()
     for number, start, end in unread(sizes, cursor, most):
         query = {"path": f"{_FOLDER}/{stem}{number}", "offset": str(start), "limit": str(end - start)}
         piece = (await api.send("GET", f"client/fs/readat/{allocation_id}", query)).content
         data += piece
         cursor = f"{number}:{start + len(piece)}"
-    return Output(bytes(data), cursor)
+    return kind(bytes(data), cursor)
 
 
 def unread(sizes: dict[int, int], cursor: str, most: int) -> list[tuple[int, int, int]]:

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from autoscaler.managers.backend import Backend, ContainerKey
 from autoscaler.managers.server.validation import (
@@ -34,6 +34,9 @@ from autoscaler.model.protocol import (
     Session,
     WatchBatch,
 )
+
+if TYPE_CHECKING:
+    from asyncio import Future
 
 _REMEMBERED_ENDED_APPLICATIONS = 100
 REMEMBERED_GONE_NODES = 1000
@@ -69,7 +72,8 @@ class Listener(Protocol):
 
     def changed(self, application: Application) -> None: ...
 
-    def log_changed(self, application: Application, request: ContainerRequest, *, ended: bool) -> None: ...
+    def log_changed(self, application: Application, request: ContainerRequest, *, ended: bool) -> Future[None] | None:
+        """Returns what `Observer.output_written` should."""
 
 
 class ApplicationTable:
@@ -282,10 +286,11 @@ class ApplicationTable:
         for application in self.applications.values():
             self._listener.changed(application)
 
-    def output_written(self, key: ContainerKey) -> None:
+    def output_written(self, key: ContainerKey) -> Future[None] | None:
         application = self.applications.get(key.application_id)
         if application and (request := application.live.get(key.container_id)):
-            self._listener.log_changed(application, request, ended=False)
+            return self._listener.log_changed(application, request, ended=False)
+        return None
 
     def _record(self, table: OrderedDict[Key, tuple[int, Value]], key: Key, value: Value) -> None:
         self._version += 1

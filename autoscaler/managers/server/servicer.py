@@ -6,7 +6,7 @@ import asyncio
 import math
 import secrets
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, suppress
+from contextlib import ExitStack, aclosing, suppress
 
 from autoscaler.managers.backend import Backend, ContainerKey
 from autoscaler.managers.logs.feed import LogFeed
@@ -46,6 +46,8 @@ class ResourceManagerServicer(ResourceManagerServiceServicer):
             session = self.table.register(registration, self._loop.time())
             application = self.table.application(session)
             self._feeds = {key: feed for key, feed in self._feeds.items() if key in self.table.applications}
+            if registration.relays_output:
+                self._feed(application).expect_relay(registration.epoch)
             application.expires_at = math.inf  # Attaching may take longer than the lease.
             try:
                 await self._backend.attach(registration)
@@ -95,9 +97,15 @@ class ResourceManagerServicer(ResourceManagerServiceServicer):
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> AsyncIterator[pb.ReadLogsResponse]:
         async with reporting_errors(context):
-            feed = self._feed(self.table.find(request.application_id))
-            with self._log_readers:
-                async with aclosing(feed.read(request.container_id, follow=request.follow)) as chunks:
+            application = self.table.find(request.application_id)
+            feed = self._feed(application)
+            if request.relay and request.follow and not request.container_id:
+                chunks = feed.relay(was_behind=request.was_behind)
+            else:
+                chunks = feed.read(request.container_id, follow=request.follow)
+            with self._log_readers, ExitStack() as cleanup:
+                cleanup.callback(self.changed, application)  # The manager may now be idle.
+                async with aclosing(chunks):
                     async for chunk in chunks:
                         yield messages.encode_log_chunk(chunk)
 
@@ -128,7 +136,9 @@ class ResourceManagerServicer(ResourceManagerServiceServicer):
             await self._change_of(None).wait()
 
     def is_idle(self) -> bool:
-        return all(map(_is_over, self.table.applications.values()))
+        """Whether every application is over, and no relay is still reading its output."""
+        is_relaying = any(feed.is_relaying for feed in self._feeds.values())
+        return all(map(_is_over, self.table.applications.values())) and not is_relaying
 
     async def stop_containers(self, longest_grace: float) -> None:
         """Stops every container for shutdown, as KILLED_BY_MANAGER, so controllers replace them on the next manager."""
@@ -146,12 +156,17 @@ class ResourceManagerServicer(ResourceManagerServiceServicer):
         if _is_over(application):
             self._feed(application).wake_readers()
 
-    def log_changed(self, application: Application, request: ContainerRequest, *, ended: bool) -> None:
-        self._feed(application).record_change(request.id, request.worker, ended=ended)
+    def log_changed(
+        self, application: Application, request: ContainerRequest, *, ended: bool
+    ) -> asyncio.Future[None] | None:
+        if not ended:
+            return self._feed(application).record_output(request.id, request.worker)
+        self._feed(application).record_end(request.id)
+        return None
 
     def _feed(self, application: Application) -> LogFeed:
         if application.id not in self._feeds:
-            self._feeds[application.id] = LogFeed(self._backend, application)
+            self._feeds[application.id] = LogFeed(self._backend, application, lambda: self.table.info.log_location)
         return self._feeds[application.id]
 
     def _change_of(self, application_id: str | None) -> asyncio.Event:

@@ -10,7 +10,7 @@ from functools import partial
 
 from cachetools import FIFOCache
 
-from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, Observer
+from autoscaler.managers.backend import Backend, ContainerKey, LogPiece, NewOutput, Observer
 from autoscaler.managers.scheduler.scheduler import Grant, Scheduler
 from autoscaler.managers.simulated.behaviour import Behaviour, from_environment
 from autoscaler.managers.simulated.clock import Clock, Timer
@@ -146,6 +146,9 @@ class SimulatedCluster(Backend):
     def read_log(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
         data = b"" if stderr else self._outputs.get(key, "").encode()[offset : offset + limit]
         return LogPiece(data, offset + len(data))
+
+    def take_new_output(self, key: ContainerKey) -> NewOutput:
+        return NewOutput(False, self._outputs[key].encode())
 
     def close(self) -> None:
         """Ends the remaining containers without telling the observer, as when a manager is killed."""
