@@ -25,6 +25,7 @@ from autoscaler.cli.commands import (
     simulate,
 )
 from autoscaler.cli.commands import map as map_command
+from autoscaler.cli.render.streams import drop_buffered_output
 from autoscaler.cli.render.text import print_error
 from autoscaler.model.errors import AutoscalerError, InvalidInput
 from autoscaler.plugins.registry import DEFAULT_KIND
@@ -91,10 +92,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         return int(arguments.handle(arguments))
     except AutoscalerError as error:
-        print_error(str(error))
+        with suppress(OSError):
+            print_error(str(error))
         return 2 if isinstance(error, InvalidInput) else 1
-    except KeyboardInterrupt as interruption:
-        return getattr(interruption, "exit_code", 128 + signal.SIGINT)
+    except KeyboardInterrupt:
+        if argv is None:  # The process is about to exit, and one more Ctrl-C would only add a traceback.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for stream in (sys.stdout, sys.stderr):  # They are line-buffered, so only a blocked write has left anything.
+            drop_buffered_output(stream)
+        return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except OSError as error:
@@ -116,9 +122,8 @@ def _prepare_streams() -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Redirects a broken stream to the null device, so that Python's flush at exit does not report it again."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
         except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            drop_buffered_output(stream)

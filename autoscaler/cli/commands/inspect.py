@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from autoscaler._util.text import escape_control_chars
 from autoscaler.cli.flags import add_client_command
+from autoscaler.cli.render.streams import exiting_if_reader_leaves
 from autoscaler.cli.render.text import Commands, event_line, fields, print_json
 from autoscaler.model.errors import AutoscalerError
 
@@ -40,6 +41,7 @@ def add_commands(commands: Commands) -> None:
     explain.add_argument("worker", metavar="WORKER")
 
 
+@exiting_if_reader_leaves()
 def _status(client: Client, arguments: argparse.Namespace) -> None:
     from autoscaler.cli.render.status import status_lines
 
@@ -101,6 +103,7 @@ def _status_changes(client: Client, arguments: argparse.Namespace) -> Iterator[P
         time.sleep(_WATCH_INTERVAL)
 
 
+@exiting_if_reader_leaves()
 def _events(client: Client, arguments: argparse.Namespace) -> None:
     for event in client.events(arguments.after, follow=arguments.follow):
         if arguments.json:
@@ -109,6 +112,7 @@ def _events(client: Client, arguments: argparse.Namespace) -> None:
             print(f"{event.sequence:>6}  {event_line(event)}")
 
 
+@exiting_if_reader_leaves()
 def _logs(client: Client, arguments: argparse.Namespace) -> None:
     for line in client.logs(arguments.worker, follow=arguments.follow):
         if arguments.json:

@@ -8,13 +8,15 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from autoscaler.cli.commands.job import final_status
-from autoscaler.cli.interrupts import STOPPING_NOTE, Interrupted, signals_interrupting
+from autoscaler.api.transport.base import in_thread
+from autoscaler.cli.commands.job import final_status, write_report
+from autoscaler.cli.interrupts import STOPPING_NOTE, UNREAD_OUTPUT, Interrupts
 from autoscaler.cli.render.console import Console
 from autoscaler.cli.render.map import progress_line, retry_line, summarize
+from autoscaler.cli.render.streams import unbuffered_output
 from autoscaler.cli.render.text import print_error, print_json
 from autoscaler.config.units import format_duration
-from autoscaler.model.errors import AutoscalerError, InvalidInput
+from autoscaler.model.errors import AutoscalerError, InvalidInput, Reason
 from autoscaler.model.events import EventKind
 from autoscaler.model.status import OutputLine
 from autoscaler.tasks.map.job import MapJob
@@ -29,7 +31,7 @@ _SHOWN_EVENTS = (EventKind.NOTICE, EventKind.NODE_AVOIDED)
 
 
 class ForegroundMap:
-    """Only other threads write while the job runs, so a blocked stream delays neither a timeout nor a signal."""
+    """Only other threads write so a blocked stream delays neither a timeout nor a signal."""
 
     def __init__(self, *, as_json: bool, recorder: Recorder | None) -> None:
         self._as_json = as_json
@@ -37,6 +39,7 @@ class ForegroundMap:
         self._console = Console(keep_stdout_clear=as_json)
         self._notes: deque[str] = deque()
         self._is_closed = threading.Event()
+        self._interrupts = Interrupts()
 
     def note_worker_line(self, line: OutputLine) -> None:
         """Takes what a worker itself wrote. Why workers cannot start is said once, at the end, and so not here."""
@@ -47,55 +50,61 @@ class ForegroundMap:
         """Runs the job, and returns the command's exit code."""
         self._job, began = job, time.monotonic()
         events, display = (threading.Thread(target=each, daemon=True) for each in (self._follow_events, self._display))
-        with signals_interrupting():
-            job.start(self._console, self._note_retry)
+        with self._interrupts as interrupts, unbuffered_output():
+            if not interrupts.start_pool(lambda: job.start(self._console, self._note_retry)):
+                return interrupts.exit_code
             events.start()
             display.start()
-            outcome, exit_code = self._wait(timeout)
+            outcome = self._wait(timeout)
+            self._end_pool(outcome)
+            events.join()
+            printing = in_thread(job.print_rest)
+            if interrupts.wait_for_output(printing):
+                printing.result()
+            else:
+                job.stop(AutoscalerError(UNREAD_OUTPUT, Reason.OUTPUT_LOST))
+            self._is_closed.set()
+            interrupts.write(display.join)
+            if interrupts.count:
+                outcome = "interrupted"
+            elif job.error and outcome == "succeeded":  # The last output was not written, or the pool not stopped.
+                outcome = "failed"
             try:
-                job.end_pool(final_status(outcome))
-            except Interrupted as again:
-                outcome, exit_code = "interrupted", again.exit_code
-            except AutoscalerError as workers_left:
-                job.stop(workers_left)
-            try:
-                events.join()
-                job.print_rest()
-                self._is_closed.set()
-                display.join()
-            except Interrupted:  # The reader is stuck, so a summary might block too.
-                self._write_report("interrupted")
-                raise
-        if job.error and outcome == "succeeded":  # The last output could not be written, or the pool not be stopped.
-            outcome, exit_code = "failed", 1
+                self._conclude(outcome, time.monotonic() - began, timeout)
+            except OSError:
+                if outcome != "interrupted":  # Closing the terminal causes both, so the write error adds nothing.
+                    raise
+            finally:
+                self._write_report(outcome)
+        if outcome == "succeeded" or interrupts.count:
+            return interrupts.exit_code
+        return 2 if outcome == "failed" and isinstance(job.error, InvalidInput) else 1
+
+    def _end_pool(self, outcome: str) -> None:
+        job = self._job
+        ending = in_thread(lambda: job.end_pool(final_status(outcome)))
+        self._interrupts.stop_pool(ending, job.pool._kill_workers, was_interrupted=outcome == "interrupted")
         try:
-            self._conclude(outcome, time.monotonic() - began, timeout)
-        except OSError:
-            if outcome != "interrupted":  # Closing the terminal causes both, so the write error adds nothing.
-                raise
-        finally:
-            self._write_report(outcome)
-        return exit_code
+            ending.result()
+        except AutoscalerError as workers_left:
+            job.stop(workers_left)
 
     def _write_report(self, outcome: str) -> None:
         if self._recorder:
-            self._recorder.write(self._job.pool.status(workers=False).name, outcome.replace("_", " "))
+            write_report(self._recorder, self._job.pool.status(workers=False).name, outcome, self._interrupts)
 
-    def _wait(self, timeout: float | None) -> tuple[str, int]:
-        """Waits until the job is over or must stop, and returns the outcome and the exit code."""
+    def _wait(self, timeout: float | None) -> str:
+        """Waits until the job is over or must stop, and returns the outcome."""
         job, began = self._job, time.monotonic()
-        try:
-            while not job.is_over.wait(_INTERVAL):
-                if timeout and time.monotonic() - began >= timeout:
-                    return "timed_out", 1
-                if self._console.has_lost_reader():
-                    job.stop(BrokenPipeError())
-        except Interrupted as interruption:
+        while not (self._interrupts.count or job.is_over.wait(_INTERVAL)):
+            if timeout and time.monotonic() - began >= timeout:
+                return "timed_out"
+            if self._console.has_lost_reader():
+                job.stop(BrokenPipeError())
+        if self._interrupts.count:
             self._notes.append(STOPPING_NOTE)
-            return "interrupted", interruption.exit_code
-        if job.error or job.progress.failures:
-            return "failed", 2 if isinstance(job.error, InvalidInput) else 1
-        return "succeeded", 0
+            return "interrupted"
+        return "failed" if job.error or job.progress.failures else "succeeded"
 
     def _conclude(self, outcome: str, seconds: float, timeout: float | None) -> None:
         """Prints the summary. A reader that has gone away gets none, and a bug gets its traceback."""
@@ -110,11 +119,12 @@ class ForegroundMap:
             error = "1 input has failed" if count == 1 else f"{count:,} inputs have failed"
         summary = summarize(job.progress, job.pool.status(workers=False), outcome, seconds, error)
         if self._as_json:
-            print_json(summary)
+            self._interrupts.write(lambda: print_json(summary))
         elif console.is_terminal or outcome != "succeeded":
-            console.show([*summary.lines(), *([f"Report: {self._recorder.path}"] if self._recorder else [])])
+            lines = [*summary.lines(), *([f"Report: {self._recorder.path}"] if self._recorder else [])]
+            self._interrupts.write(lambda: console.show(lines))
         if error:
-            print_error(error)
+            self._interrupts.write(lambda: print_error(error))
 
     def _note_retry(self, result: Result, memory_mb: int) -> None:
         # A command that keeps exiting with an error is mentioned once here, and again in the summary.

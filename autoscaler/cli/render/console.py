@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import os
 import re
-import select
 import stat
 import sys
 import threading
@@ -13,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from autoscaler._util.text import escape_control_chars
+from autoscaler.cli.render.streams import has_lost_reader, write_all
 
 _ERASE_LINE = b"\r\x1b[K"
 _DEFAULT_COLUMNS = 80
@@ -24,12 +24,12 @@ class Console:
     def __init__(self, *, keep_stdout_clear: bool) -> None:
         """With `keep_stdout_clear`, commands' stdout goes to stderr."""
         self._stderr = sys.stderr.fileno()
-        self._stdout = self._stderr if keep_stdout_clear else sys.stdout.fileno()
+        self._output_stream = sys.stderr if keep_stdout_clear else sys.stdout
+        self._stdout = self._output_stream.fileno()
         self.is_terminal = os.isatty(self._stderr)
         self.shows_status = self.is_terminal and os.environ.get("TERM") not in ("dumb", "unknown")
         found = os.fstat(self._stdout)
         self._is_file = stat.S_ISREG(found.st_mode)
-        self._is_pipe = stat.S_ISFIFO(found.st_mode) or stat.S_ISSOCK(found.st_mode)
         self._streams_meet = os.path.samestat(found, os.fstat(self._stderr)) or os.isatty(self._stdout)
         self._stderr_lock = threading.Lock()
         self._has_status = False
@@ -71,10 +71,7 @@ class Console:
             _write_all(self._stderr, _ERASE_LINE)
 
     def has_lost_reader(self) -> bool:
-        """Whether stdout is a pipe that nobody reads any more. Unlike a write, it can tell while there is no output."""
-        poll = select.poll()
-        poll.register(self._stdout, select.POLLERR | select.POLLHUP)
-        return self._is_pipe and bool(poll.poll(0))
+        return has_lost_reader(self._output_stream)
 
     def file_size(self) -> int | None:
         return os.fstat(self._stdout).st_size if self._is_file else None
@@ -87,17 +84,13 @@ class Console:
 
 
 def _write_all(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:  # Another program has made the pipe or terminal non-blocking.
-            select.select([], [descriptor], [])
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            stream = "stderr" if descriptor == sys.stderr.fileno() else "stdout"
-            raise OSError(f"cannot write to {stream}: {error.strerror}") from None
+    try:
+        write_all(descriptor, data)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        stream = "stderr" if descriptor == sys.stderr.fileno() else "stdout"
+        raise OSError(f"cannot write to {stream}: {error.strerror}") from None
 
 
 def _escaped(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -12,6 +12,7 @@ from typing import Self, TextIO
 
 from autoscaler._util.text import escape_control_chars
 from autoscaler.cli.render.status import profile_lines
+from autoscaler.cli.render.streams import has_lost_reader
 from autoscaler.model.events import Event, EventKind
 from autoscaler.model.status import PoolStatus
 
@@ -44,6 +45,9 @@ class PlainDisplay:
     def wants(self, event: Event) -> bool:
         """Returns whether the event should be shown as a line."""
         return event.kind != EventKind.DEFINED
+
+    def has_lost_reader(self) -> bool:
+        return has_lost_reader(self._stream)
 
     def show(self, line: str, *, stderr: bool) -> None:
         with self._lock:

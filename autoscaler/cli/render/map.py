@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autoscaler._util.text import shortened
 from autoscaler.cli.render.status import counts
 from autoscaler.cli.render.summary import outcome_phrase
+from autoscaler.cli.render.text import wrapped_list
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.model.status import PoolStatus
 from autoscaler.tasks.map.job import Progress
@@ -19,6 +20,7 @@ from autoscaler.tasks.pool import PROFILE
 _BAR_WIDTH = 20
 _SHOWN_INPUT_BYTES = 1000
 _SHOWN_STDERR_LINES = 10
+_MOST_UNGROUPED_FAILURES = 10
 
 
 def progress_line(progress: Progress, waiting_for: str) -> str:
@@ -69,11 +71,37 @@ class FailedInput:
     message: str
     stderr: str
 
-    def lines(self) -> list[str]:
-        times = f" (attempt {self.attempts})" if self.attempts > 1 else ""
-        tail = self.stderr.rstrip().splitlines()[-_SHOWN_STDERR_LINES:]
-        heading = f"  {_label(self.number, os.fsencode(self.input))} {self.message}{times}"
-        return [heading, *(f"    {line}" for line in tail)]
+    @property
+    def label(self) -> str:
+        return _label(self.number, os.fsencode(self.input))
+
+    @property
+    def description(self) -> str:
+        return self.message + (f" (attempt {self.attempts})" if self.attempts > 1 else "")
+
+    @property
+    def stderr_lines(self) -> list[str]:
+        return self.stderr.rstrip().splitlines()[-_SHOWN_STDERR_LINES:]
+
+
+def _failure_lines(failures: Sequence[FailedInput]) -> Iterator[str]:
+    """Names every input. Many that failed in one way share a heading, and are grouped by their last line on stderr."""
+    alike: dict[str, list[FailedInput]] = {}
+    for failure in failures:
+        alike.setdefault(failure.description, []).append(failure)
+    for description, group in alike.items():
+        if len(group) <= _MOST_UNGROUPED_FAILURES:
+            for failure in group:
+                yield f"  {failure.label} {description}"
+                yield from (f"    {line}" for line in failure.stderr_lines)
+            continue
+        yield f"  Each of these {len(group):,} inputs {description}:"
+        by_last_line: dict[str, list[str]] = {}
+        for failure in group:
+            by_last_line.setdefault("".join(failure.stderr_lines[-1:]), []).append(failure.label)
+        for last_line, labels in by_last_line.items():
+            *lines, last = wrapped_list(labels, "    ")
+            yield from (*lines, f"{last}: {last_line}" if last_line else last)
 
 
 @dataclass(frozen=True)
@@ -104,7 +132,7 @@ class MapSummary:
         if self.retries:
             lines.append(f"Retried: {counts(self.retries)}")
         if self.failures:
-            lines += ["Failed:", *(line for failure in self.failures for line in failure.lines())]
+            lines += ["Failed:", *_failure_lines(self.failures)]
         return lines
 
 

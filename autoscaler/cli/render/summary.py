@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from autoscaler._util.text import escape_control_chars
 from autoscaler.cli.render.status import counts
-from autoscaler.cli.render.text import table
+from autoscaler.cli.render.text import table, wrapped_list
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.memory.sizer import memory_for_peak_mb
-from autoscaler.model.events import Event
+from autoscaler.model.events import Event, EventKind
 from autoscaler.model.status import PoolStatus, ProfileStatus
 
 _KEPT_REPLACEMENTS = 1000
@@ -33,6 +34,19 @@ class ProfileSummary:
 
 
 @dataclass(frozen=True)
+class FailedWorker:
+    """A worker that has failed for good. The field names are keys of `run --json`."""
+
+    worker: str
+    profile: str
+    cause: str | None
+    """None if the worker failed with its gang, and not by an exit of its own."""
+    exit_status: int | None
+    attempts: int
+    message: str
+
+
+@dataclass(frozen=True)
 class RunSummary:
     """A run's results. The field names are keys of `run --json`."""
 
@@ -44,6 +58,7 @@ class RunSummary:
     replacements: Sequence[Event]
     memory_enforcement: str
     log_location: str | None
+    failures: Sequence[FailedWorker]
 
     def lines(self) -> list[str]:
         rows = [
@@ -62,9 +77,22 @@ class RunSummary:
             f"{outcome_phrase(self.outcome, self.seconds)}.",
             *table(header, rows),
             *self._replacement_lines(),
+            *self._failure_lines(),
             *([escape_control_chars(f"Memory limits: {self.memory_enforcement}")] if self.memory_enforcement else []),
-            escape_control_chars(f"Logs: {self.log_location or 'none, since no worker wrote anything'}"),
+            escape_control_chars(f"Logs: {self.log_location or 'none'}"),
         ]
+
+    def _failure_lines(self) -> list[str]:
+        alike: dict[str, list[str]] = {}
+        for failure in self.failures:
+            alike.setdefault(failure.message, []).append(failure.worker)
+        lines = ["Failed:"] if alike else []
+        for message, names in alike.items():
+            if len(names) == 1:
+                lines.append(f"  {names[0]} {message}")
+            else:
+                lines += [f"  Each of these {len(names):,} workers {message}:", *wrapped_list(names, "    ")]
+        return list(map(escape_control_chars, lines))
 
     def _replacement_lines(self) -> list[str]:
         shown = self.replacements[:_SHOWN_REPLACEMENTS]
@@ -90,14 +118,22 @@ class Summary:
     def __init__(self) -> None:
         self._replacements: list[Event] = []
         self._largest_mb: dict[str | None, int] = {}
+        self._last_exits: dict[str | None, dict[str, Any]] = {}
 
     def add(self, event: Event) -> None:
+        if event.kind == EventKind.EXITED and event.cause not in ("completed", "stopped"):
+            self._last_exits[event.worker] = {"cause": event.cause, "exit_status": event.exit_status}
+        elif event.kind in (EventKind.STARTED, EventKind.EXITED):
+            self._last_exits.pop(event.worker, None)
         if event.memory_mb:
             self._largest_mb[event.profile] = max(event.memory_mb, self._largest_mb.get(event.profile, 0))
         if event.next_memory_mb and len(self._replacements) < _KEPT_REPLACEMENTS:
             self._replacements.append(event)
 
-    def report(self, status: PoolStatus, outcome: str, seconds: float, error: str) -> RunSummary:
+    def report(
+        self, status: PoolStatus, failures: Sequence[FailedWorker], outcome: str, seconds: float, error: str
+    ) -> RunSummary:
+        """Adds to each of `failures` what the events tell of its last exit."""
         logs = status.log_location
         return RunSummary(
             name=status.name,
@@ -108,6 +144,7 @@ class Summary:
             replacements=self._replacements,
             memory_enforcement=status.memory_enforcement,
             log_location=logs if not os.path.isabs(logs) or os.path.exists(logs) else None,
+            failures=[replace(each, **self._last_exits.get(each.worker, {})) for each in failures],
         )
 
     def _profile_summary(self, profile: ProfileStatus) -> ProfileSummary:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
+_LIST_COLUMNS = 100
+
 
 def print_error(message: str) -> None:
     """Prints an error, warning or note to stderr, after the program's name."""
@@ -28,6 +30,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     cells = [list(header), *([escape_control_chars(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
+
+
+def wrapped_list(items: Sequence[str], indent: str) -> list[str]:
+    """Returns the items, separated by commas, on as many lines as they need. Unlike `textwrap`, it splits no item."""
+    lines: list[str] = []
+    for item in items:
+        if lines and len(lines[-1]) + len(item) + 2 < _LIST_COLUMNS:
+            lines[-1] += f", {item}"
+        else:
+            lines.append(indent + item)
+    return [f"{line}," for line in lines[:-1]] + lines[-1:]
 
 
 def event_line(event: Event) -> str:

@@ -1,0 +1,45 @@
+import json
+import re
+
+from autoscaler.cli.render.map import FailedInput, InputCounts, MapSummary
+from autoscaler.cli.render.summary import FailedWorker, RunSummary
+from tests.support.cli import autoscaler
+from tests.support.workers import shell
+
+THREE_FAIL = [
+    "-n",
+    4,
+    "--max-failures",
+    1,
+    "--",
+    *shell("exit $((AUTOSCALER_WORKER_INDEX ? 3 + AUTOSCALER_WORKER_INDEX / 3 : 0))"),
+]
+
+
+def test_run_names_every_failed_worker(processes):
+    summary = autoscaler("run", *THREE_FAIL).stdout.partition("Failed:\n")[2]
+    assert summary.startswith(
+        "  Each of these 2 workers exited with code 3:\n    worker-1, worker-2\n  worker-3 exited with code 4\n"
+    )
+    failures = json.loads(autoscaler("run", "--json", *THREE_FAIL).stdout)["failures"]
+    assert [(each["worker"], each["cause"], each["exit_status"], each["attempts"]) for each in failures] == [
+        ("worker-1", "crashed", 3, 1),
+        ("worker-2", "crashed", 3, 1),
+        ("worker-3", "crashed", 4, 1),
+    ]
+
+
+def test_thousands_of_workers_take_few_lines():
+    failures = [FailedWorker(f"w-{n}", "w", "crashed", n % 2, 1, f"exited with code {n % 2}") for n in range(5000)]
+    lines = RunSummary("run", "failed", None, 1, {}, [], "", None, failures).lines()
+    assert sorted(re.findall(r"w-\d+", "\n".join(lines))) == sorted(each.worker for each in failures)
+    assert len(lines) < 500 and max(map(len, lines)) <= 100
+
+
+def test_thousands_of_inputs_take_few_lines_and_keep_their_last_words():
+    words = ["trace\nno such file\n"] * 4999 + ["trace\nbad header\n"]
+    failures = [FailedInput(n, f"{n}.csv", "crashed", 1, 1, "exited with code 1", words[n]) for n in range(5000)]
+    lines = MapSummary("map", "failed", None, 1, InputCounts(5000, 0, 0, 5000, 0), failures, {}, 1, 1, 0, "").lines()
+    assert re.findall(r"\((\d+)\.csv\)", "\n".join(lines)) == [str(n) for n in range(5000)]
+    assert lines[2] == "  Each of these 5,000 inputs exited with code 1:" and len(lines) < 1500
+    assert lines[-2].endswith(": no such file") and lines[-1] == "    input 4999 (4999.csv): bad header"
