@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import pytest
 
+from tests.recovery.harness import Witnesses
 from tests.support.processes import VARIABLE, Processes
 from tests.support.waiting import wait_until
 
@@ -21,3 +22,11 @@ def processes(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.TempPath
         wait_until(lambda: not started.all())
     finally:
         started.kill_all()
+
+
+@pytest.fixture
+def witnesses(tmp_path, processes):
+    """Fails the test if any worker was ever doubled, or ran an attempt twice."""
+    witnesses = Witnesses(tmp_path / "evidence", processes)
+    yield witnesses
+    witnesses.check()

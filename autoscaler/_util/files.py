@@ -1,8 +1,9 @@
-"""Writes small files that hold secrets, and tells files apart."""
+"""Writes small files that hold secrets, and helps to restore files that are deleted while in use."""
 
 from __future__ import annotations
 
 import os
+import time
 from pathlib import Path
 
 
@@ -24,3 +25,8 @@ def file_id(file: Path | str | int) -> tuple[int, int] | None:
     except OSError:
         return None
     return found.st_dev, found.st_ino
+
+
+def let_deletion_finish() -> None:
+    """Pauses before a deleted file is made again, since `rm -r` fails if a file appears in a folder that it empties."""
+    time.sleep(0.15)

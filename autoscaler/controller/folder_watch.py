@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from autoscaler._util.files import write_private
+from autoscaler._util.files import let_deletion_finish, write_private
 from autoscaler.model.errors import AutoscalerError, Reason
 
 INTERVAL = 0.5
@@ -77,6 +77,8 @@ class SmallFiles:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._contents: dict[Path, bytes | None] = dict.fromkeys(paths)
+        with suppress(OSError):
+            self.restore()
 
     def restore(self) -> list[Path]:
         restored = []
@@ -85,6 +87,7 @@ class SmallFiles:
                 self._contents[path] = path.read_bytes()
                 continue
             if content is not None:
+                let_deletion_finish()
                 write_private(path, content)
                 restored.append(path)
         return restored

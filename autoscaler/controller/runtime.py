@@ -105,10 +105,11 @@ class Runtime:
                 self.worker_endpoint.listen_for_tasks()
             for step in reversed((self._connection.close, self.manager.close, self._connection.join, self.loop.close)):
                 cleanup.callback(step)
+            restorers = self._restorers(store)  # It reads files, before a worker can delete them.
             self.loop.start(EffectDispatcher(self._connection, prober, self.worker_endpoint))
             self._connection.start()
             self._wait_for_start(config)
-            self.folder_watch = FolderWatch(self._restorers(store), self._notify, self._abandon_state)
+            self.folder_watch = FolderWatch(restorers, self._notify, self._abandon_state)
             cleanup.callback(self.folder_watch.close)
             self._cleanup = cleanup.pop_all()
 
@@ -143,6 +144,11 @@ class Runtime:
     def detach(self) -> None:
         """Leaves the workers running, for a later start on the same state folder to adopt."""
         self._cleanup.close()
+
+    def resume_manager(self) -> None:
+        """Continues the pool's own manager if it is suspended."""
+        if self._embedded:
+            self._embedded.resume()
 
     def _restorers(self, store: Store) -> list[Restorer]:
         """The store comes first, since it makes and locks the state folder."""

@@ -109,6 +109,8 @@ class Shutdown:
         return bool(not workforce.ledger.owners or workforce.fault or self.controller.store_failure) or None
 
     def _finish(self, outcome: Outcome, *, kill: bool, timeout: float) -> None:
+        """Ends the application, or else closes the client, since a stream of its output would then never end."""
+
         def finish(session: Session | None) -> None:
             session = session or self._register_again()
             try:
@@ -130,6 +132,8 @@ class Shutdown:
             try:
                 if session or on_cluster:
                     finish(session)
+                else:
+                    self.client.close()
             except AutoscalerError as error:
                 # The manager's lock does not show whether it died: a dying manager holds the lock a little longer,
                 # and a new one may have taken it already.
@@ -138,8 +142,7 @@ class Shutdown:
                     raise
                 finish(None)
         except AutoscalerError as error:
-            if is_retryable(error):
-                self.client.close()  # The application has not ended, so a stream of its output never would.
+            self.client.close()
             if self.embedded and not on_cluster and is_retryable(error) and time.monotonic() >= give_up_at:
                 self._kill_stalled_manager(self.embedded)
             self._report_workers_left(error, on_cluster)

@@ -97,6 +97,9 @@ class Backend(ABC):
         It is called from a signal handler, in the middle of any other method, so it may only set a flag.
         """
 
+    def restore_files(self) -> None:
+        """Writes again whatever the next manager would need from this one's folder, if that has been deleted."""
+
     def forget(self, key: ContainerKey) -> None:
         """Drops what is kept of an ended container, now that the controller has stored its exit."""
 

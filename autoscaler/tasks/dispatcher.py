@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
+from autoscaler.controller.resource_manager.process import RESUME_INTERVAL
 from autoscaler.core.policy.exits import Cause
 from autoscaler.model.errors import AutoscalerError, Reason, TaskFailed
 from autoscaler.model.events import EventKind
@@ -99,7 +100,9 @@ class Dispatcher:
     def wait(self) -> None:
         """Waits until the pool has ended, unless called from a task's callback. Raises if workers may be left."""
         if threading.current_thread() is not self._thread:
-            self._ended.wait()
+            # The last tasks may need workers, which a suspended manager would never start.
+            while not self._ended.wait(RESUME_INTERVAL):
+                self._pool._start().resume_manager()
         error, self._stop_error = self._stop_error, None
         if error:
             raise error

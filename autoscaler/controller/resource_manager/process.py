@@ -16,7 +16,7 @@ from pathlib import Path
 
 import tenacity
 
-from autoscaler._util.files import file_id
+from autoscaler._util.files import file_id, let_deletion_finish
 from autoscaler.config.manager import BackendSettings
 from autoscaler.controller.resource_manager.working_directory import WorkingDirectory
 from autoscaler.model.endpoint import Endpoint
@@ -77,6 +77,7 @@ class EmbeddedManager:
         self._file_ids: dict[Path, tuple[int, int] | None] = {}
         """The running manager's files, as they were when last seen."""
         self._lost_files: dict[Path, None] = {}
+        self._was_folder_lost = False
         self._owns_path = True
         self._left_nothing = True
         self._child: subprocess.Popen[bytes] | None = None
@@ -115,17 +116,22 @@ class EmbeddedManager:
                 self._record.restore()
             if self._pid():
                 known, self._file_ids = self._file_ids, self._read_file_ids()
-                lost = [path for path, found in self._file_ids.items() if not found or known[path] not in (None, found)]
-                if lost:
-                    self._lost_files |= dict.fromkeys(lost)
+                self._lost_files |= {
+                    path: None for path in known if known[path] not in (None, self._file_ids.get(path))
+                }
+                self._lost_files |= {path: None for path, found in self._file_ids.items() if not found}
+                if self._file_ids != known or not self._has_all_files():
                     self._request_files()
-                    _wait_until(lambda: all(map(Path.exists, lost)), _USUAL_TIME_TO_RESTORE)
+                    _wait_until(self._has_all_files, _USUAL_TIME_TO_RESTORE)
                     self._file_ids = self._read_file_ids()
                 elif not record_paths("manager", self._run_dir):
                     self._signal(RESTORE_SIGNAL)
             restored = [path for path in self._lost_files if path.exists()]
             for path in restored:
                 del self._lost_files[path]
+            if self._was_folder_lost and self._run_dir.exists():
+                self._was_folder_lost = False
+                restored.append(self._run_dir)
             return restored
 
     def check_working_directory(self) -> str:
@@ -178,7 +184,12 @@ class EmbeddedManager:
                 self._lock.release()
 
     def _read_file_ids(self) -> dict[Path, tuple[int, int] | None]:
-        return {path: file_id(path) for path in (self._run_dir / LOCK_NAME, self._socket)}
+        records = records_path(self._run_dir, self._config.settings.kind)
+        on_a_cluster = filter(Path.exists, (records, Path(f"{records}-wal")))
+        return {path: file_id(path) for path in (self._run_dir / LOCK_NAME, self._socket, *on_a_cluster)}
+
+    def _has_all_files(self) -> bool:
+        return all(map(Path.exists, self._lost_files))
 
     def _make_folders(self) -> None:
         """Raises OSError if they cannot be made."""
@@ -186,14 +197,14 @@ class EmbeddedManager:
             # Anyone can take a name that has come free in a shared temporary folder.
             if self._record and self._run_dir.is_symlink():
                 raise InvalidInput(f"{self._run_dir} is now a symbolic link")
-            if not self._run_dir.exists():
-                self._lost_files[self._run_dir] = None
+            self._was_folder_lost |= not self._run_dir.exists()
             make_private_folder(self._run_dir)
             socket_address(self._run_dir, SOCKET_NAME)
         except InvalidInput as error:
             raise OSError(str(error)) from None
 
     def _request_files(self) -> None:
+        let_deletion_finish()
         self._make_folders()
         self._signal(RESTORE_SIGNAL)
 
@@ -208,7 +219,7 @@ class EmbeddedManager:
 
     def _start(self) -> None:
         self._reap()
-        self._lost_files.pop(self._socket, None)  # A manager that is exiting deletes its own socket.
+        self._lost_files.clear()  # A manager deletes some of its own files as it exits.
         self._make_folders()
         log_path = self._run_dir / LOG_NAME
         overgrown = log_path.exists() and log_path.stat().st_size > _LARGEST_LOG_BYTES

@@ -8,7 +8,7 @@ import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from autoscaler._util.files import file_id
+from autoscaler._util.files import file_id, let_deletion_finish
 from autoscaler.controller.store.base import unwritable
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.rpc.endpoints import make_private_folder
@@ -47,6 +47,7 @@ class FolderLock:
         folder, path = self._folder, self._folder / _LOCK_NAME
         if file_id(path) == file_id(self._descriptors[-1]):
             return []
+        let_deletion_finish()
         lost = [path] if folder.exists() else [folder]
         make_private_folder(folder)
         try:

@@ -11,10 +11,11 @@ from functools import partial
 from itertools import chain, islice, pairwise
 from pathlib import Path
 
+from autoscaler._util.sqlite_files import new_draft, put_in_place
 from autoscaler.controller.event_log import KEPT_EVENTS
 from autoscaler.controller.store import codec
 from autoscaler.controller.store.base import ClockState, Identity, unwritable
-from autoscaler.controller.store.database_files import DatabaseFiles, new_draft, put_in_place
+from autoscaler.controller.store.database_files import DatabaseFiles
 from autoscaler.controller.store.lock import FolderLock
 from autoscaler.core.state.effects import Effects
 from autoscaler.core.state.ledger import ProfileState, Worker

@@ -81,6 +81,9 @@ class ClusterBackend(Backend):
     def stop(self, key: ContainerKey, status: ExitStatus, grace: float) -> None:
         self._runners[key.application_id].stop(key.container_id, status, grace)
 
+    def restore_files(self) -> None:
+        self._services.store.restore_files()
+
     def forget(self, key: ContainerKey) -> None:
         if (runner := self._runners.get(key.application_id)) and not runner.task.done():
             runner.forget(key.container_id)

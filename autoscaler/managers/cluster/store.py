@@ -6,8 +6,10 @@ import logging
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
+from autoscaler._util.sqlite_files import SqliteFiles
 from autoscaler.managers.cluster import rows
 from autoscaler.managers.cluster.handles import ApplicationRecord, ContainerHandle
 from autoscaler.model.errors import AutoscalerError, Reason
@@ -21,6 +23,7 @@ CREATE TABLE slots (tenant TEXT, id INTEGER, data TEXT NOT NULL, PRIMARY KEY (te
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+_SETTINGS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,12 @@ def holds_applications(path: Path) -> bool:
     with suppress(sqlite3.Error), closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
         return bool(db.execute("SELECT 1 FROM tenants LEFT JOIN slots ON slots.tenant = tenants.id").fetchone())
     return False
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path, isolation_level=None)
+    database.executescript(_SETTINGS)
+    return database
 
 
 class ClusterStore:
@@ -48,11 +57,20 @@ class ClusterStore:
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
                 raise AutoscalerError(f"{path} was written by a newer release; upgrade", Reason.STATE_UNREADABLE)
-            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+            self._db.executescript(_SETTINGS)
             if not version:
                 self._db.executescript(_SCHEMA)
         except (OSError, sqlite3.Error) as error:
             raise self._unreadable(error) from None
+        self._files = SqliteFiles(path, partial(_connect, path))
+
+    def restore_files(self) -> None:
+        """Writes the database again if its files are gone. Without it, the next manager would adopt no container."""
+        if self._files.lost():
+            try:
+                self._db = self._files.rewrite(self._db)
+            except (OSError, sqlite3.Error) as error:
+                log.error("cannot write %s again: %s", self._path, error)
 
     def load(self) -> Iterator[tuple[ApplicationRecord, list[ContainerHandle]]]:
         try:

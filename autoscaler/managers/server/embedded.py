@@ -16,6 +16,7 @@ from pathlib import Path
 
 from autoscaler._util.gc import collect_garbage_seldom
 from autoscaler._util.tasks import spawn
+from autoscaler.managers.backend import Backend
 from autoscaler.managers.discovery import make_backend
 from autoscaler.managers.local.abandoned import clear_abandoned
 from autoscaler.managers.server.own_files import OwnFiles
@@ -100,7 +101,7 @@ async def _serve(config: ManagerConfig, answer: Callable[[str], None]) -> None:
         files = OwnFiles(config)
         # Not a handler of the event loop: that would run only after whatever else is due when the process resumes.
         signal.signal(STOPPING_SIGNAL, lambda *_: backend.stop_launching())
-        restoring = spawn(_restore_on_request(run_dir, files, manager), "restoring the manager's files")
+        restoring = spawn(_restore_on_request(run_dir, files, backend, manager), "restoring the manager's files")
         for application in manager.servicer.table.applications.values():
             if application.id != config.application_id:
                 # This application's pool has lost its state, so its workers cannot be adopted, and would run beside
@@ -118,7 +119,7 @@ async def _serve(config: ManagerConfig, answer: Callable[[str], None]) -> None:
     files.close()
 
 
-async def _restore_on_request(run_dir: Path, files: OwnFiles, manager: RunningManager) -> None:
+async def _restore_on_request(run_dir: Path, files: OwnFiles, backend: Backend, manager: RunningManager) -> None:
     """Restores only when the controller asks, since only that knows whether the folder is still this pool's."""
     requested = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(RESTORE_SIGNAL, requested.set)
@@ -126,8 +127,10 @@ async def _restore_on_request(run_dir: Path, files: OwnFiles, manager: RunningMa
         requested.clear()
         with suppress(OSError, AutoscalerError):  # The controller sees that a file is still missing, and asks again.
             address = socket_address(run_dir, SOCKET_NAME)
-            if files.restore() and not has_listener(Path(address.removeprefix("unix:"))):
-                await manager.listen_again()
+            if files.restore():
+                backend.restore_files()
+                if not has_listener(Path(address.removeprefix("unix:"))):
+                    await manager.listen_again()
 
 
 async def _client_program_gone(pid: int) -> None:

@@ -81,6 +81,7 @@ class MapJob:
         self.error: Exception | None = None
         """The first fault that is not one input's."""
         self._inputs = inputs
+        self._database = database
         self._journal = Journal(database)
         self._is_resumable = database.is_durable
         self._joblog = joblog
@@ -96,6 +97,7 @@ class MapJob:
         self._printer = Printer(self.spool, destination, self.stop)
         self._dispatcher = Dispatcher(self.pool, self._setup_message, task_timeout=self._task_timeout)
         self.manager_sees_oom_kills = self.pool.owns_nodes
+        self.pool._start().folder_watch.restorers.append(self._database.restore_files)
         threading.Thread(target=self._feed, name="autoscaler-inputs", daemon=True).start()
 
     def _setup_message(self) -> tuple[Kind, list[bytes]]:

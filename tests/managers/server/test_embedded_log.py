@@ -1,9 +1,7 @@
 """The manager that a pool starts for itself writes its unexpected errors to `manager.log`."""
 
-import os
-from pathlib import Path
-
 from autoscaler import Pool, Profile
+from tests.support.plugins import register_toy_backend
 from tests.support.service import Service
 from tests.support.waiting import wait_until
 
@@ -15,7 +13,6 @@ def start(*arguments):
 
 Supervisor.start = start
 """
-EXAMPLE = Path(__file__).parents[3] / "examples" / "backend_plugin"
 BROKEN_PLUGIN = """
 from toy_backend import PLUGIN, driver
 
@@ -35,13 +32,7 @@ def test_an_unexpected_error_reaches_the_log_and_the_workers_history(tmp_path, m
 
 def test_a_drivers_error_names_the_log_that_has_its_traceback(tmp_path, monkeypatch, processes):
     (tmp_path / "broken.py").write_text(BROKEN_PLUGIN)
-    metadata = tmp_path / "broken-1.0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: broken\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text("[autoscaler.backends]\ntoy = broken:PLUGIN\n")
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (tmp_path, EXAMPLE))))
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.syspath_prepend(EXAMPLE)
+    register_toy_backend(tmp_path, monkeypatch, "broken")
     monkeypatch.chdir(tmp_path)
     log = tmp_path / "state" / "manager" / "manager.log"
     with Pool({"etl": Profile(["true"], memory=64)}, manager="toy", state_dir="state") as pool:
