@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from random import Random
 
 from autoscaler.config.profile import InitialProfile, Profile, ResolvedProfile, resolve
@@ -14,9 +15,25 @@ COLOURS = ("blue", "green")
 RELEASE, HEALTH = "RELEASE", "HEALTH"
 """Environment variables that tell a simulated worker which release it runs, and whether to send heartbeats."""
 CRASHING, NEVER_HEALTHY = "crashing", "never-healthy"
+HEAP_MB = "HEAP_MB"
+"""The variable in which a profile's `env_template` passes `{heap_mb}`."""
+SHORTEST_ATTEMPT_TIMEOUT = 8
 
 _SMALLEST_NODE_MB = 2048
+_STOP_SIGNALS = ("SIGTERM", "SIGINT")
 _CONSTRAINTS = (("node.labels.colour == blue",), ("node.labels.colour != blue",), ("node.id != node-0",))
+
+
+class Death(IntEnum):
+    """The ways in which a simulated worker fails by itself. Each value is its exit code."""
+
+    CRASH = 1
+    BAD_NODE = 2
+    BAD_RELEASE = 3
+    FULL_HEAP = 4
+    FIXED_HEAP = 5
+    AFTER_LOGGED_OOM = 6
+    BAD_ARGUMENT = 64
 
 
 @dataclass(frozen=True)
@@ -58,6 +75,10 @@ def pick_update(random: Random, definition: InitialProfile, release: str) -> Ini
         spec = replace(spec, constraints=random.choice(((), *_CONSTRAINTS)))
     if random.random() < 0.25:
         spec = replace(spec, memory=random.choice((200, 512)), max_surge=random.choice((0, 1)))
+    if random.random() < 0.15:
+        spec = replace(spec, private_tmp=not spec.private_tmp, stop_signal=random.choice(_STOP_SIGNALS))
+    if spec.attempt_timeout and random.random() < 0.25:
+        spec = replace(spec, attempt_timeout=random.choice((None, SHORTEST_ATTEMPT_TIMEOUT)))
     return replace(definition, spec=spec)
 
 
@@ -93,9 +114,12 @@ def _pick_profile(random: Random, kind: str) -> Profile:
 
 def _pick_counted_profile(random: Random) -> Profile:
     reports = random.random() < 0.4
+    times_out = random.random() < 0.15
     return Profile(
         ["work"],
         env={RELEASE: "first", HEALTH: "report" if reports else "running"},
+        env_template={HEAP_MB: "{heap_mb}"} if random.random() < 0.4 else {},
+        private_tmp=random.random() < 0.3,
         workers=random.randint(0, MOST_WORKERS),
         memory=random.choice((200, 256, 512)),
         max_memory=random.choice((600, 2048, 65_536)),
@@ -104,7 +128,11 @@ def _pick_counted_profile(random: Random) -> Profile:
         learn_memory=random.random() < 0.3,
         indexed=random.random() < 0.3,
         restart="always" if random.random() < 0.4 else "on-failure",
-        max_failures=random.choice((1, 3, 10)),
+        # Workers that keep timing out must fail for good, or the pool would never converge.
+        max_failures=random.choice((1, 3) if times_out else (1, 3, 10)),
+        attempt_timeout=random.choice((SHORTEST_ATTEMPT_TIMEOUT, 25)) if times_out else None,
+        fatal_exit_codes=[Death.BAD_ARGUMENT.value] if random.random() < 0.6 else [],
+        oom_patterns=random.choice((None, None, None, [], ["heap space$"])),
         health="report" if reports else "running",
         unhealthy_timeout=random.choice((3, 20)),
         min_healthy=random.choice((0, 0.6, 1)),
@@ -115,5 +143,7 @@ def _pick_counted_profile(random: Random) -> Profile:
         start_timeout=random.choice((10, 30)),
         allocation_timeout=random.choice((None, None, 15)),
         grace=random.choice((0, 2, 10)),
+        stop_signal=random.choice(_STOP_SIGNALS),
+        stop_target="main" if random.random() < 0.3 else "group",
         drain_timeout=random.choice((0, 5, 20)),
     )

@@ -11,7 +11,9 @@ from autoscaler.controller.controller import Controller, Rejected
 from autoscaler.controller.resource_manager.session import ManagerSession
 from autoscaler.controller.store import codec
 from autoscaler.core.exit_handler import ExitHandler
-from autoscaler.core.reconcile import autoscaling, gang, node_assignment, rollout
+from autoscaler.core.memory import heap
+from autoscaler.core.policy import exits, health, last_words
+from autoscaler.core.reconcile import autoscaling, gang, lifecycle, node_assignment, rollout
 from autoscaler.core.reconcile.launcher import Launcher
 from autoscaler.core.reconcile.lifecycle import Lifecycle
 from autoscaler.core.reconcile.profiles import ProfileReconciler
@@ -245,6 +247,29 @@ def signal_an_idle_listener(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(Container, "may_have_work", property(lambda self: bool(self.busy)))
 
 
+def take_any_mention_for_an_oom(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(last_words, "_is_final", lambda later, allowed: True)
+
+
+def time_an_attempt_from_its_request(patch: pytest.MonkeyPatch) -> None:
+    deadline = health.attempt_deadline
+
+    def planted(container, profile):
+        return deadline(replace(container, running_at=container.requested_at), profile)
+
+    for module in (health, lifecycle):
+        patch.setattr(module, "attempt_deadline", planted)
+
+
+def retry_a_fatal_exit(patch: pytest.MonkeyPatch) -> None:
+    diagnose = exits.diagnose
+    patch.setattr(exits, "diagnose", lambda *arguments: diagnose(*arguments)._replace(is_fatal=False))
+
+
+def grow_a_fixed_heap(patch: pytest.MonkeyPatch) -> None:
+    patch.setattr(heap, "_has_risen", lambda *arguments: True)
+
+
 def first_failure(check: str | None = None) -> Result:
     """Returns the first seed that fails `check`, or any check. One bug may break several, depending on the seed."""
     failed_checks = set()
@@ -278,6 +303,10 @@ def first_failure(check: str | None = None) -> Result:
         (ignore_the_healthy_minimum, "a rollout keeps its minimum"),
         (start_a_gang_early, "a gang starts only with all its room"),
         (ignore_a_drain, "a drained node's workers go"),
+        (take_any_mention_for_an_oom, "each exit has its true cause"),
+        (time_an_attempt_from_its_request, "an attempt gets its attempt_timeout"),
+        (retry_a_fatal_exit, "a fatal exit is not retried"),
+        (grow_a_fixed_heap, "a fixed heap stops growing"),
         (take_any_worker_for_idle, "demand takes no busy worker"),
         (signal_an_idle_listener, "a worker that listens gets its drain_timeout"),
     ],

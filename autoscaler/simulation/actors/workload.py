@@ -11,10 +11,21 @@ from autoscaler.managers.simulated.backend import ContainerHooks, SimulatedConta
 from autoscaler.managers.simulated.behaviour import Behaviour
 from autoscaler.model.protocol import ContainerExit, ContainerRequest, ExitStatus, Node
 from autoscaler.simulation.checks.ground_truth import GroundTruth
-from autoscaler.simulation.scenario import CRASHING, HEALTH, NEVER_HEALTHY, RELEASE, Scenario
+from autoscaler.simulation.scenario import CRASHING, HEALTH, NEVER_HEALTHY, RELEASE, Death, Scenario
 from autoscaler.simulation.world import Fault, World
 
-_CRASHED, _ON_BAD_NODE, _BAD_RELEASE = 1, 2, 3
+_HEAP_IS_FULL = "java.lang.OutOfMemoryError: Java heap space\n\tat Work.main(Work.java:1)\n"
+_FIXED_HEAP_MB = 100
+_FAULTS: dict[int, Fault] = {
+    ExitStatus.EXCEEDED_PHYSICAL_MEMORY: Fault.OUT_OF_MEMORY,
+    Death.CRASH: Fault.WORKER_CRASH,
+    Death.BAD_NODE: Fault.BAD_NODE,
+    Death.BAD_RELEASE: Fault.CRASHING_UPDATE,
+    Death.FULL_HEAP: Fault.FULL_HEAP,
+    Death.FIXED_HEAP: Fault.FIXED_HEAP,
+    Death.AFTER_LOGGED_OOM: Fault.LOGGED_OOM,
+    Death.BAD_ARGUMENT: Fault.BAD_ARGUMENT,
+}
 
 
 class Workload(ContainerHooks):
@@ -29,6 +40,7 @@ class Workload(ContainerHooks):
         self._world = world
         self._truth = truth
         self._needs_mb: dict[str, int] = {}
+        self._heap_faults: dict[str, Fault | None] = {}
         self._bad_node = scenario.nodes[0].id if world.should_inject(Fault.BAD_NODE, 0.4) else ""
         self._finishing_share = world.random.choice((0, 0.2, 0.7))
         self._busy_reporter_share = world.random.choice((0, 0.5))
@@ -42,6 +54,8 @@ class Workload(ContainerHooks):
         if request.worker not in self._needs_mb:
             needs_more = world.should_inject(Fault.OUT_OF_MEMORY, 0.3)
             self._needs_mb[request.worker] = random.choice((550, 1000, 2500, 9000)) if needs_more else 100
+            faults = (each for each in (Fault.FULL_HEAP, Fault.FIXED_HEAP) if world.should_inject(each, 0.08))
+            self._heap_faults[request.worker] = next(faults, None)
         behaviour = Behaviour(
             seconds=random.uniform(0, 20) if world.chance(self._finishing_share) else math.inf,
             memory_mb=self._needs_mb[request.worker],
@@ -51,11 +65,21 @@ class Workload(ContainerHooks):
             seconds_to_stop=random.choice((0, 1)),
         )
         if request.launch.env[RELEASE].startswith(CRASHING):
-            return replace(behaviour, seconds=random.uniform(0, 3), exit_code=_BAD_RELEASE)
+            return replace(behaviour, seconds=random.uniform(0, 3), exit_code=Death.BAD_RELEASE)
         if node == self._bad_node:
-            return replace(behaviour, seconds=random.uniform(0, 1), exit_code=_ON_BAD_NODE)
+            return replace(behaviour, seconds=random.uniform(0, 1), exit_code=Death.BAD_NODE)
+        dies = replace(behaviour, seconds=random.uniform(0, 3), last_words=_HEAP_IS_FULL)
+        if self._heap_faults[request.worker] is Fault.FIXED_HEAP:
+            return replace(dies, memory_mb=_FIXED_HEAP_MB, exit_code=Death.FIXED_HEAP)
+        if self._heap_faults[request.worker] is Fault.FULL_HEAP and request.memory_mb < 1000:
+            return replace(dies, memory_mb=request.memory_mb * 4 // 5, exit_code=Death.FULL_HEAP)
+        if world.should_inject(Fault.LOGGED_OOM, 0.04):
+            words = _HEAP_IS_FULL + "java.io.IOException: closed\n"
+            return replace(dies, last_words=words, exit_code=Death.AFTER_LOGGED_OOM)
+        if world.should_inject(Fault.BAD_ARGUMENT, 0.04):
+            return replace(dies, last_words="", exit_code=Death.BAD_ARGUMENT)
         if world.should_inject(Fault.WORKER_CRASH, 0.2):
-            return replace(behaviour, seconds=random.uniform(0, 15), exit_code=_CRASHED)
+            return replace(behaviour, seconds=random.uniform(0, 15), exit_code=Death.CRASH)
         if world.inject(Fault.WORKER_HANG, 0.05, request.worker):
             return replace(behaviour, seconds_to_launch=math.inf)
         return behaviour
@@ -93,14 +117,8 @@ class Workload(ContainerHooks):
             self._start_reporting(container, reports_busy=False)
 
     def ended(self, container: SimulatedContainer, exit: ContainerExit) -> None:
-        faults = {
-            ExitStatus.EXCEEDED_PHYSICAL_MEMORY: Fault.OUT_OF_MEMORY,
-            _CRASHED: Fault.WORKER_CRASH,
-            _ON_BAD_NODE: Fault.BAD_NODE,
-            _BAD_RELEASE: Fault.CRASHING_UPDATE,
-        }
-        if exit.status in faults:
-            self._world.record(faults[exit.status], container.request.worker)
+        if exit.status in _FAULTS:
+            self._world.record(_FAULTS[exit.status], container.request.worker)
         self._truth.ended(container, exit)
 
     def _start_reporting(self, container: SimulatedContainer, reports_busy: bool) -> None:

@@ -16,6 +16,7 @@ from autoscaler.model.errors import AutoscalerError
 from autoscaler.model.events import Event, EventKind
 from autoscaler.model.protocol import ContainerRequest, ExitStatus, NodeState
 from autoscaler.simulation.checks.demand import DemandChecks
+from autoscaler.simulation.checks.exits import ExitChecks
 from autoscaler.simulation.checks.ground_truth import GroundTruth
 from autoscaler.simulation.checks.rates import RateChecks
 from autoscaler.simulation.checks.set_points import ExpectedSetPoints
@@ -40,6 +41,7 @@ class Checker:
         self._truth = truth
         self._rates = RateChecks(world, truth, self.expected)
         self._demand = DemandChecks()
+        self._exits = ExitChecks(world, truth)
         self._gangs: dict[str, str] = {}
         self._history = invariants.HistoryChecker()
         self._workforce: Workforce | None = None
@@ -170,6 +172,7 @@ class Checker:
             request.id
         ):
             raise Violation("each growth is reported once", f"container {request.id} ends with a growth unreported")
+        self._exits.check_exit(workforce.ledger.worker(request.worker), request, event)
         if exit and request.worker in self._hired:
             spec = workforce.ledger.worker(request.worker).profile.spec
             floors_mb = self._floors_mb.setdefault(request.launch.profile, {})
@@ -202,12 +205,15 @@ class Checker:
         may_be_new = worker.profile.name in self.expected.lowered & self.expected.reported and not worker.last_exit
         if name not in self._hired or may_be_new:
             self._floors_mb.get(worker.profile.name, {}).pop(name, None)
+        if name not in self._hired or may_be_new or worker.failure:
+            self._exits.forget_history(worker)
         if worker.hired:
             self._hired[name] = worker.node
         for container in worker.containers:
             if container.stop_reason and container.id not in self._stopped:
                 self._stopped.add(container.id)
                 self._rates.check_stop(workforce, worker, container)
+                self._exits.check_stop(worker, container)
                 real = self._truth.live.get(container.id)
                 just_synced = self._world.clock.now - self._synced_at < _TIME_TO_REPORT
                 if container.stop_reason is StopReason.START_TIMEOUT and real and real.running and just_synced:

@@ -6,7 +6,7 @@ from autoscaler.config.constraints import matches
 from autoscaler.managers.simulated.backend import ContainerHooks, SimulatedContainer
 from autoscaler.model.protocol import ContainerExit, ContainerRequest, Node, NodeState
 from autoscaler.simulation.fakes.disk import Disk
-from autoscaler.simulation.scenario import HEALTH, RELEASE
+from autoscaler.simulation.scenario import HEALTH, HEAP_MB, RELEASE
 from autoscaler.simulation.world import Violation, World
 
 
@@ -19,6 +19,7 @@ class GroundTruth(ContainerHooks):
         self.granted: set[int] = set()
         self.growths: dict[int, list[int]] = {}
         """The size after each growth of each container that has grown."""
+        self.started_at: dict[int, float] = {}
         self.once_healthy: set[int] = set()
         self.first_unhealthy_at: dict[int, float] = {}
         """When each container first said that it was unhealthy."""
@@ -75,6 +76,11 @@ class GroundTruth(ContainerHooks):
 
     def started(self, container: SimulatedContainer) -> None:
         self._trace(container, f"runs on {container.node}")
+        self.started_at[container.request.id] = self._world.clock.now
+        launch = container.request.launch
+        if HEAP_MB in launch.env and launch.env[HEAP_MB] != str(int(container.memory_mb * launch.heap_fraction)):
+            detail = f"{container.request.worker} has {launch.env[HEAP_MB]} of {container.memory_mb} MiB"
+            raise Violation("a heap is sized for its container", detail)
         if container.request.launch.env[HEALTH] == "running":
             self.once_healthy.add(container.request.id)
 

@@ -1,0 +1,64 @@
+"""Checks what the controller makes of each exit against what the worker really did."""
+
+from __future__ import annotations
+
+import math
+
+from autoscaler.core.policy.exits import Cause
+from autoscaler.core.state.ledger import Container, StopReason, Worker
+from autoscaler.model.events import Event
+from autoscaler.model.protocol import ContainerRequest
+from autoscaler.simulation.checks.ground_truth import GroundTruth
+from autoscaler.simulation.scenario import HEAP_MB, SHORTEST_ATTEMPT_TIMEOUT, Death
+from autoscaler.simulation.world import Fault, Violation, World
+
+_MOST_USELESS_GROWTH = 8
+# A command can stop a container in the same step as its exit, and the stop is then never seen on its own.
+_STOPPED_IN_THE_SAME_STEP = (Cause.STOPPED, Cause.TASK_TIMEOUT)
+
+
+class ExitChecks:
+    def __init__(self, world: World, truth: GroundTruth) -> None:
+        self._world = world
+        self._truth = truth
+        self._stop_reasons: dict[int, StopReason] = {}
+        self._useless_since_mb: dict[str, int] = {}
+        """For each worker whose latest exits all came from a fixed heap, its size at the first of them."""
+
+    def check_stop(self, worker: Worker, container: Container) -> None:
+        assert container.stop_reason
+        self._stop_reasons[container.id] = container.stop_reason
+        if container.stop_reason is StopReason.ATTEMPT_TIMEOUT:
+            self._world.record(Fault.ATTEMPT_TIMEOUT, worker.name)
+            ran_for = self._world.clock.now - self._truth.started_at.get(container.id, math.inf)
+            # An update in the same step may have changed the timeout, but no scenario has a shorter one.
+            if ran_for < SHORTEST_ATTEMPT_TIMEOUT - 1e-3:
+                raise Violation("an attempt gets its attempt_timeout", f"{worker.name} ran for {ran_for:.1f} s")
+
+    def forget_history(self, worker: Worker) -> None:
+        self._useless_since_mb.pop(worker.name, None)
+
+    def check_exit(self, worker: Worker, request: ContainerRequest, event: Event) -> None:
+        name, status, spec = worker.name, event.exit_status, worker.profile.spec
+        stop_reason = self._stop_reasons.get(request.id)
+        if stop_reason is StopReason.ATTEMPT_TIMEOUT:
+            self._require_cause(event, Cause.ATTEMPT_TIMEOUT)
+        if stop_reason or event.cause == Cause.STOPPED or status != Death.FIXED_HEAP:
+            self.forget_history(worker)
+        if stop_reason or event.cause in _STOPPED_IN_THE_SAME_STEP or status not in set(Death):
+            return
+        is_oom = status in (Death.FULL_HEAP, Death.FIXED_HEAP) and spec.oom_patterns != ()
+        self._require_cause(event, Cause.OUT_OF_MEMORY if is_oom else Cause.CRASHED)
+        if not event.next_memory_mb or worker.profile.rollout or worker.profile.last_version > 1:
+            return
+        size_mb = event.memory_mb or 0
+        if status in spec.fatal_exit_codes:
+            raise Violation("a fatal exit is not retried", name)
+        if is_oom and status == Death.FIXED_HEAP and HEAP_MB not in request.launch.env:
+            first_mb = self._useless_since_mb.setdefault(name, size_mb)
+            if event.next_memory_mb > size_mb >= first_mb * _MOST_USELESS_GROWTH and not spec.learn_memory:
+                raise Violation("a fixed heap stops growing", f"{name} has grown from {first_mb} to {size_mb} MiB")
+
+    def _require_cause(self, event: Event, cause: Cause) -> None:
+        if event.cause != cause:
+            raise Violation("each exit has its true cause", f"{event.worker} has {event.cause}, not {cause}")
