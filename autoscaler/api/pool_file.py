@@ -5,29 +5,21 @@ from __future__ import annotations
 import os
 import re
 import stat
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from autoscaler._util.text import decode_text
 from autoscaler.config import parsers
 from autoscaler.config.local_resources import KEYS, is_url
 from autoscaler.config.profile import PROFILE_READERS, InitialProfile, Profile, resolve
+from autoscaler.config.toml import parse_toml
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput, Reason, quoted
-from autoscaler.model.limits import MAX_NAME_CHARS, MAX_POOL_FILE_BYTES
+from autoscaler.model.limits import MAX_NAME_CHARS, MAX_POOL_FILE_BYTES, MAX_POOL_PATTERNS
 from autoscaler.plugins.settings import ManagerSettings, read_manager
 from autoscaler.rpc.endpoints import read_advertise
 
-_SYNTAX_HINTS = (
-    ("[\u00a0\u202f]", "use an ordinary space, not a no-break one"),
-    ("[\u2018\u2019\u201c\u201d]", "use straight quotes, not curly ones"),
-    (r"=\s*[\d.]+\s*[A-Za-z]", 'put a value with a unit in quotes, like "512MiB"'),
-    (r"=\s*(True|False)\b", "write true or false in lower case"),
-    (r"=\s*[A-Za-z/]", "put text in quotes"),
-)
 _TOP_KEYS = {"advertise": "at the top of the file"}
 
 
@@ -49,11 +41,16 @@ def read_pool_file(path: str | os.PathLike[str], *, complete: bool = True) -> Po
         document = _document(path)
         manager, manager_settings = _manager(document, path)
         profiles = {}
+        patterns: set[str] = set()
         misplaced = dict.fromkeys(manager_settings.known_keys, "under [manager]") | _TOP_KEYS
         for name, table in document.get("profiles", {}).items():
             with parsers.located("profiles"):
                 parsers.name(name)
             settings = parsers.read_table(table, PROFILE_READERS, f"profiles.{name}", misplaced)
+            patterns.update(settings.get("oom_patterns", ()))
+            if len(patterns) > MAX_POOL_PATTERNS:
+                problem = f"takes the file over the limit of {MAX_POOL_PATTERNS} different patterns"
+                raise parsers.InvalidKey(f"profiles.{name}", "oom_patterns", problem, Reason.LIMIT_EXCEEDED)
             profiles[name] = anchored(Profile(**_anchored(settings, ("cwd",), path)), path.parent)
         if complete:
             resolve(profiles)
@@ -69,7 +66,7 @@ def read_manager_table(path: Path) -> dict[str, Any]:
 
 def _document(path: Path) -> dict[str, Any]:
     readers = {"name": parsers.label, "advertise": read_advertise, "manager": _table, "profiles": _table}
-    return parsers.read_table(_parse(_decode(_read(path))), readers, "", dict.fromkeys(PROFILE_READERS, "in a profile"))
+    return parsers.read_table(parse_toml(_read(path)), readers, "", dict.fromkeys(PROFILE_READERS, "in a profile"))
 
 
 def _manager(document: Mapping[str, Any], path: Path) -> tuple[dict[str, Any], ManagerSettings]:
@@ -88,32 +85,6 @@ def _read(path: Path) -> bytes:
     if len(content) > MAX_POOL_FILE_BYTES:
         raise InvalidInput(f"larger than the limit of {MAX_POOL_FILE_BYTES:,} bytes", Reason.LIMIT_EXCEEDED)
     return content
-
-
-def _decode(content: bytes) -> str:
-    try:
-        return re.sub(r"\r+\n|\r", "\n", decode_text(content))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InvalidInput(f"line {line} is not UTF-8; save the file as UTF-8") from None
-
-
-def _parse(text: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except RecursionError:
-        raise InvalidInput("not valid TOML: it is nested too deeply") from None
-    except ValueError as error:
-        raise InvalidInput(f"not valid TOML: {error}{_hint(text, str(error))}") from None
-
-
-def _hint(text: str, error: str) -> str:
-    """Returns advice on a TOML syntax error. It names the key but not the value, which may be a secret."""
-    position = re.search(r"at line (\d+)", error)
-    line = text.split("\n")[int(position[1]) - 1 if position else -1][:1000]
-    key = re.match(r"\s*([\w.-]{1,100})\s*=", line)
-    advice = next((advice for pattern, advice in _SYNTAX_HINTS if re.search(pattern, line)), None)
-    return (f"; see the key {key[1]!r}" if key else "") + (f"; {advice}" if advice else "")
 
 
 def _table(value: object) -> object:

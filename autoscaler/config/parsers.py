@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
@@ -19,6 +18,7 @@ Reader = Callable[[object], Any]
 
 NAME_PATTERN = r"\w+(?:-+\w+)*"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_QUOTING = r"""'(?P<single>[^']*+)'|"(?P<double>(?:[^"\\]++|\\.)*)"|\\(?P<escaped>.)|(?P<unfinished>['"\\].*)"""
 _SIGNAL_NUMBERS = {
     "1": "SIGHUP",
     "2": "SIGINT",
@@ -199,15 +199,25 @@ def command(value: object) -> tuple[str, ...]:
         arguments = tuple(map(text, value))
     elif isinstance(value, str) or hasattr(value, "__fspath__"):
         line = text(value)
-        try:
-            arguments = tuple(shlex.split(line)) if isinstance(value, str) else (line,)
-        except ValueError as error:
-            raise InvalidInput(f"cannot be split into arguments: {str(error).lower()}") from None
+        arguments = _split_words(line) if isinstance(value, str) else (line,)
     else:
         raise InvalidInput(f"must be a list of arguments or a string, not {type(value).__name__}")
     if not arguments or not arguments[0]:
         raise InvalidInput("names no program")
     return arguments
+
+
+def _split_words(line: str) -> tuple[str, ...]:
+    """Gives what `shlex.split` does, whose time grows with the square of a word's length."""
+
+    def unquoted(piece: re.Match[str]) -> str:
+        if piece["unfinished"]:
+            missing = "escaped character" if piece[0] == "\\" else "closing quotation"
+            raise InvalidInput(f"cannot be split into arguments: no {missing}")
+        return piece["single"] or piece["escaped"] or re.sub(r'\\(["\\])', r"\1", piece["double"] or "")
+
+    words = re.finditer(rf"""(?s)(?:[^ \t\r\n'"\\]++|{_QUOTING})+""", line)
+    return tuple(re.sub(_QUOTING, unquoted, word[0], flags=re.DOTALL) for word in words)
 
 
 def text_table(value: object) -> dict[str, str]:

@@ -6,22 +6,27 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 from autoscaler.model.errors import InvalidInput, Reason, quoted
+from autoscaler.model.limits import MAX_POOL_PATTERNS
 
 _SEARCH_SECONDS = 0.1
 """The processor time that all of a profile's patterns may take on one text."""
-_MAX_REPEATS = 10_000
+_MAX_UNROLLED_CHARS = 5000
 
 
+@lru_cache(maxsize=MAX_POOL_PATTERNS)
 def check_pattern(pattern: str) -> None:
     """Refuses a pattern that is malformed, too large to compile, or that matches any text."""
     import regex
 
-    # Compiling unrolls counted repeats, so nested ones multiply.
-    if math.prod(int(count) or 1 for count in re.findall(r"\{\s*(\d+)", pattern)) > _MAX_REPEATS:
+    # Compiling writes counted repeats out, and one that follows a group may multiply all the rest.
+    counts = [(group, int(count) or 1) for group, count in re.findall(r"(\)?)\s*\{\s*(\d+)", pattern)]
+    length = len(pattern) + sum(count for group, count in counts if not group)
+    if length * math.prod(count for group, count in counts if group) > _MAX_UNROLLED_CHARS:
         raise InvalidInput(
-            f"{quoted(pattern)} has repeat counts whose product is above the limit of {_MAX_REPEATS:,}",
+            f"{quoted(pattern)} with its repeat counts is over the limit of {_MAX_UNROLLED_CHARS:,} characters",
             Reason.LIMIT_EXCEEDED,
         )
     try:

@@ -16,7 +16,15 @@ from autoscaler.config.parsers import InvalidKey
 from autoscaler.config.profile_key import Unit, declared_keys, key
 from autoscaler.config.units import format_size, parse_duration, parse_size
 from autoscaler.model.errors import InvalidInput, Reason, quoted, suggestion
-from autoscaler.model.limits import MAX_LAUNCH_CHARS, MAX_PROFILES, MAX_WORKERS
+from autoscaler.model.limits import (
+    MAX_BASIS_CHAIN,
+    MAX_LAUNCH_CHARS,
+    MAX_POOL_CHARS,
+    MAX_POOL_SHIPMENTS,
+    MAX_POOL_TEXTS,
+    MAX_PROFILES,
+    MAX_WORKERS,
+)
 from autoscaler.model.protocol import Capability, Shipment
 
 if TYPE_CHECKING:
@@ -192,6 +200,12 @@ class ResolvedProfile:
     def initial_mb(self, cap_mb: int) -> int:
         return min(self.memory or _DEFAULT_MEMORY_MB, cap_mb)
 
+    def launch_texts(self) -> list[str]:
+        """Returns the arguments, paths, names and values that go with each launch."""
+        tables = (self.env, self.env_template, self.properties)
+        values = (table.values() for table in tables)
+        return [self.cwd, *chain(self.command, self.files, self.archives, *tables, *values)]
+
     def shipments(self) -> tuple[Shipment, ...]:
         files = (parse_shipment(each, archive=False) for each in self.files)
         return (*files, *(parse_shipment(each, archive=True) for each in self.archives))
@@ -245,9 +259,8 @@ class ResolvedProfile:
         if doubled := self.env.keys() & self.env_template.keys():
             raise InvalidKey(path, "env_template", f"{quoted(min(doubled))} is in env too; keep one of the two")
         check_together(self.shipments(), self.cwd, path)
-        entries = (*self.env.items(), *self.env_template.items(), *self.properties.items())
-        texts = chain(self.command, (self.cwd,), self.files, self.archives, *entries)
-        if sum(len(text) + 1 for text in texts) > MAX_LAUNCH_CHARS:
+        texts = self.launch_texts()
+        if len(texts) + sum(map(len, texts)) > MAX_LAUNCH_CHARS:
             raise InvalidKey(
                 path,
                 "",
@@ -295,6 +308,7 @@ def resolve(profiles: Mapping[str, Profile]) -> dict[str, InitialProfile]:
 
     specs: dict[str, ResolvedProfile] = {}
     chosen_restarts: dict[str, str] = {}
+    size = _PoolSize()
     for name in profiles:
         for link in reversed(_unresolved_chain(name, profiles, specs)):
             settings = _given(profiles[link])
@@ -303,11 +317,40 @@ def resolve(profiles: Mapping[str, Profile]) -> dict[str, InitialProfile]:
             if restart := settings.get("restart") or chosen_restarts.get(basis):
                 settings["restart"] = chosen_restarts[link] = restart  # A chosen value beats the implied one.
             specs[link] = (specs[basis] if basis else ResolvedProfile()).derive(settings)
+            size.add(link, basis, specs[link])
             specs[link].check(f"profiles.{link}")
 
     definitions = {name: _definition(specs[name], profile.workers) for name, profile in profiles.items()}
     _check_workers(definitions)
     return definitions
+
+
+@dataclass
+class _PoolSize:
+    """Limits what inheritance adds up to, since each profile holds a copy of all that its basis has."""
+
+    chain_lengths: dict[str, int] = field(default_factory=dict)
+    texts: int = 0
+    chars: int = 0
+    shipments: int = 0
+
+    def add(self, name: str, basis: str | None, spec: ResolvedProfile) -> None:
+        self.chain_lengths[name] = self.chain_lengths[basis] + 1 if basis else 0
+        if self.chain_lengths[name] > MAX_BASIS_CHAIN:
+            problem = f"makes a chain of more than the limit of {MAX_BASIS_CHAIN} bases"
+            raise InvalidKey(f"profiles.{name}", "basis", problem, Reason.LIMIT_EXCEEDED)
+        texts = [*spec.launch_texts(), *spec.constraints, *spec.resources, *(spec.oom_patterns or ())]
+        self.texts += len(texts)
+        self.chars += sum(map(len, texts))
+        self.shipments += len(spec.files) + len(spec.archives)
+        for total, limit, what in (
+            (self.texts, MAX_POOL_TEXTS, "arguments, names and values"),
+            (self.chars, MAX_POOL_CHARS, "characters"),
+            (self.shipments, MAX_POOL_SHIPMENTS, "files and archives"),
+        ):
+            if total > limit:
+                problem = f"takes the profiles over the limit of {limit:,} {what} in all, counting what each inherits"
+                raise InvalidKey("profiles", name, problem, Reason.LIMIT_EXCEEDED)
 
 
 def _definition(spec: ResolvedProfile, workers: int | None) -> InitialProfile:

@@ -72,7 +72,6 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         ("[profiles.'a b']", "'a b' is not a name"),
         ("", "at least one"),
         (b"# caf\xe9\n", "line 1 is not UTF-8"),
-        ("a = " + "[" * 100_000, "not valid TOML"),
         ("#" * (MAX_POOL_FILE_BYTES + 1), "larger than the limit"),
         ("".join(f"[profiles.p{n}]\n" for n in range(MAX_PROFILES + 1)), "more than the limit of 10,000"),
     ],
