@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import logging
 import pickle
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from types import FunctionType
 from typing import Any
 
+from autoscaler.config.profile import ResolvedProfile
 from autoscaler.core.policy.exits import Cause
+from autoscaler.core.policy.last_words import find_oom, is_beyond_help
+from autoscaler.managers.tails import TAIL_BYTES
 from autoscaler.model.errors import TaskFailed
 from autoscaler.tasks.connection import Connection
 from autoscaler.tasks.pickling import Pieces, dump_call
-from autoscaler.tasks.task import Attempt, Task
+from autoscaler.tasks.task import Attempt, Ending, Task
 from autoscaler.tasks.wire import Kind, Message
 
-_COMPLETED = (Cause.COMPLETED, "")
+_COMPLETED = Ending(Cause.COMPLETED)
+_OUT_OF_MEMORY = Ending(Cause.OUT_OF_MEMORY)
 
 log = logging.getLogger("autoscaler")
 
@@ -92,9 +97,9 @@ class Call(Task):
         self._reply = None
         return True
 
-    def receive(self, message: Message) -> tuple[Cause, str]:
+    def receive(self, message: Message, spec: ResolvedProfile) -> Ending:
         self._reply = message
-        return (Cause.OUT_OF_MEMORY, "ran out of memory") if message.kind == Kind.OUT_OF_MEMORY else _COMPLETED
+        return _COMPLETED if message.kind == Kind.RETURNED or not _is_oom(message, spec) else _OUT_OF_MEMORY
 
     def finish(self, attempt: Attempt) -> None:
         reply, self._reply, self._pickled = self._reply, None, None
@@ -110,11 +115,11 @@ class Call(Task):
             _resolve(self.future.set_exception, _load_exception(*value))
 
     def discard(self, attempt: Attempt) -> None:
-        """Keeps the reply, which for a `MemoryError` is the traceback that `fail` shows."""
+        """Keeps the reply, which for an exception has the traceback that `fail` shows."""
 
     def fail(self, error: TaskFailed) -> None:
-        if self._reply and self._reply.kind == Kind.OUT_OF_MEMORY and self._reply.body:
-            error.__cause__ = RemoteTraceback(self._reply.body.decode())
+        if self._reply and self._reply.kind != Kind.RETURNED and self._reply.body:
+            error.__cause__ = RemoteTraceback(_traceback_in(self._reply))
         self._function = self._arguments = self._pickled = self._reply = None
         if self.future.running() or self.future.set_running_or_notify_cancel():
             _resolve(self.future.set_exception, error)
@@ -124,6 +129,24 @@ class Call(Task):
 
     def drop_if_cancelled(self) -> bool:
         return self.future.cancelled() and not self.future.set_running_or_notify_cancel()
+
+
+def _is_oom(reply: Message, spec: ResolvedProfile) -> bool:
+    """Whether a call that did not return needs more memory. Any other exception is its caller's to handle."""
+    if not reply.body:  # The kernel killed one of its processes.
+        return True
+    if spec.oom_patterns is not None:
+        return bool(find_oom(_exception_in(reply), spec.oom_patterns))
+    return reply.kind == Kind.OUT_OF_MEMORY and not is_beyond_help(_exception_in(reply))
+
+
+def _traceback_in(reply: Message) -> str:
+    return str(pickle.loads(reply.body)[0])
+
+
+def _exception_in(reply: Message) -> str:
+    """Returns the exception's type and message, without the frames, whose paths and source could match anything."""
+    return re.split(r'(?m)^  File ".*\n(?: .*\n)*+', _traceback_in(reply))[-1][:TAIL_BYTES]
 
 
 def _resolve(set_outcome: Callable[[Any], None], outcome: object) -> None:

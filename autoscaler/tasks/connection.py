@@ -27,6 +27,8 @@ class Connection:
         """Whether the worker ended before it had read all that it was sent."""
         self.function: object = None
         """The pickled function that the worker was last sent."""
+        self.memory_mb = 0
+        """The size for which the worker was last sent its commands' variables."""
         self._socket = connected
         self._selector = selector
         self._unsent: deque[memoryview] = deque()

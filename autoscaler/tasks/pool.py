@@ -67,7 +67,8 @@ class TaskPool(Pool):
 
     Three profile keys apply to tasks in place of workers, and are attributes here: `max_failures`, `learn_memory` and
     `allocation_timeout`. The key `command` is the Python interpreter that runs the workers. With
-    `folder_per_task`, so does `private_tmp`, and it is on by default.
+    `folder_per_task`, so does `private_tmp`, and it is on by default. `attempt_timeout` and `fatal_exit_codes` also
+    apply to tasks, so `task_spec` has them, and the workers' `spec` does not.
     """
 
     def __init__(
@@ -87,11 +88,15 @@ class TaskPool(Pool):
         manager_settings = read_manager(manager)
         misplaced = dict.fromkeys(manager_settings.known_keys, "in the argument `manager`, as a key of its dict")
         settings = _DEFAULTS | parsers.read_table(given, readers, "", misplaced)
-        if "AUTOSCALER_ADDRESS" in settings.get("env", ()):
-            raise InvalidInput("env.AUTOSCALER_ADDRESS: is set by the pool for workers that run tasks; use `advertise`")
+        for key in ("env", "env_template"):
+            if "AUTOSCALER_ADDRESS" in settings.get(key, ()):
+                raise InvalidInput(
+                    f"{key}.AUTOSCALER_ADDRESS: is set by the pool for workers that run tasks; use `advertise`"
+                )
         self.max_failures: int = settings.pop("max_failures", ResolvedProfile().max_failures)
         self.learn_memory: bool = settings.pop("learn_memory", True)
         self.allocation_timeout: float = settings.pop("allocation_timeout", _ALLOCATION_TIMEOUT)
+        task_keys = {key: settings.pop(key) for key in ("attempt_timeout", "fatal_exit_codes") if key in settings}
 
         table = {"kind": manager} if isinstance(manager, str) else manager or {}
         is_local = manager_settings.runs_here
@@ -117,6 +122,7 @@ class TaskPool(Pool):
         self._prefers_private_tmp = folder_per_task and "private_tmp" not in settings
         self._config = replace(self._config, serves_tasks=True)
         self.spec = self._config.definitions[PROFILE].spec
+        self.task_spec = replace(self.spec, **task_keys)
 
     @cached_property
     def _started(self) -> Runtime:

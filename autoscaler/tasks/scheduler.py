@@ -5,6 +5,7 @@ The pool starts, replaces and enlarges the workers. This module follows its even
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from autoscaler.model.events import Event, EventKind
 from autoscaler.tasks.connection import Connection
 from autoscaler.tasks.pool import TaskPool
 from autoscaler.tasks.sizes import WorkerSizes
-from autoscaler.tasks.task import Attempt, Task
+from autoscaler.tasks.task import FATAL_CODE, Attempt, Ending, Task
 from autoscaler.tasks.wire import Kind, Message
 
 
@@ -31,9 +32,14 @@ class TaskWorker:
     attempt: int
     connection: Connection
     memory_mb: int = 0
+    ready_mb: int = 0
+    """Its size when it became ready. `memory_mb` is larger once it has grown in place."""
     ready_at: float | None = None
     task: Task | None = None
     task_started_at: float = 0.0
+    task_started_mb: int = 0
+    ending: Ending | None = None
+    """How its task ended, if it is being stopped so that its replacement is larger."""
     tasks_started: int = 0
     small_streak: int = 0
     """How many tasks in a row have used under half of its memory."""
@@ -63,7 +69,11 @@ class TaskScheduler:
         self._pool = pool
         self._sizes = sizes
         self._max_tasks_per_child = max_tasks_per_child
-        self._task_timeout = task_timeout
+        self._spec = pool.task_spec
+        # Both limit one attempt of one task, so the shorter applies.
+        timeouts = {StopReason.TASK_TIMEOUT: task_timeout, StopReason.ATTEMPT_TIMEOUT: self._spec.attempt_timeout}
+        self._timeout_reason = min(timeouts, key=lambda reason: timeouts[reason] or math.inf)
+        self._task_timeout = timeouts[self._timeout_reason]
 
     @property
     def has_tasks(self) -> bool:
@@ -83,7 +93,7 @@ class TaskScheduler:
             self._take_task(worker)
             self.idle[worker] = None
             return
-        worker.task_started_at = time.monotonic()
+        worker.task_started_at, worker.task_started_mb = time.monotonic(), worker.memory_mb
         worker.tasks_started += 1
         if self._task_timeout:
             self.timeouts.set(worker, worker.task_started_at + self._task_timeout)
@@ -101,14 +111,18 @@ class TaskScheduler:
             if message.kind == Kind.READY:
                 self._pool.mark_ready(worker.name, worker.attempt)
             return
-        if worker.is_failed or not (ending := task.receive(message)):
+        if worker.is_failed or not (ending := task.receive(message, self._spec)):
             return
-        if ending[0] is Cause.OUT_OF_MEMORY:
+        is_heap_fixed = bool(ending.heap and ending.heap.is_fixed)
+        # A runtime sizes its heap when it starts, so a worker that has grown since then is large enough for a retry.
+        has_grown = ending.heap and worker.memory_mb > worker.task_started_mb
+        if ending.cause is Cause.OUT_OF_MEMORY and not (is_heap_fixed or has_grown):
+            worker.ending = ending
             self._fail_attempt(worker, StopReason.OUT_OF_MEMORY)
             worker.connection.close()
             return
         seconds = time.monotonic() - worker.task_started_at
-        attempt = Attempt(*ending, worker.name, worker.memory_mb, message.number, seconds)
+        attempt = Attempt(ending.cause, ending.description, worker.name, worker.memory_mb, message.number, seconds)
         # A task may be refused memory that it never touches, so what it has outgrown counts as well as its peak.
         needed_mb = max(attempt.peak_mb, task.outgrown_mb + 1)
         worker.small_streak = worker.small_streak + 1 if 2 * needed_mb < worker.memory_mb else 0
@@ -117,7 +131,10 @@ class TaskScheduler:
             self._sizes.record(needed_mb, seconds)
             task.finish(attempt)
         else:
-            self._retry_or_fail(task, attempt, TaskDecision.COUNT_FAILURE, worker.name)
+            decision = decide_lost_task(
+                ending.cause, can_grow=True, is_sole_suspect=True, is_fatal=ending.is_fatal, is_heap_fixed=is_heap_fixed
+            )
+            self._retry_or_fail(task, attempt, decision, worker.name)
         if worker.is_leaving or self._should_leave(worker):
             self.dismiss(worker)
         else:
@@ -147,7 +164,7 @@ class TaskScheduler:
 
     def stop_overdue_tasks(self, now: float) -> None:
         for worker in self.timeouts.pop_due(now):
-            self._fail_attempt(worker, StopReason.TASK_TIMEOUT)
+            self._fail_attempt(worker, self._timeout_reason)
 
     def _fail_attempt(self, worker: TaskWorker, reason: StopReason) -> None:
         worker.is_failed = True
@@ -157,7 +174,8 @@ class TaskScheduler:
         """Takes the pool's event about a connected attempt."""
         match event.kind:
             case EventKind.READY if worker.ready_at is None:
-                worker.ready_at, worker.memory_mb = time.monotonic(), event.memory_mb or 0
+                worker.ready_at = time.monotonic()
+                worker.ready_mb = worker.memory_mb = event.memory_mb or 0
                 if worker.is_leaving:
                     worker.connection.close()
                 else:
@@ -194,12 +212,14 @@ class TaskScheduler:
         if cause is Cause.CRASHED and worker.connection.has_dropped_data and not is_fresh:
             cause = Cause.LOST  # The worker died idle, before it had read the task.
         # With no replacement there is no telling, so the task tries again on another worker.
-        can_grow = exit.next_memory_mb is None or exit.next_memory_mb > size_mb
-        decision = decide_lost_task(cause, can_grow=can_grow, is_sole_suspect=is_fresh)
+        can_grow = exit.next_memory_mb is None or exit.next_memory_mb > _proved_too_small_mb(worker, exit)
+        is_fatal = cause is Cause.CRASHED and exit.exit_status in self._spec.fatal_exit_codes
+        decision = decide_lost_task(cause, can_grow=can_grow, is_sole_suspect=is_fresh, is_fatal=is_fatal)
         if cause is Cause.OUT_OF_MEMORY:
             self._record_growth(task, size_mb)
         seconds = time.monotonic() - worker.task_started_at
-        attempt = Attempt(cause, self._describe(worker, cause), worker.name, size_mb, exit.peak_mb or 0, seconds)
+        description = self._describe(worker, cause, can_grow) + (FATAL_CODE if is_fatal else "")
+        attempt = Attempt(cause, description, worker.name, size_mb, exit.peak_mb or 0, seconds)
         self._take_task(worker)
         # The replacement keeps this worker's size, which no other worker is known to have.
         keeps_worker = exit.next_memory_mb is not None and task.outgrown_mb
@@ -208,9 +228,14 @@ class TaskScheduler:
             self._pool.dismiss(worker.name)  # No task needs the enlarged replacement.
             self.has_dismissed = True
 
-    def _describe(self, worker: TaskWorker, cause: Cause) -> str:
-        if cause is Cause.TASK_TIMEOUT:
-            return f"ran for longer than task_timeout, {format_duration(self._task_timeout or 0)}"
+    def _describe(self, worker: TaskWorker, cause: Cause, can_grow: bool) -> str:
+        if cause in (Cause.TASK_TIMEOUT, Cause.ATTEMPT_TIMEOUT):
+            return f"ran for longer than {cause}, {format_duration(self._task_timeout or 0)}"
+        if cause is Cause.OUT_OF_MEMORY and (ending := worker.ending) and ending.heap:
+            if can_grow:
+                return ending.description
+            if ending.heap.advice:
+                return f"{ending.description}, which is its cap; {ending.heap.advice}"
         if cause is Cause.COMPLETED:
             return "ended its worker with exit code 0"
         return self._pool.explain(worker.name).worker.last_exit or f"ended with the cause {cause}"
@@ -239,3 +264,11 @@ class TaskScheduler:
         tasks += [self.queue.popleft() for _ in range(len(self.queue))]
         for task in tasks:
             task.fail(TaskFailed(str(error), error.cause, error.reason))
+
+
+def _proved_too_small_mb(worker: TaskWorker, exit: Event) -> int:
+    """Returns the size that an OOM rules out. A runtime that reports one has not used growth since its own start."""
+    if worker.ending and worker.ending.heap:
+        return worker.task_started_mb
+    is_own_exit = not worker.is_failed and (exit.exit_status or 0) > 0
+    return worker.ready_mb if is_own_exit else exit.memory_mb or worker.memory_mb

@@ -5,10 +5,25 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from autoscaler.config.profile import ResolvedProfile
+from autoscaler.core.memory.heap import HeapVerdict
 from autoscaler.core.policy.exits import Cause
 from autoscaler.model.errors import TaskFailed
 from autoscaler.tasks.connection import Connection
 from autoscaler.tasks.wire import Message
+
+FATAL_CODE = ", which is one of fatal_exit_codes"
+
+
+class Ending(NamedTuple):
+    """How an attempt has ended while its worker lives on."""
+
+    cause: Cause
+    description: str = ""
+    is_fatal: bool = False
+    """Whether the exit code is one of `fatal_exit_codes`."""
+    heap: HeapVerdict | None = None
+    """Set if a command's runtime reported an OOM."""
 
 
 class Attempt(NamedTuple):
@@ -40,8 +55,8 @@ class Task(ABC):
         """Sends the task to a worker of this size. Returns False if the task has ended instead, as when cancelled."""
 
     @abstractmethod
-    def receive(self, message: Message) -> tuple[Cause, str] | None:
-        """Takes a message from the task's worker. If that ends the attempt, returns its cause and description."""
+    def receive(self, message: Message, spec: ResolvedProfile) -> Ending | None:
+        """Takes a message from the task's worker. If that ends the attempt, judges how by the keys in `spec`."""
 
     @abstractmethod
     def finish(self, attempt: Attempt) -> None:

@@ -6,7 +6,7 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
-VERSION = 1
+VERSION = 2
 """Raised with any change to the messages. A worker of another version is refused."""
 
 HEADER = struct.Struct("<BIQ")
@@ -32,7 +32,7 @@ class Kind(IntEnum):
     RAISED = 4
     """The body is a pickled pair: the traceback as text, and the pickled exception."""
     OUT_OF_MEMORY = 5
-    """The task raised `MemoryError`, or the kernel killed one of its processes. The body is a traceback, if any."""
+    """The task raised `MemoryError`, with a body as for RAISED; or the kernel killed one of its processes."""
     EXITED = 6
     """The body is a `COMMAND_EXIT`. If the command can never be launched, the reason follows."""
     STDOUT = 7
@@ -53,6 +53,8 @@ class Kind(IntEnum):
     """The body is a pickled list of argument tuples. The result is the list of the calls' results."""
     COMMAND = 26
     """The body is a command's arguments, separated by NUL."""
+    VARIABLES = 27
+    """The body is NAME=VALUE pairs, separated by NUL, for the environment of all later commands."""
 
 
 class Message(NamedTuple):

@@ -133,6 +133,11 @@ def find_oom(stderr_tail: str, patterns: Sequence[str] | None = None) -> Runtime
     return RuntimeOom(Runtime.OTHER)
 
 
+def is_beyond_help(report: str) -> bool:
+    """Whether a report of an OOM names what a larger container cannot give, such as a GPU's memory."""
+    return bool(re.search(_BEYOND_HELP, report))
+
+
 def _known_oom(lines: list[str]) -> RuntimeOom | None:
     for position in reversed(range(len(lines))):
         line = _without_prefix(lines[position])
@@ -149,7 +154,7 @@ def _judge_report(runtime: Runtime, lines: list[str], position: int) -> RuntimeO
     line, later = _without_prefix(lines[position]), lines[position + 1 :]
     # The first stack frame tells Java 8's array that is too long from a real OOM, since neither has a message.
     first_frame = later[0] if later and line.endswith("OutOfMemoryError") else ""
-    if re.search(_BEYOND_HELP, line + first_frame) or re.search(_CARRIED_ON, line):
+    if is_beyond_help(line + first_frame) or re.search(_CARRIED_ON, line):
         return None
     is_fatal = re.search(_FATAL, line)
     if re.search(_WARNING, line) or not _is_final(later, _LINES_AFTER_FATAL if is_fatal else _LINES_AFTER_LOGGED):

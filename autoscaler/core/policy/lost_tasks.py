@@ -21,11 +21,15 @@ class TaskDecision(Enum):
     FAIL = auto()
 
 
-def decide_lost_task(cause: str | None, *, can_grow: bool, is_sole_suspect: bool) -> TaskDecision:
-    """Decides by the cause of the worker's exit. An unknown cause counts as a crash."""
+def decide_lost_task(
+    cause: str | None, *, can_grow: bool, is_sole_suspect: bool, is_fatal: bool = False, is_heap_fixed: bool = False
+) -> TaskDecision:
+    """Decides by the cause of the exit, which is the worker's or its command's. An unknown cause counts as a crash."""
     if cause in _EXTERNAL_CAUSES:
         return TaskDecision.RETRY
-    if cause != Cause.OUT_OF_MEMORY:
+    if is_fatal:
+        return TaskDecision.FAIL
+    if cause != Cause.OUT_OF_MEMORY or is_heap_fixed:
         return TaskDecision.COUNT_FAILURE
     if can_grow:
         return TaskDecision.RETRY_LARGER

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import os
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from autoscaler.config.profile import ResolvedProfile
-from autoscaler.core.policy.exits import Cause, classify
+from autoscaler.config.units import format_size
+from autoscaler.core.memory.heap import Plateau, judge_heap
+from autoscaler.core.policy.exits import Cause, diagnose
+from autoscaler.core.policy.last_words import RuntimeOom
+from autoscaler.managers.tails import TAIL_BYTES, OutputTail, last_words
 from autoscaler.model.errors import AutoscalerError, Reason, TaskFailed
 from autoscaler.model.protocol import ContainerExit
 from autoscaler.tasks.connection import Connection
 from autoscaler.tasks.map.journal import InputKey
 from autoscaler.tasks.map.spool import AttemptOutput, Spool
 from autoscaler.tasks.map.template import Template
-from autoscaler.tasks.task import Attempt, Task
+from autoscaler.tasks.pool import PROFILE, TaskPool
+from autoscaler.tasks.task import FATAL_CODE, Attempt, Ending, Task
 from autoscaler.tasks.wire import COMMAND_EXIT, Kind, Message
 
-_STDERR_TAIL_BYTES = 2048
+_COMPLETED = Ending(Cause.COMPLETED)
 
 
 class Result(NamedTuple):
@@ -34,6 +41,7 @@ class Result(NamedTuple):
 class TaskOwner(Protocol):
     """What the tasks of one job share, and where they report. Each method is called on the dispatcher's thread."""
 
+    pool: TaskPool
     template: Template
     spool: Spool
     spec: ResolvedProfile
@@ -51,8 +59,8 @@ class TaskOwner(Protocol):
 
 class CommandTask(Task):
     __slots__ = (
-        *("_attempts", "_could_start", "_exit_status", "_job", "_key", "_last", "_number", "_output", "_stderr_tail"),
-        *("_submitted_at", "_value"),
+        *("_attempts", "_could_start", "_exit_status", "_job", "_key", "_last", "_number", "_output", "_plateau"),
+        *("_started_mb", "_submitted_at", "_tails", "_value"),
     )
 
     def __init__(self, job: TaskOwner, number: int, value: bytes, key: InputKey | None, submitted_at: float) -> None:
@@ -65,7 +73,10 @@ class CommandTask(Task):
         self._attempts = 0
         self._last: Result | None = None
         self._output: AttemptOutput | None = None
-        self._stderr_tail = b""
+        self._tails: tuple[OutputTail, OutputTail] | None = None
+        """The ends of the current attempt's stderr and stdout."""
+        self._started_mb = 0
+        self._plateau: Plateau | None = None
         self._exit_status: int | None = None
         self._could_start = True
 
@@ -73,19 +84,27 @@ class CommandTask(Task):
         job = self._job
         if job.is_stopping:
             return False
+        if connection.memory_mb != memory_mb:
+            connection.memory_mb = memory_mb
+            connection.send(Kind.VARIABLES, [b"\0".join(job.template.variables(job.spec.env_template, memory_mb))])
         connection.send(Kind.COMMAND, [job.template.expand(self._value, self._number, memory_mb)])
         self._attempts += 1
-        self._output, self._stderr_tail, self._exit_status = AttemptOutput(job.spool), b"", None
+        self._output, self._exit_status, self._started_mb = AttemptOutput(job.spool), None, memory_mb
+        self._tails = None
         job.started(self._last, memory_mb)
         return True
 
-    def receive(self, message: Message) -> tuple[Cause, str] | None:
+    def receive(self, message: Message, spec: ResolvedProfile) -> Ending | None:
         if message.kind == Kind.EXITED:
-            return self._judge_exit(message.body)
+            return self._judge_exit(message, spec)
         if message.kind == Kind.OUT_OF_MEMORY:
-            return Cause.OUT_OF_MEMORY, "ran out of memory"
-        if is_stderr := message.kind == Kind.STDERR:
-            self._stderr_tail = (self._stderr_tail + message.body)[-_STDERR_TAIL_BYTES:]
+            return Ending(Cause.OUT_OF_MEMORY)
+        is_stderr = message.kind == Kind.STDERR
+        self._tails = stderr, stdout = self._tails or (OutputTail(), OutputTail())
+        if is_stderr:
+            stderr.add(message.body)
+        else:
+            stdout.add(message.body[-TAIL_BYTES:])
         try:
             if self._output:
                 self._output.write(message.body, stderr=is_stderr)
@@ -94,17 +113,34 @@ class CommandTask(Task):
             self._job.stop(unwritable)
         return None
 
-    def _judge_exit(self, body: bytes | bytearray) -> tuple[Cause, str]:
-        status, worker_sees_oom_kills = COMMAND_EXIT.unpack_from(body)
+    def _judge_exit(self, message: Message, spec: ResolvedProfile) -> Ending:
+        status, worker_sees_oom_kills = COMMAND_EXIT.unpack_from(message.body)
         self._exit_status = status
-        if launch_failure := body[COMMAND_EXIT.size :]:
+        if launch_failure := message.body[COMMAND_EXIT.size :]:
             # A retry cannot help, so for the queue the task is complete, as is a call that raised an exception.
             self._could_start = False
-            return Cause.COMPLETED, f"could not be launched ({launch_failure.decode(errors='backslashreplace')})"
+            why = launch_failure.decode(errors="backslashreplace")
+            return Ending(Cause.COMPLETED, f"could not be launched ({why})")
+        if not status:
+            self._tails = None
+            return _COMPLETED
         # Whichever of the two sees OOM kills would have ended this attempt for one.
         out_of_memory = False if worker_sees_oom_kills or self._job.manager_sees_oom_kills else None
         exit = ContainerExit(status, out_of_memory=out_of_memory, stderr_tail=self._stderr_text())
-        return classify(exit, None, self._job.spec), f"exited with code {status}" if status else ""
+        cause, runtime_oom, is_fatal = diagnose(exit, None, spec)
+        if runtime_oom:
+            return self._judge_heap(runtime_oom, message.number, spec)
+        return Ending(cause, f"exited with code {status}{FATAL_CODE if is_fatal else ''}", is_fatal)
+
+    def _judge_heap(self, oom: RuntimeOom, peak_mb: int, spec: ResolvedProfile) -> Ending:
+        cap_mb = self._job.pool.status(workers=False).profiles[PROFILE].cap_mb
+        spec = replace(spec, command=tuple(os.fsdecode(self._job.template.command).split("\0")))
+        heap = judge_heap(self._plateau, oom, self._started_mb, peak_mb, cap_mb, spec)
+        self._plateau = heap.plateau
+        description = f"ran out of memory at {format_size(self._started_mb)} (exit code {self._exit_status})"
+        if heap.is_fixed:
+            description += f", and growing has not helped: {heap.advice}"
+        return Ending(Cause.OUT_OF_MEMORY, description, heap=heap)
 
     def finish(self, attempt: Attempt) -> None:
         if not self._could_start:
@@ -144,4 +180,4 @@ class CommandTask(Task):
         )
 
     def _stderr_text(self) -> str:
-        return self._stderr_tail.decode(errors="backslashreplace")
+        return last_words(*self._tails).decode(errors="backslashreplace") if self._tails else ""

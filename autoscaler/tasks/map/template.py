@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from autoscaler.managers.launch import heap_mb
+from autoscaler.model.sizes import fill_in_sizes, heap_mb
 
 _PATH_PARTS: dict[bytes, Callable[[bytes], bytes]] = {
     b"{}": lambda path: path,
@@ -40,3 +40,11 @@ class Template:
             return b"%d" % numbers[match[0]]
 
         return _PLACEHOLDER.sub(replacement, self.command)
+
+    def variables(self, env_template: Mapping[str, str], memory_mb: int) -> list[bytes]:
+        """Returns NAME=VALUE for each variable that follows the worker's size, which may change after its launch."""
+        filled = [
+            f"{name}={fill_in_sizes(value, memory_mb, self._heap_fraction)}".encode()
+            for name, value in env_template.items()
+        ]
+        return [*filled, b"AUTOSCALER_MEMORY_MB=%d" % memory_mb]

@@ -75,7 +75,7 @@ class _Caller:
             return Kind.RETURNED, dump_result(result)
         except MemoryError as error:
             traceback.clear_frames(error.__traceback__)
-            return Kind.OUT_OF_MEMORY, [_formatted(error).encode(errors="backslashreplace")]
+            return Kind.OUT_OF_MEMORY, [_dump_exception(error)]
         except BaseException as error:
             return Kind.RAISED, [_dump_exception(error)]
 

@@ -54,7 +54,11 @@ def serve_commands(channel: Channel, setup: bytes, stop_signal: signal.Signals) 
             on_stop(raise_terminated)
             channel.send(Kind.READY)
             while True:
-                arguments = channel.receive()[1].split(b"\0")
+                kind, body = channel.receive()
+                arguments = body.split(b"\0")
+                if kind == Kind.VARIABLES:
+                    environment.update(each.partition(b"=")[::2] for each in arguments)
+                    continue
                 variables = environment | folders.begin(arguments[0]) if folders else environment
                 try:
                     command = _Command(arguments, variables, channel, signals, folders)
