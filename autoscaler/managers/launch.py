@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from autoscaler.model.protocol import ContainerRequest
 from autoscaler.model.sizes import fill_in_sizes
-from autoscaler.model.sizes import heap_mb as heap_mb
 
 
 def command_line(request: ContainerRequest, granted_mb: int) -> list[str]:

@@ -98,6 +98,8 @@ OTHER_FAILURES = [
     # Words of a program that carries on
     "WARNING: java.lang.OutOfMemoryError: Java heap space\n",
     "MemoryError: retrying with a smaller batch\n",
+    "MemoryError\nusing the disk instead\n",
+    "MemoryError\nswitching to chunks\n",
 ]
 AFTERMATHS = [
     "run.sh: line 3:  4242 Aborted                 (core dumped) ./job\n",

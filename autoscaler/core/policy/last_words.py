@@ -94,7 +94,8 @@ _CHAINED = r"The above exception was the direct cause|During handling of the abo
 _CARRIED_ON = r"""(?xi) \b(?:
       retry | retrying | trying\ again | continuing | continued | carry(?:ing)?\ on | carried\ on | going\ on | resuming
     | recover(?:ed|ing) | fall(?:ing|s)?\ ?back | fell\ back | ignor(?:ed|ing) | skipp(?:ed|ing)(?!\ backtrace)
-    | handled | survived
+    | handled | survived | proceeding | moving\ on | switching\ to | still\ running
+    | (?<!try\ ) (?<!consider\ ) using\ (?: (?: a\ )? smaller | .{1,40}\ instead )
 )\b"""
 _WARNING = r"(?i)^\W*warn(?:ing)?\b(?!.*commit_memory)"
 # What wrappers, parent processes and shutdown hooks say about a failure, without giving a cause of their own.

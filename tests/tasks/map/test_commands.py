@@ -8,10 +8,10 @@ from autoscaler.tasks.worker.channel import Channel
 from tests.support.waiting import PATIENCE, wait_until
 
 WORKER = """
-import socket, sys
+import signal, socket, sys
 from autoscaler.tasks.worker.channel import Channel
 from autoscaler.tasks.worker.commands import serve_commands
-serve_commands(Channel(socket.socket(fileno=int(sys.argv[1]))), b"")
+serve_commands(Channel(socket.socket(fileno=int(sys.argv[1]))), b"", signal.SIGTERM)
 """
 
 
@@ -44,7 +44,7 @@ def terminate_during_clean_up(frame, event, argument):
 worker, driver = socket.socketpair()
 driver.shutdown(socket.SHUT_WR)
 sys.setprofile(terminate_during_clean_up)
-serve_commands(Channel(worker), b"")
+serve_commands(Channel(worker), b"", signal.SIGTERM)
 """
     worker = subprocess.run([sys.executable, "-c", source], capture_output=True, timeout=PATIENCE)
     assert (worker.returncode, worker.stderr) == (128 + signal.SIGTERM, b"")
