@@ -21,6 +21,7 @@ from autoscaler.controller.loop import EffectDispatcher, Loop
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.controller.resource_manager.process import EmbeddedManager
 from autoscaler.controller.resource_manager.threads import ManagerConnection
+from autoscaler.controller.resource_manager.working_directory import WorkingDirectory
 from autoscaler.controller.shutdown import Shutdown
 from autoscaler.controller.store.base import NoStore, Store
 from autoscaler.controller.store.sqlite import DATABASE_NAME, SqliteStore, open_store
@@ -193,13 +194,14 @@ class Runtime:
                     Reason.STATE_IN_USE,
                 )
             return config.manager.backend
+        cwd = WorkingDirectory()
         if config.state_dir:
             run_dir = config.state_dir / _MANAGER_FOLDER
         else:
             run_dir = Path(tempfile.mkdtemp(prefix=f"autoscaler-{re.sub(r'[^A-Za-z0-9]+', '_', config.name)[:20]}-"))
         self.run_dir = run_dir
         self._embedded = EmbeddedManager(
-            config.manager.backend, self.application_id, run_dir, outlives_client=self._keeps_workers
+            config.manager.backend, self.application_id, run_dir, cwd, outlives_client=self._keeps_workers
         )
         self._embedded.take_over(state_is_new=self.controller.registration.epoch == 1)
         return self._embedded.endpoint

@@ -49,8 +49,14 @@ class ProcessRecord:
             self._descriptors.append(descriptor)
             undo.pop_all()
 
+    def update(self, content: bytes) -> None:
+        self._content = content
+        self.restore()
+        with suppress(OSError, IndexError):
+            os.ftruncate(self._descriptors[-1], os.pwrite(self._descriptors[-1], content, 0))
+
     def close(self) -> None:
-        if self._path:
+        if self._path:  # Deleted before it is unlocked, so that it is never taken for a dead process's.
             with suppress(OSError):
                 self._path.unlink()
         while self._descriptors:

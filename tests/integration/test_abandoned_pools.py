@@ -53,9 +53,11 @@ def test_two_runs_that_start_together_clear_up_a_job_with_another_tmpdir(tmp_pat
 
 
 def test_the_workers_of_a_killed_resumable_run_end_and_its_state_stays(tmp_path, processes):
-    workers, _, _ = start_and_kill(processes, "run", "--state-dir", tmp_path / "state", "--", *DAEMONIZES)
+    command = ("sh", "-c", f'realpath "$TMPDIR" >{tmp_path}/private; touch "$TMPDIR/left"; {DAEMONIZES[-1]}')
+    workers, _, _ = start_and_kill(processes, "run", "--state-dir", tmp_path / "state", "--private-tmp", "--", *command)
     assert autoscaler("map", "--", "true", ":::", "a").returncode == 0
     assert not survivors(workers) and (tmp_path / "state" / "state.db").exists()
+    assert not Path((tmp_path / "private").read_text().strip()).exists()
 
 
 def test_live_and_suspended_pools_and_workers_that_await_adoption_are_spared(tmp_path, processes):

@@ -221,6 +221,13 @@ def test_workers_start_after_the_working_directory_has_gone(tmp_path, monkeypatc
         wait_until(lambda: log.read_text().split() == [original, expected])
 
 
+def test_a_pool_does_not_start_in_a_deleted_working_directory(tmp_path, processes):
+    command = ["sh", "-c", 'rmdir "$PWD"; exec "$@"', "sh", *AUTOSCALER, "run", "--", "true"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == 2 and "the working directory has been deleted" in result.stderr
+    assert not os.listdir(os.environ["TMPDIR"])
+
+
 def test_a_clusters_manager_writes_its_records_again(tmp_path, witnesses, monkeypatch):
     register_toy_backend(tmp_path, monkeypatch)
     state = tmp_path / "state"

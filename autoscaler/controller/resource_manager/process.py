@@ -63,13 +63,21 @@ log = logging.getLogger(__name__)
 class EmbeddedManager:
     """The manager process of one run folder, whether this controller or an earlier one started it."""
 
-    def __init__(self, settings: BackendSettings, application_id: str, run_dir: Path, *, outlives_client: bool) -> None:
+    def __init__(
+        self,
+        settings: BackendSettings,
+        application_id: str,
+        run_dir: Path,
+        cwd: WorkingDirectory,
+        *,
+        outlives_client: bool,
+    ) -> None:
         make_private_folder(run_dir)
         self.endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
         self._socket = Path(self.endpoint.address.removeprefix("unix:"))
         self._run_dir = run_dir
         # Saved so that a restarted manager gives workers the same folder and environment as the first one did.
-        self._cwd, self._environment = WorkingDirectory(), dict(os.environ)
+        self._cwd, self._environment = cwd, dict(os.environ)
         driver_pid = 0 if outlives_client else os.getpid()
         self._config = ManagerConfig(settings, application_id, str(run_dir), driver_pid, self._cwd.path)
         self._record = None if outlives_client else ProcessRecord("temporary", run_dir, os.fsencode(run_dir))

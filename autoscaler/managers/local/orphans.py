@@ -18,7 +18,8 @@ from pathlib import Path
 
 import psutil
 
-SUFFIX = ".manager"
+from autoscaler.rpc.manager_process import ORPHAN_SUFFIX
+
 _SPARE_LINES = 1000
 # The manager never writes to the guard's stdin, so `read` returns only when the manager exits, for any reason.
 _SCRIPT = 'trap "" HUP INT TERM; read -r nothing; exec "$@"'
@@ -34,6 +35,8 @@ class Orphans:
     processes: list[psutil.Process] = field(default_factory=list)
     temporary_parents: list[str] = field(default_factory=list)
     """The folders in which the manager has made temporary folders."""
+    original: str = ""
+    """If this is the copy in a manager's record, the path of the orphan file, which may have later lines."""
 
     @classmethod
     def read(cls, descriptor: int) -> Orphans:
@@ -43,6 +46,8 @@ class Orphans:
                 match json.loads(line):
                     case ["manager", str(token), str(cgroup)]:
                         orphans.token, orphans.cgroup = token, cgroup
+                    case ["original", str(path)]:
+                        orphans.original = path
                     case ["tmp", str(parent)]:
                         orphans.temporary_parents.append(parent)
                     case [str(kind), int(pid), float(created)]:
@@ -57,7 +62,7 @@ class OrphanFile:
     def __init__(self, run_dir: Path, cgroup_home: Path | None) -> None:
         self.token = secrets.token_hex(8)
         self.cgroup = cgroup_home / f"autoscaler-{self.token}" if cgroup_home else None
-        self._path = run_dir / f"{self.token}{SUFFIX}"
+        self._path = run_dir / f"{self.token}{ORPHAN_SUFFIX}"
         self._header = _line("manager", self.token, str(self.cgroup or ""))
         self._guard = b""
         self._temporary_parents: set[str] = set()

@@ -17,11 +17,12 @@ from pathlib import Path
 import psutil
 
 from autoscaler.managers.local.memory import cgroup_tree
-from autoscaler.managers.local.orphans import SUFFIX, Orphans
+from autoscaler.managers.local.orphans import Orphans
 from autoscaler.managers.local.process.portable import is_alive
 from autoscaler.managers.local.process.tags import ProcessTags
 from autoscaler.managers.local.temporary.folders import remove_folders
 from autoscaler.model.errors import AutoscalerError, Reason
+from autoscaler.rpc.manager_process import ORPHAN_SUFFIX
 from autoscaler.rpc.process_records import open_records
 
 TIMEOUT = 30.0
@@ -29,7 +30,7 @@ TIMEOUT = 30.0
 
 def sweep_predecessors(run_dir: Path, timeout: float = TIMEOUT) -> None:
     """Cleans up after every earlier manager of the folder, even if its orphan file has been deleted."""
-    for path in run_dir.glob(f"*{SUFFIX}"):
+    for path in run_dir.glob(f"*{ORPHAN_SUFFIX}"):
         sweep_file(path, timeout)
     sweep_recorded(run_dir, timeout)
 
@@ -47,6 +48,8 @@ def sweep_file(path: Path, timeout: float) -> None:
             orphans = Orphans.read(file.fileno())
     except FileNotFoundError:
         return
+    if orphans.original:
+        sweep_file(Path(orphans.original), timeout)
     end_processes(orphans, timeout)
     # The guard is killed after the workers, so that it finishes the sweep if this process dies first.
     _kill_until_gone(orphans.guards, list, timeout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from contextlib import suppress
@@ -19,12 +20,20 @@ class OwnFiles:
         self._config = config
         self._run_dir = run_dir = Path(config.run_dir)
         self._lock_id = file_id(run_dir / LOCK_NAME)
-        orphan_files = b"".join(path.read_bytes() for path in run_dir.glob(f"*{ORPHAN_SUFFIX}"))
-        self._record = ProcessRecord("manager", run_dir, b"%d\n%s" % (os.getpid(), orphan_files))
+        # Kept open, so that what is appended to one can still be read after it is deleted.
+        self._orphan_files = {path: os.open(path, os.O_RDONLY) for path in run_dir.glob(f"*{ORPHAN_SUFFIX}")}
+        self._record = ProcessRecord("manager", run_dir, self._record_content())
+
+    def _record_content(self) -> bytes:
+        content = b"%d\n" % os.getpid()
+        for path, descriptor in self._orphan_files.items():
+            content += json.dumps(["original", str(path)]).encode() + b"\n"
+            content += os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+        return content
 
     def restore(self) -> bool:
         """Restores the files, and the working directory. Returns False if another manager has the folder now."""
-        self._record.restore()
+        self._record.update(self._record_content())
         with suppress(OSError):
             os.chdir(self._config.cwd)
         lock, log = self._run_dir / LOCK_NAME, self._run_dir / LOG_NAME
