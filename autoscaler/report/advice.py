@@ -11,7 +11,7 @@ from statistics import median
 
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.memory.sizer import memory_for_peak_mb
-from autoscaler.core.policy.exits import Cause
+from autoscaler.core.policy.exits import Cause, is_own_oom
 from autoscaler.report.markup import counted
 from autoscaler.report.timeline import Attempt, Ending, ProfileHistory
 
@@ -22,7 +22,6 @@ _MIN_PEAK_TO_MEDIAN = 2
 _MIN_PEAK_TO_LEARN_MB = 64
 _SHORT_DIP_SECONDS = 600.0
 _MIN_DIPS = 3
-_SIGKILL_STATUS = 137
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +65,7 @@ def _last_attempts(profile: ProfileHistory, cause: Cause) -> list[Attempt]:
 
 def _had_room(attempt: Attempt) -> bool:
     """Whether an attempt exited by itself, far below its size. The peak of one that was killed may have been missed."""
-    status = (attempt.exit and attempt.exit.exit_status) or 0
-    return status > 0 and status != _SIGKILL_STATUS and 0 < attempt.peak_mb < attempt.memory_mb / 2
+    return is_own_oom(attempt.exit) and 0 < attempt.peak_mb < attempt.memory_mb / 2
 
 
 def _more_memory(profile: ProfileHistory) -> Iterator[Suggestion]:
@@ -132,7 +130,9 @@ def _needs_mb(profile: ProfileHistory) -> Iterator[int]:
         killed_at_mb = 0
         for attempt in lane:
             if attempt.ending is Ending.OUT_OF_MEMORY:
-                killed_at_mb = attempt.memory_mb
+                # A heap may be a small part of its container, so only the next size is known to be enough.
+                next_mb = attempt.exit.next_memory_mb if attempt.exit and is_own_oom(attempt.exit) else None
+                killed_at_mb = next_mb or attempt.memory_mb
             elif _had_enough_memory(attempt):
                 yield max(attempt.peak_mb, killed_at_mb)
                 killed_at_mb = 0

@@ -72,3 +72,8 @@ def test_only_failing_for_good_at_attempt_timeout_suggests_more_time():
     run = Run(1).attempt(0, 512, "attempt_timeout")
     assert settings(run) == []
     assert settings(run.add("failed", 0, cause="attempt_timeout")) == ['attempt_timeout = "20s"']
+
+
+def test_a_heap_that_filled_needs_the_size_that_worked_whatever_the_peak():
+    run = Run(1).start(0, 1024).end(0, "out_of_memory", 260, exit_status=1, next_memory_mb=2048)
+    assert settings(run.attempt(0, 2048, "completed", 400)) == ['memory = "2GiB"']

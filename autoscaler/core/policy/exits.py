@@ -11,6 +11,7 @@ from autoscaler.config.profile import ResolvedProfile
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.policy.last_words import RuntimeOom, find_oom
 from autoscaler.core.state.ledger import Container, StopReason, Worker
+from autoscaler.model.events import Event
 from autoscaler.model.protocol import ContainerExit, ExitStatus, value_type
 
 FAILURE_WINDOW = 600.0
@@ -92,6 +93,13 @@ def diagnose(exit: ContainerExit, stop_reason: StopReason | None, spec: Resolved
     if runtime_oom or (exit.status in spec.oom_exit_codes and not (exit.status == 137 and exit.out_of_memory is False)):
         return Diagnosis(Cause.OUT_OF_MEMORY, runtime_oom)
     return Diagnosis(Cause.CRASHED)
+
+
+def is_own_oom(event: Event | None) -> bool:
+    """Whether an event is the exit of a program that ran out of memory without being killed."""
+    if not event or event.cause != Cause.OUT_OF_MEMORY:
+        return False
+    return (event.exit_status or 0) > 0 and event.exit_status != 137
 
 
 def describe(diagnosis: Diagnosis, exit: ContainerExit, container: Container, spec: ResolvedProfile) -> str:
