@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autoscaler._util.text import shortened
-from autoscaler.cli.render.status import counts
+from autoscaler.cli.render.status import counts, enforcement_line
 from autoscaler.cli.render.summary import outcome_phrase
 from autoscaler.cli.render.text import wrapped_list
 from autoscaler.config.units import format_duration, format_size
@@ -119,6 +119,7 @@ class MapSummary:
     largest_memory_mb: int
     peak_mb: int | None
     memory_enforcement: str
+    enforcement_note: str
 
     def lines(self) -> list[str]:
         inputs = self.inputs
@@ -129,6 +130,8 @@ class MapSummary:
         if self.peak_mb:
             sizes = map(format_size, (self.memory_mb, self.largest_memory_mb, self.peak_mb))
             lines.append("Memory: {} at first, {} at most, with a peak of {}".format(*sizes))
+        if self.enforcement_note:
+            lines.append(enforcement_line(self.memory_enforcement, self.enforcement_note))
         if self.retries:
             lines.append(f"Retried: {counts(self.retries)}")
         if self.failures:
@@ -150,6 +153,7 @@ def summarize(progress: Progress, status: PoolStatus, outcome: str, seconds: flo
         largest_memory_mb=max(progress.largest_memory_mb, progress.grown_mb, memory_mb),
         peak_mb=progress.peak_mb or None,
         memory_enforcement=status.memory_enforcement,
+        enforcement_note=status.enforcement_note,
     )
 
 

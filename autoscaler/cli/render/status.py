@@ -55,10 +55,16 @@ def _profile_row(profile: ProfileStatus) -> tuple[str, ...]:
     )
 
 
+def enforcement_line(enforcement: str, note: str) -> str:
+    return escape_control_chars(f"Memory limits: {enforcement}" + (f", since {note}" if note else ""))
+
+
 def status_lines(status: PoolStatus) -> list[str]:
     limits = f", with memory limits by {status.memory_enforcement}" if status.memory_enforcement else ""
-    lines = [escape_control_chars(f"Pool {status.name} is {status.state} on the {status.manager} manager{limits}."), ""]
-    lines += profile_lines(status)
+    lines = [escape_control_chars(f"Pool {status.name} is {status.state} on the {status.manager} manager{limits}.")]
+    if status.enforcement_note:
+        lines.append(enforcement_line(status.memory_enforcement, status.enforcement_note))
+    lines += ["", *profile_lines(status)]
     rows = [
         (
             worker.name,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autoscaler._util.text import escape_control_chars
-from autoscaler.cli.render.status import counts
+from autoscaler.cli.render.status import counts, enforcement_line
 from autoscaler.cli.render.text import table, wrapped_list
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.memory.sizer import memory_for_peak_mb
@@ -57,6 +57,7 @@ class RunSummary:
     profiles: Mapping[str, ProfileSummary]
     replacements: Sequence[Event]
     memory_enforcement: str
+    enforcement_note: str
     log_location: str | None
     failures: Sequence[FailedWorker]
 
@@ -78,7 +79,7 @@ class RunSummary:
             *table(header, rows),
             *self._replacement_lines(),
             *self._failure_lines(),
-            *([escape_control_chars(f"Memory limits: {self.memory_enforcement}")] if self.memory_enforcement else []),
+            *([enforcement_line(self.memory_enforcement, self.enforcement_note)] if self.memory_enforcement else []),
             escape_control_chars(f"Logs: {self.log_location or 'none'}"),
         ]
 
@@ -143,6 +144,7 @@ class Summary:
             profiles={name: self._profile_summary(profile) for name, profile in status.profiles.items()},
             replacements=self._replacements,
             memory_enforcement=status.memory_enforcement,
+            enforcement_note=status.enforcement_note,
             log_location=logs if not os.path.isabs(logs) or os.path.exists(logs) else None,
             failures=[replace(each, **self._last_exits.get(each.worker, {})) for each in failures],
         )

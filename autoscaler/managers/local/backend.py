@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import os
 from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,8 @@ from autoscaler.managers.local.error_log import ErrorLog, diagnostics_for
 from autoscaler.managers.local.file_cache import FileCache
 from autoscaler.managers.local.growth import GrowingContainers
 from autoscaler.managers.local.host import Host
-from autoscaler.managers.local.nodes import CAPABILITIES, NodeStore, machine_memory_mb, with_defaults
+from autoscaler.managers.local.memory.capacity import machine_memory_mb
+from autoscaler.managers.local.nodes import CAPABILITIES, NodeStore, with_defaults
 from autoscaler.managers.local.process.spawn import CannotStart, ResourceExhausted
 from autoscaler.managers.local.supervisor import Supervisor
 from autoscaler.managers.logs.store import Logs, open_logs
@@ -71,7 +73,8 @@ class LocalBackend(Backend):
 
     def open(self, observer: Observer) -> ManagerInfo:
         settings = self._settings
-        nodes = settings.nodes or (Node("local", settings.memory_mb or machine_memory_mb()),)
+        machine_mb = machine_memory_mb(os.getppid(), settings.memory_mb or sum(n.memory_mb for n in settings.nodes))
+        nodes = settings.nodes or (Node("local", settings.memory_mb or machine_mb),)
         _validate(settings.memory_enforcement, nodes)
         self._nodes = NodeStore(self._run_dir, map(with_defaults, nodes))
         self._loop = asyncio.get_running_loop()
@@ -94,9 +97,10 @@ class LocalBackend(Backend):
             observer.node_changed(node)
         return ManagerInfo(
             kind="local",
-            max_memory_mb=machine_memory_mb(),
+            max_memory_mb=machine_mb,
             capabilities=CAPABILITIES,
             memory_enforcement=host.enforcement.name,
+            enforcement_note=host.enforcement.note,
             log_location=str(self._logs.folder),
         )
 

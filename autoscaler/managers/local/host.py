@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from autoscaler.managers.local import sweep
-from autoscaler.managers.local.memory import cgroup_tree
-from autoscaler.managers.local.memory.enforcement import cgroup_enforcement, watch_enforcement
+from autoscaler.managers.local.memory.enforcement import EnforcementChoice
+from autoscaler.managers.local.memory.systemd_scope import Scope
 from autoscaler.managers.local.orphans import Guard, OrphanFile, Orphans
 from autoscaler.managers.local.process.linux import LinuxProcesses, set_subreaper
 from autoscaler.managers.local.process.portable import PortableProcesses
@@ -34,10 +34,12 @@ class Host:
         _raise_descriptor_limit()
         reset_inherited_signals()
         sweep.sweep_predecessors(run_dir)
-        own = None if memory_enforcement == "watch" else cgroup_tree.own_cgroup()
         with ExitStack() as undo:
-            # The orphan file and the guard come first, so that a crash at any later point is cleaned up.
-            self._orphan_file = OrphanFile(run_dir, cgroup_tree.original_cgroup(own) if own else None)
+            self._scope = Scope()
+            undo.callback(self._scope.close)
+            choice = EnforcementChoice(memory_enforcement, self._scope)
+            # The orphan file and the guard come next, so that a crash at any later point is cleaned up.
+            self._orphan_file = OrphanFile(run_dir, choice.home)
             undo.callback(self._orphan_file.discard)
             self._guard: Guard | None = Guard(self._orphan_file)
             undo.callback(self._stop_guard)
@@ -50,18 +52,14 @@ class Host:
                 PortableProcesses(self.tags, self._orphan_file) if self.portable else LinuxProcesses(self.tags)
             )
             undo.callback(self.processes.close)
-            self.enforcement = watch_enforcement(self.processes)
-            if memory_enforcement != "watch":
-                movable = {os.getpid(), os.getppid(), self._guard.pid}
-                version, required = own.version if own else 0, memory_enforcement == "cgroup"
-                self.enforcement = (
-                    cgroup_enforcement(self._orphan_file.cgroup, version, movable, required) or self.enforcement
-                )
+            movable = {os.getpid(), os.getppid(), self._guard.pid}
+            self.enforcement = choice.set_up(self._orphan_file.cgroup, movable, self.processes)
             self._undo = undo.pop_all()
 
     def reaped(self, pid: int) -> None:
         """Records that a child was reaped. If it was the guard, starts another."""
         self.processes.reaped(pid)
+        self._scope.reaped(pid)
         if self._guard and self._guard.pid == pid:
             self._guard.reaped()
             self._guard = None

@@ -15,8 +15,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from autoscaler.managers.local.memory.cgroup_tree import cgroup_limits, own_cgroup
-from autoscaler.managers.local.memory.kernel_files import MIB
 from autoscaler.managers.local.ports import LOOPBACK
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.model.protocol import Capability, Node, NodeState
@@ -37,14 +35,6 @@ CAPABILITIES = frozenset(
     }
 )
 FILE_NAME = "nodes.json"
-
-
-def machine_memory_mb() -> int:
-    """Returns physical memory, or the limit of this process's cgroup or of an ancestor if that is lower."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    if own := own_cgroup():
-        limits += cgroup_limits(own)
-    return min(limits) // MIB
 
 
 def with_defaults(node: Node) -> Node:

@@ -70,12 +70,14 @@ class _LocalDeclaration(Declaration):
         return LocalBackend(settings, folder)
 
     def preview(self, settings: LocalSettings) -> Preview:
-        from autoscaler.managers.local.nodes import CAPABILITIES, machine_memory_mb, with_defaults
+        from autoscaler.managers.local.memory.capacity import machine_memory_mb
+        from autoscaler.managers.local.nodes import CAPABILITIES, with_defaults
 
-        machine_mb = machine_memory_mb()
+        total_mb = sum(node.memory_mb for node in self.configured_nodes(settings))
+        machine_mb = machine_memory_mb(configured_mb=total_mb)
         nodes = self.configured_nodes(settings) or (Node("local", machine_mb),)
         warnings = []
-        if (total_mb := sum(node.memory_mb for node in nodes)) > machine_mb:
+        if total_mb > machine_mb:
             key = "nodes" if settings.nodes else "memory"
             warnings.append(
                 f"manager.{key}: shares out {format_size(total_mb)}, but this machine has {format_size(machine_mb)}"

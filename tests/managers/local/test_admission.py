@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler.managers.local.nodes import machine_memory_mb, with_defaults
+from autoscaler.managers.local.memory.capacity import machine_memory_mb
+from autoscaler.managers.local.nodes import with_defaults
 from autoscaler.model.errors import AutoscalerError, InvalidInput
 from autoscaler.model.protocol import ContainerState, ExitStatus, Node
 from tests.managers.local.harness import Manager, is_running
@@ -24,6 +25,7 @@ def test_by_default_the_machine_is_one_node(start: Callable[..., Manager]) -> No
     expected = {"disrupt", "peak_memory", "constraints", "placeholders", "ports", "shipments", "own_nodes", "growth"}
     assert info.capabilities == expected
     assert (info.memory_enforcement, info.log_location) == ("watch", str(manager.run_dir / "logs"))
+    assert info.enforcement_note == "", "watching was asked for"
 
 
 def test_nodes_are_reported_and_can_be_avoided(start: Callable[..., Manager]) -> None:
@@ -75,6 +77,7 @@ def test_limits_and_clearing_up_need_no_root(start_unprivileged: Callable[..., M
     assert manager.exit(key).status == 0
     user, daemon = map(int, manager.lines(key, 2))
     assert user != 0 and not is_running(daemon)
+    assert bool(manager.info.enforcement_note) == (manager.info.memory_enforcement == "watch")
     assert manager.run(shell("x=$(yes | head -c 100000000); sleep 600"), 16).out_of_memory
 
 

@@ -98,6 +98,15 @@ def build(folder: Path, version: int, movable: Set[int]) -> None:
         write(f"{folder}/cgroup.subtree_control", "+memory")
 
 
+def holds_only(folder: Path, pids: Set[int]) -> bool:
+    """Returns whether the cgroup itself, apart from those below it, holds no processes but these."""
+    return pids >= set(read_pids(f"{folder}/cgroup.procs"))
+
+
+def describe(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+
+
 def tear_down(folder: Path) -> None:
     """Undoes `build`, even one that failed partway."""
     for _ in range(200):  # A process stays in its cgroup for a moment after it is last listed.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import os
 import subprocess
 from collections.abc import Callable, Set
 from dataclasses import dataclass
@@ -11,11 +11,10 @@ from pathlib import Path
 from autoscaler.managers.local.memory import cgroup_tree
 from autoscaler.managers.local.memory.cgroup_limit import CgroupV1Limit, CgroupV2Limit
 from autoscaler.managers.local.memory.limit import Limit
+from autoscaler.managers.local.memory.systemd_scope import Scope
 from autoscaler.managers.local.memory.watched_limit import WatchedLimit
 from autoscaler.managers.local.process.processes import Processes
 from autoscaler.model.errors import AutoscalerError, Reason
-
-logger = logging.getLogger(__name__)
 
 _TRIAL_LIMIT_MB = 64
 
@@ -26,36 +25,59 @@ class Enforcement:
     limit: Callable[[int, int], Limit]
     """Makes a limit, given a container's serial number and its size in MiB."""
     by_kernel: bool
+    note: str = ""
+    """Why this is not the enforcement that was preferred, in one line."""
 
 
-def watch_enforcement(processes: Processes) -> Enforcement:
-    return Enforcement("watch", lambda serial, mb: WatchedLimit(processes, serial, mb), by_kernel=False)
+def watch_enforcement(processes: Processes, note: str = "") -> Enforcement:
+    return Enforcement("watch", lambda serial, mb: WatchedLimit(processes, serial, mb), by_kernel=False, note=note)
 
 
-def cgroup_enforcement(folder: Path | None, version: int, movable: Set[int], required: bool) -> Enforcement | None:
-    """Sets up enforcement by cgroups under `folder`. On failure, returns None, or raises if it is `required`."""
-    problem = "this system has no memory cgroups"
-    if folder:
-        kind = CgroupV2Limit if version == 2 else CgroupV1Limit
-        enforcement = Enforcement(
-            f"cgroup v{version}", lambda serial, mb: kind(f"{folder}/{serial}", mb), by_kernel=True
-        )
-        try:
-            cgroup_tree.build(folder, version, movable)
-            _check_joinable(enforcement.limit(0, _TRIAL_LIMIT_MB))
-        except OSError as error:
-            cgroup_tree.tear_down(folder)
-            problem = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        else:
-            return enforcement
-    if required:
-        raise AutoscalerError(
-            f'memory_enforcement is "cgroup", but no cgroup can be made ({problem}); set it to "auto", '
-            "or run under `systemd-run --user --scope -p Delegate=yes`",
-            Reason.UNSUPPORTED,
-        )
-    logger.info("watching resident memory, since no cgroup can be made (%s)", problem)
-    return None
+class EnforcementChoice:
+    """Applies the `memory_enforcement` setting in two steps, so that the cgroup is recorded before it is made.
+
+    The first step finds `home`, the cgroup below which to make it. That may move this process into `scope`.
+    """
+
+    def __init__(self, setting: str, scope: Scope) -> None:
+        self._setting = setting
+        self._version = 0
+        self._problem = "this system has no memory cgroups"
+        self.home: Path | None = None
+        if setting != "watch" and (own := cgroup_tree.own_cgroup()):
+            try:
+                if os.statvfs(own.folder).f_flag & os.ST_RDONLY:
+                    raise OSError(f"{own.mount} is read-only")
+                self._version, self.home = own.version, cgroup_tree.original_cgroup(scope.enter_if_needed(own))
+            except OSError as error:
+                self._problem = cgroup_tree.describe(error)
+
+    def set_up(self, folder: Path | None, movable: Set[int], processes: Processes) -> Enforcement:
+        """Makes the cgroup `folder`, which is below `home`. On failure, falls back to watching if that is allowed."""
+        if self._setting == "watch":
+            return watch_enforcement(processes)
+        problem = self._problem
+        if folder:
+            try:
+                return _cgroup_enforcement(folder, self._version, movable)
+            except OSError as error:
+                cgroup_tree.tear_down(folder)
+                problem = cgroup_tree.describe(error)
+        if self._setting == "cgroup":
+            raise AutoscalerError(
+                f'memory_enforcement is "cgroup", but no cgroup can be made ({problem}); set it to "auto", '
+                "or run under `systemd-run --user --scope -p Delegate=yes`",
+                Reason.UNSUPPORTED,
+            )
+        return watch_enforcement(processes, f"no cgroup can be made: {problem}")
+
+
+def _cgroup_enforcement(folder: Path, version: int, movable: Set[int]) -> Enforcement:
+    kind = CgroupV2Limit if version == 2 else CgroupV1Limit
+    enforcement = Enforcement(f"cgroup v{version}", lambda serial, mb: kind(f"{folder}/{serial}", mb), by_kernel=True)
+    cgroup_tree.build(folder, version, movable)
+    _check_joinable(enforcement.limit(0, _TRIAL_LIMIT_MB))
+    return enforcement
 
 
 def _check_joinable(limit: Limit) -> None:
