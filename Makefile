@@ -36,11 +36,12 @@ demo-yarn: need-hadoop .venv/.yarn
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2
 
-# Tools are fetched first, so that downloads do not slow the tests. The Kubernetes tests need the whole machine; the
-# others run in parallel.
+# Tools are fetched first, so that downloads do not slow the tests. The Kubernetes tests and the emulated guest each
+# need the whole machine; the others run in parallel.
 test-integration: need-temporal need-grpcurl need-chromium need-hadoop need-kubernetes need-nomad need-parallel \
-		.venv/.dev .venv/.bench
+		need-linux .venv/.dev .venv/.bench
 	$(MAKE) test-kubernetes
+	$(MAKE) test-linux
 	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-nomad test-tools test-upgrade test-bench
 
 test-tools: need-temporal need-grpcurl need-chromium .venv/.dev

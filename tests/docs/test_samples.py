@@ -23,6 +23,7 @@ MARKS_BY_LANGUAGE = {
     "toml": ("", *stage.TUTORIAL_FILES),
     "yaml": ("needs kubernetes",),
     "hcl": ("needs nomad",),
+    "ini": ("",),
     "text": ("", stage.TUTORIAL_OUTPUT),
 }
 
@@ -98,6 +99,11 @@ def test_it_does_need_that_cluster(sample, tmp_path):
         assert set(re.findall(r"pip install .*\[(\w+)]", sample.code)) <= {kind} <= set(extras)
         ours = [words[1:] for words in commands(sample) if words[0] == "autoscaler"]
         assert ours and all(_parse(arguments).handle for arguments in ours)
+
+
+@each("ini")
+def test_a_unit_is_the_one_that_the_guest_runs(sample):
+    assert sample.code in (ROOT / "examples/systemd/autoscaler.service").read_text()
 
 
 @each(marks=[stage.CHECKOUT])
