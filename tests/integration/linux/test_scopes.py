@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.integration.linux.guest.places import PROGRAMS, as_user, scope, service
+from tests.integration.linux.guest.places import PROGRAMS, SLEEPING_POOL, WORKERS, as_user, scope, service
 
 OWN_SCOPE = r"autoscaler-\w+\.scope/autoscaler-driver"
 OWN_UNIT = r"trial-\d+\.\w+/autoscaler-driver"
@@ -53,11 +53,14 @@ def test_workers_never_escape_a_units_limits(trial, place, reason):
     assert trial.name in found["cgroup"]
 
 
-def test_stopping_a_unit_ends_the_workers_in_our_scope(trial, guest):
+def test_workers_in_our_scope_end_with_a_killed_manager_and_with_the_unit(trial, guest):
     # `serve` leaves its workers running when it gets SIGTERM.
-    guest.write(f"{trial.folder}/pool.toml", '[profiles.a]\ncommand = ["sleep", "9999"]\nworkers = 1\n')
+    guest.write(f"{trial.folder}/pool.toml", SLEEPING_POOL)
     trial.start(scope("alice"), "autoscaler serve pool.toml --state-dir state")
-    worker = guest.wait_for("pgrep --full '^sleep 9999'")
+    first = guest.wait_for(WORKERS)
+    guest.run(f"kill -9 $(head -n 1 {trial.folder}/state/manager/manager.lock)")
+    worker = guest.wait_for(f"{WORKERS} | grep -vx {first}")
+    assert guest.run(WORKERS) == worker
     assert ".scope/autoscaler-" in guest.run(f"cat /proc/{worker}/cgroup")
     guest.run(f"{as_user('alice')} systemctl --user stop {trial.name}.scope; test ! -e /proc/{worker}")
     trial.wait_until_nothing_is_left()

@@ -7,10 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.integration.linux.guest.machine import ROOT
-from tests.integration.linux.guest.places import as_user
-
-POOL_FILE = '[profiles.a]\ncommand = ["sleep", "9999"]\nworkers = 1\nmemory = 16\n'
-WORKERS = "pgrep --full '^sleep 9999'"
+from tests.integration.linux.guest.places import SLEEPING_POOL, WORKERS, as_user
 
 
 class Service:
@@ -25,7 +22,7 @@ class Service:
         self._log = f"{trial.folder}/log"
         for_the_test = f"Environment=TRIAL={trial.name}\nStandardOutput=append:{self._log}\n"
         guest.run(f"ln -sf {Path(sys.executable).parent}/autoscaler /usr/local/bin")
-        guest.write(f"{self._configuration}/autoscaler.toml", POOL_FILE)
+        guest.write(f"{self._configuration}/autoscaler.toml", SLEEPING_POOL)
         guest.write(f"{units}/autoscaler.service", (ROOT / "examples/systemd/autoscaler.service").read_text())
         guest.write(f"{units}/autoscaler.service.d/test.conf", f"[Service]\n{for_the_test}{settings}")
         if user:
@@ -79,8 +76,8 @@ def test_the_example_unit_keeps_its_workers_until_the_pool_is_stopped(install, t
     assert (service.show("ActiveState"), service.show("Result")) == ("inactive", "success")
 
 
-@pytest.mark.parametrize("user", ["root", "carol"])
-def test_a_delegated_unit_restarts_after_kill_9(install, trial, guest, user):
+@pytest.mark.parametrize(("user", "signal"), [("root", "KILL"), ("carol", "TERM")])
+def test_a_delegated_unit_restarts_after_kill_9(install, trial, guest, user, signal):
     service = install(settings=f"User={user}\nDelegate=yes\nRestart=always\n")
     first = service.wait_until_serving()
     worker = guest.wait_for(WORKERS)
@@ -91,5 +88,5 @@ def test_a_delegated_unit_restarts_after_kill_9(install, trial, guest, user):
     service.wait_until_serving(instead_of=first)
     assert (guest.run(WORKERS), service.show("NRestarts")) == (worker, "1")
 
-    guest.run("systemctl stop autoscaler; systemctl kill --signal=KILL autoscaler")
+    guest.run(f"systemctl stop autoscaler; systemctl kill --signal={signal} autoscaler")
     trial.wait_until_nothing_is_left()

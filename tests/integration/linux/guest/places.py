@@ -14,6 +14,8 @@ PROGRAMS = Path(__file__).parents[1] / "programs"
 # Alice lingers, so her own systemd always runs. Bob's runs while he is logged in. Carol never logs in.
 USERS = {"alice": 2001, "bob": 2002, "carol": 2003}
 CONTAINER_MB = 400
+SLEEPING_POOL = '[profiles.a]\ncommand = ["sleep", "9999"]\nworkers = 1\nmemory = 16\n'
+WORKERS = "pgrep --full '^sleep 9999'"
 
 _numbers = itertools.count(1)
 
