@@ -46,5 +46,6 @@ def test_env_template_follows_growth(tmp_path):
         env = { LITERAL = "{heap_mb}" }
         env_template = { HEAP = "{heap_mb}" }
         """)
-    result, _ = run(tmp_path / "job.toml")
+    result, profile = run(tmp_path / "job.toml")
+    assert profile["suggested_memory_mb"] == 200
     assert result.returncode == 0 and "80 {heap_mb}" in result.stderr and "160 {heap_mb}" in result.stderr

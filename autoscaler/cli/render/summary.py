@@ -12,6 +12,7 @@ from autoscaler.cli.render.status import counts, enforcement_line
 from autoscaler.cli.render.text import table, wrapped_list
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.memory.sizer import memory_for_peak_mb
+from autoscaler.core.policy.exits import is_own_oom
 from autoscaler.model.events import Event, EventKind
 from autoscaler.model.status import PoolStatus, ProfileStatus
 
@@ -119,6 +120,8 @@ class Summary:
     def __init__(self) -> None:
         self._replacements: list[Event] = []
         self._largest_mb: dict[str | None, int] = {}
+        self._heap_needs_mb: dict[str | None, int] = {}
+        """By profile, the largest size that a runtime's own OOM led to. A heap's peak can be far below that."""
         self._last_exits: dict[str | None, dict[str, Any]] = {}
 
     def add(self, event: Event) -> None:
@@ -128,6 +131,8 @@ class Summary:
             self._last_exits.pop(event.worker, None)
         if event.memory_mb:
             self._largest_mb[event.profile] = max(event.memory_mb, self._largest_mb.get(event.profile, 0))
+        if event.next_memory_mb and is_own_oom(event):
+            self._heap_needs_mb[event.profile] = max(event.next_memory_mb, self._heap_needs_mb.get(event.profile, 0))
         if event.next_memory_mb and len(self._replacements) < _KEPT_REPLACEMENTS:
             self._replacements.append(event)
 
@@ -152,7 +157,7 @@ class Summary:
     def _profile_summary(self, profile: ProfileStatus) -> ProfileSummary:
         done = profile.states.get("done", 0)
         # Suggest a size only if every worker finished: an unfinished worker's peak is only a lower bound.
-        suggested = memory_for_peak_mb(profile.peak_mb)
+        suggested = max(memory_for_peak_mb(profile.peak_mb), self._heap_needs_mb.get(profile.name, 0))
         return ProfileSummary(
             workers=profile.set_point,
             done=done,
