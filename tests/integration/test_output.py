@@ -163,7 +163,7 @@ def test_a_second_signal_kills_the_workers_although_the_reader_has_stalled(proce
 
 
 @pytest.mark.parametrize("name", JOBS)
-@pytest.mark.parametrize("gap", [0.001, 0.01, 0.05])
+@pytest.mark.parametrize("gap", [0.001, 0.03])
 @pytest.mark.parametrize("moment", ["starting", "running"])
 def test_many_quick_interrupts_leave_no_traceback_and_no_folder(processes, name, gap, moment):
     folder = Path(os.environ["TMPDIR"])

@@ -1,5 +1,6 @@
 from itertools import combinations
 
+from autoscaler.managers.cluster.driver import OutputAfterGap
 from autoscaler.managers.kubernetes.output import unread
 
 PIECES = [
@@ -28,6 +29,11 @@ def test_each_byte_is_read_once_whenever_the_reads_fall():
 
 def test_after_a_rotation_all_is_new():
     assert unread(log(7, first=5), unread(log(2), "").cursor).data == b"\nunfinished"
+
+
+def test_only_a_log_that_no_longer_reaches_the_cursor_has_a_gap():
+    cursor = unread(log(2), "").cursor
+    assert [isinstance(unread(log(7, first), cursor), OutputAfterGap) for first in (0, 5)] == [False, True]
 
 
 def test_the_kubelets_own_note_is_not_output():
