@@ -24,6 +24,6 @@ need-linux: .tools/guest/.fetched
 	kernel=$$($(subst apt-get -qq,apt-cache,$(PRIVATE_APT)) depends linux-image-amd64 | sed -n 's/ *Depends: //p') && \
 	$(PRIVATE_APT) download $$kernel busybox-static && \
 	for package in *.deb; do dpkg --extract "$$package" "$(CURDIR)/$(@D)" || exit; done
-	modules=$$(find $(@D) -maxdepth 4 -type d -path '*/lib/modules/*') && \
+	modules=$$(find $(@D) -type d -path '*/lib/modules/*' -prune) && \
 	$$(find $(@D) -type f -path '*/bin/busybox') depmod -b "$${modules%/lib/modules/*}" "$${modules##*/}"
 	touch $@
