@@ -105,6 +105,8 @@ class Controller:
         self._random = random
         self.workforce = Workforce(random, store.load())
         self.history = EventLog(store.load_events())
+        self.first_sequence = self.history.last_sequence + 1
+        """The number of this controller's first event. Lower ones are from earlier runs."""
         self.clock = self._stored_clock = store.load_clock()
         """The driver sets it before each step, and the step stores any change."""
         identity = store.begin_epoch(f"{random.getrandbits(64):016x}")
@@ -160,6 +162,11 @@ class Controller:
         if self.store_failure:
             result.next_deadline = self._store_retry_at
         return result
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """Whether the manager's updates are being applied. If not, workers that the ledger lists may be gone."""
+        return self.workforce.synced and not (self.unreachable or self.store_failure or self.workforce.fault)
 
     def status(self, now: float, *, workers: bool) -> PoolStatus:
         """Returns the status. Its `problem` is only the controller's own, and none of the workers'."""

@@ -30,7 +30,7 @@ _OPEN_PROBLEMS = 10
 _MESSAGE_CHARS = 1000
 
 
-def render(timeline: Timeline, name: str, state: str, *, simulated: bool = False) -> str:
+def render(timeline: Timeline, name: str, state: str, *, simulated: bool = False, problem: str = "") -> str:
     """Returns the page's HTML. `state` is the run's state in a few words, such as "succeeded"."""
     began = [] if simulated else [f"from {datetime.fromtimestamp(timeline.start, UTC):%Y-%m-%d %H:%M:%S} UTC"]
     profiles = sorted(timeline.profiles, key=lambda each: -len(each.attempts))
@@ -40,6 +40,7 @@ def render(timeline: Timeline, name: str, state: str, *, simulated: bool = False
     body = tag(
         "main",
         tag("header", tag("h1", name), tag("p", " · ".join(["autoscaler report", state, *began]))),
+        *_alarms(timeline, problem),
         *_warnings(timeline),
         _figures(timeline, attempts),
         _suggestions(profiles[:_LISTED_PROFILES]),
@@ -50,6 +51,17 @@ def render(timeline: Timeline, name: str, state: str, *, simulated: bool = False
     sheet = Markup(files("autoscaler.report").joinpath("page.css").read_text(encoding="utf-8"))
     head = tag("head", _HEAD, tag("title", f"{name} · autoscaler report"), tag("style", sheet))
     return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
+
+
+def _alarms(timeline: Timeline, problem: str) -> Iterator[Markup]:
+    if problem:
+        yield _warning("The pool has a problem.", shortened(problem, _MESSAGE_CHARS))
+    wanted = (each for each in timeline.profiles if any(count for _, count in each.set_points))
+    if never_ready := [each.name for each in wanted if not each.was_ever_ready]:
+        yield _warning("No worker was ever ready", f"in {shortened(', '.join(never_ready), _MESSAGE_CHARS)}.")
+    if timeline.unconfirmed:
+        attempts = counted(timeline.unconfirmed, "attempt")
+        yield _warning("Workers may be gone.", f"No running pool confirms the {attempts} that had not ended.")
 
 
 def _warnings(timeline: Timeline) -> Iterator[Markup]:
@@ -72,7 +84,11 @@ def _warnings(timeline: Timeline) -> Iterator[Markup]:
 
 
 def _partial_warning(text: str) -> Markup:
-    return tag("p", tag("b", "This page is partial."), " ", text, class_="warning")
+    return _warning("This page is partial.", text)
+
+
+def _warning(headline: str, text: str) -> Markup:
+    return tag("p", tag("b", headline), " ", text, class_="warning")
 
 
 def _figures(timeline: Timeline, attempts: Sequence[Attempt]) -> Markup:

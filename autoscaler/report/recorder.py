@@ -39,9 +39,23 @@ class Recorder:
         self._events.extend(events)
 
     def write(
-        self, name: str, state: str, *, status: PoolStatus | None = None, now: float = 0.0, simulated: bool = False
+        self,
+        name: str,
+        state: str,
+        *,
+        status: PoolStatus | None = None,
+        now: float = 0.0,
+        simulated: bool = False,
+        saved: bool = False,
     ) -> None:
-        page = render(rebuild(self._events, status, now), name, state, simulated=simulated)
+        """Writes the page. An attempt that has not ended is shown as running only if a running pool's `status` agrees.
+
+        `simulated` and `saved` events describe their own time, and need no status.
+        """
+        timeline = rebuild(self._events, status, now)
+        if not (simulated or saved):
+            timeline.doubt_unconfirmed(status)
+        page = render(timeline, name, state, simulated=simulated, problem=status.problem if status else "")
         try:
             self.path.write_text(page, encoding="utf-8")
         except BrokenPipeError:

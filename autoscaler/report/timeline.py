@@ -93,6 +93,7 @@ class ProfileHistory:
     attempts: list[Attempt] = field(default_factory=list)
     given_up: list[Event] = field(default_factory=list)
     """The `failed` events of workers that will not be restarted."""
+    was_ever_ready: bool = False
 
     def lanes(self) -> dict[str, list[Attempt]]:
         """Returns the attempts grouped by worker, in order of name. Each group is one row of the chart."""
@@ -117,6 +118,18 @@ class Timeline:
     """The number of events that are missing between the first and the last available one."""
     has_every_worker: bool
     unknown_kinds: Counter[str]
+    unconfirmed: int = 0
+    """The number of attempts that have not ended, and are not known to run."""
+
+    def doubt_unconfirmed(self, status: PoolStatus | None) -> None:
+        """Shows the attempts that have not ended as not known, unless a running pool's `status` vouches for them."""
+        listed = (worker for profile in status.profiles.values() for worker in profile.workers) if status else ()
+        unknown = {worker.name for worker in listed if worker.state == "unknown"}
+        for profile in self.profiles:
+            for attempt in profile.attempts:
+                if attempt.ending is Ending.RUNNING and (status is None or attempt.worker in unknown):
+                    attempt.ending = Ending.UNKNOWN
+                    self.unconfirmed += 1
 
 
 def rebuild(events: Iterable[Event], status: PoolStatus | None = None, now: float = 0.0) -> Timeline:
@@ -185,10 +198,12 @@ class _HistoryBuilder:
             while self._done and self._ready_count() > event.set_point:
                 self._done.popitem()
         self._changes[time] += self._ready_count() - before
+        self.history.was_ever_ready |= bool(before or self._ready_count())
 
     def add_preexisting(self, worker: str, number: int, memory_mb: int, *, done: bool = False) -> None:
         """Adds a worker that was already ready before the first available event."""
         self._changes[self._start] += 1
+        self.history.was_ever_ready = True
         if not done:
             self._begin(worker, number, self._start, memory_mb)
             self._serving.setdefault(worker, set()).add(number)

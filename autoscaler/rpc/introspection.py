@@ -11,8 +11,10 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 
-async def add_introspection(server: grpc.aio.Server, service_name: str) -> None:
-    servicer = health.aio.HealthServicer()
+async def add_introspection(
+    server: grpc.aio.Server, service_name: str, servicer: health.aio.HealthServicer | None = None
+) -> None:
+    servicer = servicer or health.aio.HealthServicer()
     await servicer.set(service_name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
     reflection.enable_server_reflection((service_name, health.SERVICE_NAME, reflection.SERVICE_NAME), server)

@@ -23,6 +23,7 @@ from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput
 from autoscaler.model.status import PoolStatus
 from autoscaler.rpc.endpoints import is_on_this_machine, read_token, socket_path
+from autoscaler.service.health import is_healthy
 
 _MIB = 1024 * 1024
 _STATES = [*(state.name.lower() for state in WorkerState if state is not WorkerState.VACANT), QUEUED]
@@ -50,8 +51,7 @@ class _PoolCollector:
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
-        healthy = status.state == "running" and not status.problem
-        yield GaugeMetricFamily("autoscaler_healthy", "1 if the pool runs and has no problem", float(healthy))
+        yield GaugeMetricFamily("autoscaler_healthy", "1 if the pool is well", float(is_healthy(status)))
         yield GaugeMetricFamily("autoscaler_avoided_nodes", "Nodes that get no containers", len(status.avoided_nodes))
         for name, help, field, scale in _PROFILE_GAUGES:
             gauge = GaugeMetricFamily(f"autoscaler_{name}", help, labels=["profile"])

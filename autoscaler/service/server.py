@@ -21,10 +21,12 @@ from autoscaler.rpc.introspection import add_introspection
 from autoscaler.rpc.server import create_server, stop_server
 from autoscaler.service.control_servicer import ControlService
 from autoscaler.service.directive_folder import DirectiveFolder
+from autoscaler.service.health import PoolHealth
 from autoscaler.service.metrics import MetricsServer
 from autoscaler.v1.control_pb2 import DESCRIPTOR
 from autoscaler.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 
+_NAME = DESCRIPTOR.services_by_name["ControlService"].full_name
 _SHUTDOWN_GRACE = 1.0
 _TIME_TO_BIND = 10.0
 
@@ -81,7 +83,7 @@ async def serving(
         async def start(server: grpc.aio.Server) -> None:
             running.append(server)
             add_ControlServiceServicer_to_server(control, server)
-            await add_introspection(server, DESCRIPTOR.services_by_name["ControlService"].full_name)
+            await add_introspection(server, _NAME, PoolHealth(_NAME, lambda: transport.status(workers=False)))
             await server.start()
 
         # The socket in the state folder can be bound only now that the pool holds the folder's lock.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from itertools import chain, islice
 
 from autoscaler.api.output import LineSplitter
 from autoscaler.api.pool_file import check_sources
@@ -13,7 +14,7 @@ from autoscaler.config.units import format_duration
 from autoscaler.controller import audit
 from autoscaler.controller.controller import Call
 from autoscaler.controller.runtime import Runtime
-from autoscaler.core import views
+from autoscaler.core import problems, views
 from autoscaler.core.commands import Command, Receipt, UpdateProfiles, WorkerHeartbeat
 from autoscaler.model.errors import AutoscalerError, Reason, Refused, WaitTimeout
 from autoscaler.model.events import Event
@@ -32,6 +33,7 @@ class LocalTransport:
         self._runtime = runtime
         self._loop = runtime.loop
         self._controller = runtime.controller
+        self.first_sequence = runtime.controller.first_sequence
 
     def execute(self, command: Command, request_id: str) -> Future[Sequence[Receipt]]:
         if isinstance(command, UpdateProfiles):
@@ -47,13 +49,12 @@ class LocalTransport:
         def reached(now: float) -> bool | None:
             workforce = self._controller.workforce
             if goal is Goal.READY:
-                # While the manager's updates are not being applied, workers that the ledger lists may be gone.
-                up_to_date = not (self._controller.unreachable or self._controller.store_failure)
-                return (views.is_ready(workforce, profile) and up_to_date) or None
+                return (views.is_ready(workforce, profile) and self._controller.is_up_to_date) or None
             return views.is_done(workforce, profile, fail_fast=goal is Goal.DONE, since=since) or None
 
         def on_timeout(now: float) -> bool:
             status = self._controller.status(now, workers=False)
+            status = replace(status, problem=status.problem or self._runtime.worker_endpoint.problem())
             raise WaitTimeout(
                 f"timed out after {format_duration(timeout or 0)}: {_describe_progress(status, goal, profile)}"
             )
@@ -61,11 +62,33 @@ class LocalTransport:
         return self._loop.ask(reached, timeout, on_timeout)
 
     def status(self, *, workers: bool) -> Future[PoolStatus]:
-        return self._loop.ask(lambda now: self._controller.status(now, workers=workers))
+        return self._loop.ask(lambda now: self._status(now, workers))
+
+    def _status(self, now: float, workers: bool) -> PoolStatus:
+        """Returns the controller's status, with the problems of the workers and of their endpoint."""
+        status, endpoint = self._controller.status(now, workers=workers), self._runtime.worker_endpoint
+        if self._is_stale():
+            detached = "the pool has been detached from its workers" if self._loop.ended else ""
+            return replace(
+                problems.unconfirmed(status), problem=status.problem or detached or "the manager has not reported yet"
+            )
+        # A task queue judges its own workers, and takes any problem for one of the manager.
+        if status.state != "running" or self._runtime.config.serves_tasks:
+            return status
+        found = problems.worker_problems(self._controller.workforce, status, now, endpoint.address)
+        parts = filter(None, chain([endpoint.problem()], found))
+        return replace(status, problem="; ".join(islice(parts, _MAX_MESSAGE_PARTS)))
+
+    def _is_stale(self) -> bool:
+        workforce = self._controller.workforce
+        if workforce.stopping and not workforce.ledger.owners:
+            return False
+        return not self._controller.is_up_to_date or (self._loop.ended and not workforce.stopping)
 
     def explain(self, worker: str) -> Future[Explanation]:
         def ask(now: float) -> Explanation:
             status = self._worker_status(worker, now)
+            status = problems.unconfirmed_worker(status) if self._is_stale() else status
             return Explanation(status, tuple(self._controller.history.about(status.name)))
 
         return self._loop.ask(ask)

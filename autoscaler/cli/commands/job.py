@@ -59,7 +59,6 @@ class Job:
         if state_dir:
             claim_folder(state_dir, file)
             profiles = {name: without_overlap(profile) for name, profile in profiles.items()}
-        self._began_at = time.time()
         self._is_resumable = state_dir is not None
         self._pool = Pool(
             profiles,
@@ -196,9 +195,9 @@ class Job:
         """Runs the display, and closes it once `is_stopped` is set."""
         with self._display:
             with suppress(AutoscalerError):
+                first_of_this_run = self._pool._transport().first_sequence
                 for event in self._pool.events(follow=True):
-                    is_from_earlier_run = self._is_resumable and event.time < self._began_at
-                    if self._display.wants(event) and not is_from_earlier_run:
+                    if self._display.wants(event) and event.sequence >= first_of_this_run:
                         self._show(event_line(event))
             is_stopped.wait()
 

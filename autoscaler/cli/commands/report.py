@@ -38,7 +38,7 @@ def _report(arguments: argparse.Namespace) -> int:
     if arguments.events:
         recorder = Recorder(arguments.output)
         recorder.extend(read_event_file(arguments.events))
-        recorder.write(arguments.events.stem, "saved events")
+        recorder.write(arguments.events.stem, "saved events", saved=True)
     elif folder and not _is_served(folder):
         recorder = Recorder(arguments.output)
         recorder.extend(read_events(Path(folder)))
@@ -71,4 +71,5 @@ def _from_service(client: Client, arguments: argparse.Namespace) -> None:
     # would be drawn as older than the event log.
     status = client.status()
     recorder.extend(client.events(follow=False))
-    recorder.write(status.name, status.state, status=status, now=time.time())
+    state = f"{status.state}, with a problem" if status.problem else status.state
+    recorder.write(status.name, state, status=status, now=time.time())

@@ -61,7 +61,8 @@ def enforcement_line(enforcement: str, note: str) -> str:
 
 def status_lines(status: PoolStatus) -> list[str]:
     limits = f", with memory limits by {status.memory_enforcement}" if status.memory_enforcement else ""
-    lines = [escape_control_chars(f"Pool {status.name} is {status.state} on the {status.manager} manager{limits}.")]
+    headline = f"Pool {status.name} is {status.state} on the {status.manager} manager{limits}."
+    lines = [escape_control_chars(headline + (" It has a problem." if status.problem else ""))]
     if status.enforcement_note:
         lines.append(enforcement_line(status.memory_enforcement, status.enforcement_note))
     lines += ["", *profile_lines(status)]

@@ -20,6 +20,7 @@ from autoscaler.controller.controller import Controller, Input, Notice
 from autoscaler.controller.endpoint.report_tokens import ReportTokens
 from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Effects
+from autoscaler.core.state.ledger import Container
 from autoscaler.model.errors import AutoscalerError, Refused
 from autoscaler.model.protocol import ContainerRequest
 from autoscaler.rpc.endpoints import make_private_folder, socket_address
@@ -64,6 +65,8 @@ class WorkerEndpoint:
         self._socket_ids: dict[str, tuple[int, int] | None] = {}
         self._adopted_workers_checked = False
         self._last_failure = ""
+        self._cut_off: set[int] = set()
+        """The containers that were requested or adopted while their endpoint could not be opened."""
         self._cleanup = ExitStack()
 
     @cached_property
@@ -111,6 +114,25 @@ class WorkerEndpoint:
                 self._bind_report_socket()
         return [self._routes[name] for name in lost]
 
+    @property
+    def address(self) -> str:
+        """Where workers are told to report. Empty until any has been."""
+        if self._tls:
+            return self._tls.variables["AUTOSCALER_ADDRESS"]
+        return self._server.address if self._server else ""
+
+    def problem(self) -> str:
+        """Says why some live workers cannot report, if that is known. Only the loop's thread may call it."""
+        owners = self._controller.workforce.ledger.owners
+        self._cut_off = {
+            each for each in self._cut_off if each in owners and not _has_reported(owners[each].holding(each))
+        }
+        if self._cut_off:
+            return self._last_failure
+        if self._server and not (path := self._routes[REPORT_PROTOCOL]).is_socket():
+            return f"workers cannot report on themselves: their socket {path} is gone"
+        return ""
+
     def close(self) -> None:
         self._cleanup.close()
 
@@ -142,10 +164,11 @@ class WorkerEndpoint:
     def _listen_for(self, container_ids: Iterable[int]) -> dict[str, str]:
         """Opens what the containers need, and returns the variables that lead there.
 
-        The pool is running by now, so a failure is a notice. Its other workers carry on, and the next request retries.
+        The pool is running by now, so a failure is a `problem`. Other workers carry on, and the next request retries.
         """
         owners = self._controller.workforce.ledger.owners
-        if not (profiles := [owners[each].profile.spec for each in container_ids]):
+        ids = set(container_ids)
+        if not (profiles := [owners[each].profile.spec for each in ids]):
             return {}
         variables = {}
         try:
@@ -154,9 +177,10 @@ class WorkerEndpoint:
             if self._tls or any(map(self._needs_tls, profiles)):
                 return self._listen_for_tls().variables
         except (AutoscalerError, OSError) as error:
-            if str(error) != self._last_failure:
-                self._last_failure = str(error)
-                self._tell(Notice(f"workers cannot report on themselves: {error}"))
+            self._cut_off = (self._cut_off & owners.keys()) | ids
+            if (failure := f"workers cannot report on themselves: {error}") != self._last_failure:
+                self._last_failure = failure
+                self._tell(Notice(failure))
             return variables
         if TASK_PROTOCOL in self._routes:
             variables["AUTOSCALER_TASK_SOCKET"] = str(self._routes[TASK_PROTOCOL])
@@ -212,3 +236,7 @@ class WorkerEndpoint:
         token = self.tokens.issue(request.worker, request.attempt)
         env = {**request.launch.env, **variables, "AUTOSCALER_TOKEN": token}
         return replace(request, launch=replace(request.launch, env=env))
+
+
+def _has_reported(container: Container) -> bool:
+    return container.healthy is not None or container.busy is not None

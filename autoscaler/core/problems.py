@@ -1,0 +1,81 @@
+"""Says what is wrong with a pool's workers, for its status."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from autoscaler.core.state.ledger import Gang, ProfileState, Worker, WorkerState
+from autoscaler.core.workforce import Workforce
+from autoscaler.model.status import PoolStatus, ProfileStatus, WorkerStatus
+
+USUAL_START_SECONDS = 5.0
+"""How long a profile may have no ready worker, beyond its `ready_after`, before that is a problem."""
+
+_AILING = (WorkerState.BACKING_OFF, WorkerState.UNHEALTHY, WorkerState.UNKNOWN)
+_ON_THEIR_WAY = (WorkerState.PENDING, WorkerState.RESERVED, WorkerState.STOPPING, WorkerState.STARTING)
+_SEEN_RUNNING = ("starting", "unhealthy", "idle", "running", "busy")
+
+
+def worker_problems(workforce: Workforce, status: PoolStatus, now: float, report_address: str = "") -> Iterator[str]:
+    """Yields a line for each profile that has failed workers, or has none ready and is not merely starting."""
+    for profile in workforce.ledger.profiles.values():
+        shown = status.profiles[profile.name]
+        if failed := profile.counts[WorkerState.FAILED]:
+            first = next(profile.lowest_first(WorkerState.FAILED))
+            count = f"{failed:,} of {profile.set_point:,} workers failed for good"
+            yield f"{profile.name}: {count}; {first.name} {first.last_exit}"
+        elif profile.enabled and not profile.set_point:
+            yield f"{profile.name}: no node can take its worker"
+        elif shown.ready == profile.counts[WorkerState.DONE] < profile.set_point and _is_stuck(profile, now):
+            advice = f"; no report has arrived at {report_address}" if report_address and _is_silent(profile) else ""
+            yield f"{profile.name}: no worker is ready (waiting: {shown.waiting_for}){advice}"
+
+
+def _is_stuck(profile: ProfileState, now: float) -> bool:
+    if any(profile.counts[state] for state in _AILING):
+        return True
+    usual_since = now - USUAL_START_SECONDS - profile.spec.ready_after
+    if profile.gang == Gang.QUEUED:
+        return profile.gang_requested_at <= usual_since
+    return any(
+        worker.failures or worker.healing or (worker.container and worker.container.requested_at <= usual_since)
+        for worker in _first_in(profile, *_ON_THEIR_WAY)
+    )
+
+
+def _is_silent(profile: ProfileState) -> bool:
+    """Whether a running worker that should report its health has not been heard from."""
+    containers = (worker.container for worker in _first_in(profile, WorkerState.STARTING, WorkerState.UNKNOWN))
+    return "AUTOSCALER_ADDRESS" not in profile.spec.env and any(
+        each and each.health_source == "report" and each.running_at is not None and each.healthy is None
+        for each in containers
+    )
+
+
+def _first_in(profile: ProfileState, *states: WorkerState) -> list[Worker]:
+    return [next(profile.lowest_first(state)) for state in states if profile.counts[state]]
+
+
+def unconfirmed(status: PoolStatus) -> PoolStatus:
+    """Returns the status for a pool that does not hear from its manager: workers that ran may be gone."""
+    return replace(status, profiles={name: _unconfirmed_profile(each) for name, each in status.profiles.items()})
+
+
+def unconfirmed_worker(worker: WorkerStatus) -> WorkerStatus:
+    if worker.state not in _SEEN_RUNNING:
+        return worker
+    return replace(worker, state="unknown", health="unknown", waiting_for="news from the manager")
+
+
+def _unconfirmed_profile(profile: ProfileStatus) -> ProfileStatus:
+    states = {name: count for name, count in profile.states.items() if name not in _SEEN_RUNNING}
+    if unknown := sum(profile.states.get(name, 0) for name in (*_SEEN_RUNNING, "unknown")):
+        states["unknown"] = unknown
+    return replace(
+        profile,
+        ready=states.get("done", 0),
+        states=states,
+        waiting_for=f"{profile.name}: news from the manager" if unknown else profile.waiting_for,
+        workers=tuple(map(unconfirmed_worker, profile.workers)),
+    )
