@@ -16,7 +16,7 @@ TIMEOUT = 30.0
 _UNIT_CGROUP = r"([^/]+\.slice/)*(user@(?P<user>\d+)\.service/([^/]+\.slice/)*)?_?(?P<name>[^/]+\.(service|scope))"
 # Limits that a process would escape by leaving a cgroup, each with the values that mean no limit.
 _LIMIT_FILES = ("memory.max", "memory.high", "cpu.max", "cpuset.cpus", "cpuset.mems", "io.max")
-_NO_LIMIT = ([], [b"max"])
+_NO_LIMIT = (b"", b"max")
 _FILTERS = (
     "IPAddressDeny",
     "IPIngressFilterPath",
@@ -67,7 +67,7 @@ class Unit:
                 break
             for name in _LIMIT_FILES:
                 with suppress(FileNotFoundError):
-                    if read(f"{folder}/{name}").split()[:1] not in _NO_LIMIT:
+                    if read(f"{folder}/{name}").strip().partition(b" ")[0] not in _NO_LIMIT:
                         return name
         return ""
 
