@@ -155,9 +155,11 @@ class Rollouts:
         for worker, container in chosen:
             stop(worker, container, StopReason.UPDATED)
 
-        self._trim_surge(profile, most - workers)
+        # Workers that have failed for good can leave too few healthy for any to be stopped first.
+        surge = max(most - workers, int(workers - profile.counts[WorkerState.FAILED] <= fewest))
+        self._trim_surge(profile, surge)
         single = (worker for worker in profile.outdated if not worker.predecessor and worker not in frozen)
-        for worker in list(islice(single, max(0, most - workers - len(profile.surging)))):
+        for worker in list(islice(single, max(0, surge - len(profile.surging)))):
             self._lifecycle.demote_to_predecessor(worker)
 
     def _trim_surge(self, profile: ProfileState, allowed: int) -> None:

@@ -93,6 +93,8 @@ class RateChecks:
         share, surge = Fraction(str(profile.spec.min_healthy)), Fraction(str(profile.spec.max_surge))
         sizes = range(_min_rollout_size(workforce, profile), profile.set_point + 1)
         allowed = max(max(math.floor(size * surge), math.ceil(size * share) + 1 - size) for size in sizes)
+        if any(other.hired and other.failure for other in profile.workers):
+            allowed = max(allowed, 1)  # It takes the place of a container that a failed worker no longer has.
         extra = sum(
             sum(not each.placeholder for each in other.containers) > 1 for other in profile.workers if other.hired
         )

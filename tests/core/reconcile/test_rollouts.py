@@ -5,10 +5,11 @@ from fractions import Fraction
 
 import pytest
 
-from autoscaler.config.profile import ResolvedProfile
-from autoscaler.core.commands import Rerun, WorkerHeartbeat
+from autoscaler.config.profile import Profile, ResolvedProfile, resolve
+from autoscaler.core.commands import Rerun, UpdateProfiles, WorkerHeartbeat
 from autoscaler.core.reconcile.rollout import bounds
 from autoscaler.model.errors import Refused, WorkerFailed
+from tests.core.harness import running
 from tests.core.stage import Stage, serving
 
 crashes = pytest.mark.parametrize("crashing", [False, True], ids=["steady", "restart_at_every_step"])
@@ -335,3 +336,17 @@ def test_a_kept_container_whose_time_ran_out_while_it_was_outgoing_is_dealt_with
     pool.now += 6
     pool.finish(*pool.kept("v2"), status=1)
     assert (pool.stopping(), pool.effects.next_deadline) == ([old], None)
+
+
+def test_a_rollback_goes_on_when_failed_workers_leave_too_few_healthy_to_stop_one():
+    pool = running(3, min_healthy=0.6, max_surge=0, max_failures=1, on_update_failure="rollback")
+    pool.execute(UpdateProfiles(resolve({"etl": Profile(**{**pool.settings, "command": ["new"]})})))
+    updated = pool.released[0]
+    pool.end(updated)
+    pool.start(updated)
+    broken = pool.released[1]
+    pool.end(broken)
+    pool.run(broken, 1)
+    pool.run(broken, 1)
+    assert (pool.status().rollout, pool.worker(broken).state) == ("rolling_back", "failed")
+    assert pool.request(updated).launch.command == ("work",)
