@@ -17,6 +17,7 @@ RELEASE, HEALTH = "RELEASE", "HEALTH"
 CRASHING, NEVER_HEALTHY = "crashing", "never-healthy"
 HEAP_MB = "HEAP_MB"
 """The variable in which a profile's `env_template` passes `{heap_mb}`."""
+HEAP_LIMIT = "-Xmx64m"
 SHORTEST_ATTEMPT_TIMEOUT = 8
 
 _SMALLEST_NODE_MB = 2048
@@ -116,7 +117,7 @@ def _pick_counted_profile(random: Random) -> Profile:
     reports = random.random() < 0.4
     times_out = random.random() < 0.15
     return Profile(
-        ["work"],
+        ["work", HEAP_LIMIT] if random.random() < 0.5 else ["work"],
         env={RELEASE: "first", HEALTH: "report" if reports else "running"},
         env_template={HEAP_MB: "{heap_mb}"} if random.random() < 0.4 else {},
         private_tmp=random.random() < 0.3,

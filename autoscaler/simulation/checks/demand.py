@@ -22,7 +22,8 @@ class DemandChecks:
 
         The attempt is None if a demand report named the worker.
         """
-        self._listeners: set[int] = set()
+        self._listeners: dict[int, bool] = {}
+        """The containers that listen, each with whether its profile had a `drain_timeout`."""
         self._ending: list[DismissWorker | FailAttempt] = []
         """This step's commands that end an attempt."""
 
@@ -58,12 +59,13 @@ class DemandChecks:
         if not (container := worker.container):
             return
         if container.id in self._listeners and container.stop_reason:
-            self._listeners.remove(container.id)
-            early = worker.profile.spec.drain_timeout and (container.drain_until or math.inf) > now
+            had_timeout = self._listeners.pop(container.id)
+            # The profile may have been defined anew in the step that stopped the worker.
+            early = had_timeout and worker.profile.spec.drain_timeout and (container.drain_until or math.inf) > now
             if early and container.stop_reason is StopReason.SCALED_DOWN:
                 raise Violation("a worker that listens gets its drain_timeout", worker.name)
         elif container.listens and container.launched_at is not None and not container.stop_reason:
-            self._listeners.add(container.id)
+            self._listeners[container.id] = bool(worker.profile.spec.drain_timeout)
 
     def end_step(self) -> None:
         self._protected.clear()

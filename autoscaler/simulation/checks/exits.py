@@ -9,7 +9,7 @@ from autoscaler.core.state.ledger import Container, StopReason, Worker
 from autoscaler.model.events import Event
 from autoscaler.model.protocol import ContainerRequest
 from autoscaler.simulation.checks.ground_truth import GroundTruth
-from autoscaler.simulation.scenario import HEAP_MB, SHORTEST_ATTEMPT_TIMEOUT, Death
+from autoscaler.simulation.scenario import HEAP_LIMIT, HEAP_MB, SHORTEST_ATTEMPT_TIMEOUT, Death
 from autoscaler.simulation.world import Fault, Violation, World
 
 _MOST_USELESS_GROWTH = 8
@@ -56,7 +56,8 @@ class ExitChecks:
             raise Violation("a fatal exit is not retried", name)
         if is_oom and status == Death.FIXED_HEAP and HEAP_MB not in request.launch.env:
             first_mb = self._useless_since_mb.setdefault(name, size_mb)
-            if event.next_memory_mb > size_mb >= first_mb * _MOST_USELESS_GROWTH and not spec.learn_memory:
+            last_mb = first_mb + 1 if HEAP_LIMIT in spec.command else first_mb * _MOST_USELESS_GROWTH
+            if event.next_memory_mb > size_mb >= last_mb and not spec.learn_memory:
                 raise Violation("a fixed heap stops growing", f"{name} has grown from {first_mb} to {size_mb} MiB")
 
     def _require_cause(self, event: Event, cause: Cause) -> None:
