@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler.managers.local.memory import cgroup_limit, cgroup_tree
+from autoscaler.managers.local.memory import cgroup_limit, cgroup_tree, systemd_unit
 from autoscaler.managers.local.memory.cgroup_limit import CgroupV2Limit
 from autoscaler.managers.local.memory.cgroup_tree import OwnCgroup, cgroup_limits, locate_cgroup
 
@@ -32,6 +32,25 @@ def test_our_cgroup_is_located(memberships: str, mounts: str, expected: tuple[in
 def test_every_ancestors_limit_counts(tmp_path: Path) -> None:
     lay_out(tmp_path, {"memory.max": "1", "cg/a/memory.max": "4096\n", "cg/a/b/memory.max": "max\n"})
     assert cgroup_limits(OwnCgroup(2, tmp_path / "cg", tmp_path / "cg/a/b")) == [4096]
+
+
+@pytest.mark.parametrize(
+    ("files", "lost"),
+    [
+        ({"a.slice/b.service/cpu.max": "max 100000\n", "a.slice/b.service/cpuset.cpus": "\n"}, ""),
+        ({"a.slice/b.service/cpu.max": "50000 100000\n"}, "cpu.max"),
+        ({"a.slice/b.service/io.max": "8:0 rbps=1000 wbps=max\n"}, "io.max"),
+        ({"a.slice/b.service/memory.high": "max\n", "a.slice/memory.max": "4096\n"}, "memory.max"),
+        ({"memory.max": "4096\n"}, ""),
+    ],
+)
+def test_a_scope_may_escape_no_limit_below_the_common_ancestor(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, files: dict[str, str], lost: str
+) -> None:
+    monkeypatch.setattr(systemd_unit, "show", lambda *_: {})
+    lay_out(tmp_path, files)
+    unit = systemd_unit.Unit("b.service", tmp_path / "a.slice/b.service", None)
+    assert unit.limit_lost_by_moving(tmp_path / "user.slice") == lost
 
 
 def lay_out(folder: Path, files: dict[str, str]) -> None:
