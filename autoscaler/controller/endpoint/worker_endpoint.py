@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autoscaler._util.files import file_id
+from autoscaler._util.files import file_id, let_deletion_finish
 from autoscaler._util.worker_tls import REPORT_PROTOCOL, TASK_PROTOCOL
 from autoscaler.config.profile import ResolvedProfile
 from autoscaler.controller.controller import Controller, Input, Notice
@@ -106,6 +106,7 @@ class WorkerEndpoint:
         """Binds each socket that is gone again, and returns their paths. Connections to the old ones stay open."""
         lost = [name for name, known in self._socket_ids.copy().items() if file_id(self._routes[name]) != known]
         for name in lost:
+            let_deletion_finish()
             make_private_folder(self._folder)
             self._routes[name].unlink(missing_ok=True)
             if name == TASK_PROTOCOL:
