@@ -84,6 +84,7 @@ class Checker:
             if not isinstance(reply, AutoscalerError):
                 self.expected.acknowledged(call, reply, self._world.clock.now)
                 self._demand.record_command(call.command)
+                self._exits.record_command(call.command)
 
     def stepped(self, workforce: Workforce, effects: Effects | None) -> None:
         """Checks the state after a step. `effects` is None if the step stored nothing."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from autoscaler.core.commands import Command, FailAttempt
 from autoscaler.core.policy.exits import Cause
 from autoscaler.core.state.ledger import Container, StopReason, Worker
 from autoscaler.model.events import Event
@@ -13,8 +14,6 @@ from autoscaler.simulation.scenario import HEAP_LIMIT, HEAP_MB, SHORTEST_ATTEMPT
 from autoscaler.simulation.world import Fault, Violation, World
 
 _MOST_USELESS_GROWTH = 8
-# A command can stop a container in the same step as its exit, and the stop is then never seen on its own.
-_STOPPED_IN_THE_SAME_STEP = (Cause.STOPPED, Cause.TASK_TIMEOUT)
 
 
 class ExitChecks:
@@ -22,8 +21,13 @@ class ExitChecks:
         self._world = world
         self._truth = truth
         self._stop_reasons: dict[int, StopReason] = {}
+        self._failed_by_queue: set[tuple[str, int | None]] = set()
         self._useless_since_mb: dict[str, int] = {}
         """For each worker whose latest exits all came from a fixed heap, its size at the first of them."""
+
+    def record_command(self, command: Command) -> None:
+        if isinstance(command, FailAttempt):
+            self._failed_by_queue.add((command.worker, command.attempt))
 
     def check_stop(self, worker: Worker, container: Container) -> None:
         assert container.stop_reason
@@ -43,9 +47,11 @@ class ExitChecks:
         stop_reason = self._stop_reasons.get(request.id)
         if stop_reason is StopReason.ATTEMPT_TIMEOUT:
             self._require_cause(event, Cause.ATTEMPT_TIMEOUT)
-        if stop_reason or event.cause == Cause.STOPPED or status != Death.FIXED_HEAP:
+        # A command can stop a container in the step that brings its exit, and no later check sees that stop.
+        was_stopped = stop_reason or event.cause == Cause.STOPPED or (name, request.attempt) in self._failed_by_queue
+        if was_stopped or status != Death.FIXED_HEAP:
             self.forget_history(worker)
-        if stop_reason or event.cause in _STOPPED_IN_THE_SAME_STEP or status not in set(Death):
+        if was_stopped or status not in set(Death):
             return
         is_oom = status in (Death.FULL_HEAP, Death.FIXED_HEAP) and spec.oom_patterns != ()
         self._require_cause(event, Cause.OUT_OF_MEMORY if is_oom else Cause.CRASHED)
