@@ -28,6 +28,16 @@ class ContainerLog:
     def size(self) -> int:
         return sum(stream.size for stream in self.streams)
 
+    def to_line(self) -> bytes:
+        streams = ([(s.path, s.inode, s.start, s.size, s.sealed_at) for s in f.segments] for f in self.streams)
+        return json.dumps([*self.key, *streams]).encode() + b"\n"
+
+    @classmethod
+    def from_line(cls, line: bytes) -> ContainerLog:
+        application_id, container_id, *streams = json.loads(line)
+        out, err = (LogFile([Segment(*values) for values in stream]) for stream in streams)
+        return cls(ContainerKey(application_id, container_id), streams=(out, err))
+
 
 class LogIndex:
     """The index file. Write errors are ignored, since they only hide some logs from the next manager."""
@@ -42,29 +52,22 @@ class LogIndex:
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             for line in file:
                 with suppress(ValueError, TypeError):  # Skip a line that a crash or a full disk cut short.
-                    application_id, container_id, *streams = json.loads(line)
-                    out, err = (LogFile([Segment(*values) for values in stream]) for stream in streams)
-                    key = ContainerKey(application_id, container_id)
-                    logs.pop(key, None)
-                    logs[key] = ContainerLog(key, streams=(out, err))
+                    log = ContainerLog.from_line(line)
+                    logs.pop(log.key, None)
+                    logs[log.key] = log
         return list(logs.values())
 
     def append(self, log: ContainerLog) -> None:
         self._lines += 1
         with suppress(OSError), self._path.open("ab", buffering=0) as file:
-            file.write(_line(log))
+            file.write(log.to_line())
 
     def needs_compaction(self, count: int) -> bool:
         return self._lines > 2 * count + _SPARE_LINES
 
-    def rewrite(self, logs: Iterable[ContainerLog]) -> None:
+    def rewrite(self, lines: Iterable[bytes]) -> None:
         self._lines = 0
         draft = self._path.with_suffix(".new")
         with suppress(OSError):
-            draft.write_bytes(b"".join(_line(log) for log in logs if any(s.segments for s in log.streams)))
+            draft.write_bytes(b"".join(lines))
             draft.replace(self._path)
-
-
-def _line(log: ContainerLog) -> bytes:
-    streams = ([(s.path, s.inode, s.start, s.size, s.sealed_at) for s in f.segments] for f in log.streams)
-    return json.dumps([*log.key, *streams]).encode() + b"\n"

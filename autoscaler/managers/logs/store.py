@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import os
 import secrets
@@ -44,7 +43,8 @@ class Logs:
         self.folder = folder
         self._stream_limit = stream_limit
         self._live: dict[ContainerKey, ContainerLog] = {}
-        self._ended: OrderedDict[ContainerKey, ContainerLog] = OrderedDict()
+        self._ended: OrderedDict[ContainerKey, bytes] = OrderedDict()
+        """Each ended container's line of the index, which takes a fraction of the memory that its objects would."""
         self._ended_size = 0
         self._dropping = False
         self._latest = _NOTHING
@@ -89,7 +89,7 @@ class Logs:
             self._update_index(log)
 
     def read(self, key: ContainerKey, stderr: bool, offset: int, limit: int) -> LogPiece:
-        log = self._live.get(key) or self._ended.get(key)
+        log = ContainerLog.from_line(self._ended[key]) if key in self._ended else self._live.get(key)
         return log.streams[stderr].read(offset, limit) if log else LogPiece(b"", offset)
 
     def close(self) -> None:
@@ -98,9 +98,8 @@ class Logs:
 
     def _start(self, key: ContainerKey) -> ContainerLog:
         # An adopted container's output is copied again from its beginning.
-        if earlier := self._ended.pop(key, None):
-            self._ended_size -= earlier.size
-            for stream in earlier.streams:
+        if key in self._ended:
+            for stream in self._forget(key).streams:
                 stream.delete()
         return self._live.setdefault(key, ContainerLog(key))
 
@@ -137,19 +136,21 @@ class Logs:
         """Closes a log and files it under the ended ones, then prunes those to their limits."""
         for stream in log.streams:
             stream.close()
-        if earlier := self._ended.pop(log.key, None):
-            self._ended_size -= earlier.size
-        self._ended[log.key] = log
+        self._ended[log.key] = log.to_line()
         self._ended_size += log.size
         size_limit = self._stream_limit * ENDED_LOGS_IN_LIMITS
         while len(self._ended) > MAX_ENDED_LOGS or 0 < size_limit < self._ended_size:
-            _, oldest = self._ended.popitem(last=False)
-            self._ended_size -= oldest.size
+            oldest = self._forget(next(iter(self._ended)))
             if self._stream_limit:
                 for stream in oldest.streams:
                     stream.delete()
 
+    def _forget(self, key: ContainerKey) -> ContainerLog:
+        log = ContainerLog.from_line(self._ended.pop(key))
+        self._ended_size -= log.size
+        return log
+
     def _update_index(self, log: ContainerLog) -> None:
         self._index.append(log)
         if self._index.needs_compaction(len(self._ended) + len(self._live)):
-            self._index.rewrite(itertools.chain(self._ended.values(), self._live.values()))
+            self._index.rewrite([*self._ended.values(), *(each.to_line() for each in self._live.values())])
