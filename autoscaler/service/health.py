@@ -20,7 +20,7 @@ def is_healthy(status: PoolStatus) -> bool:
     return status.state == "running" and not status.problem and is_staffed
 
 
-class PoolHealth(health.aio.HealthServicer):
+class PoolHealth(health.aio.HealthServicer):  # type: ignore[misc]  # Its stubs leave out `aio`.
     """Answers for `service_name` by the pool's status, read when asked. The empty name stands for the server itself."""
 
     def __init__(self, service_name: str, status: Callable[[], Future[PoolStatus]]) -> None:
