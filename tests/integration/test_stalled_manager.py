@@ -102,12 +102,12 @@ def test_a_manager_that_replaces_a_dead_one_during_the_stop_starts_nothing(proce
 
 
 def test_a_stuck_manager_is_killed_with_its_workers(processes, impatient, stick):
-    with Pool({"w": Profile(shell("sleep 600 & wait"), memory=32, workers=1, grace=0)}, on_output=print) as pool:
+    pool = Pool({"w": Profile(shell("sleep 600 & wait"), memory=32, workers=1, grace=0)}, on_output=print)
+    with pytest.raises(AutoscalerError) as error, pool:
         wait_until(lambda: len(processes.workers()) == 2)
-        guard = next(each for each in processes.all() if "autoscaler-guard" in each.cmdline())
-        suspend(guard)
+        suspend(next(each for each in processes.all() if "autoscaler-guard" in each.cmdline()))
         stick()
-    assert not processes.all()
+    assert error.value.reason is Reason.OUTPUT_LOST and not processes.all()
     assert any("is killed" in event.message for event in pool.events(follow=False))
 
 
