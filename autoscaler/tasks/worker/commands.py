@@ -59,7 +59,7 @@ def serve_commands(channel: Channel, setup: bytes, stop_signal: signal.Signals) 
                 if kind == Kind.VARIABLES:
                     environment.update(each.partition(b"=")[::2] for each in arguments)
                     continue
-                variables = environment | folders.begin(arguments[0]) if folders else environment
+                variables = folders.begin(arguments[0], environment) if folders else environment
                 try:
                     command = _Command(arguments, variables, channel, signals, folders)
                 except OSError as error:
@@ -83,7 +83,7 @@ def serve_commands(channel: Channel, setup: bytes, stop_signal: signal.Signals) 
         raise SystemExit(128 + stop_signal) from None
     finally:
         if folders:
-            folders.end(succeeded=False)
+            folders.close()
 
 
 def _signal_pipe() -> int:

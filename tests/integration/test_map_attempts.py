@@ -33,6 +33,14 @@ def test_each_attempt_has_its_own_folder_by_default(scratch):
     assert not any(scratch.iterdir())
 
 
+def test_a_folder_is_usable_whatever_the_last_command_did_to_its_own(scratch):
+    script = 'ls -ld "$TMPDIR" | grep -q ^drwx------ && test -z "$(ls -A "$TMPDIR")" && echo "$TMPDIR" && eval "$0"'
+    inputs = [":", 'chmod 500 "$TMPDIR"', 'touch "$TMPDIR/.file"', 'rm -r "$(cd -P "$TMPDIR/.." && pwd)"', ":"]
+    done = autoscaler("map", "-j1", "--max-failures=1", "--", "sh", "-c", script, ":::", *inputs)
+    assert done.returncode == 0 and len(set(done.stdout.split())) == len(inputs)
+    assert not any(scratch.iterdir())
+
+
 def test_the_default_can_be_turned_off(scratch):
     assert autoscaler("map", "--no-private-tmp", "--", "sh", "-c", FIXED_FOLDER, ":::", "a").stdout == f"{scratch}\n"
 
