@@ -54,7 +54,9 @@ def judge_heap(
     variables = (f"{name}={value}" for table in (spec.env, spec.env_template) for name, value in table.items())
     launch_text = " ".join((*spec.command, *variables))
     refers_to_size = re.search(_SIZE_REFERENCE, launch_text)
-    limit = re.search(f"{_LIMITS[oom.runtime]}|{_SYSTEM_LIMIT}", launch_text)
+    # A profile's own patterns do not say which runtime they describe.
+    runtime_limits = _LIMITS.values() if spec.oom_patterns else [_LIMITS[oom.runtime]]
+    limit = re.search("|".join((*runtime_limits, _SYSTEM_LIMIT)), launch_text)
     if (refers_to_size and not limit) or (earlier and _has_risen(earlier, size_mb, peak_mb)):
         return HeapVerdict((size_mb, peak_mb), follows_size=True)
 

@@ -46,6 +46,7 @@ def test_last_words_count_only_with_a_failed_exit(status, settings, cause):
     ("settings", "words", "limit"),
     [
         ({"command": ["java", "-Xmx64m"]}, JVM, "-Xmx64m"),
+        ({"command": ["java", "-Xmx64m"], "oom_patterns": ["heap space"]}, JVM, "-Xmx64m"),
         ({"env": {"JAVA_TOOL_OPTIONS": "-Xmx1g"}}, JVM, "-Xmx1g"),
         ({"env": {"NODE_OPTIONS": "--max-old-space-size=64"}}, NODE, "--max-old-space-size=64"),
         ({"command": ["sh", "-c", "ulimit -v 200000; work"]}, "MemoryError", "ulimit -v 200000"),
