@@ -65,6 +65,7 @@ class Fault(StrEnum):
     CRASH_BEFORE_REPLY = "crash after commit, before reply"
     CRASH_BEFORE_SEND = "crash after reply, before send"
     STOP_AND_START = "stop and start"
+    CLOCK_STEP = "step of the wall clock"
 
 
 class Violation(AssertionError):

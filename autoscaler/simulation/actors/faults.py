@@ -29,6 +29,7 @@ class FaultScheduler:
             (Fault.LEASE_EXPIRY, 0.05, partial(self._partition, 25)),
             (Fault.CRASH_WHILE_IDLE, 0.3, self._crash),
             (Fault.STOP_AND_START, 0.1, self._stop),
+            (Fault.CLOCK_STEP, 0.3, self._step_clock),
         ):
             for _ in range(3):
                 if self._world.should_inject(fault, likelihood):
@@ -71,6 +72,10 @@ class FaultScheduler:
         self._world.record(Fault.PARTITION, f"the manager is cut off for {seconds:.1f}s")
         network = self._manager.network
         network.cut_until = max(network.cut_until, self._world.clock.now + seconds)
+
+    def _step_clock(self) -> None:
+        self._service.wall_offset = 0 if self._service.wall_offset else self._world.random.choice((-7200, 7200))
+        self._world.record(Fault.CLOCK_STEP, f"the controller's wall clock is off by {self._service.wall_offset}s")
 
     def _crash(self) -> None:
         if self._service.controller:

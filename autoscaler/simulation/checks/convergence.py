@@ -83,6 +83,8 @@ def _has_converged(worker: Worker, cluster: SimulatedCluster, truth: GroundTruth
     if worker.state is WorkerState.DONE:
         exit = truth.exits.get(worker.last_container_id)
         return exit is not None and exit.status == 0
+    if worker.state is WorkerState.STOPPED and worker.profile.held_back:
+        return bool(worker.profile.counts[WorkerState.PENDING])  # Those workers are judged for themselves.
     if worker.state is WorkerState.STOPPED:
         running = {
             each.request.worker for each in truth.live.values() if each.request.launch.profile == worker.profile.name

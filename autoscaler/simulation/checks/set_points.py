@@ -63,7 +63,7 @@ class ExpectedSetPoints:
         elif isinstance(call.command, Apply):
             for directive, receipt in zip(call.command.directives, receipts, strict=True):
                 if not receipt.repeated:
-                    self._check_order(receipt)
+                    self._check_order(receipt, now)
                     self._removed.discard(directive.profile)
                     self._set(directive.profile, directive.set_point, now + float(directive.ttl or math.inf))
 
@@ -108,10 +108,11 @@ class ExpectedSetPoints:
                 )
             self._specs[profile.name] = profile.spec
 
-    def _check_order(self, receipt: Receipt) -> None:
+    def _check_order(self, receipt: Receipt, now: float) -> None:
         if receipt.timestamp is None or receipt.timestamp <= self._timestamps.get(receipt.profile, -1):
             raise Violation("directives apply once, in order", f"{receipt.profile} at {receipt.timestamp}")
-        self._timestamps[receipt.profile] = receipt.timestamp
+        if receipt.timestamp < (now + 1) * 1000:  # A later one came from a wrong clock, and may yet be corrected.
+            self._timestamps[receipt.profile] = receipt.timestamp
 
     def _set(self, name: str, set_point: int, expires_at: float = math.inf) -> None:
         if set_point < self.set_points.get(name, 0):

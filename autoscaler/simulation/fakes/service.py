@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from random import Random
 
 from autoscaler.controller.controller import Call, Controller, Input, Replies, Stop
+from autoscaler.controller.store.base import ClockState
 from autoscaler.controller.store.sqlite import SqliteStore
 from autoscaler.core.commands import Receipt
+from autoscaler.core.policy.request_limit import MOST_WAITING_REQUESTS
 from autoscaler.core.state.effects import Effects
 from autoscaler.managers.simulated.clock import Timer
 from autoscaler.model.errors import AutoscalerError, Reason
 from autoscaler.simulation.checks.checker import Checker
+from autoscaler.simulation.checks.waits import WaitChecks
 from autoscaler.simulation.fakes.connection import SimulatedConnection
 from autoscaler.simulation.fakes.disk import Crash, Disk
 from autoscaler.simulation.fakes.manager import Manager
@@ -33,7 +36,12 @@ class Service:
 
     def __init__(self, world: World, scenario: Scenario, disk: Disk, manager: Manager, checker: Checker) -> None:
         self.controller: Controller | None = None
+        self.wall_offset = 0.0
+        """How wrong the controller's wall clock is."""
         self._world = world
+        self._waits = WaitChecks()
+        # A low limit makes even these small pools hold requests back.
+        self._most_waiting = world.random.choice((1, 3, MOST_WAITING_REQUESTS, MOST_WAITING_REQUESTS))
         self._scenario = scenario
         self._disk = disk
         self._manager = manager
@@ -108,12 +116,16 @@ class Service:
         assert controller is not None
         inputs, self._inbox = self._inbox, []
         self._crashed = False
+        controller.clock = ClockState(wall_offset=self.wall_offset)
+        controller.workforce.request_limit.most = self._most_waiting
         try:
             result = controller.run_step(inputs, now, self._reply, self)
         except Crash:
             self.kill()
             return
         self._checker.stepped(controller.workforce, result.effects)
+        if result.effects:
+            self._waits.stepped(controller.workforce, result.effects, now)
         if self._crashed:
             self.kill()
             return
