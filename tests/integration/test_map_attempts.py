@@ -56,12 +56,17 @@ def test_a_standalone_manager_removes_a_killed_workers_folders_too(scratch, tmp_
 def test_only_a_killed_attempts_shared_memory_is_taken_from_dev_shm():
     source = """
         import glob, mmap, os, sys, time
+        from _posixshmem import shm_open
         prefix, name = sys.argv[1:]
         if name == "leak" and os.path.exists("tried"):
             sys.exit()
-        with open(f"{prefix}-{name}", "x+b") as file, open(f"{prefix}-input", "rb") as given:
-            os.write(file.fileno(), given.read())
-            held = mmap.mmap(file.fileno(), 0)
+        held = []
+        for file in (
+            os.open(f"{prefix}-rows_of_{name}", os.O_CREAT | os.O_RDWR),
+            shm_open(f"{prefix[8:]}-{name}", os.O_CREAT | os.O_EXCL | os.O_RDWR),
+        ):
+            os.write(file, open(f"{prefix}-input", "rb").read())
+            held.append(mmap.mmap(file, 0))
         while not glob.glob(os.environ["TMPDIR"] + "/../.shared-memory/*"):
             time.sleep(0.01)
         if name == "leak":
@@ -76,7 +81,42 @@ def test_only_a_killed_attempts_shared_memory_is_taken_from_dev_shm():
         left = {path.name.rpartition("-")[2]: path for path in prefix.parent.glob(f"{prefix.name}-*")}
         for path in left.values():
             path.unlink()
-    assert done.returncode == 0 and left.keys() == {"input", "output"}
+    assert done.returncode == 0 and left.keys() == {"input", "output", "rows_of_output", "rows_of_leak"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/shm")
+def test_a_segment_that_was_in_use_when_an_attempt_failed_is_not_removed_later():
+    source = """
+        import glob, mmap, os, sys, time
+        from _posixshmem import shm_open
+
+        def wait_for(pattern):
+            while not glob.glob(pattern):
+                time.sleep(0.01)
+
+        name, role = sys.argv[1:]
+        if role == "maker" and os.path.exists("made"):
+            sys.exit(open("retried", "x").close())
+        if role == "user":
+            wait_for("made")
+        os.ftruncate(file := shm_open(name, os.O_CREAT | os.O_RDWR), 1)
+        held = mmap.mmap(file, 0)
+        if role == "maker":
+            wait_for(os.environ["TMPDIR"] + "/../.shared-memory/*")
+            open("made", "x").close()
+            wait_for("used")
+            sys.exit(1)
+        open("used", "x").close()
+        wait_for("retried")
+    """
+    segment = Path(f"/dev/shm/test-{secrets.token_hex(4)}")
+    try:
+        done = autoscaler(
+            "map", "-j2", "--cores=0.5", "--", *python(source), f"/{segment.name}", ":::", "maker", "user"
+        )
+        assert done.returncode == 0 and segment.exists()
+    finally:
+        segment.unlink(missing_ok=True)
 
 
 @pytest.mark.parametrize(("target", "signalled"), [("group", "child main"), ("main", "main")])

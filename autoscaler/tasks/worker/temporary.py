@@ -70,10 +70,9 @@ class CommandFolders:
     def end(self, *, succeeded: bool) -> None:
         if not self._folder:
             return
-        if succeeded:
-            self._watch.release()
-        else:
+        if not succeeded:
             remove_claimed(self._container_folder or self._folder)
+        self._watch.release()  # What is left is a successful command's output, or another program is using it.
         if not self._keep_if_unused():
             temporary.remove_tree(self._folder)
         self._folder = ""

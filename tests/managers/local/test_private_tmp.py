@@ -126,7 +126,12 @@ def test_in_a_shared_dev_shm_only_what_the_attempt_made_and_nobody_uses_is_remov
     def mapping(*names: str) -> subprocess.Popen[bytes]:
         source = """
             import mmap
-            held = [mmap.mmap(os.open(path, os.O_RDWR), 0) for path in sys.argv[1:]]
+            from _posixshmem import shm_open
+
+            def opened(path):
+                return os.open(path, os.O_RDWR) if "ordinary" in path else shm_open(path[8:], os.O_RDWR)
+
+            held = [mmap.mmap(opened(path), 0) for path in sys.argv[1:]]
             print(flush=True)
             sys.stdin.read()
         """
@@ -138,12 +143,12 @@ def test_in_a_shared_dev_shm_only_what_the_attempt_made_and_nobody_uses_is_remov
     Path(f"{shm}-earlier").write_text("x")
     watch = SharedMemoryWatch()
     watch.begin(str(tmp_path))
-    for name in ("own", "in-use", "unrelated", "replaced", "new"):
+    for name in ("own", "in-use", "unrelated", "replaced", "new", "ordinary"):
         Path(f"{shm}-{name}").write_text("x")
     with mapping("in-use"):
-        with mapping("earlier", "own", "in-use", "replaced") as attempt:
+        with mapping("earlier", "own", "in-use", "replaced", "ordinary") as attempt:
             watch.look(lambda: [attempt.pid])
         os.rename(f"{shm}-new", f"{shm}-replaced")
         remove_claimed(str(tmp_path))
     left = {str(path).removeprefix(f"{shm}-") for path in Path("/dev/shm").glob(f"{Path(shm).name}-*")}
-    assert left == {"earlier", "in-use", "unrelated", "replaced"}
+    assert left == {"earlier", "in-use", "unrelated", "replaced", "ordinary"}

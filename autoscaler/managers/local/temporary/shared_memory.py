@@ -1,8 +1,10 @@
 """Finds and removes an attempt's POSIX shared memory and semaphores, where it shares /dev/shm with other programs.
 
-A file there counts as the attempt's if it appears during the attempt, and the attempt at once maps it for writing. Each
-such claim is a file in the container's temporary folder, so that it outlives the process that made it. Files are
-known by their inodes, since a semaphore is made and mapped under a temporary name, and then linked to its own.
+A file there counts as the attempt's if it appears during the attempt, and the attempt at once maps it for writing. One
+that the attempt holds open as an ordinary file does not, since it may be an input, or an output that others share.
+
+Each claim is a file in the container's temporary folder, so that it outlives the process that made it. Files are known
+by their inodes, since a semaphore is made and mapped under a temporary name, and then linked to its own.
 """
 
 from __future__ import annotations
@@ -42,7 +44,7 @@ class SharedMemoryWatch:
         self._claims.clear()
 
     def release(self) -> None:
-        """Withdraws the attempt's claims, since what a successful attempt leaves may be its output."""
+        """Withdraws the attempt's claims, so that what it has left stays for good."""
         for claim in self._claims:
             with suppress(OSError):
                 os.unlink(claim)
@@ -52,9 +54,13 @@ class SharedMemoryWatch:
         self._list()
         if not self._new:
             return
-        mapped, now = _mapped_inodes(members(), b" rw-s "), time.monotonic()
+        pids, now = list(members()), time.monotonic()
+        mapped, ordinary = self._new.keys() & _mapped_inodes(pids, b" rw-s "), set[int]()
+        if mapped:
+            ordinary = _ordinary_open_inodes(pids)
+            mapped &= _mapped_inodes(pids, b" rw-s ")  # A file may have been closed just before that search.
         for inode, seen_at in list(self._new.items()):
-            if inode in mapped:
+            if inode in mapped and inode not in ordinary:
                 with suppress(OSError):
                     os.makedirs(f"{self._folder}/{_CLAIMS}", exist_ok=True)
                     os.close(os.open(claim := f"{self._folder}/{_CLAIMS}/{inode}", os.O_CREAT, 0o600))
@@ -97,4 +103,18 @@ def _mapped_inodes(pids: Iterable[int], permissions: bytes) -> set[int]:
         with suppress(OSError):
             if mark in (maps := read(f"/proc/{pid}/maps")):
                 inodes |= {int(line.split()[4]) for line in maps.split(b"\n") if mark in line and permissions in line}
+    return inodes
+
+
+def _ordinary_open_inodes(pids: Iterable[int]) -> set[int]:
+    """Returns the files in /dev/shm that are open without O_NOFOLLOW, a flag that `shm_open` always passes."""
+    inodes = set()
+    for pid in pids:
+        with suppress(OSError):
+            for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    if os.readlink(link := f"/proc/{pid}/fd/{descriptor}").startswith(f"{SHM}/"):
+                        flags = int(read(f"/proc/{pid}/fdinfo/{descriptor}").partition(b"flags:")[2].split()[0], 8)
+                        if not flags & os.O_NOFOLLOW:
+                            inodes.add(os.stat(link).st_ino)
     return inodes
