@@ -20,7 +20,7 @@ from autoscaler.rpc.connection import Stream
 _LONGEST_LINE_BYTES = 1024 * 1024
 _LAST_CHARACTER = re.compile(rb"(?:[\xc0-\xff][\x80-\xbf]{0,3}|[^\r])?\r?\Z")
 _LONGEST_CHARACTER_BYTES = 5  # With the carriage return that may follow it.
-_MAX_TRACKED_STREAMS = 100_000
+_REMEMBERED_ENDED_STREAMS = 100_000
 _RECONNECT_DELAY = 0.2
 _MOST_QUEUED_BYTES = 4 * 1024 * 1024
 _CHUNK_OVERHEAD_BYTES = 200
@@ -78,7 +78,9 @@ class OutputRelay:
         self._application_id = application_id
         self._callback = callback
         self._resumes = resumes
-        self._offsets: LRUCache[tuple[int, bool], int] = LRUCache(_MAX_TRACKED_STREAMS)
+        # How much of each stream has been received. A live one is never forgotten, or its next chunk would show a gap.
+        self._live_offsets: dict[tuple[int, bool], int] = {}
+        self._ended_offsets: LRUCache[tuple[int, bool], int] = LRUCache(_REMEMBERED_ENDED_STREAMS)
         self._losses: list[str] = []
         self._unlisted_losses = 0
         self._stream: Stream[LogChunk] | None = None
@@ -168,8 +170,8 @@ class OutputRelay:
         if not chunk.container_id:
             return False
         key, start = (chunk.container_id, chunk.stderr), chunk.end_offset - len(chunk.data)
-        seen = self._offsets.get(key, start if self._resumes else 0)
-        self._offsets[key] = max(seen, chunk.end_offset)
+        seen = self._live_offsets.pop(key, self._ended_offsets.pop(key, start if self._resumes else 0))
+        (self._ended_offsets if chunk.last else self._live_offsets)[key] = max(seen, chunk.end_offset)
         if start > seen:
             self._record_loss(
                 f"{start - seen:,} bytes of the {'stderr' if chunk.stderr else 'stdout'} of {chunk.worker}"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from autoscaler import AutoscalerError, Pool, Profile
-from autoscaler.api.output import LineSplitter
+from autoscaler.api.output import LineSplitter, OutputRelay
 from autoscaler.model.errors import Reason
 from autoscaler.model.protocol import LogChunk
 from tests.support.waiting import PATIENCE, wait_until
@@ -88,3 +88,17 @@ def test_an_overlong_line_is_cut_between_characters(cut, ending):
     chunks = [LogChunk(1, "w", False, data[:-cut]), LogChunk(1, "w", False, data[-cut:], last=True)]
     pieces = [line.text for chunk in chunks for line in splitter.add(chunk)]
     assert len(pieces) == 2 and all(pieces) and "".join(pieces) == text
+
+
+def test_a_worker_that_is_quiet_while_many_others_come_and_go_loses_nothing(monkeypatch):
+    class Manager:
+        def relay_logs(self, application_id, was_behind):
+            yield LogChunk(1, "quiet", False, b"first\n", end_offset=6)
+            yield from (LogChunk(each, "brief", False, b"x\n", last=True, end_offset=2) for each in range(2, 10))
+            yield LogChunk(1, "quiet", False, b"last\n", end_offset=11)
+
+    monkeypatch.setattr("autoscaler.api.output._REMEMBERED_ENDED_STREAMS", 3)
+    lines = []
+    relay = OutputRelay(Manager(), "application", lambda line: lines.append(line.text), resumes=False)
+    relay.drain()
+    assert (lines, relay.loss) == (["first", *"x" * 8, "last"], "")
