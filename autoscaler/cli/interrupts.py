@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -9,17 +10,19 @@ from concurrent.futures import Future, wait
 from typing import Any, Self
 
 from autoscaler.api.transport.base import in_thread
-from autoscaler.cli.render.streams import is_output_blocked
+from autoscaler.cli.render.streams import StallTimer
 
 STOPPING_NOTE = "Stopping the workers; interrupt again to kill them."
 UNREAD_OUTPUT = "interrupted before all of the output had been written"
 
 _INTERVAL = 0.05
-# After a signal, how long a step may still take: any step, a blocked one that writes workers' output, and a blocked
-# one that writes our own.
 _PATIENCE = 5.0
-_PATIENCE_WITH_OUTPUT = 1.5
-_PATIENCE_WITH_MESSAGES = 0.2
+"""How long a step may take after a signal. A reader that takes nothing for as long has stalled."""
+_PATIENCE_WITH_A_STALLED_READER = 0.3
+# How long a reader gets for the workers' last output: after the SIGTERM or SIGHUP that stopped them, whose sender will
+# not repeat it as a user would a Ctrl-C, and after any later signal.
+_TIME_FOR_OUTPUT = 15.0
+_TIME_FOR_OUTPUT_IF_REPEATED = 1.5
 
 
 class Interrupts:
@@ -32,6 +35,8 @@ class Interrupts:
         self.count = 0
         self.exit_code = 0
         """That of the latest signal, or 0 if there has been none."""
+        self._was_interrupted = False
+        self._stall = StallTimer()
         self._earlier_handlers: dict[int, Callable[..., object] | int | None] = {}
 
     def __enter__(self) -> Self:
@@ -53,7 +58,8 @@ class Interrupts:
     def start_pool(self, start: Callable[[], object]) -> bool:
         """Returns False if it was interrupted, and the start then failed or took too long."""
         starting = in_thread(start)
-        if not self._wait_patiently(starting, _PATIENCE) or (self.count and starting.exception()):
+        wait_unless(starting, lambda: bool(self.count))
+        if not wait([starting], _PATIENCE).done or (self.count and starting.exception()):
             return False
         starting.result()
         return True
@@ -67,28 +73,40 @@ class Interrupts:
         until: Callable[[], bool] = lambda: False,
     ) -> None:
         """Waits for a stop, or until the condition holds. A signal beyond the one that began it calls `kill`."""
+        self._was_interrupted = was_interrupted
         if not wait_unless(stopping, lambda: until() or self.count > was_interrupted) and not until():
             in_thread(kill)
             wait_unless(stopping, until)
 
     def wait_for_output(self, writing: Future[Any], until: Callable[[], bool] = lambda: False) -> bool:
         """Waits for workers' output to be written. Returns False if the condition or a signal ended the wait."""
-        return self._wait_patiently(writing, _PATIENCE_WITH_OUTPUT, until)
+        if self._was_interrupted and self.count == 1:
+            limit = math.inf if self.exit_code == 128 + signal.SIGINT else _TIME_FOR_OUTPUT
+            is_done = self._wait_patiently(writing, limit, lambda: until() or self.count > 1)
+            if is_done or self.count == 1:
+                return is_done
+        return self._wait_patiently(writing, _TIME_FOR_OUTPUT_IF_REPEATED, until)
 
     def write(self, write: Callable[[], object]) -> bool:
         """Calls a function that writes messages. Returns False if it is blocked, and a signal ended the wait."""
         writing = in_thread(write)
-        if is_done := self._wait_patiently(writing, _PATIENCE_WITH_MESSAGES):
+        if is_done := self._wait_patiently(writing):
             writing.result()
         return is_done
 
-    def _wait_patiently(self, step: Future[Any], if_blocked: float, until: Callable[[], bool] = lambda: False) -> bool:
+    def _wait_patiently(
+        self, step: Future[Any], limit: float = _PATIENCE, until: Callable[[], bool] = lambda: False
+    ) -> bool:
+        """Returns whether the step is done. From a signal on, it waits for `limit` seconds, or less in a stall."""
         if wait_unless(step, lambda: bool(self.count) or until()):
             return True
         began = time.monotonic()
-        return wait_unless(
-            step, lambda: until() or time.monotonic() - began > (if_blocked if is_output_blocked() else _PATIENCE)
-        )
+
+        def is_overdue() -> bool:
+            has_stalled = self._stall.seconds() > (_PATIENCE if self.count == 1 else _TIME_FOR_OUTPUT_IF_REPEATED)
+            return time.monotonic() - began > (_PATIENCE_WITH_A_STALLED_READER if has_stalled else limit)
+
+        return wait_unless(step, lambda: until() or is_overdue())
 
 
 def wait_unless(future: Future[Any], condition: Callable[[], bool]) -> bool:

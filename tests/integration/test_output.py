@@ -1,12 +1,13 @@
 """The commands' output, when the disk, the reader or the user gets in its way."""
 
 import os
+import re
 import select
 import shutil
 import signal
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -150,6 +151,39 @@ def test_one_signal_ends_a_job_whose_reader_has_stalled(processes, name, number,
         job.send_signal(number)
         assert (job.wait(PATIENCE), processes.workers()) == (128 + number, [])
         assert shares_pipe or job.stderr.read().endswith(b"before all of the output had been written\n")
+
+
+def read_slowly(job):
+    """Reads at most 40 kB a second, until the job has exited."""
+    output = b""
+    while data := os.read(job.stdout.fileno(), 4096):
+        output += data
+        with suppress(subprocess.TimeoutExpired):
+            job.wait(0.1)
+    return output
+
+
+@pytest.mark.parametrize(("name", "number"), [("run", signal.SIGINT), ("map", signal.SIGTERM)])
+def test_a_slow_reader_gets_every_line_after_one_signal(name, number):
+    script = 'if [ "$0" = a ]; then seq -f %0999.0f 350; else touch written; exec sleep 600; fi'
+    arguments = {
+        "run": ["--", *shell("seq -f %0999.0f 350; touch written; exec sleep 600")],
+        "map": ["-j", "1", "--", *shell(script), ":::", "a", "b"],
+    }
+    with start(name, *arguments[name]) as job:
+        wait_until(Path("written").exists)
+        job.send_signal(number)
+        assert [int(each) for each in re.findall(rb"\d{999}", read_slowly(job))] == list(range(1, 351))
+        assert job.wait(PATIENCE) == 128 + number and b"before all of the output" not in job.stderr.read()
+
+
+def test_a_slow_reader_is_told_when_a_second_signal_cuts_its_output_short(processes):
+    with start(*JOBS["run"], stderr=subprocess.STDOUT) as job:
+        wait_until(Path("written").exists)
+        job.send_signal(signal.SIGINT)
+        wait_until(lambda: not processes.workers())
+        job.terminate()
+        assert read_slowly(job).endswith(b"before all of the output had been written\n")
 
 
 def test_a_second_signal_kills_the_workers_although_the_reader_has_stalled(processes):

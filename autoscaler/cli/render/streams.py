@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import fcntl
 import io
 import os
 import select
 import signal
 import stat
 import sys
+import termios
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
 _WATCH_INTERVAL = 0.1
+_PAGE_BYTES = 4096
+
+_written_at: dict[int, float] = {}
+"""When a write to each descriptor last returned, on the monotonic clock."""
 
 
 def write_all(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
+    rest, piece = memoryview(data), len(data)
+    # A write returns only once all of it is taken, so a long one would hide a slow reader's progress.
+    if piece > _PAGE_BYTES and not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        piece = _PAGE_BYTES
     while rest:
         try:
-            rest = rest[os.write(descriptor, rest) :]
+            rest = rest[os.write(descriptor, rest[:piece]) :]
+            _written_at[descriptor] = time.monotonic()
         except BlockingIOError:  # Another program has made the pipe or terminal non-blocking.
             select.select([], [descriptor], [])
 
@@ -46,11 +57,28 @@ def _unbuffered(stream: TextIO) -> TextIO:
     return io.TextIOWrapper(file, stream.encoding, stream.errors, write_through=True)
 
 
-def is_output_blocked() -> bool:
-    """Whether a write to stdout or stderr would have to wait for its reader."""
-    with suppress(OSError):
-        return len(select.select([], [sys.stdout, sys.stderr], [], 0)[1]) < 2
-    return False
+class StallTimer:
+    """Tells a reader that has stalled from one that is slow. It must be polled."""
+
+    def __init__(self) -> None:
+        self._unread: dict[int, bytes] = {}
+        self._read_at = 0.0
+
+    def seconds(self) -> float:
+        """Returns for how long a full stdout or stderr has taken nothing, or 0 if neither is full."""
+        try:
+            descriptors = {sys.stdout.fileno(), sys.stderr.fileno()}
+            full = descriptors.difference(select.select([], descriptors, [], 0)[1])
+        except OSError:
+            return 0.0
+        now = time.monotonic()
+        for descriptor in full:
+            # A pipe has room only after a whole page is read, which takes long for a shell's `read`.
+            with suppress(OSError):
+                unread = fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4))
+                if self._unread.setdefault(descriptor, unread) != unread:
+                    self._unread[descriptor], self._read_at = unread, now
+        return now - max(self._read_at, *(_written_at.get(each, 0.0) for each in full)) if full else 0.0
 
 
 def has_lost_reader(stream: TextIO) -> bool:
