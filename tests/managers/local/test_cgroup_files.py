@@ -1,13 +1,17 @@
 """Tests the code that depends on the kernel's cgroup layout, against ordinary files with the same layout."""
 
+import os
 import resource
+from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
-from autoscaler.managers.local.memory import cgroup_limit, cgroup_tree, systemd_unit
+from autoscaler.managers.local.memory import cgroup_limit, cgroup_tree, enforcement, systemd_scope, systemd_unit
 from autoscaler.managers.local.memory.cgroup_limit import CgroupV2Limit
 from autoscaler.managers.local.memory.cgroup_tree import OwnCgroup, cgroup_limits, locate_cgroup
+from autoscaler.managers.local.memory.kernel_files import with_descendants
 
 MIB = 1 << 20
 V1_MOUNT = "40 36 0:36 / /cg/memory rw - cgroup cgroup rw,memory\n"
@@ -51,6 +55,29 @@ def test_a_scope_may_escape_no_limit_below_the_common_ancestor(
     lay_out(tmp_path, files)
     unit = systemd_unit.Unit("b.service", tmp_path / "a.slice/b.service", None)
     assert unit.limit_lost_by_moving(tmp_path / "user.slice") == lost
+
+
+def test_a_unit_that_can_hold_the_cgroups_does_so_if_systemd_gives_no_scope(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, writes: list[str]
+) -> None:
+    def refuse(*arguments: object) -> str:
+        raise OSError("busctl: no bus")
+
+    folder, earlier = tmp_path / "a.service", set(with_descendants([os.getpid()]))
+    lay_out(folder, {**SCOPE, "cgroup.procs": str(os.getpid())})
+    monkeypatch.setattr(cgroup_tree, "own_cgroup", lambda: OwnCgroup(2, tmp_path, folder))
+    monkeypatch.setattr(systemd_unit, "_booted_with_systemd", lambda: True)
+    monkeypatch.setattr(systemd_unit, "show", lambda *_: {"OOMPolicy": "continue"})
+    monkeypatch.setattr(systemd_scope, "_parent_cgroup", lambda *_: tmp_path)
+    monkeypatch.setattr(systemd_scope, "call", refuse)
+    monkeypatch.setattr(enforcement, "_check_joinable", lambda limit: None)
+    with closing(systemd_scope.Scope()) as scope:
+        choice = enforcement.EnforcementChoice("cgroup", scope)
+        (relay,) = set(with_descendants([os.getpid()])) - earlier
+        lay_out(folder, {"cgroup.procs": f"{os.getpid()}\n{relay}"})
+
+        assert choice.set_up(folder / "ours", {os.getpid()}, Mock()).name == "cgroup v2"
+    assert f"a.service/autoscaler-driver/cgroup.procs {relay}" in writes
 
 
 def lay_out(folder: Path, files: dict[str, str]) -> None:

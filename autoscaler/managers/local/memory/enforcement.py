@@ -41,6 +41,7 @@ class EnforcementChoice:
 
     def __init__(self, setting: str, scope: Scope) -> None:
         self._setting = setting
+        self._scope = scope
         self._version = 0
         self._problem = "this system has no memory cgroups"
         self.home: Path | None = None
@@ -59,7 +60,7 @@ class EnforcementChoice:
         problem = self._problem
         if folder:
             try:
-                return _cgroup_enforcement(folder, self._version, movable)
+                return _cgroup_enforcement(folder, self._version, movable | self._scope.relay_pids)
             except OSError as error:
                 cgroup_tree.tear_down(folder)
                 problem = cgroup_tree.describe(error)

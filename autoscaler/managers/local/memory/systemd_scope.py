@@ -32,6 +32,11 @@ class Scope:
     def __init__(self) -> None:
         self._relay: subprocess.Popen[bytes] | None = None
 
+    @property
+    def relay_pids(self) -> set[int]:
+        """The relay, if there is one. It shares the manager's cgroup if systemd gave no scope."""
+        return {self._relay.pid} if self._relay else set()
+
     def enter_if_needed(self, own: cgroup_tree.OwnCgroup) -> cgroup_tree.OwnCgroup:
         """Returns the cgroup below which to make workers' cgroups, or raises OSError to say why there is none."""
         unit = own_unit(own)
