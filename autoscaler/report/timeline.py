@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from autoscaler.core.policy.exits import Cause
@@ -138,30 +138,39 @@ def rebuild(events: Iterable[Event], status: PoolStatus | None = None, now: floa
     If the earliest events are missing, a running pool's `status`, taken at `now`, supplies the workers that no
     remaining event names.
     """
-    kept = [event for event in events if event.kind != EventKind.GAP]
+    kept, set_back = _without_backward_steps(event for event in events if event.kind != EventKind.GAP)
     start = kept[0].time if kept else now
     missing_before = kept[0].sequence - 1 if kept else 0
     missing_within = kept[-1].sequence - missing_before - len(kept) if kept else 0
     builders: dict[str, _HistoryBuilder] = {}
-    time = start
     for event in kept:
-        time = max(time, event.time)  # The pool's clock may have been set back.
         if event.profile:
             if event.profile not in builders:
                 builders[event.profile] = _HistoryBuilder(event.profile, start, partial=missing_before > 0)
-            builders[event.profile].add(event, time)
+            builders[event.profile].add(event, event.time)
     for name, profile in status.profiles.items() if status and missing_before else ():
         builder = builders.setdefault(name, _HistoryBuilder(name, start, partial=True))
         builder.history.set_points = builder.history.set_points or [(start, profile.set_point)]
         for worker in profile.workers:
             if worker.state in _READY_STATES and worker.name not in builder.seen:
                 builder.add_preexisting(worker.name, worker.attempt, worker.memory_mb, done=worker.state == "done")
-    end = max(time, now)
+    end = max(kept[-1].time if kept else now, now + set_back)
     problems = [each for each in kept if each.kind in _PROBLEMS or _is_setback(each)]
     profiles = [each.finish(end) for each in builders.values()]
     has_every_worker = status is not None or not missing_before
     unknown_kinds = Counter(each.kind for each in kept if each.kind not in _KINDS)
     return Timeline(start, end, profiles, problems, missing_before, missing_within, has_every_worker, unknown_kinds)
+
+
+def _without_backward_steps(events: Iterable[Event]) -> tuple[list[Event], float]:
+    """Returns the events as if the pool's clock had never been set back, and the seconds by which it was."""
+    moved: list[Event] = []
+    set_back = 0.0
+    for event in events:
+        if moved and event.time + set_back < moved[-1].time:
+            set_back = moved[-1].time - event.time
+        moved.append(replace(event, time=event.time + set_back) if set_back else event)
+    return moved, set_back
 
 
 def _is_setback(event: Event) -> bool:

@@ -55,6 +55,14 @@ def test_a_clock_that_is_set_back_makes_no_attempt_end_before_it_starts():
     assert spans(history(Run(1).at(9).start(0).at(4).end(0, "crashed"))) == [("etl-0", 9, 9, Ending.CRASHED)]
 
 
+def test_attempts_after_the_clock_is_set_back_keep_their_lengths():
+    run = Run(2).at(3600).start(0).at(10).add("notice").at(12).start(1).at(17).end(0, "crashed")
+    timeline = rebuild(run.events, now=20)
+
+    assert spans(timeline.profiles[0]) == [("etl-0", 3600, 3607, Ending.CRASHED), ("etl-1", 3602, 3610, Ending.RUNNING)]
+    assert [each.time for each in timeline.problems] == [3600, 3607]
+
+
 def test_an_attempt_older_than_the_events_starts_at_their_edge():
     run = Run(2).at(1).start(0).at(5).start(1).at(8).end(0, "crashed", 100)
     timeline = rebuild(run.events[3:])
