@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from autoscaler.core.state.ledger import Gang, ProfileState, Worker, WorkerState
 from autoscaler.core.workforce import Workforce
@@ -12,13 +13,15 @@ from autoscaler.model.status import PoolStatus, ProfileStatus, WorkerStatus
 USUAL_START_SECONDS = 5.0
 """How long a profile may have no ready worker, beyond its `ready_after`, before that is a problem."""
 
+_LONGEST_USUAL_SILENCE = 60.0
+_MOST_WORKERS_CHECKED = 1000
 _AILING = (WorkerState.BACKING_OFF, WorkerState.UNHEALTHY, WorkerState.UNKNOWN)
 _ON_THEIR_WAY = (WorkerState.PENDING, WorkerState.RESERVED, WorkerState.STOPPING, WorkerState.STARTING)
 _SEEN_RUNNING = ("starting", "unhealthy", "idle", "running", "busy")
 
 
 def worker_problems(workforce: Workforce, status: PoolStatus, now: float, report_address: str = "") -> Iterator[str]:
-    """Yields a line for each profile that has failed workers, or has none ready and is not merely starting."""
+    """Yields a line for each profile that has failed or silent workers, or none ready, and is not merely starting."""
     for profile in workforce.ledger.profiles.values():
         shown = status.profiles[profile.name]
         if failed := profile.counts[WorkerState.FAILED]:
@@ -28,8 +31,10 @@ def worker_problems(workforce: Workforce, status: PoolStatus, now: float, report
         elif profile.enabled and not profile.set_point:
             yield f"{profile.name}: no node can take its worker"
         elif shown.ready == profile.counts[WorkerState.DONE] < profile.set_point and _is_stuck(profile, now):
-            advice = f"; no report has arrived at {report_address}" if report_address and _is_silent(profile) else ""
+            advice = f"; {_no_report(profile, report_address)}" if any(_silent_workers(profile)) else ""
             yield f"{profile.name}: no worker is ready (waiting: {shown.waiting_for}){advice}"
+        elif silent := _overdue_worker(profile, now):
+            yield f"{profile.name}: {_no_report(profile, report_address)} from {silent.name}"
 
 
 def _is_stuck(profile: ProfileState, now: float) -> bool:
@@ -44,13 +49,31 @@ def _is_stuck(profile: ProfileState, now: float) -> bool:
     )
 
 
-def _is_silent(profile: ProfileState) -> bool:
-    """Whether a running worker that should report its health has not been heard from."""
-    containers = (worker.container for worker in _first_in(profile, WorkerState.STARTING, WorkerState.UNKNOWN))
-    return "AUTOSCALER_ADDRESS" not in profile.spec.env and any(
-        each and each.health_source == "report" and each.running_at is not None and each.healthy is None
-        for each in containers
-    )
+def _silent_workers(profile: ProfileState) -> Iterator[tuple[Worker, float]]:
+    """Yields running workers whose report of their health has not come, each with the time at which it started."""
+    for state in (WorkerState.UNKNOWN, WorkerState.STARTING):
+        for worker in islice(profile.lowest_first(state), _MOST_WORKERS_CHECKED):
+            container = worker.container
+            if not container or container.health_source != "report" or container.running_at is None:
+                continue
+            # An adopted worker's `busy` may have been stored before the restart.
+            if state is WorkerState.UNKNOWN or not container.has_reported:
+                yield worker, container.running_at
+
+
+def _overdue_worker(profile: ProfileState, now: float) -> Worker | None:
+    """Returns a worker that has been silent for too long to be merely starting, if there is one."""
+    patience = min(_LONGEST_USUAL_SILENCE, profile.spec.start_timeout / 2)
+    for worker, started_at in _silent_workers(profile):
+        allowed = min(patience, USUAL_START_SECONDS) if worker.failures else patience
+        if worker.state is WorkerState.UNKNOWN or now - started_at >= allowed:
+            return worker
+    return None
+
+
+def _no_report(profile: ProfileState, address: str) -> str:
+    is_ours = address and "AUTOSCALER_ADDRESS" not in profile.spec.env
+    return f"no report has arrived at {address}" if is_ours else "no report has arrived"
 
 
 def _first_in(profile: ProfileState, *states: WorkerState) -> list[Worker]:

@@ -1,5 +1,7 @@
 """What the status says is wrong with a pool's workers."""
 
+import pytest
+
 from autoscaler.core import problems, views
 from tests.core.harness import Harness, running
 
@@ -33,6 +35,44 @@ def test_workers_that_never_report_are_a_problem_that_names_the_address():
     assert problem(pool) == "etl: no worker is ready (waiting: etl-0: a report that it is healthy)"
     pool.restart()
     assert "no report has arrived" in problem(pool)
+
+
+@pytest.mark.parametrize(("start_timeout", "patience"), [(600, 60), (20, 10)])
+def test_a_ready_worker_does_not_hide_that_another_is_never_heard_from(start_timeout, patience):
+    pool = running(3, health="report", start_timeout=start_timeout)
+    pool.report(0, healthy=True)
+    pool.report(1, busy=True)
+    pool.advance(patience - 1)
+    assert problem(pool) == ""
+    pool.advance(1)
+    assert problem(pool) == "etl: no report has arrived at 192.0.2.1:7000 from etl-2"
+
+    pool.advance(start_timeout - patience)
+    pool.end(2)
+    pool.advance(pool.delay(2))
+    pool.start(2)
+    pool.advance(problems.USUAL_START_SECONDS)
+    assert problem(pool).endswith("from etl-2"), "its last attempt failed too"
+    pool.report(2, healthy=True)
+    assert problem(pool) == ""
+
+
+def test_an_adopted_worker_that_is_not_heard_from_is_a_problem_beside_one_that_is():
+    pool = running(2, health="report")
+    pool.report(0, healthy=True)
+    pool.report(1, healthy=True, busy=True)
+    pool.restart()
+    pool.report(0, healthy=True)
+
+    assert problem(pool) == "etl: no report has arrived at 192.0.2.1:7000 from etl-1"
+
+
+def test_a_worker_that_reports_only_its_activity_has_reached_the_address():
+    pool = running(1, health="report")
+    pool.report(0, busy=False)
+    pool.advance(problems.USUAL_START_SECONDS)
+
+    assert problem(pool) == "etl: no worker is ready (waiting: etl-0: a report that it is healthy)"
 
 
 def test_a_done_worker_does_not_hide_that_the_others_crash_or_have_failed():

@@ -37,6 +37,8 @@ class TlsEndpoint:
         host, port = parse_advertise(advertise) if advertise else (interface_towards(cluster_hosts), 0)
         stored = load_identity(state_dir) if state_dir else None
         identity = stored if stored and stored.host == host else create_identity(host)
+        self.move = ""
+        """How the address has changed since the last run, if it has."""
         with ExitStack() as cleanup:
             listener = cleanup.enter_context(_listen(host, port, identity.port, cluster_hosts))
             self.gateway = Gateway(listener, identity.server_context(), routes, socket_dir)
@@ -47,8 +49,8 @@ class TlsEndpoint:
             if state_dir and identity != stored:
                 save_identity(identity, state_dir)
                 if stored:
-                    earlier = join_address(stored.host, stored.port)
-                    log.warning("The pool has moved from %s to %s, so adopted workers cannot report", earlier, address)
+                    self.move = f"from {join_address(stored.host, stored.port)} to {address}"
+                    log.warning("The pool has moved %s, so adopted workers cannot report", self.move)
             self.variables = {"AUTOSCALER_ADDRESS": address, CERTIFICATE_VARIABLE: f"{address}\n{identity.certificate}"}
             """What a worker needs in its environment, besides its token."""
             self._cleanup = cleanup.pop_all()

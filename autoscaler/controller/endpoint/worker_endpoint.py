@@ -20,7 +20,6 @@ from autoscaler.controller.controller import Controller, Input, Notice
 from autoscaler.controller.endpoint.report_tokens import ReportTokens
 from autoscaler.core.commands import WorkerHeartbeat
 from autoscaler.core.state.effects import Effects
-from autoscaler.core.state.ledger import Container
 from autoscaler.model.errors import AutoscalerError, Refused
 from autoscaler.model.protocol import ContainerRequest
 from autoscaler.rpc.endpoints import make_private_folder, socket_address
@@ -66,7 +65,7 @@ class WorkerEndpoint:
         self._adopted_workers_checked = False
         self._last_failure = ""
         self._cut_off: set[int] = set()
-        """The containers that were requested or adopted while their endpoint could not be opened."""
+        """The containers that were requested or adopted while their endpoint could not be opened, or had moved."""
         self._cleanup = ExitStack()
 
     @cached_property
@@ -95,7 +94,8 @@ class WorkerEndpoint:
         """
         if self._controller.started and not self._adopted_workers_checked:
             self._adopted_workers_checked = True
-            self._listen_for(filter(self._sends_heartbeats, self._controller.workforce.ledger.owners))
+            adopted = self._controller.workforce.ledger.owners.keys() - {each.id for each in effects.requests}
+            self._listen_for_adopted(set(filter(self._sends_heartbeats, adopted)))
         needy = {each.id for each in effects.requests if self._needs_token(each)}
         if not needy or not (variables := self._listen_for(needy)):
             return effects
@@ -126,7 +126,7 @@ class WorkerEndpoint:
         """Says why some live workers cannot report, if that is known. Only the loop's thread may call it."""
         owners = self._controller.workforce.ledger.owners
         self._cut_off = {
-            each for each in self._cut_off if each in owners and not _has_reported(owners[each].holding(each))
+            each for each in self._cut_off if each in owners and not owners[each].holding(each).has_reported
         }
         if self._cut_off:
             return self._last_failure
@@ -161,6 +161,15 @@ class WorkerEndpoint:
             return False
         container = worker.holding(container_id)
         return container.health_source == "report" or container.listens or bool(worker.profile.spec.tasks_per_worker)
+
+    def _listen_for_adopted(self, container_ids: set[int]) -> None:
+        self._listen_for(container_ids)
+        if self._tls and self._tls.move:
+            owners = self._controller.workforce.ledger.owners
+            self._cut_off |= {
+                each for each in container_ids if "AUTOSCALER_ADDRESS" not in owners[each].profile.spec.env
+            }
+            self._last_failure = f"workers cannot report on themselves: the pool has moved {self._tls.move}"
 
     def _listen_for(self, container_ids: Iterable[int]) -> dict[str, str]:
         """Opens what the containers need, and returns the variables that lead there.
@@ -237,7 +246,3 @@ class WorkerEndpoint:
         token = self.tokens.issue(request.worker, request.attempt)
         env = {**request.launch.env, **variables, "AUTOSCALER_TOKEN": token}
         return replace(request, launch=replace(request.launch, env=env))
-
-
-def _has_reported(container: Container) -> bool:
-    return container.healthy is not None or container.busy is not None

@@ -135,6 +135,10 @@ class Container:
     """Whether the container has been unhealthy for `unhealthy_timeout`, and is due to be replaced."""
 
     @property
+    def has_reported(self) -> bool:
+        return self.healthy is not None or self.busy is not None
+
+    @property
     def launch_mb(self) -> int:
         return self.grown_from_mb or self.memory_mb
 

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from autoscaler import AutoscalerError, Client, Executor, InvalidInput, Pool, Profile
+from autoscaler.controller import runtime
 from autoscaler.controller.endpoint import gateway, report_server
 from autoscaler.controller.endpoint.identity import create_identity
 from autoscaler.tasks.wire import Kind
@@ -200,6 +201,32 @@ def test_an_adopted_worker_still_reports_after_the_service_is_killed(tmp_path, m
         assert (worker(service.client, "w-0").health, worker(service.client, "w-0").attempt) == ("healthy", 1)
         assert (service.state_dir / "endpoint.json").stat().st_mode & 0o077 == 0
     assert os.environ["AUTOSCALER_TOKEN"] not in service.log.read_text()
+
+
+def test_adopted_workers_that_know_only_an_earlier_address_are_a_problem(tmp_path, processes):
+    profile = Profile(SLEEP, tasks_per_worker=1, min_workers=1, max_workers=2)
+    with Pool({"w": profile}, advertise="127.0.0.1", state_dir=tmp_path) as pool:
+        pool.wait_ready(timeout=PATIENCE)
+        pool.detach()
+    with Pool({"w": profile}, advertise="localhost", state_dir=tmp_path) as pool:
+        pool.wait_ready(timeout=PATIENCE)
+        assert "has moved from 127.0.0.1:" in pool.status().problem
+        pool.abort("w-0")
+        wait_until(lambda: worker(pool, "w-0").attempt == 2 and not pool.status().problem)
+        pool.stop()
+
+
+def test_an_endpoint_that_fails_to_open_later_is_a_problem_until_the_worker_reports(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "_cluster_hosts", lambda *_: ["127.0.0.1"])
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    with Pool({"w": Profile(saving_variables(tmp_path), health="report", workers=1)}) as pool:
+        become_worker(tmp_path, monkeypatch)
+        assert pool.status().problem.startswith("workers cannot report on themselves: ")
+        assert "needs the cryptography package" in pool.status().problem
+        with Client() as client:  # This worker shares our files, so it can use the Unix socket.
+            client.report_worker("w-0", healthy=True)
+        pool.wait_ready(timeout=PATIENCE)
+        assert not pool.status().problem
 
 
 def test_an_endpoint_that_cannot_open_is_an_error_before_any_worker_starts(tmp_path, monkeypatch, processes):
