@@ -128,3 +128,19 @@ def test_a_draining_shard_is_judged_by_its_end(status, listens, finished):
         assert views.is_done(pool.core, "etl", since=since)
     else:
         assert "1 worker was stopped unfinished" in loss(pool, since=since)
+
+
+@pytest.mark.parametrize(("status", "finished"), [(0, True), (1, False)])
+def test_a_drain_that_a_ttl_began_is_still_judged_after_the_next_directive(status, finished):
+    pool = leased(1, drain_timeout=30)
+    pool.report(0, busy=True)
+    since = begin_wait(pool)
+    pool.advance(10)
+    pool.scale(0)
+    pool.end(0, status)
+
+    assert views.is_done(pool.core, "etl", since=begin_wait(pool))
+    if finished:
+        assert views.is_done(pool.core, "etl", since=since)
+    else:
+        assert "1 worker was stopped unfinished" in loss(pool, since=since)

@@ -84,8 +84,11 @@ class SetPoints:
 
     def drained(self, worker: Worker, container: Container, *, completed: bool) -> None:
         """Takes the end of a drain. A worker that listens for its dismissal exits with 0 whatever work is left."""
-        if worker.profile.must_finish and (container.listens or not completed):
-            self._count_unfinished(worker.profile, 1)
+        profile, lowered_at = worker.profile, worker.profile.lowered_at
+        # A directive clears `lapsed`, but a drain that the ttl began may outlast that.
+        was_cut_short = lowered_at is not None and container.drain_until == lowered_at + profile.spec.drain_timeout
+        if (profile.must_finish or was_cut_short) and (container.listens or not completed):
+            self._count_unfinished(profile, 1)
 
     def _dismiss(self, profile: ProfileState, indexes: Sequence[int]) -> None:
         counts = profile.counts
