@@ -6,7 +6,7 @@ from random import Random
 
 from autoscaler.config.units import format_duration, format_size
 from autoscaler.core.memory.growth import size_after_oom_mb
-from autoscaler.core.memory.heap import HeapVerdict, judge_heap
+from autoscaler.core.memory.heap import IF_FIXED, HeapVerdict, judge_heap
 from autoscaler.core.memory.learning import RunSample, learn, learnt_sizes_mb, next_memory_mb
 from autoscaler.core.memory.resizing import may_shrink
 from autoscaler.core.policy import exits
@@ -113,7 +113,7 @@ class ExitHandler:
         if heap and heap.advice:
             advice = heap.advice
         elif heap and not heap.follows_size:
-            advice += ", or if its heap is fixed, set that from {heap_mb}"
+            advice += IF_FIXED
         return False, f", which is its cap; {advice}"
 
     def _learn(
@@ -219,7 +219,7 @@ def _judge_heap(
     # An old version's heap says nothing about that of the version which replaces it.
     earlier = worker.heap_plateau if container.version == profile.launch_version else None
     spec = profile.spec if container.version == profile.version else profile.stable_spec or profile.spec
-    return judge_heap(earlier, diagnosis.runtime_oom, container.launch_mb, exit.peak_mb, cap_mb, spec)
+    return judge_heap(earlier, diagnosis.runtime_oom, exit, container.launch_mb, cap_mb, spec)
 
 
 def _stderr_phrase(exit: ContainerExit) -> str:

@@ -241,6 +241,8 @@ class ContainerExit:
     """Whether the backend saw it run out of memory, which outranks the exit code. None if it cannot tell."""
     peak_mb: int = 0
     stderr_tail: str = ""
+    has_sized_limit: bool = False
+    """Whether the backend saw that the command's script sets a memory limit from the container's size."""
 
 
 @value_type

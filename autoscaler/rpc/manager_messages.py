@@ -221,6 +221,7 @@ def _fill_exit(message: pb.ContainerExit, exit: ContainerExit) -> None:
         message.out_of_memory = exit.out_of_memory
     if exit.diagnostics or exit.stderr_tail:
         message.diagnostics, message.stderr_tail = _truncate_reason(exit.diagnostics), sendable(exit.stderr_tail)
+        message.has_sized_limit = exit.has_sized_limit
 
 
 def _truncate_reason(text: str) -> str:
@@ -267,6 +268,7 @@ def _decode_exit(message: pb.ContainerExit) -> ContainerExit:
         message.out_of_memory if message.HasField("out_of_memory") else None,
         message.peak_mb,
         message.stderr_tail,
+        message.has_sized_limit,
     )
 
 

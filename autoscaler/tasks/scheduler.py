@@ -11,6 +11,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from autoscaler.config.units import format_duration
+from autoscaler.core.memory.heap import IF_FIXED
 from autoscaler.core.policy.exits import Cause
 from autoscaler.core.policy.lost_tasks import TaskDecision, decide_lost_task
 from autoscaler.core.state.ledger import StopReason
@@ -236,6 +237,8 @@ class TaskScheduler:
                 return ending.description
             if ending.heap.advice:
                 return f"{ending.description}, which is its cap; {ending.heap.advice}"
+            if not ending.heap.follows_size:
+                return self._pool.explain(worker.name).worker.last_exit + IF_FIXED
         if cause is Cause.COMPLETED:
             return "ended its worker with exit code 0"
         return self._pool.explain(worker.name).worker.last_exit or f"ended with the cause {cause}"

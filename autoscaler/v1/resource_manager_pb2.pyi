@@ -785,6 +785,7 @@ class ContainerExit(_message.Message):
     OUT_OF_MEMORY_FIELD_NUMBER: _builtins.int
     PEAK_MB_FIELD_NUMBER: _builtins.int
     STDERR_TAIL_FIELD_NUMBER: _builtins.int
+    HAS_SIZED_LIMIT_FIELD_NUMBER: _builtins.int
     status: _builtins.int
     """YARN's ContainerExitStatus if negative; else the exit code, or 128 plus the signal."""
     raw_code: _builtins.int
@@ -797,6 +798,8 @@ class ContainerExit(_message.Message):
     """The container's peak memory use, in MiB. Zero means unknown."""
     stderr_tail: _builtins.str
     """The end of the container's stderr, unless it succeeded."""
+    has_sized_limit: _builtins.bool
+    """Whether the backend saw that the command's script sets a memory limit from the container's size."""
     def __init__(
         self,
         *,
@@ -806,10 +809,11 @@ class ContainerExit(_message.Message):
         out_of_memory: _builtins.bool | None = ...,
         peak_mb: _builtins.int = ...,
         stderr_tail: _builtins.str = ...,
+        has_sized_limit: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_out_of_memory", b"_out_of_memory", "_raw_code", b"_raw_code", "out_of_memory", b"out_of_memory", "raw_code", b"raw_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_out_of_memory", b"_out_of_memory", "_raw_code", b"_raw_code", "diagnostics", b"diagnostics", "out_of_memory", b"out_of_memory", "peak_mb", b"peak_mb", "raw_code", b"raw_code", "status", b"status", "stderr_tail", b"stderr_tail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_out_of_memory", b"_out_of_memory", "_raw_code", b"_raw_code", "diagnostics", b"diagnostics", "has_sized_limit", b"has_sized_limit", "out_of_memory", b"out_of_memory", "peak_mb", b"peak_mb", "raw_code", b"raw_code", "status", b"status", "stderr_tail", b"stderr_tail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__out_of_memory: _TypeAlias = _typing.Literal["out_of_memory"]  # noqa: Y015
     _WhichOneofArgType__out_of_memory: _TypeAlias = _typing.Literal["_out_of_memory", b"_out_of_memory"]  # noqa: Y015

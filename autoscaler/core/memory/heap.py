@@ -8,6 +8,7 @@ from typing import NamedTuple
 from autoscaler.config.profile import ResolvedProfile
 from autoscaler.config.units import format_size
 from autoscaler.core.policy.last_words import Runtime, RuntimeOom
+from autoscaler.model.protocol import ContainerExit
 
 Plateau = tuple[int, int]
 """The size and the peak, in MiB, of the first of a series of OOMs in which the peak has not risen."""
@@ -17,6 +18,8 @@ _GROWTH_WITHOUT_HELP = 8
 # Below this peak no heap was filled, and one large allocation is likelier still.
 _SMALL_PEAK_MB = 32
 _GROWTH_WITHOUT_HELP_AT_SMALL_PEAK = 16
+# A runtime with no heap limit of its own, such as Python's, has done little more than start below this peak.
+_START_UP_PEAK_MB = 64
 # A peak has risen if it gained this share of both the earlier peak and the added memory. A JVM's default heap is a
 # quarter of its container.
 _SHARE_OF_PEAK = 0.2
@@ -35,6 +38,9 @@ _REMEDIES = {
     Runtime.OTHER: "set its limit from {heap_mb}",
 }
 
+IF_FIXED = ", or if its heap is fixed, set that from {heap_mb}"
+"""Follows the advice to raise the cap, unless the heap is known to follow the size."""
+
 
 class HeapVerdict(NamedTuple):
     plateau: Plateau
@@ -48,9 +54,10 @@ class HeapVerdict(NamedTuple):
 
 
 def judge_heap(
-    earlier: Plateau | None, oom: RuntimeOom, size_mb: int, peak_mb: int, cap_mb: int, spec: ResolvedProfile
+    earlier: Plateau | None, oom: RuntimeOom, exit: ContainerExit, size_mb: int, cap_mb: int, spec: ResolvedProfile
 ) -> HeapVerdict:
-    """Judges an OOM that a runtime reported. `size_mb` is the size at launch, and `peak_mb` is 0 if unknown."""
+    """Judges an OOM that a runtime reported. `size_mb` is the size at launch."""
+    peak_mb = exit.peak_mb
     variables = (f"{name}={value}" for table in (spec.env, spec.env_template) for name, value in table.items())
     launch_text = " ".join((*spec.command, *variables))
     refers_to_size = re.search(_SIZE_REFERENCE, launch_text)
@@ -66,7 +73,12 @@ def judge_heap(
         is_fixed = size_mb > first_mb
     else:
         growth = _GROWTH_WITHOUT_HELP if first_peak_mb >= _SMALL_PEAK_MB else _GROWTH_WITHOUT_HELP_AT_SMALL_PEAK
-        may_fit_later = oom.requested_mb and size_mb / 2 < peak_mb + oom.requested_mb <= cap_mb
+        if exit.has_sized_limit and not limit:
+            may_fit_later = True
+        elif oom.requested_mb:
+            may_fit_later = size_mb / 2 < peak_mb + oom.requested_mb <= cap_mb
+        else:
+            may_fit_later = oom.runtime is Runtime.OTHER and peak_mb < _START_UP_PEAK_MB and not limit
         is_fixed = first_peak_mb > 0 and size_mb >= growth * first_mb and not may_fit_later
 
     remedy = f"{_REMEDIES[oom.runtime]}, in the command or in env_template"

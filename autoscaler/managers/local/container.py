@@ -17,6 +17,7 @@ from autoscaler.managers.local.process.processes import Processes
 from autoscaler.managers.local.process.reaper import ChildExit
 from autoscaler.managers.local.process.spawn import launcher_failure
 from autoscaler.managers.local.temporary.folders import TemporaryFolder
+from autoscaler.managers.scripts import has_sized_limit
 from autoscaler.managers.tails import last_words
 from autoscaler.model.protocol import ContainerExit, ExitStatus, Launch
 
@@ -33,6 +34,7 @@ class Container:
         self,
         serial: int,
         command: list[str],
+        cwd: str,
         main: subprocess.Popen[bytes],
         limit: Limit,
         outputs: tuple[Output, Output],
@@ -51,6 +53,7 @@ class Container:
         self._stops_main_alone = launch.stop_target == "main"
         self._loop = asyncio.get_running_loop()
         self._command = command
+        self._cwd = cwd
         self._main = main
         self._outputs = outputs
         self._processes = processes
@@ -155,7 +158,8 @@ class Container:
             return ContainerExit(ExitStatus.INVALID, diagnostics=failure)
         elif code == -signal.SIGKILL and self.limit.rules_out_oom():
             out_of_memory = False
-        return ContainerExit(status, raw_code, diagnostics, out_of_memory, self.limit.peak_mb, stderr)
+        is_sized = status > 0 and bool(stderr) and has_sized_limit(self._command, self._cwd)
+        return ContainerExit(status, raw_code, diagnostics, out_of_memory, self.limit.peak_mb, stderr, is_sized)
 
     def _kill(self) -> None:
         self._kill_at = -math.inf

@@ -176,7 +176,16 @@ class Supervisor:
                 )
                 on_failure.callback(_kill_and_reap, main)
             container = Container(
-                serial, command, main, limit, (outputs[0], outputs[1]), processes, errors, request.launch, temporary
+                serial,
+                command,
+                cwd,
+                main,
+                limit,
+                (outputs[0], outputs[1]),
+                processes,
+                errors,
+                request.launch,
+                temporary,
             )
             on_failure.callback(self._logs.end, grant.key)
             on_failure.callback(container.close)

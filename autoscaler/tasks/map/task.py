@@ -11,6 +11,7 @@ from autoscaler.config.units import format_size
 from autoscaler.core.memory.heap import Plateau, judge_heap
 from autoscaler.core.policy.exits import Cause, diagnose
 from autoscaler.core.policy.last_words import RuntimeOom
+from autoscaler.managers.scripts import has_sized_limit
 from autoscaler.managers.tails import TAIL_BYTES, OutputTail, last_words
 from autoscaler.model.errors import AutoscalerError, Reason, TaskFailed
 from autoscaler.model.protocol import ContainerExit
@@ -126,16 +127,20 @@ class CommandTask(Task):
             return _COMPLETED
         # Whichever of the two sees OOM kills would have ended this attempt for one.
         out_of_memory = False if worker_sees_oom_kills or self._job.manager_sees_oom_kills else None
-        exit = ContainerExit(status, out_of_memory=out_of_memory, stderr_tail=self._stderr_text())
+        exit = ContainerExit(
+            status, out_of_memory=out_of_memory, peak_mb=message.number, stderr_tail=self._stderr_text()
+        )
         cause, runtime_oom, is_fatal = diagnose(exit, None, spec)
         if runtime_oom:
-            return self._judge_heap(runtime_oom, message.number, spec)
+            return self._judge_heap(runtime_oom, exit, spec)
         return Ending(cause, f"exited with code {status}{FATAL_CODE if is_fatal else ''}", is_fatal)
 
-    def _judge_heap(self, oom: RuntimeOom, peak_mb: int, spec: ResolvedProfile) -> Ending:
+    def _judge_heap(self, oom: RuntimeOom, exit: ContainerExit, spec: ResolvedProfile) -> Ending:
         cap_mb = self._job.pool.status(workers=False).profiles[PROFILE].cap_mb
         spec = replace(spec, command=tuple(os.fsdecode(self._job.template.command).split("\0")))
-        heap = judge_heap(self._plateau, oom, self._started_mb, peak_mb, cap_mb, spec)
+        launched = os.fsdecode(self._job.template.expand(self._value, self._number, self._started_mb)).split("\0")
+        exit = replace(exit, has_sized_limit=has_sized_limit(launched, spec.cwd))
+        heap = judge_heap(self._plateau, oom, exit, self._started_mb, cap_mb, spec)
         self._plateau = heap.plateau
         description = f"ran out of memory at {format_size(self._started_mb)} (exit code {self._exit_status})"
         if heap.is_fixed:

@@ -93,6 +93,11 @@ def test_one_large_allocation_is_given_the_chance_to_fit():
     assert hopeless.sizes[-1] == 2048 and "asked for 900GiB at once" in hopeless.events[-1].message
 
 
+def test_a_bare_memory_error_may_be_one_large_allocation_unless_memory_was_filled():
+    assert climb(lambda _: 12, "MemoryError").sizes == TO_THE_CAP
+    assert climb(lambda _: 200, "MemoryError").sizes[-1] == 2048
+
+
 def test_a_fixed_heap_teaches_no_larger_size():
     pool = climb(lambda _: 100, learn_memory=True)
     assert pool.status().memory_mb == 256

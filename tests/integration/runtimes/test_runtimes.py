@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import subprocess
+import sys
 
 import pytest
 
@@ -94,6 +95,22 @@ def test_a_fixed_heap_stops_climbing_and_gets_advice(job, command_for, runtime):
     exit_code, retries, output = job([program, heap_option.format(heap_mb=32), *arguments, "main"])
     assert exit_code == 1 and retries.get("out_of_memory", 0) <= 2, output
     assert "{heap_mb}" in output
+
+
+def test_a_script_that_sets_its_limit_from_the_size_climbs_until_one_large_allocation_fits(job, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, resource\n"
+        "limit = int(os.environ['AUTOSCALER_MEMORY_MB']) << 20\n"
+        "resource.setrlimit(resource.RLIMIT_AS, (limit, limit))\n"
+        "held, untouched = b'x' * (70 << 20), bytes(1100 << 20)\n"
+    )
+    exit_code, retries, output = job([sys.executable, "job.py"], memory=128)
+    assert (exit_code, retries) == (0, {"out_of_memory": 4}), output
+
+
+def test_a_heap_that_may_be_fixed_gets_advice_at_the_cap(job):
+    exit_code, _, output = job(["sh", "-c", "echo java.lang.OutOfMemoryError >&2; exit 1"], max_memory=512)
+    assert exit_code == 1 and "raise max_memory, or if its heap is fixed, set that from {heap_mb}" in output
 
 
 def reserve_in_library(path, limit_mb=None):
