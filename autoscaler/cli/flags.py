@@ -108,7 +108,10 @@ def run_with_client(arguments: argparse.Namespace, action: Action) -> int:
 
     address, folder = service_location(arguments)
     if not (address or folder):
-        raise InvalidInput("say where the service is, with --state-dir DIR or --address HOST:PORT")
+        message = "say where the service is, with --state-dir DIR or --address HOST:PORT"
+        if "AUTOSCALER_WORKER_ID" in os.environ:
+            message += '; a worker is given an address only if its profile has health = "report" or tasks_per_worker'
+        raise InvalidInput(message)
     options = {key: getattr(arguments, key) for key in (*_CLIENT_CREDENTIAL_FLAGS, "state_dir", "tls", "retry_for")}
     try:
         with Client(arguments.address, **options) as client:

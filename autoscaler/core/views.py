@@ -211,6 +211,8 @@ def _profile_waiting_for(profile: ProfileState, now: float) -> str:
             return f"{worker.name}{others}: {_waiting_for(worker, now)}"
     if profile.queued:
         return f"{profile.name}: {profile.queued:,} more workers, each for {_turn(profile)}"
+    if lapse := _unfinished(profile, math.inf):
+        return f"{lapse}; scale it again"
     return f"{profile.name}: {len(profile.with_old_version)} old containers to end" if profile.replacing_old else ""
 
 

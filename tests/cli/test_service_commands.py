@@ -27,15 +27,21 @@ def service(tmp_path, processes):
 
 
 def test_scale_wait_status_logs_and_events(service):
-    assert service.cli("scale", "etl", 1).stdout == "etl: set point 1\n"
+    assert service.cli("scale", "etl", 1, "--ttl", "1h").stdout == "etl: set point 1\n"
     assert service.cli("wait", "etl", "--timeout", "30s").returncode == 0
-    assert "etl-0   running" in service.cli("status").stdout
+    shown = service.cli("status").stdout
+    assert "etl-0   running" in shown and "ttl: etl: runs out in " in shown
     status = service.cli("status", "--json").stdout
     assert json.loads(status)["profiles"]["etl"]["workers"][0]["name"] == "etl-0"
     assert wait_until(lambda: service.cli("logs", "etl-0").stdout) == "hello \\x1b[2J\n"
     events = service.cli("events", "--json", "--after", 2).stdout
     assert [json.loads(line)["kind"] for line in events.splitlines()] == ["scaled", "started"]
     assert "hunter2" not in status + events
+
+
+def test_a_worker_with_no_address_is_told_which_keys_give_it_one(monkeypatch):
+    monkeypatch.setenv("AUTOSCALER_WORKER_ID", "etl-0")
+    assert 'health = "report" or tasks_per_worker' in autoscaler("report-activity", "busy").stderr
 
 
 def test_apply_rerun_and_remove(service):

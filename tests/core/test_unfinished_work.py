@@ -40,7 +40,9 @@ def test_a_lapsed_ttl_fails_every_wait_until_the_next_directive(settings):
     assert loss(pool) == loss(pool, None) == "etl: 2 workers were stopped unfinished, since its ttl ran out"
     pool.end(1)
     pool.end(2)
+    assert pool.status().waiting_for == f"{loss(pool)}; scale it again"
     pool.scale(0)
+    assert not pool.status().waiting_for
     assert views.is_done(pool.core, "etl")
 
 

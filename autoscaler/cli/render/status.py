@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from autoscaler._util.text import escape_control_chars
 from autoscaler.cli.render.text import event_line, table
-from autoscaler.config.units import format_size
+from autoscaler.config.units import format_duration, format_size
 from autoscaler.model.protocol import NodeState
 from autoscaler.model.status import Explanation, NodeStatus, PoolStatus, ProfileStatus, WorkerStatus
 
@@ -20,7 +22,7 @@ def counts(by_name: Mapping[str, int]) -> str:
 
 
 def profile_lines(status: PoolStatus) -> list[str]:
-    """Returns the table of profiles, followed by notes on rollouts, policies, gangs, waits and problems."""
+    """Returns the table of profiles, followed by notes on rollouts, policies, ttls, gangs, waits and problems."""
     rows = [_profile_row(profile) for profile in status.profiles.values()]
     lines = table(("PROFILE", "READY", "WORKERS", "MEMORY", "CAP", "PEAK", "REPLACED"), rows)
     for each in status.profiles.values():
@@ -31,6 +33,9 @@ def profile_lines(status: PoolStatus) -> list[str]:
             lines.append(f"rollout: {each.name}: ended; version {each.version}, {each.outdated} outdated")
         if each.policy:
             lines.append(escape_control_chars(f"policy: {each.name}: {each.policy}"))
+        if each.expires_at is not None:
+            left = format_duration(max(0, math.ceil(each.expires_at - time.time())))
+            lines.append(f"ttl: {each.name}: runs out in {left}")
         if each.gang:
             lines.append(f"gang: {each.name}: {each.gang.replace('_', ' ')}")
     lines += [
