@@ -21,8 +21,12 @@ def check_pattern(pattern: str) -> None:
     """Refuses a pattern that is malformed, too large to compile, or that matches any text."""
     import regex
 
-    # Compiling writes counted repeats out, and one that follows a group may multiply all the rest.
-    counts = [(group, int(count) or 1) for group, count in re.findall(r"(\)?)\s*\{\s*(\d+)", pattern)]
+    if re.search(r"(?<!\\)\(\?[a-zA-Z]*x", pattern):  # Its spaces and comments would hide repeats from the check below.
+        raise InvalidInput(f"{quoted(pattern)} has the flag x, which is not supported")
+    # Compiling writes out a repeat's least count, and once more if it has a range. After a group, that may multiply all
+    # the rest.
+    repeats = re.findall(r"(\)?)\{(\d+)(,?)", pattern.replace(")+", "){1,}"))
+    counts = [(group, int(least) + bool(comma) or 1) for group, least, comma in repeats]
     length = len(pattern) + sum(count for group, count in counts if not group)
     if length * math.prod(count for group, count in counts if group) > _MAX_UNROLLED_CHARS:
         raise InvalidInput(
