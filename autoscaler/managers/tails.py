@@ -19,7 +19,8 @@ _TRACE = rb"""(?mx) ^(?:(?:
 )\n)++"""
 _JVM_OUT_OF_MEMORY = (
     rb"((?:Terminating|Aborting) due to java\.lang\.OutOfMemoryError.*+"
-    rb"|# There is insufficient memory for the Java Runtime Environment.*+)(?:\n(?:#.*+)?)*+\Z"
+    rb"|# There is insufficient memory for the Java Runtime Environment.*+(?!\n# Cannot create .*thread))"
+    rb"(?:\n(?:#.*+)?)*+\Z"
 )
 
 

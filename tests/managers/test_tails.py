@@ -63,3 +63,13 @@ def test_a_trace_that_fits_is_kept_whole():
 )
 def test_only_a_jvms_own_last_line_is_taken_from_stdout(stdout, added):
     assert last_words(tail_of(b"warning\n"), tail_of(LOG + stdout)) == b"warning\n" + added
+
+
+def test_a_jvms_report_of_a_thread_limit_on_stdout_is_left_out():
+    def words(detail: bytes) -> bytes:
+        stdout = OutputTail()
+        stdout.add(b"#\n# There is insufficient memory for the Java Runtime Environment to continue.\n# %s\n" % detail)
+        return last_words(OutputTail(), stdout)
+
+    assert b"insufficient memory" in words(b"Native memory allocation (mmap) failed to map 65536 bytes.")
+    assert words(b"Cannot create worker GC thread. Out of system resources.") == b""

@@ -81,7 +81,7 @@ _FATAL = r'Exception in thread "main"|(?i:fatal)|terminat(?:e called|ing)|what\(
 _BEYOND_HELP = r"""(?x)
       (?i: \b(?:py)?cuda | \bcupy | \b(?: gpu | vram | hip | rocm | rmm | mps )(?![\w-]) | device\ memory | on\ device )
     | hipError | thrust:: | RESOURCE_EXHAUSTED
-    | (?i: invalid\ (?: array | string | table )\ (?: length | size ) ) | \.hugeCapacity\(
+    | (?i: invalid\ (?: array | string | table )\ (?: length | size ) ) | \.hugeCapacity\( | Cannot\ create\ .*thread
     """
 _REQUESTED_SIZE = r"(?:allocat(?:e|ion of)|reserve|of size) (\d{1,30}(?:\.\d*)?)[ -]?(?:byte|([KMGTPE])i?[Bb])"
 
@@ -124,7 +124,7 @@ def find_oom(stderr_tail: str, patterns: Sequence[str] | None = None) -> Runtime
     """
     if not stderr_tail or (patterns is not None and not patterns):
         return None
-    lines = [line[:_LINE_CHARS].rstrip() for line in re.sub(_ESCAPE_SEQUENCE, "", stderr_tail).splitlines()]
+    lines = [_shortened(line.rstrip()) for line in re.sub(_ESCAPE_SEQUENCE, "", stderr_tail).splitlines()]
     if patterns is None:
         return _known_oom(lines)
     text = "\n".join(lines)
@@ -153,9 +153,10 @@ def _known_oom(lines: list[str]) -> RuntimeOom | None:
 
 def _judge_report(runtime: Runtime, lines: list[str], position: int) -> RuntimeOom | None:
     line, later = _without_prefix(lines[position]), lines[position + 1 :]
-    # The first stack frame tells Java 8's array that is too long from a real OOM, since neither has a message.
-    first_frame = later[0] if later and line.endswith("OutOfMemoryError") else ""
-    if is_beyond_help(line + first_frame) or re.search(_CARRIED_ON, line):
+    # Only the next line tells a real OOM from Java 8's array that is too long, or from a JVM that can start no thread.
+    detail = later[0] if later and line.endswith(("OutOfMemoryError", "Environment to continue.")) else ""
+    words = re.sub(r'in thread "[^"]*"', "", line)
+    if is_beyond_help(words + detail) or re.search(_CARRIED_ON, words):
         return None
     is_fatal = re.search(_FATAL, line)
     if re.search(_WARNING, line) or not _is_final(later, _LINES_AFTER_FATAL if is_fatal else _LINES_AFTER_LOGGED):
@@ -184,6 +185,11 @@ def _is_final(later: list[str], allowed: int) -> bool:
             if allowed < 0 or re.search(_ANOTHER_ERROR, whole):
                 return False
     return True
+
+
+def _shortened(line: str) -> str:
+    """Keeps both ends of a long line, since a report may follow a progress display that has no newline."""
+    return line if len(line) <= _LINE_CHARS else f"{line[: _LINE_CHARS // 2]} {line[-_LINE_CHARS // 2 :]}"
 
 
 def _without_prefix(line: str) -> str:
