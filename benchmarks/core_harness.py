@@ -6,7 +6,8 @@ import time
 from random import Random
 
 from autoscaler.config.directive import Directive
-from autoscaler.config.profile import Profile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile
 from autoscaler.core.commands import Apply
 from autoscaler.core.workforce import Workforce
 from autoscaler.model.protocol import (

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from autoscaler import Profile
 from autoscaler._util.gc import collect_garbage_seldom
-from autoscaler.config.profile import resolve
+from autoscaler.config.inheritance import resolve
 from autoscaler.controller.controller import Controller, Input
 from autoscaler.controller.store.sqlite import open_store
 from autoscaler.core.state.effects import Effects

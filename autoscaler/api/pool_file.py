@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from autoscaler.config import parsers
+from autoscaler.config.inheritance import resolve
 from autoscaler.config.local_resources import KEYS, is_url
-from autoscaler.config.profile import PROFILE_READERS, InitialProfile, Profile, resolve
+from autoscaler.config.profile import PROFILE_READERS, InitialProfile, Profile
 from autoscaler.config.toml import parse_toml
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import InvalidInput, Reason, quoted

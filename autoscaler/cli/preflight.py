@@ -10,8 +10,9 @@ from functools import cache
 from autoscaler.api.pool_file import PoolFile, check_sources
 from autoscaler.cli.render.text import print_error
 from autoscaler.config.constraints import matches
+from autoscaler.config.inheritance import resolve
 from autoscaler.config.parsers import located
-from autoscaler.config.profile import InitialProfile, Profile, ResolvedProfile, resolve
+from autoscaler.config.profile import InitialProfile, Profile, ResolvedProfile
 from autoscaler.core.state.cluster import Cluster
 from autoscaler.plugins.declaration import Preview
 from autoscaler.plugins.settings import read_manager

@@ -12,7 +12,8 @@ from typing import Any
 
 from autoscaler.api.pool_file import PoolFile
 from autoscaler.config import parsers
-from autoscaler.config.profile import PROFILE_READERS, InitialProfile, Profile, ResolvedProfile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import PROFILE_READERS, InitialProfile, Profile, ResolvedProfile
 from autoscaler.config.units import format_duration, parse_duration
 from autoscaler.model.errors import InvalidInput, Reason, quoted, suggestion
 from autoscaler.model.limits import MAX_NAME_CHARS, MAX_WORKERS

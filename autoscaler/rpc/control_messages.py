@@ -14,7 +14,8 @@ from google.protobuf.struct_pb2 import ListValue, Struct
 from autoscaler._util.text import sendable
 from autoscaler.config import parsers
 from autoscaler.config.directive import Directive, parse_directive
-from autoscaler.config.profile import PROFILE_KEYS, PROFILE_READERS, InitialProfile, Profile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import PROFILE_KEYS, PROFILE_READERS, InitialProfile, Profile
 from autoscaler.core.commands import Receipt, ReportDemand
 from autoscaler.model.errors import InvalidInput
 from autoscaler.model.events import Event

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from random import Random
 
-from autoscaler.config.profile import InitialProfile, Profile, ResolvedProfile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import InitialProfile, Profile, ResolvedProfile
 from autoscaler.model.protocol import Node
 
 MOST_WORKERS = 6

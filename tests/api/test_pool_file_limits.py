@@ -63,7 +63,7 @@ def test_a_costly_file_is_refused_by_the_limit_that_it_passes(tmp_path, name):
 
 
 def test_inherited_files_count_towards_the_limit(monkeypatch):
-    monkeypatch.setattr("autoscaler.config.profile.MAX_POOL_SHIPMENTS", 3)
+    monkeypatch.setattr("autoscaler.config.inheritance.MAX_POOL_SHIPMENTS", 3)
     with pytest.raises(InvalidInput, match=r"profiles\.b: .* limit of 3 files and archives"):
         resolve_here({"a": Profile("true", files=["/x"], archives=["/y.zip"]), "b": Profile(basis="a")})
 

@@ -11,7 +11,8 @@ import pytest
 from autoscaler import InvalidInput, Pool, Profile, WorkerFailed
 from autoscaler.api.pool_file import read_pool_file, resolve_here
 from autoscaler.config.directive import with_overlay
-from autoscaler.config.profile import ResolvedProfile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import ResolvedProfile
 from autoscaler.model.protocol import Shipment
 from autoscaler.rpc.control_messages import decode_definitions, encode_definitions
 from tests.support.cli import autoscaler

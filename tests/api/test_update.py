@@ -4,7 +4,7 @@ import pytest
 from google.protobuf.json_format import ParseDict
 
 from autoscaler import InvalidInput, Profile, Refused
-from autoscaler.config.profile import resolve
+from autoscaler.config.inheritance import resolve
 from autoscaler.rpc.control_messages import decode_definitions, encode_definitions
 from autoscaler.v1 import control_pb2 as pb
 from tests.support.service import Service

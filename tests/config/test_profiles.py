@@ -1,6 +1,7 @@
 import pytest
 
-from autoscaler.config.profile import Profile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile
 from autoscaler.config.units import format_duration, format_size, parse_duration, parse_size
 from autoscaler.model import limits
 from autoscaler.model.errors import InvalidInput

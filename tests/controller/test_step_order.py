@@ -4,7 +4,8 @@ from random import Random
 from types import SimpleNamespace
 
 from autoscaler.config.directive import Directive
-from autoscaler.config.profile import Profile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile
 from autoscaler.controller.controller import Call, Controller, Registered
 from autoscaler.controller.store.base import NoStore
 from autoscaler.core.commands import Apply

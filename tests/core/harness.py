@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from random import Random
 
 from autoscaler.config.directive import Directive, parse_directive
-from autoscaler.config.profile import Profile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile
 from autoscaler.controller.store import codec
 from autoscaler.core import views
 from autoscaler.core.commands import Apply, Command, Receipt, WorkerHeartbeat

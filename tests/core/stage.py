@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
-from autoscaler.config.profile import Profile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile
 from autoscaler.core import views
 from autoscaler.core.commands import Receipt, UpdateProfiles, WorkerHeartbeat
 from autoscaler.core.state.effects import Effects

@@ -2,7 +2,8 @@
 
 import pytest
 
-from autoscaler.config.profile import Profile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile
 from autoscaler.core.commands import FailAttempt, Rerun, UpdateProfiles
 from autoscaler.core.state.ledger import StopReason
 from autoscaler.model.protocol import Capability, ContainerState, ContainerStatus, ExitStatus, ManagerInfo

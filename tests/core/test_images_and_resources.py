@@ -1,7 +1,8 @@
 import pytest
 
 from autoscaler.config.directive import misspelling_warnings, with_overlay
-from autoscaler.config.profile import Profile, ResolvedProfile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile, ResolvedProfile
 from autoscaler.model.errors import InvalidInput, Refused
 from autoscaler.model.protocol import Capability, ManagerInfo
 from autoscaler.rpc.control_messages import decode_definitions, encode_definitions

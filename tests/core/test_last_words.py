@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import pytest
 
-from autoscaler.config.profile import Profile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile
 from autoscaler.core.policy.last_words import Runtime, RuntimeOom, find_oom
 from autoscaler.model.errors import InvalidInput
 
@@ -86,6 +87,7 @@ OTHER_FAILURES = [
     java("RuntimeException: java.lang.OutOfMemoryError") + "Caused by: java.lang.OutOfMemoryError: unable to create",
     traceback("RuntimeError: can't start new thread"),
     "runtime: program exceeds 10000-thread limit\nfatal error: thread exhaustion\n" + GO_FRAMES,
+    "# There is insufficient memory for the Java Runtime Environment to continue.\n# Cannot create worker GC thread.\n",
     # An array that is too long
     java("OutOfMemoryError: Requested array size exceeds VM limit"),
     java("OutOfMemoryError: Required array length 2147483639 + 9 is too large"),
@@ -162,6 +164,11 @@ def test_colours_line_ends_and_log_prefixes_make_no_difference(form):
     assert find_oom(decorated(PYTHON + traceback("ValueError: no rows"))) is None
 
 
+def test_a_report_counts_after_a_long_unfinished_line_and_whatever_its_thread_is_called():
+    assert find_oom("." * 1500 + JVM)
+    assert find_oom(JVM.replace('"main"', '"retry-1"')) and find_oom(JVM.replace('"main"', '"cuda feeder"'))
+
+
 def test_a_report_names_its_runtime_and_the_size_that_was_refused():
     go = "runtime: out of memory: cannot allocate 67108864-byte block (3 in use)\nfatal error: out of memory\n"
     assert find_oom(go) == RuntimeOom(Runtime.OTHER, 64)
@@ -186,7 +193,14 @@ def test_a_pattern_that_would_never_finish_does_not_match_and_spares_the_others(
 
 @pytest.mark.parametrize(
     ("pattern", "complaint"),
-    [("(", "not a regular expression"), ("x*", "matches empty text"), ("((a{999}){999}){999}", "repeat counts")],
+    [
+        ("(", "not a regular expression"),
+        ("x*", "matches empty text"),
+        ("((a{999}){999}){999}", "repeat counts"),
+        ("(" * 12 + "a" + ")+" * 12, "repeat counts"),
+        ("(" * 12 + "a" + "){1,2}" * 12, "repeat counts"),
+        ("(?x)(a{99})#\n{99}", "the flag x"),
+    ],
 )
 def test_a_bad_pattern_is_refused(pattern, complaint):
     with pytest.raises(InvalidInput, match=f"oom_patterns.*{complaint}"):

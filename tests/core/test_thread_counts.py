@@ -6,7 +6,8 @@ import pytest
 from google.protobuf.struct_pb2 import Struct
 
 from autoscaler import Executor, Pool, Profile
-from autoscaler.config.profile import PROFILE_KEYS, ResolvedProfile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import PROFILE_KEYS, ResolvedProfile
 from autoscaler.rpc.control_messages import decode_definitions, encode_definitions
 from tests.core.harness import Harness
 

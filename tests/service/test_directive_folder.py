@@ -5,7 +5,8 @@ from random import Random
 import pytest
 
 from autoscaler import AutoscalerError, InvalidInput
-from autoscaler.config.profile import Profile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile
 from autoscaler.core.commands import Apply
 from autoscaler.core.workforce import Workforce
 from autoscaler.model.errors import Reason

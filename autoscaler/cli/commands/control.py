@@ -92,7 +92,7 @@ def _update(client: Client, arguments: argparse.Namespace) -> None:
 def _warn_of_unapplied_keys(file: PoolFile, receipts: Sequence[Receipt]) -> None:
     """Warns of keys in the file that have no effect, including a `workers` that differs from the set point."""
     from autoscaler.cli.preflight import idle_keys
-    from autoscaler.config.profile import resolve
+    from autoscaler.config.inheritance import resolve
 
     definitions = resolve(file.profiles)
     for receipt in receipts:

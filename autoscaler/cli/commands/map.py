@@ -152,8 +152,8 @@ def _profile_keys(file: PoolFile, name: str | None) -> dict[str, Any]:
     """Returns the keys that a file's profile sets or inherits. The others keep the defaults of `map`."""
     from dataclasses import replace
 
+    from autoscaler.config.inheritance import resolve
     from autoscaler.config.parsers import located
-    from autoscaler.config.profile import resolve
 
     if name and name not in file.profiles:
         raise InvalidInput(f"--profile: {file.path} has no profile {quoted(name)}{suggestion(name, file.profiles)}")

@@ -2,7 +2,8 @@
 
 import pytest
 
-from autoscaler.config.profile import Profile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile
 from autoscaler.managers.launch import environment
 from autoscaler.model.errors import InvalidInput
 from autoscaler.model.protocol import ManagerInfo

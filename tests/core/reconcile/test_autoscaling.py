@@ -3,7 +3,8 @@
 import pytest
 
 from autoscaler.config.directive import Directive
-from autoscaler.config.profile import Profile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile
 from autoscaler.core.commands import Remove, ReportDemand, ReportProgress, UpdateProfiles
 from autoscaler.model.errors import InvalidInput, Refused
 from autoscaler.model.protocol import ExitStatus

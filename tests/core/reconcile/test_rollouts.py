@@ -5,7 +5,8 @@ from fractions import Fraction
 
 import pytest
 
-from autoscaler.config.profile import Profile, ResolvedProfile, resolve
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile, ResolvedProfile
 from autoscaler.core.commands import Rerun, UpdateProfiles, WorkerHeartbeat
 from autoscaler.core.reconcile.rollout import bounds
 from autoscaler.model.errors import Refused, WorkerFailed
