@@ -38,6 +38,8 @@ class ManagerConfig:
     driver_pid: int
     """The client program's process, with which the workers end; 0 if they last for the lease instead."""
     cwd: str = "."
+    deleted_cwd: int | None = None
+    """If the working directory has been deleted, an inherited descriptor of it."""
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"

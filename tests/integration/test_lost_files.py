@@ -17,6 +17,7 @@ from autoscaler.rpc.endpoints import socket_address, socket_path
 from autoscaler.rpc.process_records import record_paths
 from tests.recovery.harness import kill_manager, manager_pid, refusal
 from tests.support.cli import AUTOSCALER, autoscaler
+from tests.support.manager import Manager
 from tests.support.plugins import register_toy_backend
 from tests.support.service import Service
 from tests.support.waiting import PATIENCE, wait_until
@@ -221,6 +222,19 @@ def test_workers_start_after_the_working_directory_has_gone(tmp_path, monkeypatc
         wait_until(lambda: log.read_text().split() == [original, expected])
 
 
+def test_a_manager_restarts_in_a_deleted_working_directory_with_a_relative_pythonpath(tmp_path, monkeypatch, processes):
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(work)
+    monkeypatch.setenv("PYTHONPATH", ".")
+    command, lines = shell("echo $PYTHONPATH $(stat -L -c %i /proc/self/cwd); exec sleep 600"), []
+    with Pool({"etl": Profile(command, memory=64, workers=1)}, on_output=lines.append):
+        monkeypatch.chdir(tmp_path)
+        (first,) = wait_until(lambda: lines)
+        work.rmdir()
+        processes.managers()[0].kill()
+        wait_until(lambda: lines.count(first) == 2)
+
+
 def test_a_pool_does_not_start_in_a_deleted_working_directory(tmp_path, processes):
     command = ["sh", "-c", 'rmdir "$PWD"; exec "$@"', "sh", *AUTOSCALER, "run", "--", "true"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
@@ -238,6 +252,29 @@ def test_a_clusters_manager_writes_its_records_again(tmp_path, witnesses, monkey
         wait_until((state / "manager" / "toy.sqlite").exists)
         kill_manager(state)
         wait_until(lambda: witnesses.exactly("etl-0")[0].attempt > 1)
+
+
+@pytest.mark.parametrize("damage", [shutil.rmtree, delete("*.sock")], ids=["folder", "socket"])
+def test_a_standalone_manager_makes_its_files_again_and_keeps_its_path(tmp_path, witnesses, damage):
+    folder, profiles = tmp_path / "manager", {"etl": Profile(witnesses.command, memory=64, workers=1)}
+    with Manager(tmp_path, "local", "--state-dir", folder) as manager:
+        pool = Pool(profiles, manager=manager.table, state_dir=tmp_path / "state")
+        pool.wait_ready(timeout=PATIENCE)
+        running = witnesses.exactly("etl-0")
+        pool.detach()
+        manager.process.send_signal(signal.SIGSTOP)
+        try:
+            damage(folder)
+            second = autoscaler("manager", "local", "--state-dir", folder)
+        finally:
+            manager.process.send_signal(signal.SIGCONT)
+        assert f"another manager (process {manager.process.pid})" in second.stderr
+        wait_until(lambda: "deleted or moved" in manager.log.read_text())
+        with Pool(profiles, manager=manager.table, state_dir=tmp_path / "state") as pool:
+            pool.wait_ready(timeout=PATIENCE)
+            assert witnesses.exactly("etl-0") == running
+            pool.stop()
+    assert not record_paths("manager", folder)
 
 
 def test_a_shipped_file_is_copied_again(tmp_path, processes):

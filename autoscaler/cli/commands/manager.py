@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,12 +24,16 @@ from autoscaler.plugins.settings import read_manager
 
 if TYPE_CHECKING:
     from autoscaler.managers.backend import Backend
+    from autoscaler.managers.server.own_files import OwnFiles
 
 _LOG_FLAGS = {
     "log_dir": ("DIR", "where workers' output goes (default: logs in the manager's folder)"),
     "log_limit": ("SIZE", "the most kept of each stream of each container"),
 }
 _MAX_SIMULATED_NODES = 100_000
+_FILE_CHECK_INTERVAL = 0.5
+
+log = logging.getLogger(__name__)
 
 
 def add_commands(commands: Commands) -> None:
@@ -110,6 +115,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 async def _serve(arguments: argparse.Namespace) -> int:
+    from autoscaler._util.tasks import spawn
+    from autoscaler.managers.server.own_files import OwnFiles
     from autoscaler.managers.server.serve import serving
     from autoscaler.rpc.endpoints import socket_address
     from autoscaler.rpc.manager_process import SOCKET_NAME
@@ -120,9 +127,41 @@ async def _serve(arguments: argparse.Namespace) -> int:
         endpoint = listen_endpoint(arguments) or Endpoint(socket_address(folder, SOCKET_NAME))
         backend = arguments.make_backend(arguments, folder)
         async with serving(backend, endpoint, introspection=True, has_successor=bool(arguments.state_dir)) as manager:
+            files = OwnFiles(folder, LocalSettings(), backend, manager)
+            restoring = spawn(_keep_files(files, folder), "restoring the manager's files")
             print(escape_control_chars(f"Serving the {arguments.kind} manager on {manager.address}"))
             await signalled
+            restoring.cancel()
+        files.close()
     return 128 + signal.SIGINT if signalled.result() == signal.SIGINT else 0
+
+
+async def _keep_files(files: OwnFiles, folder: Path) -> None:
+    """Makes the manager's files again whenever they are deleted, and says so."""
+    import asyncio
+
+    from autoscaler._util.files import let_deletion_finish
+    from autoscaler.rpc.endpoints import make_private_folder
+
+    was_link, last_failure = folder.is_symlink(), ""
+    while True:
+        await asyncio.sleep(_FILE_CHECK_INTERVAL)
+        try:
+            if lost := files.lost():
+                await asyncio.to_thread(let_deletion_finish)
+                # Anyone can take a name that has come free in a shared temporary folder.
+                if folder.is_symlink() and not was_link:
+                    raise OSError(f"{folder} is now a symbolic link")
+                make_private_folder(folder)
+                if not await files.restore():
+                    raise OSError(f"another manager now uses {folder}")
+                log.warning("%s was deleted or moved while in use; the manager has made it again", lost)
+            files.restore_records()
+            last_failure = ""
+        except (OSError, AutoscalerError) as error:
+            if str(error) != last_failure:
+                log.warning("The manager has lost files, and cannot make them again yet: %s", error)
+            last_failure = str(error)
 
 
 @contextmanager
@@ -137,7 +176,8 @@ def _own_folder(state_dir: Path | None) -> Iterator[Path]:
         folder = (state_dir or Path(tempfile.mkdtemp(prefix="autoscaler-manager-"))).absolute()
         make_private_folder(folder)
         # Any settings will do here: only a pool that starts its own manager compares them.
-        locked = acquire_lock(folder, LocalSettings())
+        # A manager whose lock file has been deleted still has its record.
+        locked = lock_owner_pid(folder) is None and acquire_lock(folder, LocalSettings())
     except OSError as error:
         raise InvalidInput(f"cannot use the manager's folder: {error}") from None
     if not locked:

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import tenacity
@@ -231,6 +232,9 @@ class EmbeddedManager:
         self._make_folders()
         log_path = self._run_dir / LOG_NAME
         overgrown = log_path.exists() and log_path.stat().st_size > _LARGEST_LOG_BYTES
+        # With a relative PYTHONPATH, Python cannot start in a deleted folder, so the manager enters that afterwards.
+        cwd = self._cwd.entrance()
+        deleted_cwd = None if cwd else self._cwd.descriptor
         with open(log_path, "wb" if overgrown else "ab") as log_file:
             self._child = child = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOTSTRAP, _PACKAGE_PARENT],
@@ -238,14 +242,15 @@ class EmbeddedManager:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log_file,
-                cwd=self._cwd.entrance() or self._run_dir,
+                cwd=cwd or self._run_dir,
+                pass_fds=() if deleted_cwd is None else (deleted_cwd,),
                 env=self._environment,
                 # Keeps the terminal's Ctrl-C from the manager, so that the client program decides how workers end.
                 start_new_session=True,
             )
         assert child.stdin and child.stdout
         with child.stdout:
-            child.stdin.write(self._config.encode())
+            child.stdin.write(replace(self._config, deleted_cwd=deleted_cwd).encode())
             answer = _read_answer(child)
         if not answer:
             message = f"the {self._config.settings.kind} manager ended as it started; see {log_path}"
@@ -291,8 +296,9 @@ class EmbeddedManager:
         if not (record_paths("manager", self._run_dir) or any(self._run_dir.glob(f"*{ORPHAN_SUFFIX}"))):
             return True
         command = [sys.executable, "-P", "-c", _SWEEP, _PACKAGE_PARENT, str(self._run_dir)]
+        cwd = self._cwd.entrance() or "/"
         try:
-            subprocess.run(command, cwd=self._cwd.entrance(), env=self._environment, capture_output=True, check=True)
+            subprocess.run(command, cwd=cwd, env=self._environment, capture_output=True, check=True)
         except (OSError, subprocess.CalledProcessError):
             return False
         return True

@@ -17,13 +17,16 @@ class WorkingDirectory:
             self.path = os.getcwd()
         except FileNotFoundError:
             raise InvalidInput("the working directory has been deleted; change to one that exists") from None
-        self._descriptor: int | None = None
+        self.descriptor: int | None = None
         self._hold()
         self._id = file_id(self.path)
 
     def entrance(self) -> str | None:
-        """Returns a path by which a child process can enter the folder, or None if there is none."""
-        return next(filter(os.path.isdir, (self.path, f"/proc/self/fd/{self._descriptor}")), None)
+        """Returns the folder's path, or None if it has none, when only `descriptor` leads to it."""
+        if os.path.isdir(self.path):
+            return self.path
+        moved = os.path.realpath(f"/proc/self/fd/{self.descriptor}")
+        return moved if self.descriptor is not None and file_id(moved) == file_id(self.descriptor) else None
 
     def check(self) -> str:
         """Returns a notice if the folder has gone or been replaced since the last call, and otherwise ""."""
@@ -39,7 +42,7 @@ class WorkingDirectory:
         return f"the working directory {self.path} was replaced; workers that start from now on use the new folder"
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
+        descriptor, self.descriptor = self.descriptor, None
         if descriptor is not None:
             os.close(descriptor)
 
@@ -47,4 +50,4 @@ class WorkingDirectory:
         with suppress(OSError):
             descriptor = os.open(self.path, getattr(os, "O_PATH", os.O_RDONLY))
             self.close()
-            self._descriptor = descriptor
+            self.descriptor = descriptor

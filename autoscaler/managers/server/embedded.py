@@ -14,18 +14,18 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from autoscaler._util.files import file_id
 from autoscaler._util.gc import collect_garbage_seldom
 from autoscaler._util.tasks import spawn
-from autoscaler.managers.backend import Backend
 from autoscaler.managers.discovery import make_backend
 from autoscaler.managers.local.abandoned import clear_abandoned
 from autoscaler.managers.server.own_files import OwnFiles
-from autoscaler.managers.server.serve import RunningManager, serving
+from autoscaler.managers.server.serve import serving
 from autoscaler.managers.server.servicer import ResourceManagerServicer
 from autoscaler.managers.unexpected import set_log_path
 from autoscaler.model.endpoint import Endpoint
 from autoscaler.model.errors import AutoscalerError
-from autoscaler.rpc.endpoints import has_listener, socket_address
+from autoscaler.rpc.endpoints import socket_address
 from autoscaler.rpc.manager_process import (
     LOG_NAME,
     RESTORE_SIGNAL,
@@ -50,6 +50,9 @@ def main() -> None:
     if not line:
         return
     config = ManagerConfig.decode(line)
+    if config.deleted_cwd is not None:
+        os.fchdir(config.deleted_cwd)
+        os.close(config.deleted_cwd)
     # Redirect stdout to the log, so that what a cluster's libraries print is not mistaken for the answer.
     answer = partial(_write_line, os.dup(sys.stdout.fileno()))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -98,10 +101,10 @@ async def _serve(config: ManagerConfig, answer: Callable[[str], None]) -> None:
     endpoint = Endpoint(socket_address(run_dir, SOCKET_NAME))
     backend = make_backend(config.settings, run_dir)
     async with serving(backend, endpoint) as manager:
-        files = OwnFiles(config)
+        files = OwnFiles(run_dir, config.settings, backend, manager)
         # Not a handler of the event loop: that would run only after whatever else is due when the process resumes.
         signal.signal(STOPPING_SIGNAL, lambda *_: backend.stop_launching())
-        restoring = spawn(_restore_on_request(run_dir, files, backend, manager), "restoring the manager's files")
+        restoring = spawn(_restore_on_request(config, files), "restoring the manager's files")
         for application in manager.servicer.table.applications.values():
             if application.id != config.application_id:
                 # This application's pool has lost its state, so its workers cannot be adopted, and would run beside
@@ -119,18 +122,24 @@ async def _serve(config: ManagerConfig, answer: Callable[[str], None]) -> None:
     files.close()
 
 
-async def _restore_on_request(run_dir: Path, files: OwnFiles, backend: Backend, manager: RunningManager) -> None:
+async def _restore_on_request(config: ManagerConfig, files: OwnFiles) -> None:
     """Restores only when the controller asks, since only that knows whether the folder is still this pool's."""
     requested = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(RESTORE_SIGNAL, requested.set)
     while await requested.wait():
         requested.clear()
+        with suppress(OSError):
+            os.chdir(config.cwd)
         with suppress(OSError, AutoscalerError):  # The controller sees that a file is still missing, and asks again.
-            address = socket_address(run_dir, SOCKET_NAME)
-            if files.restore():
-                backend.restore_files()
-                if not has_listener(Path(address.removeprefix("unix:"))):
-                    await manager.listen_again()
+            if await files.restore():
+                _reopen_log(Path(config.run_dir, LOG_NAME))
+
+
+def _reopen_log(path: Path) -> None:
+    if file_id(path) != file_id(sys.stderr.fileno()):
+        with path.open("ab") as file:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(file.fileno(), stream.fileno())
 
 
 async def _client_program_gone(pid: int) -> None:

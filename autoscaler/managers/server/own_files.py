@@ -1,24 +1,29 @@
-"""The lock, log and record of a pool's own manager, which it can make again after they are deleted."""
+"""A manager's lock, socket and records, which it can make again after they are deleted."""
 
 from __future__ import annotations
 
 import json
 import os
-import sys
-from contextlib import suppress
 from pathlib import Path
 
 from autoscaler._util.files import file_id
-from autoscaler.rpc.manager_process import LOCK_NAME, LOG_NAME, ORPHAN_SUFFIX, ManagerConfig, acquire_lock
+from autoscaler.config.manager import BackendSettings
+from autoscaler.managers.backend import Backend
+from autoscaler.managers.server.serve import RunningManager
+from autoscaler.rpc.endpoints import has_listener, socket_address, socket_path
+from autoscaler.rpc.manager_process import LOCK_NAME, ORPHAN_SUFFIX, SOCKET_NAME, acquire_lock
 from autoscaler.rpc.process_records import ProcessRecord
 
 
 class OwnFiles:
     """Make it once the backend is open, since the record holds a copy of the local backend's orphan file."""
 
-    def __init__(self, config: ManagerConfig) -> None:
-        self._config = config
-        self._run_dir = run_dir = Path(config.run_dir)
+    def __init__(self, run_dir: Path, settings: BackendSettings, backend: Backend, manager: RunningManager) -> None:
+        self._run_dir = run_dir
+        self._settings = settings
+        self._backend = backend
+        self._manager = manager
+        self._socket = socket_path(manager.address)
         self._lock_id = file_id(run_dir / LOCK_NAME)
         # Kept open, so that what is appended to one can still be read after it is deleted.
         self._orphan_files = {path: os.open(path, os.O_RDONLY) for path in run_dir.glob(f"*{ORPHAN_SUFFIX}")}
@@ -31,21 +36,32 @@ class OwnFiles:
             content += os.pread(descriptor, os.fstat(descriptor).st_size, 0)
         return content
 
-    def restore(self) -> bool:
-        """Restores the files, and the working directory. Returns False if another manager has the folder now."""
+    def lost(self) -> Path | None:
+        """Returns the lock or the socket, if either is gone."""
+        if not self._has_lock():
+            return self._run_dir / LOCK_NAME
+        return self._socket if self._socket and not self._socket.exists() else None
+
+    def _has_lock(self) -> bool:
+        return (found := file_id(self._run_dir / LOCK_NAME)) is not None and found == self._lock_id
+
+    async def restore(self) -> bool:
+        """Restores the files in a folder that exists. Returns False if another manager has the folder now."""
         self._record.update(self._record_content())
-        with suppress(OSError):
-            os.chdir(self._config.cwd)
-        lock, log = self._run_dir / LOCK_NAME, self._run_dir / LOG_NAME
-        if not lock.exists() or file_id(lock) != self._lock_id:
-            if not acquire_lock(self._run_dir, self._config.settings):
+        if not self._has_lock():
+            if not acquire_lock(self._run_dir, self._settings):
                 return False
-            self._lock_id = file_id(lock)
-        if file_id(log) != file_id(sys.stderr.fileno()):
-            with log.open("ab") as file:
-                for stream in (sys.stdout, sys.stderr):
-                    os.dup2(file.fileno(), stream.fileno())
+            self._lock_id = file_id(self._run_dir / LOCK_NAME)
+        self.restore_records()
+        if self._socket and not has_listener(self._socket):
+            socket_address(self._run_dir, SOCKET_NAME)  # It makes the folder that holds the sockets of long paths.
+            await self._manager.listen_again()
         return True
+
+    def restore_records(self) -> None:
+        """Restores what only a later manager reads. It is cheap if nothing is gone."""
+        self._record.restore()
+        self._backend.restore_files()
 
     def close(self) -> None:
         self._record.close()
