@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from autoscaler import Pool
 from tests.support.service import Service
 from tests.support.waiting import PATIENCE, wait_until
 
@@ -186,6 +187,19 @@ def test_the_old_managers_guard_runs_this_trees_sweep(pool):
     wait_until(lambda: pool.live_pids() and len(pids := pool.pids()) == 2 and set(pids.values()) == pool.live_pids())
     assert pool.manager() != pool.old_manager
     pool.stop()
+
+
+def test_on_output_gets_every_line_from_the_old_manager(release, tmp_path, processes):
+    gate, state, lines = tmp_path / "gate", tmp_path / "state", []
+    command = ["sh", "-c", f"echo 0; until [ -e {gate} ]; do sleep 0.02; done; seq 50000"]
+    (pool_file := tmp_path / "pool.toml").write_text(f"[profiles.etl]\nworkers = 1\ncommand = {json.dumps(command)}")
+    program = "import sys, autoscaler; autoscaler.Pool.from_file(sys.argv[1], state_dir=sys.argv[2]).wait_ready()"
+    Installation(tmp_path / "old", release).python("-c", program, pool_file, state)
+    with Pool.from_file(pool_file, state_dir=state, on_output=lambda line: lines.append(int(line.text))) as pool:
+        gate.touch()
+        pool.wait_done(timeout=PATIENCE)
+        assert [each.attempt for each in pool.status().profiles["etl"].workers] == [1]
+    assert lines == list(range(50001))
 
 
 def test_settings_that_really_changed_still_get_the_warning(pool):
