@@ -39,7 +39,7 @@ _FLAGS = {
     ),
     "cores": _Flag("N", "the cores for each; OMP_NUM_THREADS and its kin follow it (default 1)"),
     "max_failures": _Flag("N", "failures after which a worker or input is given up (default 5)"),
-    "fatal_exit_codes": _Flag("N,N", "exit codes that are never retried"),
+    "fatal_exit_codes": _Flag("N,N", "exit codes that are never retried", repeats=True),
     "attempt_timeout": _Flag("DURATION", "stop an attempt after this long, as a failure"),
     "private_tmp": _Flag("", "give each attempt a temporary folder of its own (the default in map)", is_switch=True),
     "stop_signal": _Flag("SIGNAL", "the signal that asks a worker to stop (default SIGTERM)"),
@@ -75,7 +75,10 @@ def read_profile_flags(arguments: argparse.Namespace, **own_readers: Reader) -> 
     from autoscaler.config import parsers
     from autoscaler.config.profile import PROFILE_READERS
 
-    readers, settings = PROFILE_READERS | {"manager": read_kind} | own_readers, {}
+    def read_codes(lists: Any) -> tuple[int, ...]:
+        return parsers.exit_codes(",".join(lists))
+
+    readers, settings = PROFILE_READERS | {"manager": read_kind, "fatal_exit_codes": read_codes} | own_readers, {}
     for key in (*own_readers, *_FLAGS):
         if (value := getattr(arguments, key)) is not None:
             with parsers.located(flag_name(key)):

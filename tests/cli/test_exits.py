@@ -32,7 +32,9 @@ def test_a_shard_that_hangs_is_retried_even_if_it_exits_0_when_stopped():
 
 
 def test_a_fatal_exit_code_gets_one_attempt():
-    result, profile = run("--fatal-exit-codes", "64,65", "--", *shell("echo attempt; exit 64"))
+    result, profile = run(
+        "--fatal-exit-codes", "63,64", "--fatal-exit-codes", "65", "--", *shell("echo attempt; exit 64")
+    )
     assert (result.returncode, profile["failed"], result.stderr.count("] attempt")) == (1, 1, 1)
     assert "code 64, which is one of fatal_exit_codes" in result.stderr
 
