@@ -74,6 +74,8 @@ class OutputRelay:
         """With `resumes`, a log that has lost its beginning is no loss, since that was an earlier pool's to read."""
         self.is_draining = False
         """Whether the workers are gone, and only their output is left to wait for."""
+        self.logs_incomplete = False
+        """Whether the disk refused some of the output, which the callback got all the same."""
         self._manager = manager
         self._application_id = application_id
         self._callback = callback
@@ -169,6 +171,7 @@ class OutputRelay:
             self._record_loss(f"{chunk.worker}: {chunk.loss}" if chunk.worker else chunk.loss)
         if not chunk.container_id:
             return False
+        self.logs_incomplete |= chunk.log_incomplete
         key, start = (chunk.container_id, chunk.stderr), chunk.end_offset - len(chunk.data)
         seen = self._live_offsets.pop(key, self._ended_offsets.pop(key, start if self._resumes else 0))
         (self._ended_offsets if chunk.last else self._live_offsets)[key] = max(seen, chunk.end_offset)

@@ -338,3 +338,5 @@ class LogChunk:
     """Why some output cannot be sent: this container's, or any container's if `container_id` is 0."""
     more: bool = False
     """Whether more output was waiting when this piece was sent."""
+    log_incomplete: bool = False
+    """With `last`, whether the stream's log file lacks some of it, as after a full disk."""

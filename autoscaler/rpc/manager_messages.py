@@ -350,4 +350,5 @@ def decode_log_chunk(message: pb.ReadLogsResponse) -> LogChunk:
         message.end_offset,
         message.loss,
         message.more,
+        message.log_incomplete,
     )

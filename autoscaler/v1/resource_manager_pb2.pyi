@@ -1001,6 +1001,7 @@ class ReadLogsResponse(_message.Message):
     END_OFFSET_FIELD_NUMBER: _builtins.int
     LOSS_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
+    LOG_INCOMPLETE_FIELD_NUMBER: _builtins.int
     container_id: _builtins.int
     """The container that wrote the output."""
     worker: _builtins.str
@@ -1017,6 +1018,8 @@ class ReadLogsResponse(_message.Message):
     """With `relay`: why some output cannot be sent. It is this container's, or any container's if `container_id` is zero."""
     more: _builtins.bool
     """With `relay`: whether more output was waiting when this piece was sent."""
+    log_incomplete: _builtins.bool
+    """With `relay` and `last`: whether the stream's log file lacks some of it, as after a full disk."""
     def __init__(
         self,
         *,
@@ -1028,10 +1031,11 @@ class ReadLogsResponse(_message.Message):
         end_offset: _builtins.int = ...,
         loss: _builtins.str = ...,
         more: _builtins.bool = ...,
+        log_incomplete: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["container_id", b"container_id", "data", b"data", "end_offset", b"end_offset", "last", b"last", "loss", b"loss", "more", b"more", "stderr", b"stderr", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container_id", b"container_id", "data", b"data", "end_offset", b"end_offset", "last", b"last", "log_incomplete", b"log_incomplete", "loss", b"loss", "more", b"more", "stderr", b"stderr", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -79,7 +79,8 @@ def stalled_pipe():
 def test_a_full_disk_makes_the_worker_wait_and_loses_nothing(processes):
     with start("run", "--", *FLOOD, wrapper=on_a_small_disk()) as run:
         wait_until(lambda: any("pipe" in Path(f"/proc/{each.pid}/wchan").read_text() for each in processes.workers()))
-        assert numbers(run.stdout) == list(range(COUNT))
+        lines = list(run.stdout)
+        assert numbers(lines) == list(range(COUNT)) and b"(incomplete" in lines[-1]
         assert (run.wait(PATIENCE), run.stderr.read()) == (0, b"")
 
 
@@ -127,7 +128,8 @@ def test_a_pipe_that_does_not_block_loses_nothing():
     with open(reader, "rb") as output, start("run", "--", *FLOOD, stdout=writer) as run:
         os.close(writer)
         wait_until(Path("written").exists)
-        assert (numbers(output), run.wait(PATIENCE)) == (list(range(COUNT)), 0)
+        lines = list(output)
+        assert (numbers(lines), run.wait(PATIENCE)) == (list(range(COUNT)), 0) and b"incomplete" not in lines[-1]
 
 
 @pytest.mark.parametrize("arguments", [*JOBS.values(), ["run", "--", "sleep", "600"]], ids=[*JOBS, "quiet"])

@@ -141,7 +141,10 @@ class Job:
         """Writes the report and the summary, and returns the exit code."""
         interrupts = self._interrupts
         status = self._pool.status(workers=False)
-        report = self._summary.report(status, self._failed_workers(), outcome, seconds, error)
+        assert self._pool._relay
+        report = self._summary.report(
+            status, self._failed_workers(), outcome, seconds, error, logs_incomplete=self._pool._relay.logs_incomplete
+        )
         try:
             if self._write_error:
                 raise self._write_error

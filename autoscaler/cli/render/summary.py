@@ -60,6 +60,7 @@ class RunSummary:
     memory_enforcement: str
     enforcement_note: str
     log_location: str | None
+    logs_incomplete: bool
     failures: Sequence[FailedWorker]
 
     def lines(self) -> list[str]:
@@ -74,6 +75,7 @@ class RunSummary:
             for name, each in self.profiles.items()
             if each.workers
         ]
+        log_note = " (incomplete: the disk refused some of the output)" if self.logs_incomplete else ""
         header = ("PROFILE", "DONE", "FAILED", "MEMORY", "LARGEST", "PEAK", "SUGGESTED", "REPLACED")
         return [
             f"{outcome_phrase(self.outcome, self.seconds)}.",
@@ -81,7 +83,7 @@ class RunSummary:
             *self._replacement_lines(),
             *self._failure_lines(),
             *([enforcement_line(self.memory_enforcement, self.enforcement_note)] if self.memory_enforcement else []),
-            escape_control_chars(f"Logs: {self.log_location or 'none'}"),
+            escape_control_chars(f"Logs: {self.log_location or 'none'}{log_note}"),
         ]
 
     def _failure_lines(self) -> list[str]:
@@ -137,7 +139,14 @@ class Summary:
             self._replacements.append(event)
 
     def report(
-        self, status: PoolStatus, failures: Sequence[FailedWorker], outcome: str, seconds: float, error: str
+        self,
+        status: PoolStatus,
+        failures: Sequence[FailedWorker],
+        outcome: str,
+        seconds: float,
+        error: str,
+        *,
+        logs_incomplete: bool,
     ) -> RunSummary:
         """Adds to each of `failures` what the events tell of its last exit."""
         logs = status.log_location
@@ -151,6 +160,7 @@ class Summary:
             memory_enforcement=status.memory_enforcement,
             enforcement_note=status.enforcement_note,
             log_location=logs if not os.path.isabs(logs) or os.path.exists(logs) else None,
+            logs_incomplete=logs_incomplete,
             failures=[replace(each, **self._last_exits.get(each.worker, {})) for each in failures],
         )
 

@@ -220,4 +220,5 @@ class LogFeed:
 def _last_chunks(container_id: int, source: _Source) -> Iterator[LogChunk]:
     for stderr in (False, True):
         if length := source.written[stderr]:
-            yield LogChunk(container_id, source.worker, stderr, b"", last=source.ended, end_offset=length)
+            is_incomplete = source.logged[stderr] < length
+            yield LogChunk(container_id, source.worker, stderr, b"", source.ended, length, log_incomplete=is_incomplete)
