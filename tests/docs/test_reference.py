@@ -131,7 +131,8 @@ def test_the_calls_in_the_text_exist_with_their_arguments():
     for page, name, arguments in calls:
         owner = autoscaler if name[0].isupper() else autoscaler.Pool
         parameters = inspect.signature(getattr(owner, name)).parameters
-        assert set(re.findall(r"(\w+)=", arguments)) <= set(parameters), (page, name)
+        known = {*parameters, *(PROFILE_READERS if "profile_keys" in parameters else ())}
+        assert set(re.findall(r"(\w+)=", arguments)) <= known, (page, name)
 
 
 def test_the_flags_in_the_text_exist():

@@ -31,6 +31,8 @@ REGISTRATION = Registration("id", "pool", 3, "controller", 600.0, 9, revive=True
 GROWTH_FIELDS = ("growth_cap_mb", "growth_factor", "outgrown_mb")
 # Nor can one read a worker's script.
 LOCAL_FIELDS = (*GROWTH_FIELDS, "has_sized_limit")
+# The server uses this during the call that registers, and no backend needs it afterwards.
+UNSTORED_FIELDS = (*LOCAL_FIELDS, "relays_output")
 
 
 def round_trip(handle):
@@ -44,7 +46,7 @@ def test_the_samples_leave_no_field_at_its_default(sample):
     """A field that is added to a model class fails here, and then fails the round trips until it is stored."""
     for field in fields(sample):
         default = field.default if field.default_factory is MISSING else field.default_factory()
-        assert getattr(sample, field.name) != default or field.name in LOCAL_FIELDS, field.name
+        assert getattr(sample, field.name) != default or field.name in UNSTORED_FIELDS, field.name
 
 
 def test_a_container_is_read_back_whole():
