@@ -19,7 +19,8 @@ from autoscaler.tasks.pool import PROFILE
 
 _BAR_WIDTH = 20
 _SHOWN_INPUT_BYTES = 1000
-_SHOWN_STDERR_LINES = 10
+_SHOWN_STDERR_LINES = 40
+"""Enough to reach back past a stack trace to the error that it belongs to."""
 _MOST_UNGROUPED_FAILURES = 10
 
 

@@ -86,6 +86,8 @@ def judge_heap(
         advice = f"it asked for {format_size(oom.requested_mb)} at once, and its cap is {format_size(cap_mb)}"
     elif limit and not refers_to_size:
         advice = f"its heap is fixed by {limit[0]}; {remedy}"
+    elif limit and is_fixed:
+        advice = f"its heap seems fixed by {limit[0]}; {remedy}, in place of that"
     elif is_fixed:
         advice = f"it uses no more than it did at {format_size(first_mb)}, so its heap seems fixed; {remedy}"
     else:

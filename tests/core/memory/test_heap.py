@@ -59,6 +59,11 @@ def test_a_limit_in_the_profile_stops_the_climb_after_one_growth(settings, words
     assert f"fixed by {limit};" in pool.events[-1].message and "{heap_mb}" in pool.events[-1].message
 
 
+def test_a_literal_limit_that_overrides_the_placeholder_is_named():
+    settings = {"command": ["java", "-Xmx64m", "Main"], "env_template": {"JAVA_TOOL_OPTIONS": "-Xmx{heap_mb}m"}}
+    assert "seems fixed by -Xmx64m;" in climb(lambda _: 100, max_failures=2, **settings).events[-1].message
+
+
 @pytest.mark.parametrize(("peak_mb", "last_mb"), [(100, 2048), (10, 4096)])
 def test_a_limit_in_a_script_shows_as_a_peak_that_does_not_rise(peak_mb, last_mb):
     pool = climb(lambda size_mb: peak_mb + size_mb % 3, max_failures=2)
