@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,6 +23,7 @@ _LAST_CHARACTER = re.compile(rb"(?:[\xc0-\xff][\x80-\xbf]{0,3}|[^\r])?\r?\Z")
 _LONGEST_CHARACTER_BYTES = 5  # With the carriage return that may follow it.
 _REMEMBERED_ENDED_STREAMS = 100_000
 _RECONNECT_DELAY = 0.2
+_TIME_TO_CATCH_UP = 5.0
 _MOST_QUEUED_BYTES = 4 * 1024 * 1024
 _CHUNK_OVERHEAD_BYTES = 200
 _MOST_LISTED_LOSSES = 5
@@ -149,7 +151,7 @@ class OutputRelay:
 
     def _receive(self) -> bool:
         """Queues one stream's chunks. Returns False if the stream failed."""
-        was_connected = False
+        was_connected, caught_up_at = False, 0.0
         try:
             self._stream = self._manager.relay_logs(self._application_id, was_behind=self._is_behind)
             for chunk in self._stream:
@@ -157,8 +159,12 @@ class OutputRelay:
                     self._stream.cancel()
                     break
                 was_connected = True
-                self._is_behind = self._accept(chunk) or chunk.more
+                if self._accept(chunk):
+                    caught_up_at = time.monotonic() + _TIME_TO_CATCH_UP
+                self._is_behind = chunk.more
         except AutoscalerError:
+            # After a wait, the next chunks come from gRPC's buffers, and are too old to tell of the manager's backlog.
+            self._is_behind |= time.monotonic() < caught_up_at
             # A manager that dies breaks the stream. One that stalls, with output unsent, is hung up on instead.
             self._was_cut_off |= was_connected and self._manager.is_closed
             return self._is_abandoned

@@ -102,3 +102,21 @@ def test_a_worker_that_is_quiet_while_many_others_come_and_go_loses_nothing(monk
     relay = OutputRelay(Manager(), "application", lambda line: lines.append(line.text), resumes=False)
     relay.drain()
     assert (lines, relay.loss) == (["first", *"x" * 8, "last"], "")
+
+
+def test_a_stream_that_breaks_just_after_the_callback_has_held_it_up_is_a_loss(monkeypatch):
+    class Manager:
+        is_closed = False
+
+        def relay_logs(self, application_id, was_behind):
+            if not lines:
+                yield from (LogChunk(1, "w", False, b"x\n", end_offset=2 * n) for n in range(1, 1001))
+                wait_until(lambda: len(lines) == 1000)
+                yield LogChunk(1, "w", False, b"x\n", end_offset=2002)  # It was sent before the manager had a backlog.
+            raise AutoscalerError("the manager is gone", Reason.UNAVAILABLE)
+
+    monkeypatch.setattr("autoscaler.api.output._MOST_QUEUED_BYTES", 1)
+    lines = []
+    relay = OutputRelay(Manager(), "application", lines.append, resumes=False)
+    relay.drain()
+    assert len(lines) == 1001 and "output is missing" in relay.loss
