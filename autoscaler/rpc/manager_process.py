@@ -14,7 +14,7 @@ from pathlib import Path
 
 from autoscaler.config.manager import BackendSettings, ClusterSettings, LocalSettings
 from autoscaler.model.protocol import Node
-from autoscaler.rpc.process_records import is_locked, open_records
+from autoscaler.rpc.process_records import is_locked, move_record, open_records, record_paths
 
 LOCK_NAME = "manager.lock"
 SOCKET_NAME = "manager.sock"
@@ -105,6 +105,14 @@ def lock_owner_pid(run_dir: Path) -> int | None:
         with closing(lock):
             return lock.owner_pid()
     return None
+
+
+def follow_renamed_folder(run_dir: Path) -> None:
+    """Moves the record of the folder's manager to this path, or a new pool on its old path would end that manager."""
+    if not record_paths("manager", run_dir) and (pid := lock_owner_pid(run_dir)):
+        for record in open_records("manager", live=True):
+            if record.readline() == b"%d\n" % pid:
+                move_record(Path(record.name), "manager", run_dir)
 
 
 def has_other_settings(run_dir: Path, settings: BackendSettings) -> bool:

@@ -27,7 +27,7 @@ class ProcessRecord:
     """This process's record for one folder, until `close`."""
 
     def __init__(self, kind: Kind, folder: Path, content: bytes) -> None:
-        self._name = f"{_prefix(folder)}{os.urandom(8).hex()}.{kind}"
+        self._name = _new_name(kind, folder)
         self._content = content
         self._path: Path | None = None
         self._descriptors: list[int] = []
@@ -87,6 +87,12 @@ def open_records(kind: Kind, folder: Path | None = None, *, live: bool) -> Itera
                 yield file
 
 
+def move_record(path: Path, kind: Kind, folder: Path) -> None:
+    """Makes a record another folder's. It stays locked."""
+    with suppress(OSError):
+        path.rename(path.with_name(_new_name(kind, folder)))
+
+
 def is_locked(descriptor: int) -> bool:
     """Whether another process holds a lock on the file, by `lockf` or by `flock`."""
     try:
@@ -108,6 +114,10 @@ def _home() -> Path | None:
                 make_private_folder(home)
                 return home
     return None
+
+
+def _new_name(kind: Kind, folder: Path) -> str:
+    return f"{_prefix(folder)}{os.urandom(8).hex()}.{kind}"
 
 
 def _prefix(folder: Path | None) -> str:

@@ -101,6 +101,18 @@ def test_a_renamed_folder_takes_no_second_service(tmp_path, witnesses):
         assert "already in use" in autoscaler("serve", service.pool_file, "--state-dir", tmp_path / "moved").stderr
 
 
+def test_a_new_pool_on_the_old_path_of_a_renamed_pool_leaves_that_alone(witnesses):
+    old, new = (Path(os.environ["TMPDIR"], name) for name in "ab")  # Short, so that the socket moves with the folder.
+    profile = Profile(witnesses.command, memory=64, workers=1)
+    first = Pool({"etl": profile}, state_dir=old)
+    first.wait_ready(timeout=PATIENCE)
+    running, manager = witnesses.exactly("etl-0"), manager_pid(old)
+    first.detach()
+    old.rename(new)
+    with Pool({"etl": profile}, state_dir=new), Pool({"other": profile}, state_dir=old):
+        assert witnesses.exactly("etl-0", "other-0")[:1] == running and manager_pid(new) == manager
+
+
 def test_a_new_service_ends_the_workers_of_a_folder_that_went_while_none_ran(tmp_path, witnesses):
     with Service(tmp_path, witnesses.pool_file(1, names=["old"])) as service:
         witnesses.running("old-0")

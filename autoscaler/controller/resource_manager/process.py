@@ -32,6 +32,7 @@ from autoscaler.rpc.manager_process import (
     STOPPING_SIGNAL,
     ManagerConfig,
     ManagerLock,
+    follow_renamed_folder,
     has_other_settings,
     records_path,
     remove_all_but_logs,
@@ -98,7 +99,9 @@ class EmbeddedManager:
         if state_is_new:
             # Without the old state its workers cannot be adopted, and would run beside the new ones.
             self._terminate()
-        elif has_other_settings(self._run_dir, self._config.settings):
+            return
+        follow_renamed_folder(self._run_dir)
+        if has_other_settings(self._run_dir, self._config.settings):
             log.warning("The running manager keeps its earlier [manager] settings; stop the pool to change them")
 
     def ensure_running(self) -> None:
