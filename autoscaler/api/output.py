@@ -166,7 +166,7 @@ class OutputRelay:
             # After a wait, the next chunks come from gRPC's buffers, and are too old to tell of the manager's backlog.
             self._is_behind |= time.monotonic() < caught_up_at
             # A manager that dies breaks the stream. One that stalls, with output unsent, is hung up on instead.
-            self._was_cut_off |= was_connected and self._manager.is_closed
+            self._was_cut_off |= was_connected and self._manager.is_closed and not self._is_abandoned
             return self._is_abandoned
         self._is_behind = False
         return True
