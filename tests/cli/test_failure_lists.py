@@ -31,7 +31,7 @@ def test_run_names_every_failed_worker(processes):
 
 def test_thousands_of_workers_take_few_lines():
     failures = [FailedWorker(f"w-{n}", "w", "crashed", n % 2, 1, f"exited with code {n % 2}") for n in range(5000)]
-    lines = RunSummary("run", "failed", None, 1, {}, [], "", None, failures).lines()
+    lines = RunSummary("run", "failed", None, 1, {}, [], "", "", None, False, failures).lines()
     assert sorted(re.findall(r"w-\d+", "\n".join(lines))) == sorted(each.worker for each in failures)
     assert len(lines) < 500 and max(map(len, lines)) <= 100
 
@@ -39,7 +39,8 @@ def test_thousands_of_workers_take_few_lines():
 def test_thousands_of_inputs_take_few_lines_and_keep_their_last_words():
     words = ["trace\nno such file\n"] * 4999 + ["trace\nbad header\n"]
     failures = [FailedInput(n, f"{n}.csv", "crashed", 1, 1, "exited with code 1", words[n]) for n in range(5000)]
-    lines = MapSummary("map", "failed", None, 1, InputCounts(5000, 0, 0, 5000, 0), failures, {}, 1, 1, 0, "").lines()
+    counts = InputCounts(5000, 0, 0, 5000, 0)
+    lines = MapSummary("map", "failed", None, 1, counts, failures, {}, 1, 1, 0, "", "").lines()
     assert re.findall(r"\((\d+)\.csv\)", "\n".join(lines)) == [str(n) for n in range(5000)]
     assert lines[2] == "  Each of these 5,000 inputs exited with code 1:" and len(lines) < 1500
     assert lines[-2].endswith(": no such file") and lines[-1] == "    input 4999 (4999.csv): bad header"

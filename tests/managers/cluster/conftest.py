@@ -6,8 +6,10 @@ from autoscaler.conformance.application import Application
 from autoscaler.controller.resource_manager.client import ManagerClient
 from autoscaler.managers.cluster import backend, throttle
 from autoscaler.managers.server import serve
+from autoscaler.model.errors import AutoscalerError, Reason
 from tests.conformance.subjects import InMemory
 from tests.managers.cluster.bench import Bench
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -41,6 +43,16 @@ def restart(bench, app):
         bench.start()
         app.client.close()
         app.client, app.reports = ManagerClient(bench.endpoint), {}
-        app.register(**changes)
+        wait_until(lambda: registers(changes))
+
+    def registers(changes):
+        """Like a controller, it tries again while a revived application's earlier containers are ending."""
+        try:
+            app.register(**changes)
+        except AutoscalerError as error:
+            if error.reason is not Reason.UNAVAILABLE or not changes.get("revive"):
+                raise
+            return False
+        return True
 
     return restart
