@@ -104,8 +104,9 @@ class ControlService(ControlServiceServicer):
             goal, profile = _GOALS[request.goal], request.profile or None
             with self._waits:
                 await context.send_initial_metadata(_ACCEPTED)
-                waited = request.waited_seconds + time.monotonic() - arrived
-                await wrap_future(self._transport.wait(goal, profile, timeout, waited))
+                spent = time.monotonic() - arrived
+                left = timeout and max(0.0, timeout - spent)
+                await wrap_future(self._transport.wait(goal, profile, left, request.waited_seconds + spent))
         return pb.WaitResponse()
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> AsyncIterator[pb.GetStatusResponse]:

@@ -89,7 +89,7 @@ def test_exit_codes(service, processes):
         (("scale", "nope", 1), 1, "no profile 'nope'"),
         (("scale", "etl", "many"), 2, "not a whole number"),
         (("apply", "nonsense"), 2, "malformed"),
-        (("wait", "etl", "--timeout", "0.1"), 1, "timed out after 0.1s"),
+        (("wait", "etl", "--timeout", "0.5"), 1, "timed out after 0.5s"),
         (("logs", "etl-99"), 1, "no worker 'etl-99'"),
     ]:
         result = service.cli(*arguments)

@@ -189,9 +189,10 @@ class GrpcTransport:
         until = began + (timeout or 0)
 
         def wait(call: RetryingCall) -> bool:
-            left = None if timeout is None else max(0.0, until - time.monotonic())
+            now = time.monotonic()
+            left = None if timeout is None else max(0.0, until - now)
             request = pb.WaitRequest(profile=profile or "", goal=_GOALS[goal], timeout_seconds=left)
-            request.waited_seconds = waited + time.monotonic() - began
+            request.waited_seconds = waited + now - began
             call.unary(self._stub.Wait, request, None if left is None else left + _WAIT_DEADLINE_MARGIN)
             return True
 

@@ -55,9 +55,9 @@ class LocalTransport:
         def on_timeout(now: float) -> bool:
             status = self._controller.status(now, workers=False)
             status = replace(status, problem=status.problem or self._runtime.worker_endpoint.problem())
-            raise WaitTimeout(
-                f"timed out after {format_duration(timeout or 0)}: {_describe_progress(status, goal, profile)}"
-            )
+            # A remote caller sends what is left of its timeout, and expects to read the whole of it.
+            limit = format_duration((timeout or 0) + waited)
+            raise WaitTimeout(f"timed out after {limit}: {_describe_progress(status, goal, profile)}")
 
         return self._loop.ask(reached, timeout, on_timeout)
 
