@@ -83,6 +83,7 @@ class ClusterBackend(Backend):
 
     def restore_files(self) -> None:
         self._services.store.restore_files()
+        self._services.logs.restore_folder()
 
     def forget(self, key: ContainerKey) -> None:
         if (runner := self._runners.get(key.application_id)) and not runner.task.done():

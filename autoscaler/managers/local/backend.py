@@ -108,6 +108,9 @@ class LocalBackend(Backend):
         self._may_launch = True
         self._step_soon()
 
+    def restore_files(self) -> None:
+        self._logs.restore_folder()
+
     def stop_launching(self) -> None:
         self._may_launch = False
 

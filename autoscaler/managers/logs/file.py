@@ -87,6 +87,13 @@ class LogFile:
             os.rename(current.path, current.path + ROTATED)
             current.path += ROTATED
 
+    def abandon_lost_files(self) -> None:
+        """Lets go of the files that were deleted or moved, so that the next write starts a new one."""
+        if self.is_open and not self.segments[-1].is_ours():
+            self.close()
+            last = self.segments[-1]
+            self.segments = [Segment(last.path, 0, last.start + last.size)]
+
     def read(self, offset: int, limit: int) -> LogPiece:
         for segment in self.segments:
             start = max(offset, segment.start)

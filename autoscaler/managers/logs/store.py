@@ -8,6 +8,7 @@ import secrets
 import tempfile
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from autoscaler.managers.backend import ContainerKey, LogPiece, NewOutput
@@ -92,6 +93,16 @@ class Logs:
         log = ContainerLog.from_line(self._ended[key]) if key in self._ended else self._live.get(key)
         return log.streams[stderr].read(offset, limit) if log else LogPiece(b"", offset)
 
+    def restore_folder(self) -> None:
+        """Makes the folder again if it is gone, and has running containers write to new files there."""
+        if self.folder.is_dir():
+            return
+        with suppress(OSError):
+            self.folder.mkdir()
+            for log in self._live.values():
+                for stream in log.streams:
+                    stream.abandon_lost_files()
+
     def close(self) -> None:
         for key in list(self._live):
             self.end(key)
@@ -105,6 +116,7 @@ class Logs:
 
     def _begin(self, log: ContainerLog, name: str, stderr: bool) -> None:
         """Opens a new file for the stream, under a name that no other container or run uses."""
+        self.restore_folder()
         stream = log.streams[stderr]
         if log.stem and not os.path.lexists(log.stem + _SUFFIXES[stderr]):
             stream.begin(log.stem + _SUFFIXES[stderr])

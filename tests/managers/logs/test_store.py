@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -94,3 +95,18 @@ def test_a_torn_index_loses_only_its_last_line(tmp_path: Path) -> None:
     with (tmp_path / "run" / "logs.index").open("ab") as index:
         index.write(b'["app", 2, [["/lo')
     assert open_logs(tmp_path).read(KEY, False, 0, 9).data == b"x"
+
+
+@pytest.mark.parametrize("is_told", [True, False], ids=["by its manager", "by a new container"])
+def test_a_deleted_folder_is_made_again_for_later_output(tmp_path: Path, is_told: bool) -> None:
+    logs = open_logs(tmp_path)
+    logs.write(KEY, "w-0.1", False, b"lost")
+    shutil.rmtree(logs.folder)
+    if is_told:
+        logs.restore_folder()
+    else:
+        run_containers(logs, range(2, 3))
+    logs.write(KEY, "w-0.1", False, b"kept")
+    assert files(logs) == {"w-0.1.out": b"kept"} | ({} if is_told else {"w-2.1.out": b"x"})
+    assert logs.read(KEY, False, 0, 99) == LogPiece(b"kept", 8)
+    logs.close()
