@@ -78,7 +78,13 @@ def read_profile_flags(arguments: argparse.Namespace, **own_readers: Reader) -> 
     def read_codes(lists: Any) -> tuple[int, ...]:
         return parsers.exit_codes(",".join(lists))
 
-    readers, settings = PROFILE_READERS | {"manager": read_kind, "fatal_exit_codes": read_codes} | own_readers, {}
+    readers: dict[str, Reader] = {
+        **PROFILE_READERS,
+        "manager": read_kind,
+        "fatal_exit_codes": read_codes,
+        **own_readers,
+    }
+    settings = {}
     for key in (*own_readers, *_FLAGS):
         if (value := getattr(arguments, key)) is not None:
             with parsers.located(flag_name(key)):
