@@ -163,7 +163,11 @@ class Rollouts:
             self._lifecycle.demote_to_predecessor(worker)
 
     def _trim_surge(self, profile: ProfileState, allowed: int) -> None:
-        """Stops unready replacements beyond the surge allowance, which shrinks with the set point."""
+        """Stops unready replacements beyond the surge allowance, which a scale-down or an update can shrink."""
+        # A container that is being stopped still exists, so a replacement that is yet to be requested waits for it.
+        unrequested = [worker for worker in reversed(profile.surging) if worker.state is WorkerState.STOPPED]
+        for worker in unrequested[: max(0, len(profile.surging) - allowed)]:
+            self._lifecycle.keep_predecessor(worker)
         surging = [each for each in profile.surging if not any(held.stop_reason for held in each.containers)]
         unready = [worker for worker in reversed(surging) if not worker.container or worker.container.is_unavailable]
         for worker in unready[: max(0, len(surging) - allowed)]:

@@ -10,6 +10,7 @@ from autoscaler.config.profile import Profile, ResolvedProfile
 from autoscaler.core.commands import Rerun, UpdateProfiles, WorkerHeartbeat
 from autoscaler.core.reconcile.rollout import bounds
 from autoscaler.model.errors import Refused, WorkerFailed
+from autoscaler.model.protocol import Node
 from tests.core.harness import running
 from tests.core.stage import Stage, serving
 
@@ -351,3 +352,16 @@ def test_a_rollback_goes_on_when_failed_workers_leave_too_few_healthy_to_stop_on
     pool.run(broken, 1)
     assert (pool.status().rollout, pool.worker(broken).state) == ("rolling_back", "failed")
     assert pool.request(updated).launch.command == ("work",)
+
+
+def test_a_request_that_was_held_back_is_not_made_beyond_a_surge_that_has_shrunk():
+    pool = serving(3, nodes=[Node("a", 768)])
+    pool.core.request_limit.most = 2
+    pool.update("v2")
+    assert pool.versions() == ["v1"] * 3 + ["v2"] * 2
+    pool.update("v3", max_surge=0)
+    assert pool.versions() == ["v1"] * 3 + ["v2"] * 2
+    pool.finish(pool.stopping()[0])
+    assert pool.versions() == ["v1"] * 3 + ["v2"]
+    assert roll(pool) == (3, 4)
+    assert pool.versions() == ["v3"] * 3
