@@ -103,6 +103,7 @@ class Checker:
         self.expected.check(workforce.ledger, now, deciding=deciding)
         self._check_effects(workforce, effects)
         self.expected.shrunk.clear()
+        self.expected.lowered_by_demand.clear()
         self.expected.reported.clear()
         self._demand.check_attempts_end(workforce.ledger)
         self._demand.end_step()
@@ -202,8 +203,9 @@ class Checker:
                     raise Violation("a crash restarts no worker", f"{name} is dismissed for no reason")
                 self._demand.check_dismissal(worker)
         self._demand.check_listener(worker, self._world.clock.now)
-        # After a scale-down, a policy may add a new worker under the old name within the same step.
-        may_be_new = worker.profile.name in self.expected.lowered & self.expected.reported and not worker.last_exit
+        # After a scale-down, a new worker may get the old name within the same step, if a policy did either.
+        scaled_down = (self.expected.lowered & self.expected.reported) | self.expected.lowered_by_demand
+        may_be_new = worker.profile.name in scaled_down and not worker.last_exit
         if name not in self._hired or may_be_new:
             self._floors_mb.get(worker.profile.name, {}).pop(name, None)
         if name not in self._hired or may_be_new or worker.failure:

@@ -22,6 +22,8 @@ class ExpectedSetPoints:
         """The profiles that have a reason to dismiss workers."""
         self.shrunk: set[str] = set()
         """The profiles that may dismiss idle workers, because of a demand report."""
+        self.lowered_by_demand: set[str] = set()
+        """The profiles whose set point a demand report has lowered in this step."""
         self.reported: set[str] = set()
         """The profiles whose done workers may be dismissed or replaced, because of a demand or progress report."""
         self.updated: set[str] = set()
@@ -77,6 +79,8 @@ class ExpectedSetPoints:
             return
         if name in self._specs:
             check_growth(report, receipt, self._specs[name], self.set_points[name])
+        if receipt.set_point < self.set_points[name]:
+            self.lowered_by_demand.add(name)
         self.set_points[name] = receipt.set_point
         self.shrunk.add(name)
 
