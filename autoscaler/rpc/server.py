@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import itertools
 import logging
 import os
 import signal
@@ -33,6 +34,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 MAX_OPEN_STREAMS = 256
 _MAX_CALLS = 4096
+_CALLS_PER_COLLECTION = 500
 _SHORTEST_TOKEN = 16
 _HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 _GRPC_CALL_TASK = "_schedule_rpc_coro"
@@ -68,9 +70,8 @@ def create_server(endpoint: Endpoint) -> tuple[grpc.aio.Server, str]:
         _check_socket(path, protected=bool(token or client_ca))
 
     logging.getLogger(_GRPC_LOGGER).addFilter(_is_not_disconnect_noise)
-    server = grpc.aio.server(
-        interceptors=[_TokenCheck(token)] if token else [], options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
-    )
+    interceptors = [_CallGarbage(), *([_TokenCheck(token)] if token else [])]
+    server = grpc.aio.server(interceptors=interceptors, options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
     try:
         if key_pair:
             credentials = grpc.ssl_server_credentials(
@@ -115,6 +116,20 @@ def _check_socket(path: Path, *, protected: bool) -> None:
     # gRPC would silently replace a running server's socket.
     if has_listener(path):
         raise InvalidInput(f"another server already listens on {path}")
+
+
+class _CallGarbage(grpc.aio.ServerInterceptor):
+    """Has the garbage collector run every few hundred calls, since gRPC leaves a reference cycle behind each."""
+
+    def __init__(self) -> None:
+        self._calls = itertools.count(1)
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        if next(self._calls) % _CALLS_PER_COLLECTION == 0:
+            expect_garbage()
+        return await continuation(handler_call_details)
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):

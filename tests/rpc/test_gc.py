@@ -1,5 +1,6 @@
 """A service rarely runs the garbage collector, but still frees the memory of failed calls."""
 
+import asyncio
 import gc
 
 import grpc
@@ -7,6 +8,8 @@ import psutil
 import pytest
 
 from autoscaler._util.gc import collect_garbage_seldom, expect_garbage
+from autoscaler.model.endpoint import Endpoint
+from autoscaler.rpc.server import create_server
 from autoscaler.v1.control_pb2 import ScaleRequest
 from autoscaler.v1.control_pb2_grpc import ControlServiceStub
 from tests.support.service import Service
@@ -33,6 +36,25 @@ def test_refused_calls_do_not_pile_up_in_a_service(tmp_path, processes):
             with pytest.raises(grpc.RpcError, match="request_id"):
                 stub.Scale(request, timeout=PATIENCE)
         assert process.memory_info().rss - before < 150 * MIB
+
+
+def test_a_server_collects_the_garbage_of_its_calls(tmp_path, fresh_collector, monkeypatch):
+    async def call_many_times():
+        tmp_path.chmod(0o700)
+        server, address = create_server(Endpoint(f"unix:{tmp_path}/s"))
+        await server.start()
+        async with grpc.aio.insecure_channel(address) as channel:
+            gc.collect(0)
+            before = gc.get_stats()
+            for _ in range(500):
+                with pytest.raises(grpc.RpcError):
+                    await channel.unary_unary("/no/method")(b"", timeout=PATIENCE)
+        await server.stop(None)
+        return before
+
+    monkeypatch.setattr("autoscaler.rpc.server._CALLS_PER_COLLECTION", 250)
+    collect_garbage_seldom()
+    assert asyncio.run(call_many_times()) != gc.get_stats()
 
 
 def test_only_the_next_collection_is_brought_forward(fresh_collector):
