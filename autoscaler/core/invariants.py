@@ -108,6 +108,7 @@ class HistoryChecker:
     def __init__(self) -> None:
         self._last_requests: dict[str, ContainerRequest] = {}
         self._last_specs: dict[str, ResolvedProfile] = {}
+        self._last_versions: dict[str, int] = {}
         self._ended: set[tuple[str | None, int | None]] = set()
         self._grown_mb: dict[tuple[str | None, int | None], int] = {}
         self._released: set[int] = set()
@@ -132,7 +133,8 @@ class HistoryChecker:
         for profile in effects.changed_profiles:
             # An attempt that ends while outdated sets no least size, even if its version is restored later.
             for worker in profile.workers if profile.spec.learn_memory else ():
-                if self._last_specs.get(worker.name) != profile.launch_spec:
+                outdated = self._last_versions.get(worker.name) != profile.launch_version
+                if outdated or self._last_specs.get(worker.name) != profile.launch_spec:
                     self._last_specs.pop(worker.name, None)
         for request in effects.requests:
             self._check_request(workforce, request)
@@ -173,6 +175,7 @@ class HistoryChecker:
         if worker.predecessor and not worker.predecessor.placeholder and not worker.predecessor.stop_reason:
             require(worker.predecessor.version != worker.profile.version, f"{name} has two containers")
         self._last_specs[name] = spec
+        self._last_versions[name] = worker.profile.launch_version
         self._last_requests[name] = request
 
 

@@ -4,10 +4,13 @@ from dataclasses import replace
 import pytest
 from hypothesis import settings
 
-from autoscaler.core.commands import Rerun
+from autoscaler.config.inheritance import resolve
+from autoscaler.config.profile import Profile
+from autoscaler.core.commands import Rerun, UpdateProfiles
 from autoscaler.model.protocol import ContainerExit, ContainerState, ContainerStatus, ExitStatus
 from tests.core import test_state_machine as model
 from tests.core.harness import MANAGER, Harness, running
+from tests.core.stage import Stage
 
 OOM = ExitStatus.EXCEEDED_PHYSICAL_MEMORY
 
@@ -145,6 +148,21 @@ def test_a_new_version_starts_from_the_learnt_size_unless_it_changes_memory():
     assert pool.status().memory_mb < 50, "the old version's peak still counts"
     pool.restart(memory=2048)
     assert pool.status().memory_mb == 2048
+
+
+def test_a_new_version_with_the_settings_of_a_superseded_one_starts_from_the_learnt_size():
+    pool = Stage(workers=2, learn_memory=True, memory=1024, health="report")
+    pool.update("v2")
+    pool.finish(*pool.stopping())
+    finished, unready = pool.pending()
+    pool.grant(finished, unready)
+    pool.finish(finished, status=0, peak_mb=100)
+    skipped = Profile(**{**pool.settings, "command": ["v3"]})
+    pool.core.execute(UpdateProfiles(resolve({"etl": skipped})), pool.now)  # Both updates come in one step.
+    pool.update("v2")
+    pool.finish(unready)
+    assert pool.status().version == 4
+    assert [each.memory_mb for each in pool.pending()] == [pool.status().memory_mb] < [1024]
 
 
 def test_a_rollback_returns_to_what_the_old_version_had_learnt():
