@@ -39,7 +39,7 @@ test: .venv/.dev
 # Tools are fetched first, so that downloads do not slow the tests. The Kubernetes tests and the emulated guest each
 # need the whole machine; the others run in parallel.
 test-integration: need-temporal need-grpcurl need-chromium need-hadoop need-kubernetes need-nomad need-parallel \
-		need-linux need-runtimes .venv/.dev .venv/.bench
+		need-faketime need-linux need-runtimes .venv/.dev .venv/.bench
 	$(MAKE) test-kubernetes
 	$(MAKE) test-linux
 	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-nomad test-tools test-upgrade test-bench \
