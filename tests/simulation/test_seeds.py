@@ -22,7 +22,7 @@ def test_every_seed_keeps_every_promise(results):
     assert not failures, "\n".join(failures)
 
 
-@pytest.mark.parametrize("seed", [2757, 2885, 6793])
+@pytest.mark.parametrize("seed", [2757, 2885, 6793, 9725])
 def test_a_seed_that_reaches_a_rare_case_keeps_every_promise(seed):
     assert simulate(seed).violation is None
 

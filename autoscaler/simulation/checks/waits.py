@@ -19,6 +19,7 @@ class _Before(NamedTuple):
 
     unfinished: list[int]
     indexed: bool
+    set_point: int
     expires_at: float
     directive_digest: str
     timestamp: int
@@ -42,7 +43,9 @@ class WaitChecks:
 
     def _check_loss(self, workforce: Workforce, profile: ProfileState, before: _Before, now: float) -> None:
         undirected = (before.directive_digest, before.timestamp) == (profile.directive_digest, profile.timestamp)
-        if before.expires_at <= now and undirected and not (profile.removed or profile.has_policy or profile.set_point):
+        # A ttl on a set point of zero lowers nothing: it was the directive that scaled the workers away.
+        lapsed = before.expires_at <= now and before.set_point > 0
+        if lapsed and undirected and not (profile.removed or profile.has_policy or profile.set_point):
             since = now  # Even a wait that begins after the ttl has run out must fail.
         elif before.indexed and profile.spec.indexed:
             since = self._since
@@ -58,7 +61,9 @@ class WaitChecks:
 def _summarise(profile: ProfileState) -> _Before:
     unfinished = [each.index for each in profile.workers if each.hired and not (each.done or each.failure)]
     expires_at = profile.expires_at or math.inf
-    return _Before(unfinished, profile.spec.indexed, expires_at, profile.directive_digest, profile.timestamp)
+    return _Before(
+        unfinished, profile.spec.indexed, profile.set_point, expires_at, profile.directive_digest, profile.timestamp
+    )
 
 
 def _is_stopped(worker: Worker) -> bool:
