@@ -36,6 +36,12 @@ _WORKERS = 5
 _ROUND_SECONDS = 0.3
 
 
+def _anonymous_mb(process: psutil.Process) -> float:
+    """Leaves out the pages of files, which Linux can take back at any time, and so hide growth."""
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 2**20
+
+
 def _churn(client: Client, controller: psutil.Process, minutes: int) -> None:
     (manager,) = controller.children()
     print("| Minute | Containers | Controller, MiB | Manager, MiB |\n|---|---|---|---|")
@@ -49,7 +55,7 @@ def _churn(client: Client, controller: psutil.Process, minutes: int) -> None:
         for workers, profile in itertools.product(reversed(range(_WORKERS)), _PROFILES):
             client.scale(profile, workers)
         if time.monotonic() - start >= 60 * minute:
-            sizes = " | ".join(f"{each.memory_info().rss / 2**20:.1f}" for each in (controller, manager))
+            sizes = " | ".join(f"{_anonymous_mb(each):.1f}" for each in (controller, manager))
             print(f"| {minute} | {containers:,} | {sizes} |", flush=True)
             if minute == minutes:
                 return
