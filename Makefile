@@ -15,10 +15,12 @@ NEED = @export $(WITH_TOOLS); command -v $(1) >/dev/null || { \
 	echo "Installing $(2) from conda-forge into .tools/$(1)"; \
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/$(1)" --override-channels --channel conda-forge $(2); }
 BUF = $(WITH_TOOLS) buf
+# These need only Python too, but would take `make test` past six minutes on two cores.
+SLOW_TESTS := tests/docs tests/examples tests/placement tests/recovery tests/simulation
 RELEASED_PROTO := tests/compatibility/released/proto.txtpb
 
 .PHONY: demo demo-temporal demo-yarn test test-integration test-tools test-upgrade test-yarn lint proto bench test-bench
-.PHONY: need-parallel
+.PHONY: need-parallel test-slow
 .PHONY: test-nomad need-nomad need-temporal need-grpcurl need-hadoop need-buf need-chromium lint-proto release-baseline
 
 demo: .venv/.runtime
@@ -34,12 +36,16 @@ demo-yarn: need-hadoop .venv/.yarn
 	$(BIN)/python examples/yarn_demo.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 $(addprefix --ignore=,$(SLOW_TESTS))
+
+test-slow: .venv/.dev
+	$(BIN)/python -m pytest -n 2 $(SLOW_TESTS)
 
 # Tools are fetched first, so that downloads do not slow the tests. The Kubernetes tests and the emulated guest each
 # need the whole machine; the others run in parallel.
 test-integration: need-temporal need-grpcurl need-chromium need-hadoop need-kubernetes need-nomad need-parallel \
 		need-faketime need-linux need-runtimes .venv/.dev .venv/.bench
+	$(MAKE) test-slow
 	$(MAKE) test-kubernetes
 	$(MAKE) test-linux
 	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going test-yarn test-nomad test-tools test-upgrade test-bench \
